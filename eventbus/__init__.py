@@ -1,0 +1,239 @@
+"""A context-scoped event bus for programs that run LLMs and agents."""
+
+import importlib as _importlib
+import typing as _typing
+
+from eventbus._core.binding import bind, detach
+from eventbus._core.delivery import arecord_event, record_event
+from eventbus._core.errors import RunCancelled, RunInterrupted, RunStopped
+from eventbus._core.event import Event
+from eventbus._core.listener import EventListener, Fanout, GenericEventListener, Listener
+from eventbus._core.rebuild import from_tracing_info
+from eventbus._core.registration import get_event_listeners, has_listeners, register_event_listeners
+from eventbus._core.signals import events_dropped, listener_failed, report_dropped, signal_for
+from eventbus._core.span import Span, get_current_span
+from eventbus._core.undo import Undo
+from eventbus._masking.exceptions import RecordedError
+from eventbus._masking.marker import MASK
+from eventbus._masking.policy import MASKED, REDACTED, UNMASKED, MaskingPolicy
+from eventbus._records.annotations import Public
+from eventbus._records.layout import is_masked
+from eventbus._spans.block import SpanBlock
+from eventbus._spans.kinds import (
+    LlmSpanBlock,
+    RunSpanBlock,
+    ToolSpanBlock,
+    agent_span,
+    context_provider_span,
+    conversation_span,
+    flow_span,
+    llm_span,
+    retrieval_span,
+    span,
+    step_span,
+    tool_confirmation_span,
+    tool_span,
+)
+from eventbus._spans.traced import traced
+from eventbus._streams.cancellation import CancellationToken
+from eventbus.events import (
+    AgentDecidedNextActionEvent,
+    AgentExecutionFinishedEvent,
+    AgentExecutionIterationFinishedEvent,
+    AgentExecutionIterationStartedEvent,
+    AgentExecutionStartedEvent,
+    AgentExecutionState,
+    AgentNextActionDecisionStartEvent,
+    ContextProvider,
+    ContextProviderExecutionRequestEvent,
+    ContextProviderExecutionResultEvent,
+    Conversation,
+    ConversationalComponent,
+    ConversationalComponentExecutionFinishedEvent,
+    ConversationalComponentExecutionStartedEvent,
+    ConversationCreatedEvent,
+    ConversationExecutionFinishedEvent,
+    ConversationExecutionStartedEvent,
+    ConversationMessageAddedEvent,
+    ConversationMessageStreamChunkEvent,
+    ConversationMessageStreamEndedEvent,
+    ConversationMessageStreamStartedEvent,
+    CustomEvent,
+    EndSpanEvent,
+    ExceptionRaisedEvent,
+    FlowExecutionFinishedEvent,
+    FlowExecutionIterationFinishedEvent,
+    FlowExecutionIterationStartedEvent,
+    FlowExecutionStartedEvent,
+    FlowExecutionState,
+    LlmCompletion,
+    LlmGenerationRequestEvent,
+    LlmGenerationResponseEvent,
+    LlmModel,
+    LlmOutputParsedEvent,
+    LlmOutputParseErrorEvent,
+    Message,
+    ProgressEvent,
+    Prompt,
+    RetrievalResultEvent,
+    RetrievalStartEvent,
+    Retriever,
+    RetryEvent,
+    RunFinishedEvent,
+    StartSpanEvent,
+    Step,
+    StepInvocationResultEvent,
+    StepInvocationStartEvent,
+    StepResult,
+    TextEvent,
+    TokenUsage,
+    Tool,
+    ToolConfirmationRequestEndEvent,
+    ToolConfirmationRequestStartEvent,
+    ToolExecutionResultEvent,
+    ToolExecutionStartEvent,
+    ToolExecutionStreamingChunkReceivedEvent,
+    ToolNotFoundEvent,
+    ToolRequest,
+    ToolResult,
+)
+
+# These need asyncio, thread pools or an SDK, so they load on first use.
+_LAZY = {
+    "ThreadPoolExecutor": "eventbus._core.threads",
+    "propagate_to_threads": "eventbus._core.threads",
+    "EventIterator": "eventbus._streams.readers",
+    "EventStream": "eventbus._streams.readers",
+    "iter_events": "eventbus._streams.readers",
+    "stream_events": "eventbus._streams.readers",
+}
+
+if _typing.TYPE_CHECKING:
+    from eventbus._core.threads import ThreadPoolExecutor, propagate_to_threads
+    from eventbus._streams.readers import EventIterator, EventStream, iter_events, stream_events
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'eventbus' has no attribute {name!r}")
+        globals()[name] = value = getattr(_importlib.import_module(_LAZY[name]), name)
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *_LAZY})
+
+
+__all__ = [
+    "MASK",
+    "MASKED",
+    "REDACTED",
+    "UNMASKED",
+    "AgentDecidedNextActionEvent",
+    "AgentExecutionFinishedEvent",
+    "AgentExecutionIterationFinishedEvent",
+    "AgentExecutionIterationStartedEvent",
+    "AgentExecutionStartedEvent",
+    "AgentExecutionState",
+    "AgentNextActionDecisionStartEvent",
+    "CancellationToken",
+    "ContextProvider",
+    "ContextProviderExecutionRequestEvent",
+    "ContextProviderExecutionResultEvent",
+    "Conversation",
+    "ConversationCreatedEvent",
+    "ConversationExecutionFinishedEvent",
+    "ConversationExecutionStartedEvent",
+    "ConversationMessageAddedEvent",
+    "ConversationMessageStreamChunkEvent",
+    "ConversationMessageStreamEndedEvent",
+    "ConversationMessageStreamStartedEvent",
+    "ConversationalComponent",
+    "ConversationalComponentExecutionFinishedEvent",
+    "ConversationalComponentExecutionStartedEvent",
+    "CustomEvent",
+    "EndSpanEvent",
+    "Event",
+    "EventIterator",
+    "EventListener",
+    "EventStream",
+    "ExceptionRaisedEvent",
+    "Fanout",
+    "FlowExecutionFinishedEvent",
+    "FlowExecutionIterationFinishedEvent",
+    "FlowExecutionIterationStartedEvent",
+    "FlowExecutionStartedEvent",
+    "FlowExecutionState",
+    "GenericEventListener",
+    "Listener",
+    "LlmCompletion",
+    "LlmGenerationRequestEvent",
+    "LlmGenerationResponseEvent",
+    "LlmModel",
+    "LlmOutputParseErrorEvent",
+    "LlmOutputParsedEvent",
+    "LlmSpanBlock",
+    "MaskingPolicy",
+    "Message",
+    "ProgressEvent",
+    "Prompt",
+    "Public",
+    "RecordedError",
+    "RetrievalResultEvent",
+    "RetrievalStartEvent",
+    "Retriever",
+    "RetryEvent",
+    "RunCancelled",
+    "RunFinishedEvent",
+    "RunInterrupted",
+    "RunSpanBlock",
+    "RunStopped",
+    "Span",
+    "SpanBlock",
+    "StartSpanEvent",
+    "Step",
+    "StepInvocationResultEvent",
+    "StepInvocationStartEvent",
+    "StepResult",
+    "TextEvent",
+    "ThreadPoolExecutor",
+    "TokenUsage",
+    "Tool",
+    "ToolConfirmationRequestEndEvent",
+    "ToolConfirmationRequestStartEvent",
+    "ToolExecutionResultEvent",
+    "ToolExecutionStartEvent",
+    "ToolExecutionStreamingChunkReceivedEvent",
+    "ToolNotFoundEvent",
+    "ToolRequest",
+    "ToolResult",
+    "ToolSpanBlock",
+    "Undo",
+    "agent_span",
+    "arecord_event",
+    "bind",
+    "context_provider_span",
+    "conversation_span",
+    "detach",
+    "events_dropped",
+    "flow_span",
+    "from_tracing_info",
+    "get_current_span",
+    "get_event_listeners",
+    "has_listeners",
+    "is_masked",
+    "iter_events",
+    "listener_failed",
+    "llm_span",
+    "propagate_to_threads",
+    "record_event",
+    "register_event_listeners",
+    "report_dropped",
+    "retrieval_span",
+    "signal_for",
+    "span",
+    "step_span",
+    "stream_events",
+    "tool_confirmation_span",
+    "tool_span",
+    "traced",
+]

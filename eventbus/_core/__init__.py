@@ -1,0 +1,1 @@
+"""Events, the span record, scopes, delivery, binding and signals."""

@@ -1,0 +1,200 @@
+"""Hands an event to its listeners: in order, isolated from each other, and cause before effect."""
+
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import copy_context
+from types import CoroutineType
+from typing import Any
+
+from eventbus._core import signals
+from eventbus._core.errors import RunStopped
+from eventbus._core.event import Event
+from eventbus._core.listener import Fanout, listener_name
+from eventbus._core.scope import Route, Scope, Subscription, scope_var
+
+MAX_CASCADE_DEPTH = 16
+CASCADE_CUT = f"listeners recorded events more than {MAX_CASCADE_DEPTH} deep"
+
+_Failure = tuple[Subscription, BaseException]
+Receipt = Callable[[], Awaitable[None]]
+
+
+class Delivery:
+    """The delivery that is under way in a thread. One object for each thread is reused, for speed."""
+
+    __slots__ = ("depth", "event", "failures", "is_cut", "quiet_event", "receipts", "remaining", "scope")
+
+    event: Event | None
+    quiet_event: Event | None
+    scope: Scope
+    remaining: Iterator[Subscription] | None
+    failures: list[_Failure] | None
+
+    def __init__(self) -> None:
+        self.event = self.quiet_event = self.remaining = self.failures = None
+        self.depth = 0
+        self.is_cut = False
+        # Set by arecord_event: what full queues and inline listeners want it to await.
+        self.receipts: list[Receipt] | None = None
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.delivery = Delivery()
+
+
+per_thread = _PerThread()
+_get_scope = scope_var.get
+
+
+def record_event(event: Event) -> None:
+    """Deliver an event to the listeners of the blocks open here, outer blocks first.
+
+    Raises what a guard raises, and the error of a listener that asked for that.
+    """
+    scope = _get_scope()
+    try:
+        route = scope.routes[type(event)]
+    except KeyError:
+        route = _find_route(scope, event)
+    if not route:
+        return
+    delivery = per_thread.delivery
+    if delivery.event is not None:
+        return _deliver_effect(delivery, event, scope, route)
+    delivery.event = event
+    delivery.scope = scope
+    delivery.remaining = remaining = iter(route)
+    try:
+        # The same loop as in _continue, repeated because a call would add a quarter to the cost.
+        for subscription in remaining:
+            try:
+                call = subscription.call
+                if (result := call(event)) is not None:
+                    _handle_result(subscription, event, result)
+            except BaseException as error:
+                _note_failure(delivery, subscription, event, error)
+    finally:
+        failures = delivery.failures
+        delivery.event = delivery.remaining = delivery.failures = None
+        delivery.is_cut = False
+    if failures:
+        _raise_gravest(event, failures)
+
+
+async def arecord_event(event: Event) -> None:
+    """Like `record_event`, then wait for room in full queues and for listeners with `run_inline`."""
+    delivery = per_thread.delivery
+    receipts: list[Receipt] = []
+    outer, delivery.receipts = delivery.receipts, receipts
+    try:
+        record_event(event)
+    finally:
+        delivery.receipts = outer
+    for receipt in receipts:
+        await receipt()
+
+
+def record_quietly(event: Event) -> None:
+    """Record while the application's own exception is in flight, which no listener error may replace."""
+    delivery = per_thread.delivery
+    outer, delivery.quiet_event = delivery.quiet_event, event
+    try:
+        record_event(event)
+    finally:
+        delivery.quiet_event = outer
+
+
+def run_in(scope: Scope, function: Callable[..., None], *args: object) -> None:
+    """Call a function under other blocks than the current ones."""
+    if _get_scope() is scope:
+        return function(*args)
+    # In a copy: this may run in a finalizer, where changing the interrupted context is not safe.
+    context = copy_context()
+    context.run(scope_var.set, scope)
+    context.run(function, *args)
+
+
+def deliver_to(fanout: Fanout, event: Event) -> None:
+    """Deliver to the members of a Fanout that is called directly, by a wrapper say."""
+    delivery = Delivery()
+    subscription = Subscription(fanout)
+    subscription.members = {}  # also for a subclass, which a block calls rather than expands
+    delivery.event, delivery.remaining = event, subscription.expand(type(event))
+    _continue(delivery)
+    if delivery.failures:
+        _raise_gravest(event, delivery.failures)
+
+
+def _find_route(scope: Scope, event: object) -> Route:
+    if isinstance(event, type) and issubclass(event, Event):
+        raise TypeError(f"record_event takes an event, not its class; write {event.__name__}(...)")
+    if not isinstance(event, Event):
+        raise TypeError(f"record_event takes an Event, not {type(event).__name__}; wrap data in CustomEvent(data=...)")
+    if event._on_record:
+        event._on_record()
+    return scope.find_route(type(event))
+
+
+def _continue(delivery: Delivery) -> None:
+    event = delivery.event
+    assert event is not None and delivery.remaining is not None
+    for subscription in delivery.remaining:
+        try:
+            if (result := subscription.call(event)) is not None:
+                _handle_result(subscription, event, result)
+        except BaseException as error:
+            _note_failure(delivery, subscription, event, error)
+
+
+def _deliver_effect(delivery: Delivery, event: Event, scope: Scope, route: Route) -> None:
+    """Deliver an event that a listener recorded, after finishing the delivery of its cause."""
+    run_in(delivery.scope, _continue, delivery)
+    if delivery.is_cut:
+        return
+    if delivery.depth >= MAX_CASCADE_DEPTH:
+        delivery.is_cut = True
+        signals.report_dropped(route[0].listener, 1, CASCADE_CUT)
+        return
+    cause = delivery.event, delivery.scope, delivery.remaining, delivery.failures
+    delivery.event, delivery.scope, delivery.remaining, delivery.failures = event, scope, iter(route), None
+    delivery.depth += 1
+    try:
+        _continue(delivery)
+    finally:
+        failures = delivery.failures
+        delivery.depth -= 1
+        delivery.event, delivery.scope, delivery.remaining, delivery.failures = cause
+    if failures:
+        _raise_gravest(event, failures)
+
+
+def _handle_result(subscription: Subscription, event: Event, result: Any) -> None:
+    if type(result) is not CoroutineType:
+        return
+    if subscription.post_office is None:
+        result.close()
+        name = listener_name(subscription.listener)
+        raise TypeError(f"{name} returned a coroutine: use `async with register_event_listeners(...)`")
+    subscription.post_office.post(subscription, event, result)
+
+
+def reaches_producer(subscription: Subscription, error: BaseException) -> bool:
+    return subscription.raises or isinstance(error, RunStopped) or not isinstance(error, Exception)
+
+
+def _note_failure(delivery: Delivery, subscription: Subscription, event: Event, error: BaseException) -> None:
+    is_quiet = event is delivery.quiet_event and isinstance(error, Exception)
+    if reaches_producer(subscription, error) and not is_quiet:
+        delivery.failures = [*(delivery.failures or ()), (subscription, error)]
+    else:
+        signals.report_failure(subscription.listener, event, error)
+
+
+def _raise_gravest(event: Event, failures: list[_Failure]) -> None:
+    """Raise one error, an interrupt before a stop before a bug, and report those that it displaces."""
+    failures.sort(key=lambda failure: (isinstance(failure[1], Exception), not isinstance(failure[1], RunStopped)))
+    for subscription, error in failures[1:]:
+        if not isinstance(error, RunStopped):
+            signals.report_failure(subscription.listener, event, error)
+    raise failures[0][1]

@@ -1,0 +1,86 @@
+"""The base class of every event."""
+
+import weakref
+from typing import Any, ClassVar, dataclass_transform
+
+import attrs
+
+from eventbus._core import sources, tracing
+from eventbus._core.span import Span, frame_var, get_current_span
+from eventbus._masking.policy import MaskingPolicy
+from eventbus._records.annotations import PUBLIC, Public, own_annotations, read_hint
+from eventbus._records.constructor import INLINE_DEFAULT
+from eventbus._records.record import Record, bundled, wrap_override
+
+# What `from_tracing_info` may build. Both are by bare name: a slotted class gets its qualified name late.
+catalogue_classes: "dict[str, type[Event]]" = {}
+user_classes: "dict[str, list[weakref.ref[type[Event]]]]" = {}
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
+class _EventBase(Record):
+    """Tells type checkers about inherited fields, whichever decorator a subclass uses."""
+
+    _keyword_only: ClassVar[bool] = True
+
+
+def _inline(statement: str) -> dict[str, object]:
+    names = {"SOURCES": sources, "GET_FRAME": frame_var.get, "CURRENT_SPAN": get_current_span}
+    return {INLINE_DEFAULT: (statement, names)}
+
+
+@bundled
+class Event(_EventBase):
+    """Something that happened. Subclass it with `@attrs.frozen` or `@dataclass(frozen=True)`."""
+
+    name: Public[str | None] = None
+    event_id: Public[str] = attrs.field(
+        factory=sources.new_uuid, metadata=_inline("values['_id_bits'] = SOURCES.random_bits(128)")
+    )
+    timestamp: Public[int] = attrs.field(
+        factory=lambda: sources.wall_ns(), metadata=_inline("values['timestamp'] = SOURCES.wall_ns()")
+    )
+    span: Span | None = attrs.field(
+        factory=get_current_span,
+        metadata=_inline("frame = GET_FRAME(); values['span'] = CURRENT_SPAN() if frame.ended else frame.span"),
+    )
+
+    # Whether a guard may stop the run at this event.
+    _refusable: ClassVar[bool] = False
+    # A method to call when the event is recorded, heard or not.
+    _on_record: ClassVar[Any] = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, annotation in own_annotations(cls).items():
+            is_public_name = name == "name" and PUBLIC in read_hint(annotation).marks
+            if name in tracing.RESERVED_KEYS and not is_public_name:
+                raise TypeError(f"{cls.__name__}.{name} collides with a reserved tracing key; rename the field")
+        wrap_override(cls, "to_tracing_info", tracing.adapt_override)
+        if tracing.is_catalogued(cls):
+            catalogue_classes[cls.__name__] = cls
+        else:
+            namesakes = [ref for ref in user_classes.get(cls.__name__, ()) if ref()]
+            user_classes[cls.__name__] = [weakref.ref(cls), *namesakes]
+
+    def to_tracing_info(
+        self, mask_sensitive_information: bool = True, *, masking: MaskingPolicy | None = None
+    ) -> dict[str, Any]:
+        """Return the event as a flat dict of strict JSON data. `masking` takes precedence over the flag."""
+        return tracing.to_tracing_info(self, tracing.choose_policy(mask_sensitive_information, masking))
+
+    def __hash__(self) -> int:
+        return hash(self.event_id)
+
+
+class _FormattedId:
+    """Formats an event's id when it is first read, which for most events is never."""
+
+    def __get__(self, event: Event | None, owner: type) -> object:
+        if event is None:
+            return self
+        formatted = event.__dict__["event_id"] = sources.format_uuid(event.__dict__["_id_bits"])
+        return formatted
+
+
+setattr(Event, "event_id", _FormattedId())  # noqa: B010

@@ -1,0 +1,132 @@
+"""What a listener is, and the optional attributes with which it shapes its own delivery."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar, overload
+
+from eventbus._core.event import Event
+
+Listener: TypeAlias = Callable[[Event], object]
+_Heard = TypeVar("_Heard", bound=Event)
+
+
+class EventListener(ABC):
+    """The base of stateful listeners. Any callable may carry the same attributes."""
+
+    #: The classes to hear, subclasses included. Read once, when a block begins.
+    event_classes: Sequence[type[Event]] = (Event,)
+    #: Whether an error in this listener reaches the producer.
+    raise_error: bool = False
+    #: Whether `arecord_event` waits until this async listener has heard the event.
+    run_inline: bool = False
+
+    @property
+    def tripped(self) -> bool:
+        """For a guard: whether it goes on refusing work that inherited its block, once that has ended."""
+        return False
+
+    @abstractmethod
+    def __call__(self, event: Event) -> object:
+        """Hear one event. A coroutine that this returns is awaited in order, under `async with`."""
+
+
+class GenericEventListener(EventListener, Generic[_Heard]):
+    """Calls `function` with the events of one class or of a list of classes, subclasses included."""
+
+    @overload
+    def __init__(self, event_classes: type[_Heard], function: Callable[[_Heard], object]) -> None: ...
+    @overload
+    def __init__(self, event_classes: Iterable[type[_Heard]], function: Callable[[_Heard], object]) -> None: ...
+    def __init__(self, event_classes: Any, function: Callable[[_Heard], object]) -> None:
+        self.event_classes = as_event_classes(event_classes)
+        check_listener(function)
+        self.function = function
+
+    def __call__(self, event: Event) -> object:
+        if isinstance(event, tuple(self.event_classes)):
+            return self.function(event)  # type: ignore[arg-type]
+        return None
+
+    def __repr__(self) -> str:
+        return f"GenericEventListener({listener_name(self.function)})"
+
+
+class Fanout(EventListener):
+    """Several listeners as one. Each is delivered to, and isolated, as if it were in the block itself."""
+
+    def __init__(self, listeners: Iterable[Listener] = ()) -> None:
+        self._members = list(as_listeners(listeners))
+
+    @property
+    def listeners(self) -> tuple[Listener, ...]:
+        return tuple(self._members)
+
+    def add(self, listener: Listener) -> None:
+        """Add a listener. Blocks that are already open deliver to it from the next event on."""
+        check_listener(listener)
+        if any(member is self for member in members_of(listener)):
+            raise ValueError("a Fanout cannot contain itself")
+        self._members.append(listener)
+
+    def __call__(self, event: Event) -> None:
+        from eventbus._core.delivery import deliver_to
+
+        deliver_to(self, event)
+
+
+def members_of(listener: Any) -> list[Any]:
+    """The listener and every listener that it stands for."""
+    if isinstance(listener, GenericEventListener):
+        return [listener, *members_of(listener.function)]
+    if isinstance(listener, Fanout):
+        return [listener, *(found for member in listener.listeners for found in members_of(member))]
+    return [listener]
+
+
+def is_async(listener: object) -> bool:
+    return any(
+        inspect.iscoroutinefunction(member) or inspect.iscoroutinefunction(type(member).__call__)
+        for member in members_of(listener)
+    )
+
+
+def listener_name(listener: object) -> str:
+    """A name for messages. Not repr(), which may show what the listener has collected."""
+    if isinstance(listener, GenericEventListener):
+        return listener_name(listener.function)
+    return str(getattr(listener, "__qualname__", type(listener).__qualname__))
+
+
+def as_event_classes(classes: Any) -> tuple[type[Event], ...]:
+    is_many = isinstance(classes, Iterable) and not isinstance(classes, str | type)
+    checked = tuple(classes) if is_many else (classes,)
+    for cls in checked:
+        if not (isinstance(cls, type) and issubclass(cls, Event)):
+            given = f"the class {cls.__name__}" if isinstance(cls, type) else f"an instance of {type(cls).__name__}"
+            raise TypeError(f"expected a subclass of Event, such as ToolExecutionStartEvent, but got {given}")
+    return checked
+
+
+def as_listeners(listeners: Iterable[Listener]) -> tuple[Listener, ...]:
+    if isinstance(listeners, str) or not isinstance(listeners, Iterable):
+        raise TypeError(f"expected a list of listeners, got {type(listeners).__name__}; write [listener]")
+    checked = tuple(listeners)
+    for listener in checked:
+        check_listener(listener)
+    return checked
+
+
+def check_listener(listener: object) -> None:
+    if isinstance(listener, type):
+        hint = "filter with GenericEventListener(cls, function)" if issubclass(listener, Event) else "pass an instance"
+        raise TypeError(f"{listener.__name__} is a class, not a listener; {hint}")
+    if not callable(listener):
+        raise TypeError(f"a listener is a callable that takes one event, but {type(listener).__name__} is not callable")
+    if inspect.isgeneratorfunction(listener) or inspect.isasyncgenfunction(listener):
+        raise TypeError(f"{listener_name(listener)} is a generator function, so its body would never run; remove yield")
+    if inspect.isfunction(listener):
+        code = listener.__code__
+        required = code.co_argcount - len(listener.__defaults__ or ())
+        if required > 1 or not (code.co_argcount or code.co_flags & inspect.CO_VARARGS):
+            raise TypeError(f"the listener {listener_name(listener)} must take one positional argument, the event")

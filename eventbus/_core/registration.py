@@ -1,0 +1,94 @@
+"""The `with` block of listeners, and questions about who is listening."""
+
+import inspect
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from eventbus._core import signals
+from eventbus._core.event import Event
+from eventbus._core.listener import Listener, as_event_classes, as_listeners, is_async, listener_name
+from eventbus._core.scope import Block, Scope, Subscription, scope_var
+
+if TYPE_CHECKING:
+    from eventbus._core.mailbox import PostOffice
+
+
+class register_event_listeners:  # noqa: N801
+    """A `with` or `async with` block whose listeners hear the events recorded inside it, and no others.
+
+    With `raise_errors`, a listener's error reaches the producer once the others have heard the event.
+    Each async listener has a queue that slows producers at `queue_size` events; leaving the block
+    waits up to `drain_timeout` seconds for the queues to empty.
+    """
+
+    def __init__(
+        self,
+        event_listeners: Iterable[Listener],
+        *,
+        raise_errors: bool = False,
+        queue_size: int = 1024,
+        drain_timeout: float = 5.0,
+    ) -> None:
+        if queue_size < 1 or drain_timeout < 0:
+            raise ValueError("queue_size must be at least 1, and drain_timeout at least 0")
+        self._listeners = as_listeners(event_listeners)
+        self._raise_errors = raise_errors
+        self._queue_size = queue_size
+        self._drain_timeout = drain_timeout
+        self._block: Block | None = None
+        self._post_office: PostOffice | None = None
+
+    def __enter__(self) -> None:
+        for listener in self._listeners:
+            if is_async(listener):
+                raise TypeError(f"{listener_name(listener)} is async: use `async with register_event_listeners(...)`")
+        self._open(None)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._block:
+            self._block.close()
+            self._listeners, self._post_office = (), None
+
+    async def __aenter__(self) -> None:
+        from eventbus._core.mailbox import PostOffice
+
+        post_office = PostOffice(self._queue_size, self._drain_timeout)
+        self._open(post_office)
+        post_office.adopt_context()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        # A coroutine that is being closed may not await, though an async generator may.
+        in_generator = traceback is not None and traceback.tb_frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR
+        post_office = self._post_office
+        try:
+            if post_office and (in_generator or not isinstance(error, GeneratorExit)):
+                await post_office.drain()
+        finally:
+            self.__exit__()
+            if post_office:
+                post_office.close()
+
+    def _open(self, post_office: "PostOffice | None") -> None:
+        if self._block:
+            raise RuntimeError("this block has been entered before; call register_event_listeners again")
+        self._post_office = post_office
+        self._block = Block(tuple(Subscription(each, self._raise_errors, post_office) for each in self._listeners))
+        self._block.token = scope_var.set(Scope((*scope_var.get().live_blocks(), self._block)))
+
+
+def get_event_listeners() -> list[Listener]:
+    """Return the listeners of the blocks that are open here, outermost first."""
+    blocks = scope_var.get().live_blocks()
+    return [subscription.listener for block in blocks if block.is_open for subscription in block.subscriptions]
+
+
+def has_listeners(event_class: type[Event] = Event) -> bool:
+    """Whether an event of this class, or for `Event` of any class, would be heard if recorded here."""
+    scope = scope_var.get()
+    if event_class is Event:
+        return any(block.subscriptions for block in scope.live_blocks()) or signals.has_receivers()
+    try:
+        return bool(scope.routes[event_class])
+    except (KeyError, TypeError):
+        return bool(scope.find_route(*as_event_classes([event_class])))

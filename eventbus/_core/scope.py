@@ -1,0 +1,204 @@
+"""Who is listening here: blocks of subscriptions, and the cached route of each event class.
+
+A context variable holds an immutable list of blocks. Leaving a block marks it closed and never
+resets the variable, so it takes effect in every copy of the context and disturbs no other block.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar, Token
+from typing import TYPE_CHECKING, Any
+
+from eventbus._core import signals
+from eventbus._core.event import Event
+from eventbus._core.listener import Fanout, GenericEventListener, as_event_classes, members_of
+
+if TYPE_CHECKING:
+    from eventbus._core.mailbox import Mailbox, PostOffice
+
+
+class Subscription:
+    """One listener in one block."""
+
+    __slots__ = ("call", "classes", "listener", "mailbox", "members", "post_office", "raises")
+
+    def __init__(self, listener: Any, raises: bool = False, post_office: "PostOffice | None" = None) -> None:
+        self.listener = listener
+        # The route already filters by class, so the wrapper's own check can be skipped.
+        self.call: Callable[[Event], object] = listener.function if type(listener) is GenericEventListener else listener
+        classes = getattr(listener, "event_classes", None) if _may_declare(listener, "event_classes") else None
+        self.classes = (Event,) if classes is None else as_event_classes(classes)
+        self.raises = raises or getattr(listener, "raise_error", False) is True
+        self.post_office = post_office
+        self.mailbox: Mailbox | None = None
+        self.members: dict[int, Subscription] | None = {} if type(self.call) is Fanout else None
+
+    def expand(self, event_class: type[Event]) -> Iterator["Subscription"]:
+        """Yield this subscription, or for a Fanout those of its present members."""
+        if self.members is None:
+            yield self
+            return
+        assert isinstance(self.call, Fanout)
+        for index, listener in enumerate(self.call.listeners):
+            if index not in self.members:
+                self.members.setdefault(index, Subscription(listener, self.raises, self.post_office))
+            if issubclass(event_class, self.members[index].classes):
+                yield from self.members[index].expand(event_class)
+
+
+def _may_declare(listener: object, name: str) -> bool:
+    """False for mocks and proxies, which answer to any attribute."""
+    return hasattr(type(listener), name) or name in getattr(listener, "__dict__", ())
+
+
+Route = tuple[Subscription, ...]
+_Routes = dict[type[Event], Route]
+
+# Every scope's route cache, by the scope's id.
+_caches: dict[int, _Routes] = {}
+# Raised in a forked child, where the parent's blocks count as closed.
+_process_generation = 0
+
+
+class Block:
+    """The subscriptions of one `with` block, or the lease that keeps them alive for bound work."""
+
+    __slots__ = ("caches", "generation", "is_open", "origin", "subscriptions", "token")
+
+    def __init__(self, subscriptions: Route, origin: "Block | None" = None) -> None:
+        self.subscriptions = subscriptions
+        self.origin = origin
+        self.is_open = True
+        self.generation = _process_generation
+        self.caches: dict[int, _Routes] = {}
+        self.token: Token[Scope] | None = None
+
+    def current(self) -> "Block | None":
+        """The block that speaks for this one now, if any does."""
+        if self.generation != _process_generation:
+            return None
+        if self.is_open:
+            return self
+        # A task that bound work left behind inherits the original block while that lasts.
+        if self.origin and self.origin.is_open:
+            return self.origin
+        return self if self.subscriptions else None
+
+    def close(self) -> None:
+        guards = [
+            member
+            for subscription in self.subscriptions
+            for member in members_of(subscription.listener)
+            if getattr(member, "tripped", False) is True
+        ]
+        self.is_open = False
+        self.subscriptions = tuple(map(self._lingering, guards))
+        for routes in self.caches.copy().values():
+            routes.clear()
+        if guards:
+            self._release_opener()
+        else:
+            self.token = None
+
+    def _lingering(self, guard: Any) -> Subscription:
+        subscription = Subscription(guard)
+        subscription.call = functools.partial(self._refuse, guard)
+        return subscription
+
+    def _refuse(self, guard: Any, event: Event) -> None:
+        self._release_opener()
+        if self in scope_var.get().blocks:
+            guard(event)
+
+    def _release_opener(self) -> None:
+        """A tripped guard stops the work that inherited its block, not the code after the block."""
+        scope, token = scope_var.get(), self.token
+        if token is None:
+            return
+        try:
+            scope_var.reset(token)  # only as a test: it succeeds in the opening context and no other
+        except (ValueError, RuntimeError):
+            return
+        self.token = None
+        scope_var.set(Scope(tuple(block for block in scope.blocks if block is not self)))
+
+
+class Scope:
+    """The blocks around some code, outermost first."""
+
+    __slots__ = ("blocks", "is_silent", "routes")
+
+    def __init__(self, blocks: tuple[Block, ...]) -> None:
+        self.blocks = blocks
+        self.routes: _Routes = {}
+        # Set once all blocks are known to have ended, for the fast path of @traced.
+        self.is_silent = not blocks
+        _caches[id(self)] = self.routes
+        for block in blocks:
+            block.caches[id(self)] = self.routes
+            if block.origin:
+                block.origin.caches[id(self)] = self.routes
+
+    def __del__(self, caches: dict[int, _Routes] = _caches) -> None:
+        caches.pop(id(self), None)
+        for block in self.blocks:
+            block.caches.pop(id(self), None)
+            if block.origin:
+                block.origin.caches.pop(id(self), None)
+
+    def live_blocks(self) -> tuple[Block, ...]:
+        live = tuple(current for block in self.blocks if (current := block.current()))
+        self.is_silent = not live
+        return live
+
+    def find_route(self, event_class: type[Event]) -> Route:
+        """Return who hears this class now, and cache it unless it can change without notice."""
+        fixed = self.routes.get((event_class,))  # type: ignore[call-overload]
+        if fixed is None:
+            fixed = self._subscribers(event_class)
+            has_fanout = any(subscription.members is not None for subscription in fixed)
+            varies = has_fanout or self._has_signal(event_class) or event_class._on_record is not None
+            # A route that varies is cached under another key, which the fast path does not find.
+            key: Any = (event_class,) if varies else event_class
+            self.routes[key] = fixed
+            if fixed != self._subscribers(event_class) or (not varies and self._has_signal(event_class)):
+                self.routes.pop(key, None)  # another thread closed a block or connected a receiver meanwhile
+            if not varies:
+                return fixed
+        members = [member for subscription in fixed for member in subscription.expand(event_class)]
+        return (*members, *map(Subscription, signals.receivers_of(event_class)))
+
+    def _subscribers(self, event_class: type[Event]) -> Route:
+        return tuple(
+            subscription
+            for block in self.live_blocks()
+            if block.is_open or event_class._refusable
+            for subscription in block.subscriptions
+            if issubclass(event_class, subscription.classes)
+        )
+
+    @staticmethod
+    def _has_signal(event_class: type[Event]) -> bool:
+        return bool(signals.connected) and any(cls in signals.connected for cls in event_class.__mro__)
+
+
+NO_SCOPE = Scope(())
+scope_var: ContextVar[Scope] = ContextVar("eventbus.scope", default=NO_SCOPE)
+
+
+def _forget_routes() -> None:
+    for routes in _caches.copy().values():
+        routes.clear()
+
+
+def _after_fork() -> None:
+    global _process_generation
+    _process_generation += 1
+    signals.reset_lock()
+    _forget_routes()
+
+
+signals.on_change.append(_forget_routes)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

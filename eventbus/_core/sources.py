@@ -1,0 +1,35 @@
+"""Clocks and random ids. Read them through this module, because tests replace them here."""
+
+import os
+import random
+import time
+
+# A generator of our own: random.seed() must not repeat ids, and ids must not advance `random`.
+_generator = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_generator.seed)
+
+wall_ns = time.time_ns
+monotonic_ns = time.perf_counter_ns
+random_bits = _generator.getrandbits
+
+
+def format_uuid(bits: int) -> str:
+    digits = bits.to_bytes(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{'89ab'[bits >> 62 & 3]}{digits[17:20]}-{digits[20:]}"
+
+
+def new_uuid() -> str:
+    return format_uuid(random_bits(128))
+
+
+def new_span_id() -> str:
+    return (random_bits(64) or 1).to_bytes(8).hex()
+
+
+def new_trace_id() -> str:
+    return (random_bits(128) or 1).to_bytes(16).hex()
+
+
+def new_request_id() -> str:
+    return "call_" + random_bits(96).to_bytes(12).hex()

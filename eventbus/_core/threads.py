@@ -1,0 +1,102 @@
+"""Threads do not inherit context variables. These are the two ways to carry a block into them."""
+
+import concurrent.futures
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from eventbus._core.binding import bind, detach
+from eventbus._core.scope import NO_SCOPE, scope_var
+from eventbus._core.span import NO_FRAME, frame_var
+from eventbus._core.undo import Undo
+
+_Params = ParamSpec("_Params")
+_Result = TypeVar("_Result")
+_POOL_MODULES = ("concurrent.futures.", "multiprocessing.", "anyio.", "trio.")
+
+
+class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
+    """A thread pool whose tasks report to the listeners and the span that were current at `submit`."""
+
+    def submit(
+        self, fn: Callable[_Params, _Result], /, *args: _Params.args, **kwargs: _Params.kwargs
+    ) -> concurrent.futures.Future[_Result]:
+        # Detached, because a worker that starts now may inherit this context and serve others later.
+        return detach(super().submit)(_bind_once(fn), *args, **kwargs)
+
+
+def _bind_once(function: Any) -> Any:
+    """Bind a task, unless this pool's own `submit` has just done so."""
+    if getattr(function, "_is_pool_task", False) is True or not callable(function):
+        return function
+    task = bind(function)
+    task._is_pool_task = True
+    return task
+
+
+_lock = threading.Lock()
+_users = 0
+_restore: list[Callable[[], None]] = []
+
+
+def propagate_to_threads() -> Undo:
+    """Carry blocks into threads and standard thread pools that code you cannot change starts.
+
+    A pool task is bound at `submit`; a plain thread inherits the block while it lasts. This patches
+    the standard library for the whole process, until `undo()` or the end of a `with` block.
+    """
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            _patch(concurrent.futures.ThreadPoolExecutor, "submit", _submit_bound)
+            _patch(threading.Thread, "start", _start_inheriting)
+    return Undo(_stop_propagating)
+
+
+def _stop_propagating() -> None:
+    global _users
+    with _lock:
+        _users -= 1
+        while _restore and not _users:
+            _restore.pop()()
+
+
+def _patch(cls: type, name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(cls, name)
+
+    @functools.wraps(original)
+    def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return replacement(original, self, *args, **kwargs) if _users else original(self, *args, **kwargs)
+
+    def restore() -> None:
+        # If another library has patched on top of ours, ours stays in its chain and passes calls through.
+        if getattr(cls, name) is patched:
+            setattr(cls, name, original)
+
+    setattr(cls, name, patched)
+    _restore.append(restore)
+
+
+def _submit_bound(submit: Callable[..., Any], pool: object, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if type(pool).__name__ == "InterpreterPoolExecutor":  # its tasks are pickled
+        return submit(pool, function, *args, **kwargs)
+    return detach(submit)(pool, _bind_once(function), *args, **kwargs)
+
+
+def _start_inheriting(start: Callable[..., None], thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
+    modules = (type(thread).__module__, getattr(getattr(thread, "_target", None), "__module__", None) or "")
+    is_pool_worker = any(module.startswith(_POOL_MODULES) for module in modules)
+    scope, frame = (NO_SCOPE, NO_FRAME) if is_pool_worker else (scope_var.get(), frame_var.get())
+    run = thread.run
+
+    def run_inheriting() -> None:
+        vars(thread).pop("run", None)  # the reference cycle would keep the finished thread alive
+        scope_var.set(scope)
+        frame_var.set(frame)
+        run()
+
+    if thread.ident is None:
+        thread.run = run_inheriting  # type: ignore[method-assign]
+    start(thread, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Policies, redaction and JSON-safe values. Knows nothing of events."""

@@ -1,0 +1,134 @@
+"""Which tracing keys a destination may see, and in what form."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Final, Literal
+
+from eventbus._masking.values import Treatment, Walker
+
+if TYPE_CHECKING:
+    from eventbus._masking.redactor import Redactor
+
+_Patterns = Mapping[str, str | re.Pattern[str]]
+
+
+class MaskingPolicy:
+    """How content leaves the process. Start from `MASKED`, `REDACTED` or `UNMASKED`, and `derive`."""
+
+    def __init__(self, content: Literal["mask", "redact", "keep"] = "mask") -> None:
+        if content not in ("mask", "redact", "keep"):
+            raise ValueError(f"content must be 'mask', 'redact' or 'keep', not {content!r}")
+        self._content: Treatment = content
+        self._by_key: dict[str, Treatment] = {}
+        self._patterns: dict[str, re.Pattern[str]] = {}
+        self._secrets: tuple[str, ...] = ()
+        self._secret_keys: tuple[str, ...] = ()
+        self._allowed_keys: tuple[str, ...] = ()
+        self._allowed_kinds: tuple[str, ...] = ()
+        self._limits = {"max_depth": 64, "max_values": 200_000, "max_text": 8 * 1024 * 1024}
+        self._redactors: dict[Treatment, Redactor | None] = {}
+
+    @property
+    def content(self) -> Literal["mask", "redact", "keep"]:
+        """What happens to content that no rule names."""
+        return self._content
+
+    def derive(
+        self,
+        *,
+        reveal: Iterable[str] = (),
+        redact: Iterable[str] = (),
+        hide: Iterable[str] = (),
+        patterns: _Patterns | None = None,
+        secrets: Iterable[str] = (),
+        secret_keys: Iterable[str] = (),
+        allow_keys: Iterable[str] = (),
+        allow_kinds: Iterable[str] = (),
+        max_depth: int | None = None,
+        max_values: int | None = None,
+        max_text: int | None = None,
+    ) -> "MaskingPolicy":
+        """Return a policy with these rules added.
+
+        `reveal`, `redact` and `hide` name tracing keys; a key also covers the dotted keys below it.
+        `patterns`, `secrets` and `secret_keys` apply to all content that is kept, revealed keys too.
+        `allow_keys` and `allow_kinds` exempt key names and kinds of data from the built-in rules.
+        """
+        derived = MaskingPolicy(self._content)
+        derived._by_key = {
+            **self._by_key,
+            **dict.fromkeys(_strings("reveal", reveal), "keep"),
+            **dict.fromkeys(_strings("redact", redact), "redact"),
+            **dict.fromkeys(_strings("hide", hide), "mask"),
+        }
+        derived._patterns = {**self._patterns, **_compiled(patterns or {})}
+        derived._secrets = self._secrets + _strings("secrets", secrets)
+        derived._secret_keys = self._secret_keys + _strings("secret_keys", secret_keys)
+        derived._allowed_keys = self._allowed_keys + _strings("allow_keys", allow_keys)
+        derived._allowed_kinds = self._allowed_kinds + _known_kinds(_strings("allow_kinds", allow_kinds))
+        for name, limit in (("max_depth", max_depth), ("max_values", max_values), ("max_text", max_text)):
+            if limit is not None and (not isinstance(limit, int) or limit < 1):
+                raise ValueError(f"{name} must be a positive integer, not {limit!r}")
+            derived._limits[name] = limit or self._limits[name]
+        return derived
+
+    def apply(self, value: object, key: str = "") -> Any:
+        """Return `value` as it may leave the process under the tracing key `key`: strict JSON data."""
+        return Walker(self).convert(value, self._treatment(key))
+
+    def _rule_for(self, key: str) -> Treatment | None:
+        """The rule that names this key, or else its nearest dotted parent."""
+        while key and self._by_key:
+            if key in self._by_key:
+                return self._by_key[key]
+            key = key.rpartition(".")[0]
+        return None
+
+    def _treatment(self, key: str) -> Treatment:
+        return self._rule_for(key) or self._content
+
+    def _redactor(self, treatment: Treatment) -> "Redactor | None":
+        if treatment not in self._redactors:
+            # Compiling the patterns takes longer than the rest of the import.
+            from eventbus._masking.redactor import Redactor
+
+            needed = treatment == "redact" or self._patterns or self._secrets or self._secret_keys
+            self._redactors[treatment] = Redactor(self, built_in=treatment == "redact") if needed else None
+        return self._redactors[treatment]
+
+    def __repr__(self) -> str:
+        return f"MaskingPolicy({self._content!r})"
+
+
+def _strings(argument: str, values: Iterable[str]) -> tuple[str, ...]:
+    strings = (values,) if isinstance(values, str) else tuple(values)
+    if not all(isinstance(value, str) and value for value in strings):
+        # The values are not shown: they may be secrets.
+        raise ValueError(f"{argument} takes non-empty strings")
+    return strings
+
+
+def _compiled(patterns: _Patterns) -> dict[str, re.Pattern[str]]:
+    if not isinstance(patterns, Mapping):
+        raise TypeError("patterns maps a kind to its regular expression, as in {'ticket': r'T-\\d+'}")
+    compiled = {}
+    for kind, pattern in patterns.items():
+        try:
+            compiled[kind] = re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"the pattern for {kind!r} is not a regular expression: {error}") from None
+    return compiled
+
+
+def _known_kinds(kinds: tuple[str, ...]) -> tuple[str, ...]:
+    for kind in kinds:
+        from eventbus._masking.shapes import FINDERS
+
+        if kind not in FINDERS:
+            raise ValueError(f"allow_kinds: {kind!r} is not one of {', '.join(sorted(FINDERS))}")
+    return kinds
+
+
+MASKED: Final = MaskingPolicy("mask")
+REDACTED: Final = MaskingPolicy("redact")
+UNMASKED: Final = MaskingPolicy("keep")

@@ -1,0 +1,123 @@
+"""Finds secrets and personal data by their shape.
+
+Speed and linear time come from three habits. A pattern starts with a literal or a digit, which the
+regex engine scans for quickly; its boundary is checked by looking back afterwards. Repeats are
+possessive or bounded. Classes are ASCII, so that a key glued to Chinese text still has a boundary.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+
+Finder = Callable[[str], Iterator[tuple[int, int]]]
+
+_LATIN = "A-Za-z0-9\u00c0-\u024f"
+
+
+def _word_start(prefix: str) -> str:
+    """Match a literal prefix at the start of a word, or after an escape such as \\n or %3D."""
+    return rf"{prefix}(?:(?<![A-Za-z0-9]{prefix})|(?<=\\[nrt]{prefix})|(?<=%[0-9A-Fa-f]{{2}}{prefix}))"
+
+
+def _matching(*patterns: str) -> Finder:
+    """Find each pattern's first group, or its whole match if it has none."""
+    compiled = [re.compile(pattern, re.ASCII) for pattern in patterns]
+
+    def find(text: str) -> Iterator[tuple[int, int]]:
+        for pattern in compiled:
+            for match in pattern.finditer(text):
+                yield match.span(pattern.groups and 1)
+
+    return find
+
+
+_DOMAIN = re.compile(rf"(?:@|%40)(?:[{_LATIN}-]{{1,63}}+\.){{1,8}}[A-Za-z]{{2,24}}+")
+_REVERSED_MAILBOX = re.compile(rf"[{_LATIN}._%+'-]*[{_LATIN}_]|\w+")
+_FILE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp")
+
+
+def _emails(text: str) -> Iterator[tuple[int, int]]:
+    if "@" not in text and "%40" not in text:
+        return
+    for domain in _DOMAIN.finditer(text):
+        at = domain.start()
+        mailbox = _REVERSED_MAILBOX.match(text[max(0, at - 64) : at][::-1])
+        if mailbox and not domain[0].endswith(_FILE_ENDINGS):
+            yield at - mailbox.end(), domain.end()
+
+
+# Not inside a word, a UUID or a decimal fraction.
+_DIGIT_RUN = re.compile(r"[0-9](?<![A-Za-z0-9][0-9])(?<![0-9A-Fa-f][.-][0-9])(?:[ -]?[0-9]){12,}+")
+_CARD = re.compile(
+    r"(?<![0-9])(?=([2-6][0-9]{12,18}|[2-6][0-9]{3}(?:[ -][0-9]{4}){3}|3[0-9]{3}[ -][0-9]{6}[ -][0-9]{4,5})(?![0-9]))"
+)
+_UUID_REST = re.compile(r"[A-Za-z]|-[0-9]*[A-Fa-f][0-9A-Fa-f]*(?![A-Za-z])|\.[0-9]")
+_UUID = re.compile(r"[0-9]{8}(?:-[0-9]{4}){3}-[0-9]{12}")
+_DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")
+
+
+def is_card_number(number: str) -> bool:
+    digits = number.encode().translate(None, b" -")
+    if not (13 <= len(digits) <= 19 and digits[0] in b"23456"):
+        return False
+    luhn_sum = sum(digits[-1::-2]) + sum(digits[-2::-2].translate(_DOUBLED)) - ord("0") * len(digits)
+    return luhn_sum % 10 == 0
+
+
+def _cards(text: str) -> Iterator[tuple[int, int]]:
+    for run in _DIGIT_RUN.finditer(text):
+        start, end = run.span()
+        if _UUID_REST.match(text, end) or _UUID.fullmatch(run[0]):
+            continue
+        if is_card_number(run[0]) and not re.match(r"[0-9]{4}-[0-9]{2}-|[0-9]{1,3}[ -]", run[0]):
+            yield start, end
+            continue
+        # The run may hold more than the number: an expiry date, or a second card.
+        for candidate in _CARD.finditer(text, start, end):
+            if is_card_number(candidate[1]):
+                yield candidate.span(1)
+
+
+_IBAN = re.compile(
+    r"[A-Z](?<![A-Za-z0-9][A-Z])[A-Z][0-9]{2}"
+    r"(?:[A-Z0-9]{11,30}+|(?: [A-Z0-9]{4}){2,7}(?: [A-Z0-9]{1,3})?)(?![A-Za-z0-9])"
+)
+_LETTER_VALUES = {ord("A") + offset: str(10 + offset) for offset in range(26)}
+
+
+def _ibans(text: str) -> Iterator[tuple[int, int]]:
+    for match in _IBAN.finditer(text):
+        candidate = match[0]
+        # A capitalised word after the number looks like one more group.
+        while len(compact := candidate.replace(" ", "")) >= 15:
+            if int((compact[4:] + compact[:4]).translate(_LETTER_VALUES)) % 97 == 1:
+                yield match.start(), match.start() + len(candidate)
+                break
+            candidate = candidate.rpartition(" ")[0]
+
+
+FINDERS: dict[str, Finder] = {
+    "private_key": _matching(
+        r"-----BEGIN [A-Z0-9 ]{0,40}PRIVATE KEY(?: BLOCK)?-----(?:[^-]++|-(?!----))*+(?:-----END [A-Z0-9 ]{0,60}-----)?"
+    ),
+    "anthropic_key": _matching(_word_start("sk-ant-") + r"[\w-]{20,}+"),
+    "openai_key": _matching(_word_start("sk-") + r"(?:(?:proj|svcacct|admin)-[\w-]{20,}+|[A-Za-z0-9]{32,}+)"),
+    "aws_key": _matching(
+        r"A(?:KIA|SIA|BIA|CCA)(?<![A-Z0-9]....)[A-Z0-9]{16,}+",
+        r"ABSK[A-Za-z0-9+/]{100,}+={0,2}",
+        r"bedrock-api-key-[\w+/=-]{16,}+",
+    ),
+    "github_token": _matching(r"gh[pousr]_[A-Za-z0-9]{36,}+", r"github_pat_\w{36,}+"),
+    "google_key": _matching(r"AIza[\w-]{35,}+"),
+    "slack_token": _matching(
+        r"x(?:ox[bparsoe]|app)-[A-Za-z0-9-]{10,}+", r"hooks\.slack\.com/(?:services|workflows|triggers)/([\w/+]{20,}+)"
+    ),
+    "stripe_key": _matching(*(_word_start(p) + r"(?:live|test|prod)_[A-Za-z0-9]{10,}+" for p in ("sk_", "rk_"))),
+    "huggingface_token": _matching(_word_start("hf_") + r"[A-Za-z0-9]{34,}+", r"api_org_[A-Za-z0-9]{34,}+"),
+    "jwt": _matching(r"ey(?:(?<![\w-]ey)|(?<=\\[nrt]ey)|(?<=%[0-9A-Fa-f]{2}ey))[\w-]{8,}+\.ey[\w-]{4,}+\.[\w-]*+"),
+    "bearer_token": _matching(r"Bearer (?=[A-Za-z._~+/-]{0,64}+[0-9]|[\w.~+/-]{24})([\w.~+/-]{12,}+=*+)"),
+    "url_credentials": _matching(r"://([^\s:/?#\"\[]{0,256}+:[^\s/\"]{1,1024})@"),
+    "email": _emails,
+    "phone": _matching(r"\+(?<![\w+]\+)(?![0-9]{1,3}\.[0-9]++(?!\.[0-9]))[1-9](?:[ .()-]{0,2}[0-9]){7,14}(?![0-9])"),
+    "card_number": _cards,
+    "iban": _ibans,
+}

@@ -1,0 +1,210 @@
+"""Turns any value into strict JSON data, within limits, without raising and without changing it."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from enum import Enum
+from itertools import islice
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal
+
+from eventbus._masking.marker import MASK, Withheld
+
+if TYPE_CHECKING:
+    from eventbus._masking.policy import MaskingPolicy
+    from eventbus._masking.redactor import Redactor
+
+Treatment = Literal["mask", "redact", "keep"]
+
+# Python refuses to print integers of more than 640 digits under its strictest setting.
+_MAX_INTEGER_BITS = 2048
+_TRUNCATED = "[TRUNCATED: "
+
+
+class SelfDescribing:
+    """A value that knows which of its parts are sensitive."""
+
+    __slots__ = ()
+
+    def _describe(self, walker: "Walker", treatment: Treatment | None) -> object:
+        raise NotImplementedError
+
+
+class Walker:
+    """Converts the values of one event, which share one allowance of values and text."""
+
+    def __init__(self, policy: "MaskingPolicy") -> None:
+        self.policy = policy
+        self._values_left = policy._limits["max_values"]
+        self._text_left = policy._limits["max_text"]
+        self._enclosing: set[int] = set()
+
+    def convert(self, value: object, treatment: Treatment | None) -> Any:
+        """Convert content under `treatment`, or a value that is always clear under `None`."""
+        if treatment == "mask":
+            return MASK
+        self._values_left -= 1
+        try:
+            redactor = treatment and self.policy._redactor(treatment)
+            if value is None or value is True or value is False:
+                return value
+            if isinstance(value, Enum):
+                return self._nested(value, lambda: self.convert(value.value, treatment))
+            if isinstance(value, str):
+                return MASK if type(value) is Withheld else self._text(str.__str__(value), redactor)
+            if isinstance(value, int):
+                return self._integer(int.__int__(value), redactor)
+            if isinstance(value, float):
+                return float.__float__(value) if math.isfinite(value) else float.__repr__(value)
+            if isinstance(value, bytes | bytearray | memoryview):
+                return self._bytes(bytes(value), redactor)
+            return self._nested(value, lambda: self._structure(value, treatment, redactor))
+        except RecursionError:
+            return _TRUNCATED + "too deep]"
+        except Exception as error:
+            return self._text(f"[UNREADABLE: {type(value).__name__} raised {type(error).__name__}]", None)
+
+    def _nested(self, value: object, convert: Callable[[], object]) -> object:
+        if id(value) in self._enclosing:
+            return "[CYCLE]"
+        if len(self._enclosing) >= self.policy._limits["max_depth"]:
+            return _TRUNCATED + "too deep]"
+        self._enclosing.add(id(value))
+        try:
+            return convert()
+        finally:
+            self._enclosing.discard(id(value))
+
+    def _structure(self, value: Any, treatment: Treatment | None, redactor: "Redactor | None") -> object:
+        kind = type(value)
+        if isinstance(value, SelfDescribing):
+            return value._describe(self, treatment)
+        if isinstance(value, Iterator):
+            return self._text(f"<{kind.__name__}>", None)
+        if isinstance(value, Mapping):
+            return self._mapping(self._snapshot(value.items), treatment, redactor)
+        if isinstance(value, BaseException):
+            text = self.convert(exception_text(value), treatment or self.policy.content)
+            return {"type": self._text(kind.__name__, None), "message": text}
+        if (fields := _declared_fields(value)) is not None:
+            # A field that its class keeps out of repr() is usually a secret.
+            hides = treatment != "keep"
+            items = [(name, getattr(value, name, None) if shown or not hides else MASK) for name, shown in fields]
+            return self._mapping(list(items), treatment, redactor)
+        if kind.__module__.partition(".")[0] == "numpy" and hasattr(value, "tolist"):
+            if value.ndim == 0:
+                item = value.tolist()
+                return self.convert(str(item) if type(item) is kind else item, treatment)
+            return self._sequence(self._snapshot(value.__array__), treatment, redactor)
+        if isinstance(value, Sequence | Set | ValuesView):
+            items_in_order = self._snapshot(lambda: value)
+            if isinstance(value, set | frozenset) and {type(item) for item in items_in_order} in ({str}, {int}):
+                items_in_order.sort()
+            return self._sequence(items_in_order, treatment, redactor)
+        return self._text(_as_text(value), redactor)
+
+    def _snapshot(self, source: Callable[[], Iterable[Any]]) -> list[Any]:
+        """Copy one item more than the allowance, trying again if another thread changes the container."""
+        for _ in range(8):
+            try:
+                return list(islice(source(), max(self._values_left, 0) + 1))
+            except RuntimeError:
+                continue
+        return list(islice(source(), max(self._values_left, 0) + 1))
+
+    def _sequence(self, items: list[Any], treatment: Treatment | None, redactor: "Redactor | None") -> list[Any]:
+        converted = []
+        for item in redactor.elements(items) if redactor else items:
+            if self._values_left <= 0:
+                converted.append(_TRUNCATED + "too many values]")
+                break
+            converted.append(self.convert(item, treatment))
+        return converted
+
+    def _mapping(self, items: list[Any], treatment: Treatment | None, redactor: "Redactor | None") -> dict[str, Any]:
+        converted: dict[str, Any] = {}
+        for key, value in redactor.entries(items) if redactor else items:
+            if self._values_left <= 0:
+                converted[_TRUNCATED + "too many values]"] = None
+                break
+            name = self.key(key, treatment)
+            while name in converted:  # two keys may redact, or print, alike
+                name += f"#{len(converted)}"
+            converted[name] = self.convert(value, treatment)
+        return converted
+
+    def key(self, key: object, treatment: Treatment | None) -> str:
+        if type(key) is str:
+            return self._text(key, treatment and self.policy._redactor(treatment))
+        return str(self.convert(key, treatment))
+
+    def _integer(self, value: int, redactor: "Redactor | None") -> int | str:
+        if value.bit_length() > _MAX_INTEGER_BITS:
+            return f"{_TRUNCATED}an integer of {value.bit_length()} bits]"
+        return redactor.number(value) if redactor else value
+
+    def _bytes(self, data: bytes, redactor: "Redactor | None") -> str:
+        try:
+            return self._text(data.decode(), redactor)
+        except UnicodeDecodeError:
+            if redactor:
+                return f"[binary, {len(data)} bytes]"
+            import base64
+
+            return self._text("base64:" + base64.b64encode(data).decode(), None)
+
+    def _text(self, text: str, redactor: "Redactor | None") -> str:
+        limit = max(self._text_left, 0)
+        if not text.isascii():
+            # The allowance is in bytes. Lone surrogates, which UTF-8 cannot hold, count as three.
+            limit = len(text[:limit].encode(errors="surrogatepass")[:limit].decode(errors="replace"))
+        kept, covered = redactor.redact(text, limit) if redactor else (text[:limit], min(limit, len(text)))
+        size = len(kept)
+        if not kept.isascii():
+            encoded = kept.encode(errors="backslashreplace")
+            kept, size = encoded.decode(), len(encoded)
+        self._text_left -= max(size, min(covered, limit))
+        return kept if covered >= len(text) else f"{kept}{_TRUNCATED}{len(text) - covered} more characters]"
+
+
+def _declared_fields(value: Any) -> list[tuple[str, bool]] | None:
+    """The fields of a structured object, each with whether its repr() shows it. Imports no library."""
+    kind = type(value)
+    if hasattr(kind, "__attrs_attrs__"):
+        return [(field.name, field.repr is True) for field in kind.__attrs_attrs__]
+    if hasattr(kind, "__dataclass_fields__"):
+        import dataclasses
+
+        return [(field.name, field.repr) for field in dataclasses.fields(value)]
+    if hasattr(kind, "__pydantic_validator__") and hasattr(kind, "model_fields"):
+        declared = [(name, field.repr) for name, field in kind.model_fields.items()]
+        return declared + [(name, True) for name in value.__pydantic_extra__ or ()]
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return [(name, True) for name in kind._fields]
+    if isinstance(value, SimpleNamespace):
+        return [(name, True) for name in list(vars(value))]
+    return None
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(type(value), "isoformat"):
+        return str(value.isoformat())
+    if type(value).__module__ in ("decimal", "fractions", "uuid", "ipaddress", "datetime"):
+        return str(value)
+    return repr(value)
+
+
+def exception_text(error: BaseException) -> str:
+    try:
+        if type(error).__str__ in (BaseException.__str__, KeyError.__str__) and any(
+            isinstance(argument, list | tuple | dict) for argument in error.args
+        ):
+            # str() would print every path through a shared structure, however many there are.
+            from eventbus._masking.policy import UNMASKED
+
+            return str(UNMASKED.apply(error.args[0] if len(error.args) == 1 else error.args))
+        return str(error)
+    except Exception as failure:
+        return f"[UNREADABLE: {type(error).__name__} raised {type(failure).__name__}]"

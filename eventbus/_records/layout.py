@@ -1,0 +1,144 @@
+"""One view of a record's fields, whether attrs or dataclasses declared them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import attrs
+
+from eventbus._masking.exceptions import type_name
+from eventbus._masking.marker import MASK, Withheld
+from eventbus._masking.values import SelfDescribing, Treatment, Walker
+from eventbus._records.annotations import FRAGMENT, PUBLIC, SPARSE, Hint, Key, own_annotations, read_hint
+
+
+class Field(NamedTuple):
+    name: str
+    key: str
+    hint: Hint
+    public: bool
+    sparse: bool
+    fragment: bool
+    # Returns the default. None for a required field.
+    default: Callable[[], Any] | None
+    # The check of the bundled class that declared the field, if one did.
+    converter: Callable[[Any], Any] | None
+    # Inherited converters and validators that the class's own __init__ does not run.
+    skipped_conversion: Callable[[Any, Any], Any] | None
+
+    @property
+    def payload(self) -> Any:
+        """The field's class, if that is a payload or a span, whose own fields say what is public."""
+        kind = self.hint.type
+        return kind if isinstance(kind, type) and hasattr(kind, "_coerce") else None
+
+
+def fields_of(cls: type) -> tuple[Field, ...]:
+    fields: tuple[Field, ...] | None = cls.__dict__.get("_fields")
+    if fields is None:
+        fields = _read_fields(cls)
+        setattr(cls, "_fields", fields)  # noqa: B010
+    return fields
+
+
+def _read_fields(cls: Any) -> tuple[Field, ...]:
+    decorated = next(base for base in cls.__mro__ if {"__attrs_attrs__", "__dataclass_fields__"} & vars(base).keys())
+    is_dataclass = "__attrs_attrs__" not in vars(decorated)
+    if is_dataclass:
+        import dataclasses
+
+        declared: dict[str, Any] = {field.name: field for field in dataclasses.fields(cls)}
+    else:
+        declared = {field.name: field for field in cls.__attrs_attrs__}
+
+    annotations: dict[str, Any] = {}
+    inherited: dict[str, Any] = {}
+    converters: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        own = own_annotations(base)
+        annotations.update(own)
+        if issubclass(base, SelfDescribing) and (lost := own.keys() - declared.keys()):
+            raise TypeError(
+                f"{base.__name__}.{min(lost)} is not a field of {cls.__name__}. Decorate each event class that adds "
+                "fields with @attrs.frozen or @dataclass(frozen=True), and extend a dataclass only with dataclasses."
+            )
+        for field in vars(base).get("__attrs_attrs__", ()):
+            inherited[field.name] = field
+            if base.__module__.startswith("eventbus."):
+                converters[field.name] = field.converter
+
+    fields = []
+    for name, field in declared.items():
+        hint = read_hint(annotations.get(name, Any))
+        converter = converters.get(name)
+        skipped: Callable[[Any, Any], Any] | None = None
+        if is_dataclass and name in inherited:
+            skipped = functools.partial(_convert_as_attrs, inherited[name], converter)
+        elif converter and field.converter is not converter:
+            skipped = functools.partial(_convert_as_attrs, None, converter)
+        key = hint.mark(Key)
+        flags = (PUBLIC in hint.marks, SPARSE in hint.marks, FRAGMENT in hint.marks)
+        fields.append(Field(name, key.name if key else name, hint, *flags, _default_of(field), converter, skipped))
+    return tuple(fields)
+
+
+def _convert_as_attrs(field: Any, bundled_converter: Any, instance: object, value: Any) -> Any:
+    if field is not None and value is attrs.NOTHING:
+        value = field.default.factory(instance)
+    if field is not None and field.converter and field.converter is not bundled_converter:
+        own = field.converter
+        takes = [(instance, "takes_self"), (field, "takes_field")]
+        value = getattr(own, "converter", own)(value, *(extra for extra, flag in takes if getattr(own, flag, False)))
+    if bundled_converter:
+        value = bundled_converter(value)
+    if field is not None and field.validator:
+        field.validator(instance, field, value)
+    return value
+
+
+def _default_of(field: Any) -> Callable[[], Any] | None:
+    factory = getattr(field, "default_factory", None) or getattr(field.default, "factory", None)
+    if callable(factory):
+        return None if getattr(field.default, "takes_self", False) else factory
+    is_missing = field.default is attrs.NOTHING or type(field.default).__module__ == "dataclasses"
+    return None if is_missing else lambda: field.default
+
+
+def is_masked(value: object) -> bool:
+    """Whether this field, or this prompt, message or completion, of a rebuilt event was masked."""
+    while getattr(type(value), "_traced_whole", False):
+        value = getattr(value, fields_of(type(value))[0].name)
+    return isinstance(value, Withheld)
+
+
+def describe(record: Any, walker: Walker, treatment: Treatment | None) -> object:
+    """A record inside another value, as a nested dict."""
+    if is_masked(record):
+        return MASK
+    described = {}
+    for field in fields_of(type(record)):
+        value = getattr(record, field.name, None)
+        if value is None and field.sparse:
+            continue
+        own = treatment or walker.policy.content
+        if field.public or (field.payload and treatment is None):
+            described[field.key] = walker.convert(value, treatment if field.payload else None)
+        else:
+            described[field.key] = walker.convert(value, "mask" if field.fragment and own == "redact" else own)
+    return described
+
+
+def masked_repr(record: object, walker: Walker) -> str:
+    shown = []
+    for field in fields_of(type(record)):
+        value = getattr(record, field.name, None)
+        if value is None:
+            continue
+        if field.payload and isinstance(value, field.payload):
+            text = masked_repr(value, walker)
+        elif isinstance(value, BaseException):
+            text = f"{type_name(value)}({MASK!r})"
+        else:
+            text = repr(walker.convert(value, None if field.public else "mask"))
+        shown.append(f"{field.name}={text}")
+    return f"{type(record).__name__}({', '.join(shown)})"

@@ -1,0 +1,107 @@
+"""The base of events, payloads and spans, and the decorator that defines the bundled ones."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import attrs
+
+from eventbus._masking.policy import MASKED
+from eventbus._masking.values import SelfDescribing, Treatment, Walker
+from eventbus._records.annotations import read_hint
+from eventbus._records.constructor import install_constructor
+from eventbus._records.converters import converter_for
+from eventbus._records.dataclass_bridge import DataclassFields, DataclassParams
+from eventbus._records.layout import describe, fields_of, masked_repr
+
+_Class = TypeVar("_Class", bound=type)
+
+
+class Record(SelfDescribing):
+    # Tracing keys that this class spells differently, or must always have.
+    _tracing_keys: ClassVar[dict[str, str]] = {}
+    # Whether the value is traced whole under one key, or as one key for each field.
+    _traced_whole: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # attrs and dataclasses leave alone a __repr__ that the class body already has.
+        if "__repr__" not in cls.__dict__:
+            cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+        for hook in ("__post_init__", "__attrs_post_init__"):
+            wrap_override(cls, hook, functools.partial(_after_our_checks, getattr(Record, hook)))
+
+    def _complete(self) -> None:
+        """Fill in the fields that depend on other fields."""
+
+    def __attrs_post_init__(self) -> None:
+        for field in fields_of(type(self)):
+            if field.skipped_conversion:
+                object.__setattr__(self, field.name, field.skipped_conversion(self, getattr(self, field.name)))
+        self._complete()
+
+    def __post_init__(self, *init_variables: object) -> None:
+        Record.__attrs_post_init__(self)
+
+    def _describe(self, walker: Walker, treatment: Treatment | None) -> object:
+        return describe(self, walker, treatment)
+
+    def _values(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields_of(type(self))}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Record) and type(other) is type(self) and self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(tuple(value for value in self._values().values() if isinstance(value, str | int)))
+
+    def __repr__(self) -> str:
+        return masked_repr(self, Walker(MASKED))
+
+
+# Set from outside, so that type checkers do not take Record for a dataclass.
+setattr(Record, "__dataclass_fields__", DataclassFields())  # noqa: B010
+setattr(Record, "__dataclass_params__", DataclassParams())  # noqa: B010
+
+
+def wrap_override(cls: type, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Wrap a method that a user's class defines, once, though slotted classes are built twice."""
+    kept_as = f"_unwrapped_{name}"
+    if name in cls.__dict__ and kept_as not in cls.__dict__:
+        method = cls.__dict__[name]
+        # When attrs rebuilds a class, it repairs super() only in the functions that it finds there.
+        setattr(cls, kept_as, method)
+        setattr(cls, name, wrap(method))
+
+
+def _after_our_checks(ours: Callable[[Any], None], theirs: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(theirs)
+    def post_init(self: Record, *init_variables: object) -> None:
+        ours(self)
+        theirs(self, *init_variables)
+
+    return post_init
+
+
+def _with_converters(cls: type, fields: list[Any]) -> list[Any]:
+    return [
+        field
+        if field.inherited
+        else field.evolve(converter=converter_for(f"{cls.__name__}.{field.name}", read_hint(field.type)))
+        for field in fields
+    ]
+
+
+def bundled(cls: _Class) -> _Class:
+    """Make a bundled class a frozen attrs class with checks from its annotations and a fast constructor."""
+    attrs.frozen(
+        cls,
+        slots=False,  # a frozen class fills its __dict__ far faster than its slots
+        kw_only=getattr(cls, "_keyword_only", False),
+        init=False,
+        eq=False,
+        repr=False,
+        field_transformer=_with_converters,
+    )
+    install_constructor(cls)
+    return cls

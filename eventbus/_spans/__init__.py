@@ -1,0 +1,1 @@
+"""Span blocks and `@traced`."""

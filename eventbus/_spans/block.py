@@ -1,0 +1,153 @@
+"""The life of a span: one start, and exactly one end, heard by the blocks that heard the start."""
+
+from typing import Any, Self
+
+from eventbus._core import sources
+from eventbus._core.delivery import record_event, record_quietly, run_in
+from eventbus._core.errors import RunInterrupted, RunStopped
+from eventbus._core.event import Event
+from eventbus._core.scope import Scope, scope_var
+from eventbus._core.span import Frame, Span, frame_var, live_frame
+from eventbus._spans.lineage import SpanOptions, check_options, make_span, scope_under
+from eventbus.events.base import EndSpanEvent, Outcome, StartSpanEvent
+from eventbus.events.failures import ExceptionRaisedEvent, unreported
+
+_OUTCOMES = ("ok", "error", "cancelled", "interrupted")
+# By name, which covers asyncio, concurrent.futures and trio without importing them.
+_CANCELLATIONS = frozenset({"CancelledError", "Cancelled", "KeyboardInterrupt", "GeneratorExit"})
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, BaseExceptionGroup):
+        outcomes = {outcome_of(member) for member in error.exceptions}
+        return "error" if "error" in outcomes else "interrupted" if "interrupted" in outcomes else "cancelled"
+    if isinstance(error, RunInterrupted):
+        return "interrupted"
+    if isinstance(error, RunStopped) or any(cls.__name__ in _CANCELLATIONS for cls in type(error).__mro__):
+        return "cancelled"
+    return "cancelled" if isinstance(error, SystemExit) and not error.code else "error"
+
+
+class SpanBlock:
+    """What `span()` and its like return. Use it in `with`, or call `start()` and `end()` from any thread."""
+
+    _span: Span | None = None
+    _frame: Frame | None = None
+    _result: Any = None
+    _outcome: Outcome = "ok"
+
+    def __init__(self, name: str, options: SpanOptions) -> None:
+        self._name = name
+        self._options = options and check_options(options)
+        # Holds the start time while the span is open. Popping it lets exactly one thread end the span.
+        self._started_at: list[int] = []
+
+    @property
+    def span(self) -> Span:
+        """The span's record, once it has started."""
+        if self._span is None:
+            raise RuntimeError("this span has not started; use it in a `with` block, or call start()")
+        return self._span
+
+    def set_result(self, value: Any) -> None:
+        """Set what the end event carries."""
+        self._result = value
+
+    def set_outcome(self, outcome: Outcome) -> None:
+        """Set the outcome for when no exception ends the span: "interrupted" for a pause, say."""
+        if outcome not in _OUTCOMES:
+            raise ValueError(f"the outcome must be one of {', '.join(_OUTCOMES)}, not {outcome!r}")
+        self._outcome = outcome
+
+    def start(self) -> Self:
+        """Record the start event, without making the span current. A guard's refusal ends it and is raised."""
+        if self._span is not None:
+            raise RuntimeError("this span has already started; make a new one for each use")
+        self._scope = here = scope_var.get()
+        parent = self._options.get("parent")
+        if parent is None:
+            parent = live_frame().span
+        else:
+            self._scope = scope_under(parent, here)
+        self._span = span = make_span(self._name, parent, self._options, self._scope)
+        event = self._start_event(span)
+        self._started_at.append(sources.monotonic_ns())
+        try:
+            if self._scope is here:
+                record_event(event)
+            else:
+                run_in(self._scope, record_event, event)
+        except BaseException as error:
+            self._end(error, refused=isinstance(error, RunStopped))
+            raise
+        return self
+
+    def make_current(self) -> None:
+        """Make a started span the current one in this context, until it ends. `with` does this itself."""
+        frame = Frame(self.span, live_frame())
+        frame.shares_end_with, self._frame = self._frame, frame
+        frame_var.set(frame)
+        if not self._started_at:
+            frame.end()
+
+    def record(self, event_class: type[Event], /, **fields: Any) -> None:
+        """Record an event in this span, for the blocks that heard it start, from any thread."""
+        run_in(self._scope, record_event, event_class(span=self.span, **fields))
+
+    def end(self, exception: BaseException | None = None) -> None:
+        """Record the end event, with the outcome that `exception` implies. Later calls do nothing."""
+        self.span  # noqa: B018  (raises if the span never started)
+        if not isinstance(exception, BaseException | None):
+            raise TypeError(f"end() takes an exception, not {type(exception).__name__}; use set_result() for a result")
+        self._end(exception)
+
+    def __enter__(self) -> Self:
+        self.start()
+        self._frame = frame = Frame(self._span, live_frame())
+        frame_var.set(frame)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+
+    def _end(self, error: BaseException | None, *, refused: bool = False) -> None:
+        try:
+            started_at = self._started_at.pop()
+        except IndexError:
+            return
+        fields: dict[str, Any] = {
+            "span": self._span,
+            "owns_span": True,
+            "duration_ns": sources.monotonic_ns() - started_at,
+        }
+        if self._frame:
+            self._frame.end()
+        if error is None:
+            if self._outcome != "ok":
+                fields["outcome"] = self._outcome
+            return run_in(self._scope, record_event, self._end_event(fields))
+        fields.update(outcome=outcome_of(error), exception=error, refused=refused)
+        try:
+            if fields["outcome"] == "error" and not _is_unheard(self._scope):
+                for part in unreported(error, started_at):
+                    if outcome_of(part) == "error":
+                        run_in(self._scope, record_quietly, ExceptionRaisedEvent(span=self._span, exception=part))
+        finally:
+            run_in(self._scope, record_quietly, self._end_event(fields))
+
+    def _start_event(self, span: Span) -> StartSpanEvent:
+        return StartSpanEvent(name=self._name, span=span, owns_span=True)
+
+    def _end_event(self, fields: dict[str, Any]) -> EndSpanEvent:
+        return EndSpanEvent(name=self._name, **fields)
+
+
+def _is_unheard(scope: Scope) -> bool:
+    """Then the report is left to an outer span, perhaps in another thread, that does have listeners."""
+    return not scope.find_route(ExceptionRaisedEvent)

@@ -1,0 +1,229 @@
+"""One span block for each pair of start and end events."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from eventbus import events
+from eventbus._core import sources
+from eventbus._core.span import Span
+from eventbus._records.converters import wrong_type
+from eventbus._spans.block import SpanBlock
+from eventbus._spans.lineage import SpanOptions
+from eventbus.events.llm import PromptLike
+from eventbus.events.messages import MessageLike
+
+
+class LlmSpanBlock(SpanBlock):
+    """The result is an `LlmCompletion`, a message or text. Without one, it is the chunks so far."""
+
+    def __init__(self, llm: events.LlmModel, prompt: events.Prompt, options: SpanOptions) -> None:
+        super().__init__(llm.model_id, options)
+        self._llm = llm
+        self._prompt = prompt
+        self._chunks: list[str] = []
+
+    def add_chunk(self, text: str) -> None:
+        """Record the next piece of the reply. A guard may raise here to stop the stream."""
+        self._chunks.append(text if isinstance(text, str) else "")
+        self.record(events.ConversationMessageStreamChunkEvent, chunk=text)
+
+    def _start_event(self, span: Span) -> events.StartSpanEvent:
+        return events.LlmGenerationRequestEvent(llm=self._llm, prompt=self._prompt, span=span, owns_span=True)
+
+    def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
+        try:
+            completion = events.LlmCompletion._coerce("".join(self._chunks) if self._result is None else self._result)
+        except (TypeError, ValueError):
+            # An SDK's own reply, say. The span must still end, so it becomes the message's one part.
+            completion = events.LlmCompletion(events.Message([self._result], "assistant"))
+        return events.LlmGenerationResponseEvent(llm=self._llm, completion=completion, **fields)
+
+
+class ToolSpanBlock(SpanBlock):
+    """The result is whatever the tool returned. Without one, it is the list of chunks so far, if any."""
+
+    _chunks: list[object] | None = None
+
+    def __init__(self, tool: events.Tool, request: events.ToolRequest, options: SpanOptions) -> None:
+        super().__init__(tool.name, options)
+        self._tool = tool
+        self._request = request
+
+    def add_chunk(self, content: object) -> None:
+        """Record part of the result. A guard may raise here to stop the tool."""
+        if self._chunks is None:
+            self._chunks = []
+        self._chunks.append(content)
+        chunk_class = events.ToolExecutionStreamingChunkReceivedEvent
+        self.record(chunk_class, tool=self._tool, tool_request=self._request, content=content)
+
+    def _start_event(self, span: Span) -> events.StartSpanEvent:
+        return events.ToolExecutionStartEvent(tool=self._tool, tool_request=self._request, span=span, owns_span=True)
+
+    def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
+        result = self._chunks if self._result is None else self._result
+        content = result.content if isinstance(result, events.ToolResult) else result
+        tool_result = events.ToolResult(content, self._request.tool_request_id)
+        return events.ToolExecutionResultEvent(tool=self._tool, tool_result=tool_result, **fields)
+
+
+class _ConfirmationBlock(ToolSpanBlock):
+    def _start_event(self, span: Span) -> events.StartSpanEvent:
+        start_class = events.ToolConfirmationRequestStartEvent
+        return start_class(tool=self._tool, tool_request=self._request, span=span, owns_span=True)
+
+    def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
+        request, answer = self._request, self._result
+        if isinstance(answer, events.ToolRequest):
+            request = answer
+        elif answer is not None:
+            reason = answer if isinstance(answer, str) else None
+            confirmed = reason is None and bool(answer)
+            request = events.ToolRequest(request.name, request.args, request.tool_request_id, confirmed, reason)
+        return events.ToolConfirmationRequestEndEvent(tool=self._tool, tool_request=request, **fields)
+
+
+class _PairBlock(SpanBlock):
+    """A pair whose events share their subject, and whose end event has one field for the result."""
+
+    def __init__(
+        self,
+        name: str,
+        options: SpanOptions,
+        pair: tuple[type[events.StartSpanEvent], type[events.EndSpanEvent]],
+        subject: dict[str, Any],
+        inputs: dict[str, Any],
+        result_field: str | None,
+        result: object = None,
+    ) -> None:
+        super().__init__(name, options)
+        self._pair = pair
+        self._subject = subject
+        self._inputs = inputs
+        self._result_field = result_field
+        self._result = result
+
+    def _start_event(self, span: Span) -> events.StartSpanEvent:
+        return self._pair[0](span=span, owns_span=True, **self._subject, **self._inputs)
+
+    def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
+        if self._result_field:
+            fields[self._result_field] = self._result
+        return self._pair[1](**self._subject, **fields)
+
+
+class RunSpanBlock(_PairBlock):
+    """The block of an agent, a flow or a conversation."""
+
+    _status: str | None = None
+    _messages: tuple[events.Message, ...] = ()
+
+    def set_status(self, execution_status: str) -> None:
+        """Say why the run returned, if not because it finished: what it now waits for, say."""
+        if not isinstance(execution_status, str):
+            raise wrong_type("str for execution_status", execution_status)
+        self._status = execution_status
+
+    def set_messages(self, messages: Sequence[MessageLike]) -> None:
+        """Set the messages that an agent's or a flow's end event carries."""
+        self._messages = tuple(map(events.Message._coerce, messages))
+
+    def _start_event(self, span: Span) -> events.StartSpanEvent:
+        if "conversation" in self._subject:
+            span.__dict__["conversation_id"] = self._subject["conversation"].conversation_id
+        elif self._pair[0] is events.AgentExecutionStartedEvent:
+            span.__dict__["agent_path"] = (*span.agent_path, span.name)
+        return super()._start_event(span)
+
+    def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
+        fields["execution_status"] = self._status or fields.get("outcome", "finished")
+        if self._result_field:
+            fields["messages"] = self._messages
+        return super()._end_event(fields)
+
+
+def span(name: str, **options: Unpack[SpanOptions]) -> SpanBlock:
+    """A span of no particular kind. Its end event has no field for a result; `step_span`'s has."""
+    if not isinstance(name, str):
+        raise wrong_type("str for the span's name", name)
+    return SpanBlock(name, options)
+
+
+def llm_span(llm: events.LlmModel | str, prompt: PromptLike, **options: Unpack[SpanOptions]) -> LlmSpanBlock:
+    """A model call."""
+    return LlmSpanBlock(events.LlmModel._coerce(llm), events.Prompt._coerce(prompt), options)
+
+
+def _tool_and_request(tool: Any, args: Any) -> tuple[events.Tool, events.ToolRequest]:
+    if type(tool) is not events.Tool:
+        tool = events.Tool(tool) if type(tool) is str else events.Tool._coerce(tool)
+    if isinstance(args, events.ToolRequest):
+        return tool, args
+    return tool, events.ToolRequest(tool.name, {} if args is None else args)
+
+
+def tool_span(
+    tool: events.Tool | str, args: events.ToolRequest | Mapping[str, Any] | None = None, **options: Unpack[SpanOptions]
+) -> ToolSpanBlock:
+    """A tool call. Pass a `ToolRequest` for `args` to keep the model's id for the call."""
+    return ToolSpanBlock(*_tool_and_request(tool, args), options)
+
+
+def tool_confirmation_span(
+    tool: events.Tool | str, args: events.ToolRequest | Mapping[str, Any] | None = None, **options: Unpack[SpanOptions]
+) -> SpanBlock:
+    """Asking whether a tool may run. The result is True, False, or the reason for refusing as text."""
+    return _ConfirmationBlock(*_tool_and_request(tool, args), options)
+
+
+def step_span(step: events.Step | str, inputs: object = None, **options: Unpack[SpanOptions]) -> SpanBlock:
+    """A step. The result is its outputs, or a `StepResult`."""
+    step = events.Step._coerce(step)
+    pair = events.StepInvocationStartEvent, events.StepInvocationResultEvent
+    given = {"inputs": {} if inputs is None else inputs}
+    return _PairBlock(step.name, options, pair, {"step": step}, given, "step_result", {})
+
+
+def retrieval_span(retriever: events.Retriever | str, query: object, **options: Unpack[SpanOptions]) -> SpanBlock:
+    """A search. The result is the documents."""
+    retriever = events.Retriever._coerce(retriever)
+    pair = events.RetrievalStartEvent, events.RetrievalResultEvent
+    return _PairBlock(retriever.name, options, pair, {"retriever": retriever}, {"query": query}, "documents", [])
+
+
+def context_provider_span(context_provider: events.ContextProvider | str, **options: Unpack[SpanOptions]) -> SpanBlock:
+    """Fetching context for an assistant. The result is that context."""
+    provider = events.ContextProvider._coerce(context_provider)
+    pair = events.ContextProviderExecutionRequestEvent, events.ContextProviderExecutionResultEvent
+    return _PairBlock(provider.name, options, pair, {"context_provider": provider}, {}, "output", "")
+
+
+def _component_block(component: Any, inputs: object, pair: Any, options: SpanOptions) -> RunSpanBlock:
+    component = events.ConversationalComponent._coerce(component)
+    subject = {"conversational_component": component}
+    return RunSpanBlock(component.name, options, pair, subject, {"inputs": inputs}, "output")
+
+
+def agent_span(
+    name: events.ConversationalComponent | str, inputs: object = None, **options: Unpack[SpanOptions]
+) -> RunSpanBlock:
+    """An agent's run. Its name joins the `agent_path` of this span and of those inside it."""
+    pair = events.AgentExecutionStartedEvent, events.AgentExecutionFinishedEvent
+    return _component_block(name, inputs, pair, options)
+
+
+def flow_span(
+    name: events.ConversationalComponent | str, inputs: object = None, **options: Unpack[SpanOptions]
+) -> RunSpanBlock:
+    """A flow's run."""
+    pair = events.FlowExecutionStartedEvent, events.FlowExecutionFinishedEvent
+    return _component_block(name, inputs, pair, options)
+
+
+def conversation_span(
+    conversation: events.Conversation | str | None = None, **options: Unpack[SpanOptions]
+) -> RunSpanBlock:
+    """A conversation. Its id, generated if left out, is the `conversation_id` of every span inside it."""
+    conversation = events.Conversation._coerce(sources.new_uuid() if conversation is None else conversation)
+    pair = events.ConversationExecutionStartedEvent, events.ConversationExecutionFinishedEvent
+    return RunSpanBlock(conversation.name or "conversation", options, pair, {"conversation": conversation}, {}, None)

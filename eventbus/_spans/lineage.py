@@ -1,0 +1,87 @@
+"""Makes a span's record from its parent, its options and an incoming `traceparent`."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from eventbus._core import sources
+from eventbus._core.scope import Scope
+from eventbus._core.span import NO_METADATA, Metadata, Span, as_metadata
+from eventbus._records.converters import wrong_type
+
+_TRACEPARENT = r"[ \t]*(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*?)?[ \t]*"
+
+
+class SpanOptions(TypedDict, total=False):
+    """What every span block takes."""
+
+    tags: Iterable[str] | None
+    metadata: Mapping[str, Any] | None
+    #: The parent, if it is not the current span.
+    parent: Span | None
+    #: A W3C header value to continue. A malformed one is ignored, as the standard says.
+    traceparent: str | None
+
+
+def check_options(options: SpanOptions) -> SpanOptions:
+    """Return checked copies, so that later changes by the caller do not reach the span."""
+    if unknown := options.keys() - SpanOptions.__optional_keys__:
+        raise TypeError(f"a span takes tags, metadata, parent and traceparent, but not {min(unknown)!r}")
+    checked = options.copy()
+    if (tags := options.get("tags")) is not None:
+        checked["tags"] = copied = (tags,) if isinstance(tags, str) else tuple(tags)
+        for tag in copied:
+            if not isinstance(tag, str):
+                raise wrong_type("strings for tags", tag)
+    if (metadata := options.get("metadata")) is not None:
+        checked["metadata"] = as_metadata(metadata)
+    if not isinstance(options.get("parent"), Span | None):
+        raise wrong_type("a Span for parent, such as block.span", options["parent"])
+    return checked
+
+
+def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope) -> Span:
+    # The constructor's checks would double the cost of a span, and these values are known to be good.
+    span = object.__new__(Span)
+    values = span.__dict__
+    values["name"] = name
+    values["span_id"] = sources.new_span_id()
+    values["_scope"] = scope
+    if parent is None:
+        values["trace_id"] = sources.new_trace_id()
+        values["metadata"] = NO_METADATA
+    else:
+        values["trace_id"] = parent.trace_id
+        values["parent_span_id"] = parent.span_id
+        values["tags"] = parent.tags
+        values["metadata"] = parent.metadata
+        values["conversation_id"] = parent.conversation_id
+        values["agent_path"] = parent.agent_path
+        values["sampled"] = parent.sampled
+    if options:
+        if tags := options.get("tags"):
+            values["tags"] = tuple(dict.fromkeys((*span.tags, *tags)))
+        if metadata := options.get("metadata"):
+            values["metadata"] = Metadata({**span.metadata, **metadata})
+        values.update(_remote_parent(options.get("traceparent")))
+    return span
+
+
+def _remote_parent(header: object) -> dict[str, object]:
+    if isinstance(header, bytes):
+        header = header.decode("latin-1")
+    match = re.fullmatch(_TRACEPARENT, header) if isinstance(header, str) else None
+    # Later versions may add fields, but version 00 has none.
+    if match is None or (match[1] == "00" and match[5]):
+        return {}
+    sampled = bool(int(match[4], 16) & 1)
+    return {"trace_id": match[2], "parent_span_id": match[3], "sampled": sampled, "has_remote_parent": True}
+
+
+def scope_under(parent: Span, here: Scope) -> Scope:
+    """The blocks for a child of an explicit parent: the parent's, unless they are all open here too."""
+    theirs: Scope | None = parent.__dict__.get("_scope")
+    if theirs is None or theirs is here:
+        return here
+    open_here = {block.origin or block for block in here.live_blocks()}
+    return here if all((block.origin or block) in open_here for block in theirs.live_blocks()) else theirs

@@ -1,0 +1,160 @@
+"""`@traced`: a span around each call of a function."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeVar, overload
+
+from eventbus._core import signals
+from eventbus._core.scope import scope_var
+from eventbus._core.stepping import private_async_generator, private_generator
+from eventbus._spans import kinds
+from eventbus._spans.block import SpanBlock
+from eventbus._spans.lineage import SpanOptions, check_options
+from eventbus.events import Message, Prompt
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Kind = Literal["step", "tool", "llm", "agent", "flow", "retrieval", "context_provider", "span"]
+_OpenSpan = Callable[[tuple[Any, ...], dict[str, Any]], SpanBlock]
+
+
+def _first(inputs: dict[str, Any], *preferred: str) -> Any:
+    return next((inputs[name] for name in (*preferred, *inputs) if name in inputs), "")
+
+
+def _llm_block(name: str, inputs: dict[str, Any], **options: Any) -> SpanBlock:
+    try:
+        prompt = Prompt._coerce(_first(inputs, "prompt", "messages"))
+    except (TypeError, ValueError):
+        prompt = Prompt([Message([inputs])])
+    model = inputs.get("model")
+    return kinds.llm_span(model if isinstance(model, str) else name, prompt, **options)
+
+
+_BLOCKS: dict[str, Callable[..., SpanBlock]] = {
+    "step": kinds.step_span,
+    "tool": kinds.tool_span,
+    "llm": _llm_block,
+    "agent": kinds.agent_span,
+    "flow": kinds.flow_span,
+    "retrieval": lambda name, inputs, **options: kinds.retrieval_span(name, _first(inputs, "query"), **options),
+    "context_provider": lambda name, inputs, **options: kinds.context_provider_span(name, **options),
+    "span": lambda name, inputs, **options: kinds.span(name, **options),
+}
+
+
+@overload
+def traced(function: _Function, /) -> _Function: ...
+@overload
+def traced(
+    *,
+    kind: _Kind = ...,
+    name: str | None = ...,
+    tags: Iterable[str] | None = ...,
+    metadata: Mapping[str, Any] | None = ...,
+) -> Callable[[_Function], _Function]: ...
+@overload
+def traced(
+    function: _Function,
+    /,
+    *,
+    kind: _Kind = ...,
+    name: str | None = ...,
+    tags: Iterable[str] | None = ...,
+    metadata: Mapping[str, Any] | None = ...,
+) -> _Function: ...
+def traced(
+    function: Any = None,
+    /,
+    *,
+    kind: _Kind = "step",
+    name: str | None = None,
+    tags: Iterable[str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+) -> Any:
+    """Open a span around each call, with the arguments as inputs and the return value as the result.
+
+    Works on functions, methods, coroutine functions and generator functions of both kinds. When
+    nobody listens it opens no span.
+    """
+    if kind not in _BLOCKS:
+        raise ValueError(f"kind must be one of {', '.join(_BLOCKS)}, not {kind!r}")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string, not {type(name).__name__}")
+    options = check_options(SpanOptions(tags=tags, metadata=metadata)) if tags or metadata else SpanOptions()
+
+    def decorate(target: Any) -> Any:
+        if isinstance(target, staticmethod | classmethod):
+            return type(target)(decorate(target.__func__))
+        if not callable(target) or isinstance(target, type):
+            raise TypeError(f"@traced wraps a function, not {type(target).__name__}; write @traced(kind=..., name=...)")
+        span_name = name or getattr(target, "__name__", type(target).__name__)
+        name_arguments = _argument_namer(target)
+
+        def open_span(args: tuple[Any, ...], kwargs: dict[str, Any]) -> SpanBlock:
+            return _BLOCKS[kind](span_name, name_arguments(args, kwargs), **options)
+
+        return functools.wraps(target)(_wrap(target, open_span))
+
+    return decorate if function is None else decorate(function)
+
+
+def _argument_namer(function: Any) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:
+    """Like `Signature.bind`, but quick, and a wrong call is left for the function itself to refuse."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # some builtins have no signature
+        parameters = []
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
+    receiver = names[0] if names and names[0] in ("self", "cls") else None
+
+    def name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        inputs = dict(zip(names, args))  # noqa: B905  (either may be the longer)
+        if len(args) > len(names):
+            inputs[rest] = args[len(names) :]
+        if receiver:
+            inputs.pop(receiver, None)
+        inputs.update(kwargs)
+        return inputs
+
+    return name_arguments
+
+
+def _is_heard() -> bool:
+    return bool(scope_var.get().live_blocks()) or signals.has_receivers()
+
+
+def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
+    get_scope, connected = scope_var.get, signals.connected
+
+    @contextlib.contextmanager
+    def around_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Callable[[Any], None] | None]:
+        if not _is_heard():
+            yield None
+            return
+        with open_span(args, kwargs) as block:
+            yield block.set_result
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        if (get_scope().is_silent and not connected) or not _is_heard():
+            return await function(*args, **kwargs)
+        with open_span(args, kwargs) as block:
+            block.set_result(result := await function(*args, **kwargs))
+            return result
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        if (get_scope().is_silent and not connected) or not _is_heard():
+            return function(*args, **kwargs)
+        with open_span(args, kwargs) as block:
+            block.set_result(result := function(*args, **kwargs))
+            return result
+
+    # An instance with a __call__ method is of that method's kind.
+    candidates = (function, type(function).__call__)
+    if any(map(inspect.isasyncgenfunction, candidates)):
+        return private_async_generator(function, around_generator)
+    if any(map(inspect.isgeneratorfunction, candidates)):
+        return private_generator(function, around_generator)
+    return coroutine if any(map(inspect.iscoroutinefunction, candidates)) else plain

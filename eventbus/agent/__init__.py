@@ -1,0 +1,1 @@
+"""A small tool-calling loop: the worked example of a producer."""

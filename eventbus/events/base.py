@@ -1,0 +1,31 @@
+"""The two ends of every span."""
+
+from typing import ClassVar, Literal
+
+from eventbus._core.event import Event
+from eventbus._records.annotations import Public
+from eventbus._records.record import bundled
+
+__all__ = ["EndSpanEvent", "StartSpanEvent"]
+
+Outcome = Literal["ok", "error", "cancelled", "interrupted"]
+
+
+@bundled
+class StartSpanEvent(Event):
+    """Some work began. `owns_span` is false when it was recorded by hand: `span` then only encloses it."""
+
+    owns_span: Public[bool] = False
+
+    _refusable: ClassVar[bool] = True
+
+
+@bundled
+class EndSpanEvent(Event):
+    """Some work ended. `refused` means that a guard stopped it before it began."""
+
+    outcome: Public[Outcome] = "ok"
+    exception: BaseException | None = None
+    duration_ns: Public[int | None] = None
+    refused: Public[bool] = False
+    owns_span: Public[bool] = False

@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from eventbus import events_dropped, listener_failed
+
+# No library under test may report to its makers.
+os.environ.update(LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false", NO_PROXY="127.0.0.1,localhost")
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def _fail_if_skipped(report):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("EVENTBUS_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"no test may skip when EVENTBUS_NO_SKIPS is set: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
+@pytest.fixture
+def failures():
+    """The exceptions sent on listener_failed."""
+    seen = []
+    with listener_failed.connected_to(lambda listener, exception, **details: seen.append(exception)):
+        yield seen
+
+
+@pytest.fixture
+def drops():
+    """The (count, reason) pairs sent on events_dropped."""
+    seen = []
+    with events_dropped.connected_to(lambda listener, count, reason: seen.append((count, reason))):
+        yield seen
+
+
+@pytest.fixture
+def llm_url():
+    """The root URL of a llama.cpp server on loopback."""
+    return os.environ.get("EVENTBUS_TEST_LLM_URL") or pytest.skip("EVENTBUS_TEST_LLM_URL names no model server")
