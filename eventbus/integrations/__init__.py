@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Each library is an optional extra, imported only when it is used."""
