@@ -1,0 +1,7 @@
+"""Record events to a JSON Lines file, and read them back."""
+
+from eventbus.recording._format import RecordingError
+from eventbus.recording._reader import read_events, replay
+from eventbus.recording._recorder import Recorder
+
+__all__ = ["Recorder", "RecordingError", "read_events", "replay"]

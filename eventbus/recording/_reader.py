@@ -1,0 +1,120 @@
+"""Reading a recording back, and saying what could not be read."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import IO, Any, TypeAlias
+
+from eventbus import Event, record_event
+from eventbus.recording._format import NoEventsError, RecordingError, decode_line
+from eventbus.recording._lines import CHUNK_BYTES, MAX_LINE_CHARACTERS, UnreadableError, read_lines
+
+Source: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
+
+logger = logging.getLogger("eventbus.recording")
+
+_MAX_WARNINGS = 20
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+_INDENTED_OR_ARRAY = re.compile(r"[\s\ufeff]*(\{\s*$|\[\s*($|\{))")
+
+
+def read_events(path: Source) -> Iterator[Event]:
+    """Stream the events of a recording: a path, "-" for standard input, or an open file.
+
+    A line that is not an event is skipped with a logged warning. Raises `RecordingError` if the file holds no
+    events, or on reaching a line of a newer format version.
+    """
+    return parse_events(read_chunks(path), name_of(path))
+
+
+def replay(path: Source) -> int:
+    """Record each event of a recording again, for the current listeners, and return how many there were."""
+    count = 0
+    for event in read_events(path):
+        record_event(event)
+        count += 1
+    return count
+
+
+def name_of(source: Source) -> str:
+    if isinstance(source, str | os.PathLike):
+        return "standard input" if source == "-" else os.fsdecode(source)
+    return str(getattr(source, "name", "the stream"))
+
+
+def read_chunks(source: Source) -> Iterator[bytes]:
+    if source == "-":
+        source = sys.stdin
+    file: Any
+    with open(source, "rb") if isinstance(source, str | os.PathLike) else nullcontext(source) as file:
+        file = getattr(file, "buffer", file)
+        # read1 returns what a pipe has now, where read would wait for a whole chunk.
+        read = getattr(file, "read1", file.read)
+        while chunk := read(CHUNK_BYTES):
+            yield chunk.encode(errors="surrogatepass") if isinstance(chunk, str) else chunk
+
+
+def parse_events(chunks: Iterable[bytes], name: str) -> Iterator[Event]:
+    skips = _Skips(name)
+    number = 0
+    try:
+        for number, line in enumerate(read_lines(chunks), 1):
+            for found in _decode(line):
+                if isinstance(found, str):
+                    skips.add(number, found, line)
+                else:
+                    if not skips.has_events:
+                        skips.release()
+                    yield found
+    except UnreadableError as error:
+        if not skips.has_events:
+            raise RecordingError(f"{name} cannot be read: {error}") from None
+        logger.warning("%s: skipped everything after line %d: %s", name, number, error)
+    except RecordingError as error:
+        raise RecordingError(f"{name}, line {number}: {error}") from None
+    skips.finish()
+
+
+def _decode(line: str | None) -> Iterable[Event | str]:
+    if line is None:
+        return [f"it is longer than {MAX_LINE_CHARACTERS:,} characters"]
+    if not line.isascii() and _NOT_UTF8.search(line):
+        return ["it is not UTF-8 text"]
+    return decode_line(line)
+
+
+class _Skips:
+    """Holds warnings back until the first event, so that a file of another kind gets one message, not hundreds."""
+
+    def __init__(self, name: str) -> None:
+        self.has_events = False
+        self._name = name
+        self._count = 0
+        self._held: list[tuple[int, str]] = []
+        self._cause = "it is empty, so either no event reached the recorder or only_on_error saw no failure"
+
+    def add(self, number: int, reason: str, line: str | None) -> None:
+        self._count += 1
+        if self._count == 1:
+            self._cause = f"line {number} is not an event ({reason})"
+            if _INDENTED_OR_ARRAY.match(line or "."):
+                self._cause = "it is indented JSON or an array, not one object a line; `jq -c` converts it"
+        if self._count <= _MAX_WARNINGS:
+            self._held.append((number, reason))
+        if self.has_events:
+            self.release()
+
+    def release(self) -> None:
+        self.has_events = True
+        for number, reason in self._held:
+            logger.warning("%s: skipped line %d: %s", self._name, number, reason)
+        self._held.clear()
+
+    def finish(self) -> None:
+        if not self.has_events:
+            raise NoEventsError(f"{self._name} holds no events: {self._cause}")
+        if self._count > _MAX_WARNINGS:
+            logger.warning("%s: skipped %d more lines", self._name, self._count - _MAX_WARNINGS)
