@@ -1,0 +1,152 @@
+"""A guard that stops a run once it has spent its allowance."""
+
+import logging
+import threading
+import time
+from decimal import Decimal
+
+from eventbus import (
+    ConversationMessageStreamChunkEvent,
+    Event,
+    EventListener,
+    LlmGenerationResponseEvent,
+    RunStopped,
+    StartSpanEvent,
+    ToolExecutionStreamingChunkReceivedEvent,
+)
+from eventbus.listeners._prices import Amount, Prices, as_dollars
+from eventbus.listeners._stats import MAX_NAMES, RunStats, kind_of
+from eventbus.listeners._terminal import format_cost
+
+logger = logging.getLogger("eventbus")
+
+_Number = int | float | Decimal
+_CHUNKS = (ConversationMessageStreamChunkEvent, ToolExecutionStreamingChunkReceivedEvent)
+# The limits that apply to each kind of start. A plain step costs nothing, so it may finish off a paid reply.
+_LIMITS_FOR = {
+    "llm": ("tokens", "cost", "llm_calls", "seconds"),
+    "tool": ("tokens", "cost", "tool_calls", "seconds"),
+    "agent": ("tokens", "cost", "seconds"),
+    None: ("seconds",),
+}
+
+
+class BudgetExceeded(RunStopped):
+    """A call was refused. `limit` is the name of the `Budget` argument whose `allowed` amount was reached."""
+
+    def __init__(self, limit: str, allowed: _Number, spent: _Number) -> None:
+        super().__init__(limit, allowed, spent)
+        self.limit = limit
+        self.allowed = allowed
+        self.spent = spent
+
+    def __str__(self) -> str:
+        return f"the budget's {self.limit} limit of {_shown(self.allowed)} is reached: {_shown(self.spent)} spent"
+
+
+class Budget(EventListener):
+    """Once a limit is reached, raises `BudgetExceeded` at the next call, and at every start after that.
+
+    `cost` is in US dollars, with `prices` as for `RunStats`. `seconds` count from when the budget is made.
+    """
+
+    def __init__(
+        self,
+        *,
+        tokens: int | None = None,
+        cost: Amount | None = None,
+        llm_calls: int | None = None,
+        tool_calls: int | None = None,
+        seconds: float | None = None,
+        prices: Prices = None,
+    ) -> None:
+        given = {"tokens": tokens, "llm_calls": llm_calls, "tool_calls": tool_calls, "seconds": seconds}
+        self._limits = {name: _checked(name, limit) for name, limit in given.items() if limit is not None}
+        if cost is not None:
+            self._limits["cost"] = as_dollars(cost, "cost")
+        if not self._limits:
+            raise ValueError("a Budget needs a limit: tokens, cost, llm_calls, tool_calls or seconds")
+        if cost is not None and prices is False:
+            raise ValueError("a cost limit needs prices, so it cannot go with prices=False")
+        self._stats = RunStats(prices=False if cost is None and prices is None else prices)
+        self._made_at = time.monotonic()
+        self._lock = threading.RLock()
+        self._reached: str | None = None
+        self._warned: set[tuple[str, str, str]] = set()
+
+    @property
+    def spent(self) -> RunStats:
+        """The live totals that the limits are held against. Calls are priced only with `cost` or `prices`."""
+        return self._stats
+
+    @property
+    def tripped(self) -> bool:
+        """Whether it has refused anything."""
+        return self._reached is not None
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, StartSpanEvent):
+            # Checked and counted as one step, so that threads cannot share the last call.
+            with self._lock:
+                self._check(_LIMITS_FOR[kind_of(event)])
+                if self._reached:
+                    raise self._refusal(self._reached)
+                self._stats(event)
+            return
+        added = self._stats._hear(event)
+        if isinstance(event, LlmGenerationResponseEvent):
+            if "missing_usage" in added and self._limits.keys() & {"tokens", "cost"}:
+                self._warn(event, "usage", "Have the call report its usage; a stream may need to be asked to.")
+            elif "missing_price" in added and "cost" in self._limits:
+                self._warn(event, "price", "Pass prices=, or install genai-prices for the well-known models.")
+        elif isinstance(event, _CHUNKS) and self._check(("seconds",)):
+            raise self._refusal("seconds")
+
+    def _check(self, names: tuple[str, ...]) -> bool:
+        for name in names:
+            if name in self._limits and self._spend(name) >= self._limits[name]:
+                self._reached = self._reached or name
+                return True
+        return False
+
+    def _spend(self, name: str) -> _Number:
+        if name == "seconds":
+            return time.monotonic() - self._made_at
+        if name == "cost":
+            return self._stats.cost or Decimal(0)
+        if name == "tokens":
+            usage = self._stats.usage
+            return (usage.input_tokens or 0) + (usage.output_tokens or 0)
+        return self._stats._call_total(name.removesuffix("_calls"))
+
+    def _refusal(self, name: str) -> BudgetExceeded:
+        return BudgetExceeded(name, self._limits[name], self._spend(name))
+
+    def _warn(self, event: LlmGenerationResponseEvent, gap: str, advice: str) -> None:
+        # By outcome too, so that a failed call does not use up the warning for a model that never reports.
+        key = event.llm.model_id, gap, event.outcome
+        with self._lock:
+            if key in self._warned or len(self._warned) >= MAX_NAMES:
+                return
+            self._warned.add(key)
+        logger.warning(
+            "A Budget cannot see the %s of a call to %r, so the real spend may be higher than it counts. %s",
+            gap,
+            event.llm.model_id,
+            advice if event.outcome == "ok" else f"The call's outcome was {event.outcome!r}.",
+        )
+
+
+def _checked(name: str, limit: object) -> _Number:
+    is_time = name == "seconds"
+    if isinstance(limit, bool) or not isinstance(limit, int | float) or not (is_time or isinstance(limit, int)):
+        raise TypeError(f"{name} must be {'a number' if is_time else 'an integer'}, not {limit!r}")
+    if not limit >= 0:
+        raise ValueError(f"{name} must be 0 or more, not {limit!r}")
+    return limit
+
+
+def _shown(amount: _Number) -> str:
+    if isinstance(amount, Decimal):
+        return format_cost(amount)
+    return f"{round(amount, 3):,}"

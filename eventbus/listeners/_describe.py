@@ -1,0 +1,141 @@
+"""An event in a few words. Everything that a user wrote is read from a tracing dict, so masking holds."""
+
+import json
+import ntpath
+from collections.abc import Iterator
+from typing import Any
+
+import eventbus
+from eventbus import MASK, MASKED, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, TokenUsage
+from eventbus.listeners._terminal import clip, escape, format_duration, format_tokens
+from eventbus.listeners._totals import USAGE_FIELDS
+
+_MAX_NAME = 100
+# The first of these keys that a span's event has gives its kind and its name.
+_SUBJECTS = {
+    "llm.model_id": "llm",
+    "tool.name": "tool",
+    "step.name": "step",
+    "retriever.name": "retriever",
+    "context_provider.name": "context",
+    "conversational_component.name": "run",
+    "conversation.id": "conversation",
+}
+_CONFIRMATIONS = (eventbus.ToolConfirmationRequestStartEvent, eventbus.ToolConfirmationRequestEndEvent)
+_NOTICES: dict[type[Event], str] = {
+    eventbus.ExceptionRaisedEvent: "raised",
+    eventbus.RetryEvent: "retry",
+    eventbus.ToolNotFoundEvent: "tool not found",
+    eventbus.LlmOutputParseErrorEvent: "parse error",
+    eventbus.ProgressEvent: "progress",
+    eventbus.TextEvent: "text",
+    eventbus.ConversationMessageAddedEvent: "message",
+}
+_NOT_SHOWN = frozenset(
+    "event_type event_class catalogue_class event_id name timestamp trace_id span_id parent_span_id tags "
+    "tool_request.id message.role streamed".split()
+)
+_GROUPS_NOT_SHOWN = ("span.", "metadata.", "exception.", "tool.description", "tool.parameters")
+
+
+class Description:
+    def __init__(self, event: Event, masking: MaskingPolicy) -> None:
+        self._event = event
+        self._info = event.to_tracing_info(masking=masking)
+        # What the default policy masks is content; the rest are facts.
+        self._masked = self._info if masking is MASKED else event.to_tracing_info()
+
+    @property
+    def label(self) -> str:
+        """As in "tool search"."""
+        event, info = self._event, self._info
+        if not isinstance(event, StartSpanEvent | EndSpanEvent):
+            return _name(_NOTICES.get(type(event)) or info.get("name"))
+        for key, kind in _SUBJECTS.items():
+            if key in info:
+                if isinstance(event, _CONFIRMATIONS):
+                    kind = "confirm"
+                return f"{_name(info.get('conversational_component.type') or kind)} {_name(info[key])}"
+        return _name(info.get("name"))
+
+    def facts(self) -> Iterator[str]:
+        event, info = self._event, self._info
+        if isinstance(event, EndSpanEvent):
+            yield from self._end_facts(event)
+        elif not isinstance(event, StartSpanEvent):
+            if "exception.type" in info:
+                yield self._exception() + self._place()
+            for key, value in info.items():
+                if self._masked.get(key) != MASK and _is_shown(key, value):
+                    yield f"{_name(key.rpartition('.')[2])}={_name(_text(value))}"
+
+    def content(self, limit: int) -> Iterator[str]:
+        if self._masked is self._info:
+            return
+        for key, value in self._info.items():
+            if self._masked.get(key) == MASK and (_is_shown(key, value) or self._is_new_error_text(key, value)):
+                if key in ("prompt", "completion", "message", "messages"):
+                    value = _last_message(value)
+                if text := _text(value):
+                    yield f"{_name(key.rpartition('.')[2])}: {escape(clip(text, limit))}"
+
+    def _is_new_error_text(self, key: str, value: object) -> bool:
+        # An end event's error was already shown where it was raised, unless nothing raised it there.
+        event = self._event
+        repeats = isinstance(event, EndSpanEvent) and event.owns_span and event.outcome == "error"
+        return key == "exception.message" and value not in ("", MASK) and not repeats
+
+    def _end_facts(self, event: EndSpanEvent) -> Iterator[str]:
+        info = self._info
+        if event.outcome != "ok":
+            failure = "timed out" if info.get("exception.is_timeout") is True else "failed"
+            word = "refused" if event.refused else failure if event.outcome == "error" else _name(event.outcome)
+            yield f"{word}: {self._exception()}" if "exception.type" in info else word
+        if event.refused:
+            return
+        if event.duration_ns is not None:
+            yield format_duration(event.duration_ns)
+        counts = [info.get(f"completion.token_usage.{name}") for name in USAGE_FIELDS]
+        if any(isinstance(count, int) for count in counts):
+            yield format_tokens(TokenUsage(*(count if isinstance(count, int) else None for count in counts)))
+        if isinstance(count := info.get("documents.count"), int):
+            yield f"{count:,} found"
+        if isinstance(confirmed := info.get("tool_request.tool_execution_confirmed"), bool):
+            yield "confirmed" if confirmed else "rejected"
+        if (status := info.get("execution_status", "finished")) not in ("finished", event.outcome):
+            yield _name(status)
+
+    def _exception(self) -> str:
+        status = self._info.get("exception.status_code")
+        return _name(self._info["exception.type"]) + (f" (HTTP {status})" if isinstance(status, int) else "")
+
+    def _place(self) -> str:
+        frames = self._info.get("exception.frames")
+        if not (frames and isinstance(frames, list) and isinstance(frame := frames[-1], dict)):
+            return ""
+        return " at " + _name(f"{ntpath.basename(str(frame.get('file')))}:{frame.get('line')}")
+
+
+def _is_shown(key: str, value: object) -> bool:
+    return key not in _NOT_SHOWN and not key.startswith(_GROUPS_NOT_SHOWN) and value not in (None, "", MASK, [], {})
+
+
+def _name(value: object) -> str:
+    return escape(clip(str(value), _MAX_NAME))
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _last_message(value: Any) -> object:
+    """What is new in a prompt or a history is its last message. Other shapes are shown as they are."""
+    try:
+        messages = value if isinstance(value, list) else value.get("messages") or [value.get("message", value)]
+        last = messages[-1]
+        calls = [f"→ {call['name']}({_text(call['inputs'])})" for call in last["tool_requests"]]
+        earlier = f"[{len(messages) - 1} earlier] " if len(messages) > 1 else ""
+        said = " ".join(filter(None, [_text(last["content"]), *calls]))
+        return f"{earlier}({last['role']}) {said}" if earlier or said else ""
+    except (AttributeError, LookupError, TypeError):
+        return value

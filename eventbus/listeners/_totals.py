@@ -1,0 +1,204 @@
+"""Totals as users read them. Underneath is one flat table of counts."""
+
+import threading
+from collections import Counter
+from decimal import Decimal
+from typing import Any
+
+import attrs
+
+from eventbus import TokenUsage
+from eventbus.listeners._prices import to_decimal
+from eventbus.listeners._terminal import format_cost, format_count, format_duration, format_tokens
+
+USAGE_FIELDS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "reasoning_tokens")
+_OUTCOMES = ("succeeded", "failed", "timed_out", "cancelled", "interrupted")
+_PLAIN_TOTALS = (
+    "calls_missing_usage calls_missing_price duration_ns time_to_first_token_ns messages_sent messages_added "
+    "bytes_sent bytes_received tools_not_found retries"
+).split()
+
+
+@attrs.frozen(kw_only=True)
+class CallCounts:
+    """Calls of one kind. The five outcomes and `unfinished` add up to `total`; a refused call was never made."""
+
+    total: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    timed_out: int = 0
+    cancelled: int = 0
+    interrupted: int = 0
+    unfinished: int = 0
+    refused: int = 0
+    #: The sum of the calls' own durations, so calls that overlap count twice.
+    duration_ns: int = 0
+
+    def __str__(self) -> str:
+        counts = {name: getattr(self, name) for name in (*_OUTCOMES[1:], "unfinished")}
+        details = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
+        refused = f", and {self.refused:,} refused" if self.refused else ""
+        return f"{self.total:,}{f' ({details})' if details else ''}{refused}"
+
+
+class Totals:
+    """The totals of a run, or of one model, agent or tool in it. Unknown is None, never 0."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._counts: Counter[Any] = Counter()
+        self._period: tuple[int, int] | None = None
+
+    @property
+    def usage(self) -> TokenUsage:
+        """The sum of what was reported. See `calls_missing_usage`."""
+        with self._lock:
+            return TokenUsage(*map(self._counts.get, USAGE_FIELDS))
+
+    @property
+    def cost(self) -> Decimal | None:
+        """US dollars for the calls that could be priced, or None if none could. See `calls_missing_price`."""
+        units = self._counts.get("cost")
+        return None if units is None else to_decimal(units)
+
+    @property
+    def calls_missing_usage(self) -> int:
+        """Model calls that ended without both an input and an output count."""
+        return self._counts["missing_usage"]
+
+    @property
+    def calls_missing_price(self) -> int:
+        """Model calls that ended and are not in `cost`, for want of a price or of usage."""
+        return self._counts["missing_price"]
+
+    @property
+    def agent_calls(self) -> CallCounts:
+        return self._calls("agent")
+
+    @property
+    def llm_calls(self) -> CallCounts:
+        return self._calls("llm")
+
+    @property
+    def tool_calls(self) -> CallCounts:
+        return self._calls("tool")
+
+    @property
+    def tools_not_found(self) -> int:
+        return self._counts["tools_not_found"]
+
+    @property
+    def retries(self) -> int:
+        return self._counts["retries"]
+
+    @property
+    def duration_ns(self) -> int | None:
+        """From the first event to the last."""
+        period = self._period
+        return None if period is None else period[1] - period[0]
+
+    @property
+    def time_to_first_token_ns(self) -> int | None:
+        """The mean over the model calls that streamed."""
+        with self._lock:
+            streams = self._counts["streams"]
+            return self._counts["first_token_ns"] // streams if streams else None
+
+    @property
+    def messages_added(self) -> int:
+        """Messages that joined a conversation."""
+        return self._counts["messages_added"]
+
+    @property
+    def messages_sent(self) -> int | None:
+        """Messages in prompts, counted each time they are sent. None if a prompt was masked."""
+        return self._unless_masked("messages_sent", "masked_prompts")
+
+    @property
+    def bytes_sent(self) -> int | None:
+        """The text of prompts, in UTF-8. None if a prompt was masked."""
+        return self._unless_masked("bytes_sent", "masked_prompts")
+
+    @property
+    def bytes_received(self) -> int | None:
+        """The text of replies, in UTF-8. None if a reply was masked."""
+        return self._unless_masked("bytes_received", "masked_replies")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The totals at one instant, ready for JSON. The cost is a string, so that it stays exact."""
+        with self._lock:
+            usage, cost = self.usage, self.cost
+            return {
+                "usage": {name: getattr(usage, name) for name in (*USAGE_FIELDS, "total_tokens")},
+                "cost": None if cost is None else f"{cost:f}",
+                **{f"{kind}_calls": attrs.asdict(self._calls(kind)) for kind in ("agent", "llm", "tool")},
+                **{name: getattr(self, name) for name in _PLAIN_TOTALS},
+            }
+
+    def __str__(self) -> str:
+        with self._lock:
+            return "\n".join(f"{title:<13}{text}" for title, text in self._summary() if text)
+
+    def __repr__(self) -> str:
+        calls = f"llm_calls={self.llm_calls.total} tool_calls={self.tool_calls.total}"
+        return f"<{type(self).__name__} {calls} tokens={self.usage.total_tokens} cost={self.cost}>"
+
+    def _summary(self) -> list[tuple[str, object]]:
+        usage, agents, first_token = self.usage, self.agent_calls, self.time_to_first_token_ns
+        tokens = format_tokens(usage)
+        if usage.total_tokens is not None:
+            tokens = f"{usage.total_tokens:,} = {tokens}"
+        sent, received = format_count(self.bytes_sent), format_count(self.bytes_received)
+        has_model = self.llm_calls.total > 0
+        return [
+            ("duration", self.duration_ns is not None and format_duration(self.duration_ns)),
+            ("agent calls", (agents.total or agents.refused) and agents),
+            ("LLM calls", self.llm_calls),
+            ("tool calls", self.tool_calls),
+            ("not found", self.tools_not_found and _counted(self.tools_not_found, "tool")),
+            ("retries", self.retries),
+            ("tokens", has_model and tokens + _gap(self.calls_missing_usage, "usage")),
+            ("cost", has_model and format_cost(self.cost) + _gap(self.calls_missing_price, "a price")),
+            ("first token", first_token is not None and f"{format_duration(first_token)} on average"),
+            ("bytes", (self.bytes_sent or self.bytes_received) and f"{sent} sent, {received} received"),
+        ]
+
+    def _unless_masked(self, key: str, masked: str) -> int | None:
+        with self._lock:
+            return None if self._counts[masked] else self._counts[key]
+
+    def _calls(self, kind: str) -> CallCounts:
+        with self._lock:
+            counts = self._counts
+            outcomes = {name: counts[kind, name] for name in _OUTCOMES}
+            total, refused, duration_ns = self._call_total(kind), counts[kind, "refused"], counts[kind, "duration_ns"]
+        unfinished = total - sum(outcomes.values())
+        return CallCounts(total=total, unfinished=unfinished, refused=refused, duration_ns=duration_ns, **outcomes)
+
+    def _call_total(self, kind: str) -> int:
+        # A call recorded by hand may have only a start or only an end, and either is a call.
+        counts = self._counts
+        return sum(max(counts[kind, "started", owns], counts[kind, "ended", owns]) for owns in (True, False))
+
+    def _add(self, amounts: dict[Any, int], began: int, ended: int) -> None:
+        counts, period = self._counts, self._period
+        for key, amount in amounts.items():
+            counts[key] += amount
+        if period is None:
+            self._period = began, ended
+        elif ended > period[1] or began < period[0]:
+            self._period = min(began, period[0]), max(ended, period[1])
+
+    def _copy(self) -> "Totals":
+        copy = Totals()
+        with self._lock:
+            copy._counts, copy._period = self._counts.copy(), self._period
+        return copy
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _gap(calls: int, what: str) -> str:
+    return f" ({_counted(calls, 'call')} without {what})" if calls else ""
