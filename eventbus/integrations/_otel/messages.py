@@ -1,0 +1,67 @@
+"""Prompts and completions, already masked, in the GenAI conventions' form. Any value may be a marker."""
+
+from typing import Any
+
+_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "seed")
+_SETTING_NAMES = {
+    **{name: name for name in _SETTINGS},
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+}
+_FINISH_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "max_tokens": "length",
+    "tool_calls": "tool_call",
+    "tool_use": "tool_call",
+}
+
+
+def prompt_attributes(prompt: Any) -> dict[str, Any]:
+    if not isinstance(prompt, dict):
+        return {}
+    tools = [{"type": "function", **tool} for tool in _as_list(prompt.get("tools")) if isinstance(tool, dict)]
+    attributes: dict[str, Any] = {
+        "gen_ai.input.messages": [_message(each) for each in _as_list(prompt.get("messages"))],
+        "gen_ai.tool.definitions": tools,
+    }
+    if isinstance(config := prompt.get("generation_config"), dict):
+        for given, name in _SETTING_NAMES.items():
+            if isinstance(config.get(given), int | float):
+                attributes[f"gen_ai.request.{name}"] = config[given]
+    return attributes
+
+
+def completion_attributes(completion: Any, outcome: object) -> dict[str, Any]:
+    if not isinstance(completion, dict):
+        return {}
+    reason = str(completion.get("finish_reason") or ("stop" if outcome == "ok" else "error"))
+    choices = [completion.get("message"), *_as_list(completion.get("alternatives"))]
+    finish = {"finish_reason": _FINISH_REASONS.get(reason, reason)}
+    return {"gen_ai.output.messages": [_message(choice) | finish for choice in choices]}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, dict):
+        message = {"content": message}
+    if isinstance(result := message.get("tool_result"), dict):
+        parts = [{"type": "tool_call_response", "id": result.get("tool_request_id"), "response": result.get("output")}]
+    else:
+        parts = [_part(part) for part in _as_list(message.get("content"))]
+    for request in _as_list(message.get("tool_requests")):
+        if isinstance(request, dict):
+            call = {"id": request.get("id"), "name": request.get("name"), "arguments": request.get("inputs")}
+            parts.append({"type": "tool_call", **call})
+    return {"role": message.get("role", "user"), "parts": parts}
+
+
+def _part(part: Any) -> dict[str, Any]:
+    if not isinstance(part, dict):
+        return {"type": "text", "content": str(part)}
+    if isinstance(part.get("text"), str):
+        return {"type": "text", "content": part["text"]}
+    return {"type": "unknown", **part}  # the conventions allow a provider's own part types
