@@ -57,8 +57,9 @@ def read_chunks(source: Source) -> Iterator[bytes]:
             yield chunk.encode(errors="surrogatepass") if isinstance(chunk, str) else chunk
 
 
-def parse_events(chunks: Iterable[bytes], name: str) -> Iterator[Event]:
-    skips = _Skips(name)
+def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False) -> Iterator[Event]:
+    """`live` is for a file that has no end to wait for, so that every warning comes at once."""
+    skips = _Skips(name, live)
     number = 0
     try:
         for number, line in enumerate(read_lines(chunks), 1):
@@ -67,6 +68,7 @@ def parse_events(chunks: Iterable[bytes], name: str) -> Iterator[Event]:
                     skips.add(number, found, line)
                 else:
                     if not skips.has_events:
+                        skips.has_events = True
                         skips.release()
                     yield found
     except UnreadableError as error:
@@ -89,8 +91,9 @@ def _decode(line: str | None) -> Iterable[Event | str]:
 class _Skips:
     """Holds warnings back until the first event, so that a file of another kind gets one message, not hundreds."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, live: bool) -> None:
         self.has_events = False
+        self._live = live
         self._name = name
         self._count = 0
         self._held: list[tuple[int, str]] = []
@@ -102,13 +105,12 @@ class _Skips:
             self._cause = f"line {number} is not an event ({reason})"
             if _INDENTED_OR_ARRAY.match(line or "."):
                 self._cause = "it is indented JSON or an array, not one object a line; `jq -c` converts it"
-        if self._count <= _MAX_WARNINGS:
+        if self._count <= _MAX_WARNINGS or self._live:
             self._held.append((number, reason))
-        if self.has_events:
+        if self.has_events or self._live:
             self.release()
 
     def release(self) -> None:
-        self.has_events = True
         for number, reason in self._held:
             logger.warning("%s: skipped line %d: %s", self._name, number, reason)
         self._held.clear()
@@ -116,5 +118,5 @@ class _Skips:
     def finish(self) -> None:
         if not self.has_events:
             raise NoEventsError(f"{self._name} holds no events: {self._cause}")
-        if self._count > _MAX_WARNINGS:
+        if self._count > _MAX_WARNINGS and not self._live:
             logger.warning("%s: skipped %d more lines", self._name, self._count - _MAX_WARNINGS)

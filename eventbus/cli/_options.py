@@ -1,0 +1,54 @@
+"""Options that several commands share."""
+
+import argparse
+from collections.abc import Iterable, Iterator
+
+from eventbus import MASKED, REDACTED, UNMASKED, Event
+from eventbus.listeners import Price
+
+POLICIES = {"masked": MASKED, "redacted": REDACTED, "unmasked": UNMASKED}
+
+
+def add_price_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--price",
+        action="append",
+        default=[],
+        type=_parse_price,
+        metavar="MODEL=IN,OUT",
+        help="US dollars for a million tokens, as in my-model=0.5,1.5; a third number is for cached input; repeatable",
+    )
+
+
+def _parse_price(text: str) -> tuple[str, Price]:
+    model, _, numbers = text.rpartition("=")
+    rates = numbers.split(",")
+    if not model or len(rates) not in (2, 3):
+        raise argparse.ArgumentTypeError(f"expected MODEL=IN,OUT, as in my-model=0.5,1.5, not {text!r}")
+    try:
+        return model, Price(rates[0], rates[1], cached=rates[2] if rates[2:] else None)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_trace_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trace", action="append", default=[], metavar="ID", help="only traces whose id starts so; repeatable"
+    )
+
+
+def add_failures_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--failures", action="store_true", help="only runs with an error or a span that never ended")
+
+
+def in_traces(events: Iterable[Event], prefixes: list[str]) -> Iterator[Event]:
+    if not prefixes:
+        yield from events
+        return
+    wanted, found = tuple(prefix.lower() for prefix in prefixes), False
+    for event in events:
+        if event.span and event.span.trace_id.lower().startswith(wanted):
+            found = True
+            yield event
+    if not found:
+        raise ValueError(f"no trace has an id that starts with {' or '.join(prefixes)}")

@@ -1,0 +1,58 @@
+"""Write recorded runs as one HTML page that needs no server and no network."""
+
+import argparse
+import io
+import os
+import sys
+
+from eventbus.cli import _options as options
+from eventbus.cli._inputs import add_files_argument, distinct_paths, read_all
+from eventbus.cli._status import say, show_status
+from eventbus.recording._page import render_page
+from eventbus.recording._reader import name_of
+from eventbus.recording._recorder import open_private
+from eventbus.recording._summary import counted, is_notable
+from eventbus.recording._tree import build_runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_files_argument(parser)
+    parser.add_argument(
+        "-o", "--output", default="trace.html", metavar="PAGE", help="default: trace.html; - is standard output"
+    )
+    options.add_trace_option(parser)
+    options.add_failures_option(parser)
+    parser.add_argument(
+        "--masking",
+        choices=options.POLICIES,
+        default="redacted",
+        help="for the content that the files hold (default: redacted)",
+    )
+    options.add_price_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    paths = distinct_paths(args.files)
+    _check_replaceable(args.output)
+    runs = build_runs(options.in_traces(read_all(paths), args.trace), is_notable)
+    runs = [run for run in runs if run.has_failure or not args.failures]
+    title = os.path.basename(name_of(paths[0])) + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    show_status(f"laying out {counted(len(runs), 'run')}")
+    page = render_page(runs, title, options.POLICIES[args.masking], dict(args.price)).encode()
+    if args.output == "-":
+        show_status("")
+        sys.stdout.buffer.write(page)
+    else:
+        with io.BufferedWriter(open_private(args.output, "wb")) as file:
+            file.write(page)
+        say(f"wrote {counted(len(runs), 'run')} to {args.output}")
+    return 0
+
+
+def _check_replaceable(path: str) -> None:
+    """`eventbus view -o *.jsonl` is an easy slip, and a recording cannot be made again."""
+    if path != "-" and os.path.isfile(path):
+        with open(path, "rb") as file:
+            head = file.read(1024).lstrip()
+        if head and not head.startswith(b"<") and not path.lower().endswith((".html", ".htm")):
+            raise ValueError(f"{path} exists and is not an HTML page, so it was left alone; give -o another name")

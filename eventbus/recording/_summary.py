@@ -1,0 +1,98 @@
+"""What the terminal and the page both say about runs and their spans."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+import eventbus
+from eventbus import MASKED, Event, LlmGenerationResponseEvent
+from eventbus.listeners import RunStats
+from eventbus.listeners._describe import Description
+from eventbus.listeners._prices import Prices
+from eventbus.listeners._terminal import clip, escape, format_cost, format_duration, format_tokens
+from eventbus.recording._tree import NEVER_ENDED, UNKNOWN, Node, Run
+
+_NOTABLE = (
+    eventbus.CustomEvent,
+    eventbus.ExceptionRaisedEvent,
+    eventbus.LlmOutputParseErrorEvent,
+    eventbus.ProgressEvent,
+    eventbus.RetryEvent,
+    eventbus.TextEvent,
+    eventbus.ToolNotFoundEvent,
+)
+_CATALOGUE = frozenset(eventbus.events.__all__)
+
+
+def is_notable(event: Event) -> bool:
+    """Whether an event says something that the span around it does not. Users' own events always do."""
+    return isinstance(event, _NOTABLE) or type(event).__name__ not in _CATALOGUE
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def label_of(node: Node) -> str:
+    if node.subject:
+        return Description(node.subject, MASKED).label
+    return escape(clip(node.span.name if node.span else "", 100))
+
+
+def remark_on(node: Node, run: Run) -> str:
+    """What the recording lacks of a span."""
+    if not node.is_span:
+        return ""
+    if node.state == UNKNOWN:
+        return "start and end not recorded"
+    return "parent not recorded" if node in run.orphans else "" if node.start else "start not recorded"
+
+
+def usage_of(events: Iterable[Event], prices: Prices) -> list[str]:
+    """Tokens and cost, with what is missing from them. Nothing where no model call ended."""
+    replies = [event for event in events if isinstance(event, LlmGenerationResponseEvent) and not event.refused]
+    if not replies:
+        return []
+    stats = RunStats(prices=prices)
+    for reply in replies:
+        stats(reply)
+    tokens = format_tokens(stats.usage)
+    if tokens == "unknown":
+        return ["usage unknown"]
+    if stats.calls_missing_usage:
+        tokens += f" ({counted(stats.calls_missing_usage, 'call')} without usage)"
+    if stats.cost is None:
+        return [tokens, "cost unknown"]
+    return [tokens, ("at least " if stats.calls_missing_price else "") + format_cost(stats.cost)]
+
+
+def duration_of(node: Node) -> str:
+    if node.state == NEVER_ENDED:
+        return f"> {format_duration(node.ended - node.began)}" if node.ended > node.began else ""
+    return format_duration(node.end.duration_ns) if node.end and node.end.duration_ns is not None else ""
+
+
+def verdict_of(run: Run) -> str:
+    if run.state != "ok":
+        return "failed" if run.state == "error" else run.state
+    errors = sum(
+        node.state == "error" and not any(child.state == "error" for child in node.children) for node in run.nodes
+    )
+    unended = sum(node.state == NEVER_ENDED for node in run.nodes)
+    remarks = [errors and f"{counted(errors, 'error')} handled", unended and f"{counted(unended, 'span')} never ended"]
+    return ", ".join(["ok", *(remark for remark in remarks if remark)])
+
+
+def cause_of(node: Node) -> tuple[str, str]:
+    """A heading for a run's cause, and what happened where."""
+    heading = {"error": "root cause", NEVER_ENDED: "last seen"}.get(node.state, "stopped")
+    what = f"{escape(clip(node.exception.type_name, 100))} " if node.exception else ""
+    if isinstance(node.start, eventbus.ExceptionRaisedEvent):
+        return heading, what + (f"in {escape(clip(node.span.name, 100))}" if node.span else "outside any span")
+    return heading, f"{what}in {label_of(node)}"
+
+
+def format_time(nanoseconds: int) -> str:
+    try:
+        return f"{datetime.fromtimestamp(nanoseconds // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    except (OverflowError, OSError, ValueError):
+        return "unknown time"

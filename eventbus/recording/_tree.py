@@ -1,0 +1,214 @@
+"""Events, in any order and from any number of files, as one tree of spans for each trace."""
+
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+
+from eventbus import EndSpanEvent, Event, ExceptionRaisedEvent, RecordedError, Span, StartSpanEvent, is_masked
+from eventbus.recording._failures import is_failure
+
+NEVER_ENDED = "never ended"
+# The recorder was registered inside the span, so it heard neither end of it.
+UNKNOWN = "unknown"
+
+
+class Node:
+    """A span, or one event that has a row of its own."""
+
+    __slots__ = ("began", "children", "end", "ended", "events", "is_span", "span", "start")
+
+    def __init__(self, span: Span | None, *, is_span: bool) -> None:
+        self.span = span
+        self.is_span = is_span
+        self.start: Event | None = None
+        self.end: EndSpanEvent | None = None
+        self.events: list[Event] = []
+        self.children: list[Node] = []
+        self.began = self.ended = 0
+
+    @property
+    def subject(self) -> Event | None:
+        """The event that says what this is."""
+        return self.end or self.start
+
+    @property
+    def state(self) -> str:
+        if self.end:
+            return "refused" if self.end.refused else self.end.outcome
+        if self.is_span:
+            return NEVER_ENDED if self.start else UNKNOWN
+        return "error" if isinstance(self.start, ExceptionRaisedEvent) else "ok"
+
+    @property
+    def exception(self) -> RecordedError | None:
+        exception = getattr(self.subject, "exception", None)
+        return exception if isinstance(exception, RecordedError) else None
+
+
+class Run:
+    """One trace, or with no `trace_id` the events that were outside any span."""
+
+    def __init__(self, trace_id: str | None, roots: list[Node]) -> None:
+        self.trace_id = trace_id
+        self.roots = roots
+        self.nodes = [node for node, _ in walk(roots)]
+        for node in reversed(self.nodes):
+            _settle(node)
+        self.began = min(root.began for root in roots)
+        self.ended = max(node.ended for node in self.nodes)
+        for node in self.nodes:
+            if node.state == NEVER_ENDED:
+                node.ended = self.ended
+        roots.sort(key=_BEGAN)
+        self.nodes = [node for node, _ in walk(roots)]
+        self.duration_ns = self.ended - self.began
+        if len(roots) == 1 and roots[0].end and roots[0].ended == self.ended:
+            self.duration_ns = roots[0].end.duration_ns or self.duration_ns
+        self.orphans = {root for root in roots if root.span and root.span.parent_span_id}
+        self.cause = _find_cause(self)
+
+    @property
+    def events(self) -> Iterator[Event]:
+        return (event for node in self.nodes for event in node.events)
+
+    @property
+    def state(self) -> str:
+        states = {root.state for root in self.roots}
+        if UNKNOWN in states:
+            states.update(child.state for root in self.roots if root.state == UNKNOWN for child in root.children)
+        ranked = ("error", NEVER_ENDED, "refused", "cancelled", "interrupted")
+        return next((state for state in ranked if state in states), "ok")
+
+    @property
+    def has_failure(self) -> bool:
+        return any(node.state == NEVER_ENDED for node in self.nodes) or any(map(is_failure, self.events))
+
+
+_BEGAN = attrgetter("began")
+
+
+def walk(roots: list[Node]) -> Iterator[tuple[Node, int]]:
+    """Depth first, with each node's depth. Not recursive, as a runaway agent may nest without limit."""
+    pending = [(root, 0) for root in reversed(roots)]
+    while pending:
+        node, depth = pending.pop()
+        yield node, depth
+        pending += ((child, depth + 1) for child in reversed(node.children))
+
+
+def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> list[Run]:
+    """Oldest first. `has_row` picks the events within spans that are nodes too. A repeated event counts once."""
+    traces: dict[str, dict[str, Node]] = {}
+    loose: list[Node] = []
+    seen: set[tuple[str, int, type]] = set()
+    for event in events:
+        if (identity := (event.event_id, event.timestamp, type(event))) in seen:
+            continue
+        seen.add(identity)
+        if event.span is None:
+            loose.append(_point(event))
+            continue
+        spans = traces.setdefault(event.span.trace_id, {})
+        node = spans.get(event.span.span_id) or spans.setdefault(event.span.span_id, Node(event.span, is_span=True))
+        if not isinstance(event, StartSpanEvent | EndSpanEvent):
+            node.children.append(_point(event)) if has_row(event) else node.events.append(event)
+        elif not event.owns_span:
+            node.children.append(_point(event))
+        else:
+            node.events.append(event)
+            if isinstance(event, EndSpanEvent):
+                node.end = event
+            else:
+                node.start = event
+    runs = [Run(trace_id, _link(spans)) for trace_id, spans in traces.items()]
+    return sorted([*runs, Run(None, loose)] if loose else runs, key=_BEGAN)
+
+
+def _point(event: Event) -> Node:
+    node = Node(event.span, is_span=False)
+    node.events.append(event)
+    if isinstance(event, EndSpanEvent):
+        node.end = event
+    else:
+        node.start = event
+    return node
+
+
+def _link(spans: dict[str, Node]) -> list[Node]:
+    """Attach each span to its parent, and return those that have none here."""
+    parents = {key: node.span.parent_span_id for key, node in spans.items() if node.span}
+    reached_from: dict[str, str] = {}
+    for first in spans:
+        key: str | None = first
+        while key is not None and key in spans and key not in reached_from:
+            reached_from[key], key = first, parents[key]
+        if key is not None and reached_from.get(key) == first:  # ids that were made by hand can form a loop
+            parents[key] = None
+    roots: list[Node] = []
+    for key, node in spans.items():
+        parent = spans.get(parents[key] or "")
+        (parent.children if parent else roots).append(node)
+        _fold_own_exception(node)
+    return roots
+
+
+def _fold_own_exception(node: Node) -> None:
+    """The exception that ended a span needs no row besides the span's. One that was handled in it does."""
+    if node.exception:
+        for child in node.children:
+            if isinstance(child.start, ExceptionRaisedEvent) and is_same(child.exception, node.exception):
+                node.children.remove(child)
+                node.events += child.events
+                return
+
+
+def _settle(node: Node) -> None:
+    """Order what is in a node, and work out its times. Its children already have theirs."""
+    node.events.sort(key=attrgetter("timestamp"))
+    node.children.sort(key=_BEGAN)
+    times = [event.timestamp for event in node.events[:1] + node.events[-1:]]
+    if node.end and not node.start:
+        times.append(node.end.timestamp - (node.end.duration_ns or 0))
+    node.began = min(times + [child.began for child in node.children[:1]])
+    node.ended = node.end.timestamp if node.end else max(times + [child.ended for child in node.children])
+
+
+def is_same(one: RecordedError | None, other: RecordedError | None) -> bool:
+    """Whether these are one exception at two points of its way up, as far as a masked file can tell."""
+    if one is None or other is None:
+        return False
+    return (one.type_name, one.message, one.frames[-1:]) == (other.type_name, other.message, other.frames[-1:])
+
+
+def _find_cause(run: Run) -> Node | None:
+    """The innermost span behind a run that failed or was stopped, or the last to start in one that never ended."""
+    state = run.state
+    if state == NEVER_ENDED:
+        return max((node for node in reversed(run.nodes) if node.state == NEVER_ENDED), key=_BEGAN)
+    if state in ("ok", "interrupted"):
+        return None
+    tops = [top for root in run.roots for top in (root.children if root.state == UNKNOWN else [root])]
+    node = min((top for top in tops if top.state == state), key=attrgetter("ended"))
+    while culprit := _culprit(node):
+        node = culprit
+    return node
+
+
+def _culprit(node: Node) -> Node | None:
+    ended = [child for child in node.children if child.ended <= node.ended or node.span is None]
+    if same := [child for child in ended if is_same(child.exception, node.exception) and child.state != "ok"]:
+        last = max(same, key=attrgetter("ended"))
+        # Of those that failed side by side, the first is what ended the parent.
+        return min((child for child in same if child.ended >= last.began), key=attrgetter("ended"))
+    if node.state != "error":
+        return None
+    # Another exception left this span. It wraps a child's, unless work went on after that child, or its text says no.
+    last_began = max((child.began for child in node.children if child.is_span), default=0)
+    text = node.exception.traceback if node.exception and not is_masked(node.exception.traceback) else ""
+    wrapped = [
+        child
+        for child in node.children
+        if child.state == "error"
+        and child.ended >= last_began
+        and not (text and child.exception and child.exception.type_name not in text)
+    ]
+    return min(wrapped, key=attrgetter("ended"), default=None)
