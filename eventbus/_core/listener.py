@@ -3,12 +3,20 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeAlias, TypeVar, overload
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from eventbus._core.event import Event
 
 Listener: TypeAlias = Callable[[Event], object]
 _Heard = TypeVar("_Heard", bound=Event)
+
+# Called when who hears what changes outside any block, so that cached routes can be dropped.
+on_change: list[Callable[[], None]] = []
+
+
+def announce_change() -> None:
+    for callback in on_change:
+        callback()
 
 
 class EventListener(ABC):
@@ -26,6 +34,10 @@ class EventListener(ABC):
         """For a guard: whether it goes on refusing work that inherited its block, once that has ended."""
         return False
 
+    def outer_traceparent(self) -> str | None:
+        """For a bridge to another tracer: the W3C `traceparent` that a span with no parent should continue."""
+        return None
+
     @abstractmethod
     def __call__(self, event: Event) -> object:
         """Hear one event. A coroutine that this returns is awaited in order, under `async with`."""
@@ -34,11 +46,9 @@ class EventListener(ABC):
 class GenericEventListener(EventListener, Generic[_Heard]):
     """Calls `function` with the events of one class or of a list of classes, subclasses included."""
 
-    @overload
-    def __init__(self, event_classes: type[_Heard], function: Callable[[_Heard], object]) -> None: ...
-    @overload
-    def __init__(self, event_classes: Iterable[type[_Heard]], function: Callable[[_Heard], object]) -> None: ...
-    def __init__(self, event_classes: Any, function: Callable[[_Heard], object]) -> None:
+    def __init__(
+        self, event_classes: type[_Heard] | Iterable[type[_Heard]], function: Callable[[_Heard], object]
+    ) -> None:
         self.event_classes = as_event_classes(event_classes)
         check_listener(function)
         self.function = function
@@ -68,6 +78,7 @@ class Fanout(EventListener):
         if any(member is self for member in members_of(listener)):
             raise ValueError("a Fanout cannot contain itself")
         self._members.append(listener)
+        announce_change()
 
     def __call__(self, event: Event) -> None:
         from eventbus._core.delivery import deliver_to

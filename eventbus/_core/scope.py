@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from eventbus._core import signals
 from eventbus._core.event import Event
-from eventbus._core.listener import Fanout, GenericEventListener, as_event_classes, members_of
+from eventbus._core.listener import EventListener, Fanout, GenericEventListener, as_event_classes, members_of, on_change
 
 if TYPE_CHECKING:
     from eventbus._core.mailbox import Mailbox, PostOffice
@@ -34,8 +34,10 @@ class Subscription:
         self.mailbox: Mailbox | None = None
         self.members: dict[int, Subscription] | None = {} if type(self.call) is Fanout else None
 
-    def expand(self, event_class: type[Event]) -> Iterator["Subscription"]:
-        """Yield this subscription, or for a Fanout those of its present members."""
+    def expand(self, event_class: type[Event] | None) -> Iterator["Subscription"]:
+        """Yield this subscription if it wants the class, or for a Fanout those of its members that do."""
+        if event_class and not issubclass(event_class, self.classes):
+            return
         if self.members is None:
             yield self
             return
@@ -43,8 +45,7 @@ class Subscription:
         for index, listener in enumerate(self.call.listeners):
             if index not in self.members:
                 self.members.setdefault(index, Subscription(listener, self.raises, self.post_office))
-            if issubclass(event_class, self.members[index].classes):
-                yield from self.members[index].expand(event_class)
+            yield from self.members[index].expand(event_class)
 
 
 def _may_declare(listener: object, name: str) -> bool:
@@ -53,7 +54,7 @@ def _may_declare(listener: object, name: str) -> bool:
 
 
 Route = tuple[Subscription, ...]
-_Routes = dict[type[Event], Route]
+_Routes = dict[object, Route]
 
 # Every scope's route cache, by the scope's id.
 _caches: dict[int, _Routes] = {}
@@ -153,34 +154,48 @@ class Scope:
         return live
 
     def find_route(self, event_class: type[Event]) -> Route:
-        """Return who hears this class now, and cache it unless it can change without notice."""
-        fixed = self.routes.get((event_class,))  # type: ignore[call-overload]
-        if fixed is None:
-            fixed = self._subscribers(event_class)
-            has_fanout = any(subscription.members is not None for subscription in fixed)
-            varies = has_fanout or self._has_signal(event_class) or event_class._on_record is not None
-            # A route that varies is cached under another key, which the fast path does not find.
-            key: Any = (event_class,) if varies else event_class
-            self.routes[key] = fixed
-            if fixed != self._subscribers(event_class) or (not varies and self._has_signal(event_class)):
-                self.routes.pop(key, None)  # another thread closed a block or connected a receiver meanwhile
-            if not varies:
-                return fixed
-        members = [member for subscription in fixed for member in subscription.expand(event_class)]
-        return (*members, *map(Subscription, signals.receivers_of(event_class)))
+        """Return who hears this class now."""
+        if event_class._on_record or _has_signal(event_class):
+            # Receivers can vanish without notice, so this is cached under a key that the fast path misses.
+            subscribers = self._cached((event_class,), lambda: self._subscribers(event_class))
+            return (*subscribers, *map(Subscription, signals.receivers_of(event_class)))
+        route = self._cached(event_class, lambda: self._subscribers(event_class))
+        if _has_signal(event_class):  # another thread has just connected
+            self.routes.pop(event_class, None)
+        return route
 
-    def _subscribers(self, event_class: type[Event]) -> Route:
+    def bridges(self) -> Route:
+        """The subscriptions whose listeners may know of an outer trace."""
+        route = self.routes.get("bridges")
+        if route is not None:
+            return route
+        return self._cached("bridges", lambda: tuple(filter(_is_bridge, self._subscribers(None))))
+
+    def _cached(self, key: object, find: Callable[[], Route]) -> Route:
+        route = self.routes.get(key)
+        if route is None:
+            route = self.routes[key] = find()
+            if route != find():  # another thread closed a block meanwhile
+                self.routes.pop(key, None)
+        return route
+
+    def _subscribers(self, event_class: type[Event] | None) -> Route:
         return tuple(
-            subscription
+            member
             for block in self.live_blocks()
-            if block.is_open or event_class._refusable
+            if block.is_open or (event_class and event_class._refusable)
             for subscription in block.subscriptions
-            if issubclass(event_class, subscription.classes)
+            for member in subscription.expand(event_class)
         )
 
-    @staticmethod
-    def _has_signal(event_class: type[Event]) -> bool:
-        return bool(signals.connected) and any(cls in signals.connected for cls in event_class.__mro__)
+
+def _has_signal(event_class: type[Event]) -> bool:
+    return bool(signals.connected) and any(cls in signals.connected for cls in event_class.__mro__)
+
+
+def _is_bridge(subscription: Subscription) -> bool:
+    default = EventListener.outer_traceparent
+    return getattr(type(subscription.listener), "outer_traceparent", default) is not default
 
 
 NO_SCOPE = Scope(())
@@ -199,6 +214,6 @@ def _after_fork() -> None:
     _forget_routes()
 
 
-signals.on_change.append(_forget_routes)
+on_change.append(_forget_routes)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -4,13 +4,12 @@ import inspect
 import logging
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from blinker import Signal
 
 from eventbus._core.event import Event
-from eventbus._core.listener import as_event_classes, listener_name
+from eventbus._core.listener import announce_change, as_event_classes, listener_name
 
 logger = logging.getLogger("eventbus")
 
@@ -20,7 +19,6 @@ events_dropped = Signal("Sent as `receiver(listener, count=, reason=)` when even
 _signals: dict[type[Event], "_EventSignal"] = {}
 # The signals that may have receivers. Empty in most programs, which is what keeps them free.
 connected: dict[type[Event], "_EventSignal"] = {}
-on_change: list[Callable[[], None]] = []
 _lock = threading.RLock()
 _failures: dict[object, int] = {}
 _reporting = threading.local()
@@ -37,8 +35,7 @@ class _EventSignal(Signal):
         with _lock:
             super().connect(receiver, *args, **kwargs)
             connected[self._event_class] = self
-        for invalidate in on_change:
-            invalidate()
+        announce_change()
         return receiver
 
 
@@ -58,8 +55,7 @@ def has_receivers() -> bool:
             with _lock:
                 if not signal.receivers:
                     connected.pop(event_class, None)
-            for invalidate in on_change:
-                invalidate()
+            announce_change()
     return bool(connected)
 
 

@@ -1,7 +1,7 @@
 """The span record, and which span is current."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Annotated, Any, NoReturn, Self
 
@@ -43,10 +43,10 @@ class Span(Payload):
     trace_id: Public[str] = attrs.field(factory=sources.new_trace_id)
     span_id: Public[str] = attrs.field(factory=sources.new_span_id)
     parent_span_id: Public[str | None] = None
-    tags: Public[Accepts[tuple[str, ...], Sequence[str]]] = attrs.field(default=())
+    tags: Public[Accepts[tuple[str, ...]]] = attrs.field(default=())
     metadata: Annotated[Mapping[str, Any], Convert(as_metadata)] = attrs.field(factory=lambda: NO_METADATA)
     conversation_id: Public[str | None] = None
-    agent_path: Public[Accepts[tuple[str, ...], Sequence[str]]] = attrs.field(default=())
+    agent_path: Public[Accepts[tuple[str, ...]]] = attrs.field(default=())
     # What an incoming traceparent said. Exporters need these; recordings do not keep them.
     sampled: Public[bool] = True
     has_remote_parent: Public[bool] = False

@@ -33,6 +33,7 @@ _NAME_REVERSED = re.compile(r"[A-Za-z0-9_.-]*")
 _SEPARATOR = rb"""[\w.-]{0,40}+(?:\\{0,3}["'])?\]?[ \t]{0,8}(?:=>|:(?!:)|=(?!=)|%3d|(?<=["']),(?= ?b?["']))[ \t]{0,8}"""
 _QUOTED = re.compile(r"""b?(?:"((?:[^"\\]|\\.)*+)|'((?:[^'\\]|\\.)*+)|\\"((?:[^\\]|\\(?!"))*+))""", re.DOTALL)
 _BARE = re.compile(r"""(?:(?:Bearer|Basic|Token|Digest) +)?[^\s&"']++""", re.IGNORECASE)
+_FLAG = re.compile(r"""--([A-Za-z][\w-]{2,40}+) (?!-)("[^"]*+"|'[^']*+'|\S++)""")
 _BRACKETED = re.compile(r"\[[^\]]*+\]?|\{[^}]*+\}?")
 _LINE = re.compile(r"""[^\r\n"']++""")
 _NOTHING = re.compile(r"(?:None|null|true|false|True|False)\b|\[REDACTED:|\*\* MASKED")
@@ -74,6 +75,8 @@ class SecretNames:
 
     def assigned_values(self, text: str) -> Iterator[tuple[int, int]]:
         """Find the values in `NAME=value`, `Name: value`, `"name": "value"` and `('name', 'value')`."""
+        if "--" in text:
+            yield from (flag.span(2) for flag in _FLAG.finditer(text) if self.is_secret(flag[1]))
         if ":" not in text and "=" not in text and "," not in text and "%" not in text:
             return
         # One byte a character keeps positions, which str.lower() does not.
@@ -95,12 +98,13 @@ class SecretNames:
         name, before = text[name_start : tail.end()], text[max(0, name_start - 3) : name_start]
         if before.endswith("\\") and name[0] in "nrt":
             name = name[1:]
-        if "," in text[tail.end() : start] and "(" not in before and "[" not in before:
-            return None  # two neighbours in a list of words, not a pair
         in_query = self._built_in and name == "key" and before.endswith(("?", "&"))
         if not (in_query or self.is_secret(name)):
             return None
         if quoted := _QUOTED.match(text, start):
+            is_pair = ("(" in before or "[" in before) and text[quoted.end() + 1 : quoted.end() + 2] in ")]"
+            if "," in text[tail.end() : start] and not is_pair:
+                return None  # two neighbours in a longer list
             start, end = quoted.span(quoted.lastindex or 0)
         else:
             is_header = name.lower().endswith(("cookie", "authorization")) and ":" in text[tail.end() : start]

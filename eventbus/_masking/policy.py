@@ -50,7 +50,7 @@ class MaskingPolicy:
     ) -> "MaskingPolicy":
         """Return a policy with these rules added.
 
-        `reveal`, `redact` and `hide` name tracing keys; a key also covers the dotted keys below it.
+        `reveal`, `redact` and `hide` name tracing keys, or dotted paths into their values, and cover all below.
         `patterns`, `secrets` and `secret_keys` apply to all content that is kept, revealed keys too.
         `allow_keys` and `allow_kinds` exempt key names and kinds of data from the built-in rules.
         """
@@ -74,7 +74,7 @@ class MaskingPolicy:
 
     def apply(self, value: object, key: str = "") -> Any:
         """Return `value` as it may leave the process under the tracing key `key`: strict JSON data."""
-        return Walker(self).convert(value, self._treatment(key))
+        return Walker(self).entry(key, value, self._rule_for(key) or self._content)
 
     def _rule_for(self, key: str) -> Treatment | None:
         """The rule that names this key, or else its nearest dotted parent."""
@@ -84,8 +84,8 @@ class MaskingPolicy:
             key = key.rpartition(".")[0]
         return None
 
-    def _treatment(self, key: str) -> Treatment:
-        return self._rule_for(key) or self._content
+    def _reveals_below(self, key: str) -> bool:
+        return any(rule != "mask" and named.startswith(f"{key}.") for named, rule in self._by_key.items())
 
     def _redactor(self, treatment: Treatment) -> "Redactor | None":
         if treatment not in self._redactors:

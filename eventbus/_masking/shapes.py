@@ -32,6 +32,7 @@ def _matching(*patterns: str) -> Finder:
 
 _DOMAIN = re.compile(rf"(?:@|%40)(?:[{_LATIN}-]{{1,63}}+\.){{1,8}}[A-Za-z]{{2,24}}+")
 _REVERSED_MAILBOX = re.compile(rf"[{_LATIN}._%+'-]*[{_LATIN}_]|\w+")
+_USER_AND_PASSWORD = re.compile(r"[^\s:/?#\"\[]*+:[^\s/\"]+")
 _FILE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp")
 
 
@@ -41,7 +42,13 @@ def _emails(text: str) -> Iterator[tuple[int, int]]:
     for domain in _DOMAIN.finditer(text):
         at = domain.start()
         mailbox = _REVERSED_MAILBOX.match(text[max(0, at - 64) : at][::-1])
-        if mailbox and not domain[0].endswith(_FILE_ENDINGS):
+        # In a URL with a password, what follows the @ is a host, which is worth keeping.
+        _, is_url, authority = text[max(0, at - 128) : at].rpartition("://")
+        if (
+            mailbox
+            and not domain[0].endswith(_FILE_ENDINGS)
+            and not (is_url and _USER_AND_PASSWORD.fullmatch(authority))
+        ):
             yield at - mailbox.end(), domain.end()
 
 

@@ -38,13 +38,29 @@ class Walker:
         self._values_left = policy._limits["max_values"]
         self._text_left = policy._limits["max_text"]
         self._enclosing: set[int] = set()
+        self._key = ""
+
+    def entry(self, name: str, value: object, treatment: Treatment | None) -> Any:
+        """Convert the value under `name`, below the key that is being converted, by any rule for it."""
+        if not self.policy._by_key:
+            return self.convert(value, treatment)
+        outer, self._key = self._key, self._below(name)
+        try:
+            return self.convert(value, self.policy._by_key.get(self._key, treatment))
+        finally:
+            self._key = outer
+
+    def _below(self, name: object) -> str:
+        return f"{self._key}.{name}" if self._key else f"{name}"
 
     def convert(self, value: object, treatment: Treatment | None) -> Any:
         """Convert content under `treatment`, or a value that is always clear under `None`."""
-        if treatment == "mask":
+        if treatment == "mask" and not self.policy._reveals_below(self._key):
             return MASK
         self._values_left -= 1
         try:
+            if treatment == "mask":
+                return self._nested(value, lambda: self._partly_masked(value))
             redactor = treatment and self.policy._redactor(treatment)
             if value is None or value is True or value is False:
                 return value
@@ -74,6 +90,23 @@ class Walker:
             return convert()
         finally:
             self._enclosing.discard(id(value))
+
+    def _partly_masked(self, value: object) -> object:
+        """Only what a rule names gets out: not even the other keys of a mapping."""
+        if isinstance(value, SelfDescribing):
+            return value._describe(self, "mask")
+        if isinstance(value, list | tuple):
+            return self._sequence(self._snapshot(lambda: value), "mask", None)
+        if not isinstance(value, Mapping):
+            return MASK
+        items = self._snapshot(value.items)
+        shown = {
+            key: self.entry(key, item, "mask")
+            for key, item in items
+            if type(key) is str
+            and (self._below(key) in self.policy._by_key or self.policy._reveals_below(self._below(key)))
+        }
+        return shown if len(shown) == len(items) else {**shown, MASK: MASK}
 
     def _structure(self, value: Any, treatment: Treatment | None, redactor: "Redactor | None") -> object:
         kind = type(value)
@@ -123,14 +156,15 @@ class Walker:
 
     def _mapping(self, items: list[Any], treatment: Treatment | None, redactor: "Redactor | None") -> dict[str, Any]:
         converted: dict[str, Any] = {}
-        for key, value in redactor.entries(items) if redactor else items:
+        for (key, raw), (_, value) in zip(items, redactor.entries(items) if redactor else items, strict=True):
             if self._values_left <= 0:
                 converted[_TRUNCATED + "too many values]"] = None
                 break
             name = self.key(key, treatment)
             while name in converted:  # two keys may redact, or print, alike
                 name += f"#{len(converted)}"
-            converted[name] = self.convert(value, treatment)
+            is_revealed = value is not raw and self.policy._by_key.get(self._below(name)) == "keep"
+            converted[name] = self.entry(key if type(key) is str else name, raw if is_revealed else value, treatment)
         return converted
 
     def key(self, key: object, treatment: Treatment | None) -> str:

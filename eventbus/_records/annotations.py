@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 _Held = TypeVar("_Held")
-_Given = TypeVar("_Given")
 
 PUBLIC = "public"
 SPARSE = "left out of tracing dicts when None"
@@ -41,17 +40,20 @@ Copied: TypeAlias = Annotated[Any, Convert(_copy_container)]
 
 if TYPE_CHECKING:
 
-    class Accepts(Generic[_Held, _Given]):
-        """Tells a type checker that the constructor takes more than the attribute holds."""
+    class Accepts(Generic[_Held]):
+        """Tells a type checker that the constructor also takes shorthands for what the attribute holds.
+
+        They are `Any` because mypy gives a frozen subclass's inherited attributes the constructor's type.
+        """
 
         def __get__(self, instance: object, owner: object) -> _Held: ...
-        def __set__(self, instance: object, value: _Held | _Given) -> None: ...
+        def __set__(self, instance: object, value: _Held | Any) -> None: ...
 
 else:
 
     class Accepts:
-        def __class_getitem__(cls, types):
-            return types[0]
+        def __class_getitem__(cls, held):
+            return held
 
 
 class Hint(NamedTuple):

@@ -101,13 +101,14 @@ def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writ
 class Writer:
     """Applies a policy to the values of one event."""
 
-    __slots__ = ("_walker", "has_rules", "masks_all", "policy")
+    __slots__ = ("_clear_walker", "_walker", "has_rules", "masks_all", "policy")
 
     def __init__(self, policy: MaskingPolicy) -> None:
         self.policy = policy
         self.has_rules = bool(policy._by_key)
         self.masks_all = policy._content == "mask" and not self.has_rules
         self._walker: Walker | None = None
+        self._clear_walker: Walker | None = None
 
     @property
     def walker(self) -> Walker:
@@ -116,19 +117,20 @@ class Writer:
         return self._walker
 
     def clear(self, key: str, value: object) -> Any:
-        # Only a rule for this very key applies: hiding "completion" must not hide its token counts.
-        return self.walker.convert(value, self.policy._by_key.get(key))
+        # An allowance of their own, so that long content cannot crowd out names and counts.
+        if self._clear_walker is None:
+            self._clear_walker = Walker(self.policy)
+        # No parent key's rule applies: hiding "completion" must not hide its token counts.
+        return self._clear_walker.entry(key, value, None)
 
     def content(self, key: str, value: object, *, fragment: bool = False) -> Any:
         rule = self.policy._rule_for(key)
         treatment = rule or self.policy._content
-        if treatment == "mask":
-            return MASK
-        redactor = self.policy._redactor(treatment)
+        redactor = None if treatment == "mask" else self.policy._redactor(treatment)
         if fragment and redactor and rule != "keep":
             return MASK
         if redactor and rule != "keep" and redactor.names.is_secret(key.rpartition(".")[2]):
             from eventbus._masking.redactor import hide
 
             return hide(value)
-        return self.walker.convert(value, treatment)
+        return self.walker.entry(key, value, treatment)

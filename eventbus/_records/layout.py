@@ -122,9 +122,9 @@ def describe(record: Any, walker: Walker, treatment: Treatment | None) -> object
             continue
         own = treatment or walker.policy.content
         if field.public or (field.payload and treatment is None):
-            described[field.key] = walker.convert(value, treatment if field.payload else None)
+            described[field.key] = walker.entry(field.key, value, treatment if field.payload else None)
         else:
-            described[field.key] = walker.convert(value, "mask" if field.fragment and own == "redact" else own)
+            described[field.key] = walker.entry(field.key, value, "mask" if field.fragment and own == "redact" else own)
     return described
 
 

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from eventbus._core import sources
+from eventbus._core import signals, sources
 from eventbus._core.scope import Scope
 from eventbus._core.span import NO_METADATA, Metadata, Span, as_metadata
 from eventbus._records.converters import wrong_type
+from eventbus.events import StartSpanEvent
 
 _TRACEPARENT = r"[ \t]*(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*?)?[ \t]*"
 
@@ -50,6 +51,8 @@ def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope
     if parent is None:
         values["trace_id"] = sources.new_trace_id()
         values["metadata"] = NO_METADATA
+        for bridge in scope.bridges():
+            values.update(_outer_trace(bridge.listener, span))
     else:
         values["trace_id"] = parent.trace_id
         values["parent_span_id"] = parent.span_id
@@ -65,6 +68,14 @@ def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope
             values["metadata"] = Metadata({**span.metadata, **metadata})
         values.update(_remote_parent(options.get("traceparent")))
     return span
+
+
+def _outer_trace(listener: Any, span: Span) -> dict[str, object]:
+    try:
+        return _remote_parent(listener.outer_traceparent())
+    except Exception as error:
+        signals.report_failure(listener, StartSpanEvent(name=span.name), error)
+        return {}
 
 
 def _remote_parent(header: object) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """Conversations, and the runs of agents and flows."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias
 
 import attrs
@@ -44,7 +43,7 @@ class Conversation(Payload):
     name: Public[str | None] = None
 
 
-_ComponentField: TypeAlias = Accepts[ConversationalComponent, str | Mapping[str, Any]]
+_ComponentField: TypeAlias = Accepts[ConversationalComponent]
 
 
 def _default_type(event: Any, kind: str) -> None:
@@ -118,12 +117,12 @@ class ConversationCreatedEvent(Event):
 class ConversationExecutionStartedEvent(StartSpanEvent):
     """A conversation began, or resumed."""
 
-    conversation: Accepts[Conversation, str]
+    conversation: Accepts[Conversation]
 
 
 @bundled
 class ConversationExecutionFinishedEvent(EndSpanEvent):
     """A conversation returned to its caller."""
 
-    conversation: Accepts[Conversation, str]
+    conversation: Accepts[Conversation]
     execution_status: Public[str] = "finished"

@@ -1,6 +1,6 @@
 """The turns of an agent's or a flow's loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import attrs
@@ -30,9 +30,9 @@ class AgentExecutionState(Payload):
     curr_iter: Public[int] = 0
     memory: Copied = None
     plan: Copied = None
-    tool_call_queue: Public[Accepts[tuple[ToolRequest, ...], Sequence[ToolRequest]]] = attrs.field(default=())
+    tool_call_queue: Public[Accepts[tuple[ToolRequest, ...]]] = attrs.field(default=())
     current_tool_request: Public[ToolRequest | None] = None
-    current_retrieved_tools: Public[Accepts[tuple[Tool, ...] | None, Sequence[Tool | str]]] = attrs.field(default=None)
+    current_retrieved_tools: Public[Accepts[tuple[Tool, ...] | None]] = attrs.field(default=None)
 
 
 @bundled
@@ -40,13 +40,13 @@ class FlowExecutionState(Payload):
     """Where a flow stands."""
 
     current_step_name: Public[str | None] = None
-    step_history: Public[Accepts[tuple[str, ...], Sequence[str]]] = attrs.field(default=())
+    step_history: Public[Accepts[tuple[str, ...]]] = attrs.field(default=())
     variable_store: Mapping[str, Any] = attrs.field(factory=dict)
     nesting_level: Public[int] = 0
 
 
-_AgentStateField: TypeAlias = Accepts[AgentExecutionState, int | Mapping[str, Any]]
-_FlowStateField: TypeAlias = Accepts[FlowExecutionState, str | Mapping[str, Any]]
+_AgentStateField: TypeAlias = Accepts[AgentExecutionState]
+_FlowStateField: TypeAlias = Accepts[FlowExecutionState]
 
 
 @bundled

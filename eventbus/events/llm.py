@@ -47,6 +47,11 @@ class TokenUsage(Payload):
 
     _always_flat: ClassVar[bool] = True
 
+    def _complete(self) -> None:
+        for name, count in self.__dict__.items():
+            if count is not None and count < 0:
+                raise ValueError(f"TokenUsage.{name}: a count cannot be negative; use None for unknown")
+
     @property
     def total_tokens(self) -> int | None:
         """Input plus output, or None unless both are known."""
@@ -72,8 +77,8 @@ def _as_messages(value: object) -> object:
 class Prompt(Payload):
     """What a model is sent. A bare string is plain text, and a list of messages is a chat."""
 
-    messages: Annotated[Accepts[tuple[Message, ...], MessageLike | Sequence[MessageLike]], Convert(_as_messages)]
-    tools: Accepts[tuple[Tool, ...], Sequence[Tool | str | Mapping[str, Any]]] = attrs.field(default=())
+    messages: Annotated[Accepts[tuple[Message, ...]], Convert(_as_messages)]
+    tools: Accepts[tuple[Tool, ...]] = attrs.field(default=())
     generation_config: Mapping[str, Any] | None = None
     is_chat: Public[bool] = True
 
@@ -104,8 +109,8 @@ def _as_reply(value: Any) -> Message:
 class LlmCompletion(Payload):
     """A model's reply. `model_id` is the model that the provider says answered; `alternatives` are further choices."""
 
-    message: Annotated[Accepts[Message, str | Mapping[str, Any]], Convert(_as_reply)]
-    token_usage: Public[Accepts[TokenUsage | None, Mapping[str, int | None]]] = attrs.field(default=None)
+    message: Annotated[Accepts[Message], Convert(_as_reply)]
+    token_usage: Public[Accepts[TokenUsage | None]] = attrs.field(default=None)
     finish_reason: Public[str | None] = None
     model_id: Annotated[Public[str | None], SPARSE] = None
     response_id: Annotated[Public[str | None], SPARSE] = None
@@ -128,16 +133,16 @@ PromptLike: TypeAlias = Prompt | MessageLike | Sequence[MessageLike]
 class LlmGenerationRequestEvent(StartSpanEvent):
     """A model is about to be called."""
 
-    llm: Accepts[LlmModel, str]
-    prompt: Accepts[Prompt, PromptLike]
+    llm: Accepts[LlmModel]
+    prompt: Accepts[Prompt]
 
 
 @bundled
 class LlmGenerationResponseEvent(EndSpanEvent):
     """A model call ended. Usage appears here and nowhere else, so sums cannot count it twice."""
 
-    llm: Accepts[LlmModel, str]
-    completion: Accepts[LlmCompletion, MessageLike]
+    llm: Accepts[LlmModel]
+    completion: Accepts[LlmCompletion]
 
 
 @bundled

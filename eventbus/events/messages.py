@@ -36,7 +36,7 @@ class Message(Payload):
 
     content: Annotated[str | list[Any], Convert(_as_content)]
     role: Public[str] = "user"
-    tool_requests: Accepts[tuple[ToolRequest, ...], Sequence[ToolRequest | Mapping[str, Any]]] = attrs.field(default=())
+    tool_requests: Accepts[tuple[ToolRequest, ...]] = attrs.field(default=())
     tool_result: Annotated[ToolResult | None, SPARSE] = None
     extra: Annotated[Mapping[str, Any] | None, SPARSE] = None
 
@@ -67,8 +67,8 @@ def text_of(messages: Sequence[Message]) -> str:
 
 
 MessageLike: TypeAlias = Message | str | Mapping[str, Any]
-MessagesField: TypeAlias = Accepts[tuple[Message, ...], Sequence[MessageLike]]
-_MessageField: TypeAlias = Accepts[Message, str | Mapping[str, Any]]
+MessagesField: TypeAlias = Accepts[tuple[Message, ...]]
+_MessageField: TypeAlias = Accepts[Message]
 
 
 @bundled

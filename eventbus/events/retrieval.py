@@ -35,7 +35,7 @@ class ContextProvider(Payload):
 class RetrievalStartEvent(StartSpanEvent):
     """A retriever is about to search."""
 
-    retriever: Accepts[Retriever, str]
+    retriever: Accepts[Retriever]
     query: Copied
 
 
@@ -43,7 +43,7 @@ class RetrievalStartEvent(StartSpanEvent):
 class RetrievalResultEvent(EndSpanEvent):
     """A search ended. `document_count` is filled in when `documents` is a list or a tuple."""
 
-    retriever: Accepts[Retriever, str]
+    retriever: Accepts[Retriever]
     documents: Copied
     document_count: Annotated[Public[int | None], Key("documents.count")] = None
 
@@ -56,12 +56,12 @@ class RetrievalResultEvent(EndSpanEvent):
 class ContextProviderExecutionRequestEvent(StartSpanEvent):
     """A context provider is about to run."""
 
-    context_provider: Accepts[ContextProvider, str]
+    context_provider: Accepts[ContextProvider]
 
 
 @bundled
 class ContextProviderExecutionResultEvent(EndSpanEvent):
     """A context provider has returned, failed or been cancelled."""
 
-    context_provider: Accepts[ContextProvider, str]
+    context_provider: Accepts[ContextProvider]
     output: Copied

@@ -32,7 +32,7 @@ class StepResult(Payload):
 class StepInvocationStartEvent(StartSpanEvent):
     """A step is about to run."""
 
-    step: Accepts[Step, str]
+    step: Accepts[Step]
     inputs: Copied
 
 
@@ -40,5 +40,5 @@ class StepInvocationStartEvent(StartSpanEvent):
 class StepInvocationResultEvent(EndSpanEvent):
     """A step has returned, failed or been cancelled."""
 
-    step: Accepts[Step, str]
-    step_result: Accepts[StepResult, object]
+    step: Accepts[Step]
+    step_result: Accepts[StepResult]

@@ -96,8 +96,8 @@ def _name_request(event: Any) -> None:
         object.__setattr__(event, "tool_request", attrs.evolve(event.tool_request, name=event.tool.name))
 
 
-ToolField: TypeAlias = Accepts[Tool, str | Mapping[str, Any]]
-_RequestField: TypeAlias = Annotated[Accepts[ToolRequest, str | Mapping[str, Any]], Convert(_as_request)]
+ToolField: TypeAlias = Accepts[Tool]
+_RequestField: TypeAlias = Annotated[Accepts[ToolRequest], Convert(_as_request)]
 
 
 @bundled
@@ -115,7 +115,7 @@ class ToolExecutionResultEvent(EndSpanEvent):
     """A tool has returned, failed or been cancelled."""
 
     tool: ToolField
-    tool_result: Accepts[ToolResult, object]
+    tool_result: Accepts[ToolResult]
 
 
 @bundled
