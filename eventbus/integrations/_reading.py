@@ -1,0 +1,94 @@
+"""Helpers for reading other libraries' data, which may have any shape."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from eventbus import TokenUsage, Tool, ToolRequest
+
+_Value = TypeVar("_Value")
+
+# Only these are recorded, because other request fields can hold credentials, such as an MCP server's token.
+_SETTINGS = frozenset(
+    "frequency_penalty max_completion_tokens max_output_tokens max_tokens n output_config parallel_tool_calls "
+    "presence_penalty reasoning reasoning_effort response_format seed service_tier stop stop_sequences stream "
+    "temperature text thinking tool_choice top_k top_p verbosity".split()
+)
+
+_logger = logging.getLogger("eventbus")
+_warned: set[str] = set()
+
+
+def warn_unreadable(what: str, error: Exception) -> None:
+    # Only the error's type, since its text may quote the content.
+    if what not in _warned:
+        _warned.add(what)
+        _logger.warning(
+            "Could not read %s (%s), so its event lacks it. This is logged once.", what, type(error).__name__
+        )
+
+
+def read_or(fallback: _Value, what: str, read: Callable[..., _Value], *args: Any) -> _Value:
+    """Data that an adapter cannot read must not break the call that it observes."""
+    try:
+        return read(*args)
+    except Exception as error:
+        warn_unreadable(what, error)
+        return fallback
+
+
+def text_or_none(value: object) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def count_at(data: object, *path: str) -> int | None:
+    for key in path:
+        data = data.get(key) if isinstance(data, Mapping) else None
+    return data if type(data) is int and data >= 0 else None
+
+
+def sum_known(*counts: int | None) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
+def usage_or_none(*counts: int | None) -> TokenUsage | None:
+    return None if sum_known(*counts) is None else TokenUsage(*counts)
+
+
+def settings_of(request: Mapping[str, Any]) -> dict[str, Any] | None:
+    return {key: value for key, value in request.items() if key in _SETTINGS and value is not None} or None
+
+
+def tools_of(request: Mapping[str, Any]) -> list[Tool]:
+    """Names, descriptions and schemas only: a hosted tool's definition can hold headers."""
+    definitions = [*(request.get("tools") or ()), *(request.get("functions") or ())]
+    return [tool for definition in definitions if (tool := read_or(None, "a tool's definition", _tool, definition))]
+
+
+def _tool(definition: Mapping[str, Any]) -> Tool:
+    fields = definition.get("function") or definition.get("custom") or definition
+    schema = fields.get("parameters") or fields.get("input_schema")
+    return Tool(fields.get("name") or fields["type"], fields.get("description"), schema)
+
+
+def tool_request(name: object, arguments: object, request_id: object) -> ToolRequest:
+    """`arguments` is a mapping or JSON text. What is not a JSON object is kept under the key "arguments"."""
+    args = arguments or {}
+    if isinstance(args, str):
+        args = _json_object(args)
+    if not isinstance(args, Mapping):
+        args = {"arguments": args}
+    name = text_or_none(name) or "unknown"
+    return (
+        ToolRequest(name, args, request_id) if isinstance(request_id, str) and request_id else ToolRequest(name, args)
+    )
+
+
+def _json_object(text: str) -> object:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return parsed if isinstance(parsed, dict) else text

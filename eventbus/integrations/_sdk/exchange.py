@@ -1,0 +1,98 @@
+"""One request and its reply: the span, and the rules for how it ends."""
+
+import json
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from eventbus import LlmCompletion, LlmSpanBlock
+from eventbus.integrations._claims import Claim
+from eventbus.integrations._reading import read_or, warn_unreadable
+from eventbus.integrations._sdk.reply import Reply, ReplyCutOffError
+
+# The SDK's classes must keep their hooks while any of these is open.
+open_exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
+
+
+class Exchange:
+    """Holds neither the response nor the stream, so that dropping those ends it at once."""
+
+    def __init__(self, block: LlmSpanBlock | Claim, reply: Reply) -> None:
+        self.block = block
+        self._reply = reply
+        self._is_readable = True
+        self._is_open = True
+        #: The SDK's Stream decodes the body, so its events come to `read_event` already parsed.
+        self.is_parsed_by_sdk = False
+        #: The SDK's Stream is running. It closes the response before it raises, and its error is the real outcome.
+        self.is_inside_stream = False
+        #: The reader has asked for more than the body holds.
+        self.is_body_exhausted = False
+        open_exchanges.add(self)
+
+    def read_event(self, event: Any) -> None:
+        """Raises only what a guard raises."""
+        reply = self._reply
+        try:
+            text = reply.read_event(event)
+        except Exception as error:
+            return self.give_up(error)
+        if text and self._is_open:
+            self.block.add_chunk(text)
+        elif reply.is_over:
+            self.end()
+
+    def read_event_text(self, data: bytes) -> None:
+        """Read the data of a server-sent event that the SDK does not look at."""
+        if data.startswith(b"[DONE]"):
+            self._reply.is_over = True
+            self.end()
+        elif (event := self._parse(data)) is not None:
+            self.read_event(event)
+
+    def read_body(self, content: bytes) -> None:
+        self._reply.is_over = True
+        if (body := self._parse(content)) is not None:
+            self.attempt(self._reply.read_body, body)
+
+    def _parse(self, content: bytes) -> Any:
+        data = self.attempt(json.loads, content)
+        if isinstance(data, dict) and data.get("error"):
+            self._reply.fail(data["error"])
+        return data
+
+    def attempt(self, read: Callable[..., Any], *args: object) -> Any:
+        try:
+            return read(*args)
+        except Exception as error:
+            self.give_up(error)
+            return None
+
+    def give_up(self, error: Exception) -> None:
+        """Part of the reply is lost, so the counts seen so far cannot be trusted."""
+        self._is_readable = False
+        if self._reply.failure is None:
+            warn_unreadable("a model's reply", error)
+
+    def end_of_data(self) -> None:
+        # A reader that stops by itself has seen the `[DONE]` marker.
+        is_cut = self.is_body_exhausted and self._is_readable and not self._reply.is_complete()
+        self.end(self._reply.failure or (ReplyCutOffError("the stream ended before the reply did") if is_cut else None))
+
+    def closed(self) -> None:
+        if not self.is_inside_stream:
+            self.end(GeneratorExit())
+
+    def end(self, error: BaseException | None = None) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        open_exchanges.discard(self)
+        reply = self._reply
+        if isinstance(error, GeneratorExit) and (reply.failure or reply.is_complete()):
+            error = None
+        unknown = LlmCompletion("")
+        self.block.set_result(
+            read_or(unknown, "a model's reply", lambda: reply.completion(with_usage=self._is_readable))
+        )
+        self.block.end(error or reply.failure)

@@ -1,0 +1,170 @@
+"""Wrappers for the SDKs' methods. Each passes straight through unless an observed call is under way."""
+
+import inspect
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from eventbus.integrations._reading import read_or
+from eventbus.integrations._sdk.call import EXCHANGE, Call
+from eventbus.integrations._sdk.exchange import Exchange
+
+Method = Callable[..., Any]
+
+_call_var: ContextVar[Call | None] = ContextVar("eventbus.sdk_call", default=None)
+
+
+def _call_of(client: object) -> Call | None:
+    call = _call_var.get()
+    return call if call and call.client is client else None
+
+
+def _exchange_of(response: object) -> Exchange | None:
+    try:
+        exchange = response.extensions.get(EXCHANGE)  # type: ignore[attr-defined]
+    except AttributeError:
+        return None
+    return exchange if type(exchange) is Exchange else None
+
+
+@contextmanager
+def _observing(call: Call | None) -> Iterator[None]:
+    outer = _call_var.get()
+    _call_var.set(call)
+    try:
+        yield
+    except BaseException as error:
+        if call:
+            call.raised(error)
+        raise
+    else:
+        if call:
+            call.returned()
+    finally:
+        # Not a reset, which fails for an abandoned coroutine that is closed in another context.
+        if _call_var.get() is call:
+            _call_var.set(outer)
+
+
+def request(begin: Callable[[Any, Any], Call | None], original: Method) -> Method:
+    """Around the retry loop."""
+
+    def observed(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+        with _observing(begin(client, options)):
+            return original(client, cast_to, options, *args, **kwargs)
+
+    async def observed_async(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+        with _observing(begin(client, options)):
+            return await original(client, cast_to, options, *args, **kwargs)
+
+    return observed_async if inspect.iscoroutinefunction(original) else observed
+
+
+def build_request(original: Method) -> Method:
+    def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
+        built = original(client, *args, **kwargs)
+        if call := _call_of(client):
+            call.sending(built)
+        return built
+
+    return observed
+
+
+def sleep_for_retry(sdk: Any, original: Method) -> Method:
+    def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
+        if call := _call_of(client):
+            error = read_or(None, "a failed attempt", _attempt_error, sdk, client, kwargs.get("response"))
+            call.attempt_failed(kwargs.get("retries_taken", 0) + 1, error)
+        return original(client, *args, **kwargs)
+
+    return observed
+
+
+def _attempt_error(sdk: Any, client: Any, response: Any) -> Any:
+    """What the SDK would raise with no retries left. The HTTP library's own errors quote the URL."""
+    error: Any = sys.exception()
+    if response is None and isinstance(error, sdk.APIError):
+        return error
+    response = getattr(error, "response", None) if response is None else response
+    if response is not None:
+        return client._make_status_error(f"Error code: {response.status_code}", body=None, response=response)
+    error_class = sdk.APITimeoutError if "Timeout" in type(error).__name__ else sdk.APIConnectionError
+    return error and error_class(request=getattr(error, "_request", None))
+
+
+def plan_wait(original: Method) -> Method:
+    def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
+        plan = original(client, *args, **kwargs)
+        if call := _call_of(client):
+            seconds = plan[0] if isinstance(plan, tuple) else plan
+            call.waiting(float(seconds) if isinstance(seconds, int | float) else None)
+        return plan
+
+    return observed
+
+
+def process_response(original: Method) -> Method:
+    def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
+        response = kwargs.get("response")
+        if (call := _call_of(client)) and response is not None and response.is_success:
+            call.answered(response, is_stream=bool(kwargs.get("stream")))
+        return original(client, *args, **kwargs)
+
+    return observed
+
+
+def process_response_data(original: Method) -> Method:
+    """Takes each stream event from the SDK, which saves decoding it twice."""
+
+    def observed(client: Any, *, data: Any, cast_to: Any, response: Any, **kwargs: Any) -> Any:
+        exchange = _exchange_of(response)
+        if exchange and exchange.is_parsed_by_sdk:
+            exchange.read_event(data)
+        return original(client, data=data, cast_to=cast_to, response=response, **kwargs)
+
+    return observed
+
+
+def stream_items(original: Method) -> Method:
+    """Around the generator behind `Stream`, to end the span with the very exception that the caller gets."""
+
+    def observed(stream: Any) -> Any:
+        items = original(stream)
+        exchange = _exchange_of(stream.response)
+        if exchange is None:
+            return items
+        return _watch_async(items, exchange) if inspect.isasyncgen(items) else _watch(items, exchange)
+
+    return observed
+
+
+def _watch(items: Any, exchange: Exchange) -> Iterator[object]:
+    exchange.is_parsed_by_sdk = exchange.is_inside_stream = True
+    try:
+        for item in items:
+            exchange.is_inside_stream = False
+            yield item
+            exchange.is_inside_stream = True
+    except BaseException as error:
+        exchange.end(error)
+        raise
+    finally:
+        items.close()
+    exchange.end_of_data()
+
+
+async def _watch_async(items: AsyncGenerator[object, Any], exchange: Exchange) -> AsyncIterator[object]:
+    exchange.is_parsed_by_sdk = exchange.is_inside_stream = True
+    try:
+        async for item in items:
+            exchange.is_inside_stream = False
+            yield item
+            exchange.is_inside_stream = True
+    except BaseException as error:
+        exchange.end(error)
+        raise
+    finally:
+        await items.aclose()
+    exchange.end_of_data()

@@ -1,0 +1,25 @@
+"""Records the calls of the `anthropic` SDK's Messages API."""
+
+from eventbus import Undo
+from eventbus._optional import require
+from eventbus.integrations._sdk.adapter import Adapter
+from eventbus.integrations._sdk.messages import MessagesReply
+
+__all__ = ["instrument", "uninstrument"]
+
+_adapter = Adapter(
+    require("anthropic", "anthropic", "eventbus.integrations.anthropic"),
+    replies={"/v1/messages": MessagesReply},
+    providers={"Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"},
+    wait_method="_calculate_retry_timeout",
+)
+
+
+def instrument(client: object = None) -> Undo:
+    """Observe this client and the copies made of it from now on, or else every `anthropic` client."""
+    return _adapter.instrument(client)
+
+
+def uninstrument(client: object = None) -> None:
+    """Undo every `instrument(client)` call for this client, or with no client every `instrument` call."""
+    _adapter.uninstrument(client)

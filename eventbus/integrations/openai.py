@@ -1,0 +1,27 @@
+"""Records the calls of the `openai` SDK, and gives the reference agent a model that uses it."""
+
+from eventbus import Undo
+from eventbus._optional import require
+from eventbus.integrations._sdk.adapter import Adapter
+from eventbus.integrations._sdk.chat import ChatReply
+from eventbus.integrations._sdk.openai_model import OpenAIModel
+from eventbus.integrations._sdk.responses import ResponsesReply
+
+__all__ = ["OpenAIModel", "instrument", "uninstrument"]
+
+_adapter = Adapter(
+    require("openai", "openai", "eventbus.integrations.openai"),
+    replies={"/chat/completions": ChatReply, "/responses": ResponsesReply},
+    providers={"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock"},
+    wait_method="_retry_plan",
+)
+
+
+def instrument(client: object = None) -> Undo:
+    """Observe this client and the copies made of it from now on, or else every `openai` client."""
+    return _adapter.instrument(client)
+
+
+def uninstrument(client: object = None) -> None:
+    """Undo every `instrument(client)` call for this client, or with no client every `instrument` call."""
+    _adapter.uninstrument(client)
