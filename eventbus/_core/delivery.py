@@ -105,14 +105,14 @@ def record_quietly(event: Event) -> None:
         delivery.quiet_event = outer
 
 
-def run_in(scope: Scope, function: Callable[..., None], *args: object) -> None:
+def run_in(scope: Scope, function: Callable[[Any], None], argument: object) -> None:
     """Call a function under other blocks than the current ones."""
     if _get_scope() is scope:
-        return function(*args)
+        return function(argument)
     # In a copy: this may run in a finalizer, where changing the interrupted context is not safe.
     context = copy_context()
     context.run(scope_var.set, scope)
-    context.run(function, *args)
+    context.run(function, argument)
 
 
 def deliver_to(fanout: Fanout, event: Event) -> None:

@@ -1,7 +1,7 @@
 """The base class of every event."""
 
 import weakref
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import attrs
 
@@ -9,12 +9,15 @@ from eventbus._core import sources, tracing
 from eventbus._core.span import Span, frame_var, get_current_span
 from eventbus._masking.policy import MaskingPolicy
 from eventbus._records.annotations import PUBLIC, Public, own_annotations, read_hint
+from eventbus._records.bundled import bundled, trusted
 from eventbus._records.constructor import INLINE_DEFAULT
-from eventbus._records.record import Record, bundled, wrap_override
+from eventbus._records.record import Record, wrap_override
 
 # What `from_tracing_info` may build. Both are by bare name: a slotted class gets its qualified name late.
 catalogue_classes: "dict[str, type[Event]]" = {}
 user_classes: "dict[str, list[weakref.ref[type[Event]]]]" = {}
+
+_Event = TypeVar("_Event", bound="Event")
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(attrs.field,))
@@ -83,4 +86,12 @@ class _FormattedId:
         return formatted
 
 
+attrs.fields(Event)  # type: ignore[misc]  # finishes the class, which would otherwise remove this attribute later
 setattr(Event, "event_id", _FormattedId())  # noqa: B010
+
+
+def trusted_event(cls: type[_Event], values: dict[str, Any]) -> _Event:
+    """Build a bundled event from values that need no check. They include the span."""
+    values["_id_bits"] = sources.random_bits(128)
+    values["timestamp"] = sources.wall_ns()
+    return trusted(cls, values)

@@ -9,9 +9,9 @@ import attrs
 
 from eventbus._core import sources
 from eventbus._records.annotations import Accepts, Convert, Public
+from eventbus._records.bundled import bundled
 from eventbus._records.converters import wrong_type
 from eventbus._records.payload import Payload
-from eventbus._records.record import bundled
 
 
 class Metadata(dict[str, Any]):

@@ -29,14 +29,14 @@ class Convert(NamedTuple):
     function: Callable[[Any], Any]
 
 
-def _copy_container(value: object) -> object:
+def copy_container(value: object) -> object:
     if isinstance(value, dict):
         return dict(value)
     return list(value) if isinstance(value, list) else value
 
 
 # Anything. A dict or list is copied one level deep, so that later changes do not rewrite the past.
-Copied: TypeAlias = Annotated[Any, Convert(_copy_container)]
+Copied: TypeAlias = Annotated[Any, Convert(copy_container)]
 
 if TYPE_CHECKING:
 

@@ -4,7 +4,6 @@ It does what attrs' own would, at about half the cost: a value that already has 
 skips the converter, and a constant default is a class attribute that no instance has to store.
 """
 
-import functools
 from typing import Any
 
 import attrs
@@ -14,22 +13,6 @@ from eventbus._records.layout import fields_of
 
 # Field metadata: a statement that stores the default in `values`, and the globals that it needs.
 INLINE_DEFAULT = "eventbus.inline_default"
-
-
-def install_constructor(cls: Any) -> None:
-    for field in attrs.fields(cls):
-        if not field.inherited and field.default is not attrs.NOTHING and not _has_factory(field):
-            setattr(cls, field.name, field.default)
-    signature_source = cls.__attrs_init__
-
-    # Compiling on first use keeps `import eventbus` quick.
-    def compile_and_run(self: object, /, *args: object, **kwargs: object) -> None:
-        compiled = _compile(cls)
-        compiled.__wrapped__ = signature_source
-        cls.__init__ = compiled
-        compiled(self, *args, **kwargs)
-
-    cls.__init__ = functools.wraps(signature_source)(compile_and_run)
 
 
 def _has_factory(field: Any) -> bool:
@@ -42,7 +25,7 @@ def _refuse_unknown(cls: type, names: dict[str, object]) -> None:
         raise TypeError(f"{cls.__name__} has no field {next(iter(names))!r}; its fields are {', '.join(known)}")
 
 
-def _compile(cls: Any) -> Any:
+def compile_constructor(cls: Any) -> Any:
     # Fields may shadow builtins such as `type`, so the generated code uses none by its usual name.
     names: dict[str, Any] = {"UNSET": attrs.NOTHING, "CLASS": cls, "TYPE": type, "REFUSE": _refuse_unknown}
     parameters = ["*"] if attrs.fields(cls)[0].kw_only else []
@@ -66,9 +49,12 @@ def _compile(cls: Any) -> Any:
         elif _has_factory(field):
             names[f"make_{name}"] = field.default.factory
             body.append(f"else: values[{name!r}] = make_{name}()")
+        elif not field.inherited:
+            setattr(cls, name, field.default)
     if cls._complete.__qualname__ != "Record._complete":
         body.append("self._complete()")
     source = f"def __init__(self, {', '.join(parameters)}, **unknown):\n    " + "\n    ".join(body)
     exec(compile(source, f"<constructor of {cls.__name__}>", "exec"), names)  # built from our own field names only
     names["__init__"].__qualname__ = f"{cls.__name__}.__init__"
+    names["__init__"].__wrapped__ = cls.__attrs_init__  # for the signature
     return names["__init__"]

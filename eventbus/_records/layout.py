@@ -62,7 +62,7 @@ def _read_fields(cls: Any) -> tuple[Field, ...]:
                 f"{base.__name__}.{min(lost)} is not a field of {cls.__name__}. Decorate each event class that adds "
                 "fields with @attrs.frozen or @dataclass(frozen=True), and extend a dataclass only with dataclasses."
             )
-        for field in vars(base).get("__attrs_attrs__", ()):
+        for field in attrs.fields(base) if "__attrs_attrs__" in vars(base) else ():
             inherited[field.name] = field
             if base.__module__.startswith("eventbus."):
                 converters[field.name] = field.converter

@@ -1,20 +1,13 @@
-"""The base of events, payloads and spans, and the decorator that defines the bundled ones."""
+"""The base of events, payloads and spans."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
-
-import attrs
+from typing import Any, ClassVar
 
 from eventbus._masking.policy import MASKED
 from eventbus._masking.values import SelfDescribing, Treatment, Walker
-from eventbus._records.annotations import read_hint
-from eventbus._records.constructor import install_constructor
-from eventbus._records.converters import converter_for
 from eventbus._records.dataclass_bridge import DataclassFields, DataclassParams
 from eventbus._records.layout import describe, fields_of, masked_repr
-
-_Class = TypeVar("_Class", bound=type)
 
 
 class Record(SelfDescribing):
@@ -49,6 +42,10 @@ class Record(SelfDescribing):
     def _values(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields_of(type(self))}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields_of(type(self))  # finishes the class, whose attributes hold the defaults
+        self.__dict__.update(state)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Record) and type(other) is type(self) and self._values() == other._values()
 
@@ -81,27 +78,3 @@ def _after_our_checks(ours: Callable[[Any], None], theirs: Callable[..., None]) 
         theirs(self, *init_variables)
 
     return post_init
-
-
-def _with_converters(cls: type, fields: list[Any]) -> list[Any]:
-    return [
-        field
-        if field.inherited
-        else field.evolve(converter=converter_for(f"{cls.__name__}.{field.name}", read_hint(field.type)))
-        for field in fields
-    ]
-
-
-def bundled(cls: _Class) -> _Class:
-    """Make a bundled class a frozen attrs class with checks from its annotations and a fast constructor."""
-    attrs.frozen(
-        cls,
-        slots=False,  # a frozen class fills its __dict__ far faster than its slots
-        kw_only=getattr(cls, "_keyword_only", False),
-        init=False,
-        eq=False,
-        repr=False,
-        field_transformer=_with_converters,
-    )
-    install_constructor(cls)
-    return cls

@@ -73,10 +73,7 @@ class SpanBlock:
         event = self._start_event(span)
         self._started_at.append(sources.monotonic_ns())
         try:
-            if self._scope is here:
-                record_event(event)
-            else:
-                run_in(self._scope, record_event, event)
+            run_in(self._scope, record_event, event)
         except BaseException as error:
             self._end(error, refused=isinstance(error, RunStopped))
             raise

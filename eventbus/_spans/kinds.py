@@ -5,7 +5,11 @@ from typing import Any, Unpack
 
 from eventbus import events
 from eventbus._core import sources
+from eventbus._core.delivery import record_event, run_in
+from eventbus._core.event import trusted_event
 from eventbus._core.span import Span
+from eventbus._records.annotations import copy_container
+from eventbus._records.bundled import trusted
 from eventbus._records.converters import wrong_type
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions
@@ -24,8 +28,9 @@ class LlmSpanBlock(SpanBlock):
 
     def add_chunk(self, text: str) -> None:
         """Record the next piece of the reply. A guard may raise here to stop the stream."""
-        self._chunks.append(text if isinstance(text, str) else "")
-        self.record(events.ConversationMessageStreamChunkEvent, chunk=text)
+        event = events.ConversationMessageStreamChunkEvent(chunk=text, span=self.span)
+        self._chunks.append(text)
+        run_in(self._scope, record_event, event)
 
     def _start_event(self, span: Span) -> events.StartSpanEvent:
         return events.LlmGenerationRequestEvent(llm=self._llm, prompt=self._prompt, span=span, owns_span=True)
@@ -44,10 +49,15 @@ class ToolSpanBlock(SpanBlock):
 
     _chunks: list[object] | None = None
 
-    def __init__(self, tool: events.Tool, request: events.ToolRequest, options: SpanOptions) -> None:
+    def __init__(self, tool: Any, args: Any, options: SpanOptions) -> None:
+        self._tool = tool = trusted(events.Tool, {"name": tool}) if type(tool) is str else events.Tool._coerce(tool)
+        if type(args) is dict:
+            request = {"name": tool.name, "args": args.copy(), "tool_request_id": sources.new_request_id()}
+            args = trusted(events.ToolRequest, request)
+        elif not isinstance(args, events.ToolRequest):
+            args = events.ToolRequest(tool.name, {} if args is None else args)
+        self._request: events.ToolRequest = args
         super().__init__(tool.name, options)
-        self._tool = tool
-        self._request = request
 
     def add_chunk(self, content: object) -> None:
         """Record part of the result. A guard may raise here to stop the tool."""
@@ -58,13 +68,15 @@ class ToolSpanBlock(SpanBlock):
         self.record(chunk_class, tool=self._tool, tool_request=self._request, content=content)
 
     def _start_event(self, span: Span) -> events.StartSpanEvent:
-        return events.ToolExecutionStartEvent(tool=self._tool, tool_request=self._request, span=span, owns_span=True)
+        fields = {"tool": self._tool, "tool_request": self._request, "span": span, "owns_span": True}
+        return trusted_event(events.ToolExecutionStartEvent, fields)
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         result = self._chunks if self._result is None else self._result
         content = result.content if isinstance(result, events.ToolResult) else result
-        tool_result = events.ToolResult(content, self._request.tool_request_id)
-        return events.ToolExecutionResultEvent(tool=self._tool, tool_result=tool_result, **fields)
+        tool_result = {"content": copy_container(content), "tool_request_id": self._request.tool_request_id}
+        fields["tool"], fields["tool_result"] = self._tool, trusted(events.ToolResult, tool_result)
+        return trusted_event(events.ToolExecutionResultEvent, fields)
 
 
 class _ConfirmationBlock(ToolSpanBlock):
@@ -154,26 +166,18 @@ def llm_span(llm: events.LlmModel | str, prompt: PromptLike, **options: Unpack[S
     return LlmSpanBlock(events.LlmModel._coerce(llm), events.Prompt._coerce(prompt), options)
 
 
-def _tool_and_request(tool: Any, args: Any) -> tuple[events.Tool, events.ToolRequest]:
-    if type(tool) is not events.Tool:
-        tool = events.Tool(tool) if type(tool) is str else events.Tool._coerce(tool)
-    if isinstance(args, events.ToolRequest):
-        return tool, args
-    return tool, events.ToolRequest(tool.name, {} if args is None else args)
-
-
 def tool_span(
     tool: events.Tool | str, args: events.ToolRequest | Mapping[str, Any] | None = None, **options: Unpack[SpanOptions]
 ) -> ToolSpanBlock:
     """A tool call. Pass a `ToolRequest` for `args` to keep the model's id for the call."""
-    return ToolSpanBlock(*_tool_and_request(tool, args), options)
+    return ToolSpanBlock(tool, args, options)
 
 
 def tool_confirmation_span(
     tool: events.Tool | str, args: events.ToolRequest | Mapping[str, Any] | None = None, **options: Unpack[SpanOptions]
 ) -> SpanBlock:
     """Asking whether a tool may run. The result is True, False, or the reason for refusing as text."""
-    return _ConfirmationBlock(*_tool_and_request(tool, args), options)
+    return _ConfirmationBlock(tool, args, options)
 
 
 def step_span(step: events.Step | str, inputs: object = None, **options: Unpack[SpanOptions]) -> SpanBlock:

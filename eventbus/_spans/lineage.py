@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from eventbus._core import signals, sources
 from eventbus._core.scope import Scope
 from eventbus._core.span import NO_METADATA, Metadata, Span, as_metadata
+from eventbus._records.bundled import trusted
 from eventbus._records.converters import wrong_type
 from eventbus.events import StartSpanEvent
 
@@ -42,12 +43,8 @@ def check_options(options: SpanOptions) -> SpanOptions:
 
 
 def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope) -> Span:
-    # The constructor's checks would double the cost of a span, and these values are known to be good.
-    span = object.__new__(Span)
-    values = span.__dict__
-    values["name"] = name
-    values["span_id"] = sources.new_span_id()
-    values["_scope"] = scope
+    values: dict[str, Any] = {"name": name, "span_id": sources.new_span_id(), "_scope": scope}
+    span = trusted(Span, values)
     if parent is None:
         values["trace_id"] = sources.new_trace_id()
         values["metadata"] = NO_METADATA

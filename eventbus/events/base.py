@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from eventbus._core.event import Event
 from eventbus._records.annotations import Public
-from eventbus._records.record import bundled
+from eventbus._records.bundled import bundled
 
 __all__ = ["EndSpanEvent", "StartSpanEvent"]
 

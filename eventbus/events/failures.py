@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from eventbus._core import sources
 from eventbus._core.event import Event
 from eventbus._records.annotations import Public
-from eventbus._records.record import bundled
+from eventbus._records.bundled import bundled
 
 __all__ = ["ExceptionRaisedEvent", "RetryEvent"]
 

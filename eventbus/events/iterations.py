@@ -7,8 +7,8 @@ import attrs
 
 from eventbus._core.event import Event
 from eventbus._records.annotations import Accepts, Copied, Public
+from eventbus._records.bundled import bundled
 from eventbus._records.payload import Payload
-from eventbus._records.record import bundled
 from eventbus.events.tools import Tool, ToolRequest
 
 __all__ = [

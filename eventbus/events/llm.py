@@ -8,9 +8,9 @@ import attrs
 from eventbus._core.event import Event
 from eventbus._masking.marker import Withheld
 from eventbus._records.annotations import SPARSE, Accepts, Convert, Copied, Public
+from eventbus._records.bundled import bundled
 from eventbus._records.converters import copy_sequence
 from eventbus._records.payload import Payload
-from eventbus._records.record import bundled
 from eventbus.events.base import EndSpanEvent, StartSpanEvent
 from eventbus.events.messages import Message, MessageLike, MessagesField, text_of
 from eventbus.events.tools import Tool

@@ -8,9 +8,9 @@ import attrs
 from eventbus._core.event import Event
 from eventbus._masking.marker import MASK
 from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Public
+from eventbus._records.bundled import bundled
 from eventbus._records.converters import wrong_type
 from eventbus._records.payload import Payload
-from eventbus._records.record import bundled
 from eventbus.events.tools import ToolRequest, ToolResult
 
 __all__ = [

@@ -2,6 +2,8 @@ import copy
 import json
 import pickle
 import random
+import subprocess
+import sys
 import time
 import uuid
 from pathlib import Path
@@ -166,3 +168,9 @@ def test_unknown_usage_is_none_never_zero():
     assert bus.TokenUsage(3, 4, 1).total_tokens == 7
     assert bus.TokenUsage(3).total_tokens is None
     assert bus.TokenUsage(1, 2) + bus.TokenUsage(1, None, 0) == bus.TokenUsage(2, 2, 0)
+
+
+def test_an_event_unpickles_in_a_process_that_has_not_used_its_class():
+    pickled = pickle.dumps(bus.AgentExecutionFinishedEvent(conversational_component="a"))
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).messages)"
+    assert subprocess.check_output([sys.executable, "-c", program], input=pickled).strip() == b"()"
