@@ -5,15 +5,8 @@ import threading
 import time
 from decimal import Decimal
 
-from eventbus import (
-    ConversationMessageStreamChunkEvent,
-    Event,
-    EventListener,
-    LlmGenerationResponseEvent,
-    RunStopped,
-    StartSpanEvent,
-    ToolExecutionStreamingChunkReceivedEvent,
-)
+from eventbus import Event, EventListener, LlmGenerationResponseEvent, RunStopped, StartSpanEvent
+from eventbus.listeners._describe import CHUNKS
 from eventbus.listeners._prices import Amount, Prices, as_dollars
 from eventbus.listeners._stats import MAX_NAMES, RunStats, kind_of
 from eventbus.listeners._terminal import format_cost
@@ -21,7 +14,6 @@ from eventbus.listeners._terminal import format_cost
 logger = logging.getLogger("eventbus")
 
 _Number = int | float | Decimal
-_CHUNKS = (ConversationMessageStreamChunkEvent, ToolExecutionStreamingChunkReceivedEvent)
 # The limits that apply to each kind of start. A plain step costs nothing, so it may finish off a paid reply.
 _LIMITS_FOR = {
     "llm": ("tokens", "cost", "llm_calls", "seconds"),
@@ -99,7 +91,7 @@ class Budget(EventListener):
                 self._warn(event, "usage", "Have the call report its usage; a stream may need to be asked to.")
             elif "missing_price" in added and "cost" in self._limits:
                 self._warn(event, "price", "Pass prices=, or install genai-prices for the well-known models.")
-        elif isinstance(event, _CHUNKS) and self._check(("seconds",)):
+        elif isinstance(event, CHUNKS) and self._check(("seconds",)):
             raise self._refusal("seconds")
 
     def _check(self, names: tuple[str, ...]) -> bool:

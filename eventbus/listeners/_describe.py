@@ -6,9 +6,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import eventbus
-from eventbus import MASK, MASKED, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, TokenUsage
+from eventbus import MASK, MASKED, REDACTED, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, TokenUsage
 from eventbus.listeners._terminal import clip, escape, format_duration, format_tokens
 from eventbus.listeners._totals import USAGE_FIELDS
+
+CHUNKS = (eventbus.ConversationMessageStreamChunkEvent, eventbus.ToolExecutionStreamingChunkReceivedEvent)
+TROUBLE = (
+    eventbus.ExceptionRaisedEvent,
+    eventbus.RetryEvent,
+    eventbus.ToolNotFoundEvent,
+    eventbus.LlmOutputParseErrorEvent,
+)
 
 _MAX_NAME = 100
 # The first of these keys that a span's event has gives its kind and its name.
@@ -36,6 +44,14 @@ _NOT_SHOWN = frozenset(
     "tool_request.id message.role streamed".split()
 )
 _GROUPS_NOT_SHOWN = ("span.", "metadata.", "exception.", "tool.description", "tool.parameters")
+
+
+def choose_masking(verbose: bool, masking: MaskingPolicy | None) -> MaskingPolicy:
+    if masking is None:
+        return REDACTED if verbose else MASKED
+    if not isinstance(masking, MaskingPolicy):
+        raise TypeError(f"masking must be a MaskingPolicy such as REDACTED, not {type(masking).__name__}")
+    return masking
 
 
 class Description:

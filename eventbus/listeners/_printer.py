@@ -8,19 +8,12 @@ from typing import TextIO
 import attrs
 
 import eventbus
-from eventbus import MASKED, REDACTED, EndSpanEvent, Event, EventListener, MaskingPolicy, StartSpanEvent
-from eventbus.listeners._describe import Description
+from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, StartSpanEvent
+from eventbus.listeners._describe import CHUNKS, TROUBLE, Description, choose_masking
 from eventbus.listeners._open import OpenSpans
 from eventbus.listeners._terminal import encodable, format_duration, paint, wants_color
 
 _MAX_INDENT = 20
-_CHUNKS = (eventbus.ConversationMessageStreamChunkEvent, eventbus.ToolExecutionStreamingChunkReceivedEvent)
-_TROUBLE = (
-    eventbus.ExceptionRaisedEvent,
-    eventbus.RetryEvent,
-    eventbus.ToolNotFoundEvent,
-    eventbus.LlmOutputParseErrorEvent,
-)
 # Inside a span these add nothing to its own lines. Users' subclasses of them are still shown.
 _ROUTINE = frozenset(
     {
@@ -55,14 +48,6 @@ class _Node:
 
     def __str__(self) -> str:
         return self.label if self.number == 1 else f"{self.label} #{self.number}"
-
-
-def choose_masking(verbose: bool, masking: MaskingPolicy | None) -> MaskingPolicy:
-    if masking is None:
-        return REDACTED if verbose else MASKED
-    if not isinstance(masking, MaskingPolicy):
-        raise TypeError(f"masking must be a MaskingPolicy such as REDACTED, not {type(masking).__name__}")
-    return masking
 
 
 class Printer(EventListener):
@@ -109,7 +94,7 @@ class Printer(EventListener):
                     facts.append(f"first of {node.chunks:,} chunks after {format_duration(node.first_chunk_ns)}")
             else:
                 node = self._node(event, label, owns_span=False)
-                mark = ("!", "yellow") if isinstance(event, _TROUBLE) else ("·", "dim")
+                mark = ("!", "yellow") if isinstance(event, TROUBLE) else ("·", "dim")
             self._write(node, mark, facts, content)
             if isinstance(event, StartSpanEvent) and node.depth < _MAX_INDENT:
                 self._apparent[node.depth] = node.span_id
@@ -120,7 +105,7 @@ class Printer(EventListener):
             node = self._open.get(event.span.span_id) if event.span else None
             if node is None:
                 return False
-            if isinstance(event, _CHUNKS):
+            if isinstance(event, CHUNKS):
                 node.chunks += 1
                 if node.chunks == 1:
                     node.first_chunk_ns = max(event.timestamp - node.started_at, 0)

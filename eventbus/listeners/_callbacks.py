@@ -1,0 +1,217 @@
+"""A listener with a method for each kind of event, named as in LangChain."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent, events
+from eventbus.listeners._hooks import HOOKS, Hook, catalogue_class, hook, overridden_hooks, warn_of_near_misses
+
+_CHAIN_STARTS = events.StepInvocationStartEvent, events.FlowExecutionStartedEvent, StartSpanEvent
+_CHAIN_ENDS = events.StepInvocationResultEvent, events.FlowExecutionFinishedEvent, EndSpanEvent
+
+
+def _ok(handler: object, event: EndSpanEvent) -> bool:
+    return event.outcome == "ok"
+
+
+def _not_ok(handler: object, event: EndSpanEvent) -> bool:
+    return event.outcome != "ok"
+
+
+def _is_chat(handler: object, event: events.LlmGenerationRequestEvent) -> bool:
+    return event.prompt.is_chat
+
+
+def _is_left_to_llm_start(handler: "CallbackHandler", event: events.LlmGenerationRequestEvent) -> bool:
+    return not event.prompt.is_chat or not (handler.ignore_chat_model or HOOKS["on_chat_model_start"] in handler._hooks)
+
+
+def _calls_tools(handler: object, event: events.AgentDecidedNextActionEvent) -> bool:
+    return not event.should_yield
+
+
+class CallbackHandler(EventListener):
+    """Override the hooks that you need, as `def` or `async def`. The others cost nothing.
+
+    One async hook makes the whole handler async, so that all of its hooks are heard in order.
+    """
+
+    ignore_llm: bool = False
+    ignore_chat_model: bool = False
+    ignore_chain: bool = False
+    #: Covers tools too, as in LangChain.
+    ignore_agent: bool = False
+    ignore_retriever: bool = False
+    ignore_retry: bool = False
+    ignore_custom_event: bool = False
+
+    _hooks: ClassVar[tuple[Hook, ...]] = ()
+    _hooks_by_class: ClassVar[dict[type, tuple[Hook, ...]]] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._hooks = tuple(overridden_hooks(cls, CallbackHandler))
+        cls._hooks_by_class = {}
+        warn_of_near_misses(cls, CallbackHandler)
+        if cls.__call__ in (CallbackHandler.__call__, CallbackHandler._call_async):
+            is_async = any(inspect.iscoroutinefunction(getattr(cls, found.name)) for found in cls._hooks)
+            # A plain `with` refuses a listener whose class has an async __call__.
+            setattr(cls, "__call__", CallbackHandler._call_async if is_async else CallbackHandler.__call__)  # noqa: B010
+
+    @property
+    def event_classes(self) -> Sequence[type[Event]]:  # type: ignore[override]
+        """The classes of the hooks that are overridden and not ignored."""
+        return tuple(dict.fromkeys(cls for found in self._hooks if self._is_on(found) for cls in found.classes))
+
+    def __call__(self, event: Event) -> object:
+        return _call_each(self._methods_for(event), event)
+
+    async def _call_async(self, event: Event) -> None:
+        await _await_each(self._methods_for(event), event)
+
+    def _is_on(self, found: Hook) -> bool:
+        return not (found.ignored_by and getattr(self, found.ignored_by))
+
+    def _methods_for(self, event: Event) -> list[Callable[[Event], object]]:
+        hooks = self._hooks_by_class.get(type(event))
+        if hooks is None:
+            known_as = catalogue_class(type(event))
+            hooks = self._hooks_by_class[type(event)] = tuple(each for each in self._hooks if known_as in each.classes)
+        return [
+            getattr(self, found.name)
+            for found in hooks
+            if self._is_on(found) and (found.applies is None or found.applies(self, event))
+        ]
+
+    @hook(events.LlmGenerationRequestEvent, ignored_by="ignore_llm")
+    def on_prompt_formatted(self, event: events.LlmGenerationRequestEvent) -> Any:
+        """The final prompt, chat or text, just before the model is called."""
+
+    @hook(events.LlmGenerationRequestEvent, ignored_by="ignore_chat_model", when=_is_chat)
+    def on_chat_model_start(self, event: events.LlmGenerationRequestEvent) -> Any:
+        """A model is about to be sent a list of messages."""
+
+    @hook(events.LlmGenerationRequestEvent, ignored_by="ignore_llm", when=_is_left_to_llm_start)
+    def on_llm_start(self, event: events.LlmGenerationRequestEvent) -> Any:
+        """A model is about to be sent text, or a chat if `on_chat_model_start` is not overridden."""
+
+    @hook(events.ConversationMessageStreamChunkEvent, ignored_by="ignore_llm")
+    def on_llm_new_token(self, event: events.ConversationMessageStreamChunkEvent) -> Any:
+        """The next piece of a reply."""
+
+    @hook(events.LlmGenerationResponseEvent, ignored_by="ignore_llm", when=_ok)
+    def on_llm_returned(self, event: events.LlmGenerationResponseEvent) -> Any:
+        """The raw reply, before it is parsed."""
+
+    @hook(events.LlmGenerationResponseEvent, ignored_by="ignore_llm", when=_ok)
+    def on_llm_end(self, event: events.LlmGenerationResponseEvent) -> Any:
+        """A model call succeeded."""
+
+    @hook(events.LlmGenerationResponseEvent, ignored_by="ignore_llm", when=_not_ok)
+    def on_llm_error(self, event: events.LlmGenerationResponseEvent) -> Any:
+        """A model call failed, or was cancelled or interrupted."""
+
+    @hook(events.LlmOutputParsedEvent, ignored_by="ignore_llm")
+    def on_result_cleaned(self, event: events.LlmOutputParsedEvent) -> Any:
+        """What was parsed out of a reply."""
+
+    @hook(events.LlmOutputParseErrorEvent, ignored_by="ignore_llm")
+    def on_llm_parse_error(self, event: events.LlmOutputParseErrorEvent) -> Any:
+        """A reply, or a tool call's arguments, could not be parsed."""
+
+    @hook(*_CHAIN_STARTS, ignored_by="ignore_chain")
+    def on_chain_start(self, event: StartSpanEvent) -> Any:
+        """A step, a flow or a plain span began."""
+
+    @hook(*_CHAIN_ENDS, ignored_by="ignore_chain", when=_ok)
+    def on_chain_end(self, event: EndSpanEvent) -> Any:
+        """A step, a flow or a plain span succeeded."""
+
+    @hook(*_CHAIN_ENDS, ignored_by="ignore_chain", when=_not_ok)
+    def on_chain_error(self, event: EndSpanEvent) -> Any:
+        """A step, a flow or a plain span failed, or was cancelled or interrupted."""
+
+    @hook(events.ToolExecutionStartEvent, ignored_by="ignore_agent")
+    def on_tool_start(self, event: events.ToolExecutionStartEvent) -> Any:
+        """A tool is about to run."""
+
+    @hook(events.ToolExecutionResultEvent, ignored_by="ignore_agent", when=_ok)
+    def on_tool_end(self, event: events.ToolExecutionResultEvent) -> Any:
+        """A tool succeeded."""
+
+    @hook(events.ToolExecutionResultEvent, ignored_by="ignore_agent", when=_not_ok)
+    def on_tool_error(self, event: events.ToolExecutionResultEvent) -> Any:
+        """A tool failed, or was cancelled or interrupted."""
+
+    @hook(events.ToolNotFoundEvent, ignored_by="ignore_agent")
+    def on_tool_not_found(self, event: events.ToolNotFoundEvent) -> Any:
+        """A model asked for a tool that does not exist."""
+
+    @hook(events.RetrievalStartEvent, ignored_by="ignore_retriever")
+    def on_retriever_start(self, event: events.RetrievalStartEvent) -> Any:
+        """A retriever is about to search."""
+
+    @hook(events.RetrievalResultEvent, ignored_by="ignore_retriever", when=_ok)
+    def on_retriever_end(self, event: events.RetrievalResultEvent) -> Any:
+        """A search succeeded."""
+
+    @hook(events.RetrievalResultEvent, ignored_by="ignore_retriever", when=_not_ok)
+    def on_retriever_error(self, event: events.RetrievalResultEvent) -> Any:
+        """A search failed, or was cancelled or interrupted."""
+
+    @hook(events.AgentExecutionStartedEvent, ignored_by="ignore_agent")
+    def on_agent_start(self, event: events.AgentExecutionStartedEvent) -> Any:
+        """An agent began to run."""
+
+    @hook(events.AgentDecidedNextActionEvent, ignored_by="ignore_agent", when=_calls_tools)
+    def on_agent_action(self, event: events.AgentDecidedNextActionEvent) -> Any:
+        """An agent decided to call tools."""
+
+    @hook(events.AgentExecutionFinishedEvent, ignored_by="ignore_agent", when=_ok)
+    def on_agent_finish(self, event: events.AgentExecutionFinishedEvent) -> Any:
+        """An agent returned."""
+
+    @hook(events.AgentExecutionFinishedEvent, ignored_by="ignore_agent", when=_not_ok)
+    def on_agent_error(self, event: events.AgentExecutionFinishedEvent) -> Any:
+        """An agent failed, or was cancelled or interrupted."""
+
+    @hook(events.RetryEvent, ignored_by="ignore_retry")
+    def on_retry(self, event: events.RetryEvent) -> Any:
+        """An attempt failed, and another follows."""
+
+    @hook(events.TextEvent)
+    def on_text(self, event: events.TextEvent) -> Any:
+        """Some text for whoever is watching."""
+
+    @hook(events.ProgressEvent)
+    def on_progress(self, event: events.ProgressEvent) -> Any:
+        """How long work is getting on."""
+
+    @hook(events.CustomEvent, ignored_by="ignore_custom_event")
+    def on_custom_event(self, event: events.CustomEvent) -> Any:
+        """The application's own data."""
+
+
+def _call_each(methods: list[Callable[[Event], object]], event: Event) -> object:
+    """A hook that fails does not silence the next. What a plain hook returns for awaiting goes to the bus."""
+    for index, method in enumerate(methods):
+        rest = methods[index + 1 :]
+        try:
+            result = method(event)
+        except Exception:
+            _call_each(rest, event)
+            raise
+        if inspect.iscoroutine(result):
+            return _await_each([lambda _: result, *rest], event) if rest else result  # noqa: B023
+    return None
+
+
+async def _await_each(methods: list[Callable[[Event], object]], event: Event) -> None:
+    for index, method in enumerate(methods):
+        try:
+            if inspect.isawaitable(result := method(event)):
+                await result
+        except Exception:
+            await _await_each(methods[index + 1 :], event)
+            raise
