@@ -7,7 +7,7 @@ import random
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
-from eventbus import MASKED, Event, MaskingPolicy, listener_failed, register_event_listeners
+from eventbus import MASK, MASKED, Event, MaskingPolicy, listener_failed, register_event_listeners
 from eventbus._core import sources
 from eventbus.listeners import Printer
 
@@ -69,14 +69,16 @@ class CapturedEvents(Sequence[Event]):
         if not self._events:
             raise AssertionError("no events were captured, so nothing was checked for the secret")
         leaks = dict.fromkeys(
-            f"{key!r} of {type(event).__name__}".replace(secret, "<the secret>")
+            (key, type(event).__name__)
             for event in self._events
             for key, value in event.to_tracing_info(masking=masking).items()
             if _contains([key, value], secret)
         )
         if leaks:
-            trace = self.trace(masking=MASKED.derive(secrets=[secret])).replace(secret, "<the secret>")
-            raise AssertionError(f"the secret is in {', '.join(leaks)}\n\n{_TRACE_TITLE}\n{trace}")
+            places = ", ".join(f"{key!r} of {event_class}" for key, event_class in leaks)
+            trace = self.trace(masking=MASKED.derive(hide=[key for key, _ in leaks]))
+            message = f"the secret is in {places}\n\n{_TRACE_TITLE}\n{trace}"
+            raise AssertionError(message.replace(secret, MASK))
 
     def trace(self, *, verbose: bool = False, masking: MaskingPolicy | None = None) -> str:
         """The events as `Printer` shows them."""

@@ -1,0 +1,116 @@
+import decimal
+import subprocess
+import sys
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import genai_prices
+import pytest
+from genai_prices.data_snapshot import get_snapshot
+
+from eventbus import LlmCompletion, LlmGenerationResponseEvent, LlmModel, TokenUsage
+from eventbus.listeners import Price, RunStats
+
+WHEN = datetime(2026, 6, 1, 12, tzinfo=UTC)
+MILLIONS = TokenUsage(1_000_000, 1_000_000)
+
+
+def cost_of(model, usage=MILLIONS, *, provider=None, answered_by=None, when=WHEN, prices=None):
+    stats = RunStats(prices=prices)
+    completion = LlmCompletion("", usage, model_id=answered_by)
+    timestamp = int(when.timestamp()) * 10**9
+    stats(LlmGenerationResponseEvent(llm=LlmModel(model, provider), completion=completion, timestamp=timestamp))
+    assert stats.calls_missing_price == (stats.cost is None)
+    return stats.cost
+
+
+@pytest.mark.parametrize("size", [10_000, 200_000, 900_000])
+def test_every_listed_model_costs_what_the_library_says(size):
+    usage = TokenUsage(size, 700, cached_tokens=3000, cache_write_tokens=2000, reasoning_tokens=300)
+    theirs = genai_prices.Usage(
+        input_tokens=size,
+        output_tokens=700,
+        cache_read_tokens=3000,
+        cache_write_tokens=2000,
+        output_reasoning_tokens=300,
+    )
+    priced = 0
+    for provider in get_snapshot().providers:
+        for model in provider.models:
+            cost = cost_of(model.id, usage, provider=provider.id)
+            if cost is not None:
+                listed = genai_prices.calc_price(
+                    theirs, model.id, provider_id=provider.id, genai_request_timestamp=WHEN
+                )
+                assert abs(cost - listed.total_price) < Decimal("1e-20"), (provider.id, model.id)
+                priced += 1
+    assert priced > 1000
+
+
+def test_a_call_is_priced_at_its_own_date():
+    before, after = (cost_of("o3", when=datetime(2025, month, 1, tzinfo=UTC)) for month in (5, 7))
+    assert (before, after) == (50, 10)
+
+
+@pytest.mark.parametrize(
+    ("model", "provider"),
+    [("my-own-model", None), ("llama.gguf", "openai"), ("gpt-4o", "my-own-cloud"), ("", None), ("whisper-1", "openai")],
+)
+def test_an_unknown_model_is_never_priced_at_zero(model, provider):
+    assert cost_of(model, provider=provider) is None
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "model"), [("x_ai", "x-ai", "grok-3"), ("azure.ai.openai", "azure", "phi-4")]
+)
+def test_opentelemetry_provider_names_are_understood(ours, theirs, model):
+    assert cost_of(model, provider=ours) == cost_of(model, provider=theirs) > 0
+
+
+def test_the_model_that_answered_comes_first_but_the_users_table_before_that():
+    assert cost_of("gpt-4o", answered_by="gpt-4o-mini") == Decimal("0.75")
+    assert cost_of("gpt-4o-mini", answered_by="unlisted") == Decimal("0.75")
+    assert cost_of("gpt-4o", answered_by="gpt-4o-2024-08-06", prices={"gpt-4o": Price(1, 2)}) == 3
+
+
+def test_a_table_prices_cache_reads_and_writes():
+    usage = TokenUsage(6_000_000, 1_000_000, cached_tokens=2_000_000, cache_write_tokens=3_000_000)
+    assert cost_of("m", usage, prices={"m": Price(1, 10, cached=0.1, cache_write="1.25")}) == Decimal("14.95")
+    assert cost_of("m", usage, prices={"m": Price(1, 10)}) == 16
+    assert cost_of("m", usage, prices={"m": Price(0, 0)}) == 0
+
+
+@pytest.mark.parametrize("usage", [TokenUsage(10, 1, cached_tokens=11), TokenUsage(None, 1)])
+def test_usage_that_makes_no_sense_is_not_priced(usage):
+    assert cost_of("gpt-4o", usage) is None
+
+
+def test_the_applications_decimal_context_does_not_round_costs():
+    with decimal.localcontext(prec=2):
+        assert cost_of("m", TokenUsage(123_457, 0), prices={"m": Price("1.23", 0)}) == Decimal("0.15185211")
+
+
+def test_bad_prices_are_refused():
+    for rate in (-1, "cheap", float("nan"), None):
+        with pytest.raises(ValueError, match="output must be a number of US dollars"):
+            Price(1, rate)
+    with pytest.raises(TypeError, match="maps a model id to a Price"):
+        RunStats(prices={"m": (1, 2)})
+
+
+def test_pricing_can_be_turned_off():
+    assert cost_of("gpt-4o", prices=False) is None
+
+
+def test_libraries_load_lazily_and_prices_are_optional():
+    program = """
+import sys
+from eventbus import LlmCompletion, LlmGenerationResponseEvent, TokenUsage
+from eventbus.listeners import RunStats
+stats = RunStats()
+assert not {"genai_prices", "structlog", "asyncio"} & sys.modules.keys()
+sys.modules["genai_prices"] = None
+stats(LlmGenerationResponseEvent(llm="gpt-4o", completion=LlmCompletion("", TokenUsage(1, 1))))
+assert (stats.cost, stats.calls_missing_price, stats.usage.total_tokens) == (None, 1, 2)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
