@@ -100,6 +100,8 @@ from eventbus.events import (
 
 # These need asyncio, thread pools or an SDK, so they load on first use.
 _LAZY = {
+    "instrument": "eventbus.integrations",
+    "uninstrument": "eventbus.integrations",
     "ThreadPoolExecutor": "eventbus._core.threads",
     "propagate_to_threads": "eventbus._core.threads",
     "EventIterator": "eventbus._streams.readers",
@@ -111,6 +113,7 @@ _LAZY = {
 if _typing.TYPE_CHECKING:
     from eventbus._core.threads import ThreadPoolExecutor, propagate_to_threads
     from eventbus._streams.readers import EventIterator, EventStream, iter_events, stream_events
+    from eventbus.integrations import instrument, uninstrument
 else:
 
     def __getattr__(name):
@@ -220,6 +223,7 @@ __all__ = [
     "get_current_span",
     "get_event_listeners",
     "has_listeners",
+    "instrument",
     "is_masked",
     "iter_events",
     "listener_failed",
@@ -236,4 +240,5 @@ __all__ = [
     "tool_confirmation_span",
     "tool_span",
     "traced",
+    "uninstrument",
 ]

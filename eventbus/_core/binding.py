@@ -38,15 +38,16 @@ class _Lease:
         )
         self._leased = [block for block, (_, _, was_open) in zip(self._blocks, blocks, strict=True) if was_open]
         # Skipping the lease that this one was bound under keeps work that resubmits itself flat in memory.
-        is_lease = frame.outer is not None and frame.outer.span is frame.span
-        self._frame = Frame(frame.span, frame.outer if is_lease else frame)
+        span, _, outer = frame
+        self._is_running = [0]
+        self._frame = (span, self._is_running, outer if outer and outer[0] is span else frame)
 
     def __enter__(self) -> None:
         scope_var.set(Scope(self._blocks))
         frame_var.set(self._frame)
 
     def __exit__(self, *exception: object) -> None:
-        self._frame.end()
+        self._is_running.clear()
         for block in self._leased:
             block.close()
 

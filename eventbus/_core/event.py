@@ -45,7 +45,7 @@ class Event(_EventBase):
     )
     span: Span | None = attrs.field(
         factory=get_current_span,
-        metadata=_inline("frame = GET_FRAME(); values['span'] = CURRENT_SPAN() if frame.ended else frame.span"),
+        metadata=_inline("span, is_open, _ = GET_FRAME(); values['span'] = span if is_open else CURRENT_SPAN()"),
     )
 
     # Whether a guard may stop the run at this event.

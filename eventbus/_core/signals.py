@@ -1,7 +1,6 @@
 """What is process-wide: blinker signals for events, and reports of failures and losses."""
 
 import inspect
-import logging
 import threading
 import weakref
 from typing import Any
@@ -10,8 +9,6 @@ from blinker import Signal
 
 from eventbus._core.event import Event
 from eventbus._core.listener import announce_change, as_event_classes, listener_name
-
-logger = logging.getLogger("eventbus")
 
 listener_failed = Signal("Sent as `receiver(listener, event=, exception=, count=)` for each failure of a listener.")
 events_dropped = Signal("Sent as `receiver(listener, count=, reason=)` when events cannot be delivered.")
@@ -81,7 +78,7 @@ def report_failure(listener: object, event: Event, error: BaseException) -> None
 def report_dropped(listener: object, count: int, reason: str) -> None:
     """Report that a listener lost events: warn the first time, and send `events_dropped` each time."""
     if _count(listener, "dropped") == 1:
-        logger.warning(
+        _logger().warning(
             "%s lost %d event(s): %s. Later losses are only sent on the events_dropped signal.",
             *(listener_name(listener), count, reason),
         )
@@ -91,12 +88,18 @@ def report_dropped(listener: object, count: int, reason: str) -> None:
 def _count_failure(listener: object, error: BaseException) -> int:
     count = _count(listener, "failed")
     if count == 1:
-        logger.error(
+        _logger().error(
             "The event listener %s failed. Later failures are only sent on the listener_failed signal.",
             listener_name(listener),
             exc_info=error,
         )
     return count
+
+
+def _logger() -> Any:
+    import logging  # a tenth of the import time, and most programs never have a failure to log
+
+    return logging.getLogger("eventbus")
 
 
 def _count(listener: Any, what: str) -> int:

@@ -66,25 +66,11 @@ class Span(Payload):
         return self._values()  # without the listeners that heard it start
 
 
-class Frame:
-    """Makes a span current. Ending it is a mark, not a reset, so it holds in every copy of the context."""
+# What makes a span current: the span, a list that is emptied when it ends, and the frame around it.
+# Ending is a mark and not a reset of the variable, so it holds in every copy of the context.
+Frame = tuple[Span | None, list[int], Any]
 
-    __slots__ = ("ended", "outer", "shares_end_with", "span")
-
-    def __init__(self, span: Span | None, outer: "Frame | None") -> None:
-        self.span = span
-        self.outer = outer
-        self.ended = False
-        # The same span, made current in another context.
-        self.shares_end_with: Frame | None = None
-
-    def end(self) -> None:
-        frame: Frame | None = self
-        while frame:
-            frame.ended, frame = True, frame.shares_end_with
-
-
-NO_FRAME = Frame(None, None)
+NO_FRAME: Frame = (None, [0], None)
 frame_var: ContextVar[Frame] = ContextVar("eventbus.span", default=NO_FRAME)
 
 if hasattr(os, "register_at_fork"):
@@ -93,11 +79,11 @@ if hasattr(os, "register_at_fork"):
 
 def live_frame() -> Frame:
     frame = frame_var.get()
-    while frame.ended:
-        frame = frame.outer or NO_FRAME
+    while not frame[1]:
+        frame = frame[2]
     return frame
 
 
 def get_current_span() -> Span | None:
     """Return the innermost span that is open here, if any."""
-    return live_frame().span
+    return live_frame()[0]

@@ -12,6 +12,7 @@ import attrs
 from eventbus._records.annotations import read_hint
 from eventbus._records.constructor import compile_constructor
 from eventbus._records.converters import converter_for
+from eventbus._records.record import Record
 
 _Class = TypeVar("_Class", bound=type)
 _Record = TypeVar("_Record")
@@ -68,11 +69,11 @@ def _with_converters(cls: type, fields: list[Any]) -> list[Any]:
 
 
 def trusted(cls: type[_Record], values: dict[str, Any]) -> _Record:
-    """Build a record from values that need no check, at a third of the cost. Constant defaults may be left out."""
+    """Build a record from values that need no check. Constant defaults may be left out."""
     cls.__signature__  # type: ignore[attr-defined]  # noqa: B018  (reading it finishes the class)
     record = _new(cls)
-    _set(record, "__dict__", values)
+    _set_dict(record, values)
     return record
 
 
-_new, _set = object.__new__, object.__setattr__
+_new, _set_dict = object.__new__, vars(Record)["__dict__"].__set__

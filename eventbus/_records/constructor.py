@@ -4,11 +4,13 @@ It does what attrs' own would, at about half the cost: a value that already has 
 skips the converter, and a constant default is a class attribute that no instance has to store.
 """
 
+import typing
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
-from eventbus._records.annotations import read_hint
+from eventbus._records.annotations import Convert, read_hint
 from eventbus._records.layout import fields_of
 
 # Field metadata: a statement that stores the default in `values`, and the globals that it needs.
@@ -27,14 +29,23 @@ def _refuse_unknown(cls: type, names: dict[str, object]) -> None:
 
 def compile_constructor(cls: Any) -> Any:
     # Fields may shadow builtins such as `type`, so the generated code uses none by its usual name.
-    names: dict[str, Any] = {"UNSET": attrs.NOTHING, "CLASS": cls, "TYPE": type, "REFUSE": _refuse_unknown}
+    names: dict[str, Any] = {
+        "UNSET": attrs.NOTHING,
+        "CLASS": cls,
+        "TYPE": type,
+        "DICT": dict,
+        "REFUSE": _refuse_unknown,
+    }
     parameters = ["*"] if attrs.fields(cls)[0].kw_only else []
     body = ["if unknown or TYPE(self) is not CLASS: REFUSE(TYPE(self), unknown)", "values = self.__dict__"]
     for field in attrs.fields(cls):
         name, value = field.name, field.name
         if field.converter:
-            names[f"convert_{name}"], names[f"type_of_{name}"] = field.converter, read_hint(field.type).type
+            hint = read_hint(field.type)
+            names[f"convert_{name}"], names[f"type_of_{name}"] = field.converter, hint.type
             value = f"{name} if TYPE({name}) is type_of_{name} else convert_{name}({name})"
+            if typing.get_origin(hint.type) is Mapping and not hint.mark(Convert):
+                value = f"{name}.copy() if TYPE({name}) is DICT else convert_{name}({name})"
         store = f"values[{name!r}] = {value}"
         if field.default is attrs.NOTHING:
             parameters.append(name)

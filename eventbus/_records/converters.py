@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from eventbus._masking.marker import Withheld
-from eventbus._records.annotations import Convert, Hint, read_hint
+from eventbus._records.annotations import Convert, Hint, copy_container, read_hint
 
 Converter = Callable[[Any], Any]
 
@@ -13,8 +13,9 @@ Converter = Callable[[Any], Any]
 def converter_for(label: str, hint: Hint) -> Converter | None:
     """Return a converter whose errors name the field, or None if the field takes anything."""
     convert = _conversion(hint)
-    if convert is None:
-        return None
+    if convert in (None, copy_container):  # neither can fail
+        return convert
+    assert convert is not None
 
     def convert_field(value: Any) -> Any:
         try:

@@ -7,7 +7,7 @@ from eventbus._core.delivery import record_event, record_quietly, run_in
 from eventbus._core.errors import RunInterrupted, RunStopped
 from eventbus._core.event import Event
 from eventbus._core.scope import Scope, scope_var
-from eventbus._core.span import Frame, Span, frame_var, live_frame
+from eventbus._core.span import Span, frame_var, live_frame
 from eventbus._spans.lineage import SpanOptions, check_options, make_span, scope_under
 from eventbus.events.base import EndSpanEvent, Outcome, StartSpanEvent
 from eventbus.events.failures import ExceptionRaisedEvent, unreported
@@ -31,14 +31,14 @@ def outcome_of(error: BaseException) -> Outcome:
 class SpanBlock:
     """What `span()` and its like return. Use it in `with`, or call `start()` and `end()` from any thread."""
 
-    _span: Span | None = None
-    _frame: Frame | None = None
-    _result: Any = None
-    _outcome: Outcome = "ok"
+    __slots__ = ("__weakref__", "_name", "_options", "_outcome", "_result", "_scope", "_span", "_started_at")
 
     def __init__(self, name: str, options: SpanOptions) -> None:
         self._name = name
         self._options = options and check_options(options)
+        self._span: Span | None = None
+        self._result: Any = None
+        self._outcome: Outcome | None = None
         # Holds the start time while the span is open. Popping it lets exactly one thread end the span.
         self._started_at: list[int] = []
 
@@ -61,31 +61,12 @@ class SpanBlock:
 
     def start(self) -> Self:
         """Record the start event, without making the span current. A guard's refusal ends it and is raised."""
-        if self._span is not None:
-            raise RuntimeError("this span has already started; make a new one for each use")
-        self._scope = here = scope_var.get()
-        parent = self._options.get("parent")
-        if parent is None:
-            parent = live_frame().span
-        else:
-            self._scope = scope_under(parent, here)
-        self._span = span = make_span(self._name, parent, self._options, self._scope)
-        event = self._start_event(span)
-        self._started_at.append(sources.monotonic_ns())
-        try:
-            run_in(self._scope, record_event, event)
-        except BaseException as error:
-            self._end(error, refused=isinstance(error, RunStopped))
-            raise
+        self._start(live_frame()[0])
         return self
 
     def make_current(self) -> None:
         """Make a started span the current one in this context, until it ends. `with` does this itself."""
-        frame = Frame(self.span, live_frame())
-        frame.shares_end_with, self._frame = self._frame, frame
-        frame_var.set(frame)
-        if not self._started_at:
-            frame.end()
+        frame_var.set((self.span, self._started_at, live_frame()))
 
     def record(self, event_class: type[Event], /, **fields: Any) -> None:
         """Record an event in this span, for the blocks that heard it start, from any thread."""
@@ -99,9 +80,9 @@ class SpanBlock:
         self._end(exception)
 
     def __enter__(self) -> Self:
-        self.start()
-        self._frame = frame = Frame(self._span, live_frame())
-        frame_var.set(frame)
+        outer = live_frame()
+        self._start(outer[0])
+        frame_var.set((self._span, self._started_at, outer))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -113,6 +94,22 @@ class SpanBlock:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._end(error)
 
+    def _start(self, parent: Span | None) -> None:
+        if self._span is not None:
+            raise RuntimeError("this span has already started; make a new one for each use")
+        scope = scope_var.get()
+        if self._options and (given := self._options.get("parent")):
+            parent, scope = given, scope_under(given, scope)
+        self._scope = scope
+        self._span = span = make_span(self._name, parent, self._options, scope)
+        event = self._start_event(span)
+        self._started_at.append(sources.monotonic_ns())
+        try:
+            run_in(scope, record_event, event)
+        except BaseException as error:
+            self._end(error, refused=isinstance(error, RunStopped))
+            raise
+
     def _end(self, error: BaseException | None, *, refused: bool = False) -> None:
         try:
             started_at = self._started_at.pop()
@@ -123,10 +120,8 @@ class SpanBlock:
             "owns_span": True,
             "duration_ns": sources.monotonic_ns() - started_at,
         }
-        if self._frame:
-            self._frame.end()
         if error is None:
-            if self._outcome != "ok":
+            if self._outcome:
                 fields["outcome"] = self._outcome
             return run_in(self._scope, record_event, self._end_event(fields))
         fields.update(outcome=outcome_of(error), exception=error, refused=refused)

@@ -8,8 +8,6 @@ from eventbus._core import sources
 from eventbus._core.delivery import record_event, run_in
 from eventbus._core.event import trusted_event
 from eventbus._core.span import Span
-from eventbus._records.annotations import copy_container
-from eventbus._records.bundled import trusted
 from eventbus._records.converters import wrong_type
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions
@@ -47,17 +45,16 @@ class LlmSpanBlock(SpanBlock):
 class ToolSpanBlock(SpanBlock):
     """The result is whatever the tool returned. Without one, it is the list of chunks so far, if any."""
 
-    _chunks: list[object] | None = None
+    __slots__ = ("_chunks", "_request", "_tool")
 
     def __init__(self, tool: Any, args: Any, options: SpanOptions) -> None:
-        self._tool = tool = trusted(events.Tool, {"name": tool}) if type(tool) is str else events.Tool._coerce(tool)
-        if type(args) is dict:
-            request = {"name": tool.name, "args": args.copy(), "tool_request_id": sources.new_request_id()}
-            args = trusted(events.ToolRequest, request)
-        elif not isinstance(args, events.ToolRequest):
-            args = events.ToolRequest(tool.name, {} if args is None else args)
-        self._request: events.ToolRequest = args
-        super().__init__(tool.name, options)
+        self._tool = tool = events.Tool(tool) if type(tool) is str else events.Tool._coerce(tool)
+        is_request = isinstance(args, events.ToolRequest)
+        self._request: events.ToolRequest = (
+            args if is_request else events.ToolRequest(tool.name, {} if args is None else args)
+        )
+        self._chunks: list[object] | None = None
+        SpanBlock.__init__(self, tool.name, options)
 
     def add_chunk(self, content: object) -> None:
         """Record part of the result. A guard may raise here to stop the tool."""
@@ -74,8 +71,8 @@ class ToolSpanBlock(SpanBlock):
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         result = self._chunks if self._result is None else self._result
         content = result.content if isinstance(result, events.ToolResult) else result
-        tool_result = {"content": copy_container(content), "tool_request_id": self._request.tool_request_id}
-        fields["tool"], fields["tool_result"] = self._tool, trusted(events.ToolResult, tool_result)
+        fields["tool"] = self._tool
+        fields["tool_result"] = events.ToolResult(content, self._request.tool_request_id)
         return trusted_event(events.ToolExecutionResultEvent, fields)
 
 
@@ -148,7 +145,8 @@ class RunSpanBlock(_PairBlock):
         return super()._start_event(span)
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
-        fields["execution_status"] = self._status or fields.get("outcome", "finished")
+        outcome = fields.get("outcome", "ok")
+        fields["execution_status"] = self._status or ("finished" if outcome == "ok" else outcome)
         if self._result_field:
             fields["messages"] = self._messages
         return super()._end_event(fields)

@@ -43,21 +43,20 @@ def check_options(options: SpanOptions) -> SpanOptions:
 
 
 def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope) -> Span:
-    values: dict[str, Any] = {"name": name, "span_id": sources.new_span_id(), "_scope": scope}
-    span = trusted(Span, values)
+    values: dict[str, Any]
     if parent is None:
-        values["trace_id"] = sources.new_trace_id()
-        values["metadata"] = NO_METADATA
+        values = {"trace_id": sources.new_trace_id(), "metadata": NO_METADATA}
         for bridge in scope.bridges():
-            values.update(_outer_trace(bridge.listener, span))
+            values.update(_outer_trace(bridge.listener, name))
     else:
-        values["trace_id"] = parent.trace_id
+        values = parent.__dict__.copy()
         values["parent_span_id"] = parent.span_id
-        values["tags"] = parent.tags
-        values["metadata"] = parent.metadata
-        values["conversation_id"] = parent.conversation_id
-        values["agent_path"] = parent.agent_path
-        values["sampled"] = parent.sampled
+        values["has_remote_parent"] = False
+        values["_masked_keys"] = None
+    values["name"] = name
+    values["span_id"] = sources.new_span_id()
+    values["_scope"] = scope
+    span = trusted(Span, values)
     if options:
         if tags := options.get("tags"):
             values["tags"] = tuple(dict.fromkeys((*span.tags, *tags)))
@@ -67,11 +66,11 @@ def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope
     return span
 
 
-def _outer_trace(listener: Any, span: Span) -> dict[str, object]:
+def _outer_trace(listener: Any, name: str) -> dict[str, object]:
     try:
         return _remote_parent(listener.outer_traceparent())
     except Exception as error:
-        signals.report_failure(listener, StartSpanEvent(name=span.name), error)
+        signals.report_failure(listener, StartSpanEvent(name=name), error)
         return {}
 
 
