@@ -152,6 +152,15 @@ def test_metrics_count_calls_and_leave_out_refused_ones():
     assert refused.status.code == Status.STATUS_CODE_UNSET
 
 
+@pytest.mark.parametrize(("masking", "expected"), [(MASKED, (None, None)), (REDACTED, (0.5, 9))])
+def test_request_settings_are_part_of_the_prompt(masking, expected):
+    prompt = eventbus.Prompt("hi", generation_config={"temperature": 0.5, "max_completion_tokens": 9})
+    with exporting(masking=masking) as receiver:
+        eventbus.llm_span("m", prompt).start().end()
+    attributes = attributes_of(receiver.spans[0])
+    assert (attributes.get("gen_ai.request.temperature"), attributes.get("gen_ai.request.max_tokens")) == expected
+
+
 def test_flows_retrievals_and_steps_get_their_names():
     with exporting() as receiver, eventbus.flow_span("etl"), eventbus.step_span("load"):
         eventbus.retrieval_span("wiki", "q").start().end()
@@ -210,7 +219,7 @@ def test_awkward_values_do_not_cost_the_batch():
     cycle = {}
     cycle["self"] = cycle
     metadata = {"big": 2**70, "nan": float("nan"), "half\ud800": "\ud800", "mixed": [1, "a", None], "cycle": cycle}
-    prompt = eventbus.Prompt([{"role": "user", "content": [{"type": "image"}, 7, "x" * 900]}], (), {"temperature": 0.5})
+    prompt = eventbus.Prompt([{"role": "user", "content": [{"type": "image"}, 7, "x" * 900]}])
     with exporting(masking=UNMASKED.derive(max_text=800)) as receiver:
         eventbus.tool_span("t\ud800", {"raw": b"\xff"}, metadata=metadata).start().end()
         eventbus.llm_span("m", prompt).start().end()

@@ -28,7 +28,8 @@ async def encode_run(stream: EventStream, ids: dict[str, str], masking: MaskingP
                 event = await anext(stream)
             except StopAsyncIteration:
                 break
-            except (Exception, BaseExceptionGroup, asyncio.CancelledError) as raised:
+            # A tool's sys.exit() is the run's failure. Raised in a task, it would stop the server's loop.
+            except (Exception, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as raised:
                 if isinstance(raised, asyncio.CancelledError) and _reader_is_cancelled():
                     raise
                 outcome, error = outcome_of(raised), raised

@@ -1,0 +1,108 @@
+"""Web requests and OpenTelemetry."""
+
+import contextlib
+import gc
+import http.client
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from opentelemetry.sdk.trace import TracerProvider
+
+import eventbus
+from benchmarks.harness import Contender, Row, compare, cost_over
+from eventbus.agent import AgentExecutor, ScriptedModel
+from eventbus.integrations.agui import agui_response
+from eventbus.integrations.asgi import EventBusMiddleware
+from eventbus.integrations.otel import OpenTelemetryListener
+from eventbus.listeners import RunStats
+from eventbus.recording import Recorder
+from tests.integrations.web_servers import serving
+
+WARM_UP, REQUESTS = 1000, 10_000
+
+
+def run() -> Iterator[Row]:
+    yield middleware_cost()
+    yield export_cost()
+    yield memory()
+
+
+def make_app() -> FastAPI:
+    app = FastAPI()
+
+    @app.get("/")
+    async def index() -> str:
+        return "ok"
+
+    @app.get("/chat")
+    async def chat() -> Any:
+        model = ScriptedModel(["a short answer"], usage=eventbus.TokenUsage(10, 3))
+        return agui_response(AgentExecutor(model).stream_events("hi"))
+
+    return app
+
+
+def requesting(url: str, path: str) -> Contender:
+    def request(count: int) -> None:
+        with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"))) as client:
+            for _ in range(count):
+                client.request("GET", path)
+                response = client.getresponse()
+                if response.status != 200 or b"RUN_ERROR" in response.read():
+                    raise RuntimeError(f"a request for {path} failed")
+
+    return request
+
+
+def middleware_cost() -> Row:
+    with serving(make_app()) as bare, serving(EventBusMiddleware(make_app(), lambda scope: [RunStats()])) as observed:
+        times = compare({"bare": requesting(bare, "/"), "observed": requesting(observed, "/")}, round_seconds=0.1)
+    work = "A request to an empty endpoint, with the middleware and a `RunStats`"
+    return cost_over(work, times["observed"], "one without", times["bare"])
+
+
+def export_cost() -> Row:
+    provider = TracerProvider()
+    tracer, listener = provider.get_tracer("benchmark"), OpenTelemetryListener(provider)
+    attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "search", "gen_ai.tool.call.id": "1"}
+
+    def by_hand(count: int) -> None:
+        for _ in range(count):
+            with tracer.start_as_current_span("execute_tool search", attributes=attributes):
+                pass
+
+    def through_the_bus(count: int) -> None:
+        with eventbus.register_event_listeners([listener], raise_errors=True):
+            for _ in range(count):
+                with eventbus.tool_span("search", {"query": "weather"}):
+                    pass
+
+    times = compare({"sdk": by_hand, "bus": through_the_bus})
+    return cost_over("A tool span through `OpenTelemetryListener`", times["bus"], "an SDK span", times["sdk"])
+
+
+def live_allocations() -> int:
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+def memory() -> Row:
+    """Anything kept for each request would add at least one allocation for each."""
+    exporter = OpenTelemetryListener(TracerProvider())
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Recorder(Path(folder, "run.jsonl")) as recorder,
+        serving(EventBusMiddleware(make_app(), lambda scope: [RunStats(), recorder, exporter])) as url,
+    ):
+        request = requesting(url, "/chat")
+        request(WARM_UP)
+        before = live_allocations()
+        request(REQUESTS)
+        growth = live_allocations() - before
+    work = f"{REQUESTS:,} streamed AG-UI runs on one connection, each counted, recorded and exported"
+    result = f"{growth:+,} live allocations, from {before:,}"
+    return Row(work, result, f"< {REQUESTS // 10:,}", growth < REQUESTS // 10)
