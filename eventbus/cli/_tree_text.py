@@ -1,11 +1,11 @@
 """A run as lines for a terminal."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from eventbus import MASK, MASKED, Event, MaskingPolicy, StartSpanEvent, is_masked
 from eventbus.listeners._describe import Description
 from eventbus.listeners._prices import Prices
-from eventbus.listeners._terminal import clip, escape, format_duration, paint
+from eventbus.listeners._terminal import clip, escape, paint
 from eventbus.recording import _summary as summary
 from eventbus.recording._tree import NEVER_ENDED, UNKNOWN, Node, Run
 
@@ -42,8 +42,8 @@ class TreeText:
             for child in reversed(children):
                 fork, rail = ("└─ ", "   ") if child is children[-1] else ("├─ ", "│  ")
                 pending.append((child, indent + fork, indent + rail))
-        totals = [format_duration(run.duration_ns), *summary.usage_of(run.events, self._prices)]
-        yield " · ".join([self._paint(summary.verdict_of(run), _mark(run.state)[1]), *totals])
+        totals = [summary.length_of(run), *summary.usage_of(run.events, self._prices)]
+        yield " · ".join(filter(None, [self._paint(summary.verdict_of(run), _mark(run.state)[1]), *totals]))
         if run.cause:
             yield from self._cause(run.cause)
 
@@ -54,7 +54,7 @@ class TreeText:
         facts = list(Description(node.subject, MASKED).facts()) if node.subject else []
         if node.state == NEVER_ENDED:
             facts += [NEVER_ENDED, summary.duration_of(node)]
-        facts += [*summary.usage_of(node.events, self._prices)[1:], summary.remark_on(node, run)]
+        facts += [summary.cost_of(node, self._prices), summary.remark_on(node, run)]
         parts = [
             f"{self._paint(symbol, style)} {self._paint(summary.label_of(node), 'bold')}",
             self._paint(" · ".join(filter(None, facts)), "dim" if style == "green" else style),
@@ -62,11 +62,12 @@ class TreeText:
         ]
         return "  ".join(filter(None, parts))
 
-    def _content(self, node: Node) -> Iterator[str]:
-        if self._masking is not MASKED:
-            for event in node.events:
-                if event is node.subject or event is node.start or hasattr(event, "exception"):
-                    yield from Description(event, self._masking).content(_MAX_CONTENT)
+    def _content(self, node: Node) -> Iterable[str]:
+        if self._masking is MASKED:
+            return ()
+        events = [event for event in node.events if event is node.start or hasattr(event, "exception")]
+        # A start and its end may say the same.
+        return dict.fromkeys(text for one in events for text in Description(one, self._masking).content(_MAX_CONTENT))
 
     def _cause(self, node: Node) -> Iterator[str]:
         heading, what = summary.cause_of(node)

@@ -1,6 +1,7 @@
 """One event as one line, and back."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -15,6 +16,7 @@ _PREFIX = f"{_OPENING}{FORMAT_VERSION},"
 _MAX_OPENINGS = 32
 # A byte order mark is mid-file where files were joined, NULs follow a power cut, and DOS tools end files with ^Z.
 _PADDING = " \t\r\n\ufeff\0\x1a"
+_UP_TO_LAST_BAD_BYTE = re.compile(".*[\udc80-\udcff]")
 
 # ASCII survives whatever re-encodes the file. Tracing dicts have no cycles.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -36,23 +38,28 @@ def encode_line(event: Event, masking: MaskingPolicy) -> bytes:
 def decode_line(line: str) -> Iterator[Event | str]:
     """The events on a line, and the reason for each part of it that is none. No reason quotes the line."""
     line = line.strip(_PADDING)
+    if not line.isascii() and (undecodable := _UP_TO_LAST_BAD_BYTE.match(line)):
+        yield from _salvage(line[undecodable.end() :], "it is not UTF-8 text")
+        return
     position = 0
     while position < len(line):
         try:
             value, position = _decode(line, position)
         except (ValueError, RecursionError):
-            yield from _salvage(line[position:])
+            yield from _salvage(
+                line[position:], "it is torn or invalid JSON" if line[position] == "{" else "it is not JSON"
+            )
             return
         event = _as_event(value)
         if isinstance(event, str) and position < len(line):
-            yield from _salvage(line[position:])
+            yield from _salvage(line[position:], "it is not JSON")
             return
         yield event
         while position < len(line) and line[position] in _PADDING:
             position += 1
 
 
-def _salvage(text: str) -> Iterator[Event | str]:
+def _salvage(text: str, reason: str) -> Iterator[Event | str]:
     for start in islice(_openings_from_the_end(text), _MAX_OPENINGS):
         try:
             value, end = _decode(text, start)
@@ -62,7 +69,7 @@ def _salvage(text: str) -> Iterator[Event | str]:
             yield "it is torn or foreign up to its last record, which is kept"
             yield _as_event(value)
             return
-    yield "it is torn, or is not valid JSON" if text.startswith("{") else "it is not JSON"
+    yield reason
 
 
 def _openings_from_the_end(text: str) -> Iterator[int]:
@@ -82,10 +89,17 @@ def _as_event(value: Any) -> Event | str:
             f"format version {version} is newer than version {FORMAT_VERSION}, which this eventbus reads;"
             " upgrade eventbus"
         )
-    # Tools that hold numbers as doubles, such as older jq, write 1.7e+18.
-    if type(timestamp := value.get("timestamp")) is float and timestamp.is_integer():
-        value["timestamp"] = int(timestamp)
     try:
+        if type(value.get("timestamp")) is float:  # a tool that holds every number as a double rewrote the line
+            value = json.loads(_encode(value), parse_float=_whole_if_possible)
+        for key in ("timestamp", "duration_ns"):
+            if type(time := value.get(key)) is int and time.bit_length() > 128:
+                return f"its {key} is out of range"
         return from_tracing_info(value)
     except (ValueError, TypeError, RecursionError) as error:
         return str(error)
+
+
+def _whole_if_possible(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number

@@ -7,10 +7,9 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from eventbus import MASKED, EndSpanEvent, MaskingPolicy, StartSpanEvent
+from eventbus import MASKED, EndSpanEvent, LlmGenerationResponseEvent, MaskingPolicy, StartSpanEvent
 from eventbus.listeners._describe import Description
 from eventbus.listeners._prices import Prices
-from eventbus.listeners._terminal import format_duration
 from eventbus.recording import _summary as summary
 from eventbus.recording._tree import Node, Run, walk
 
@@ -55,7 +54,7 @@ def _run_data(run: Run, masking: MaskingPolicy, prices: Prices) -> dict[str, Any
         "failed": run.has_failure,
         "started": summary.format_time(run.began),
         "length": _milliseconds(run.ended - run.began),
-        "duration": format_duration(run.duration_ns),
+        "duration": summary.length_of(run),
         "usage": " · ".join(summary.usage_of(run.events, prices)),
         "nodes": nodes,
     }
@@ -74,9 +73,7 @@ def _node_data(node: Node, run: Run, masking: MaskingPolicy, prices: Prices) -> 
             if value is not None:
                 (span if key in _SPAN_KEYS or key.startswith(_SPAN_PREFIXES) else own)[key] = _exact(value)
         events.append([_milliseconds(event.timestamp - run.began), own])
-    usage = summary.usage_of(node.events, prices)
     is_call = isinstance(node.subject, StartSpanEvent | EndSpanEvent)
-    notes = usage if is_call or not node.subject else list(Description(node.subject, MASKED).facts())
     kind, _, name = (label := summary.label_of(node)).partition(" ")
     if not is_call or kind not in _KINDS or (node.subject and node.subject.name == label):
         kind, name = "span" if node.is_span else "event", label
@@ -88,13 +85,24 @@ def _node_data(node: Node, run: Run, masking: MaskingPolicy, prices: Prices) -> 
         "at": _milliseconds(node.began - run.began),
         "length": None if is_point else _milliseconds(node.ended - node.began),
         "duration": summary.duration_of(node),
-        "usage": " · ".join(usage),
-        "note": node.exception.type_name if is_call and node.exception else " · ".join(notes),
+        "cost": summary.cost_of(node, prices).removeprefix("cost "),
+        "note": _note(node),
         "remark": summary.remark_on(node, run),
         "own": [index for index, event in enumerate(node.events) if event is node.start or event is node.end],
         "span": span,
         "events": events,
     }
+
+
+def _note(node: Node) -> str:
+    """The one thing worth the little room beside a name."""
+    event = node.subject
+    if event and not isinstance(event, StartSpanEvent | EndSpanEvent):
+        return " · ".join(Description(event, MASKED).facts())
+    if node.exception:
+        return node.exception.type_name
+    usage = event.completion.token_usage if isinstance(event, LlmGenerationResponseEvent) else None
+    return summary.counted(usage.total_tokens, "token") if usage and usage.total_tokens is not None else ""
 
 
 def _milliseconds(nanoseconds: int) -> float:

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from typing import IO, Any, TypeAlias
 
 from eventbus import Event, record_event
@@ -17,7 +16,6 @@ Source: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
 logger = logging.getLogger("eventbus.recording")
 
 _MAX_WARNINGS = 20
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _INDENTED_OR_ARRAY = re.compile(r"[\s\ufeff]*(\{\s*$|\[\s*($|\{))")
 
 
@@ -48,13 +46,20 @@ def name_of(source: Source) -> str:
 def read_chunks(source: Source) -> Iterator[bytes]:
     if source == "-":
         source = sys.stdin
-    file: Any
-    with open(source, "rb") if isinstance(source, str | os.PathLike) else nullcontext(source) as file:
-        file = getattr(file, "buffer", file)
-        # read1 returns what a pipe has now, where read would wait for a whole chunk.
-        read = getattr(file, "read1", file.read)
-        while chunk := read(CHUNK_BYTES):
-            yield chunk.encode(errors="surrogatepass") if isinstance(chunk, str) else chunk
+    if not isinstance(source, str | os.PathLike):
+        yield from _chunks_of(getattr(source, "buffer", source), sys.maxsize)
+        return
+    with open(source, "rb") as file:
+        # Only what is there now, or a replay that is recorded to the same file would never end.
+        yield from _chunks_of(file, os.fstat(file.fileno()).st_size if file.seekable() else sys.maxsize)
+
+
+def _chunks_of(file: Any, limit: int) -> Iterator[bytes]:
+    # read1 returns what a pipe has now, where read would wait for a whole chunk.
+    read = getattr(file, "read1", file.read)
+    while chunk := read(min(CHUNK_BYTES, limit)):
+        limit -= len(chunk)
+        yield chunk.encode(errors="surrogatepass") if isinstance(chunk, str) else chunk
 
 
 def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False) -> Iterator[Event]:
@@ -83,8 +88,6 @@ def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False) -> I
 def _decode(line: str | None) -> Iterable[Event | str]:
     if line is None:
         return [f"it is longer than {MAX_LINE_CHARACTERS:,} characters"]
-    if not line.isascii() and _NOT_UTF8.search(line):
-        return ["it is not UTF-8 text"]
     return decode_line(line)
 
 

@@ -65,10 +65,18 @@ def usage_of(events: Iterable[Event], prices: Prices) -> list[str]:
     return [tokens, ("at least " if stats.calls_missing_price else "") + format_cost(stats.cost)]
 
 
+def cost_of(node: Node, prices: Prices) -> str:
+    return "".join(usage_of(node.events, prices)[1:])
+
+
 def duration_of(node: Node) -> str:
     if node.state == NEVER_ENDED:
         return f"> {format_duration(node.ended - node.began)}" if node.ended > node.began else ""
     return format_duration(node.end.duration_ns) if node.end and node.end.duration_ns is not None else ""
+
+
+def length_of(run: Run) -> str:
+    return ("> " if run.state == NEVER_ENDED else "") + format_duration(run.duration_ns) if run.duration_ns else ""
 
 
 def verdict_of(run: Run) -> str:

@@ -145,8 +145,8 @@ def _link(spans: dict[str, Node]) -> list[Node]:
             parents[key] = None
     roots: list[Node] = []
     for key, node in spans.items():
-        parent = spans.get(parents[key] or "")
-        (parent.children if parent else roots).append(node)
+        parent_id = parents[key]
+        (spans[parent_id].children if parent_id in spans else roots).append(node)
         _fold_own_exception(node)
     return roots
 

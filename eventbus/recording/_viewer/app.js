@@ -37,7 +37,7 @@ function drawRunRow(run) {
     "div",
     "row",
     element("div", "line", mark, element("span", "name", run.name), element("span", "end", run.duration)),
-    element("div", "line", element("span", "note", run.started.slice(11, 19), " · ", run.verdict)),
+    element("div", "line", element("span", "note", run.started.slice(11, 19), " · ", run.verdict.replace("ok, ", ""))),
   );
   row.role = "option";
   return withData(row, { state: run.state === "ok" && run.failed ? "recovered" : run.state });
@@ -52,7 +52,7 @@ function drawSpanRow(node) {
   };
   const name = element("span", "name", node.name);
   const label = element("div", "line", fold, kindBadge(node), name, stateBadge(node, run));
-  label.append(element("span", "note", node.note));
+  if (node !== run.cause) label.append(element("span", "note", node.note));
   label.title = `${node.name}  ${node.note}`;
   label.style.paddingLeft = `${10 + Math.min(node.depth, MAX_INDENT) * 14}px`;
   const bar = element("div", node.length === null ? "bar point" : "bar");
@@ -87,12 +87,12 @@ function setFolded(node, folded) {
 
 function drawAxis(run) {
   const length = run?.length || 1;
-  const rough = length / 5;
+  const rough = length / 6;
   const unit = [3.6e6, 6e4].find((size) => rough >= size) ?? 1;
   const power = unit * 10 ** Math.floor(Math.log10(rough / unit));
   const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= rough);
   const track = element("div", "track");
-  for (let at = 0; run?.length && at < length; at += step) {
+  for (let at = 0; run?.length && at < length * 0.97; at += step) {
     track.appendChild(element("span", "", formatOffset(at))).style.left = `${(100 * at) / length}%`;
   }
   byId("axis").replaceChildren(track);

@@ -107,7 +107,7 @@ function drawDetails(node, run) {
     withData(title, { kind: node.kind, state: node.state }),
     table([["Start", `+${formatOffset(node.at)}`], ["Duration", node.duration], ["Note", node.remark]]),
     section(node.state === "error" ? "Error" : "Exception", fields["exception.type"] && errorView(fields)),
-    section("Usage", table([...usage, ["Total", node.usage], ["Finish reason", fields["completion.finish_reason"]]])),
+    section("Usage", table([...usage, ["Cost", node.cost], ["Finish reason", fields["completion.finish_reason"]]])),
     section("Prompt", batched(asList(fields.prompt?.messages ?? fields.prompt), messageView)),
     section("Reply", batched(replies.filter((reply) => reply && node.state !== "refused"), messageView)),
     section("Streamed so far", streamed && messageView(streamed)),

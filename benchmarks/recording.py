@@ -1,0 +1,111 @@
+"""Recording, and reading recordings back."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Row, compare, cost_over, duration
+from eventbus import (
+    MASKED,
+    UNMASKED,
+    Event,
+    LlmCompletion,
+    LlmModel,
+    MaskingPolicy,
+    TokenUsage,
+    agent_span,
+    llm_span,
+    register_event_listeners,
+    tool_span,
+)
+from eventbus.recording import Recorder
+
+EVENTS_A_RUN = 10
+QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the weather in Lima?"}]
+
+# The child reports on itself: the peak that wait4 gives starts from its parent's size.
+MEASURED_COMMAND = """
+import sys, time
+from eventbus.cli import main
+code = main(sys.argv[1:])
+peak = next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(time.process_time(), peak, file=sys.stderr)
+sys.exit(code)
+"""
+
+
+def one_run(number: int) -> None:
+    with agent_span("assistant", {"question": QUESTION[-1]}):
+        for _ in range(2):
+            with llm_span(LlmModel("gpt-4o", "openai"), QUESTION) as call:
+                call.set_result(LlmCompletion("Sunny, 24 degrees.", TokenUsage(100 + number % 900, 20), "stop"))
+            with tool_span(f"tool_{number % 20}", {"city": "Lima"}) as tool:
+                tool.set_result({"sky": "clear", "celsius": 24})
+
+
+def fresh_events(count: int) -> list[Event]:
+    events: list[Event] = []
+    with register_event_listeners([events.append]):
+        for number in range(-(-count // EVENTS_A_RUN)):
+            one_run(number)
+    return events[:count]
+
+
+def writing(folder: Path, name: str, masking: MaskingPolicy) -> Row:
+    """Each side gets new events every time, as an event remembers its id and a span its masked keys."""
+    spent = [0.0]
+
+    def timed(work: Callable[[Any], object], items: Iterable[object]) -> None:
+        started = time.perf_counter()
+        for item in items:
+            work(item)
+        spent[0] += time.perf_counter() - started
+
+    with Recorder(folder / f"{name}.jsonl", masking) as recorder, open(folder / "bare", "ab", buffering=0) as file:
+
+        def ours(count: int) -> None:
+            timed(recorder, fresh_events(count))
+
+        def bare(count: int) -> None:
+            dicts = [event.to_tracing_info(masking=masking) for event in fresh_events(count)]
+            timed(lambda info: file.write((json.dumps(info) + "\n").encode()), dicts)
+
+        times = compare({"ours": ours, "bare": bare}, clock=lambda: spent[0])
+    return cost_over(f"Record an event, {name}", times["ours"], "json.dumps and write", times["bare"], at_most=2)
+
+
+def measure_stats(path: Path, events: int) -> tuple[float, int]:
+    """The processor's seconds, and the peak memory in KiB."""
+    command = [sys.executable, "-c", MEASURED_COMMAND, "stats", "--json", str(path)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["events"] == events
+    seconds, peak = done.stderr.split()
+    return float(seconds), int(peak)
+
+
+def scaling(folder: Path) -> Iterator[Row]:
+    path, results, written = folder / "large.jsonl", [], 0
+    with Recorder(path) as recorder, register_event_listeners([recorder]):
+        for events in (EVENTS_A_RUN, 100_000, 1_000_000):
+            for number in range(written // EVENTS_A_RUN, events // EVENTS_A_RUN):
+                one_run(number)
+            results.append(measure_stats(path, written := events))
+    (start_up, _), (small, small_peak), (large, large_peak) = results
+    small, large = small - start_up, large - start_up
+    work = "`eventbus stats`, 1,000,000 events against 100,000"
+    times = f"{large / small:.1f}× the time ({duration(large)} against {duration(small)}, start-up apart)"
+    yield Row(work, times, "≤ 12×", large / small <= 12)
+    peaks = f"{large_peak / small_peak:.2f}× the peak memory ({large_peak >> 10} MiB against {small_peak >> 10} MiB)"
+    yield Row(work, peaks, "≤ 1.2×", large_peak / small_peak <= 1.2)
+
+
+def run() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield writing(Path(folder), "masked", MASKED)
+        yield writing(Path(folder), "unmasked", UNMASKED)
+        yield from scaling(Path(folder))
