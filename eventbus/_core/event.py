@@ -70,7 +70,9 @@ class Event(_EventBase):
         self, mask_sensitive_information: bool = True, *, masking: MaskingPolicy | None = None
     ) -> dict[str, Any]:
         """Return the event as a flat dict of strict JSON data. `masking` takes precedence over the flag."""
-        return tracing.to_tracing_info(self, tracing.choose_policy(mask_sensitive_information, masking))
+        if type(masking) is not MaskingPolicy:
+            masking = tracing.choose_policy(mask_sensitive_information, masking)
+        return tracing.to_tracing_info(self, masking)
 
     def __hash__(self) -> int:
         return hash(self.event_id)

@@ -15,8 +15,9 @@ random_bits = _generator.getrandbits
 
 
 def format_uuid(bits: int) -> str:
-    digits = bits.to_bytes(16).hex()
-    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{'89ab'[bits >> 62 & 3]}{digits[17:20]}-{digits[20:]}"
+    # Hyphens every four digits, then the version and variant of a random UUID.
+    groups = bits.to_bytes(16).hex("-", 2)
+    return f"{groups[:4]}{groups[5:15]}4{groups[16:20]}a{groups[21:29]}{groups[30:34]}{groups[35:]}"
 
 
 def new_uuid() -> str:

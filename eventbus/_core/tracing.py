@@ -3,12 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 from eventbus._masking.marker import MASK
 from eventbus._masking.policy import MASKED, UNMASKED, MaskingPolicy
-from eventbus._records.flatten import Column, Writer, columns_of, fill
+from eventbus._records.flatten import SHORT, Column, Writer, columns_of, fill
 from eventbus._records.layout import Field, fields_of
 
 _BASE_FIELDS = ("name", "event_id", "timestamp", "span")
@@ -16,14 +15,12 @@ CLASS_KEYS = ("event_type", "event_class", "catalogue_class")
 _ID_KEYS = ("trace_id", "span_id", "parent_span_id")
 RESERVED_KEYS = frozenset({*_BASE_FIELDS, *CLASS_KEYS, *_ID_KEYS, "tags", "metadata", "format_version"})
 
-# Left out when empty, to keep recordings small.
 SPAN_KEYS = {
     "span.name": "name",
     "span.conversation_id": "conversation_id",
     "span.agent_path": "agent_path",
     "tags": "tags",
 }
-_SPAN_COLUMNS = tuple(Column(key, attrgetter(name), True) for key, name in SPAN_KEYS.items())
 
 
 def choose_policy(mask_sensitive_information: bool, masking: MaskingPolicy | None) -> MaskingPolicy:
@@ -58,56 +55,55 @@ def _plan(cls: type) -> tuple[dict[str, str], tuple[Column, ...]]:
     return class_keys, columns_of(cls, own_fields(cls))
 
 
-def _printable(text: Any) -> Any:
-    return text if text is None or (text.isascii() and len(text) < 256) else UNMASKED.apply(text)
-
-
 def to_tracing_info(event: Any, policy: MaskingPolicy) -> dict[str, Any]:
     class_keys, columns = _plan(event.__class__)
     writer = Writer(policy)
+    info: dict[str, Any] = class_keys.copy()
+    info["event_id"] = event_id = event.event_id
+    info["name"] = name = event.name or class_keys["event_type"]
+    info["timestamp"] = timestamp = event.timestamp
     span = event.span
-    timestamp = event.timestamp
-    info = {
-        **class_keys,
-        "event_id": _printable(event.event_id),
-        "name": _printable(event.name) or class_keys["event_type"],
-        "timestamp": timestamp if timestamp.bit_length() < 128 else UNMASKED.apply(timestamp),
-        "trace_id": None,
-        "span_id": None,
-        "parent_span_id": None,
-    }
-    if writer.has_rules:
-        info["name"] = writer.clear("name", info["name"])
-    if span is not None:
-        _add_span(info, span, writer)
+    if span is None:
+        info["trace_id"] = info["span_id"] = info["parent_span_id"] = None
+        texts = event_id + name
+    else:
+        texts = event_id + name + _add_span(info, span)
+    # One check for the whole envelope, which nearly always holds only short, plain text.
+    if not (writer.has_no_rules and texts.isascii() and len(texts) < SHORT and timestamp.bit_length() < 128):
+        for key, value in info.items():
+            info[key] = writer.clear(key, value) if key == "name" or key in SPAN_KEYS else UNMASKED.apply(value)
+    if span is not None and span.metadata:
+        _add_metadata(info, span.metadata, writer)
     fill(info, columns, event, writer)
     # A rebuilt event remembers the class that it was written as, and the keys that no field took.
     if recorded := event.__dict__.get("_recorded"):
         for key, value in recorded.items():
-            if key in CLASS_KEYS:
-                info[key] = _printable(value)
-            else:
-                info[_printable(key)] = writer.content(key, value)
+            info[UNMASKED.apply(key)] = UNMASKED.apply(value) if key in CLASS_KEYS else writer.content(key, value)
     return info
 
 
-def _add_span(info: dict[str, Any], span: Any, writer: Writer) -> None:
-    # A span's events all say the same about it, so the default policy's version is kept on the span.
-    keys = span.__dict__.get("_masked_keys") if writer.policy is MASKED else None
-    if keys is None:
-        keys = {key: _printable(getattr(span, key)) for key in _ID_KEYS}
-        fill(keys, tuple(column for column in _SPAN_COLUMNS if column.read(span)), span, writer)
-        for name, value in span.metadata.items():
-            key = "metadata." + writer.walker.key(name, "keep" if writer.policy.content == "keep" else "redact")
-            while key in keys:  # two names may redact alike
-                key += f"#{len(keys)}"
-            keys[key] = MASK if writer.masks_all else writer.content(key, value)
-        if writer.policy is MASKED:
-            span.__dict__["_masked_keys"] = keys
-    info.update(keys)
-    for key in ("tags", "span.agent_path"):
-        if type(keys.get(key)) is list:
-            info[key] = keys[key].copy()
+def _add_span(info: dict[str, Any], span: Any) -> str:
+    """Add the span's keys, leaving out the empty ones to keep recordings small. Returns all their text."""
+    info["trace_id"] = trace_id = span.trace_id
+    info["span_id"] = span_id = span.span_id
+    info["parent_span_id"] = parent_span_id = span.parent_span_id
+    if name := span.name:
+        info["span.name"] = name
+    if conversation_id := span.conversation_id:
+        info["span.conversation_id"] = conversation_id
+    if agent_path := span.agent_path:
+        info["span.agent_path"] = list(agent_path)
+    if tags := span.tags:
+        info["tags"] = list(tags)
+    return "".join((trace_id, span_id, parent_span_id or "", name, conversation_id or "", *agent_path, *tags))
+
+
+def _add_metadata(info: dict[str, Any], metadata: dict[Any, Any], writer: Writer) -> None:
+    for name, value in metadata.items():
+        key = "metadata." + writer.key(name)
+        while key in info:  # two names may redact alike
+            key += f"#{len(info)}"
+        info[key] = MASK if writer.masks_all else writer.content(key, value)
 
 
 def adapt_override(override: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,7 +126,7 @@ def adapt_override(override: Callable[..., Any]) -> Callable[..., Any]:
         for key in ours.keys() - theirs.keys() - RESERVED_KEYS - SPAN_KEYS.keys():
             info.pop(key, None)
         for key, value in theirs.items():
-            name = writer.walker.key(key, None)
+            name = str(UNMASKED.apply(key))
             safe = writer.clear(name, value) if masks else writer.content(name, value)
             if name not in ours or ours[name] != safe:
                 info[name] = safe

@@ -80,7 +80,7 @@ class Redactor:
         for key, value in items:
             name = _text(key)
             if self.names.is_secret(label if name == "value" else name):
-                value = hide(value)
+                value = self.hide(value)
             elif self.built_in and name in media_keys and isinstance(value, str) and _BASE64.fullmatch(value):
                 value = _describe_media(media_type or "image", value)
             replaced.append((key, value))
@@ -89,16 +89,16 @@ class Redactor:
     def elements(self, items: list[object]) -> list[object]:
         """Treat a sequence of two as a header pair."""
         if len(items) == 2 and self.names.is_secret(_text(items[0])) and " " not in _text(items[0]):
-            return [items[0], hide(items[1])]
+            return [items[0], self.hide(items[1])]
         return items
 
-
-def hide(value: object) -> object:
-    """The placeholder for a value that its name gives away. Absent values and flags say nothing."""
-    says_nothing = (
-        value is None or isinstance(value, bool) or (isinstance(value, str) and _PLACEHOLDER.fullmatch(value))
-    )
-    return value if says_nothing else SECRET
+    @staticmethod
+    def hide(value: object) -> object:
+        """The placeholder for a value that its name gives away. Absent values and flags say nothing."""
+        says_nothing = (
+            value is None or isinstance(value, bool) or (isinstance(value, str) and _PLACEHOLDER.fullmatch(value))
+        )
+        return value if says_nothing else SECRET
 
 
 def _text(key: object) -> str:

@@ -19,6 +19,8 @@ Treatment = Literal["mask", "redact", "keep"]
 # Python refuses to print integers of more than 640 digits under its strictest setting.
 _MAX_INTEGER_BITS = 2048
 _TRUNCATED = "[TRUNCATED: "
+_SCALARS = (str, int, float, bytes, bytearray, memoryview)
+_CONTAINERS = (dict, list, tuple)
 
 
 class SelfDescribing:
@@ -33,10 +35,10 @@ class SelfDescribing:
 class Walker:
     """Converts the values of one event, which share one allowance of values and text."""
 
-    def __init__(self, policy: "MaskingPolicy") -> None:
+    def __init__(self, policy: "MaskingPolicy", spare: int = 0) -> None:
         self.policy = policy
-        self._values_left = policy._limits["max_values"]
-        self._text_left = policy._limits["max_text"]
+        self._values_left = policy._limits["max_values"] + spare
+        self._text_left = policy._limits["max_text"] + spare
         self._enclosing: set[int] = set()
         self._key = ""
 
@@ -53,43 +55,45 @@ class Walker:
     def _below(self, name: object) -> str:
         return f"{self._key}.{name}" if self._key else f"{name}"
 
-    def convert(self, value: object, treatment: Treatment | None) -> Any:
+    def convert(self, value: Any, treatment: Treatment | None) -> Any:
         """Convert content under `treatment`, or a value that is always clear under `None`."""
         if treatment == "mask" and not self.policy._reveals_below(self._key):
             return MASK
         self._values_left -= 1
+        kind = type(value)
         try:
             if treatment == "mask":
-                return self._nested(value, lambda: self._partly_masked(value))
-            redactor = treatment and self.policy._redactor(treatment)
-            if value is None or value is True or value is False:
+                return self._nested(value, treatment, None)
+            if value is None or kind is bool:
                 return value
-            if isinstance(value, Enum):
-                return self._nested(value, lambda: self.convert(value.value, treatment))
+            redactor = treatment and self.policy._redactor(treatment)
+            if kind is str:
+                return self._text(value, redactor)
+            if kind in _CONTAINERS or not isinstance(value, _SCALARS) or isinstance(value, Enum):
+                return self._nested(value, treatment, redactor)
             if isinstance(value, str):
-                return MASK if type(value) is Withheld else self._text(str.__str__(value), redactor)
+                return MASK if kind is Withheld else self._text(str.__str__(value), redactor)
             if isinstance(value, int):
                 return self._integer(int.__int__(value), redactor)
             if isinstance(value, float):
                 return float.__float__(value) if math.isfinite(value) else float.__repr__(value)
-            if isinstance(value, bytes | bytearray | memoryview):
-                return self._bytes(bytes(value), redactor)
-            return self._nested(value, lambda: self._structure(value, treatment, redactor))
+            return self._bytes(bytes(value), redactor)
         except RecursionError:
             return _TRUNCATED + "too deep]"
         except Exception as error:
-            return self._text(f"[UNREADABLE: {type(value).__name__} raised {type(error).__name__}]", None)
+            return self._text(f"[UNREADABLE: {kind.__name__} raised {type(error).__name__}]", None)
 
-    def _nested(self, value: object, convert: Callable[[], object]) -> object:
-        if id(value) in self._enclosing:
+    def _nested(self, value: object, treatment: Treatment | None, redactor: "Redactor | None") -> object:
+        identity, enclosing = id(value), self._enclosing
+        if identity in enclosing:
             return "[CYCLE]"
-        if len(self._enclosing) >= self.policy._limits["max_depth"]:
+        if len(enclosing) >= self.policy._limits["max_depth"]:
             return _TRUNCATED + "too deep]"
-        self._enclosing.add(id(value))
+        enclosing.add(identity)
         try:
-            return convert()
+            return self._partly_masked(value) if treatment == "mask" else self._structure(value, treatment, redactor)
         finally:
-            self._enclosing.discard(id(value))
+            enclosing.discard(identity)
 
     def _partly_masked(self, value: object) -> object:
         """Only what a rule names gets out: not even the other keys of a mapping."""
@@ -110,8 +114,14 @@ class Walker:
 
     def _structure(self, value: Any, treatment: Treatment | None, redactor: "Redactor | None") -> object:
         kind = type(value)
+        if kind is list or kind is tuple:
+            return self._sequence(list(value[: max(self._values_left, 0) + 1]), treatment, redactor)
+        if kind is dict:
+            return self._mapping(self._snapshot(value.items), treatment, redactor)
         if isinstance(value, SelfDescribing):
             return value._describe(self, treatment)
+        if isinstance(value, Enum):
+            return self.convert(value.value, treatment)
         if isinstance(value, Iterator):
             return self._text(f"<{kind.__name__}>", None)
         if isinstance(value, Mapping):
@@ -188,6 +198,9 @@ class Walker:
             return self._text("base64:" + base64.b64encode(data).decode(), None)
 
     def _text(self, text: str, redactor: "Redactor | None") -> str:
+        if redactor is None and text.isascii() and len(text) <= self._text_left:
+            self._text_left -= len(text)
+            return text
         limit = max(self._text_left, 0)
         if not text.isascii():
             # The allowance is in bytes. Lone surrogates, which UTF-8 cannot hold, count as three.

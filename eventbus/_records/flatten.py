@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from eventbus._masking import exceptions
 from eventbus._masking.marker import MASK
@@ -10,16 +10,13 @@ from eventbus._masking.policy import MaskingPolicy
 from eventbus._masking.values import Walker, exception_text
 from eventbus._records.layout import Field, fields_of
 
+_PUBLIC, _CONTENT, _FRAGMENT, _GROUP = range(4)
+# The key, how to read its value, which of the four kinds it is, whether None leaves it out, and a group's columns.
+# A group is an optional payload or an exception. Plain tuples, because they unpack fastest.
+Column = tuple[str, Callable[[Any], Any], int, bool, Any]
 
-class Column(NamedTuple):
-    key: str
-    read: Callable[[Any], Any]
-    public: bool
-    sparse: bool = False
-    fragment: bool = False
-    # For an optional payload or exception: the columns to fill from it when it is there.
-    parts: "tuple[Column, ...] | None" = None
-
+# Clear text up to this length skips the limits, which keeps the usual name or id cheap.
+SHORT = 1024
 
 EXCEPTION_PARTS: dict[str, tuple[Callable[[BaseException], object], bool]] = {
     "type": (exceptions.type_name, True),
@@ -36,42 +33,38 @@ def holds_exception(field: Field) -> bool:
 
 
 def columns_of(owner: Any, fields: tuple[Field, ...]) -> tuple[Column, ...]:
-    return tuple(_columns(fields, "", "", owner._tracing_keys, public_only=False))
+    return tuple(_columns(fields, "", "", owner._tracing_keys))
 
 
-def _columns(
-    fields: tuple[Field, ...], prefix: str, path: str, renamed: dict[str, str], *, public_only: bool
-) -> Iterator[Column]:
+def _columns(fields: tuple[Field, ...], prefix: str, path: str, renamed: dict[str, str]) -> Iterator[Column]:
     for field in fields:
-        key, read = prefix + field.key, attrgetter(path + field.name)
-        payload = field.payload
+        key, read, payload = prefix + field.key, attrgetter(path + field.name), field.payload
         if holds_exception(field):
-            parts = (
-                Column(f"{key}.{name}", get, clear or field.public) for name, (get, clear) in EXCEPTION_PARTS.items()
+            parts = tuple(
+                (f"{key}.{name}", read_part, _PUBLIC if is_public or field.public else _CONTENT, False, None)
+                for name, (read_part, is_public) in EXCEPTION_PARTS.items()
             )
-            yield Column(key, read, False, parts=tuple(parts))
+            yield key, read, _GROUP, True, parts
         elif payload is None or (field.public and field.hint.optional and not payload._always_flat):
-            if field.public or not public_only:
-                sparse = field.sparse and key not in renamed
-                yield Column(renamed.get(key, key), read, field.public, sparse, field.fragment)
-        elif field.public or not public_only:
+            kind = _PUBLIC if field.public else _FRAGMENT if field.fragment else _CONTENT
+            yield renamed.get(key, key), read, kind, field.sparse and key not in renamed, None
+        else:
+            inner = fields_of(payload)
             if payload._traced_whole:
-                yield Column(key, read, False, field.hint.optional)
+                yield key, read, _CONTENT, field.hint.optional, None
+                inner = tuple(each for each in inner if each.public)
             # A user's field is not checked, so like an optional one it may hold something else.
-            guarded = field.hint.optional or field.converter is None
-            inner_path = "" if guarded else f"{path}{field.name}."
-            inner = _columns(fields_of(payload), f"{key}.", inner_path, renamed, public_only=payload._traced_whole)
-            if guarded:
-                yield Column(key, read, False, parts=tuple(inner))
+            if field.hint.optional or field.converter is None:
+                yield key, read, _GROUP, True, tuple(_columns(inner, f"{key}.", "", renamed))
             else:
-                yield from inner
+                yield from _columns(inner, f"{key}.", f"{path}{field.name}.", renamed)
 
 
 def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writer: "Writer") -> None:
-    """Add the source's keys to `info`. Under `MASKED`, content is never even read."""
-    masks_all, has_rules = writer.masks_all, writer.has_rules
-    for key, read, public, sparse, fragment, parts in columns:
-        if masks_all and not (public or sparse or parts):
+    """Add the source's keys to `info`. Under `MASKED`, content is never looked into."""
+    masks_all, has_no_rules = writer.masks_all, writer.has_no_rules
+    for key, read, kind, sparse, parts in columns:
+        if masks_all and kind and not sparse:
             info[key] = MASK
             continue
         try:
@@ -79,58 +72,55 @@ def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writ
         except Exception as error:
             info[key] = f"[UNREADABLE: {type(error).__name__}]"
             continue
-        if value is None and (sparse or parts is not None):
+        if value is None and sparse:
             continue
-        if parts is not None:
-            if isinstance(value, BaseException) or hasattr(value, "_coerce"):
-                fill(info, parts, value, writer)
-            else:
-                info[key] = writer.content(key, value)
-        elif not public:
-            info[key] = writer.content(key, value, fragment=fragment)
-        elif not has_rules and (
-            (value.isascii() and len(value) < 256)
-            if type(value) is str
-            else (value is None or type(value) is bool or (type(value) is int and value.bit_length() < 128))
-        ):
-            info[key] = value
+        if not kind:
+            is_plain = has_no_rules and (
+                (value.isascii() and len(value) < SHORT)
+                if (cls := type(value)) is str
+                else (value is None or cls is bool or (cls is int and value.bit_length() < 128))
+            )
+            info[key] = value if is_plain else writer.clear(key, value)
+        elif kind == _GROUP and (isinstance(value, BaseException) or hasattr(type(value), "_coerce")):
+            fill(info, parts, value, writer)
         else:
-            info[key] = writer.clear(key, value)
+            info[key] = MASK if masks_all else writer.content(key, value, fragment=kind == _FRAGMENT)
 
 
 class Writer:
     """Applies a policy to the values of one event."""
 
-    __slots__ = ("_clear_walker", "_walker", "has_rules", "masks_all", "policy")
+    __slots__ = ("_clear_walker", "_walker", "has_no_rules", "masks_all", "policy")
 
     def __init__(self, policy: MaskingPolicy) -> None:
         self.policy = policy
-        self.has_rules = bool(policy._by_key)
-        self.masks_all = policy._content == "mask" and not self.has_rules
+        self.has_no_rules = not policy._by_key
+        self.masks_all = self.has_no_rules and policy._content == "mask"
         self._walker: Walker | None = None
         self._clear_walker: Walker | None = None
 
-    @property
-    def walker(self) -> Walker:
-        if self._walker is None:
-            self._walker = Walker(self.policy)
-        return self._walker
+    def key(self, name: object) -> str:
+        """A name that the application chose, as part of a tracing key."""
+        return self._for_clear_values().key(name, "keep" if self.policy._content == "keep" else "redact")
 
     def clear(self, key: str, value: object) -> Any:
+        # No parent key's rule applies: hiding "completion" must not hide its token counts.
+        return self._for_clear_values().entry(key, value, None)
+
+    def _for_clear_values(self) -> Walker:
         # An allowance of their own, so that long content cannot crowd out names and counts.
         if self._clear_walker is None:
-            self._clear_walker = Walker(self.policy)
-        # No parent key's rule applies: hiding "completion" must not hide its token counts.
-        return self._clear_walker.entry(key, value, None)
+            self._clear_walker = Walker(self.policy, spare=SHORT)
+        return self._clear_walker
 
     def content(self, key: str, value: object, *, fragment: bool = False) -> Any:
-        rule = self.policy._rule_for(key)
+        rule = None if self.has_no_rules else self.policy._rule_for(key)
         treatment = rule or self.policy._content
-        redactor = None if treatment == "mask" else self.policy._redactor(treatment)
-        if fragment and redactor and rule != "keep":
+        redactor = None if treatment == "mask" or rule == "keep" else self.policy._redactor(treatment)
+        if redactor and fragment:
             return MASK
-        if redactor and rule != "keep" and redactor.names.is_secret(key.rpartition(".")[2]):
-            from eventbus._masking.redactor import hide
-
-            return hide(value)
-        return self.walker.entry(key, value, treatment)
+        if redactor and redactor.names.is_secret(key.rpartition(".")[2]):
+            return redactor.hide(value)
+        if self._walker is None:
+            self._walker = Walker(self.policy)
+        return self._walker.entry(key, value, treatment)

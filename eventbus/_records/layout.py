@@ -25,12 +25,8 @@ class Field(NamedTuple):
     converter: Callable[[Any], Any] | None
     # Inherited converters and validators that the class's own __init__ does not run.
     skipped_conversion: Callable[[Any, Any], Any] | None
-
-    @property
-    def payload(self) -> Any:
-        """The field's class, if that is a payload or a span, whose own fields say what is public."""
-        kind = self.hint.type
-        return kind if isinstance(kind, type) and hasattr(kind, "_coerce") else None
+    # The field's class, if that is a payload or a span, whose own fields say what is public.
+    payload: Any
 
 
 def fields_of(cls: type) -> tuple[Field, ...]:
@@ -78,7 +74,10 @@ def _read_fields(cls: Any) -> tuple[Field, ...]:
             skipped = functools.partial(_convert_as_attrs, None, converter)
         key = hint.mark(Key)
         flags = (PUBLIC in hint.marks, SPARSE in hint.marks, FRAGMENT in hint.marks)
-        fields.append(Field(name, key.name if key else name, hint, *flags, _default_of(field), converter, skipped))
+        payload = hint.type if isinstance(hint.type, type) and hasattr(hint.type, "_coerce") else None
+        fields.append(
+            Field(name, key.name if key else name, hint, *flags, _default_of(field), converter, skipped, payload)
+        )
     return tuple(fields)
 
 
@@ -115,12 +114,11 @@ def describe(record: Any, walker: Walker, treatment: Treatment | None) -> object
     """A record inside another value, as a nested dict."""
     if is_masked(record):
         return MASK
-    described = {}
+    described, own = {}, treatment or walker.policy.content
     for field in fields_of(type(record)):
         value = getattr(record, field.name, None)
         if value is None and field.sparse:
             continue
-        own = treatment or walker.policy.content
         if field.public or (field.payload and treatment is None):
             described[field.key] = walker.entry(field.key, value, treatment if field.payload else None)
         else:

@@ -52,7 +52,6 @@ def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope
         values = parent.__dict__.copy()
         values["parent_span_id"] = parent.span_id
         values["has_remote_parent"] = False
-        values["_masked_keys"] = None
     values["name"] = name
     values["span_id"] = sources.new_span_id()
     values["_scope"] = scope

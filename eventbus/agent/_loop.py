@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import eventbus
 from eventbus import UNMASKED, AgentExecutionState, Message, ToolRequest, ToolResult, arecord_event
+from eventbus.agent._model import Model
 from eventbus.agent._tools import FunctionTool, call, normalize
-from eventbus.agent.model import Model
 
 
 class Settings(NamedTuple):

@@ -52,9 +52,8 @@ def run(args: argparse.Namespace) -> int:
         if args.record:
             listeners.append(stack.enter_context(Recorder(args.record, masking=policy)))
         if not args.base_url:
-            print(
-                "The model is scripted and counts words as tokens. The tools really read the folder; one call is meant to fail."
-            )
+            print("The model is scripted and counts words as tokens.")
+            print("The tools really read the folder, and one call is meant to fail.")
         print(f"Question: {QUESTION}\n")
         # Strict, so that a closed pipe ends the command.
         stack.enter_context(eventbus.register_event_listeners(listeners, raise_errors=True))

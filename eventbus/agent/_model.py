@@ -7,8 +7,6 @@ from typing import Protocol
 
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, ToolRequest
 
-__all__ = ["Model", "ScriptedModel"]
-
 
 class Model(Protocol):
     """The agent opens the LLM span, so a model records no events itself."""
