@@ -15,8 +15,6 @@ class Claim:
 
     def __init__(self, record: Callable[..., None]) -> None:
         self.usage: TokenUsage | None = None
-        #: One of a batch, whose requests may come in any order.
-        self.is_shared = False
         self._record: Callable[..., None] | None = record
         # Popping this lets exactly one thread take the claim.
         self._untaken = [True]

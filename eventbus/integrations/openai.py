@@ -11,7 +11,7 @@ __all__ = ["OpenAIModel", "instrument", "uninstrument"]
 
 _adapter = Adapter(
     require("openai", "openai", "eventbus.integrations.openai"),
-    replies={"/chat/completions": ChatReply, "/responses": ResponsesReply},
+    replies={"/chat/completions": ChatReply, "/responses": ResponsesReply, "/responses/compact": ResponsesReply},
     providers={"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock"},
     wait_method="_retry_plan",
 )

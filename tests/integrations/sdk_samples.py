@@ -109,7 +109,11 @@ def messages_body():
     call = {"type": "tool_use", "id": "call-1", "name": "weather", "input": {"city": "Bogotá"}}
     usage = {"input_tokens": 10, "cache_read_input_tokens": 12, "cache_creation_input_tokens": 8, "output_tokens": 9}
     return {
-        **{"id": "reply-1", "type": "message", "role": "assistant", "model": "model-2026", "stop_reason": "tool_use"},
+        "id": "reply-1",
+        "type": "message",
+        "role": "assistant",
+        "model": "model-2026",
+        "stop_reason": "tool_use",
         "content": [{"type": "text", "text": TEXT}, call],
         "usage": {**usage, "output_tokens_details": {"thinking_tokens": 4}},
     }
@@ -162,7 +166,7 @@ def respond(body, status=200, **headers):
 
 
 class Server:
-    """Gives its replies in order, and repeats the last. A reply is what `respond` takes or returns, or an error class."""
+    """Gives its replies in order, then repeats the last. Each is what `respond` takes or gives, or an error class."""
 
     def __init__(self, *replies):
         self._replies = replies
@@ -182,6 +186,8 @@ class Server:
 class Api(SimpleNamespace):
     def client(self, server, is_async=False, **options):
         options = {"api_key": KEY, "base_url": "http://127.0.0.1:9", "max_retries": 0, **options}
+        if self.sdk is anthropic:
+            options.setdefault("open_telemetry", False)  # a global tracer provider would add a header
         return self.classes[is_async](http_client=server.http_client(is_async), **options)
 
     def create(self, client, **options):

@@ -14,8 +14,6 @@ import eventbus
 from eventbus import (
     CustomEvent,
     Event,
-    LlmCompletion,
-    Message,
     Prompt,
     RetryEvent,
     RunInterrupted,
@@ -23,8 +21,8 @@ from eventbus import (
     TextEvent,
     Tool,
 )
-from eventbus.integrations._claims import Claim, claims_var
 from eventbus.integrations._langchain import payloads
+from eventbus.integrations._langchain.models import ModelCall, start_model_call
 from eventbus.integrations._langchain.runs import Run, find_run, start_run
 from eventbus.integrations._reading import read_or, text_or_none, tool_request
 
@@ -101,21 +99,22 @@ class EventBusCallbackHandler(BaseCallbackHandler):
         _start_model(serialized, prompts[0], run)
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **details: Any) -> None:
-        _add_chunk(run_id, token, "tokens")
+        if call := _model_call(run_id):
+            call.add_token(token, source="tokens")
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **details: Any) -> None:
-        _add_chunk(run_id, event.get("delta"), "events")
+        if call := _model_call(run_id):
+            call.add_token(event.get("delta"), source="events")
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
-        if run := find_run(run_id):
-            _set_completion(run, response)
+        if (run := find_run(run_id)) and run.model_call:
+            run.model_call.response = response
             run.end()
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        if run := find_run(run_id):
-            _set_completion(run, details.get("response"))
-            for claim in run.batch:
-                claim.close()
+        if call := _model_call(run_id):
+            call.response = details.get("response")
+            call.fail_batch()
             _fail(run_id, error)
 
     def on_retry(self, retry_state: Any, *, run_id: UUID, **details: Any) -> None:
@@ -157,7 +156,7 @@ def _start(make_block: Callable[..., SpanBlock], run: dict[str, Any]) -> Run | N
             parent.block.record(RetryEvent, attempt=failure[0], exception=failure[1])
     if errors := sys.modules.get("langgraph.errors"):
         RunInterrupted.register(errors.GraphBubbleUp)
-    started = start_run(lambda span: make_block(parent=span, **options), run["run_id"], run.get("parent_run_id"))
+    started = start_run(lambda span: make_block(parent=span, **options), run["run_id"], parent)
     if started:
         started.task = task
     return started
@@ -171,43 +170,12 @@ def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMess
         prompt = read_or(Prompt([]), "a LangChain prompt", payloads.prompt_of, content, params)
         return eventbus.llm_span(llm, prompt, **options)
 
-    if (started := _start(make_block, run)) is None:
-        return
-    started.claim = Claim(started.block.record)
-    waiting = tuple(claim for claim in claims_var.get() if claim.is_waiting)
-    if run.get("batch_size", 1) > 1:
-        started.batch = (*waiting, started.claim)
-    else:
-        for wrapper in waiting:  # a model that hands its work to this one
-            if not wrapper.is_shared:
-                wrapper.usage = payloads.NO_TOKENS
-    started.claim.is_shared = bool(started.batch)
-    claims_var.set(started.batch or (started.claim,))
+    start_model_call(lambda: _start(make_block, run), run.get("batch_size") or 1, is_chat=not isinstance(content, str))
 
 
-def _add_chunk(run_id: UUID, token: object, source: str) -> None:
+def _model_call(run_id: UUID) -> ModelCall | None:
     run = find_run(run_id)
-    if run is None or run.claim is None:
-        return
-    run.claim.close()  # the stream's consumer may now run, and make requests of its own
-    if text := payloads.text_of(token):
-        # Some models report the same text both ways.
-        run.chunk_source = run.chunk_source or source
-        if run.chunk_source == source:
-            run.chunks.append(text)
-            run.block.add_chunk(text)
-
-
-def _set_completion(run: Run, response: LLMResult | None) -> None:
-    given = read_or(None, "a LangChain model's result", payloads.completion_of, response) or LlmCompletion("")
-    message, usage = given.message, given.token_usage
-    if not message.content and not message.tool_requests:
-        message = Message("".join(run.chunks), "assistant")
-    # The SDK's own counts are the more exact, but in a batch they may be a sibling's.
-    if run.claim and run.claim.usage and not (run.batch and usage):
-        usage = run.claim.usage
-    details = given.finish_reason, given.model_id, given.response_id, given.alternatives
-    run.block.set_result(LlmCompletion(message, usage, *details))
+    return run.model_call if run else None
 
 
 def _end(run_id: UUID, output: object) -> None:
@@ -222,7 +190,7 @@ def _fail(run_id: UUID, error: BaseException) -> None:
     errors = sys.modules.get("langgraph.errors")
     if errors and isinstance(error, errors.ParentCommand):  # a hand-over to the parent graph
         return run.end()
-    if (parent := run.parent) and parent.is_open:
+    if parent := run.parent:
         if not isinstance(error, RunInterrupted):
             parent.failures[run.task] = parent.failures.get(run.task, (0,))[0] + 1, error
         elif run.task is not None:

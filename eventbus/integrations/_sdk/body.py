@@ -1,6 +1,7 @@
 """Watches a response's body go by, for callers that read the bytes themselves, and for its closing."""
 
 import functools
+import itertools
 import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -50,7 +51,7 @@ class BodyReader:
             self._exchange.read_body(b"".join(self._pending))
         elif "vnd.amazon.eventstream" in self._content_type:
             self._exchange.give_up(ValueError("only the SDK can decode Bedrock's frames"))
-        self._exchange.is_body_exhausted = True
+        self._exchange.may_be_cut_off = True
 
 
 class _WatchedBody:
@@ -82,7 +83,7 @@ class _WatchedBody:
         self._reader.feed(self._exchange.attempt(self._decode, content) or b"")
 
     def _exhausted(self) -> None:
-        self._exchange.is_body_exhausted = True
+        self._exchange.may_be_cut_off = True
         if not self._exchange.is_parsed_by_sdk:
             self._feed(None)
             self._reader.finish()
@@ -93,11 +94,15 @@ class _WatchedBody:
             self._exchange.end(error)
 
     def __iter__(self) -> Iterator[bytes]:
-        reads_bytes = not self._exchange.is_parsed_by_sdk
+        if self._exchange.is_parsed_by_sdk:
+            # Calls `_exhausted` at the end, and costs nothing for each piece.
+            return itertools.chain(self._body, iter(self._exhausted, None))
+        return self._watch()
+
+    def _watch(self) -> Iterator[bytes]:
         try:
             for content in self._body:
-                if reads_bytes:
-                    self._feed(content)
+                self._feed(content)
                 yield content
             self._exhausted()
         except BaseException as error:
@@ -107,9 +112,12 @@ class _WatchedBody:
     def __aiter__(self) -> AsyncIterator[bytes]:
         # After `[DONE]` the SDK iterates again, only to free the connection.
         was_started, self._is_started = self._is_started, True
-        return aiter(self._body) if was_started else self._watch(aiter(self._body))
+        contents: AsyncIterator[bytes] = aiter(self._body)
+        if was_started or (self._exchange.is_parsed_by_sdk and self._exchange.may_be_cut_off):
+            return contents
+        return self._watch_async(contents)
 
-    async def _watch(self, contents: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async def _watch_async(self, contents: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         reads_bytes = not self._exchange.is_parsed_by_sdk
         try:
             async for content in contents:

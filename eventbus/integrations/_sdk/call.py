@@ -59,7 +59,7 @@ class Call:
         self._is_answered = True
         reader = BodyReader(exchange, response.headers.get("content-type", ""), is_stream=is_stream)
         if response.is_closed:
-            reader.feed(exchange.attempt(lambda: response.content) or b"")
+            reader.feed(exchange.attempt(lambda: bytes(response.content)) or b"")
             reader.finish()
         else:
             exchange.attempt(self._watch, response, exchange, reader)

@@ -6,6 +6,8 @@ from eventbus.integrations._sdk.reply import Json, MessageDraft, Reply, ToolCall
 
 
 class ChatReply(Reply):
+    has_done_marker = True
+
     def __init__(self) -> None:
         super().__init__()
         self._choices = {0: self.draft}
@@ -16,11 +18,11 @@ class ChatReply(Reply):
         return [_message(fields) for fields in request["messages"]]
 
     def read_body(self, body: Json) -> None:
-        self.read_event(body)
+        self.read_event({**body, "choices": None})
         for position, choice in enumerate(body["choices"]):
             draft = self._choices.setdefault(position, MessageDraft())
-            message = _message(choice["message"])
-            draft.texts, draft.finish_reason = [str(message)], choice.get("finish_reason")
+            draft.texts = [str(Message(choice["message"].get("content") or ""))]
+            draft.finish_reason = choice.get("finish_reason")
             _read_extras(draft, choice["message"], is_delta=False)
 
     def read_event(self, event: Json) -> str | None:
@@ -30,13 +32,11 @@ class ChatReply(Reply):
             self._usage = usage
         added = ""
         for choice in event.get("choices") or ():
-            if (delta := choice.get("delta")) is None and "message" in choice:
-                continue
             index = choice.get("index")
             draft = self._choices.setdefault(index, MessageDraft()) if index else self.draft
             if reason := choice.get("finish_reason"):
                 draft.finish_reason = reason
-            if not delta:
+            if not (delta := choice.get("delta")):
                 continue
             if text := delta.get("content"):
                 if type(text) is not str:
@@ -78,9 +78,11 @@ def _read_extras(draft: MessageDraft, fields: Json, *, is_delta: bool) -> None:
     calls = [{"function": legacy}] if (legacy := fields.get("function_call")) else fields.get("tool_calls")
     for position, part in enumerate(calls or ()):
         key = part.get("index") if is_delta else position
-        if key is None:  # some servers number no calls, and give an id only where one begins
-            key = part.get("id") or next(reversed(draft.calls), 0)
         call = draft.calls.setdefault(key, ToolCallDraft())
+        # Some servers number no calls, or all alike. A new id and name then begin the next.
+        if call.name and (part.get("function") or {}).get("name") and part.get("id") not in (None, "", call.request_id):
+            draft.calls[object()] = draft.calls.pop(key)
+            call = draft.calls[key] = ToolCallDraft()
         function = part.get("function") or part.get("custom") or {}
         call.request_id = call.request_id or part.get("id")
         call.name = call.name or function.get("name")

@@ -26,8 +26,8 @@ class Exchange:
         self.is_parsed_by_sdk = False
         #: The SDK's Stream is running. It closes the response before it raises, and its error is the real outcome.
         self.is_inside_stream = False
-        #: The reader has asked for more than the body holds.
-        self.is_body_exhausted = False
+        #: The SDK keeps the `[DONE]` marker to itself, but has seen it if it stops before the body runs out.
+        self.may_be_cut_off = not reply.has_done_marker
         open_exchanges.add(self)
 
     def read_event(self, event: Any) -> None:
@@ -75,8 +75,7 @@ class Exchange:
             warn_unreadable("a model's reply", error)
 
     def end_of_data(self) -> None:
-        # A reader that stops by itself has seen the `[DONE]` marker.
-        is_cut = self.is_body_exhausted and self._is_readable and not self._reply.is_complete()
+        is_cut = self.may_be_cut_off and self._is_readable and not self._reply.is_complete()
         self.end(self._reply.failure or (ReplyCutOffError("the stream ended before the reply did") if is_cut else None))
 
     def closed(self) -> None:

@@ -120,9 +120,11 @@ def process_response_data(original: Method) -> Method:
 
     def observed(client: Any, *, data: Any, cast_to: Any, response: Any, **kwargs: Any) -> Any:
         exchange = _exchange_of(response)
-        if exchange and exchange.is_parsed_by_sdk:
+        if exchange is not None and exchange.is_parsed_by_sdk:
             exchange.read_event(data)
-        return original(client, data=data, cast_to=cast_to, response=response, **kwargs)
+        if kwargs:
+            return original(client, data=data, cast_to=cast_to, response=response, **kwargs)
+        return original(client, data=data, cast_to=cast_to, response=response)  # faster, and run for every chunk
 
     return observed
 

@@ -1,11 +1,12 @@
 """The reference agent's model for any server that speaks Chat Completions."""
 
+import asyncio
 import json
 import os
 from collections.abc import Callable
 from typing import Any
 
-from eventbus import Event, LlmCompletion, LlmModel, Message, Prompt, Tool, ToolRequest, record_event
+from eventbus import Event, LlmCompletion, LlmModel, Message, Prompt, Tool, ToolRequest, get_current_span, record_event
 from eventbus._optional import require
 from eventbus.integrations._claims import Claim, claims_var
 from eventbus.integrations._sdk.chat import ChatReply
@@ -51,13 +52,15 @@ class OpenAIModel:
         """Return the reply, passing its text to `on_chunk` as it arrives."""
         if self._client is not None:
             return await self._generate(self._client, prompt, on_chunk)
-        async with _openai.AsyncOpenAI(**self._connection) as client:
+        # In a thread, because loading the certificates would hold up the loop.
+        async with await asyncio.to_thread(_openai.AsyncOpenAI, **self._connection) as client:
             return await self._generate(client, prompt, on_chunk)
 
     async def _generate(self, client: Any, prompt: Prompt, on_chunk: Callable[[str], None]) -> LlmCompletion:
-        # The agent has opened the span, so an instrumented client adds only its retries.
-        claim = Claim(_record)
-        claims_var.set((claim,))
+        claim, span = Claim(_record), get_current_span()
+        # Inside the agent's span for this call, an instrumented client adds only its retries.
+        if span and span.name == self.llm.model_id:
+            claims_var.set((claim,))
         try:
             stream = await client.chat.completions.create(**self._request(prompt))
         finally:

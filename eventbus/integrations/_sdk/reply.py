@@ -46,6 +46,9 @@ class MessageDraft:
 class Reply(ABC):
     """The data that it is given is shared with the SDK, and must not be changed."""
 
+    #: Whether `[DONE]`, rather than an event, ends a stream.
+    has_done_marker = False
+
     def __init__(self) -> None:
         self.draft = MessageDraft()
         self.model_id: object = None

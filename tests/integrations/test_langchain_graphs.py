@@ -1,0 +1,173 @@
+"""LangGraph: nodes, interrupts, retries and guards."""
+
+import asyncio
+
+import pytest
+from langchain_core.messages import AIMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import GraphRecursionError
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, RetryPolicy, interrupt
+
+import eventbus
+from eventbus import span, traced
+from eventbus.integrations.langchain import instrument
+from eventbus.listeners import Budget, BudgetExceeded
+from tests.integrations.langchain_samples import COUNTS, Scripted, agent_graph, outcomes, tree, weather
+from tests.integrations.sdk_samples import listening, read_all
+
+QUESTION = {"messages": [("user", "Lima?")]}
+THREAD = {"configurable": {"thread_id": "t1"}}
+RUNS = {
+    "invoke": lambda graph, value: graph.invoke(value, THREAD),
+    "ainvoke": lambda graph, value: asyncio.run(graph.ainvoke(value, THREAD)),
+    "stream": lambda graph, value: list(graph.stream(value, THREAD, stream_mode="messages")),
+    "astream": lambda graph, value: asyncio.run(read_all(graph.astream(value, THREAD, stream_mode="messages"))),
+}
+each_run = pytest.mark.parametrize("how", RUNS)
+
+
+@pytest.fixture(autouse=True)
+def instrumented():
+    with instrument():
+        yield
+
+
+def calling(name, times=1):
+    def reply(messages):
+        if len(messages) > 2 * times:
+            return AIMessage("It is sunny", usage_metadata=COUNTS)
+        call = {"name": name, "args": {"city": "Lima"}, "id": f"call-{len(messages)}"}
+        return AIMessage("", tool_calls=[call], usage_metadata=COUNTS)
+
+    return Scripted(reply=reply).invoke
+
+
+def graph_of(name="graph", **nodes):
+    graph = StateGraph(MessagesState)
+    for node, work in nodes.items():
+        graph.add_node(node, work, retry_policy=RetryPolicy(initial_interval=0.001, jitter=False))
+        graph.add_edge(START, node)
+    return graph.compile(name=name)
+
+
+@each_run
+def test_a_graph_is_a_flow_and_its_nodes_are_steps(how):
+    with listening() as heard:
+        RUNS[how](agent_graph(calling("weather"), [weather]), QUESTION)
+    think = ["agent/think", "agent/think/scripted-1", "agent/think/tools_condition"]
+    assert tree(heard) == sorted(["agent", *think * 2, "agent/tools", "agent/tools/weather"])
+    assert set(outcomes(heard).values()) == {"ok"}
+    assert type(heard[0]) is eventbus.FlowExecutionStartedEvent
+    assert len(heard.of(eventbus.FlowExecutionStartedEvent)) == 1
+    assert heard.chunks == (["It ", "is ", "sunny"] if "stream" in how else [])
+    (called,) = heard.of(eventbus.ToolExecutionStartEvent)
+    assert (called.span.metadata["langgraph_node"], called.span.tags) == ("tools", ())
+    if "invoke" in how:
+        assert heard[-1].output["messages"][-1] == eventbus.Message("It is sunny", "assistant")
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_the_content_block_protocol_gives_each_chunk_once():
+    with listening() as heard:
+        list(agent_graph(Scripted().invoke, [weather]).stream_events(QUESTION, version="v3"))
+    assert heard.chunks == ["It ", "is ", "sunny"]
+    assert (str(heard.response.completion), heard.response.completion.token_usage.total_tokens) == ("It is sunny", 10)
+
+
+@each_run
+def test_parallel_nodes_keep_their_own_children(how):
+    def node(name):
+        return lambda state: traced(lambda: None, name=name)()
+
+    with listening() as heard:
+        RUNS[how](graph_of(a=node("in a"), b=node("in b"), c=graph_of("inner", d=node("in d"))), QUESTION)
+    paths = ["a", "a/in a", "b", "b/in b", "c", "c/inner", "c/inner/d", "c/inner/d/in d"]
+    assert tree(heard) == ["graph", *(f"graph/{path}" for path in paths)]
+
+
+def test_a_streams_consumer_is_not_inside_the_graph():
+    with listening() as heard:
+        for _ in graph_of(a=lambda state: None).stream(QUESTION):
+            with span("consumer"):
+                pass
+    assert tree(heard) == ["consumer", "graph", "graph/a"]
+
+
+@each_run
+def test_an_interrupt_is_not_an_error(how):
+    @traced(name="confirm")
+    def confirm():
+        return interrupt("May I?")
+
+    @tool
+    def book(city: str) -> str:
+        """Book a trip."""
+        return confirm()
+
+    graph = agent_graph(calling("book"), [book], checkpointer=InMemorySaver())
+    with listening() as paused:
+        RUNS[how](graph, QUESTION)
+    with listening() as resumed:
+        RUNS[how](graph, Command(resume="yes"))
+    interrupted = {name for name, outcome in outcomes(paused).items() if outcome != "ok"}
+    assert (interrupted, set(outcomes(paused).values())) == (
+        {"agent", "tools", "book", "confirm"},
+        {"ok", "interrupted"},
+    )
+    assert paused.of(eventbus.ExceptionRaisedEvent) == []
+    assert set(outcomes(resumed).values()) == {"ok"}
+
+
+def test_a_hand_over_to_the_parent_graph_is_ok():
+    inner = graph_of("inner", hand_over=lambda state: Command(graph=Command.PARENT, update={"messages": []}))
+    with listening() as heard:
+        graph_of(sub=inner).invoke(QUESTION)
+    assert outcomes(heard) == dict.fromkeys(["graph", "sub", "inner", "hand_over"], "ok")
+
+
+@each_run
+def test_a_nodes_retries_are_reported(how):
+    failures = [ConnectionError("first"), ConnectionError("second")]
+
+    def flaky(state):
+        if failures:
+            raise failures.pop(0)
+
+    with listening() as heard:
+        RUNS[how](graph_of(flaky=flaky), QUESTION)
+    retries = [(event.attempt, str(event.exception), event.span.name) for event in heard.of(eventbus.RetryEvent)]
+    assert retries == [(1, "first", "graph"), (2, "second", "graph")]
+
+
+@each_run
+@pytest.mark.parametrize("limit", [{"llm_calls": 3}, {"tokens": 30}, {"tool_calls": 2}], ids=str)
+def test_a_budget_stops_a_graph_that_would_never_end(how, limit):
+    with listening(Budget(**limit)) as heard, pytest.raises(BudgetExceeded):
+        RUNS[how](agent_graph(calling("weather", times=100), [weather]), QUESTION)
+    assert sum(not event.refused for event in heard.of(eventbus.LlmGenerationResponseEvent)) == 3
+    assert ("agent" in tree(heard), outcomes(heard)["agent"]) == (True, "cancelled")
+
+
+def test_the_recursion_limit_is_an_error():
+    with listening() as heard, pytest.raises(GraphRecursionError):
+        agent_graph(calling("weather", times=100), [weather]).invoke(QUESTION, {"recursion_limit": 3})
+    assert outcomes(heard)["agent"] == "error"
+
+
+def test_cancelling_the_task_cancels_every_open_run():
+    async def hang(state):
+        started.set()
+        await asyncio.Future()
+
+    async def main():
+        task = asyncio.create_task(graph_of(hang=hang).ainvoke(QUESTION))
+        await started.wait()
+        task.cancel()
+        await asyncio.wait([task])
+
+    started = asyncio.Event()
+    with listening() as heard:
+        asyncio.run(main())
+    assert (tree(heard), set(outcomes(heard).values())) == (["graph", "graph/hang"], {"cancelled"})
