@@ -1,0 +1,50 @@
+"""What observing adds to an SDK's own CPU time on a stream of 1,000 chunks, with one listener that hears everything."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+
+from benchmarks.harness import Contender, Row, compare, cost_over
+from eventbus import ConversationMessageStreamChunkEvent, Event, register_event_listeners
+from eventbus.integrations import instrument
+from tests.integrations.sdk_samples import APIS, Api, Server
+
+CHUNKS = 1000
+
+
+def reader(api: Api, *, is_async: bool) -> tuple[object, Contender]:
+    """The body comes one event at a time, and no socket adds to the SDK's share."""
+    client = api.client(Server(api.stream([f"word{number} " for number in range(CHUNKS)])), is_async)
+
+    def read(count: int) -> None:
+        for _ in range(count):
+            for _ in api.create(client, stream=True):
+                pass
+
+    async def read_async(count: int) -> None:
+        for _ in range(count):
+            async for _ in await api.create(client, stream=True):
+                pass
+
+    return client, (lambda count: asyncio.run(read_async(count))) if is_async else read
+
+
+def observed(client: object, read: Contender, listeners: list[Callable[[Event], None]]) -> Contender:
+    def contender(count: int) -> None:
+        with instrument(client), register_event_listeners(listeners):
+            read(count)
+
+    return contender
+
+
+def run() -> Iterator[Row]:
+    for api in APIS.values():
+        for mode in ("sync", "async"):
+            client, read = reader(api, is_async=mode == "async")
+            heard: list[Event] = []
+            observed(client, read, [heard.append])(1)
+            assert sum(isinstance(event, ConversationMessageStreamChunkEvent) for event in heard) == CHUNKS
+            contenders = {"plain": read, "observed": observed(client, read, [lambda event: None])}
+            times = compare(contenders, rounds=21, clock=time.process_time)
+            work = f"A {CHUNKS:,}-chunk {api.name} stream, {mode}"
+            yield cost_over(work, times["observed"], "the SDK alone", times["plain"], at_most=1.25)
