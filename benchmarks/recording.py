@@ -1,11 +1,13 @@
 """Recording, and reading recordings back."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -88,14 +90,25 @@ def measure_stats(path: Path, events: int) -> tuple[float, int]:
     return float(seconds), int(peak)
 
 
-def scaling(folder: Path) -> Iterator[Row]:
-    path, results, written = folder / "large.jsonl", [], 0
+def write_recording(folder: Path, events: int) -> tuple[Path, int]:
+    path = folder / f"{events}.jsonl"
     with Recorder(path) as recorder, register_event_listeners([recorder]):
-        for events in (EVENTS_A_RUN, 100_000, 1_000_000):
-            for number in range(written // EVENTS_A_RUN, events // EVENTS_A_RUN):
-                one_run(number)
-            results.append(measure_stats(path, written := events))
-    (start_up, _), (small, small_peak), (large, large_peak) = results
+        for number in range(events // EVENTS_A_RUN):
+            one_run(number)
+    return path, events
+
+
+def scaling(folder: Path) -> Iterator[Row]:
+    tiny_file, small_file, large_file = (write_recording(folder, size) for size in (EVENTS_A_RUN, 100_000, 1_000_000))
+    # The small file is read again and again beside the large one, so that a noisy machine hits both alike.
+    with ThreadPoolExecutor(1) as pool:
+        large_run = pool.submit(measure_stats, *large_file)
+        start_up, _ = measure_stats(*tiny_file)
+        small_runs = [measure_stats(*small_file)]
+        while not large_run.done():
+            small_runs.append(measure_stats(*small_file))
+    small, small_peak = statistics.mean(seconds for seconds, _ in small_runs), small_runs[0][1]
+    large, large_peak = large_run.result()
     small, large = small - start_up, large - start_up
     work = "`eventbus stats`, 1,000,000 events against 100,000"
     times = f"{large / small:.1f}× the time ({duration(large)} against {duration(small)}, start-up apart)"

@@ -36,7 +36,7 @@ def read_all(arguments: list[str]) -> Iterator[Event]:
     paths = distinct_paths(arguments)
     has_sizes = all(path != "-" and os.path.isfile(path) for path in paths)
     empty = 0
-    with Progress(sum(map(os.path.getsize, paths)) if has_sizes else None) as progress:
+    with Progress("reading", sum(map(os.path.getsize, paths)) if has_sizes else None) as progress:
         for path in paths:
             try:
                 yield from parse_events(progress.count(read_chunks(path)), name_of(path))

@@ -12,11 +12,11 @@ _showing = 0
 
 
 def say(message: str) -> None:
-    show_status("")
+    _show_status("")
     print(f"eventbus: {escape(message)}", file=sys.stderr)
 
 
-def show_status(text: str) -> None:
+def _show_status(text: str) -> None:
     """Replace the line that says what is going on. Only a terminal gets one."""
     global _showing
     if (text or _showing) and sys.stderr.isatty():
@@ -25,24 +25,28 @@ def show_status(text: str) -> None:
 
 
 class Progress:
-    """Shows how much has been read, once that takes long enough to notice."""
+    """Shows how far some work is, once it takes long enough to notice. With no total, it counts bytes."""
 
-    def __init__(self, total_bytes: int | None) -> None:
-        self._total = total_bytes
+    def __init__(self, work: str, total: int | None) -> None:
+        self._work = work
+        self._total = total
         self._done = 0
         self._shown_at = time.monotonic()
 
+    def advance(self, amount: int = 1) -> None:
+        self._done += amount
+        if time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_UPDATES:
+            self._shown_at = time.monotonic()
+            done = f"{self._done / self._total:.0%}" if self._total else f"{self._done / 1e6:,.1f} MB"
+            _show_status(f"{self._work}: {done}")
+
     def count(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
-            self._done += len(chunk)
-            if time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_UPDATES:
-                self._shown_at = time.monotonic()
-                share = f" ({min(self._done / self._total, 1):.0%})" if self._total else ""
-                show_status(f"reading: {self._done / 1e6:,.1f} MB{share}")
+            self.advance(len(chunk))
             yield chunk
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        show_status("")
+        _show_status("")

@@ -7,7 +7,7 @@ import sys
 
 from eventbus.cli import _options as options
 from eventbus.cli._inputs import add_files_argument, distinct_paths, read_all
-from eventbus.cli._status import say, show_status
+from eventbus.cli._status import Progress, say
 from eventbus.recording._page import render_page
 from eventbus.recording._reader import name_of
 from eventbus.recording._recorder import open_private
@@ -37,10 +37,9 @@ def run(args: argparse.Namespace) -> int:
     runs = build_runs(options.in_traces(read_all(paths), args.trace), is_notable)
     runs = [run for run in runs if run.has_failure or not args.failures]
     title = os.path.basename(name_of(paths[0])) + (f" and {len(paths) - 1} more" if paths[1:] else "")
-    show_status(f"laying out {counted(len(runs), 'run')}")
-    page = render_page(runs, title, options.POLICIES[args.masking], dict(args.price)).encode()
+    with Progress("laying out", sum(len(run.nodes) for run in runs)) as progress:
+        page = render_page(runs, title, options.POLICIES[args.masking], dict(args.price), progress.advance).encode()
     if args.output == "-":
-        show_status("")
         sys.stdout.buffer.write(page)
     else:
         with io.BufferedWriter(open_private(args.output, "wb")) as file:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+from collections.abc import Callable
 from importlib import resources
 from string import Template
 from typing import Any
@@ -20,11 +21,13 @@ _SPAN_KEYS = ("trace_id", "span_id", "parent_span_id", "tags")
 _SPAN_PREFIXES = ("span.", "metadata.")
 
 
-def render_page(runs: list[Run], title: str, masking: MaskingPolicy, prices: Prices) -> str:
+def render_page(
+    runs: list[Run], title: str, masking: MaskingPolicy, prices: Prices, on_node: Callable[[], None]
+) -> str:
     data = {
         "title": title,
         "eventCount": sum(len(node.events) for run in runs for node in run.nodes),
-        "runs": [_run_data(run, masking, prices) for run in runs],
+        "runs": [_run_data(run, masking, prices, on_node) for run in runs],
     }
     style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
     allowed = f"script-src {_digest(script)}; style-src {_digest(style)}"
@@ -45,8 +48,11 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _run_data(run: Run, masking: MaskingPolicy, prices: Prices) -> dict[str, Any]:
-    nodes = [_node_data(node, run, masking, prices) | {"depth": depth} for node, depth in walk(run.roots)]
+def _run_data(run: Run, masking: MaskingPolicy, prices: Prices, on_node: Callable[[], None]) -> dict[str, Any]:
+    nodes = []
+    for node, depth in walk(run.roots):
+        nodes.append(_node_data(node, run, masking, prices) | {"depth": depth})
+        on_node()
     data = {
         "name": nodes[0]["name"] if run.trace_id else "outside any span",
         "state": run.state,
