@@ -11,6 +11,7 @@ from eventbus._masking.policy import MaskingPolicy
 from eventbus._records.annotations import PUBLIC, Public, own_annotations, read_hint
 from eventbus._records.bundled import bundled, trusted
 from eventbus._records.constructor import INLINE_DEFAULT
+from eventbus._records.layout import fields_of
 from eventbus._records.record import Record, wrap_override
 
 # What `from_tracing_info` may build. Both are by bare name: a slotted class gets its qualified name late.
@@ -88,7 +89,7 @@ class _FormattedId:
         return formatted
 
 
-attrs.fields(Event)  # type: ignore[misc]  # finishes the class, which would otherwise remove this attribute later
+fields_of(Event)  # finishes the class, which would otherwise remove this attribute later
 setattr(Event, "event_id", _FormattedId())  # noqa: B010
 
 

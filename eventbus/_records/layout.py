@@ -29,11 +29,13 @@ class Field(NamedTuple):
     payload: Any
 
 
-def fields_of(cls: type) -> tuple[Field, ...]:
+def fields_of(cls: Any) -> tuple[Field, ...]:
+    """Also checks a user's class and makes its repr safe, when its first instance is made."""
     fields: tuple[Field, ...] | None = cls.__dict__.get("_fields")
     if fields is None:
         fields = _read_fields(cls)
-        setattr(cls, "_fields", fields)  # noqa: B010
+        cls.__repr__ = cls._intended_repr
+        cls._fields = fields
     return fields
 
 

@@ -16,11 +16,14 @@ class Record(SelfDescribing):
     # Whether the value is traced whole under one key, or as one key for each field.
     _traced_whole: ClassVar[bool] = False
 
+    _intended_repr: ClassVar[Any]
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # attrs and dataclasses leave alone a __repr__ that the class body already has.
-        if "__repr__" not in cls.__dict__:
-            cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+        # A decorator may write a __repr__ that shows every field. The first instance puts this one back.
+        if "_intended_repr" not in cls.__dict__:
+            cls._intended_repr = cls.__dict__.get("__repr__") or getattr(cls, "_intended_repr", Record.__repr__)
+            cls.__repr__ = cls._intended_repr  # type: ignore[method-assign]
         for hook in ("__post_init__", "__attrs_post_init__"):
             wrap_override(cls, hook, functools.partial(_after_our_checks, getattr(Record, hook)))
 

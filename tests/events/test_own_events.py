@@ -3,6 +3,7 @@ import json
 import sys
 from typing import ClassVar
 
+import attr
 import attrs
 import pytest
 
@@ -12,6 +13,7 @@ from eventbus import MASK, REDACTED, UNMASKED, Event, Public, from_tracing_info
 STYLES = {
     "attrs": attrs.frozen,
     "attrs without slots": attrs.frozen(slots=False),
+    "classic attrs": attr.s(auto_attribs=True, frozen=True),
     "dataclass": dataclasses.dataclass(frozen=True),
     "dataclass with slots": dataclasses.dataclass(frozen=True, slots=True),
 }

@@ -165,6 +165,9 @@ def test_leaving_early_stops_the_run_and_leaves_nothing_behind(work, leave, drop
                 del stream
                 gc.collect()
         assert await asyncio.to_thread(endless.stopped.wait, 10)
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            assert leave not in ("with", "aclose")  # only these wait for the run
+            await asyncio.wait(others, timeout=10)
         assert len(asyncio.all_tasks()) == 1
         with bus.span("the reader itself is not refused"):
             pass
