@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from enum import Enum
 from itertools import islice
 from types import SimpleNamespace
@@ -100,10 +100,10 @@ class Walker:
         if isinstance(value, SelfDescribing):
             return value._describe(self, "mask")
         if isinstance(value, list | tuple):
-            return self._sequence(self._snapshot(lambda: value), "mask", None)
+            return self._sequence(self._snapshot(value), "mask", None)
         if not isinstance(value, Mapping):
             return MASK
-        items = self._snapshot(value.items)
+        items = self._snapshot(value)
         shown = {
             key: self.entry(key, item, "mask")
             for key, item in items
@@ -117,7 +117,7 @@ class Walker:
         if kind is list or kind is tuple:
             return self._sequence(list(value[: max(self._values_left, 0) + 1]), treatment, redactor)
         if kind is dict:
-            return self._mapping(self._snapshot(value.items), treatment, redactor)
+            return self._mapping(self._snapshot(value), treatment, redactor)
         if isinstance(value, SelfDescribing):
             return value._describe(self, treatment)
         if isinstance(value, Enum):
@@ -125,7 +125,7 @@ class Walker:
         if isinstance(value, Iterator):
             return self._text(f"<{kind.__name__}>", None)
         if isinstance(value, Mapping):
-            return self._mapping(self._snapshot(value.items), treatment, redactor)
+            return self._mapping(self._snapshot(value), treatment, redactor)
         if isinstance(value, BaseException):
             text = self.convert(exception_text(value), treatment or self.policy.content)
             return {"type": self._text(kind.__name__, None), "message": text}
@@ -138,22 +138,25 @@ class Walker:
             if value.ndim == 0:
                 item = value.tolist()
                 return self.convert(str(item) if type(item) is kind else item, treatment)
-            return self._sequence(self._snapshot(value.__array__), treatment, redactor)
+            return self._sequence(self._snapshot(value.__array__()), treatment, redactor)
         if isinstance(value, Sequence | Set | ValuesView):
-            items_in_order = self._snapshot(lambda: value)
+            items_in_order = self._snapshot(value)
             if isinstance(value, set | frozenset) and {type(item) for item in items_in_order} in ({str}, {int}):
                 items_in_order.sort()
             return self._sequence(items_in_order, treatment, redactor)
         return self._text(_as_text(value), redactor)
 
-    def _snapshot(self, source: Callable[[], Iterable[Any]]) -> list[Any]:
-        """Copy one item more than the allowance, trying again if another thread changes the container."""
-        for _ in range(8):
-            try:
-                return list(islice(source(), max(self._values_left, 0) + 1))
-            except RuntimeError:
-                continue
-        return list(islice(source(), max(self._values_left, 0) + 1))
+    def _snapshot(self, container: Any) -> list[Any]:
+        """Copy one item more than the allowance: the pairs of a mapping, or the elements of anything else."""
+
+        def take(source: Any) -> list[Any]:
+            items = source.items() if type(source) is dict or isinstance(source, Mapping) else source
+            return list(islice(items, max(self._values_left, 0) + 1))
+
+        try:
+            return take(container)
+        except RuntimeError:  # another thread is changing it; the built-in containers copy in one step
+            return take(container.copy() if hasattr(container, "copy") else container)
 
     def _sequence(self, items: list[Any], treatment: Treatment | None, redactor: "Redactor | None") -> list[Any]:
         converted = []
