@@ -13,6 +13,18 @@ LIMIT = 8 * 2**20
 PROSE = "\n".join(pydoc_data.topics.topics.values())
 # Each nearly matches a pattern, over and over.
 BACKTRACKING = [
+    *(
+        "token=true;",
+        "cookie: null ",
+        "password=[REDACTED:",
+        "\\",
+        "\\n",
+        "%3D",
+        '["token", "',
+        "auth={",
+        "--token ",
+        "key=key,",
+    ),
     *("a", "1", "1 ", "4111 ", "+1", "+1 2", "a@", "a@b.", "@a-", "://", "://a:", "sk-", "ey", "eyJaaaaaaaa.", "AB12 "),
     *(
         "-----BEGIN ",

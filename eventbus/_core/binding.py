@@ -4,13 +4,16 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine
 from contextvars import copy_context
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
 from eventbus._core.scope import Block, Route, Scope, scope_var
 from eventbus._core.span import NO_FRAME, Frame, frame_var, live_frame
-from eventbus._core.stepping import await_in, private_async_generator, private_generator
+from eventbus._core.stepping import Private, await_in, private_async_generator, private_generator
 
 _Work = TypeVar("_Work")
+# A function that returns one of these has not done its work yet.
+_LAZY_TYPES = (CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 def bind(work: _Work) -> _Work:
@@ -82,7 +85,7 @@ class _Binding:
 
         def bound(*args: Any, **kwargs: Any) -> Any:
             result = copy_context().run(self._call, function, args, kwargs)
-            return self.wrap(result) if inspect.iscoroutine(result) else result
+            return self.wrap(result) if type(result) in _LAZY_TYPES else result
 
         return bound_coroutine if inspect.iscoroutinefunction(function) else bound
 
@@ -91,11 +94,8 @@ class _Binding:
             return function(*args, **kwargs)
 
     async def _await(self, unstarted: "_Unstarted") -> Any:
-        async def leased() -> Any:
-            with self._lease():
-                return await unstarted.coroutine
-
-        return await await_in(copy_context(), leased())
+        with Private(self._lease, (), {}) as (context, _):
+            return await await_in(context, unstarted.coroutine)
 
 
 class _Unstarted:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import threading
 import time
 from collections import deque
@@ -15,6 +14,8 @@ from eventbus._core.delivery import per_thread
 MAX_BUFFERED = 100_000
 # A loop that takes longer than this to run a callback counts as blocked.
 _PROBE_SECONDS = 0.25
+# A reader that has taken nothing for this long may be waiting for the producer, on a lock say.
+_PATIENCE_SECONDS = 5.0
 
 _Item = TypeVar("_Item")
 
@@ -47,9 +48,7 @@ class Wakeup:
 
 
 class Channel(Generic[_Item]):
-    """Producers stop waiting for a reader that has taken nothing for `patience` seconds."""
-
-    def __init__(self, owner: object, capacity: int, patience: float = math.inf) -> None:
+    def __init__(self, owner: object, capacity: int) -> None:
         self.items: deque[_Item] = deque()
         self.is_closed = False
         self.dropped = 0
@@ -57,7 +56,6 @@ class Channel(Generic[_Item]):
         self._capacity = capacity
         self._loop: asyncio.AbstractEventLoop | None = None
         self._reader_thread: int | None = None
-        self._patience = patience
         # Reentrant, because a finalizer that ends a span can run while this thread holds it.
         self._lock = threading.RLock()
         self._wake_reader: Callable[[], None] | None = None
@@ -127,7 +125,7 @@ class Channel(Generic[_Item]):
     def reader_is_responsive(self) -> bool:
         now = time.monotonic()
         stuck_since = self._stuck_since = self._stuck_since or now
-        if now - stuck_since > self._patience:
+        if now - stuck_since > _PATIENCE_SECONDS:
             return False
         if self._loop is None or threading.get_ident() == self._reader_thread:
             return True
@@ -145,7 +143,7 @@ class Channel(Generic[_Item]):
     def take(self) -> _Item:
         """Remove the oldest item. Raises IndexError if there is none."""
         item = self.items.popleft()
-        self._stuck_since = None
+        self._stuck_since = self._probe_sent = None
         # Waking at half empty, not at each item, saves a thread switch for each event.
         if self._waiting_producers and len(self.items) <= self._capacity // 2:
             self._wake_producers()

@@ -14,6 +14,7 @@ from eventbus._core.scope import Route, Scope, Subscription, scope_var
 
 MAX_CASCADE_DEPTH = 16
 CASCADE_CUT = f"listeners recorded events more than {MAX_CASCADE_DEPTH} deep"
+_OF_AN_EFFECT = "_eventbus_refused_an_effect"
 
 _Failure = tuple[Subscription, BaseException]
 Receipt = Callable[[], Awaitable[None]]
@@ -62,11 +63,12 @@ def record_event(event: Event) -> None:
     delivery = per_thread.delivery
     if delivery.event is not None:
         return _deliver_effect(delivery, event, scope, route)
-    delivery.event = event
-    delivery.scope = scope
+    # The event last: iter() can start a garbage collection, whose finalizers may record events.
     delivery.remaining = remaining = iter(route)
+    delivery.scope = scope
+    delivery.event = event
     try:
-        # The same loop as in _continue, repeated because a call would add a quarter to the cost.
+        # The same loop as in finish_delivery, repeated because a call would add a quarter to the cost.
         for subscription in remaining:
             try:
                 call = subscription.call
@@ -121,7 +123,7 @@ def deliver_to(fanout: Fanout, event: Event) -> None:
     subscription = Subscription(fanout)
     subscription.members = {}  # also for a subclass, which a block calls rather than expands
     delivery.event, delivery.remaining = event, subscription.expand(type(event))
-    _continue(delivery)
+    finish_delivery(delivery)
     if delivery.failures:
         _raise_gravest(event, delivery.failures)
 
@@ -136,7 +138,8 @@ def _find_route(scope: Scope, event: object) -> Route:
     return scope.find_route(type(event))
 
 
-def _continue(delivery: Delivery) -> None:
+def finish_delivery(delivery: Delivery) -> None:
+    """Deliver to the listeners that have not yet heard the event."""
     event = delivery.event
     assert event is not None and delivery.remaining is not None
     for subscription in delivery.remaining:
@@ -149,7 +152,7 @@ def _continue(delivery: Delivery) -> None:
 
 def _deliver_effect(delivery: Delivery, event: Event, scope: Scope, route: Route) -> None:
     """Deliver an event that a listener recorded, after finishing the delivery of its cause."""
-    run_in(delivery.scope, _continue, delivery)
+    run_in(delivery.scope, finish_delivery, delivery)
     if delivery.is_cut:
         return
     if delivery.depth >= MAX_CASCADE_DEPTH:
@@ -160,18 +163,24 @@ def _deliver_effect(delivery: Delivery, event: Event, scope: Scope, route: Route
     delivery.event, delivery.scope, delivery.remaining, delivery.failures = event, scope, iter(route), None
     delivery.depth += 1
     try:
-        _continue(delivery)
+        finish_delivery(delivery)
     finally:
         failures = delivery.failures
         delivery.depth -= 1
         delivery.event, delivery.scope, delivery.remaining, delivery.failures = cause
     if failures:
+        for _, error in failures:
+            if isinstance(error, RunStopped):
+                vars(error)[_OF_AN_EFFECT] = True
         _raise_gravest(event, failures)
 
 
 def _handle_result(subscription: Subscription, event: Event, result: Any) -> None:
     if type(result) is not CoroutineType:
-        return
+        # A task or a future runs whether or not it is awaited.
+        if not hasattr(type(result), "__await__") or hasattr(type(result), "add_done_callback"):
+            return
+        result = _awaiting(result)
     if subscription.post_office is None:
         result.close()
         name = listener_name(subscription.listener)
@@ -179,12 +188,18 @@ def _handle_result(subscription: Subscription, event: Event, result: Any) -> Non
     subscription.post_office.post(subscription, event, result)
 
 
+async def _awaiting(awaitable: Awaitable[object]) -> None:
+    await awaitable
+
+
 def reaches_producer(subscription: Subscription, error: BaseException) -> bool:
     return subscription.raises or isinstance(error, RunStopped) or not isinstance(error, Exception)
 
 
 def _note_failure(delivery: Delivery, subscription: Subscription, event: Event, error: BaseException) -> None:
-    is_quiet = event is delivery.quiet_event and isinstance(error, Exception)
+    # A guard that refuses a listener's own span has not refused the event which that listener was hearing.
+    is_second_hand = isinstance(error, RunStopped) and not event._refusable and _OF_AN_EFFECT in vars(error)
+    is_quiet = is_second_hand or (event is delivery.quiet_event and isinstance(error, Exception))
     if reaches_producer(subscription, error) and not is_quiet:
         delivery.failures = [*(delivery.failures or ()), (subscription, error)]
     else:

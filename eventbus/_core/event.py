@@ -8,7 +8,7 @@ import attrs
 from eventbus._core import sources, tracing
 from eventbus._core.span import Span, frame_var, get_current_span
 from eventbus._masking.policy import MaskingPolicy
-from eventbus._records.annotations import PUBLIC, Public, own_annotations, read_hint
+from eventbus._records.annotations import PUBLIC, Hint, Public, own_annotations, read_hint
 from eventbus._records.bundled import bundled, trusted
 from eventbus._records.constructor import INLINE_DEFAULT
 from eventbus._records.layout import fields_of
@@ -57,15 +57,20 @@ class Event(_EventBase):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         for name, annotation in own_annotations(cls).items():
-            is_public_name = name == "name" and PUBLIC in read_hint(annotation).marks
-            if name in tracing.RESERVED_KEYS and not is_public_name:
-                raise TypeError(f"{cls.__name__}.{name} collides with a reserved tracing key; rename the field")
+            cls._check_field(name, read_hint(annotation), is_own=True)
         wrap_override(cls, "to_tracing_info", tracing.adapt_override)
         if tracing.is_catalogued(cls):
             catalogue_classes[cls.__name__] = cls
         else:
             namesakes = [ref for ref in user_classes.get(cls.__name__, ()) if ref()]
             user_classes[cls.__name__] = [weakref.ref(cls), *namesakes]
+
+    @classmethod
+    def _check_field(cls, name: str, hint: Hint, *, is_own: bool = False) -> None:
+        """Called when the class is defined, and again with the fields that mixins and decorators add."""
+        is_the_base_field = name in tracing.BASE_FIELDS and (PUBLIC in hint.marks or hint.type is Span)
+        if name in tracing.RESERVED_KEYS and not (is_the_base_field and (name == "name" or not is_own)):
+            raise TypeError(f"{cls.__name__}.{name} collides with a reserved tracing key; rename the field")
 
     def to_tracing_info(
         self, mask_sensitive_information: bool = True, *, masking: MaskingPolicy | None = None

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from eventbus._core.event import Event
 
@@ -43,7 +43,7 @@ class EventListener(ABC):
         """Hear one event. A coroutine that this returns is awaited in order, under `async with`."""
 
 
-class GenericEventListener(EventListener, Generic[_Heard]):
+class GenericEventListener(EventListener):
     """Calls `function` with the events of one class or of a list of classes, subclasses included."""
 
     def __init__(
@@ -51,11 +51,11 @@ class GenericEventListener(EventListener, Generic[_Heard]):
     ) -> None:
         self.event_classes = as_event_classes(event_classes)
         check_listener(function)
-        self.function = function
+        self.function: Callable[[Any], object] = function
 
     def __call__(self, event: Event) -> object:
         if isinstance(event, tuple(self.event_classes)):
-            return self.function(event)  # type: ignore[arg-type]
+            return self.function(event)
         return None
 
     def __repr__(self) -> str:

@@ -11,25 +11,23 @@ from typing import Any
 
 from eventbus._core import signals
 from eventbus._core.channel import Channel, Wakeup
-from eventbus._core.delivery import CASCADE_CUT, MAX_CASCADE_DEPTH, per_thread, reaches_producer
+from eventbus._core.delivery import CASCADE_CUT, MAX_CASCADE_DEPTH, finish_delivery, per_thread, reaches_producer
 from eventbus._core.event import Event
 from eventbus._core.listener import members_of
 from eventbus._core.scope import Subscription
 
-# Producers stop waiting for a listener that has been stuck on one event for this long.
-_PATIENCE_SECONDS = 5.0
 _LETTERS_BETWEEN_YIELDS = 64
 
 
 class _Letter:
-    __slots__ = ("coroutine", "depth", "error", "event", "is_cut", "is_done", "root", "wake")
+    __slots__ = ("coroutine", "depth", "error", "event", "is_cut", "is_done", "is_held", "root", "wake")
 
     def __init__(self, event: Event, coroutine: Coroutine[Any, Any, object], cause: "_Letter | None") -> None:
         self.event = event
         self.coroutine = coroutine
         self.depth: int = cause.depth + 1 if cause else 0
         self.root: _Letter | None = (cause.root or cause) if cause else None
-        self.is_cut = self.is_done = False
+        self.is_cut = self.is_done = self.is_held = False
         # For an inline listener: how to wake the producer, and what to raise there.
         self.wake: Wakeup | None = None
         self.error: BaseException | None = None
@@ -42,6 +40,27 @@ class _Letter:
 
 # The letter whose listener is running here.
 _being_heard: ContextVar[_Letter | None] = ContextVar("eventbus.being_heard", default=None)
+
+
+_holding = threading.local()
+
+
+def _release_after_delivery(letter: _Letter, channel: Channel[_Letter] | None) -> None:
+    """Hold a letter from another thread until all have heard its event, or its effects would overtake it."""
+    held: list[tuple[_Letter, Channel[_Letter] | None]] | None = getattr(_holding, "letters", None)
+    if held is not None:
+        held.append((letter, channel))
+        return
+    _holding.letters = held = [(letter, channel)]
+    try:
+        finish_delivery(per_thread.delivery)
+    finally:
+        _holding.letters = None
+        for each, _ in held:
+            each.is_held = False
+    for _, queue in held:
+        if queue:
+            queue.slow_producer()
 
 
 class PostOffice:
@@ -97,7 +116,7 @@ class Mailbox:
         self._raises = functools.partial(reaches_producer, Subscription(self._listener, subscription.raises))
         self._is_inline = any(getattr(each, "run_inline", False) is True for each in members_of(self._listener))
         self._hearing: _Letter | None = None
-        self._channel = Channel[_Letter](self._listener, post_office.queue_size, _PATIENCE_SECONDS)
+        self._channel = Channel[_Letter](self._listener, post_office.queue_size)
         self._channel.attach_reader(post_office.loop, post_office.thread)
         self._channel.notify_on_item(self._schedule_worker)
         if post_office.is_closed:
@@ -112,15 +131,21 @@ class Mailbox:
         if cause and cause.is_done:
             cause = None  # a task that a listener started and did not wait for
         letter = _Letter(event, coroutine, cause)
+        letter.is_held = threading.get_ident() != self._post_office.thread
+        receipts = per_thread.delivery.receipts if self._is_inline and cause is None else None
+        if receipts is not None:
+            letter.wake = Wakeup()
         if not self._accept(letter):
             coroutine.close()
-        elif cause is None:  # a listener never waits for a queue: it may be its own
-            receipts = per_thread.delivery.receipts
-            if self._is_inline and receipts is not None:
-                letter.wake = Wakeup()
-                receipts.append(functools.partial(self._wait_until_heard, letter))
-            else:
-                self._channel.slow_producer()
+            return
+        if receipts is not None:
+            receipts.append(functools.partial(self._wait_until_heard, letter))
+        # A listener never waits for a queue: it may be its own.
+        queue_to_wait_for = self._channel if cause is None and receipts is None else None
+        if letter.is_held:
+            _release_after_delivery(letter, queue_to_wait_for)
+        elif queue_to_wait_for:
+            queue_to_wait_for.slow_producer()
 
     def _accept(self, letter: _Letter) -> bool:
         if letter.root and (letter.root.is_cut or letter.depth > MAX_CASCADE_DEPTH):
@@ -171,6 +196,8 @@ class Mailbox:
                 return
             _being_heard.set(letter)
             try:
+                while letter.is_held:
+                    await asyncio.sleep(0.001)
                 await letter.coroutine
             except (Exception, asyncio.CancelledError) as error:
                 if self._channel.is_closed and isinstance(error, asyncio.CancelledError):
@@ -181,6 +208,7 @@ class Mailbox:
                     signals.report_failure(self._listener, letter.event, error)
             finally:
                 self._hearing = None
+                letter.coroutine.close()
                 letter.finish()
 
     def close(self) -> None:

@@ -84,7 +84,9 @@ class Block:
         # A task that bound work left behind inherits the original block while that lasts.
         if self.origin and self.origin.is_open:
             return self.origin
-        return self if self.subscriptions else None
+        if self.subscriptions:  # of tripped guards
+            return self
+        return self.origin and self.origin.current()
 
     def close(self) -> None:
         guards = [
@@ -109,7 +111,7 @@ class Block:
 
     def _refuse(self, guard: Any, event: Event) -> None:
         self._release_opener()
-        if self in scope_var.get().blocks:
+        if any(self in (block, block.origin) for block in scope_var.get().blocks):
             guard(event)
 
     def _release_opener(self) -> None:

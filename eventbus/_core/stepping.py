@@ -7,12 +7,29 @@ from contextlib import AbstractContextManager
 from contextvars import Context, copy_context
 from typing import Any
 
-# Given a call's arguments, returns what to enter, in the private context, around the whole run.
+# Given a call's arguments, returns what to enter around the whole run. If that gives a span, it gets the result.
 Surround = Callable[[tuple[Any, ...], dict[str, Any]], AbstractContextManager[Any]]
 
 
-def step_in(context: Context, steps: Any) -> Generator[Any, Any, Any]:
-    """`yield from steps`, with each step run in `context`."""
+class Private:
+    """A copy of the current context, with a context manager entered and left inside it."""
+
+    def __init__(self, surround: Surround, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.context = copy_context()
+        self._manager = self.context.run(surround, args, kwargs)
+
+    def __enter__(self) -> tuple[Context, Any]:
+        return self.context, self.context.run(self._manager.__enter__)
+
+    def __exit__(self, *exception: Any) -> None:
+        self.context.run(self._manager.__exit__, *exception)
+
+
+def step_in(context: Context, start: Callable[[], Any]) -> Generator[Any, Any, Any]:
+    """`yield from start()`, with each step run in `context`."""
+    # Made here, just after this generator: the collector finalizes a cycle's older objects first,
+    # so this one gets to close it in the right context.
+    steps = context.run(start)
     resume, value = steps.send, None
     while True:
         try:
@@ -30,19 +47,16 @@ def step_in(context: Context, steps: Any) -> Generator[Any, Any, Any]:
 
 @types.coroutine
 def await_in(context: Context, awaitable: Any) -> Generator[Any, Any, Any]:
-    return (yield from step_in(context, awaitable))
+    return (yield from step_in(context, lambda: awaitable))
 
 
 def private_generator(function: Callable[..., Any], surround: Surround) -> Callable[..., Generator[Any, Any, Any]]:
-    def surrounded(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Generator[Any, Any, Any]:
-        with surround(args, kwargs) as set_result:
-            result = yield from function(*args, **kwargs)
-            if set_result:
-                set_result(result)
-            return result
-
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        return (yield from step_in(copy_context(), surrounded(args, kwargs)))
+        with Private(surround, args, kwargs) as (context, block):
+            result = yield from step_in(context, lambda: function(*args, **kwargs))
+            if block:
+                block._keep_result(result)
+            return result
 
     return generator
 
@@ -51,17 +65,14 @@ def private_async_generator(
     function: Callable[..., Any], surround: Surround
 ) -> Callable[..., AsyncGenerator[Any, Any]]:
     async def generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        context = copy_context()
-        manager = context.run(surround, args, kwargs)
-        context.run(manager.__enter__)
-        try:
+        with Private(surround, args, kwargs) as (context, _):
             inner = context.run(function, *args, **kwargs)
             step = _first_step(inner)
             while True:
                 try:
                     yielded = await await_in(context, step)
                 except StopAsyncIteration:
-                    break
+                    return
                 try:
                     sent = yield yielded
                 except GeneratorExit:
@@ -71,10 +82,6 @@ def private_async_generator(
                     step = inner.athrow(error)
                 else:
                     step = inner.asend(sent)
-        except BaseException as error:
-            context.run(manager.__exit__, type(error), error, error.__traceback__)
-            raise
-        context.run(manager.__exit__, None, None, None)
 
     return generator
 

@@ -10,10 +10,10 @@ from eventbus._masking.policy import MASKED, UNMASKED, MaskingPolicy
 from eventbus._records.flatten import SHORT, Column, Writer, columns_of, fill
 from eventbus._records.layout import Field, fields_of
 
-_BASE_FIELDS = ("name", "event_id", "timestamp", "span")
+BASE_FIELDS = ("name", "event_id", "timestamp", "span")
 CLASS_KEYS = ("event_type", "event_class", "catalogue_class")
 _ID_KEYS = ("trace_id", "span_id", "parent_span_id")
-RESERVED_KEYS = frozenset({*_BASE_FIELDS, *CLASS_KEYS, *_ID_KEYS, "tags", "metadata", "format_version"})
+RESERVED_KEYS = frozenset({*BASE_FIELDS, *CLASS_KEYS, *_ID_KEYS, "tags", "metadata", "format_version"})
 
 SPAN_KEYS = {
     "span.name": "name",
@@ -43,7 +43,7 @@ def qualified_name(cls: type) -> str:
 
 
 def own_fields(cls: type) -> tuple[Field, ...]:
-    return tuple(field for field in fields_of(cls) if field.name not in _BASE_FIELDS)
+    return tuple(field for field in fields_of(cls) if field.name not in BASE_FIELDS)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,9 +101,14 @@ def _add_span(info: dict[str, Any], span: Any) -> str:
 def _add_metadata(info: dict[str, Any], metadata: dict[Any, Any], writer: Writer) -> None:
     for name, value in metadata.items():
         key = "metadata." + writer.key(name)
+        ruled_as = f"metadata.{name}" if type(name) is str else key
         while key in info:  # two names may redact alike
             key += f"#{len(info)}"
-        info[key] = MASK if writer.masks_all else writer.content(key, value)
+        info[key] = MASK if writer.masks_all else writer.content(ruled_as, value)
+
+
+def _is_mask(value: object) -> bool:
+    return type(value) is str and value == MASK
 
 
 def adapt_override(override: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,6 +123,8 @@ def adapt_override(override: Callable[..., Any]) -> Callable[..., Any]:
         masks = policy.content != "keep"
         try:
             theirs = dict(override(self, mask_sensitive_information=masks))
+            # What it withholds even when asked for everything stays withheld under any policy.
+            unmasked = override(self, mask_sensitive_information=False) if masks and policy is not MASKED else theirs
         except Exception as error:
             # Fail closed: the override may have been there to hide something.
             envelope = {key: value for key, value in info.items() if key in RESERVED_KEYS}
@@ -128,7 +135,7 @@ def adapt_override(override: Callable[..., Any]) -> Callable[..., Any]:
         for key, value in theirs.items():
             name = str(UNMASKED.apply(key))
             safe = writer.clear(name, value) if masks else writer.content(name, value)
-            if name not in ours or ours[name] != safe:
+            if name not in ours or ours[name] != safe or (_is_mask(unmasked.get(key, MASK)) and unmasked is not theirs):
                 info[name] = safe
         return info
 

@@ -74,7 +74,7 @@ class MaskingPolicy:
 
     def apply(self, value: object, key: str = "") -> Any:
         """Return `value` as it may leave the process under the tracing key `key`: strict JSON data."""
-        return Walker(self).entry(key, value, self._rule_for(key) or self._content)
+        return Walker(self).entry(key, value, self._rule_for(key) or self._content, key)
 
     def _rule_for(self, key: str) -> Treatment | None:
         """The rule that names this key, or else its nearest dotted parent."""
@@ -84,8 +84,14 @@ class MaskingPolicy:
             key = key.rpartition(".")[0]
         return None
 
-    def _reveals_below(self, key: str) -> bool:
-        return any(rule != "mask" and named.startswith(f"{key}.") for named, rule in self._by_key.items())
+    def _names_below(self, key: str) -> list[str]:
+        """The names under this key that lead to something which a rule lets out. A name may hold dots."""
+        paths = [
+            named.removeprefix(f"{key}.").split(".")
+            for named, rule in self._by_key.items()
+            if rule != "mask" and named.startswith(f"{key}.")
+        ]
+        return list(dict.fromkeys(".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)))
 
     def _redactor(self, treatment: Treatment) -> "Redactor | None":
         if treatment not in self._redactors:

@@ -14,8 +14,7 @@ _LATIN = "A-Za-z0-9\u00c0-\u024f"
 
 
 def _word_start(prefix: str) -> str:
-    """Match a literal prefix at the start of a word, or after an escape such as \\n or %3D."""
-    return rf"{prefix}(?:(?<![A-Za-z0-9]{prefix})|(?<=\\[nrt]{prefix})|(?<=%[0-9A-Fa-f]{{2}}{prefix}))"
+    return f"{prefix}(?<![A-Za-z0-9]{prefix})"
 
 
 def _matching(*patterns: str) -> Finder:
@@ -59,12 +58,13 @@ _CARD = re.compile(
 )
 _UUID_REST = re.compile(r"[A-Za-z]|-[0-9]*[A-Fa-f][0-9A-Fa-f]*(?![A-Za-z])|\.[0-9]")
 _UUID = re.compile(r"[0-9]{8}(?:-[0-9]{4}){3}-[0-9]{12}")
+_DATE = re.compile(rb"20[0-9]{2}(?:0[1-9]|1[0-2])[0-3][0-9]")
 _DOUBLED = bytes.maketrans(b"0123456789", b"0246813579")
 
 
 def is_card_number(number: str) -> bool:
     digits = number.encode().translate(None, b" -")
-    if not (13 <= len(digits) <= 19 and digits[0] in b"23456"):
+    if not (13 <= len(digits) <= 19 and digits[0] in b"23456") or _DATE.match(digits):
         return False
     luhn_sum = sum(digits[-1::-2]) + sum(digits[-2::-2].translate(_DOUBLED)) - ord("0") * len(digits)
     return luhn_sum % 10 == 0
@@ -116,15 +116,18 @@ FINDERS: dict[str, Finder] = {
     "github_token": _matching(r"gh[pousr]_[A-Za-z0-9]{36,}+", r"github_pat_\w{36,}+"),
     "google_key": _matching(r"AIza[\w-]{35,}+"),
     "slack_token": _matching(
-        r"x(?:ox[bparsoe]|app)-[A-Za-z0-9-]{10,}+", r"hooks\.slack\.com/(?:services|workflows|triggers)/([\w/+]{20,}+)"
+        r"x(?:ox[bparsoe]|app)-[A-Za-z0-9-]{10,}+", r"hooks\.slack\.com/+(?:services|workflows|triggers)/([\w/+]{20,}+)"
     ),
     "stripe_key": _matching(*(_word_start(p) + r"(?:live|test|prod)_[A-Za-z0-9]{10,}+" for p in ("sk_", "rk_"))),
     "huggingface_token": _matching(_word_start("hf_") + r"[A-Za-z0-9]{34,}+", r"api_org_[A-Za-z0-9]{34,}+"),
-    "jwt": _matching(r"ey(?:(?<![\w-]ey)|(?<=\\[nrt]ey)|(?<=%[0-9A-Fa-f]{2}ey))[\w-]{8,}+\.ey[\w-]{4,}+\.[\w-]*+"),
+    "jwt": _matching(r"ey(?<![\w-]ey)[\w-]{8,}+\.ey[\w-]{4,}+\.[\w-]*+"),
     "bearer_token": _matching(r"Bearer (?=[A-Za-z._~+/-]{0,64}+[0-9]|[\w.~+/-]{24})([\w.~+/-]{12,}+=*+)"),
-    "url_credentials": _matching(r"://([^\s:/?#\"\[]{0,256}+:[^\s/\"]{1,1024})@"),
+    "url_credentials": _matching(r"://(?://)?([^\s:/?#\"\[]{0,256}+:[^\s/\"]{1,1024})@"),
     "email": _emails,
-    "phone": _matching(r"\+(?<![\w+]\+)(?![0-9]{1,3}\.[0-9]++(?!\.[0-9]))[1-9](?:[ .()-]{0,2}[0-9]){7,14}(?![0-9])"),
+    "phone": _matching(
+        r"\+(?<![\w+]\+)(?![0-9]{1,3}\.[0-9]++(?!\.[0-9])|[0-9]{4}-[0-9]{2}-[0-9]{2}\b)"
+        r"[1-9](?:[ .()-]{0,2}[0-9]){7,14}(?![0-9])"
+    ),
     "card_number": _cards,
     "iban": _ibans,
 }

@@ -1,14 +1,14 @@
 """Turns any value into strict JSON data, within limits, without raising and without changing it."""
 
 import math
-import os
+from collections import UserString
 from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from enum import Enum
 from itertools import islice
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal
 
 from eventbus._masking.marker import MASK, Withheld
+from eventbus._masking.objects import as_text, declared_fields
 
 if TYPE_CHECKING:
     from eventbus._masking.policy import MaskingPolicy
@@ -42,13 +42,19 @@ class Walker:
         self._enclosing: set[int] = set()
         self._key = ""
 
-    def entry(self, name: str, value: object, treatment: Treatment | None) -> Any:
-        """Convert the value under `name`, below the key that is being converted, by any rule for it."""
-        if not self.policy._by_key:
-            return self.convert(value, treatment)
-        outer, self._key = self._key, self._below(name)
+    def entry(self, key: str, value: object, treatment: Treatment | None, name: object = None) -> Any:
+        """Convert the value under `key`, below the one being converted, by any rule for it.
+
+        `name` is what the application called it, which may give it away as a secret.
+        """
+        outer = self._key
+        if self.policy._by_key:
+            self._key = self._below(key)
+            treatment = self.policy._by_key.get(self._key, treatment)
+        if name is not None and treatment != "mask" and (redactor := treatment and self.policy._redactor(treatment)):
+            value = redactor.under(name, value)
         try:
-            return self.convert(value, self.policy._by_key.get(self._key, treatment))
+            return self.convert(value, treatment)
         finally:
             self._key = outer
 
@@ -57,7 +63,7 @@ class Walker:
 
     def convert(self, value: Any, treatment: Treatment | None) -> Any:
         """Convert content under `treatment`, or a value that is always clear under `None`."""
-        if treatment == "mask" and not self.policy._reveals_below(self._key):
+        if treatment == "mask" and not self.policy._names_below(self._key):
             return MASK
         self._values_left -= 1
         kind = type(value)
@@ -95,22 +101,19 @@ class Walker:
         finally:
             enclosing.discard(identity)
 
-    def _partly_masked(self, value: object) -> object:
+    def _partly_masked(self, value: Any) -> object:
         """Only what a rule names gets out: not even the other keys of a mapping."""
         if isinstance(value, SelfDescribing):
             return value._describe(self, "mask")
+        if (fields := declared_fields(value)) is not None:
+            value = {name: getattr(value, name, None) for name, _ in fields}
         if isinstance(value, list | tuple):
             return self._sequence(self._snapshot(value), "mask", None)
         if not isinstance(value, Mapping):
             return MASK
-        items = self._snapshot(value)
-        shown = {
-            key: self.entry(key, item, "mask")
-            for key, item in items
-            if type(key) is str
-            and (self._below(key) in self.policy._by_key or self.policy._reveals_below(self._below(key)))
-        }
-        return shown if len(shown) == len(items) else {**shown, MASK: MASK}
+        named = [name for name in self.policy._names_below(self._key) if name in value]
+        shown = {name: self.entry(name, value[name], "mask", name) for name in named}
+        return shown if len(shown) == len(value) else {**shown, MASK: MASK}
 
     def _structure(self, value: Any, treatment: Treatment | None, redactor: "Redactor | None") -> object:
         kind = type(value)
@@ -122,6 +125,8 @@ class Walker:
             return value._describe(self, treatment)
         if isinstance(value, Enum):
             return self.convert(value.value, treatment)
+        if isinstance(value, UserString):
+            return self._text(value.data, redactor)
         if isinstance(value, Iterator):
             return self._text(f"<{kind.__name__}>", None)
         if isinstance(value, Mapping):
@@ -129,7 +134,7 @@ class Walker:
         if isinstance(value, BaseException):
             text = self.convert(exception_text(value), treatment or self.policy.content)
             return {"type": self._text(kind.__name__, None), "message": text}
-        if (fields := _declared_fields(value)) is not None:
+        if (fields := declared_fields(value)) is not None:
             # A field that its class keeps out of repr() is usually a secret.
             hides = treatment != "keep"
             items = [(name, getattr(value, name, None) if shown or not hides else MASK) for name, shown in fields]
@@ -144,7 +149,7 @@ class Walker:
             if isinstance(value, set | frozenset) and {type(item) for item in items_in_order} in ({str}, {int}):
                 items_in_order.sort()
             return self._sequence(items_in_order, treatment, redactor)
-        return self._text(_as_text(value), redactor)
+        return self._text(as_text(value), redactor)
 
     def _snapshot(self, container: Any) -> list[Any]:
         """Copy one item more than the allowance: the pairs of a mapping, or the elements of anything else."""
@@ -160,7 +165,7 @@ class Walker:
 
     def _sequence(self, items: list[Any], treatment: Treatment | None, redactor: "Redactor | None") -> list[Any]:
         converted = []
-        for item in redactor.elements(items) if redactor else items:
+        for item in redactor.sequence_values(items) if redactor else items:
             if self._values_left <= 0:
                 converted.append(_TRUNCATED + "too many values]")
                 break
@@ -169,15 +174,20 @@ class Walker:
 
     def _mapping(self, items: list[Any], treatment: Treatment | None, redactor: "Redactor | None") -> dict[str, Any]:
         converted: dict[str, Any] = {}
-        for (key, raw), (_, value) in zip(items, redactor.entries(items) if redactor else items, strict=True):
+        rules = self.policy._by_key
+        for (key, raw), value in zip(items, redactor.mapping_values(items) if redactor else items, strict=True):
             if self._values_left <= 0:
                 converted[_TRUNCATED + "too many values]"] = None
                 break
             name = self.key(key, treatment)
             while name in converted:  # two keys may redact, or print, alike
                 name += f"#{len(converted)}"
-            is_revealed = value is not raw and self.policy._by_key.get(self._below(name)) == "keep"
-            converted[name] = self.entry(key if type(key) is str else name, raw if is_revealed else value, treatment)
+            if not rules:
+                converted[name] = self.convert(value if redactor else raw, treatment)
+                continue
+            path = key if type(key) is str else name
+            is_ruled = self._below(path) in rules  # then that rule's redactor judges it, not this one
+            converted[name] = self.entry(path, value if redactor and not is_ruled else raw, treatment, key)
         return converted
 
     def key(self, key: object, treatment: Treatment | None) -> str:
@@ -191,10 +201,13 @@ class Walker:
         return redactor.number(value) if redactor else value
 
     def _bytes(self, data: bytes, redactor: "Redactor | None") -> str:
+        if self._text_left <= 0:
+            return f"{_TRUNCATED}{len(data)} more bytes]"
         try:
             return self._text(data.decode(), redactor)
-        except UnicodeDecodeError:
+        except UnicodeDecodeError as error:
             if redactor:
+                self._text_left -= error.start
                 return f"[binary, {len(data)} bytes]"
             import base64
 
@@ -217,44 +230,16 @@ class Walker:
         return kept if covered >= len(text) else f"{kept}{_TRUNCATED}{len(text) - covered} more characters]"
 
 
-def _declared_fields(value: Any) -> list[tuple[str, bool]] | None:
-    """The fields of a structured object, each with whether its repr() shows it. Imports no library."""
-    kind = type(value)
-    if hasattr(kind, "__attrs_attrs__"):
-        return [(field.name, field.repr is True) for field in kind.__attrs_attrs__]
-    if hasattr(kind, "__dataclass_fields__"):
-        import dataclasses
-
-        return [(field.name, field.repr) for field in dataclasses.fields(value)]
-    if hasattr(kind, "__pydantic_validator__") and hasattr(kind, "model_fields"):
-        declared = [(name, field.repr) for name, field in kind.model_fields.items()]
-        return declared + [(name, True) for name in value.__pydantic_extra__ or ()]
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return [(name, True) for name in kind._fields]
-    if isinstance(value, SimpleNamespace):
-        return [(name, True) for name in list(vars(value))]
-    return None
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if hasattr(type(value), "isoformat"):
-        return str(value.isoformat())
-    if type(value).__module__ in ("decimal", "fractions", "uuid", "ipaddress", "datetime"):
-        return str(value)
-    return repr(value)
-
-
 def exception_text(error: BaseException) -> str:
     try:
-        if type(error).__str__ in (BaseException.__str__, KeyError.__str__) and any(
-            isinstance(argument, list | tuple | dict) for argument in error.args
-        ):
+        prints_arguments = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
+        if prints_arguments and not all(type(argument) in _SCALARS for argument in error.args):
             # str() would print every path through a shared structure, however many there are.
-            from eventbus._masking.policy import UNMASKED
+            from eventbus._masking.policy import MASKED
 
-            return str(UNMASKED.apply(error.args[0] if len(error.args) == 1 else error.args))
+            bounded = str(Walker(MASKED).convert(error.args, None))
+            if _TRUNCATED in bounded:
+                return bounded
         return str(error)
     except Exception as failure:
         return f"[UNREADABLE: {type(error).__name__} raised {type(failure).__name__}]"

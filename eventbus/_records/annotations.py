@@ -29,10 +29,10 @@ class Convert(NamedTuple):
     function: Callable[[Any], Any]
 
 
-def copy_container(value: object) -> object:
-    if isinstance(value, dict):
-        return dict(value)
-    return list(value) if isinstance(value, list) else value
+def copy_container(value: Any) -> object:
+    # By type(), because isinstance() raises for a dead proxy and wakes a lazy one.
+    kind = type(value)
+    return dict(value) if issubclass(kind, dict) else list(value) if issubclass(kind, list) else value
 
 
 # Anything. A dict or list is copied one level deep, so that later changes do not rewrite the past.

@@ -81,7 +81,7 @@ def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writ
                 else (value is None or cls is bool or (cls is int and value.bit_length() < 128))
             )
             info[key] = value if is_plain else writer.clear(key, value)
-        elif kind == _GROUP and (isinstance(value, BaseException) or hasattr(type(value), "_coerce")):
+        elif kind == _GROUP and (issubclass(type(value), BaseException) or hasattr(type(value), "_coerce")):
             fill(info, parts, value, writer)
         else:
             info[key] = MASK if masks_all else writer.content(key, value, fragment=kind == _FRAGMENT)
@@ -116,11 +116,8 @@ class Writer:
     def content(self, key: str, value: object, *, fragment: bool = False) -> Any:
         rule = None if self.has_no_rules else self.policy._rule_for(key)
         treatment = rule or self.policy._content
-        redactor = None if treatment == "mask" or rule == "keep" else self.policy._redactor(treatment)
-        if redactor and fragment:
+        if fragment and rule != "keep" and treatment != "mask" and self.policy._redactor(treatment):
             return MASK
-        if redactor and redactor.names.is_secret(key.rpartition(".")[2]):
-            return redactor.hide(value)
         if self._walker is None:
             self._walker = Walker(self.policy)
-        return self._walker.entry(key, value, treatment)
+        return self._walker.entry(key, value, treatment, key.removeprefix("metadata."))

@@ -18,6 +18,7 @@ class Field(NamedTuple):
     hint: Hint
     public: bool
     sparse: bool
+    # Whether redaction cannot be trusted with it: a stream's chunk, or a field declared with repr=False.
     fragment: bool
     # Returns the default. None for a required field.
     default: Callable[[], Any] | None
@@ -68,6 +69,7 @@ def _read_fields(cls: Any) -> tuple[Field, ...]:
     fields = []
     for name, field in declared.items():
         hint = read_hint(annotations.get(name, Any))
+        cls._check_field(name, hint)
         converter = converters.get(name)
         skipped: Callable[[Any, Any], Any] | None = None
         if is_dataclass and name in inherited:
@@ -75,7 +77,7 @@ def _read_fields(cls: Any) -> tuple[Field, ...]:
         elif converter and field.converter is not converter:
             skipped = functools.partial(_convert_as_attrs, None, converter)
         key = hint.mark(Key)
-        flags = (PUBLIC in hint.marks, SPARSE in hint.marks, FRAGMENT in hint.marks)
+        flags = (PUBLIC in hint.marks, SPARSE in hint.marks, FRAGMENT in hint.marks or not field.repr)
         payload = hint.type if isinstance(hint.type, type) and hasattr(hint.type, "_coerce") else None
         fields.append(
             Field(name, key.name if key else name, hint, *flags, _default_of(field), converter, skipped, payload)
@@ -109,7 +111,7 @@ def is_masked(value: object) -> bool:
     """Whether this field, or this prompt, message or completion, of a rebuilt event was masked."""
     while getattr(type(value), "_traced_whole", False):
         value = getattr(value, fields_of(type(value))[0].name)
-    return isinstance(value, Withheld)
+    return type(value) is Withheld
 
 
 def describe(record: Any, walker: Walker, treatment: Treatment | None) -> object:
@@ -121,22 +123,24 @@ def describe(record: Any, walker: Walker, treatment: Treatment | None) -> object
         value = getattr(record, field.name, None)
         if value is None and field.sparse:
             continue
-        if field.public or (field.payload and treatment is None):
+        if field.public and type(value) is str and len(value) <= 32 and value.isascii() and not walker.policy._by_key:
+            described[field.key] = value  # a role or an id, which is worth keeping even past the text limit
+        elif field.public or (field.payload and treatment is None):
             described[field.key] = walker.entry(field.key, value, treatment if field.payload else None)
         else:
             described[field.key] = walker.entry(field.key, value, "mask" if field.fragment and own == "redact" else own)
     return described
 
 
-def masked_repr(record: object, walker: Walker) -> str:
+def masked_repr(record: Any, walker: Walker) -> str:
     shown = []
     for field in fields_of(type(record)):
-        value = getattr(record, field.name, None)
+        value: Any = getattr(record, field.name, None)
         if value is None:
             continue
-        if field.payload and isinstance(value, field.payload):
+        if field.payload and issubclass(type(value), field.payload):
             text = masked_repr(value, walker)
-        elif isinstance(value, BaseException):
+        elif issubclass(type(value), BaseException):
             text = f"{type_name(value)}({MASK!r})"
         else:
             text = repr(walker.convert(value, None if field.public else "mask"))

@@ -1,7 +1,7 @@
 """The base of the small values that events carry."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import Any, ClassVar, Self, cast, dataclass_transform
 
 import attrs
 
@@ -18,9 +18,9 @@ class Payload(Record):
     @classmethod
     def _coerce(cls, value: Any) -> Self:
         """Return `value` as this class: a bare value stands for the first field."""
-        if isinstance(value, cls):
-            return value
-        if type(value) is not str and not cls._holds_mapping and isinstance(value, Mapping):
+        if issubclass(type(value), cls):
+            return cast(Self, value)
+        if type(value) is not str and not cls._holds_mapping and issubclass(type(value), Mapping):
             return cls._from_mapping(value)
         return cls(value)  # type: ignore[call-arg]
 

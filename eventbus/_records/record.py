@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from eventbus._masking.policy import MASKED
 from eventbus._masking.values import SelfDescribing, Treatment, Walker
+from eventbus._records.annotations import Hint
 from eventbus._records.dataclass_bridge import DataclassFields, DataclassParams
 from eventbus._records.layout import describe, fields_of, masked_repr
 
@@ -25,19 +26,34 @@ class Record(SelfDescribing):
             cls._intended_repr = cls.__dict__.get("__repr__") or getattr(cls, "_intended_repr", Record.__repr__)
             cls.__repr__ = cls._intended_repr  # type: ignore[method-assign]
         for hook in ("__post_init__", "__attrs_post_init__"):
-            wrap_override(cls, hook, functools.partial(_after_our_checks, getattr(Record, hook)))
+            owner = next(base for base in cls.__mro__ if hook in vars(base))
+            if not issubclass(owner, Record):  # a mixin's, which would hide ours
+                setattr(cls, hook, vars(owner)[hook])
+            wrap_override(cls, hook, _after_our_checks)
+
+    @classmethod
+    def _check_field(cls, name: str, hint: Hint) -> None:
+        """Raise if a subclass may not have this field."""
 
     def _complete(self) -> None:
         """Fill in the fields that depend on other fields."""
 
-    def __attrs_post_init__(self) -> None:
+    def _check(self) -> None:
+        """Do for a user's class what the bundled constructors do."""
         for field in fields_of(type(self)):
             if field.skipped_conversion:
                 object.__setattr__(self, field.name, field.skipped_conversion(self, getattr(self, field.name)))
         self._complete()
 
+    def __attrs_post_init__(self) -> None:
+        self._check()
+        if mixins := getattr(super(), "__attrs_post_init__", None):
+            mixins()
+
     def __post_init__(self, *init_variables: object) -> None:
-        Record.__attrs_post_init__(self)
+        self._check()
+        if mixins := getattr(super(), "__post_init__", None):
+            mixins(*init_variables)
 
     def _describe(self, walker: Walker, treatment: Treatment | None) -> object:
         return describe(self, walker, treatment)
@@ -74,10 +90,10 @@ def wrap_override(cls: type, name: str, wrap: Callable[[Any], Any]) -> None:
         setattr(cls, name, wrap(method))
 
 
-def _after_our_checks(ours: Callable[[Any], None], theirs: Callable[..., None]) -> Callable[..., None]:
+def _after_our_checks(theirs: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(theirs)
     def post_init(self: Record, *init_variables: object) -> None:
-        ours(self)
+        self._check()
         theirs(self, *init_variables)
 
     return post_init

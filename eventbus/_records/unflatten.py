@@ -40,7 +40,7 @@ def take_fields(
             value = _revive(field, value)
         if value is not _ABSENT:
             values[field.name] = value
-        elif field.hint.optional and not field.default:
+        elif field.hint.optional and (not field.default or (field.payload and not prefix)):
             values[field.name] = None
     return values
 
@@ -75,14 +75,15 @@ def _revive(field: Field, value: Any) -> Any:
         return value
     value = _marked(value)
     if value is WITHHELD and not field.public:
-        return field.payload._coerce(value) if field.payload and field.payload._traced_whole else value
+        return _withheld(field.payload) if field.payload and field.payload._traced_whole else value
     try:
         value = _with_payloads(field.hint, value)
         return field.converter(value) if field.converter else value
     except (TypeError, ValueError) as error:
         if value is WITHHELD or "[TRUNCATED: " in str(value):
             # A hidden count is unknown. Cut content is there, but no longer has its shape.
-            return _ABSENT if field.public and field.default else WITHHELD
+            is_count = field.public and field.default and not isinstance(field.default(), str)
+            return _ABSENT if is_count else WITHHELD
         raise ValueError(f"the tracing dict has a bad value: {error}") from None
 
 
@@ -97,7 +98,19 @@ def _with_payloads(hint: Hint, value: Any) -> Any:
 
 def _from_nested(payload: Any, value: Any) -> Any:
     if not isinstance(value, dict):
-        return payload._coerce(WITHHELD)
+        if isinstance(value, str) and value != MASK and not value.startswith("["):  # not a marker
+            return payload._coerce(value)
+        return _withheld(payload)
     present = [field for field in fields_of(payload) if field.key in value]
     revived = {field.name: _revive(field, value[field.key]) for field in present}
     return assemble(payload, {name: part for name, part in revived.items() if part is not _ABSENT})
+
+
+def _withheld(payload: Any) -> Any:
+    """A payload that was masked whole. Its lists are markers too, as an empty one would be made up."""
+    record = part = payload._coerce(WITHHELD)
+    while part is not WITHHELD:
+        first, *rest = fields_of(type(part))
+        vars(part).update({field.name: WITHHELD for field in rest if typing.get_origin(field.hint.type) is tuple})
+        part = getattr(part, first.name)
+    return record

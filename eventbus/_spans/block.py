@@ -14,7 +14,7 @@ from eventbus.events.failures import ExceptionRaisedEvent, unreported
 
 _OUTCOMES = ("ok", "error", "cancelled", "interrupted")
 # By name, which covers asyncio, concurrent.futures and trio without importing them.
-_CANCELLATIONS = frozenset({"CancelledError", "Cancelled", "KeyboardInterrupt", "GeneratorExit"})
+_CANCELLATIONS = frozenset({("asyncio", "CancelledError"), ("concurrent", "CancelledError"), ("trio", "Cancelled")})
 
 
 def outcome_of(error: BaseException) -> Outcome:
@@ -23,7 +23,9 @@ def outcome_of(error: BaseException) -> Outcome:
         return "error" if "error" in outcomes else "interrupted" if "interrupted" in outcomes else "cancelled"
     if isinstance(error, RunInterrupted):
         return "interrupted"
-    if isinstance(error, RunStopped) or any(cls.__name__ in _CANCELLATIONS for cls in type(error).__mro__):
+    if isinstance(error, RunStopped | KeyboardInterrupt | GeneratorExit) or any(
+        (cls.__module__.partition(".")[0], cls.__name__) in _CANCELLATIONS for cls in type(error).__mro__
+    ):
         return "cancelled"
     return "cancelled" if isinstance(error, SystemExit) and not error.code else "error"
 
@@ -52,6 +54,9 @@ class SpanBlock:
     def set_result(self, value: Any) -> None:
         """Set what the end event carries."""
         self._result = value
+
+    # For @traced, where no return value may be refused.
+    _keep_result = set_result
 
     def set_outcome(self, outcome: Outcome) -> None:
         """Set the outcome for when no exception ends the span: "interrupted" for a pause, say."""

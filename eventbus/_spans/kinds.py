@@ -24,6 +24,12 @@ class LlmSpanBlock(SpanBlock):
         self._prompt = prompt
         self._chunks: list[str] = []
 
+    def set_result(self, value: Any) -> None:
+        """Set the reply: an `LlmCompletion`, a message or text."""
+        # A mistake in a dict is refused now, when the caller can see it, rather than losing the usage later.
+        is_ours = type(value) is dict and value.keys() & {"message", "token_usage"}
+        self._result = events.LlmCompletion._coerce(value) if is_ours else value
+
     def add_chunk(self, text: str) -> None:
         """Record the next piece of the reply. A guard may raise here to stop the stream."""
         event = events.ConversationMessageStreamChunkEvent(chunk=text, span=self.span)
@@ -36,7 +42,7 @@ class LlmSpanBlock(SpanBlock):
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         try:
             completion = events.LlmCompletion._coerce("".join(self._chunks) if self._result is None else self._result)
-        except (TypeError, ValueError):
+        except Exception:
             # An SDK's own reply, say. The span must still end, so it becomes the message's one part.
             completion = events.LlmCompletion(events.Message([self._result], "assistant"))
         return events.LlmGenerationResponseEvent(llm=self._llm, completion=completion, **fields)
@@ -70,7 +76,7 @@ class ToolSpanBlock(SpanBlock):
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         result = self._chunks if self._result is None else self._result
-        content = result.content if isinstance(result, events.ToolResult) else result
+        content = result.content if type(result) is events.ToolResult else result
         fields["tool"] = self._tool
         fields["tool_result"] = events.ToolResult(content, self._request.tool_request_id)
         return trusted_event(events.ToolExecutionResultEvent, fields)

@@ -85,9 +85,10 @@ def _remote_parent(header: object) -> dict[str, object]:
 
 
 def scope_under(parent: Span, here: Scope) -> Scope:
-    """The blocks for a child of an explicit parent: the parent's, unless they are all open here too."""
+    """The blocks for a child of an explicit parent: the parent's, unless a block is open here that it lacks."""
     theirs: Scope | None = parent.__dict__.get("_scope")
     if theirs is None or theirs is here:
         return here
-    open_here = {block.origin or block for block in here.live_blocks()}
-    return here if all((block.origin or block) in open_here for block in theirs.live_blocks()) else theirs
+    known = {block.origin or block for block in theirs.live_blocks()}
+    # With the same blocks on both sides, this one may hold a lease that outlasts theirs.
+    return theirs if {block.origin or block for block in here.live_blocks()} < known else here

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from types import CoroutineType
 from typing import Any, Literal, TypeVar, overload
 
 from eventbus._core import signals
 from eventbus._core.scope import scope_var
+from eventbus._core.span import frame_var
 from eventbus._core.stepping import private_async_generator, private_generator
 from eventbus._spans import kinds
 from eventbus._spans.block import SpanBlock
@@ -129,27 +131,32 @@ def _is_heard() -> bool:
 def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
     get_scope, connected = scope_var.get, signals.connected
 
-    @contextlib.contextmanager
-    def around_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Callable[[Any], None] | None]:
-        if not _is_heard():
-            yield None
-            return
-        with open_span(args, kwargs) as block:
-            yield block.set_result
+    def around_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        return open_span(args, kwargs) if _is_heard() else contextlib.nullcontext()
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
         if (get_scope().is_silent and not connected) or not _is_heard():
             return await function(*args, **kwargs)
         with open_span(args, kwargs) as block:
-            block.set_result(result := await function(*args, **kwargs))
+            block._keep_result(result := await function(*args, **kwargs))
             return result
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         if (get_scope().is_silent and not connected) or not _is_heard():
             return function(*args, **kwargs)
-        with open_span(args, kwargs) as block:
-            block.set_result(result := function(*args, **kwargs))
-            return result
+        outer = frame_var.get()
+        block = open_span(args, kwargs).__enter__()
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            block.end(error)
+            raise
+        if type(result) is CoroutineType:  # an async function under a plain decorator: the work is yet to come
+            frame_var.set(outer)
+            return _await_within(block, result)
+        block._keep_result(result)
+        block.end()
+        return result
 
     # An instance with a __call__ method is of that method's kind.
     candidates = (function, type(function).__call__)
@@ -158,3 +165,14 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
     if any(map(inspect.isgeneratorfunction, candidates)):
         return private_generator(function, around_generator)
     return coroutine if any(map(inspect.iscoroutinefunction, candidates)) else plain
+
+
+async def _await_within(block: SpanBlock, coroutine: Any) -> Any:
+    block.make_current()
+    try:
+        block._keep_result(result := await coroutine)
+    except BaseException as error:
+        block.end(error)
+        raise
+    block.end()
+    return result

@@ -12,6 +12,7 @@ from eventbus._streams.run import Run
 
 # How long leaving a stream waits for the cancelled work to stop.
 _STOP_SECONDS = 5.0
+_READS_BETWEEN_YIELDS = 64
 
 _Work = Awaitable[Any] | Callable[[], Any]
 _EventClasses = type[Event] | Iterable[type[Event]] | None
@@ -61,23 +62,23 @@ class _Loop:
 class EventStream(_Reader):
     """What `stream_events` returns: an async iterator and an async context manager."""
 
+    _reads = 0
+
     def __aiter__(self) -> AsyncIterator[Event]:
         return self if self._in_block else _Loop(self)
 
     async def __anext__(self) -> Event:
         run, channel = self._run, self._run.channel
+        self._reads += 1
+        if not self._reads % _READS_BETWEEN_YIELDS:
+            await asyncio.sleep(0)  # a thread can keep the buffer full, and the loop has other work
         if channel.items:
             return channel.take()
         self._start()
-        try:
-            while not channel.items and not channel.is_closed:
-                wakeup = Wakeup()
-                if channel.notify_on_item(wakeup):
-                    await wakeup.future
-        except asyncio.CancelledError:
-            if not self._in_block:
-                run.cancel()
-            raise
+        while not channel.items and not channel.is_closed:
+            wakeup = Wakeup()
+            if channel.notify_on_item(wakeup):
+                await wakeup.future
         if channel.items:
             return channel.take()
         await self._wait_until_stopped()
@@ -148,7 +149,8 @@ class EventIterator(_Reader):
             self._run.start(None)
 
     def _wait_until_stopped(self) -> None:
-        if self._run.thread:
+        # The collector may close this iterator from the run's own thread.
+        if self._run.thread and self._run.thread is not threading.current_thread():
             self._run.thread.join(_STOP_SECONDS)
 
 

@@ -35,6 +35,8 @@ class Run:
         try:
             if not (inspect.isawaitable(work) or callable(work)):
                 raise TypeError(f"a stream runs a coroutine or a function of no arguments, not {type(work).__name__}")
+            if asyncio.isfuture(work):
+                raise TypeError("a task is already running outside the stream's block; pass its coroutine")
             if inspect.isgeneratorfunction(work) or inspect.isasyncgenfunction(work):
                 raise TypeError("a stream cannot run a generator function; pass a function that consumes it")
             if not isinstance(buffer_size, int) or buffer_size < 1:

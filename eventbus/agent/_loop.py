@@ -95,6 +95,9 @@ class Loop:
         tasks = [asyncio.ensure_future(self._call_tool(request)) for request in requests]
         try:
             texts = await asyncio.gather(*tasks)
+        except eventbus.RunStopped:
+            await asyncio.wait(tasks)  # a budget lets the calls that it has allowed finish
+            raise
         finally:
             for task in tasks:
                 task.cancel()

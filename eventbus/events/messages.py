@@ -21,6 +21,8 @@ __all__ = [
     "Message",
 ]
 
+_ROLES = ("system", "developer", "user", "human", "assistant", "ai", "tool")
+
 
 def _as_content(value: object) -> str | list[Any]:
     if value is None or isinstance(value, str):
@@ -41,6 +43,13 @@ class Message(Payload):
     extra: Annotated[Mapping[str, Any] | None, SPARSE] = None
 
     _traced_whole: ClassVar[bool] = True
+
+    @classmethod
+    def _coerce(cls, value: Any) -> Self:
+        """Also reads a (role, content) pair."""
+        if type(value) is tuple and len(value) == 2 and type(value[0]) is str and value[0] in _ROLES:
+            return cls(value[1], value[0])
+        return super()._coerce(value)
 
     @classmethod
     def _from_mapping(cls, fields: Mapping[str, Any]) -> Self:

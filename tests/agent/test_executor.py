@@ -7,6 +7,7 @@ import pytest
 import eventbus as bus
 from eventbus import CancellationToken, LlmCompletion, Message, RunCancelled, TokenUsage, ToolRequest
 from eventbus.agent import AgentExecutor, ScriptedModel, needs_confirmation
+from eventbus.listeners import Budget, BudgetExceeded
 
 
 def add_numbers(a: int, b: int = 1):
@@ -211,3 +212,14 @@ def test_a_sub_agent_in_a_thread_stops_at_its_next_call_once_the_reader_leaves()
     left.set()
     assert stopped.wait(10)
     assert len(calls) == 1
+
+
+def test_a_budget_lets_the_call_that_it_allowed_finish():
+    async def transfer():
+        await asyncio.sleep(0.01)
+
+    heard = []
+    agent = AgentExecutor(ScriptedModel([[ToolRequest("transfer"), ToolRequest("transfer")]]), [transfer])
+    with bus.register_event_listeners([Budget(tool_calls=1)]), pytest.raises(BudgetExceeded):
+        run(agent, heard)
+    assert [event.outcome for event in of(bus.ToolExecutionResultEvent, heard)] == ["cancelled", "ok"]

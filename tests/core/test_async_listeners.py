@@ -214,3 +214,23 @@ def test_a_cancelled_run_still_drains():
 
     asyncio.run(main())
     assert heard.events[-1].outcome == "cancelled"
+
+
+def test_an_async_listeners_effect_does_not_overtake_a_cause_from_another_thread():
+    heard, effect_recorded = SlowlyHeard(), threading.Event()
+
+    async def echo(event):
+        if event.text == "cause":
+            say("effect")
+            effect_recorded.set()
+
+    def dawdle(event):
+        if event.text == "cause":
+            effect_recorded.wait(0.05)
+
+    async def main():
+        async with register_event_listeners([echo, dawdle, heard]):
+            await asyncio.to_thread(say, "cause")
+
+    asyncio.run(main())
+    assert heard.texts == ["cause", "effect"]

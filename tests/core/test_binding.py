@@ -42,6 +42,7 @@ async def first(items):
         (lambda: lambda: coroutine(), lambda work: asyncio.run(work())),
         (coroutine, asyncio.run),
         (generator, next),
+        (lambda: lambda: generator(), lambda work: next(work())),
         (lambda: generator, lambda work: next(work())),
         (async_generator, lambda work: asyncio.run(first(work))),
         (lambda: async_generator, lambda work: asyncio.run(first(work()))),

@@ -120,6 +120,7 @@ def test_role_content_dicts_stand_for_messages_and_lose_nothing():
     )
     assert (prompt.is_chat, str(prompt), prompt.messages[0].extra) == (True, "hi\n\n2", {"name": "ada"})
     assert prompt.messages[1].tool_requests == (bus.ToolRequest("f", {"a": 1}, "c1"),)
+    assert bus.Prompt([("system", "be brief")]).messages == (bus.Message("be brief", "system"),)
     assert prompt.messages[2].tool_result == bus.ToolResult("2", "c1")
 
 

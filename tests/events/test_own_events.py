@@ -145,3 +145,35 @@ def test_a_class_that_is_not_imported_comes_back_as_its_catalogue_class_with_its
     assert event.to_tracing_info(False) == info
     assert event.to_tracing_info()["author"] == MASK
     assert "this" not in sys.modules
+
+
+def test_what_a_class_withholds_itself_stays_withheld_under_redaction():
+    @dataclasses.dataclass(frozen=True)
+    class Careful(bus.TextEvent):
+        dsn: str = dataclasses.field(repr=False)
+
+        def to_tracing_info(self, mask_sensitive_information=True):
+            return {**super().to_tracing_info(mask_sensitive_information), "text": MASK}
+
+    info = Careful(text="x", dsn="y").to_tracing_info(masking=REDACTED)
+    assert (info["text"], info["dsn"]) == (MASK, MASK)
+
+
+def test_a_mixin_neither_takes_a_reserved_key_nor_disables_the_shorthands():
+    @dataclasses.dataclass(frozen=True)
+    class Person:
+        name: str = ""
+
+    class Checked:
+        def __post_init__(self):
+            seen.append(self.step)
+
+    def extend(*bases):
+        return dataclasses.dataclass(frozen=True)(type("Mixed", bases, {}))
+
+    seen = []
+    with pytest.raises(TypeError, match="name collides"):
+        extend(Person, Event)(name="Ada")
+    extend(Checked, bus.StepInvocationStartEvent)(step="s", inputs={})
+    extend(bus.StepInvocationStartEvent, Checked)(step="s", inputs={})
+    assert seen == [bus.Step("s")] * 2

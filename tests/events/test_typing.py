@@ -35,7 +35,8 @@ ToolExecutionResultEvent(tool="t", tool_result="sunny")
 assert_type(bind(search)("x"), list[str])
 one = GenericEventListener(TextEvent, lambda event: event.text)
 many = GenericEventListener([ToolExecutionStartEvent], lambda event: event.tool.name)
-with register_event_listeners([one, many, print]), llm_span("m", "hi", tags=["a"]) as block:
+two = GenericEventListener([ToolExecutionStartEvent, TextEvent], lambda event: event.event_id)
+with register_event_listeners([one, two, many, print]), llm_span("m", "hi", tags=["a"]) as block:
     block.add_chunk("x")
 
 Hit(store=1, key="k", tool="t", tool_request={})  # type: ignore[arg-type]

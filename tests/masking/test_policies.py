@@ -127,3 +127,31 @@ def test_an_exception_comes_back_as_a_stand_in():
     )
     assert [frame["function"] for frame in error.frames] == ["raised"]
     assert is_masked(from_tracing_info(event.to_tracing_info()).exception.message)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        MASKED.derive(redact=["data.password", "metadata.password"]),
+        MASKED.derive(reveal=["data.password", "metadata"], secret_keys="password"),
+        UNMASKED.derive(reveal=["data", "metadata.password"], secret_keys="password"),
+        UNMASKED.derive(secrets="123456"),
+    ],
+)
+def test_a_rule_for_a_key_does_not_skip_the_redaction_that_it_asks_for(policy):
+    event = bus.CustomEvent(data={"password": 123456}, span=bus.Span("s", metadata={"password": 123456}))
+    assert read(policy, "data", "metadata.password", event=event) == [
+        {"password": "[REDACTED:secret]"},
+        "[REDACTED:secret]",
+    ]
+
+
+def test_a_rule_finds_a_metadata_key_whose_name_is_itself_redacted():
+    event = bus.Event(span=bus.Span("s", metadata={"ada@example.com": "x"}))
+    assert read(REDACTED.derive(hide="metadata.ada@example.com"), "metadata.[REDACTED:email]", event=event) == [MASK]
+
+
+def test_what_was_withheld_is_not_made_up():
+    end = from_tracing_info(bus.EndSpanEvent(outcome="error").to_tracing_info(masking=MASKED.derive(hide="outcome")))
+    reply = from_tracing_info(bus.LlmGenerationResponseEvent(llm="m", completion="hi").to_tracing_info()).completion
+    assert all(map(is_masked, [end.outcome, reply.alternatives, reply.message.tool_requests]))

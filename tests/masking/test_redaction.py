@@ -1,3 +1,4 @@
+import enum
 import json
 
 import pytest
@@ -42,6 +43,10 @@ SHAPES = [
 ]
 
 
+def nested_json(value):
+    return json.dumps(json.dumps(json.dumps(value)))
+
+
 @pytest.mark.parametrize(("kind", "value"), SHAPES, ids=[kind for kind, _ in SHAPES])
 @pytest.mark.parametrize(
     "around", ["{}", "use {} now", "请用{}谢谢", "ключ:{}!", '{{"a": "{}"}}', "x={}&y=1", "a\n{}\nb"]
@@ -50,9 +55,34 @@ def test_each_shape_becomes_its_kind_and_nothing_else_changes(kind, value, aroun
     assert REDACTED.apply(around.format(value)) == around.format(f"[REDACTED:{kind}]")
 
 
+@pytest.mark.parametrize(("kind", "value"), [*SHAPES, ("secret", "password=QQQQ")], ids=lambda value: value[:9])
+@pytest.mark.parametrize("before", ["密钥", "line\n", "\t", "\x1b[31m", "q%3D"])
+@pytest.mark.parametrize("escape", [str, json.dumps, lambda text: json.dumps(json.dumps(text)), ascii])
+def test_escapes_hide_nothing(kind, value, before, escape):
+    redacted = REDACTED.apply(escape(before + value))
+    assert f"[REDACTED:{kind}]" in redacted
+    assert "QQQQ" not in redacted
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ('api_key: str = "a b"', 'api_key: str = "_"'),
+        ('password := f"a b"; token=SecretStr("c")', 'password := f"_"; token=SecretStr("_")'),
+        ('password = """a"b"""', 'password = """_"""'),
+        ('{"password":\n  "a b"}', '{"password":\n  "_"}'),
+        ("**Password:** abc, API key: def", "**Password:** _, API key: _"),
+        ("PASSWORD=abc&def password=true-abc", "PASSWORD=_ password=_"),
+        ('Cookie: a="b"; sid=c', "Cookie: _"),
+        ("curl -H 'Authorization: Key abc' host", "curl -H 'Authorization: _' host"),
+        ('{"credentials": {"a": {"b": 1}, "v": 2}, "n": 1}', '{"credentials": _, "n": 1}'),
+        ("password: |\n  abc\n  def\nhost: h", "password: _\nhost: h"),
+        ("- name: DB_PASSWORD\n  value: abc", "- name: DB_PASSWORD\n  value: _"),
+        ("['mysql', '--password', 'abc', '-v']", "['mysql', '--password', '_', '-v']"),
+        ("OPENAI_KEY=a REDIS_PASS=b clientsecret=c h/?sig=d", "OPENAI_KEY=_ REDIS_PASS=_ clientsecret=_ h/?sig=_"),
+        (json.dumps({"env": "PASSWORD=abc\nHOST=db"}), json.dumps({"env": "PASSWORD=_\nHOST=db"})),
+        (nested_json({"password": 'a"b', "n": 1}), nested_json({"password": "_", "n": 1})),
+        ("https:\\/\\/u:abc@h", "https:\\/\\/[REDACTED:url_credentials]@h"),
         ("postgres://admin:p@ss@db.internal/x", "postgres://[REDACTED:url_credentials]@db.internal/x"),
         ("redis://:hunter2@cache:6379", "redis://[REDACTED:url_credentials]@cache:6379"),
         ("https://h/x?key=abc&page=2", "https://h/x?key=_&page=2"),
@@ -82,10 +112,13 @@ def test_secrets_inside_strings(text, expected):
 
 @pytest.mark.parametrize(
     "name",
-    "access_token dbPassword X-API-Key APIKey Authorization client_secret SECRET_ACCESS_KEY set-cookie token".split(),
+    "access_token dbPassword X-API-Key APIKey Authorization client_secret SECRET_ACCESS_KEY "
+    "set-cookie api.key token".split(),
 )
 def test_a_secret_key_name_hides_its_value_in_mappings_and_pairs(name):
-    value = [{name: {"deep": "QQQQ"}}, [(name, "QQQQ")], [[name.encode(), b"QQQQ"]], {"name": name, "value": "QQQQ"}]
+    value = [{name: {"deep": "QQQQ"}}, [(name, "QQQQ")], [[name.encode(), b"QQQQ"]], {"Name": name, "Value": "QQQQ"}]
+    value += [["run", f"--{name}", "QQQQ"], {enum.Enum("Key", {"A": name}).A: "QQQQ"}]
+    assert "QQQQ" not in str(bus.Event(span=bus.Span("s", metadata={name: "QQQQ"})).to_tracing_info(masking=REDACTED))
     assert "QQQQ" not in str(REDACTED.apply(value))
 
 
@@ -113,6 +146,10 @@ def test_other_key_names_stay(name):
         "http://localhost:8080/users/@me",
         "The token is a word. Bearer instruments pay. if password == other",
         "4111 1111 1111 1112",
+        "20201101012722 and run-20241008-093805",
+        "+2026-12-25 08:00:46",
+        'name = input("Password: ") or "x"',
+        "def f(password: str, token=None): g(password=password, token=self.token, auth=find())",
         '["password", "username", "email"]',
     ],
 )
@@ -137,6 +174,8 @@ def test_inline_media_becomes_its_type_and_size():
         "[audio/wav, 3 bytes]",
     )
     assert raw == "[binary, 5 bytes]"
+    unlabelled = {"result": "iVBORw0KGgoA" * 40, "format": "csv", "data": "hello"}
+    assert REDACTED.apply(unlabelled) == {**unlabelled, "result": "[image/png, 360 bytes]"}
 
 
 def test_causes_notes_and_groups_are_redacted_and_kept():

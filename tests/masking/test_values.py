@@ -7,6 +7,7 @@ import enum
 import json
 import pathlib
 import threading
+import weakref
 
 import attrs
 import pytest
@@ -59,6 +60,7 @@ class HostileError(Exception):
         ([float("nan"), float("-inf")], ["nan", "-inf"]),
         ([10**5000], ["[TRUNCATED: an integer of 16610 bits]"]),
         ({"\ud800": "a\udfff"}, {"\\ud800": "a\\udfff"}),
+        (collections.UserString("hi"), "hi"),
         (Hostile(), "[UNREADABLE: Hostile raised RuntimeError]"),
         (HostileError(), {"type": "HostileError", "message": "[UNREADABLE: HostileError raised RuntimeError]"}),
     ],
@@ -70,6 +72,15 @@ def test_what_applications_pass(value, expected):
 
 def test_a_field_that_its_class_keeps_out_of_repr_is_masked_under_redaction():
     assert traced(Point(1), REDACTED) == {"x": 1, "hidden": MASK}
+    assert traced(ValueError([Point(1)]), REDACTED)["message"] == "[Point(x=1)]"
+    assert traced(Point(1), bus.MASKED.derive(reveal="data.x")) == {"x": 1, MASK: MASK}
+
+
+def test_a_dead_proxy_costs_only_itself():
+    proxy = weakref.proxy(Hostile())
+    with bus.span("s", metadata={"token": proxy}), bus.step_span("s") as step:
+        step.set_result(proxy)
+        assert traced({"a": 1, "p": proxy}, REDACTED) == {"a": 1, "p": "[UNREADABLE: ProxyType raised ReferenceError]"}
 
 
 def test_pydantic_and_numpy_values_are_structure():

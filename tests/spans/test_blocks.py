@@ -301,6 +301,7 @@ def test_traceparent_follows_the_standard(header, flags):
         (lambda: span("x", metadata=[1]), "mapping for metadata"),
         (lambda: span("x", parent="id"), "a Span for parent"),
         (lambda: bus.tool_span("t", 5), "ToolRequest.args"),
+        (lambda: bus.llm_span("m", "").set_result({"message": "", "token_usage": {"total": 1}}), "no field"),
         (lambda: span("x").end(), "has not started"),
         (lambda: span("x").start().start(), "already started"),
         (lambda: span("x").set_outcome("fine"), "must be one of"),

@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import inspect
 
 import pytest
@@ -133,3 +134,35 @@ def test_misuse():
         traced(kind="chain")
     with pytest.raises(TypeError, match="name="):
         traced("search")
+
+
+def test_an_async_function_under_a_plain_decorator_is_followed_to_its_end():
+    async def fail():
+        say("inside")
+        raise KeyError
+
+    async def main():
+        pending = traced(lambda: fail())()
+        assert bus.get_current_span() is None
+        await pending
+
+    heard = Heard()
+    with register_event_listeners([heard]), pytest.raises(KeyError):
+        asyncio.run(main())
+    assert (heard.events[1].span, heard.events[-1].outcome) == (heard.events[0].span, "error")
+
+
+def test_a_frozen_exception_named_like_a_cancellation_passes_through_as_an_error():
+    @dataclasses.dataclass(frozen=True)
+    class Cancelled(Exception):  # noqa: N818
+        order: int
+
+    @traced
+    def orders():
+        yield
+        raise Cancelled(1)
+
+    heard = Heard()
+    with register_event_listeners([heard]), pytest.raises(Cancelled):
+        list(orders())
+    assert heard.events[-1].outcome == "error"

@@ -67,3 +67,31 @@ def test_a_token_can_be_awaited_and_cancelled_from_a_thread():
 
     asyncio.run(main())
     assert token.cancelled
+
+
+def test_what_bound_work_left_behind_is_refused_too():
+    token = CancellationToken()
+    with register_event_listeners([token]):
+        left_behind = bus.bind(contextvars.copy_context)()
+        token.cancel()
+    with pytest.raises(RunCancelled):
+        left_behind.run(call_tool)
+
+
+def test_an_explicit_parent_does_not_get_round_the_current_blocks_guard():
+    def elsewhere(parent):
+        token = CancellationToken()
+        token.cancel()
+        with register_event_listeners([token]), pytest.raises(RunCancelled):
+            bus.tool_span("t", parent=parent).start()
+
+    with register_event_listeners([Heard()]), bus.span("parent") as parent:
+        bus.detach(elsewhere)(parent.span)
+
+
+def test_refusing_a_listeners_own_span_does_not_fail_the_call_that_has_just_ended(failures):
+    token = CancellationToken()
+    listener = bus.GenericEventListener(bus.StepInvocationResultEvent, lambda event: call_tool())
+    with register_event_listeners([token, listener]), bus.step_span("in flight"):
+        token.cancel()
+    assert [type(error) for error in failures] == [RunCancelled]

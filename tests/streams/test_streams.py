@@ -215,3 +215,48 @@ def test_misuse():
         stream_events("the result of calling it")
     with pytest.raises(ValueError, match="buffer_size"):
         stream_events(talk_async(), buffer_size=0)
+
+
+def test_a_busy_reader_does_not_starve_its_loop():
+    async def main():
+        ticks = 0
+
+        def tick():
+            nonlocal ticks
+            ticks += 1
+            loop.call_soon(tick)
+
+        async def flood():
+            for _ in range(1000):
+                say("")
+
+        loop = asyncio.get_running_loop()
+        tick()
+        return {ticks async for _ in stream_events(flood)}
+
+    assert len(asyncio.run(main())) > 10
+
+
+def test_a_timeout_on_one_read_does_not_end_the_stream():
+    async def main():
+        go = asyncio.Event()
+        stream = stream_events(go.wait())
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(stream), 0.01)
+        go.set()
+        return await anext(stream)
+
+    assert asyncio.run(main()).output is True
+
+
+def test_a_reader_that_needs_the_producers_lock_does_not_deadlock():
+    lock = threading.Lock()
+
+    def work():
+        with lock:
+            talk()
+
+    for count, _ in enumerate(iter_events(work, buffer_size=1), 1):  # noqa: B007
+        with lock:
+            pass
+    assert count == 201

@@ -1,0 +1,126 @@
+"""Finds the values that secret names are given inside a string: in JSON, headers, code, configs and commands."""
+
+import re
+from collections.abc import Iterator
+
+from eventbus._masking.escapes import FILLER
+from eventbus._masking.names import SecretNames
+
+_Span = tuple[int, int]
+
+_NAME_CHARACTERS = re.compile(r"[A-Za-z0-9_.-]*")
+# Matched in lower-case ASCII, where "?" is any other character. The comma is that of a ("name", "value") pair.
+_SEPARATOR = (
+    rb"""[\w.-]{0,40}+(?:\\{0,15}["'])?\]?\*{0,2}[ \t]{0,40}+"""
+    rb"""(?:=>|:=|(?:\?\?)?(?::(?!:)|=(?!=))|(?<=["']),(?= ?b?\\*["']))(?:\*\*(?= ))?[ \t]{0,40}+"""
+)
+_FLAG = re.compile(r"--([A-Za-z][\w-]{2,40}+) (?!-)")
+_LABELLED = re.compile(r"""ame\\*["']?: ?\\*["']?([\w.-]{1,80}+)\\*["']?,?\s{0,40}\\*["']?[Vv]alue\\*["']?: ?""")
+
+_NO_SECRET = re.compile(
+    r"(?:None|null|true|false|True|False|str|bytes|string)(?![^\s,;)\]}|])(?! = | \| None = )|\[REDACTED:|\*\* MASKED"
+    # Code that reads a secret from somewhere else, and the end of a prompt such as "Password: ".
+    r"""|(?:self|os|args|settings|request)\.\w|[a-z_][\w.]{0,60}+\((?![rbf]?["'])|["'](?:\)|, |\n)"""
+)
+# What may come before a string literal: a type annotation, a line break, a wrapper's name, a prefix.
+_OPENING_QUOTE = re.compile(
+    r"""(?:[\w.\[\] |]{1,40} = |\s{1,80})?(?:[\w.]{1,40}\()?[rbfu]{0,2}(\\{0,15}+)("{3}|'{3}|["'])"""
+)
+# A header inside quotes, as in curl -H '...', ends at the closing one.
+_REST_OF_LINE = {quote: re.compile(rf"[^\r\n{quote}]+") for quote in ("", '"', "'")}
+_BRACKET = re.compile(r"[][{}]")
+_YAML_BLOCK = re.compile(r"[|>][+-]?\n+([ \t]++)[^\n]*+(?:\n++\1[^\n]*+)*+")
+_BARE = re.compile(r"""(?:(?:Bearer|Basic|Token|Digest) +)?(?:[^\s&"']++|&(?![\w.-]{1,40}+=))++""", re.IGNORECASE)
+
+
+class Assignments:
+    def __init__(self, names: SecretNames) -> None:
+        self._names = names
+        self._patterns = [re.compile(stem.encode() + _SEPARATOR) for stem in names.stems]
+
+    def values(self, text: str) -> Iterator[_Span]:
+        for pattern in (_FLAG, _LABELLED):
+            position = 0
+            while labelled := pattern.search(text, position):
+                value = self._names.is_secret(labelled[1]) and _value_at(text, labelled.end())
+                position = value[1] if value else labelled.end()
+                if value:
+                    yield value
+        if ":" not in text and "=" not in text and "," not in text:
+            return
+        # One byte a character keeps positions, which str.lower() does not.
+        lowered = text.encode("ascii", "replace").lower()
+        for assignment in self._patterns:
+            position = 0
+            while match := assignment.search(lowered, position):
+                value = self._value_after(text, *match.span())
+                position = value[1] if value else match.end()
+                if value:
+                    yield value
+
+    def _value_after(self, text: str, stem: int, start: int) -> _Span | None:
+        name_start, name_end = _name_start(text, stem), _end_of(_NAME_CHARACTERS.match(text, stem, start))
+        name, separator = text[name_start:name_end], text[name_end:start]
+        before = text[max(0, name_start - 3) : name_start]
+        if before.endswith(" ") and name.lower() in ("key", "number"):  # as in "API key"
+            name = text[_name_start(text, name_start - 1) : name_end]
+        in_query = self._names.built_in and name in ("key", "sig") and before.endswith(("?", "&", FILLER))
+        if not (in_query or self._names.is_secret(name)):
+            return None
+        if name.lower().endswith(("cookie", "authorization")) and separator.strip() == ":":
+            return _rest_of_header(text, start, before[-1:])
+        value = _value_at(text, start)
+        if value and "," in separator and not name.startswith("--"):
+            is_pair = ("(" in before or "[" in before) and text[value[1] : value[1] + 17].lstrip("\\")[1:2] in ")]"
+            return value if is_pair else None  # otherwise they are two neighbours in a longer list
+        return None if value and text[value[0] : value[1]] == name and "=" in separator else value
+
+
+def _end_of(match: re.Match[str] | None) -> int:
+    return match.end() if match else 0
+
+
+def _name_start(text: str, end: int) -> int:
+    return end - _end_of(_NAME_CHARACTERS.match(text[max(0, end - 64) : end][::-1]))
+
+
+def _rest_of_header(text: str, start: int, opening: str) -> _Span | None:
+    if _NO_SECRET.match(text, start):
+        return None
+    rest = _REST_OF_LINE.get(opening, _REST_OF_LINE[""]).match(text, start)
+    return rest and rest.span()
+
+
+def _value_at(text: str, start: int) -> _Span | None:
+    if _NO_SECRET.match(text, start):
+        return None
+    if opening := _OPENING_QUOTE.match(text, start):
+        start, end = opening.end(), _closing_quote(text, opening)
+        if text.startswith("[REDACTED:", start):
+            return None
+    elif text.startswith(("[", "{"), start):
+        end = _closing_bracket(text, start)
+    else:
+        value = _YAML_BLOCK.match(text, start) or _BARE.match(text, start)
+        end = start + len(value[0].rstrip(",;)}\\")) if value else start
+    return (start, end) if end > start else None
+
+
+def _closing_quote(text: str, opening: re.Match[str]) -> int:
+    """Each level of JSON inside JSON doubles the backslashes, and adds one before each quote."""
+    depth, position = len(opening[1]), opening.end()
+    while (found := text.find(opening[2], position)) >= 0:
+        backslashes = found - position - len(text[position:found].rstrip("\\"))
+        if backslashes % (2 * depth + 2) == depth:
+            return found - depth
+        position = found + 1
+    return len(text)
+
+
+def _closing_bracket(text: str, start: int) -> int:
+    depth = 0
+    for bracket in _BRACKET.finditer(text, start):
+        depth += 1 if bracket[0] in "[{" else -1
+        if depth == 0:
+            return bracket.end()
+    return len(text)
