@@ -34,6 +34,10 @@ class EventListener(ABC):
         """For a guard: whether it goes on refusing work that inherited its block, once that has ended."""
         return False
 
+    def raise_if_stopped(self) -> None:
+        """For a guard: raise `RunStopped` if work that has started may not go on. See `SpanBlock.check_guards`."""
+        return None
+
     def outer_traceparent(self) -> str | None:
         """For a bridge to another tracer: the W3C `traceparent` that a span with no parent should continue."""
         return None

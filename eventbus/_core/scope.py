@@ -166,12 +166,18 @@ class Scope:
             self.routes.pop(event_class, None)
         return route
 
-    def bridges(self) -> Route:
-        """The subscriptions whose listeners may know of an outer trace."""
-        route = self.routes.get("bridges")
+    def defining(self, method: str) -> Route:
+        """The subscriptions whose listeners have their own version of an optional `EventListener` method."""
+        route = self.routes.get(method)
         if route is not None:
             return route
-        return self._cached("bridges", lambda: tuple(filter(_is_bridge, self._subscribers(None))))
+        default = getattr(EventListener, method)
+
+        def find() -> Route:
+            everyone = self._subscribers(None)
+            return tuple(each for each in everyone if getattr(type(each.listener), method, default) is not default)
+
+        return self._cached(method, find)
 
     def _cached(self, key: object, find: Callable[[], Route]) -> Route:
         route = self.routes.get(key)
@@ -185,7 +191,7 @@ class Scope:
         return tuple(
             member
             for block in self.live_blocks()
-            if block.is_open or (event_class and event_class._refusable)
+            if block.is_open or event_class is None or event_class._refusable
             for subscription in block.subscriptions
             for member in subscription.expand(event_class)
         )
@@ -193,11 +199,6 @@ class Scope:
 
 def _has_signal(event_class: type[Event]) -> bool:
     return bool(signals.connected) and any(cls in signals.connected for cls in event_class.__mro__)
-
-
-def _is_bridge(subscription: Subscription) -> bool:
-    default = EventListener.outer_traceparent
-    return getattr(type(subscription.listener), "outer_traceparent", default) is not default
 
 
 NO_SCOPE = Scope(())

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from eventbus._core import sources
+from eventbus._core import signals, sources
 from eventbus._core.delivery import record_event, record_quietly, run_in
 from eventbus._core.errors import RunInterrupted, RunStopped
 from eventbus._core.event import Event
@@ -76,6 +76,17 @@ class SpanBlock:
     def record(self, event_class: type[Event], /, **fields: Any) -> None:
         """Record an event in this span, for the blocks that heard it start, from any thread."""
         run_in(self._scope, record_event, event_class(span=self.span, **fields))
+
+    def check_guards(self) -> None:
+        """Raise `RunStopped` if a guard wants this span's work to stop: before a retry, say. Records nothing."""
+        self.span  # noqa: B018  (raises if the span never started)
+        for subscription in self._scope.defining("raise_if_stopped"):
+            try:
+                subscription.listener.raise_if_stopped()
+            except RunStopped:
+                raise
+            except Exception as error:
+                signals.report_failure(subscription.listener, Event(span=self._span), error)
 
     def end(self, exception: BaseException | None = None) -> None:
         """Record the end event, with the outcome that `exception` implies. Later calls do nothing."""

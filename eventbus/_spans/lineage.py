@@ -46,7 +46,7 @@ def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope
     values: dict[str, Any]
     if parent is None:
         values = {"trace_id": sources.new_trace_id(), "metadata": NO_METADATA}
-        for bridge in scope.bridges():
+        for bridge in scope.defining("outer_traceparent"):
             values.update(_outer_trace(bridge.listener, name))
     else:
         values = parent.__dict__.copy()

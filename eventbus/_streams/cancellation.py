@@ -40,7 +40,7 @@ class CancellationToken(EventListener):
         for wake in self._waiters.copy().values():
             wake()
 
-    def raise_if_cancelled(self) -> None:
+    def raise_if_stopped(self) -> None:
         """For long work that records no events of its own."""
         if self._reason is not None:
             raise RunCancelled(self._reason)

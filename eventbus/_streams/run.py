@@ -85,7 +85,7 @@ class Run:
 
     async def _run_async(self) -> None:
         with self._listening():
-            self._token.raise_if_cancelled()
+            self._token.raise_if_stopped()
             self.output = await (self._work if inspect.isawaitable(self._work) else self._work())
 
     def _after_task(self, task: object) -> None:
@@ -102,7 +102,7 @@ class Run:
     async def _await_here(self, awaitable: Any) -> Any:
         self._own_loop_task = asyncio.current_task()
         try:
-            self._token.raise_if_cancelled()
+            self._token.raise_if_stopped()
             return await awaitable
         finally:
             _discard(awaitable)

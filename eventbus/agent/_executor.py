@@ -114,7 +114,7 @@ class AgentExecutor:
         except asyncio.CancelledError:
             caller = asyncio.current_task()
             if not (caller and caller.cancelling()):
-                self._token.raise_if_cancelled()
+                self._token.raise_if_stopped()
             raise
         finally:
             watcher.cancel()

@@ -95,3 +95,14 @@ def test_refusing_a_listeners_own_span_does_not_fail_the_call_that_has_just_ende
     with register_event_listeners([token, listener]), bus.step_span("in flight"):
         token.cancel()
     assert [type(error) for error in failures] == [RunCancelled]
+
+
+def test_a_span_can_ask_the_guards_without_recording_even_after_their_block():
+    token, heard = CancellationToken(), Heard()
+    with register_event_listeners([token, heard]):
+        block = bus.llm_span("m", "hi").start()
+        block.check_guards()
+        token.cancel()
+    with pytest.raises(RunCancelled):
+        block.check_guards()
+    assert len(heard.events) == 1
