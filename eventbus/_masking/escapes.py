@@ -4,10 +4,12 @@ import re
 
 # Stands for a character that is neither a letter nor a space.
 FILLER = "\u00a4"
+# A letter that an e-mail address may hold, and that no ASCII pattern takes for part of a word.
+_LETTER = "\u00e9"
 
 _ESCAPES = (
     ("\\", re.compile(r"\\(?:\\*+(?:[nrt/]|u[0-9A-Fa-f]{4}|x[0-9A-Fa-f]{2})(?:(?<=1[bB])\[[0-9;]{0,20}m)?|\\*+)")),
-    ("%", re.compile(r"%(?!40)[0-9A-Fa-f]{2}")),
+    ("%", re.compile(r"%[0-9A-Fa-f]{2}")),
     ("\x1b", re.compile(r"\x1b\[[0-9;]{0,20}m")),
 )
 _MEANINGS = {"n": "\n", "r": "\n", "t": " ", "/": "/"}
@@ -26,9 +28,11 @@ def _stand_in(match: re.Match[str]) -> str:
     code = escape.lstrip("\\")
     if not code:  # backslashes before a quote, which say how deeply it is nested
         return escape
+    if code == "%40":
+        return _LETTER * 2 + "@"
     if code.upper() in ("%3D", "%3A"):
         return FILLER * 2 + chr(int(code[1:], 16))
     if code.endswith("m"):
         return " " * len(escape)
     is_latin_letter = code[0] == "u" and "00c0" <= code[1:].lower() <= "024f"
-    return ("\u00e9" if is_latin_letter else _MEANINGS.get(code, FILLER)) * len(escape)
+    return (_LETTER if is_latin_letter else _MEANINGS.get(code, FILLER)) * len(escape)

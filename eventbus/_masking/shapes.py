@@ -1,11 +1,12 @@
 """Finds secrets and personal data by their shape.
 
-Speed and linear time come from three habits. A pattern starts with a literal or a digit, which the
+Speed and linear time come from three habits. A pattern starts with a literal, which the
 regex engine scans for quickly; its boundary is checked by looking back afterwards. Repeats are
 possessive or bounded. Classes are ASCII, so that a key glued to Chinese text still has a boundary.
 """
 
 import re
+import string
 from collections.abc import Callable, Iterator
 
 Finder = Callable[[str], Iterator[tuple[int, int]]]
@@ -29,15 +30,13 @@ def _matching(*patterns: str) -> Finder:
     return find
 
 
-_DOMAIN = re.compile(rf"(?:@|%40)(?:[{_LATIN}-]{{1,63}}+\.){{1,8}}[A-Za-z]{{2,24}}+")
+_DOMAIN = re.compile(rf"@(?:[{_LATIN}-]{{1,63}}+\.){{1,8}}[A-Za-z]{{2,24}}+")
 _REVERSED_MAILBOX = re.compile(rf"[{_LATIN}._%+'-]*[{_LATIN}_]|\w+")
 _USER_AND_PASSWORD = re.compile(r"[^\s:/?#\"\[]*+:[^\s/\"]+")
 _FILE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp")
 
 
 def _emails(text: str) -> Iterator[tuple[int, int]]:
-    if "@" not in text and "%40" not in text:
-        return
     for domain in _DOMAIN.finditer(text):
         at = domain.start()
         mailbox = _REVERSED_MAILBOX.match(text[max(0, at - 64) : at][::-1])
@@ -49,6 +48,16 @@ def _emails(text: str) -> Iterator[tuple[int, int]]:
             and not (is_url and _USER_AND_PASSWORD.fullmatch(authority))
         ):
             yield at - mailbox.end(), domain.end()
+
+
+_TO_OUTLINE = bytes.maketrans(string.digits.encode() + string.ascii_uppercase.encode(), b"0" * 10 + b"A" * 26)
+_CARD_OUTLINE = re.compile(rb"0(?:[ -]?0){12,}+")
+_IBAN_OUTLINE = re.compile(rb"AA00")
+
+
+def _outline(text: str) -> bytes:
+    """Every digit as 0 and every capital as A, so that a search for them is a search for a literal."""
+    return text.encode("ascii", "replace").translate(_TO_OUTLINE)
 
 
 # Not inside a word, a UUID or a decimal fraction.
@@ -71,7 +80,8 @@ def is_card_number(number: str) -> bool:
 
 
 def _cards(text: str) -> Iterator[tuple[int, int]]:
-    for run in _DIGIT_RUN.finditer(text):
+    outlines = _CARD_OUTLINE.finditer(_outline(text))
+    for run in (run for outline in outlines for run in _DIGIT_RUN.finditer(text, *outline.span())):
         start, end = run.span()
         if _UUID_REST.match(text, end) or _UUID.fullmatch(run[0]):
             continue
@@ -92,7 +102,8 @@ _LETTER_VALUES = {ord("A") + offset: str(10 + offset) for offset in range(26)}
 
 
 def _ibans(text: str) -> Iterator[tuple[int, int]]:
-    for match in _IBAN.finditer(text):
+    outlines = _IBAN_OUTLINE.finditer(_outline(text))
+    for match in filter(None, (_IBAN.match(text, outline.start()) for outline in outlines)):
         candidate = match[0]
         # A capitalised word after the number looks like one more group.
         while len(compact := candidate.replace(" ", "")) >= 15:

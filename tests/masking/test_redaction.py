@@ -100,6 +100,7 @@ def test_escapes_hide_nothing(kind, value, before, escape):
         ("sent Bearer abc123def456ghi", "sent Bearer [REDACTED:bearer_token]"),
         ("line\\nsk-" + Q[:48], "line\\n[REDACTED:openai_key]"),
         (f"https://hooks.slack.com/services/{Q[:44]}", "https://hooks.slack.com/services/[REDACTED:slack_token]"),
+        ("/?to=ada%40example.com&n=1", "/?to=[REDACTED:email]&n=1"),
         ("4111 1111 1111 1111 12 29", "[REDACTED:card_number] 12 29"),
         ("see data:image/png;base64,QUJDRA== here", "see [image/png, 4 bytes] here"),
     ],
