@@ -9,8 +9,8 @@ from eventbus._core.event import Event
 from eventbus._core.scope import Scope, scope_var
 from eventbus._core.span import Span, frame_var, live_frame
 from eventbus._spans.lineage import SpanOptions, check_options, make_span, scope_under
-from eventbus.events.base import EndSpanEvent, Outcome, StartSpanEvent
-from eventbus.events.failures import ExceptionRaisedEvent, unreported
+from eventbus.events._base import EndSpanEvent, Outcome, StartSpanEvent
+from eventbus.events._failures import ExceptionRaisedEvent, unreported
 
 _OUTCOMES = ("ok", "error", "cancelled", "interrupted")
 # By name, which covers asyncio, concurrent.futures and trio without importing them.
@@ -113,7 +113,7 @@ class SpanBlock:
     def _start(self, parent: Span | None) -> None:
         if self._span is not None:
             raise RuntimeError("this span has already started; make a new one for each use")
-        scope = scope_var.get()
+        scope = here = scope_var.get()
         if self._options and (given := self._options.get("parent")):
             parent, scope = given, scope_under(given, scope)
         self._scope = scope
@@ -121,7 +121,10 @@ class SpanBlock:
         event = self._start_event(span)
         self._started_at.append(sources.monotonic_ns())
         try:
-            run_in(scope, record_event, event)
+            if scope is here:
+                record_event(event)
+            else:
+                run_in(scope, record_event, event)
         except BaseException as error:
             self._end(error, refused=isinstance(error, RunStopped))
             raise

@@ -11,8 +11,8 @@ from eventbus._core.span import Span
 from eventbus._records.converters import wrong_type
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions
-from eventbus.events.llm import PromptLike
-from eventbus.events.messages import MessageLike
+from eventbus.events._llm import PromptLike
+from eventbus.events._messages import MessageLike
 
 
 class LlmSpanBlock(SpanBlock):

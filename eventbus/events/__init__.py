@@ -1,7 +1,7 @@
 """The catalogue of events and their payloads. Every name is also importable from `eventbus`."""
 
-from eventbus.events.base import EndSpanEvent, StartSpanEvent
-from eventbus.events.conversations import (
+from eventbus.events._base import EndSpanEvent, StartSpanEvent
+from eventbus.events._conversations import (
     AgentExecutionFinishedEvent,
     AgentExecutionStartedEvent,
     Conversation,
@@ -14,8 +14,8 @@ from eventbus.events.conversations import (
     FlowExecutionFinishedEvent,
     FlowExecutionStartedEvent,
 )
-from eventbus.events.failures import ExceptionRaisedEvent, RetryEvent
-from eventbus.events.iterations import (
+from eventbus.events._failures import ExceptionRaisedEvent, RetryEvent
+from eventbus.events._iterations import (
     AgentDecidedNextActionEvent,
     AgentExecutionIterationFinishedEvent,
     AgentExecutionIterationStartedEvent,
@@ -25,7 +25,7 @@ from eventbus.events.iterations import (
     FlowExecutionIterationStartedEvent,
     FlowExecutionState,
 )
-from eventbus.events.llm import (
+from eventbus.events._llm import (
     LlmCompletion,
     LlmGenerationRequestEvent,
     LlmGenerationResponseEvent,
@@ -35,15 +35,15 @@ from eventbus.events.llm import (
     Prompt,
     TokenUsage,
 )
-from eventbus.events.messages import (
+from eventbus.events._messages import (
     ConversationMessageAddedEvent,
     ConversationMessageStreamChunkEvent,
     ConversationMessageStreamEndedEvent,
     ConversationMessageStreamStartedEvent,
     Message,
 )
-from eventbus.events.notices import CustomEvent, ProgressEvent, RunFinishedEvent, TextEvent
-from eventbus.events.retrieval import (
+from eventbus.events._notices import CustomEvent, ProgressEvent, RunFinishedEvent, TextEvent
+from eventbus.events._retrieval import (
     ContextProvider,
     ContextProviderExecutionRequestEvent,
     ContextProviderExecutionResultEvent,
@@ -51,8 +51,8 @@ from eventbus.events.retrieval import (
     RetrievalStartEvent,
     Retriever,
 )
-from eventbus.events.steps import Step, StepInvocationResultEvent, StepInvocationStartEvent, StepResult
-from eventbus.events.tools import (
+from eventbus.events._steps import Step, StepInvocationResultEvent, StepInvocationStartEvent, StepResult
+from eventbus.events._tools import (
     Tool,
     ToolConfirmationRequestEndEvent,
     ToolConfirmationRequestStartEvent,

@@ -10,19 +10,7 @@ from eventbus._core.event import Event
 from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Copied, Key, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.payload import Payload
-from eventbus.events.base import EndSpanEvent, StartSpanEvent
-
-__all__ = [
-    "Tool",
-    "ToolConfirmationRequestEndEvent",
-    "ToolConfirmationRequestStartEvent",
-    "ToolExecutionResultEvent",
-    "ToolExecutionStartEvent",
-    "ToolExecutionStreamingChunkReceivedEvent",
-    "ToolNotFoundEvent",
-    "ToolRequest",
-    "ToolResult",
-]
+from eventbus.events._base import EndSpanEvent, StartSpanEvent
 
 
 @bundled

@@ -11,15 +11,7 @@ from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Pu
 from eventbus._records.bundled import bundled
 from eventbus._records.converters import wrong_type
 from eventbus._records.payload import Payload
-from eventbus.events.tools import ToolRequest, ToolResult
-
-__all__ = [
-    "ConversationMessageAddedEvent",
-    "ConversationMessageStreamChunkEvent",
-    "ConversationMessageStreamEndedEvent",
-    "ConversationMessageStreamStartedEvent",
-    "Message",
-]
+from eventbus.events._tools import ToolRequest, ToolResult
 
 _ROLES = ("system", "developer", "user", "human", "assistant", "ai", "tool")
 

@@ -8,22 +8,8 @@ from eventbus._core.event import Event
 from eventbus._records.annotations import SPARSE, Accepts, Copied, Key, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.payload import Payload
-from eventbus.events.base import EndSpanEvent, StartSpanEvent
-from eventbus.events.messages import MessagesField
-
-__all__ = [
-    "AgentExecutionFinishedEvent",
-    "AgentExecutionStartedEvent",
-    "Conversation",
-    "ConversationCreatedEvent",
-    "ConversationExecutionFinishedEvent",
-    "ConversationExecutionStartedEvent",
-    "ConversationalComponent",
-    "ConversationalComponentExecutionFinishedEvent",
-    "ConversationalComponentExecutionStartedEvent",
-    "FlowExecutionFinishedEvent",
-    "FlowExecutionStartedEvent",
-]
+from eventbus.events._base import EndSpanEvent, StartSpanEvent
+from eventbus.events._messages import MessagesField
 
 
 @bundled

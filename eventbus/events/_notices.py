@@ -6,8 +6,6 @@ from eventbus._core.event import Event
 from eventbus._records.annotations import Copied, Public
 from eventbus._records.bundled import bundled
 
-__all__ = ["CustomEvent", "ProgressEvent", "RunFinishedEvent", "TextEvent"]
-
 
 @bundled
 class TextEvent(Event):

@@ -11,20 +11,9 @@ from eventbus._records.annotations import SPARSE, Accepts, Convert, Copied, Publ
 from eventbus._records.bundled import bundled
 from eventbus._records.converters import copy_sequence
 from eventbus._records.payload import Payload
-from eventbus.events.base import EndSpanEvent, StartSpanEvent
-from eventbus.events.messages import Message, MessageLike, MessagesField, text_of
-from eventbus.events.tools import Tool
-
-__all__ = [
-    "LlmCompletion",
-    "LlmGenerationRequestEvent",
-    "LlmGenerationResponseEvent",
-    "LlmModel",
-    "LlmOutputParseErrorEvent",
-    "LlmOutputParsedEvent",
-    "Prompt",
-    "TokenUsage",
-]
+from eventbus.events._base import EndSpanEvent, StartSpanEvent
+from eventbus.events._messages import Message, MessageLike, MessagesField, text_of
+from eventbus.events._tools import Tool
 
 
 @bundled

@@ -9,18 +9,7 @@ from eventbus._core.event import Event
 from eventbus._records.annotations import Accepts, Copied, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.payload import Payload
-from eventbus.events.tools import Tool, ToolRequest
-
-__all__ = [
-    "AgentDecidedNextActionEvent",
-    "AgentExecutionIterationFinishedEvent",
-    "AgentExecutionIterationStartedEvent",
-    "AgentExecutionState",
-    "AgentNextActionDecisionStartEvent",
-    "FlowExecutionIterationFinishedEvent",
-    "FlowExecutionIterationStartedEvent",
-    "FlowExecutionState",
-]
+from eventbus.events._tools import Tool, ToolRequest
 
 
 @bundled

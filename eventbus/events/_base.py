@@ -6,8 +6,6 @@ from eventbus._core.event import Event
 from eventbus._records.annotations import Public
 from eventbus._records.bundled import bundled
 
-__all__ = ["EndSpanEvent", "StartSpanEvent"]
-
 Outcome = Literal["ok", "error", "cancelled", "interrupted"]
 
 

@@ -5,9 +5,7 @@ from typing import ClassVar
 from eventbus._records.annotations import Accepts, Copied, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.payload import Payload
-from eventbus.events.base import EndSpanEvent, StartSpanEvent
-
-__all__ = ["Step", "StepInvocationResultEvent", "StepInvocationStartEvent", "StepResult"]
+from eventbus.events._base import EndSpanEvent, StartSpanEvent
 
 
 @bundled

@@ -7,8 +7,6 @@ from eventbus._core.event import Event
 from eventbus._records.annotations import Public
 from eventbus._records.bundled import bundled
 
-__all__ = ["ExceptionRaisedEvent", "RetryEvent"]
-
 # When the exception was last reported. Kept on the exception, so that nothing else keeps it alive.
 _MARK = "_eventbus_reported_at"
 

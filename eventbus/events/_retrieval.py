@@ -5,16 +5,7 @@ from typing import Annotated
 from eventbus._records.annotations import Accepts, Copied, Key, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.payload import Payload
-from eventbus.events.base import EndSpanEvent, StartSpanEvent
-
-__all__ = [
-    "ContextProvider",
-    "ContextProviderExecutionRequestEvent",
-    "ContextProviderExecutionResultEvent",
-    "RetrievalResultEvent",
-    "RetrievalStartEvent",
-    "Retriever",
-]
+from eventbus.events._base import EndSpanEvent, StartSpanEvent
 
 
 @bundled
