@@ -1,16 +1,16 @@
 """ASGI middleware that gives each request a block of listeners and a root span of its own."""
 
-import asyncio
 import inspect
 import logging
-import time
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
 import attrs
 
 import eventbus
-from eventbus import EndSpanEvent, Event, EventListener, Fanout, Listener, Public, StartSpanEvent
+from eventbus import Event, EventListener, Fanout, Listener, Public
+from eventbus.integrations._request import RequestWatch
+from eventbus.integrations._streamed_body import Body, close_body, find_body
 
 __all__ = ["EventBusMiddleware", "HttpResponseEvent"]
 
@@ -24,7 +24,6 @@ _Factory = Callable[[_Scope], Iterable[Listener] | Awaitable[Iterable[Listener]]
 _METHODS = frozenset("CONNECT DELETE GET HEAD OPTIONS PATCH POST PUT QUERY TRACE".split())
 # How frameworks tell an endpoint that its client has left. By name, so as to import none of them.
 _DISCONNECTS = frozenset({"ClientDisconnect", "ClientDisconnected", "WebSocketDisconnect"})
-_WIND_DOWN_SECONDS = 5.0
 
 _logger = logging.getLogger("eventbus")
 
@@ -69,23 +68,32 @@ class EventBusMiddleware:
         await eventbus.detach(self._serve(scope, receive, send))
 
     async def _serve(self, scope: _Scope, receive: _Receive, send: _Send) -> None:
-        listeners, open_spans = await self._listeners_for(scope), _OpenSpans()
-        async with eventbus.register_event_listeners([*listeners, open_spans] if listeners else []):
+        listeners, watch = await self._listeners_for(scope), RequestWatch()
+        async with eventbus.register_event_listeners([*listeners, watch] if listeners else []):
             traceparent = _traceparent(scope) if self._trust_traceparent else None
             with eventbus.span(self._name_for(scope), traceparent=traceparent) as root:
-                open_spans.ids.discard(root.span.span_id)
+                watch.open_span_ids.discard(root.span.span_id)
+                is_http = scope["type"] == "http"  # a WebSocket outlives its runs, so it does not end as they do
                 exchange = _Exchange(scope, receive, send, root)
                 try:
                     try:
                         await self.app(scope, exchange.receive, exchange.send)
                     finally:
                         if exchange.client_left:
-                            await open_spans.wait()
+                            await self._wind_down(exchange.body, watch)
                 except Exception as error:
                     if exchange.client_left and (isinstance(error, OSError) or type(error).__name__ in _DISCONNECTS):
                         root.set_outcome("cancelled")
-                        root.end()
+                        root.end(watch.absorbed if is_http else None)
                     raise
+                if is_http:
+                    root.end(watch.absorbed)
+
+    async def _wind_down(self, body: Body | None, watch: RequestWatch) -> None:
+        if body:
+            await close_body(body)
+        if unended := await watch.wait_for_spans():
+            eventbus.report_dropped(self, unended, "spans were still open when it gave up on a client that had left")
 
     async def _listeners_for(self, scope: _Scope) -> tuple[Listener, ...]:
         if not callable(self._listeners):
@@ -117,7 +125,9 @@ class _Exchange:
     def __init__(self, scope: _Scope, receive: _Receive, send: _Send, root: eventbus.SpanBlock) -> None:
         self._scope, self._receive, self._send, self._root = scope, receive, send, root
         self._is_answered = False
+        self._is_streaming = False
         self.client_left = False
+        self.body: Body | None = None
 
     async def receive(self) -> _Message:
         message = await self._receive()
@@ -130,6 +140,8 @@ class _Exchange:
             self._note_status(message.get("status"))
         elif message["type"].startswith("http.response.") and not message.get("more_body"):
             self._is_answered = True
+        elif message.get("more_body") and not self._is_streaming:
+            self._is_streaming, self.body = True, find_body()
         try:
             await self._send(message)
         except OSError:
@@ -151,24 +163,6 @@ class _Exchange:
             self.client_left = True
             if self._scope["type"] == "http":  # for a WebSocket, it is the usual way to end
                 self._root.set_outcome("cancelled")
-
-
-class _OpenSpans(EventListener):
-    """A cancelled run takes a moment to stop, and its end events are lost if the block closes first."""
-
-    event_classes = (StartSpanEvent, EndSpanEvent)
-
-    def __init__(self) -> None:
-        self.ids: set[str] = set()
-
-    def __call__(self, event: Event) -> None:
-        if event.span and getattr(event, "owns_span", False):
-            (self.ids.add if isinstance(event, StartSpanEvent) else self.ids.discard)(event.span.span_id)
-
-    async def wait(self) -> None:
-        deadline = time.monotonic() + _WIND_DOWN_SECONDS
-        while self.ids and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
 
 
 def _checked(listeners: Iterable[Listener]) -> tuple[Listener, ...]:

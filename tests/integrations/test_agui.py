@@ -261,3 +261,38 @@ def test_bad_arguments_are_named():
     for options in ({"masking": False}, {"thread_id": 7}):
         with pytest.raises(TypeError, match=next(iter(options))):
             agui_stream(eventbus.stream_events(say), **options)
+
+
+def call_with(model, usage):
+    with eventbus.llm_span(model, "hi") as call:
+        call.set_result(LlmCompletion("x", usage))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("other", "counts"),
+    [
+        (None, {}),
+        (TokenUsage(5), {"inputTokens": 105}),
+        (TokenUsage(5, 1), {"inputTokens": 105, "outputTokens": 11, "totalTokens": 116}),
+    ],
+)
+def test_a_count_that_one_call_lacks_is_left_out(other, counts, order):
+    def work():
+        for usage in [TokenUsage(100, 10, cached_tokens=50), other][::order]:
+            call_with("m", usage)
+
+    assert run(work)[-1]["usage"] == [{"model": "m", **counts}]
+
+
+def test_an_unfinished_call_makes_its_models_usage_unknown_and_a_refused_one_does_not():
+    def work():
+        call_with("refused", TokenUsage(1, 2))
+        call_with("unfinished", TokenUsage(1, 2))
+        eventbus.llm_span("unfinished", "hi").start()
+        with eventbus.register_event_listeners([token := eventbus.CancellationToken()]):
+            token.cancel()
+            call_with("refused", None)
+
+    exact = {"model": "refused", "inputTokens": 1, "outputTokens": 2, "totalTokens": 3}
+    assert run(work)[-1]["usage"] == [exact, {"model": "unfinished"}]

@@ -3,10 +3,8 @@
 import asyncio
 from typing import Any
 
-from ag_ui import core as ag
-
 import eventbus
-from eventbus import MASK, UNMASKED, LlmModel, MaskingPolicy, TokenUsage
+from eventbus import MASK, MaskingPolicy
 
 _STOPS = (eventbus.RunStopped, asyncio.CancelledError)
 
@@ -30,25 +28,3 @@ def describe_error(error: BaseException | None, outcome: str, masking: MaskingPo
 
 def unless_masked(value: Any) -> Any:
     return None if value == MASK else value
-
-
-def describe_usage(totals: dict[LlmModel, TokenUsage]) -> list[ag.TokenUsage] | None:
-    described = [
-        ag.TokenUsage(
-            provider=UNMASKED.apply(llm.provider),
-            model=UNMASKED.apply(llm.model_id),
-            input_tokens=_count(usage.input_tokens),
-            output_tokens=_count(usage.output_tokens),
-            total_tokens=_count(usage.total_tokens),
-            reasoning_tokens=_count(usage.reasoning_tokens),
-            cached_input_tokens=_count(usage.cached_tokens),
-            cache_write_input_tokens=_count(usage.cache_write_tokens),
-        )
-        for llm, usage in totals.items()
-    ]
-    return described or None
-
-
-def _count(tokens: int | None) -> int | None:
-    """The protocol refuses what JavaScript cannot count, and a provider's bad figure must not end the stream."""
-    return tokens if tokens is not None and 0 <= tokens < 2**53 else None

@@ -13,6 +13,7 @@ from eventbus import EventStream, MaskingPolicy
 from eventbus.integrations._agui.endings import describe_error, outcome_of, unless_masked
 from eventbus.integrations._agui.translator import Translator
 from eventbus.integrations._agui.wire import Wire
+from eventbus.integrations._request import note_run_ending
 
 
 async def encode_run(stream: EventStream, ids: dict[str, str], masking: MaskingPolicy) -> AsyncGenerator[str, None]:
@@ -40,16 +41,19 @@ async def encode_run(stream: EventStream, ids: dict[str, str], masking: MaskingP
 
     wire.timestamp = time.time_ns() // 1_000_000
     wire.end_all_in(wire.run)
+    note_run_ending(error)
+    # What was dropped may have held usage.
+    usage = None if stream.dropped else translator.usage.describe()
     if stream.dropped:
         wire.write(ag.CustomEvent, name="events_dropped", value={"count": stream.dropped})
     if outcome == "error":
         # The response goes on to end normally, so the server's own log would never show this.
         logging.getLogger("eventbus").error("An AG-UI run failed.", exc_info=error)
-        wire.write(ag.RunErrorEvent, None, usage=translator.usage, **describe_error(error, outcome, masking))
+        wire.write(ag.RunErrorEvent, None, usage=usage, **describe_error(error, outcome, masking))
     else:
         result = unless_masked(masking.apply(stream.output, "output"))
         ending = _ending(outcome, translator.interrupts)
-        wire.write(ag.RunFinishedEvent, None, result=result, outcome=ending, usage=translator.usage, **ids)
+        wire.write(ag.RunFinishedEvent, None, result=result, outcome=ending, usage=usage, **ids)
     for translated in wire.take():
         yield encode(translated)
 

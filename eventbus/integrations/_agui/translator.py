@@ -9,8 +9,9 @@ from ag_ui import core as ag
 
 import eventbus
 from eventbus import EndSpanEvent, Event, MaskingPolicy, StartSpanEvent
-from eventbus.integrations._agui.endings import describe_error, describe_usage, unless_masked
+from eventbus.integrations._agui.endings import describe_error, unless_masked
 from eventbus.integrations._agui.speech import Speech
+from eventbus.integrations._agui.usage import Usage
 from eventbus.integrations._agui.wire import Lane, Wire
 
 _Finish = Callable[[Any], object]
@@ -42,12 +43,8 @@ class Translator:
         self._finishes: dict[object, list[_Finish]] = {}
         self._hand_calls: list[tuple[str, str, _Finish]] = []
         self._asking_messages: dict[str, str | None] = {}
-        self._usage: dict[eventbus.LlmModel, eventbus.TokenUsage] = {}
+        self.usage = Usage()
         self.interrupts: list[ag.Interrupt] = []
-
-    @property
-    def usage(self) -> list[ag.TokenUsage] | None:
-        return describe_usage(self._usage)
 
     def add(self, event: Event) -> None:
         self._wire.timestamp = event.timestamp // 1_000_000
@@ -79,6 +76,7 @@ class Translator:
 
     def _start(self, event: StartSpanEvent, place: _Place, span_id: str | None) -> _Place:
         if isinstance(event, eventbus.LlmGenerationRequestEvent):
+            self.usage.start(event)
             return dataclasses.replace(place, speaker=place.speaker or span_id, depth=place.depth + 1)
         if isinstance(event, _CONVERSATIONS):
             return place
@@ -126,8 +124,7 @@ class Translator:
                 del self._finishes[key]
 
     def _end_model_call(self, event: eventbus.LlmGenerationResponseEvent, place: _Place, span_id: str | None) -> None:
-        if isinstance(usage := event.completion.token_usage, eventbus.TokenUsage):
-            self._usage[event.llm] = self._usage.get(event.llm, eventbus.TokenUsage()) + usage
+        self.usage.end(event)
         is_nested = place.depth > (1 if event.owns_span else 0)
         if is_nested or not self._is_audible(place) or eventbus.is_masked(event.completion.message):
             return
