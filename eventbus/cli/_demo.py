@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _model(args: argparse.Namespace) -> Model:
     if bool(args.base_url) != bool(args.model):
-        raise ValueError("--base-url and --model go together")
+        raise argparse.ArgumentError(None, "--base-url and --model go together")
     if not args.base_url:
         return scripted_model()
     from eventbus.integrations.openai import OpenAIModel

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+import eventbus.integrations.asgi  # noqa: F401  (the fields of an event are public only if its class is imported)
 from eventbus import Event
 from eventbus.cli._status import Progress, say
 from eventbus.recording._format import NoEventsError

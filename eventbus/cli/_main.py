@@ -32,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         _discard_unwritable_output()
         return _PIPE_CLOSED
+    except argparse.ArgumentError as error:
+        say(f"error: {error}")
+        return 2
     except (OSError, ValueError, ModuleNotFoundError) as error:
         _discard_unwritable_output()
         say(f"error: {_describe(error)}")

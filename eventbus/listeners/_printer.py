@@ -79,6 +79,8 @@ class Printer(EventListener):
         self._last_numbers: dict[str, int] = {}
         # For each depth, the span that a line indented below it would seem to belong to.
         self._apparent: dict[int, str | None] = {}
+        # How many chunks outside any open span the last line stands for.
+        self._loose_chunks = 0
 
     def __call__(self, event: Event) -> None:
         if self._is_absorbed(event):
@@ -86,12 +88,17 @@ class Printer(EventListener):
         described = Description(event, self._masking)
         label, facts, content = described.label, list(described.facts()), list(described.content(self._max_chars))
         with self._lock:
+            if isinstance(event, CHUNKS):
+                label, facts, content = "streaming", [], []
+            else:
+                self._end_loose_chunks(event)
             if isinstance(event, StartSpanEvent):
                 node, mark = self._start(event, label), ("▸", "cyan")
             elif isinstance(event, EndSpanEvent):
                 node, mark = self._end(event, label), _END_MARKS.get(event.outcome, ("-", "yellow"))
                 if node.chunks:
-                    facts.append(f"first of {node.chunks:,} chunks after {format_duration(node.first_chunk_ns)}")
+                    which = "1 chunk" if node.chunks == 1 else f"first of {node.chunks:,} chunks"
+                    facts.append(f"{which} after {format_duration(node.first_chunk_ns)}")
             else:
                 node = self._node(event, label, owns_span=False)
                 mark = ("!", "yellow") if isinstance(event, TROUBLE) else ("·", "dim")
@@ -100,17 +107,23 @@ class Printer(EventListener):
                 self._apparent[node.depth] = node.span_id
 
     def _is_absorbed(self, event: Event) -> bool:
-        """Whether the lines of the span around this event speak for it."""
+        """Whether other lines, such as those of the span around this event, speak for it."""
         with self._lock:
             node = self._open.get(event.span.span_id) if event.span else None
             if node is None:
-                return False
+                self._loose_chunks += isinstance(event, CHUNKS)
+                return isinstance(event, CHUNKS) and self._loose_chunks > 1
             if isinstance(event, CHUNKS):
                 node.chunks += 1
                 if node.chunks == 1:
                     node.first_chunk_ns = max(event.timestamp - node.started_at, 0)
                 return True
         return type(event) in _ROUTINE or (type(event) in _ONLY_CONTENT and self._masking is MASKED)
+
+    def _end_loose_chunks(self, event: Event) -> None:
+        count, self._loose_chunks = self._loose_chunks, 0
+        if count > 1:
+            self._write(_Node(f"{count:,} chunks", None, None, "", 0, event.timestamp), ("·", "dim"), [], [])
 
     def _node(self, event: Event, label: str, *, owns_span: bool) -> _Node:
         span = event.span

@@ -9,7 +9,7 @@ from eventbus.listeners import RunStats
 from eventbus.listeners._describe import Description
 from eventbus.listeners._prices import Prices
 from eventbus.listeners._terminal import clip, escape, format_cost, format_duration, format_tokens
-from eventbus.recording._tree import NEVER_ENDED, UNKNOWN, Node, Run
+from eventbus.recording._tree import NEVER_ENDED, UNKNOWN, Node, Run, count_errors
 
 _NOTABLE = (
     eventbus.CustomEvent,
@@ -21,6 +21,8 @@ _NOTABLE = (
     eventbus.ToolNotFoundEvent,
 )
 _CATALOGUE = frozenset(eventbus.events.__all__)
+# By name, because integrations are a layer above this one.
+_HTTP_RESPONSE = ("eventbus.integrations.asgi", "HttpResponseEvent")
 
 
 def is_notable(event: Event) -> bool:
@@ -34,8 +36,18 @@ def counted(count: int, noun: str) -> str:
 
 def label_of(node: Node) -> str:
     if node.subject:
-        return Description(node.subject, MASKED).label
-    return escape(clip(node.span.name if node.span else "", 100))
+        return Description(node.subject, MASKED).label + _response_in(node)
+    return escape(clip(node.span.name, 100)) if node.span else counted(len(node.events), "chunk")
+
+
+def _response_in(node: Node) -> str:
+    """The route and the status, which tell one web request from another."""
+    for event in (*node.events, *(child.start for child in node.children if child.start)) if node.is_span else ():
+        if (type(event).__module__, type(event).__name__) == _HTTP_RESPONSE:
+            info = event.to_tracing_info()
+            route, status = (escape(clip(str(info.get(key) or ""), 100)) for key in ("route", "status_code"))
+            return f" {route} ({status})" if route else f" ({status})"
+    return ""
 
 
 def remark_on(node: Node, run: Run) -> str:
@@ -82,9 +94,7 @@ def length_of(run: Run) -> str:
 def verdict_of(run: Run) -> str:
     if run.state != "ok":
         return "failed" if run.state == "error" else run.state
-    errors = sum(
-        node.state == "error" and not any(child.state == "error" for child in node.children) for node in run.nodes
-    )
+    errors = count_errors(run)
     unended = sum(node.state == NEVER_ENDED for node in run.nodes)
     remarks = [errors and f"{counted(errors, 'error')} handled", unended and f"{counted(unended, 'span')} never ended"]
     return ", ".join(["ok", *(remark for remark in remarks if remark)])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 from eventbus import EndSpanEvent, Event, ExceptionRaisedEvent, RecordedError, Span, StartSpanEvent, is_masked
+from eventbus.listeners._describe import CHUNKS
 from eventbus.recording._failures import is_failure
 
 NEVER_ENDED = "never ended"
@@ -12,7 +13,7 @@ UNKNOWN = "unknown"
 
 
 class Node:
-    """A span, or one event that has a row of its own."""
+    """A span, one event that has a row of its own, or consecutive chunks outside any span."""
 
     __slots__ = ("began", "children", "end", "ended", "events", "is_span", "span", "start")
 
@@ -98,14 +99,14 @@ def walk(roots: list[Node]) -> Iterator[tuple[Node, int]]:
 def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> list[Run]:
     """Oldest first. `has_row` picks the events within spans that are nodes too. A repeated event counts once."""
     traces: dict[str, dict[str, Node]] = {}
-    loose: list[Node] = []
+    loose: list[Event] = []
     seen: set[tuple[str, int, type]] = set()
     for event in events:
         if (identity := (event.event_id, event.timestamp, type(event))) in seen:
             continue
         seen.add(identity)
         if event.span is None:
-            loose.append(_point(event))
+            loose.append(event)
             continue
         spans = traces.setdefault(event.span.trace_id, {})
         node = spans.get(event.span.span_id) or spans.setdefault(event.span.span_id, Node(event.span, is_span=True))
@@ -120,7 +121,19 @@ def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> lis
             else:
                 node.start = event
     runs = [Run(trace_id, _link(spans)) for trace_id, spans in traces.items()]
-    return sorted([*runs, Run(None, loose)] if loose else runs, key=_BEGAN)
+    return sorted([*runs, Run(None, _loose_rows(loose, has_row))] if loose else runs, key=_BEGAN)
+
+
+def _loose_rows(events: list[Event], has_row: Callable[[Event], bool]) -> list[Node]:
+    rows: list[Node] = []
+    for event in sorted(events, key=attrgetter("timestamp")):
+        if not isinstance(event, CHUNKS) or has_row(event):
+            rows.append(_point(event))
+            continue
+        if not rows or rows[-1].subject:
+            rows.append(Node(None, is_span=False))
+        rows[-1].events.append(event)
+    return rows
 
 
 def _point(event: Event) -> Node:
@@ -174,9 +187,21 @@ def _settle(node: Node) -> None:
 
 def is_same(one: RecordedError | None, other: RecordedError | None) -> bool:
     """Whether these are one exception at two points of its way up, as far as a masked file can tell."""
-    if one is None or other is None:
-        return False
-    return (one.type_name, one.message, one.frames[-1:]) == (other.type_name, other.message, other.frames[-1:])
+    return one is not None and other is not None and _identity(one) == _identity(other)
+
+
+def _identity(error: RecordedError) -> str:
+    return repr((error.type_name, error.message, [sorted(frame.items()) for frame in error.frames[-1:]]))
+
+
+def count_errors(run: Run) -> int:
+    """An exception may end spans that stand side by side, but only one of them records it as raised."""
+    failed = [
+        node for node in run.nodes if node.state == "error" and all(child.state != "error" for child in node.children)
+    ]
+    raising = {node for node in failed if any(isinstance(event, ExceptionRaisedEvent) for event in node.events)}
+    raised = {_identity(node.exception) for node in raising if node.exception}
+    return sum(node in raising or not node.exception or _identity(node.exception) not in raised for node in failed)
 
 
 def _find_cause(run: Run) -> Node | None:

@@ -44,11 +44,16 @@ def test_pipes_and_links_are_not_read(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(["no-such-folder"], "No such file"), ([__file__], "Not a directory"), (["--model", "m"], "go together")],
+    ("arguments", "message", "code"),
+    [
+        (["no-such-folder"], "No such file", 1),
+        ([__file__], "Not a directory", 1),
+        (["--model", "m"], "go together", 2),
+        (["--base-url", "http://127.0.0.1"], "go together", 2),
+    ],
 )
-def test_bad_input_is_one_line(arguments, message, capsys):
-    assert main(["demo", *arguments]) == 1
+def test_bad_input_is_one_line(arguments, message, code, capsys):
+    assert main(["demo", *arguments]) == code
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
 

@@ -10,6 +10,7 @@ import pytest
 
 from eventbus import (
     UNMASKED,
+    ConversationMessageStreamChunkEvent,
     EndSpanEvent,
     ExceptionRaisedEvent,
     LlmCompletion,
@@ -273,3 +274,26 @@ def test_follow_with_failures_prints_whole_failed_runs_and_ends_with_its_pipe(pa
     out, err = process.communicate(path.read_text())
     assert (process.returncode, err) == (0, "")
     assert out.startswith("▸ agent booker") and "tool charge" in out and "helper" not in out
+
+
+def test_chunks_outside_a_span_share_a_row_unless_they_are_asked_for(path):
+    with recording(path):
+        for count in (30, 1):
+            for _ in range(count):
+                record_event(ConversationMessageStreamChunkEvent(chunk="x"))
+            record_event(ProgressEvent(title="next"))
+    progress = "· progress  title=next"
+    assert show(path).splitlines()[1:-1] == ["· 30 chunks", progress, "· 1 chunk", progress]
+    assert show(path, "--event", "ConversationMessageStreamChunkEvent").count("ChunkEvent") == 31
+
+
+def test_an_exception_that_ends_spans_side_by_side_is_one_error_and_its_repeat_is_another(path):
+    with recording(path), agent_span("a"):
+        for _ in range(2):
+            beside = span("beside").start()
+            try:
+                with tool_span("t"):
+                    raise KeyError
+            except KeyError as error:
+                beside.end(error)
+    assert "ok, 2 errors handled" in show(path)

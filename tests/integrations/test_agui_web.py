@@ -1,6 +1,8 @@
 """AG-UI behind a real server."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 import time
 
@@ -16,6 +18,8 @@ from eventbus.agent import AgentExecutor, ScriptedModel
 from eventbus.integrations import instrument
 from eventbus.integrations.agui import agui_response, agui_stream
 from eventbus.integrations.asgi import EventBusMiddleware
+from eventbus.listeners import Budget
+from eventbus.recording import Recorder
 from tests.integrations.web_agui_rules import of_type, parse, texts
 from tests.integrations.web_servers import serving, wait_until
 
@@ -116,3 +120,30 @@ def test_an_instrumented_sdk_call_reaches_the_browser_once(llm_url, streams):
     with instrument(client), serving(app) as url:
         events = parse(httpx.get(url, timeout=100).text)
     assert texts(events) == ["".join(replies)]
+
+
+@pytest.mark.parametrize("respond", [agui_response, plain_response])
+def test_a_request_ends_as_its_run_did_and_show_names_its_route_and_the_cause(respond, tmp_path):
+    app, path = FastAPI(), tmp_path / "run.jsonl"
+
+    async def work(how):
+        with eventbus.agent_span("a"), eventbus.llm_span("m", "hi") if how == "stop" else eventbus.tool_span("t"):
+            if how != "succeed":
+                raise ConnectionError if how == "fail" else eventbus.RunInterrupted
+
+    @app.get("/{how}")
+    async def chat(how: str):
+        return respond(eventbus.stream_events(work(how)))
+
+    with Recorder(path) as file, serving(EventBusMiddleware(app, lambda scope: [file, Budget(llm_calls=0)])) as url:
+        for how in ("fail", "stop", "pause", "succeed"):
+            parse(httpx.get(f"{url}/{how}").text)
+    # In a process of its own, where nothing else has imported the middleware's event.
+    shown = subprocess.check_output([sys.executable, "-X", "utf8", "-m", "eventbus", "show", path], encoding="utf-8")
+    failed, stopped, paused, succeeded = shown.split("\n\n")
+    assert "✗ HTTP GET /{how} (200)  failed: ConnectionError" in failed
+    assert "root cause: ConnectionError in tool t" in failed
+    assert "stopped: BudgetExceeded in llm m" in stopped
+    assert "- HTTP GET /{how} (200)  interrupted" in paused
+    assert "✓ HTTP GET /{how} (200)" in succeeded
+    assert "status_code=200 · route=/{how}" in succeeded

@@ -81,10 +81,10 @@ def test_show_prints_one_tree(run):
     # Each span's line, without its duration, as its depth and its label.
     spans = [re.match(r"(\W*)✓ (.*?)  ", line) for line in lines if "✓" in line]
     assert [(len(match[1]) // 3, match[2]) for match in spans] == [
-        (0, "HTTP GET"),
+        (0, "HTTP GET /front (200)"),
         (1, "agent planner"),
         (2, "tool ask back"),
-        (3, "HTTP POST"),
+        (3, "HTTP POST /back (200)"),
         (4, "llm remote-model"),
         (2, "fork pool"),
         (3, "step fork job"),

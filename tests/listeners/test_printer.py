@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from eventbus import (
     MASKED,
     UNMASKED,
+    ConversationMessageStreamChunkEvent,
     EndSpanEvent,
     Event,
     LlmCompletion,
@@ -257,3 +258,15 @@ def test_memory_is_flat_when_each_span_outlives_its_parent():
             blocks.pop(0).end()
 
     assert bytes_kept(Printer(Sink()), work) < 10_000
+
+
+def test_chunks_outside_a_span_are_folded_and_one_chunk_is_singular():
+    def work():
+        for count in (1200, 1):
+            for _ in range(count):
+                record_event(ConversationMessageStreamChunkEvent(chunk="x"))
+            with llm_span("m", "hi") as call:
+                call.add_chunk("x")
+
+    call = ["▸ llm m", "✓ llm m  T · 1 chunk after T"]
+    assert printed(work) == ["· streaming", "· 1,200 chunks", *call, "· streaming", *call]
