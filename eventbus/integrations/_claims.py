@@ -11,10 +11,11 @@ claims_var: ContextVar[tuple["Claim", ...]] = ContextVar("eventbus.claims", defa
 
 
 class Claim:
-    """Stands in for the span block of one SDK request. It passes on retries, and keeps the usage."""
+    """Stands in for the span block of one SDK request. It passes on retries and checks, and keeps the usage."""
 
-    def __init__(self, record: Callable[..., None]) -> None:
+    def __init__(self, record: Callable[..., None], check_guards: Callable[[], None]) -> None:
         self.usage: TokenUsage | None = None
+        self.check_guards = check_guards
         self._record: Callable[..., None] | None = record
         # Popping this lets exactly one thread take the claim.
         self._untaken = [True]

@@ -57,6 +57,11 @@ def usage_or_none(*counts: int | None) -> TokenUsage | None:
     return None if sum_known(*counts) is None else TokenUsage(*counts)
 
 
+def input_only(usage: TokenUsage | None) -> TokenUsage | None:
+    """For a reply that ended early: its output counts were running totals, and the model may have gone on."""
+    return usage and usage_or_none(usage.input_tokens, None, usage.cached_tokens, usage.cache_write_tokens)
+
+
 def settings_of(request: Mapping[str, Any]) -> dict[str, Any] | None:
     return {key: value for key, value in request.items() if key in _SETTINGS and value is not None} or None
 

@@ -76,6 +76,12 @@ class Budget(EventListener):
         """Whether it has refused anything."""
         return self._reached is not None
 
+    def raise_if_stopped(self) -> None:
+        """Raise if a token, cost or time limit is reached. A call that has begun is within the limits on calls."""
+        with self._lock:
+            if reached := self._check(("tokens", "cost", "seconds")):
+                raise self._refusal(reached)
+
     def __call__(self, event: Event) -> None:
         if isinstance(event, StartSpanEvent):
             # Checked and counted as one step, so that threads cannot share the last call.
@@ -94,12 +100,12 @@ class Budget(EventListener):
         elif isinstance(event, CHUNKS) and self._check(("seconds",)):
             raise self._refusal("seconds")
 
-    def _check(self, names: tuple[str, ...]) -> bool:
+    def _check(self, names: tuple[str, ...]) -> str | None:
         for name in names:
             if name in self._limits and self._spend(name) >= self._limits[name]:
                 self._reached = self._reached or name
-                return True
-        return False
+                return name
+        return None
 
     def _spend(self, name: str) -> _Number:
         if name == "seconds":

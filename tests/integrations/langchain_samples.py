@@ -8,6 +8,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.tools import tool
 from langchain_core.utils.function_calling import convert_to_openai_tool
+from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 
@@ -37,6 +38,11 @@ class Scripted(BaseChatModel):
             yield ChatGenerationChunk(message=AIMessageChunk(word))
         last = AIMessageChunk("", tool_calls=reply.tool_calls, usage_metadata=reply.usage_metadata)
         yield ChatGenerationChunk(message=last)
+
+
+def chat_model(server, **options):
+    clients = {"http_client": server.http_client(), "http_async_client": server.http_client(is_async=True)}
+    return ChatOpenAI(model="model", api_key="k", base_url="http://127.0.0.1:9", **clients, **options)
 
 
 @tool

@@ -1,29 +1,34 @@
 """LangGraph: nodes, interrupts, retries and guards."""
 
 import asyncio
+import dataclasses
 
 import pytest
 from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, create_react_agent
 from langgraph.types import Command, RetryPolicy, interrupt
 
 import eventbus
 from eventbus import span, traced
 from eventbus.integrations.langchain import instrument
-from eventbus.listeners import Budget, BudgetExceeded
+from eventbus.listeners import Budget, BudgetExceeded, RunStats, Scratchpad
 from tests.integrations.langchain_samples import COUNTS, Scripted, agent_graph, outcomes, tree, weather
 from tests.integrations.sdk_samples import listening, read_all
 
 QUESTION = {"messages": [("user", "Lima?")]}
 THREAD = {"configurable": {"thread_id": "t1"}}
 RUNS = {
-    "invoke": lambda graph, value: graph.invoke(value, THREAD),
-    "ainvoke": lambda graph, value: asyncio.run(graph.ainvoke(value, THREAD)),
-    "stream": lambda graph, value: list(graph.stream(value, THREAD, stream_mode="messages")),
-    "astream": lambda graph, value: asyncio.run(read_all(graph.astream(value, THREAD, stream_mode="messages"))),
+    "invoke": lambda graph, value: graph.invoke(value, config_of(graph)),
+    "ainvoke": lambda graph, value: asyncio.run(graph.ainvoke(value, config_of(graph))),
+    "stream": lambda graph, value: list(graph.stream(value, config_of(graph), stream_mode="messages")),
+    "astream": lambda graph, value: asyncio.run(
+        read_all(graph.astream(value, config_of(graph), stream_mode="messages"))
+    ),
 }
 each_run = pytest.mark.parametrize("how", RUNS)
 
@@ -32,6 +37,10 @@ each_run = pytest.mark.parametrize("how", RUNS)
 def instrumented():
     with instrument():
         yield
+
+
+def config_of(graph):
+    return THREAD if graph.checkpointer else None
 
 
 def calling(name, times=1):
@@ -113,7 +122,7 @@ def test_an_interrupt_is_not_an_error(how):
         RUNS[how](graph, Command(resume="yes"))
     interrupted = {name for name, outcome in outcomes(paused).items() if outcome != "ok"}
     assert (interrupted, set(outcomes(paused).values())) == (
-        {"agent", "tools", "book", "confirm"},
+        {"conversation", "agent", "tools", "book", "confirm"},
         {"ok", "interrupted"},
     )
     assert paused.of(eventbus.ExceptionRaisedEvent) == []
@@ -171,3 +180,97 @@ def test_cancelling_the_task_cancels_every_open_run():
     with listening() as heard:
         asyncio.run(main())
     assert (tree(heard), set(outcomes(heard).values())) == (["graph", "graph/hang"], {"cancelled"})
+
+
+@each_run
+def test_attempts_that_a_guard_refuses_are_numbered_too(how):
+    with listening(Budget(llm_calls=0)) as heard, pytest.raises(BudgetExceeded):
+        RUNS[how](graph_of(ask=lambda state: Scripted().invoke("hi")), QUESTION)
+    assert [event.attempt for event in heard.of(eventbus.RetryEvent)] == [1, 2]
+
+
+def test_refused_attempts_of_with_retry_are_numbered_too():
+    with listening(Budget(llm_calls=0)) as heard, pytest.raises(BudgetExceeded):
+        Scripted().with_retry(wait_exponential_jitter=False).invoke("hi")
+    assert [event.attempt for event in heard.of(eventbus.RetryEvent)] == [1, 2]
+
+
+@each_run
+def test_a_thread_is_a_conversation(how):
+    reports = []
+    with listening(Scratchpad(on_end=reports.append)) as heard:
+        RUNS[how](agent_graph(calling("weather"), [weather], checkpointer=InMemorySaver()), QUESTION)
+    assert {event.span.conversation_id for event in heard} == {"t1"}
+    assert tree(heard)[:2] == ["conversation", "conversation/agent"]
+    assert [(report.conversation_id, report.stats.llm_calls.total) for report in reports] == [("t1", 2)]
+
+
+def test_the_callers_own_conversation_comes_before_the_thread():
+    with listening() as heard, eventbus.conversation_span("mine"):
+        graph_of(a=lambda state: None).invoke(QUESTION, THREAD)
+    assert {event.span.conversation_id for event in heard} == {"mine"}
+
+
+def test_the_conversation_of_a_refused_agent_ends():
+    config = {"configurable": {"thread_id": 7}, "metadata": {"lc_agent_name": "main"}}
+    with listening(Budget(tokens=0)) as heard, pytest.raises(BudgetExceeded):
+        graph_of(a=lambda state: None).invoke(QUESTION, config)
+    assert (outcomes(heard), heard[0].span.conversation_id) == ({"main": "cancelled", "conversation": "cancelled"}, "7")
+
+
+def marked_agent(name, called, tools):
+    """With the metadata that `create_agent(name=...)` sets."""
+    agent = create_react_agent(lambda state, runtime: RunnableLambda(calling(called, len(tools))), tools, name=name)
+    return agent.with_config(metadata={"lc_agent_name": name})
+
+
+@each_run
+@pytest.mark.filterwarnings("ignore:create_react_agent")
+@pytest.mark.parametrize("inner", ["researcher", "main", "agent"], ids=["own name", "callers name", "a nodes name"])
+def test_named_agents_are_agent_spans_at_any_depth(how, inner):
+    @tool
+    def research(city: str) -> str:
+        """Ask another agent, and a plain graph."""
+        graph_of(a=lambda state: None).invoke(QUESTION)
+        return marked_agent(inner, "", []).invoke(QUESTION)["messages"][-1].text
+
+    with listening(stats := RunStats(prices=False)) as heard:
+        RUNS[how](marked_agent("main", "research", [research]), QUESTION)
+    paths = [event.span.agent_path for event in heard.of(eventbus.LlmGenerationResponseEvent)]
+    assert (paths, stats.agent_calls.succeeded) == ([("main",), ("main", inner), ("main",)], 2)
+
+
+@each_run
+def test_an_unknown_tool_is_reported_once_and_not_again_from_history(how):
+    graph = agent_graph(calling("nope"), [weather], checkpointer=InMemorySaver())
+    with listening() as heard:
+        RUNS[how](graph, QUESTION)
+        RUNS[how](graph, QUESTION)
+        RUNS[how](graph, graph.get_state(THREAD).values)
+    missing = [(event.tool_request, event.span.name) for event in heard.of(eventbus.ToolNotFoundEvent)]
+    assert missing == [(eventbus.ToolRequest("nope", {"city": "Lima"}, "call-1"), "tools")]
+
+
+@dataclasses.dataclass
+class State:
+    messages: list
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [lambda asked: [asked], lambda asked: State([asked]), lambda asked: asked.tool_calls],
+    ids=["messages", "dataclass", "calls"],
+)
+def test_an_unknown_tool_is_told_from_bad_arguments_in_any_input(shape):
+    asked = AIMessage("", tool_calls=[{"name": name, "args": {}, "id": name} for name in ("nope", "weather")])
+    inner = RunnableLambda(lambda value: ToolNode([weather]).invoke(value), name="inner")
+
+    def wrapper(state):
+        answers = inner.invoke(shape(asked))
+        return {"messages": answers} if isinstance(answers, list) else answers
+
+    with listening() as heard:
+        graph_of(wrapper=wrapper).invoke({"messages": [asked]})
+        graph_of(tools=ToolNode([weather])).invoke({"messages": [asked]})
+    missing = [(event.tool_request.name, event.span.name) for event in heard.of(eventbus.ToolNotFoundEvent)]
+    assert missing == [("nope", "inner"), ("nope", "tools")]

@@ -7,13 +7,12 @@ import pytest
 from langchain_core.caches import InMemoryCache
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
-from langchain_openai import ChatOpenAI
 
 from eventbus import LlmGenerationResponseEvent, RetryEvent, TokenUsage
 from eventbus.integrations import instrument
 from eventbus.listeners import Budget, BudgetExceeded
 from tests.integrations import sdk_samples as samples
-from tests.integrations.langchain_samples import Scripted, tree
+from tests.integrations.langchain_samples import Scripted, chat_model, tree
 from tests.integrations.sdk_samples import CHAT, MESSAGES, RESPONSES, USAGE, Server, listening, read_all, respond
 
 RUNS = {
@@ -32,11 +31,6 @@ RUNS = {
 def instrumented():
     with instrument():
         yield
-
-
-def chat_model(server, **options):
-    clients = {"http_client": server.http_client(), "http_async_client": server.http_client(is_async=True)}
-    return ChatOpenAI(model="model", api_key="k", base_url="http://127.0.0.1:9", **clients, **options)
 
 
 def usages(heard):

@@ -125,7 +125,7 @@ def test_cut_off_in_silence(api, is_async, read):
         asyncio.run(read(api, api.stream()[: api.to_first_word], is_async))
     assert ending(heard) == ("error", WORDS[0])
     assert isinstance(heard.response.exception, ConnectionError)
-    assert heard.response.completion.token_usage == (TokenUsage(23, 1, 12, 8) if api is MESSAGES else None)
+    assert heard.response.completion.token_usage == (TokenUsage(23, None, 12, 8) if api is MESSAGES else None)
 
 
 @each_api

@@ -172,3 +172,26 @@ def test_it_warns_once_of_what_it_needs_and_cannot_see(limits, usage, gaps, capl
 def test_bad_limits_are_refused(limits, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Budget(**limits)
+
+
+@pytest.mark.parametrize("limit", [{"tokens": 110}, {"cost": 0.1}, {"seconds": 5}], ids=str)
+def test_a_call_under_way_that_asks_is_stopped_by_what_has_been_spent(limit, monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    with hearing(budget := Budget(**limit, prices={"m": Price(1000, 0)})), llm_span("m", "hi") as call:
+        call.check_guards()
+        call_model()
+        now[0] += 5
+        assert not budget.tripped
+        with pytest.raises(BudgetExceeded) as caught:
+            call.check_guards()
+    assert ([caught.value.limit], budget.tripped) == (list(limit), True)
+
+
+def test_a_call_that_was_counted_may_go_on_though_the_next_is_refused():
+    with hearing(budget := Budget(llm_calls=1, tool_calls=0)), llm_span("m", "hi") as call:
+        call.check_guards()
+        with pytest.raises(BudgetExceeded):
+            call_model()
+        call.check_guards()
+    assert budget.spent.llm_calls.succeeded == 1

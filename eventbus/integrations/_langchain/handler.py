@@ -20,8 +20,10 @@ from eventbus import (
     SpanBlock,
     TextEvent,
     Tool,
+    ToolNotFoundEvent,
+    ToolRequest,
 )
-from eventbus.integrations._langchain import payloads
+from eventbus.integrations._langchain import graphs, payloads
 from eventbus.integrations._langchain.models import ModelCall, start_model_call
 from eventbus.integrations._langchain.runs import Run, find_run, start_run
 from eventbus.integrations._reading import read_or, text_or_none, tool_request
@@ -48,13 +50,18 @@ class EventBusCallbackHandler(BaseCallbackHandler):
 
     def on_chain_start(self, serialized: dict[str, Any] | None, inputs: Any, **run: Any) -> None:
         name, metadata = _name(serialized, run, "chain"), run.get("metadata") or {}
-        is_graph = _is_graph(metadata)
-        kind: Any = eventbus.flow_span if is_graph else eventbus.step_span
-        started = _start(lambda **options: kind(name, _plain(inputs), **options), run)
-        if started and not is_graph and not name.startswith(_CONTAINERS):
-            started.make_current(may_leak=True)
+        agent = graphs.agent_name(name, run)
+        is_graph = agent is not None or graphs.is_graph(metadata)
+        kind: Any = eventbus.agent_span if agent else eventbus.flow_span if is_graph else eventbus.step_span
+        thread_id = str(metadata["thread_id"]) if is_graph and metadata.get("thread_id") is not None else None
+        if started := _start(lambda **options: kind(agent or name, _plain(inputs), **options), run, thread_id):
+            started.inputs = inputs
+            if not is_graph and not name.startswith(_CONTAINERS):
+                started.make_current(may_leak=True)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **details: Any) -> None:
+        if run := find_run(run_id):
+            _report_unknown_tools(run, outputs)
         _end(run_id, outputs)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
@@ -137,26 +144,23 @@ def _plain(value: object) -> object:
     return read_or(value, "a LangChain run's input or output", payloads.plain, value)
 
 
-def _is_graph(metadata: dict[str, Any]) -> bool:
-    """A graph sets this key, and all that runs inside it also has a node. So a subgraph counts as a step."""
-    return (
-        metadata.get("ls_integration") in ("langgraph", "langchain_create_agent") and "langgraph_node" not in metadata
-    )
-
-
-def _start(make_block: Callable[..., SpanBlock], run: dict[str, Any]) -> Run | None:
+def _start(make_block: Callable[..., SpanBlock], run: dict[str, Any], thread_id: str | None = None) -> Run | None:
     tags, metadata = list(map(str, run.get("tags") or ())), run.get("metadata") or {}
     options = {"tags": [tag for tag in tags if not tag.startswith(_PLACE_TAGS)], "metadata": metadata}
     # LangGraph runs a node again under the same namespace, and `with_retry` tags each further attempt.
-    is_node = any(tag.startswith("graph:step:") for tag in tags)
-    task = metadata.get("langgraph_checkpoint_ns") if is_node else None
+    task = metadata.get("langgraph_checkpoint_ns") if graphs.is_node(run) else None
     if parent := find_run(run.get("parent_run_id")):
         is_retry = task is not None or any(tag.startswith(_RETRY_TAG) for tag in tags)
         if is_retry and (failure := parent.failures.get(task)):
             parent.block.record(RetryEvent, attempt=failure[0], exception=failure[1])
     if errors := sys.modules.get("langgraph.errors"):
         RunInterrupted.register(errors.GraphBubbleUp)
-    started = start_run(lambda span: make_block(parent=span, **options), run["run_id"], parent)
+    try:
+        started = start_run(lambda span: make_block(parent=span, **options), run["run_id"], parent, thread_id)
+    except Exception as refusal:
+        if parent:  # no error callback follows, and yet the parent may try again
+            parent.count_failure(task, refusal)
+        raise
     if started:
         started.task = task
     return started
@@ -184,6 +188,17 @@ def _end(run_id: UUID, output: object) -> None:
         run.end()
 
 
+def _report_unknown_tools(run: Run, outputs: object) -> None:
+    """The runs around a `ToolNode` can have the same input and output, so only the innermost reports."""
+    requests: list[ToolRequest] = read_or([], "a tool's answer", graphs.unknown_tool_requests, run.inputs, outputs)
+    for request in requests:
+        if request.tool_request_id not in run.unknown_calls:
+            run.unknown_calls.add(request.tool_request_id)
+            run.block.record(ToolNotFoundEvent, tool_request=request)
+    if run.parent:
+        run.parent.unknown_calls |= run.unknown_calls
+
+
 def _fail(run_id: UUID, error: BaseException) -> None:
     if (run := find_run(run_id)) is None:
         return
@@ -192,9 +207,9 @@ def _fail(run_id: UUID, error: BaseException) -> None:
         return run.end()
     if parent := run.parent:
         if not isinstance(error, RunInterrupted):
-            parent.failures[run.task] = parent.failures.get(run.task, (0,))[0] + 1, error
+            parent.count_failure(run.task, error)
         elif run.task is not None:
-            parent.block.set_outcome("interrupted")  # the graph itself returns normally
+            parent.mark_interrupted()  # the graph itself returns normally
     run.end(error)
 
 

@@ -9,14 +9,14 @@ from eventbus import LlmCompletion, Message
 from eventbus.integrations._claims import Claim, claims_var
 from eventbus.integrations._langchain import payloads
 from eventbus.integrations._langchain.runs import Run
-from eventbus.integrations._reading import read_or
+from eventbus.integrations._reading import input_only, read_or
 
 
 class ModelCall(Claim):
     """`batch` holds the calls that one `generate` starts together, this one included."""
 
     def __init__(self, run: Run, batch: list["ModelCall"], batch_size: int, is_chat: bool) -> None:
-        super().__init__(run.block.record)
+        super().__init__(run.block.record, run.block.check_guards)
         self.run = run
         self.batch = batch
         self.batch_size = batch_size
@@ -36,11 +36,13 @@ class ModelCall(Claim):
                 self._chunks.append(text)
                 self.run.block.add_chunk(text)
 
-    def finish(self) -> None:
+    def finish(self, error: BaseException | None) -> None:
         """Set the span's result, just before it ends."""
         self.close()
         given = read_or(None, "a LangChain model's result", payloads.completion_of, self.response) or LlmCompletion("")
         message, usage = given.message, given.token_usage
+        if error is not None and given.finish_reason is None:
+            usage = input_only(usage)
         if not message.content and not message.tool_requests:
             message = Message("".join(self._chunks), "assistant")
         # The SDK's own counts are the more exact, but in a batch they may be a sibling's.

@@ -1,5 +1,6 @@
 """The LangChain runs that are open, and where each new one belongs in the tree."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
@@ -8,9 +9,12 @@ from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from eventbus import Span, SpanBlock, get_current_span, get_event_listeners, has_listeners
+from eventbus import Span, SpanBlock, conversation_span, get_current_span, get_event_listeners, has_listeners
 
 MakeBlock = Callable[[Span | None], SpanBlock]
+# A run's block, and that of the conversation around it if the run began one.
+_Blocks = tuple[SpanBlock, SpanBlock | None]
+_Start = Callable[[Span | None], _Blocks]
 
 _runs: dict[object, "Run"] = {}
 _place_var: ContextVar["_Place | None"] = ContextVar("eventbus.langchain_run", default=None)
@@ -19,12 +23,16 @@ _place_var: ContextVar["_Place | None"] = ContextVar("eventbus.langchain_run", d
 class Run:
     """An open span, and what the callbacks must remember about it."""
 
-    def __init__(self, block: Any, run_id: UUID, parent: "Run | None") -> None:
+    def __init__(self, block: Any, conversation: SpanBlock | None, run_id: UUID, parent: "Run | None") -> None:
         self.block = block
+        self._conversation = conversation
         self.parent = parent
         #: What tells this run's attempts from its siblings', and the attempts that failed among its children.
         self.task: object = None
         self.failures: dict[object, tuple[int, BaseException]] = {}
+        #: For a chain, its input, and the ids of the calls to unknown tools that were reported inside it.
+        self.inputs: object = None
+        self.unknown_calls: set[str] = set()
         #: For a model's run, its ModelCall.
         self.model_call: Any = None
         self._key = _key(run_id)
@@ -39,6 +47,13 @@ class Run:
         _place_var.set(self._place)
         self.block.make_current()
 
+    def count_failure(self, task: object, error: BaseException) -> None:
+        self.failures[task] = self.failures.get(task, (0,))[0] + 1, error
+
+    def mark_interrupted(self) -> None:
+        for block in filter(None, (self.block, self._conversation)):
+            block.set_outcome("interrupted")
+
     def end(self, error: BaseException | None = None) -> None:
         if self._abandoned:
             self._abandoned.detach()
@@ -47,9 +62,14 @@ class Run:
         if self._place:
             self._place.span = self._place.outside = None
         call, self.model_call, self.parent, self.failures = self.model_call, None, None, {}
+        self.inputs = None
         if call:
-            call.finish()
-        self.block.end(error)
+            call.finish(error)
+        try:
+            self.block.end(error)
+        finally:
+            if self._conversation:
+                self._conversation.end(error)
 
 
 class _Outside:
@@ -86,21 +106,33 @@ def find_run(run_id: UUID | None) -> Run | None:
     return _runs.get(_key(run_id))
 
 
-def start_run(make_block: MakeBlock, run_id: UUID, parent: Run | None) -> Run | None:
+def start_run(make_block: MakeBlock, run_id: UUID, parent: Run | None, thread_id: str | None) -> Run | None:
     """Start a run's span, unless nobody listens. Raises what a guard raises."""
     if parent is None and not has_listeners():
         return None
-    return Run(_start_child(make_block, parent.block.span) if parent else _start_root(make_block), run_id, parent)
+    start = functools.partial(_start_blocks, make_block, thread_id)
+    return Run(*(_start_child(start, parent.block.span) if parent else _start_root(start)), run_id, parent)
 
 
-def _start_child(make_block: MakeBlock, parent: Span) -> SpanBlock:
+def _start_blocks(make_block: MakeBlock, thread_id: str | None, parent: Span | None) -> _Blocks:
+    if not thread_id or (parent and parent.conversation_id is not None):
+        return make_block(parent).start(), None
+    conversation = conversation_span(thread_id, parent=parent).start()
+    try:
+        return make_block(conversation.span).start(), conversation
+    except BaseException as error:
+        conversation.end(error)
+        raise
+
+
+def _start_child(start: _Start, parent: Span) -> _Blocks:
     # The parent's own code may have opened spans since, such as a @traced function's.
     place = _open_place(_place_var.get())
     is_in_parents_code = place is not None and place.span is parent
-    return make_block((get_current_span() or parent) if is_in_parents_code else parent).start()
+    return start((get_current_span() or parent) if is_in_parents_code else parent)
 
 
-def _start_root(make_block: MakeBlock) -> SpanBlock:
+def _start_root(start: _Start) -> _Blocks:
     """Start beside, not under, a run that is current only because it is suspended or batched with this one."""
     place, span, outside = _open_place(_place_var.get()), get_current_span(), None
     # LangChain sets a new config around the code that belongs to a run.
@@ -108,5 +140,5 @@ def _start_root(make_block: MakeBlock) -> SpanBlock:
     while place and place.span is span and (before := place.outside) and before.config is config:
         place, span, outside = _open_place(place.outer), before.span, before
     if outside and span is None and outside.listeners == list(map(id, get_event_listeners())):
-        return outside.context.copy().run(make_block(None).start)  # the only way to have no parent here
-    return make_block(span).start()
+        return outside.context.copy().run(start, None)  # the only way to have no parent here
+    return start(span)

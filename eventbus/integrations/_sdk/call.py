@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from eventbus import LlmModel, LlmSpanBlock, Message, Prompt, RetryEvent, Tool, llm_span
+from eventbus import LlmModel, LlmSpanBlock, Message, Prompt, RetryEvent, RunStopped, Tool, llm_span
 from eventbus.integrations._claims import take_claim
 from eventbus.integrations._reading import read_or, settings_of, text_or_none, tools_of
 from eventbus.integrations._sdk.body import BodyReader, watch_body
@@ -30,10 +30,20 @@ class Call:
         """An attempt is about to be sent. Raises what a guard raises, where the SDK does not wrap or retry it."""
         self.waiting(None)
         if self._exchange and not self._is_answered:
-            return
+            return self._check_guards()
         self.returned()  # middleware may follow a reply with a further request, which is billed too
         self._exchange, self._is_answered, self._is_still_arriving = None, False, False
-        self._exchange = Exchange(take_claim() or self._span(request).start(), self._reply_class())
+        claim = take_claim()
+        self._exchange = Exchange(claim or self._span(request).start(), self._reply_class())
+        if claim:  # its span may have started long ago, as in a batch
+            self._check_guards()
+
+    def _check_guards(self) -> None:
+        try:
+            if self._exchange:
+                self._exchange.block.check_guards()
+        except RunStopped as stop:
+            raise stop from None  # the SDK may be handling an error that quotes the URL
 
     def _span(self, request: Any) -> LlmSpanBlock:
         # From the bytes, as the arguments can hold iterators that only the SDK may consume.
@@ -44,6 +54,8 @@ class Call:
         return llm_span(LlmModel(model_id, self._provider), Prompt(messages, tools, settings_of(body)))
 
     def attempt_failed(self, attempt: int, error: BaseException | None) -> None:
+        """The SDK is about to wait and retry. Raises what a guard raises, which spares that wait."""
+        self._check_guards()
         self._failed_attempt = attempt, error
 
     def waiting(self, seconds: float | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from eventbus import LlmCompletion, LlmSpanBlock
 from eventbus.integrations._claims import Claim
-from eventbus.integrations._reading import read_or, warn_unreadable
+from eventbus.integrations._reading import input_only, read_or, warn_unreadable
 from eventbus.integrations._sdk.reply import Reply, ReplyCutOffError
 
 # The SDK's classes must keep their hooks while any of these is open.
@@ -90,8 +90,11 @@ class Exchange:
         reply = self._reply
         if isinstance(error, GeneratorExit) and (reply.failure or reply.is_complete()):
             error = None
-        unknown = LlmCompletion("")
-        self.block.set_result(
-            read_or(unknown, "a model's reply", lambda: reply.completion(with_usage=self._is_readable))
-        )
-        self.block.end(error or reply.failure)
+        error = error or reply.failure
+        self.block.set_result(read_or(LlmCompletion(""), "a model's reply", self._completion, error))
+        self.block.end(error)
+
+    def _completion(self, error: BaseException | None) -> LlmCompletion:
+        usage = self._reply.usage() if self._is_readable else None
+        is_partial = error is not None and not self._reply.is_complete()
+        return self._reply.completion(input_only(usage) if is_partial else usage)

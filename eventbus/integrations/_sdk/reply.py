@@ -82,10 +82,10 @@ class Reply(ABC):
         details = [error.get(key) for key in ("code", "type", "message")] if isinstance(error, dict) else [error]
         self.failure = ReplyFailedError(": ".join(str(detail) for detail in details if detail) or "the reply failed")
 
-    def completion(self, *, with_usage: bool = True) -> LlmCompletion:
+    def completion(self, usage: TokenUsage | None) -> LlmCompletion:
         return LlmCompletion(
             self.draft.message(),
-            self.usage() if with_usage else None,
+            usage,
             text_or_none(self.draft.finish_reason),
             text_or_none(self.model_id),
             text_or_none(self.response_id),
