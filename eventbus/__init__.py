@@ -9,7 +9,7 @@ from eventbus._core.errors import RunCancelled, RunInterrupted, RunStopped
 from eventbus._core.event import Event
 from eventbus._core.listener import EventListener, Fanout, GenericEventListener, Listener
 from eventbus._core.rebuild import from_tracing_info
-from eventbus._core.registration import get_event_listeners, has_listeners, register_event_listeners
+from eventbus._core.registration import check_guards, get_event_listeners, has_listeners, register_event_listeners
 from eventbus._core.signals import events_dropped, listener_failed, report_dropped, signal_for
 from eventbus._core.span import Span, get_current_span
 from eventbus._core.undo import Undo
@@ -214,6 +214,7 @@ __all__ = [
     "agent_span",
     "arecord_event",
     "bind",
+    "check_guards",
     "context_provider_span",
     "conversation_span",
     "detach",

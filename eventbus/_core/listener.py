@@ -35,7 +35,7 @@ class EventListener(ABC):
         return False
 
     def raise_if_stopped(self) -> None:
-        """For a guard: raise `RunStopped` if work that has started may not go on. See `SpanBlock.check_guards`."""
+        """For a guard: raise `RunStopped` if work that has started may not go on. See `check_guards`."""
         return None
 
     def outer_traceparent(self) -> str | None:

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from eventbus._core import signals
+from eventbus._core.errors import RunStopped
 from eventbus._core.event import Event
 from eventbus._core.listener import Listener, as_event_classes, as_listeners, is_async, listener_name
 from eventbus._core.scope import Block, Scope, Subscription, scope_var
@@ -92,3 +93,14 @@ def has_listeners(event_class: type[Event] = Event) -> bool:
         return bool(scope.routes[event_class])
     except (KeyError, TypeError):
         return bool(scope.find_route(*as_event_classes([event_class])))
+
+
+def check_guards() -> None:
+    """Raise `RunStopped` if a guard wants the work here to stop: before a retry, say. Records nothing."""
+    for subscription in scope_var.get().defining("raise_if_stopped"):
+        try:
+            subscription.listener.raise_if_stopped()
+        except RunStopped:
+            raise
+        except Exception as error:
+            signals.report_failure(subscription.listener, Event(name="check_guards"), error)

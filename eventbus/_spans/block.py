@@ -2,10 +2,11 @@
 
 from typing import Any, Self
 
-from eventbus._core import signals, sources
+from eventbus._core import sources
 from eventbus._core.delivery import record_event, record_quietly, run_in
 from eventbus._core.errors import RunInterrupted, RunStopped
 from eventbus._core.event import Event
+from eventbus._core.registration import check_guards
 from eventbus._core.scope import Scope, scope_var
 from eventbus._core.span import Span, frame_var, live_frame
 from eventbus._spans.lineage import SpanOptions, check_options, make_span, scope_under
@@ -78,15 +79,9 @@ class SpanBlock:
         run_in(self._scope, record_event, event_class(span=self.span, **fields))
 
     def check_guards(self) -> None:
-        """Raise `RunStopped` if a guard wants this span's work to stop: before a retry, say. Records nothing."""
+        """`eventbus.check_guards()`, for the blocks that heard this span start, from any thread."""
         self.span  # noqa: B018  (raises if the span never started)
-        for subscription in self._scope.defining("raise_if_stopped"):
-            try:
-                subscription.listener.raise_if_stopped()
-            except RunStopped:
-                raise
-            except Exception as error:
-                signals.report_failure(subscription.listener, Event(span=self._span), error)
+        run_in(self._scope, lambda _: check_guards(), None)
 
     def end(self, exception: BaseException | None = None) -> None:
         """Record the end event, with the outcome that `exception` implies. Later calls do nothing."""

@@ -103,6 +103,9 @@ def test_a_span_can_ask_the_guards_without_recording_even_after_their_block():
         block = bus.llm_span("m", "hi").start()
         block.check_guards()
         token.cancel()
+        with pytest.raises(RunCancelled):
+            bus.check_guards()
+    bus.check_guards()
     with pytest.raises(RunCancelled):
         block.check_guards()
     assert len(heard.events) == 1

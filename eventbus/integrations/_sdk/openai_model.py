@@ -8,22 +8,18 @@ from typing import Any
 
 from eventbus import (
     Event,
-    EventListener,
-    Fanout,
     LlmCompletion,
     LlmModel,
     Message,
     Prompt,
-    RunStopped,
     Tool,
     ToolRequest,
+    check_guards,
     get_current_span,
-    get_event_listeners,
     record_event,
 )
 from eventbus._optional import require
 from eventbus.integrations._claims import Claim, claims_var
-from eventbus.integrations._reading import warn_unreadable
 from eventbus.integrations._sdk.chat import ChatReply
 from eventbus.integrations._sdk.reply import ReplyCutOffError
 
@@ -72,7 +68,7 @@ class OpenAIModel:
             return await self._generate(client, prompt, on_chunk)
 
     async def _generate(self, client: Any, prompt: Prompt, on_chunk: Callable[[str], None]) -> LlmCompletion:
-        claim, span = Claim(_record, _check_guards), get_current_span()
+        claim, span = Claim(_record, check_guards), get_current_span()
         # Inside the agent's span for this call, an instrumented client adds only its retries.
         if span and span.name == self.llm.model_id:
             claims_var.set((claim,))
@@ -113,21 +109,6 @@ def _connection(base_url: str | None, api_key: str | None) -> dict[str, Any]:
     ambient = [name for name in (*custom, "OpenAI-Organization", "OpenAI-Project") if name.lower() != "authorization"]
     headers = {**dict.fromkeys(filter(None, ambient), _openai.Omit()), "Authorization": f"Bearer {api_key or _NO_KEY}"}
     return {"base_url": base_url, "api_key": api_key or _NO_KEY, "default_headers": headers}
-
-
-def _check_guards() -> None:
-    """The agent holds the span's block, so this asks the listeners around the call."""
-    listeners: list[object] = list(get_event_listeners())
-    for listener in listeners:
-        if isinstance(listener, Fanout):
-            listeners += listener.listeners
-        elif isinstance(listener, EventListener):
-            try:
-                listener.raise_if_stopped()
-            except RunStopped:
-                raise
-            except Exception as error:
-                warn_unreadable("a guard's answer", error)
 
 
 def _record(event_class: type[Event], /, **fields: Any) -> None:
