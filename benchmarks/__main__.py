@@ -30,7 +30,7 @@ def print_topic(topic: str) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("topics", nargs="*", metavar="TOPIC", help=f"any of {', '.join(TOPICS)}; all by default")
-    topics = parser.parse_args().topics or TOPICS
+    topics = parser.parse_args().topics or sorted(TOPICS, key=lambda topic: topic != "peers")
     if unknown := set(topics) - set(TOPICS):
         parser.error(f"no such topic: {min(unknown)}")
     if len(topics) == 1:

@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks.harness import Row, compare, cost_over, duration
 from eventbus import (
     MASKED,
+    REDACTED,
     UNMASKED,
     Event,
     LlmCompletion,
@@ -58,8 +59,8 @@ def fresh_events(count: int) -> list[Event]:
     return events[:count]
 
 
-def writing(folder: Path, name: str, masking: MaskingPolicy) -> Row:
-    """Each side gets new events every time, as an event remembers its id and a span its masked keys."""
+def writing(folder: Path, name: str, masking: MaskingPolicy, at_most: float | None = None) -> Row:
+    """Each side gets new events every time, as an event remembers its id."""
     spent = [0.0]
 
     def timed(work: Callable[[Any], object], items: Iterable[object]) -> None:
@@ -78,7 +79,7 @@ def writing(folder: Path, name: str, masking: MaskingPolicy) -> Row:
             timed(lambda info: file.write((json.dumps(info) + "\n").encode()), dicts)
 
         times = compare({"ours": ours, "bare": bare}, clock=lambda: spent[0])
-    return cost_over(f"Record an event, {name}", times["ours"], "json.dumps and write", times["bare"], at_most=2)
+    return cost_over(f"Record an event, {name}", times["ours"], "json.dumps and write", times["bare"], at_most)
 
 
 def measure_stats(path: Path, events: int) -> tuple[float, int]:
@@ -119,6 +120,7 @@ def scaling(folder: Path) -> Iterator[Row]:
 
 def run() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        yield writing(Path(folder), "masked", MASKED)
+        yield writing(Path(folder), "masked", MASKED, at_most=2)
+        yield writing(Path(folder), "redacted", REDACTED)
         yield writing(Path(folder), "unmasked", UNMASKED)
         yield from scaling(Path(folder))

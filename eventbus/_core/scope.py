@@ -151,7 +151,7 @@ class Scope:
                 block.origin.caches.pop(id(self), None)
 
     def live_blocks(self) -> tuple[Block, ...]:
-        live = tuple(current for block in self.blocks if (current := block.current()))
+        live = tuple(filter(None, map(Block.current, self.blocks)))
         self.is_silent = not live
         return live
 
@@ -182,8 +182,10 @@ class Scope:
     def _cached(self, key: object, find: Callable[[], Route]) -> Route:
         route = self.routes.get(key)
         if route is None:
+            witness = object()
+            self.routes[witness] = ()
             route = self.routes[key] = find()
-            if route != find():  # another thread closed a block meanwhile
+            if self.routes.pop(witness, None) is None:  # another thread cleared the cache meanwhile
                 self.routes.pop(key, None)
         return route
 

@@ -52,7 +52,6 @@ def _emails(text: str) -> Iterator[tuple[int, int]]:
 
 _TO_OUTLINE = bytes.maketrans(string.digits.encode() + string.ascii_uppercase.encode(), b"0" * 10 + b"A" * 26)
 _CARD_OUTLINE = re.compile(rb"0(?:[ -]?0){12,}+")
-_IBAN_OUTLINE = re.compile(rb"AA00")
 
 
 def _outline(text: str) -> bytes:
@@ -102,13 +101,16 @@ _LETTER_VALUES = {ord("A") + offset: str(10 + offset) for offset in range(26)}
 
 
 def _ibans(text: str) -> Iterator[tuple[int, int]]:
-    outlines = _IBAN_OUTLINE.finditer(_outline(text))
-    for match in filter(None, (_IBAN.match(text, outline.start()) for outline in outlines)):
-        candidate = match[0]
+    outline, position = _outline(text), 0
+    while (start := outline.find(b"AA00", position)) >= 0:
+        match = _IBAN.match(text, start)
+        position = match.end() if match else start + 1
+        candidate = match[0] if match else ""
         # A capitalised word after the number looks like one more group.
         while len(compact := candidate.replace(" ", "")) >= 15:
             if int((compact[4:] + compact[:4]).translate(_LETTER_VALUES)) % 97 == 1:
-                yield match.start(), match.start() + len(candidate)
+                position = start + len(candidate)
+                yield start, position
                 break
             candidate = candidate.rpartition(" ")[0]
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -31,8 +31,21 @@ class NoEventsError(RecordingError):
     """A file holds no events, which need not stop the reading of other files."""
 
 
+def _reusable_encoder() -> Callable[[Any], str]:
+    """`JSONEncoder.encode` builds this C encoder anew at each call, which is a tenth of the cost of recording."""
+    try:
+        make = json.encoder.c_make_encoder  # type: ignore[attr-defined]
+        encoder = make(None, None, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True)
+    except (AttributeError, TypeError):
+        return _encode
+    return lambda value: "".join(encoder(value, 0))
+
+
+_encode_quickly = _reusable_encoder()
+
+
 def encode_line(event: Event, masking: MaskingPolicy) -> bytes:
-    return f"{_PREFIX}{_encode(event.to_tracing_info(masking=masking))[1:]}\n".encode()
+    return f"{_PREFIX}{_encode_quickly(event.to_tracing_info(masking=masking))[1:]}\n".encode()
 
 
 def decode_line(line: str) -> Iterator[Event | str]:
