@@ -2,18 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextvars import copy_context
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
 from eventbus._core.scope import Block, Route, Scope, scope_var
 from eventbus._core.span import NO_FRAME, Frame, frame_var, live_frame
-from eventbus._core.stepping import Private, await_in, private_async_generator, private_generator
+from eventbus._core.stepping import Private, Unstarted, await_in, private_async_generator, private_generator
 
 _Work = TypeVar("_Work")
-# A function that returns one of these has not done its work yet.
-_LAZY_TYPES = (CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 def bind(work: _Work) -> _Work:
@@ -65,7 +63,7 @@ class _Binding:
 
     def wrap(self, work: Any) -> Any:
         if inspect.iscoroutine(work):
-            return self._await(_Unstarted(work))
+            return self._await(Unstarted(work))
         if inspect.isgenerator(work):
             return private_generator(lambda: work, self._lease)()
         if inspect.isasyncgen(work):
@@ -85,7 +83,7 @@ class _Binding:
 
         def bound(*args: Any, **kwargs: Any) -> Any:
             result = copy_context().run(self._call, function, args, kwargs)
-            return self.wrap(result) if type(result) in _LAZY_TYPES else result
+            return self.wrap(result) if _is_yet_to_run(result) else result
 
         return bound_coroutine if inspect.iscoroutinefunction(function) else bound
 
@@ -93,17 +91,12 @@ class _Binding:
         with self._lease():
             return function(*args, **kwargs)
 
-    async def _await(self, unstarted: "_Unstarted") -> Any:
+    async def _await(self, unstarted: Unstarted) -> Any:
         with Private(self._lease, (), {}) as (context, _):
             return await await_in(context, unstarted.coroutine)
 
 
-class _Unstarted:
-    """Closes a coroutine whose wrapper is cancelled before its first step, so that Python does not warn."""
-
-    def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self.coroutine = coroutine
-
-    def __del__(self) -> None:
-        if inspect.getcoroutinestate(self.coroutine) == inspect.CORO_CREATED:
-            self.coroutine.close()
+def _is_yet_to_run(result: object) -> bool:
+    if type(result) is GeneratorType:
+        return inspect.getgeneratorstate(result) == inspect.GEN_CREATED
+    return type(result) in (CoroutineType, AsyncGeneratorType)

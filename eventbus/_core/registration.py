@@ -97,6 +97,9 @@ def has_listeners(event_class: type[Event] = Event) -> bool:
 
 def check_guards() -> None:
     """Raise `RunStopped` if a guard wants the work here to stop: before a retry, say. Records nothing."""
+    for block in scope_var.get().blocks:
+        if not block.is_open:
+            block.release_opener()
     for subscription in scope_var.get().defining("raise_if_stopped"):
         try:
             subscription.listener.raise_if_stopped()

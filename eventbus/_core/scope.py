@@ -100,7 +100,7 @@ class Block:
         for routes in self.caches.copy().values():
             routes.clear()
         if guards:
-            self._release_opener()
+            self.release_opener()
         else:
             self.token = None
 
@@ -110,11 +110,11 @@ class Block:
         return subscription
 
     def _refuse(self, guard: Any, event: Event) -> None:
-        self._release_opener()
+        self.release_opener()
         if any(self in (block, block.origin) for block in scope_var.get().blocks):
             guard(event)
 
-    def _release_opener(self) -> None:
+    def release_opener(self) -> None:
         """A tripped guard stops the work that inherited its block, not the code after the block."""
         scope, token = scope_var.get(), self.token
         if token is None:

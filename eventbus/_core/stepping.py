@@ -1,8 +1,9 @@
 """Runs each step of a generator or coroutine in one private context, whoever drives it."""
 
+import inspect
 import sys
 import types
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import AbstractContextManager
 from contextvars import Context, copy_context
 from typing import Any
@@ -23,6 +24,19 @@ class Private:
 
     def __exit__(self, *exception: Any) -> None:
         self.context.run(self._manager.__exit__, *exception)
+
+
+class Unstarted:
+    """Cleans up after a coroutine whose wrapper is dropped or cancelled before its first step."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], if_never_run: Callable[[], object] = tuple) -> None:
+        self.coroutine = coroutine
+        self._if_never_run = if_never_run
+
+    def __del__(self) -> None:
+        if inspect.getcoroutinestate(self.coroutine) == inspect.CORO_CREATED:
+            self.coroutine.close()
+            self._if_never_run()
 
 
 def step_in(context: Context, start: Callable[[], Any]) -> Generator[Any, Any, Any]:

@@ -30,8 +30,13 @@ def _bind_once(function: Any) -> Any:
     """Bind a task, unless this pool's own `submit` has just done so."""
     if getattr(function, "_is_pool_task", False) is True or not callable(function):
         return function
-    task = bind(function)
-    task._is_pool_task = True
+    # The result goes through a list, so that a generator which the task returns is not wrapped.
+    bound = bind(lambda args, kwargs: [function(*args, **kwargs)])
+
+    def task(*args: Any, **kwargs: Any) -> Any:
+        return bound(args, kwargs)[0]  # type: ignore[no-untyped-call]
+
+    vars(task)["_is_pool_task"] = True
     return task
 
 

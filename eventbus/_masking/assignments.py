@@ -19,9 +19,10 @@ _LABELLED = re.compile(r"""ame\\*["']?: ?\\*["']?([\w.-]{1,80}+)\\*["']?,?\s{0,4
 
 _NO_SECRET = re.compile(
     r"(?:None|null|true|false|True|False|str|bytes|string)(?![^\s,;)\]}|])(?! = | \| None = )|\[REDACTED:|\*\* MASKED"
-    # Code that reads a secret from somewhere else, and the end of a prompt such as "Password: ".
-    r"""|(?:self|os|args|settings|request)\.\w|[a-z_][\w.]{0,60}+\((?![rbf]?["'])|["'](?:\)|, |\n)"""
+    # Code that reads a secret from somewhere else.
+    r"|(?:self|os|args|settings|request)\.[a-z_]|[a-z_.]{3,60}+\([\w, .=]{0,80}+\)(?![^\s,;)])"
 )
+_END_OF_STRING = re.compile(r"""["'](?:\)|, |\n)""")
 # What may come before a string literal: a type annotation, a line break, a wrapper's name, a prefix.
 _OPENING_QUOTE = re.compile(
     r"""(?:[\w.\[\] |]{1,40} = |\s{1,80})?(?:[\w.]{1,40}\()?[rbfu]{0,2}(\\{0,15}+)("{3}|'{3}|["'])"""
@@ -67,6 +68,8 @@ class Assignments:
         in_query = self._names.built_in and name in ("key", "sig") and before.endswith(("?", "&", FILLER))
         if not (in_query or self._names.is_secret(name)):
             return None
+        if text.endswith("[REDACTED:", 0, name_start) or _ends_a_prompt(text, start):
+            return None
         if name.lower().endswith(("cookie", "authorization")) and separator.strip() == ":":
             return _rest_of_header(text, start, before[-1:])
         value = _value_at(text, start)
@@ -82,6 +85,13 @@ def _end_of(match: re.Match[str] | None) -> int:
 
 def _name_start(text: str, end: int) -> int:
     return end - _end_of(_NAME_CHARACTERS.match(text[max(0, end - 64) : end][::-1]))
+
+
+def _ends_a_prompt(text: str, start: int) -> bool:
+    """Whether the quote here closes a string, as in input("Password: "), rather than opening a value."""
+    line = text[max(0, start - 80) : start].rpartition("\n")[2]
+    is_closing = _END_OF_STRING.match(text, start) and line.endswith(" ") and line.count(text[start]) % 2
+    return bool(is_closing) and text[start] not in line[-4:]
 
 
 def _rest_of_header(text: str, start: int, opening: str) -> _Span | None:

@@ -12,7 +12,7 @@ _ESCAPES = (
     ("%", re.compile(r"%[0-9A-Fa-f]{2}")),
     ("\x1b", re.compile(r"\x1b\[[0-9;]{0,20}m")),
 )
-_MEANINGS = {"n": "\n", "r": "\n", "t": " ", "/": "/"}
+_MEANINGS = {"n": "\n", "r": "\n", "/": "/"}
 
 
 def unescaped(text: str) -> str:

@@ -21,6 +21,8 @@ _SECRET = "[REDACTED:secret]"
 _PLACEHOLDER = re.compile(r"\[REDACTED:\w+\]")
 # How far past a cut we look, so that a secret which straddles the cut is still recognised.
 _LOOKAHEAD = 65_536
+# What looks like an escape may be their own text: CORP\nick in a URL, or a number after a per cent sign.
+_MAY_HOLD_FALSE_ESCAPES = ("url_credentials", "card_number", "iban")
 # No built-in rule matches a word or two, and most keys and many values are just that.
 _PLAIN_WORDS = re.compile(r"[A-Za-z_ ]{0,17}")
 
@@ -59,10 +61,11 @@ class Redactor:
             return
         if self._built_in:
             yield from media.data_urls(text, whole)
-        text = unescaped(text)
+        raw, text = text, unescaped(text)
         for kind, find in self._finders.items():
-            for start, end in find(text):
-                yield start, end, f"[REDACTED:{kind}]"
+            for version in (text, raw) if kind in _MAY_HOLD_FALSE_ESCAPES and text != raw else (text,):
+                for start, end in find(version):
+                    yield start, end, f"[REDACTED:{kind}]"
         for start, end in self._assignments.values(text):
             yield start, end, _SECRET
 

@@ -27,7 +27,7 @@ class LlmSpanBlock(SpanBlock):
     def set_result(self, value: Any) -> None:
         """Set the reply: an `LlmCompletion`, a message or text."""
         # A mistake in a dict is refused now, when the caller can see it, rather than losing the usage later.
-        is_ours = type(value) is dict and value.keys() & {"message", "token_usage"}
+        is_ours = type(value) is dict and "token_usage" in value
         self._result = events.LlmCompletion._coerce(value) if is_ours else value
 
     def add_chunk(self, text: str) -> None:

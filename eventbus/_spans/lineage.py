@@ -85,10 +85,17 @@ def _remote_parent(header: object) -> dict[str, object]:
 
 
 def scope_under(parent: Span, here: Scope) -> Scope:
-    """The blocks for a child of an explicit parent: the parent's, unless a block is open here that it lacks."""
+    """The blocks for a child of an explicit parent: the parent's and these, so that it escapes no guard."""
     theirs: Scope | None = parent.__dict__.get("_scope")
     if theirs is None or theirs is here:
         return here
-    known = {block.origin or block for block in theirs.live_blocks()}
-    # With the same blocks on both sides, this one may hold a lease that outlasts theirs.
-    return theirs if {block.origin or block for block in here.live_blocks()} < known else here
+    ours = here.live_blocks()
+    if not ours:
+        return theirs
+    known = {block.origin or block for block in ours}
+    # A guard that outlives the parent's block has no hold on work that has a block of its own.
+    missing = [block for block in theirs.live_blocks() if block.is_open and (block.origin or block) not in known]
+    if not missing:
+        return here
+    in_order = {block.origin or block: block for block in (*theirs.live_blocks(), *ours)}
+    return Scope(tuple(block for block in in_order.values() if block in missing or block in ours))

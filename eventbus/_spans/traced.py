@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, overload
 from eventbus._core import signals
 from eventbus._core.scope import scope_var
 from eventbus._core.span import frame_var
-from eventbus._core.stepping import private_async_generator, private_generator
+from eventbus._core.stepping import Unstarted, private_async_generator, private_generator
 from eventbus._spans import kinds
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions, check_options
@@ -153,7 +153,7 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
             raise
         if type(result) is CoroutineType:  # an async function under a plain decorator: the work is yet to come
             frame_var.set(outer)
-            return _await_within(block, result)
+            return _await_within(block, Unstarted(result, lambda: block.end(GeneratorExit())))
         block._keep_result(result)
         block.end()
         return result
@@ -167,10 +167,10 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
     return coroutine if any(map(inspect.iscoroutinefunction, candidates)) else plain
 
 
-async def _await_within(block: SpanBlock, coroutine: Any) -> Any:
+async def _await_within(block: SpanBlock, unstarted: Unstarted) -> Any:
     block.make_current()
     try:
-        block._keep_result(result := await coroutine)
+        block._keep_result(result := await unstarted.coroutine)
     except BaseException as error:
         block.end(error)
         raise

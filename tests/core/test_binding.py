@@ -146,3 +146,11 @@ def test_propagation_nests_and_is_reversible():
     assert threading.Thread.start is not originals[0]
     outer.undo()
     assert (threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit) == originals
+
+
+def test_a_pools_results_and_a_started_generator_come_back_as_they_are():
+    fresh, started = generator(), generator()
+    next(started)
+    with bus.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(lambda: fresh).result() is fresh
+    assert bind(lambda: started)() is started

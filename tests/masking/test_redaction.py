@@ -1,5 +1,6 @@
 import enum
 import json
+import string
 
 import pytest
 from hypothesis import given
@@ -67,6 +68,12 @@ def test_escapes_hide_nothing(kind, value, before, escape):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ('{"password": ")abc", "token": ", d"}', '{"password": "_", "token": "_"}'),
+        ('password: ")abc"', 'password: "_"'),
+        ("DB_PASSWORD=k9(abc PASSWORD=ab\\tc", "DB_PASSWORD=_ PASSWORD=_"),
+        ("http://CORP\\nick:abc@proxy:8080", "http://[REDACTED:url_credentials]@proxy:8080"),
+        ("100%4111111111111111: declined", "100%[REDACTED:card_number]: declined"),
+        ("token=abc => done", "token=_ => done"),
         ('api_key: str = "a b"', 'api_key: str = "_"'),
         ('password := f"a b"; token=SecretStr("c")', 'password := f"_"; token=SecretStr("_")'),
         ('password = """a"b"""', 'password = """_"""'),
@@ -194,6 +201,14 @@ def test_redaction_comes_before_truncation(limit):
     text = REDACTED.derive(max_text=limit).apply("padding " + SHAPES[1][1] + " tail" * 40)
     assert "Q" not in text
     assert "[TRUNCATED: " in text
+
+
+@given(
+    st.text(string.ascii_letters + string.digits + "!@#$%^&*(),. ", min_size=1, max_size=12),
+    st.sampled_from(['{{"password": "{}"}}', "password='{}'", 'DB_PASSWORD="{}"', 'password: "{}"']),
+)
+def test_any_quoted_password_goes(start, template):
+    assert "QQQQ" not in REDACTED.apply(template.format(start + "QQQQ"))
 
 
 def planted(secret):

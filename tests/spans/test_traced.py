@@ -166,3 +166,10 @@ def test_a_frozen_exception_named_like_a_cancellation_passes_through_as_an_error
     with register_event_listeners([heard]), pytest.raises(Cancelled):
         list(orders())
     assert heard.events[-1].outcome == "error"
+
+
+def test_such_a_call_that_is_never_awaited_still_ends():
+    heard = Heard()
+    with register_event_listeners([heard]):
+        traced(lambda: asyncio.sleep(0))().close()
+    assert [event.outcome for event in heard.of(EndSpanEvent)] == ["cancelled"]

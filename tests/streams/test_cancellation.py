@@ -48,12 +48,15 @@ def test_a_guard_tripped_after_its_block_has_no_hold():
     assert inherited.run(call_tool) == "ran"
 
 
-def test_a_tripped_block_left_from_elsewhere_does_not_poison_the_code_that_opened_it():
+@pytest.mark.parametrize("checks_first", [False, True])
+def test_a_tripped_block_left_from_elsewhere_does_not_poison_the_code_that_opened_it(checks_first):
     token = CancellationToken()
     block = register_event_listeners([token, token])
     block.__enter__()
     token.cancel()
     contextvars.Context().run(block.__exit__, None, None, None)
+    if checks_first:
+        bus.check_guards()
     assert call_tool() == "ran"
 
 
@@ -78,14 +81,16 @@ def test_what_bound_work_left_behind_is_refused_too():
         left_behind.run(call_tool)
 
 
-def test_an_explicit_parent_does_not_get_round_the_current_blocks_guard():
+@pytest.mark.parametrize("cancelled", [0, 1])
+def test_a_child_of_an_explicit_parent_meets_the_guards_of_both_places(cancelled):
+    tokens = CancellationToken(), CancellationToken()
+
     def elsewhere(parent):
-        token = CancellationToken()
-        token.cancel()
-        with register_event_listeners([token]), pytest.raises(RunCancelled):
+        with register_event_listeners([tokens[1]]), pytest.raises(RunCancelled):
             bus.tool_span("t", parent=parent).start()
 
-    with register_event_listeners([Heard()]), bus.span("parent") as parent:
+    with register_event_listeners([tokens[0]]), bus.span("parent") as parent:
+        tokens[cancelled].cancel()
         bus.detach(elsewhere)(parent.span)
 
 
