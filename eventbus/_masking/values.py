@@ -175,7 +175,8 @@ class Walker:
     def _mapping(self, items: list[Any], treatment: Treatment | None, redactor: "Redactor | None") -> dict[str, Any]:
         converted: dict[str, Any] = {}
         rules = self.policy._by_key
-        for (key, raw), value in zip(items, redactor.mapping_values(items) if redactor else items, strict=True):
+        redacted = redactor.mapping_values(items) if redactor else [value for _, value in items]
+        for (key, raw), value in zip(items, redacted, strict=True):
             if self._values_left <= 0:
                 converted[_TRUNCATED + "too many values]"] = None
                 break
@@ -183,11 +184,11 @@ class Walker:
             while name in converted:  # two keys may redact, or print, alike
                 name += f"#{len(converted)}"
             if not rules:
-                converted[name] = self.convert(value if redactor else raw, treatment)
+                converted[name] = self.convert(value, treatment)
                 continue
             path = key if type(key) is str else name
             is_ruled = self._below(path) in rules  # then that rule's redactor judges it, not this one
-            converted[name] = self.entry(path, value if redactor and not is_ruled else raw, treatment, key)
+            converted[name] = self.entry(path, raw if is_ruled else value, treatment, key)
         return converted
 
     def key(self, key: object, treatment: Treatment | None) -> str:

@@ -13,9 +13,8 @@ Converter = Callable[[Any], Any]
 def converter_for(label: str, hint: Hint) -> Converter | None:
     """Return a converter whose errors name the field, or None if the field takes anything."""
     convert = _conversion(hint)
-    if convert in (None, copy_container):  # neither can fail
+    if convert is None or convert is copy_container:  # neither can fail
         return convert
-    assert convert is not None
 
     def convert_field(value: Any) -> Any:
         try:

@@ -92,10 +92,10 @@ def scope_under(parent: Span, here: Scope) -> Scope:
     ours = here.live_blocks()
     if not ours:
         return theirs
-    known = {block.origin or block for block in ours}
+    inherited, known = theirs.live_blocks(), {block.origin or block for block in ours}
     # A guard that outlives the parent's block has no hold on work that has a block of its own.
-    missing = [block for block in theirs.live_blocks() if block.is_open and (block.origin or block) not in known]
+    missing = [block for block in inherited if block.is_open and (block.origin or block) not in known]
     if not missing:
         return here
-    in_order = {block.origin or block: block for block in (*theirs.live_blocks(), *ours)}
+    in_order = {block.origin or block: block for block in (*inherited, *ours)}
     return Scope(tuple(block for block in in_order.values() if block in missing or block in ours))

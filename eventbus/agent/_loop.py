@@ -58,20 +58,21 @@ class Loop:
 
     async def _ask_model(self) -> Message:
         prompt = eventbus.Prompt([*self._earlier, *self.added], self._tools)
-        chunks: list[str] = []
+        is_streamed = False
 
         def on_chunk(text: str) -> None:
-            if not chunks:
+            nonlocal is_streamed
+            if not is_streamed:
                 block.record(eventbus.ConversationMessageStreamStartedEvent, message=Message("", "assistant"))
-            chunks.append(text)
+            is_streamed = True
             block.add_chunk(text)
 
         with eventbus.llm_span(self._settings.model.llm, prompt) as block:
             completion = await self._settings.model.generate(prompt, on_chunk)
             block.set_result(completion)
-            if chunks:
+            if is_streamed:
                 block.record(eventbus.ConversationMessageStreamEndedEvent, message=completion.message)
-        await self._add(completion.message, streamed=bool(chunks))
+        await self._add(completion.message, streamed=is_streamed)
         return completion.message
 
     async def _decide(self, reply: Message) -> _Decision:

@@ -13,9 +13,9 @@ from eventbus.cli._inputs import add_files_argument, read_all
 from eventbus.cli._status import say
 from eventbus.cli._tree_text import TreeText
 from eventbus.listeners import Printer
-from eventbus.listeners._terminal import encodable, wants_color
+from eventbus.listeners._terminal import counted, encodable, wants_color
 from eventbus.recording._failures import FailureFilter
-from eventbus.recording._summary import counted, is_notable
+from eventbus.recording._summary import is_notable
 from eventbus.recording._tree import build_runs
 
 _FOLLOWED_EVENTS_A_TRACE = 10_000

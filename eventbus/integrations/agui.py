@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from eventbus import MASKED, UNMASKED, EventStream, MaskingPolicy
 from eventbus._optional import require
+from eventbus.listeners._masked import check_masking
 
 require("ag_ui.core", "ag-ui-protocol", "Streaming AG-UI events")
 
@@ -27,8 +28,7 @@ def agui_stream(
     """
     if not isinstance(stream, EventStream):
         raise TypeError(f"expected what stream_events(work) returns, not {type(stream).__name__}")
-    if not isinstance(masking, MaskingPolicy):
-        raise TypeError(f"masking must be a MaskingPolicy such as REDACTED, not {type(masking).__name__}")
+    check_masking(masking)
     ids = {}
     for name, given in (("thread_id", thread_id), ("run_id", run_id)):
         if not isinstance(given, str | None):

@@ -1,12 +1,12 @@
 """An event in a few words. Everything that a user wrote is read from a tracing dict, so masking holds."""
 
-import json
 import ntpath
 from collections.abc import Iterator
 from typing import Any
 
 import eventbus
-from eventbus import MASK, MASKED, REDACTED, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, TokenUsage
+from eventbus import MASK, MASKED, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, TokenUsage
+from eventbus.listeners._masked import as_text
 from eventbus.listeners._terminal import clip, escape, format_duration, format_tokens
 from eventbus.listeners._totals import USAGE_FIELDS
 
@@ -46,14 +46,6 @@ _NOT_SHOWN = frozenset(
 _GROUPS_NOT_SHOWN = ("span.", "metadata.", "exception.", "tool.description", "tool.parameters")
 
 
-def choose_masking(verbose: bool, masking: MaskingPolicy | None) -> MaskingPolicy:
-    if masking is None:
-        return REDACTED if verbose else MASKED
-    if not isinstance(masking, MaskingPolicy):
-        raise TypeError(f"masking must be a MaskingPolicy such as REDACTED, not {type(masking).__name__}")
-    return masking
-
-
 class Description:
     def __init__(self, event: Event, masking: MaskingPolicy) -> None:
         self._event = event
@@ -83,7 +75,7 @@ class Description:
                 yield self._exception() + self._place()
             for key, value in info.items():
                 if self._masked.get(key) != MASK and _is_shown(key, value):
-                    yield f"{_name(key.rpartition('.')[2])}={_name(_text(value))}"
+                    yield f"{_name(key.rpartition('.')[2])}={_name(as_text(value))}"
 
     def content(self, limit: int) -> Iterator[str]:
         if self._masked is self._info:
@@ -92,7 +84,7 @@ class Description:
             if self._masked.get(key) == MASK and (_is_shown(key, value) or self._is_new_error_text(key, value)):
                 if key in ("prompt", "completion", "message", "messages"):
                     value = _last_message(value)
-                if text := _text(value):
+                if text := as_text(value):
                     yield f"{_name(key.rpartition('.')[2])}: {escape(clip(text, limit))}"
 
     def _is_new_error_text(self, key: str, value: object) -> bool:
@@ -140,18 +132,14 @@ def _name(value: object) -> str:
     return escape(clip(str(value), _MAX_NAME))
 
 
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def _last_message(value: Any) -> object:
     """What is new in a prompt or a history is its last message. Other shapes are shown as they are."""
     try:
         messages = value if isinstance(value, list) else value.get("messages") or [value.get("message", value)]
         last = messages[-1]
-        calls = [f"→ {call['name']}({_text(call['inputs'])})" for call in last["tool_requests"]]
+        calls = [f"→ {call['name']}({as_text(call['inputs'])})" for call in last["tool_requests"]]
         earlier = f"[{len(messages) - 1} earlier] " if len(messages) > 1 else ""
-        said = " ".join(filter(None, [_text(last["content"]), *calls]))
+        said = " ".join(filter(None, [as_text(last["content"]), *calls]))
         return f"{earlier}({last['role']}) {said}" if earlier or said else ""
     except (AttributeError, LookupError, TypeError):
         return value

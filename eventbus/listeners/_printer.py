@@ -9,7 +9,8 @@ import attrs
 
 import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, StartSpanEvent
-from eventbus.listeners._describe import CHUNKS, TROUBLE, Description, choose_masking
+from eventbus.listeners._describe import CHUNKS, TROUBLE, Description
+from eventbus.listeners._masked import choose_masking
 from eventbus.listeners._open import OpenSpans
 from eventbus.listeners._terminal import encodable, format_duration, paint, wants_color
 

@@ -18,7 +18,7 @@ from eventbus import (
     StartSpanEvent,
     report_dropped,
 )
-from eventbus.listeners._describe import choose_masking
+from eventbus.listeners._masked import choose_masking
 from eventbus.listeners._open import OpenSpans
 from eventbus.listeners._prices import PriceList, Prices
 from eventbus.listeners._printer import Printer

@@ -9,7 +9,7 @@ from eventbus import TokenUsage
 
 # Controls, line separators, bidirectional overrides and lone surrogates: all can forge or break a line.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
+_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _PLAIN_SYMBOLS = {"▸": ">", "✓": "+", "✗": "x", "·": "-", "…": "...", "µ": "u", "→": "->"}
 _PLAIN_SYMBOLS |= {"│": "|", "├": "|", "└": "`", "─": "-"}
 
@@ -60,6 +60,10 @@ def format_duration(nanoseconds: float | None) -> str:
 
 def format_count(count: int | None) -> str:
     return "unknown" if count is None else f"{count:,}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def format_tokens(usage: TokenUsage | None) -> str:

@@ -9,7 +9,7 @@ import attrs
 
 from eventbus import TokenUsage
 from eventbus.listeners._prices import to_decimal
-from eventbus.listeners._terminal import format_cost, format_count, format_duration, format_tokens
+from eventbus.listeners._terminal import counted, format_cost, format_count, format_duration, format_tokens
 
 USAGE_FIELDS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "reasoning_tokens")
 _OUTCOMES = ("succeeded", "failed", "timed_out", "cancelled", "interrupted")
@@ -155,7 +155,7 @@ class Totals:
             ("agent calls", (agents.total or agents.refused) and agents),
             ("LLM calls", self.llm_calls),
             ("tool calls", self.tool_calls),
-            ("not found", self.tools_not_found and _counted(self.tools_not_found, "tool")),
+            ("not found", self.tools_not_found and counted(self.tools_not_found, "tool")),
             ("retries", self.retries),
             ("tokens", has_model and tokens + _gap(self.calls_missing_usage, "usage")),
             ("cost", has_model and format_cost(self.cost) + _gap(self.calls_missing_price, "a price")),
@@ -196,9 +196,5 @@ class Totals:
         return copy
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _gap(calls: int, what: str) -> str:
-    return f" ({_counted(calls, 'call')} without {what})" if calls else ""
+    return f" ({counted(calls, 'call')} without {what})" if calls else ""

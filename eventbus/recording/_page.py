@@ -11,6 +11,7 @@ from typing import Any
 from eventbus import MASKED, EndSpanEvent, LlmGenerationResponseEvent, MaskingPolicy, StartSpanEvent
 from eventbus.listeners._describe import Description
 from eventbus.listeners._prices import Prices
+from eventbus.listeners._terminal import counted
 from eventbus.recording import _summary as summary
 from eventbus.recording._tree import Node, Run, walk
 
@@ -108,7 +109,7 @@ def _note(node: Node) -> str:
     if node.exception:
         return node.exception.type_name
     usage = event.completion.token_usage if isinstance(event, LlmGenerationResponseEvent) else None
-    return summary.counted(usage.total_tokens, "token") if usage and usage.total_tokens is not None else ""
+    return counted(usage.total_tokens, "token") if usage and usage.total_tokens is not None else ""
 
 
 def _milliseconds(nanoseconds: int) -> float:

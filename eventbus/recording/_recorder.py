@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Self
 
 from eventbus import MASKED, Event, EventListener, MaskingPolicy, report_dropped
+from eventbus.listeners._masked import check_masking
 from eventbus.recording._failures import FailureFilter
 from eventbus.recording._format import encode_line
 
@@ -34,8 +35,7 @@ class Recorder(EventListener):
         buffer_bytes: int = 1 << 20,
         max_traces: int = 1000,
     ) -> None:
-        if not isinstance(masking, MaskingPolicy):
-            raise TypeError(f"masking must be a MaskingPolicy such as REDACTED, not {type(masking).__name__}")
+        check_masking(masking)
         for name, limit in (("buffer_bytes", buffer_bytes), ("max_traces", max_traces)):
             if not isinstance(limit, int) or limit < 1:
                 raise ValueError(f"{name} must be a positive integer, not {limit!r}")

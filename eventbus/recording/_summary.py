@@ -8,7 +8,7 @@ from eventbus import MASKED, Event, LlmGenerationResponseEvent
 from eventbus.listeners import RunStats
 from eventbus.listeners._describe import Description
 from eventbus.listeners._prices import Prices
-from eventbus.listeners._terminal import clip, escape, format_cost, format_duration, format_tokens
+from eventbus.listeners._terminal import clip, counted, escape, format_cost, format_duration, format_tokens
 from eventbus.recording._tree import NEVER_ENDED, UNKNOWN, Node, Run, count_errors
 
 _NOTABLE = (
@@ -28,10 +28,6 @@ _HTTP_RESPONSE = ("eventbus.integrations.asgi", "HttpResponseEvent")
 def is_notable(event: Event) -> bool:
     """Whether an event says something that the span around it does not. Users' own events always do."""
     return isinstance(event, _NOTABLE) or type(event).__name__ not in _CATALOGUE
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def label_of(node: Node) -> str:

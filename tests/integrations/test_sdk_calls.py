@@ -27,10 +27,8 @@ from eventbus import (
 from eventbus.integrations import instrument
 from eventbus.listeners import Budget, BudgetExceeded
 from tests.integrations import sdk_samples as samples
-from tests.integrations.sdk_samples import APIS, CHAT, MESSAGES, Server, listening, read_all, respond, result, within
-
-each_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
-each_mode = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+from tests.integrations.sdk_marks import each_api, each_mode
+from tests.integrations.sdk_samples import CHAT, MESSAGES, Server, listening, read_all, respond, result, within
 
 
 async def create(resource, request):

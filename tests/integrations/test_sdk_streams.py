@@ -19,8 +19,8 @@ from eventbus import (
 )
 from eventbus.integrations import instrument
 from tests.integrations import sdk_samples as samples
+from tests.integrations.sdk_marks import each_api, each_mode
 from tests.integrations.sdk_samples import (
-    APIS,
     CHAT,
     MESSAGES,
     RESPONSES,
@@ -34,9 +34,6 @@ from tests.integrations.sdk_samples import (
     sse,
     within,
 )
-
-each_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
-each_mode = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 
 
 @pytest.fixture(autouse=True)

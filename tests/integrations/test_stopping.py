@@ -23,8 +23,8 @@ from eventbus.integrations import instrument
 from eventbus.integrations.openai import OpenAIModel
 from eventbus.listeners import Budget, BudgetExceeded, Price
 from tests.integrations.langchain_samples import COUNTS, Scripted, chat_model, tree
+from tests.integrations.sdk_marks import each_api, each_mode
 from tests.integrations.sdk_samples import (
-    APIS,
     CHAT,
     DONE,
     MESSAGES,
@@ -39,8 +39,6 @@ from tests.integrations.sdk_samples import (
 
 BUSY = respond({}, 500, retry_after_ms="1")
 PROMPTS = [[HumanMessage("hi")]] * 3
-each_api = pytest.mark.parametrize("api", APIS.values(), ids=APIS)
-each_mode = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,9 @@
 """How failures and the end of a run are told to the browser."""
 
 import asyncio
-from typing import Any
 
 import eventbus
-from eventbus import MASK, MaskingPolicy
+from eventbus import MaskingPolicy
 
 _STOPS = (eventbus.RunStopped, asyncio.CancelledError)
 
@@ -24,7 +23,3 @@ def describe_error(error: BaseException | None, outcome: str, masking: MaskingPo
         return {"code": outcome, "message": "It failed." if outcome == "error" else f"It was {outcome}."}
     info = eventbus.ExceptionRaisedEvent(exception=error, span=None).to_tracing_info(masking=masking)
     return {"code": str(info["exception.type"]), "message": str(info["exception.message"])}
-
-
-def unless_masked(value: Any) -> Any:
-    return None if value == MASK else value

@@ -1,7 +1,6 @@
 """Turns the bus's events into AG-UI events."""
 
 import dataclasses
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,11 @@ from ag_ui import core as ag
 
 import eventbus
 from eventbus import EndSpanEvent, Event, MaskingPolicy, StartSpanEvent
-from eventbus.integrations._agui.endings import describe_error, unless_masked
+from eventbus.integrations._agui.endings import describe_error
 from eventbus.integrations._agui.speech import Speech
 from eventbus.integrations._agui.usage import Usage
 from eventbus.integrations._agui.wire import Lane, Wire
+from eventbus.listeners._masked import as_text, unless_masked
 
 _Finish = Callable[[Any], object]
 _SUBJECT_KEYS = ("step.name", "conversational_component.name", "retriever.name", "context_provider.name", "tool.name")
@@ -148,7 +148,7 @@ class Translator:
         call_id, arguments = self._wire.unique(request_id), info.get("tool_request.inputs", {})
         name, message_id = str(info.get("tool.name")), self._asking_messages.pop(request_id, None)
         # Clients expect an object, and a masked value is text.
-        delta = _as_text(arguments if isinstance(arguments, dict) else {"arguments": arguments})
+        delta = as_text(arguments if isinstance(arguments, dict) else {"arguments": arguments})
         self._wire.write(
             ag.ToolCallStartEvent, lane, tool_call_id=call_id, tool_call_name=name, parent_message_id=message_id
         )
@@ -160,7 +160,7 @@ class Translator:
         if event.outcome == "interrupted":
             return  # its result comes in the run that resumes this one
         if event.outcome == "ok":
-            content = _as_text(event.to_tracing_info(masking=self._masking).get("tool_result.output"))
+            content = as_text(event.to_tracing_info(masking=self._masking).get("tool_result.output"))
         else:
             content = "{code}: {message}".format_map(describe_error(event.exception, event.outcome, self._masking))
         message_id = self._wire.unique(event.event_id)
@@ -204,7 +204,3 @@ def _name(info: dict[str, Any]) -> str:
 
 def _hand_key(info: dict[str, Any]) -> object:
     return info["span_id"], _name(info)
-
-
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

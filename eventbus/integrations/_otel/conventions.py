@@ -11,6 +11,7 @@ from opentelemetry.trace import SpanKind
 import eventbus
 from eventbus import MASK, Event
 from eventbus.integrations._otel.messages import completion_attributes, prompt_attributes
+from eventbus.listeners._masked import unless_masked
 
 Attributes = dict[str, Any]
 
@@ -98,7 +99,7 @@ def describe_span(event: Event, info: dict[str, Any]) -> Description:
     rest = {key: value for key, value in info.items() if not key.startswith("exception.")}
     attributes: Attributes = {"gen_ai.conversation.id": rest.pop("span.conversation_id", None)}
     if getattr(event, "outcome", None) == "error":
-        attributes["error.type"] = _unless_masked(info.get("exception.type")) or "_OTHER"
+        attributes["error.type"] = unless_masked(info.get("exception.type")) or "_OTHER"
     if not rest.get("refused"):
         rest.pop("refused", None)
     operation = next((each for each in _OPERATIONS if isinstance(event, each.classes)), None)
@@ -110,14 +111,14 @@ def describe_span(event: Event, info: dict[str, Any]) -> Description:
     attributes |= {attribute: rest.pop(key) for key, attribute in operation.keys.items() if key in rest}
     if operation.name == "chat":
         attributes |= _model_call(rest, attributes.get(PROVIDER))
-    subject = _unless_masked(info.get(next(iter(operation.keys)))) or ""
+    subject = unless_masked(info.get(next(iter(operation.keys)))) or ""
     return Description(f"{operation.name} {subject}".strip(), operation.kind, _encode(attributes | _prefixed(rest)))
 
 
 def _model_call(rest: dict[str, Any], provider: object) -> Attributes:
-    reason = _unless_masked(rest.pop("completion.finish_reason", None))
+    reason = unless_masked(rest.pop("completion.finish_reason", None))
     return {
-        PROVIDER: _unless_masked(provider) or UNKNOWN_PROVIDER,
+        PROVIDER: unless_masked(provider) or UNKNOWN_PROVIDER,
         "gen_ai.response.finish_reasons": reason and [reason],
         **prompt_attributes(rest.pop("prompt", None)),
         **completion_attributes(rest.pop("completion", None), rest.get("outcome")),
@@ -132,7 +133,7 @@ def describe_event(event: Event, info: dict[str, Any], *, inside_its_span: bool)
     if isinstance(event, eventbus.ExceptionRaisedEvent):
         name, frames = "exception", rest.pop("exception.frames", None)
         attributes = {key: rest.pop(key, None) for key in ("exception.type", "exception.message")}
-        attributes["exception.stacktrace"] = _unless_masked(rest.pop("exception.traceback", None)) or _stack(frames)
+        attributes["exception.stacktrace"] = unless_masked(rest.pop("exception.traceback", None)) or _stack(frames)
     return Description(name, SpanKind.INTERNAL, _encode(attributes | _prefixed(rest)))
 
 
@@ -141,10 +142,6 @@ def _stack(frames: object) -> str | None:
     known = [frame for frame in frames if isinstance(frame, dict)] if isinstance(frames, list) else []
     lines = [f'  File "{frame.get("file")}", line {frame.get("line")}, in {frame.get("function")}' for frame in known]
     return "\n".join(lines) or None
-
-
-def _unless_masked(value: Any) -> Any:
-    return None if value == MASK else value
 
 
 def _prefixed(info: dict[str, Any]) -> Attributes:

@@ -15,8 +15,9 @@ from eventbus.integrations._otel.conventions import PROVIDER, UNKNOWN_PROVIDER, 
 from eventbus.integrations._otel.ids import as_number, using_ids
 from eventbus.integrations._otel.metrics import ModelMetrics, dimensions_of
 from eventbus.integrations._otel.table import OpenSpan, SpanTable
+from eventbus.listeners._describe import CHUNKS
+from eventbus.listeners._masked import check_masking
 
-_CHUNKS = (eventbus.ConversationMessageStreamChunkEvent, eventbus.ToolExecutionStreamingChunkReceivedEvent)
 _FOREIGN_IDS = (
     "This tracer provider does not let eventbus choose span ids. Traces are right within this process, "
     "but work that continues a span's traceparent will not find its parent."
@@ -45,8 +46,7 @@ class OpenTelemetryListener(EventListener):
         for name, given, method in (("tracer", tracer_provider, "get_tracer"), ("meter", meter_provider, "get_meter")):
             if given is not None and not hasattr(given, method):
                 raise TypeError(f"{name}_provider must be a {name.title()}Provider, not {type(given).__name__}")
-        if not isinstance(masking, MaskingPolicy):
-            raise TypeError(f"masking must be a MaskingPolicy such as REDACTED, not {type(masking).__name__}")
+        check_masking(masking)
         if not isinstance(max_open_spans, int) or max_open_spans < 1:
             raise ValueError("max_open_spans must be an integer of at least 1")
         self._tracer = tracer_provider.get_tracer("eventbus") if tracer_provider else None
@@ -63,7 +63,7 @@ class OpenTelemetryListener(EventListener):
             self._end(event, owned)
         elif isinstance(event, StartSpanEvent) and owned:
             self._start(event, owned)
-        elif isinstance(event, _CHUNKS):
+        elif isinstance(event, CHUNKS):
             self._time_chunk(event)
         else:
             self._add_event(event)
