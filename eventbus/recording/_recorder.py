@@ -116,7 +116,12 @@ def _ends_mid_line(path: str | os.PathLike[str]) -> bool:
     if os.path.isfile(path):
         with suppress(OSError), open(path, "rb") as file:  # seeking fails in an empty file
             file.seek(-1, os.SEEK_END)
-            return file.read(1) != b"\n"
+            if file.read(1) == b"\n":
+                return False
+            # Another process may be halfway through a write. Changing the file's metadata waits for that to end.
+            with suppress(OSError):
+                os.utime(path)
+            return not file.read(1)
     return False
 
 

@@ -235,3 +235,16 @@ def test_only_on_error_frees_the_traces_that_succeed(path):
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert held < 200_000
+
+
+def test_a_line_that_another_process_is_still_writing_is_not_taken_for_a_torn_one(path):
+    code = """
+with register_event_listeners([recorder]):
+    for _ in range(200):
+        record_event(TextEvent(text="x" * 200_000))
+"""
+    with start_python(code, path) as process:
+        while process.poll() is None:
+            with recording(path):
+                record_event(ProgressEvent(title="meanwhile"))
+    assert b"\n\n" not in path.read_bytes()
