@@ -48,7 +48,7 @@ def test_serialize_rebuild_and_serialize_again_gives_the_same_dict(cls, policy):
 
 @every_class
 def test_the_reference_page_lists_the_class_with_its_keys(cls):
-    page = (Path(__file__).parents[2] / "docs" / "events.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "events.md").read_text("utf-8")
     (row,) = [line for line in page.splitlines() if line.startswith(f"| `{cls.__name__}` |")]
     own = [field.name for field in attrs.fields(cls) if not field.inherited]
     assert [name for name in own if f"`{name}`" not in row] == []

@@ -64,7 +64,7 @@ def everything():
 
 def test_every_hook_is_called_alone_and_is_documented():
     assert len(LANGCHAIN_HOOKS) == 19 and set(LANGCHAIN_HOOKS) < set(HOOKS) and len(HOOKS) == 27
-    page = (Path(__file__).parents[2] / "docs" / "callbacks.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "listeners.md").read_text("utf-8")
     for name in HOOKS:
         handler = spy([name])
         assert set(called(handler, everything)) == {name}
