@@ -3,16 +3,15 @@
 import importlib as _importlib
 import typing as _typing
 
-from eventbus._core.binding import bind, detach
+from eventbus._carry.binding import bind, detach
 from eventbus._core.delivery import arecord_event, record_event
 from eventbus._core.errors import RunCancelled, RunInterrupted, RunStopped
 from eventbus._core.event import Event
 from eventbus._core.listener import EventListener, Fanout, GenericEventListener, Listener
-from eventbus._core.rebuild import from_tracing_info
 from eventbus._core.registration import check_guards, get_event_listeners, has_listeners, register_event_listeners
 from eventbus._core.signals import events_dropped, listener_failed, report_dropped, signal_for
 from eventbus._core.span import Span, get_current_span
-from eventbus._core.undo import Undo
+from eventbus._core.tracing.rebuild import from_tracing_info
 from eventbus._masking.exceptions import RecordedError
 from eventbus._masking.marker import MASK
 from eventbus._masking.policy import MASKED, REDACTED, UNMASKED, MaskingPolicy
@@ -36,6 +35,7 @@ from eventbus._spans.kinds import (
 )
 from eventbus._spans.traced import traced
 from eventbus._streams.cancellation import CancellationToken
+from eventbus._support.undo import Undo
 from eventbus.events import (
     AgentDecidedNextActionEvent,
     AgentExecutionFinishedEvent,
@@ -102,8 +102,8 @@ from eventbus.events import (
 _LAZY = {
     "instrument": "eventbus.integrations",
     "uninstrument": "eventbus.integrations",
-    "ThreadPoolExecutor": "eventbus._core.threads",
-    "propagate_to_threads": "eventbus._core.threads",
+    "ThreadPoolExecutor": "eventbus._carry.threads",
+    "propagate_to_threads": "eventbus._carry.threads",
     "EventIterator": "eventbus._streams.readers",
     "EventStream": "eventbus._streams.readers",
     "iter_events": "eventbus._streams.readers",
@@ -111,7 +111,7 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
-    from eventbus._core.threads import ThreadPoolExecutor, propagate_to_threads
+    from eventbus._carry.threads import ThreadPoolExecutor, propagate_to_threads
     from eventbus._streams.readers import EventIterator, EventStream, iter_events, stream_events
     from eventbus.integrations import instrument, uninstrument
 else:

@@ -5,8 +5,9 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import attrs
 
-from eventbus._core import sources, tracing
+from eventbus._core import sources
 from eventbus._core.span import Span, frame_var, get_current_span
+from eventbus._core.tracing import flat
 from eventbus._masking.policy import MaskingPolicy
 from eventbus._records.annotations import PUBLIC, Hint, Public, own_annotations, read_hint
 from eventbus._records.bundled import bundled, trusted
@@ -58,8 +59,8 @@ class Event(_EventBase):
         super().__init_subclass__(**options)
         for name, annotation in own_annotations(cls).items():
             cls._check_field(name, read_hint(annotation), is_own=True)
-        wrap_override(cls, "to_tracing_info", tracing.adapt_override)
-        if tracing.is_catalogued(cls):
+        wrap_override(cls, "to_tracing_info", flat.adapt_override)
+        if flat.is_catalogued(cls):
             catalogue_classes[cls.__name__] = cls
         else:
             namesakes = [ref for ref in user_classes.get(cls.__name__, ()) if ref()]
@@ -68,8 +69,8 @@ class Event(_EventBase):
     @classmethod
     def _check_field(cls, name: str, hint: Hint, *, is_own: bool = False) -> None:
         """Called when the class is defined, and again with the fields that mixins and decorators add."""
-        is_the_base_field = name in tracing.BASE_FIELDS and (PUBLIC in hint.marks or hint.type is Span)
-        if name in tracing.RESERVED_KEYS and not (is_the_base_field and (name == "name" or not is_own)):
+        is_the_base_field = name in flat.BASE_FIELDS and (PUBLIC in hint.marks or hint.type is Span)
+        if name in flat.RESERVED_KEYS and not (is_the_base_field and (name == "name" or not is_own)):
             raise TypeError(f"{cls.__name__}.{name} collides with a reserved tracing key; rename the field")
 
     def to_tracing_info(
@@ -77,8 +78,8 @@ class Event(_EventBase):
     ) -> dict[str, Any]:
         """Return the event as a flat dict of strict JSON data. `masking` takes precedence over the flag."""
         if type(masking) is not MaskingPolicy:
-            masking = tracing.choose_policy(mask_sensitive_information, masking)
-        return tracing.to_tracing_info(self, masking)
+            masking = flat.choose_policy(mask_sensitive_information, masking)
+        return flat.to_tracing_info(self, masking)
 
     def __hash__(self) -> int:
         return hash(self.event_id)

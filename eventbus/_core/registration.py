@@ -12,7 +12,7 @@ from eventbus._core.listener import Listener, as_event_classes, as_listeners, is
 from eventbus._core.scope import Block, Scope, Subscription, scope_var
 
 if TYPE_CHECKING:
-    from eventbus._core.mailbox import PostOffice
+    from eventbus._core.queues.mailbox import PostOffice
 
 
 class register_event_listeners:  # noqa: N801
@@ -52,7 +52,7 @@ class register_event_listeners:  # noqa: N801
             self._listeners, self._post_office = (), None
 
     async def __aenter__(self) -> None:
-        from eventbus._core.mailbox import PostOffice
+        from eventbus._core.queues.mailbox import PostOffice
 
         post_office = PostOffice(self._queue_size, self._drain_timeout)
         self._open(post_office)

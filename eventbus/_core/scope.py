@@ -15,7 +15,7 @@ from eventbus._core.event import Event
 from eventbus._core.listener import EventListener, Fanout, GenericEventListener, as_event_classes, members_of, on_change
 
 if TYPE_CHECKING:
-    from eventbus._core.mailbox import Mailbox, PostOffice
+    from eventbus._core.queues.mailbox import Mailbox, PostOffice
 
 
 class Subscription:

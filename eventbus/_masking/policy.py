@@ -2,36 +2,21 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Final, Literal
+from typing import Any, Final, Literal
 
-from eventbus._masking.values import Treatment, Walker
-
-if TYPE_CHECKING:
-    from eventbus._masking.redactor import Redactor
+from eventbus._masking.rules import Rules
+from eventbus._masking.values import Walker
 
 _Patterns = Mapping[str, str | re.Pattern[str]]
 
 
-class MaskingPolicy:
+class MaskingPolicy(Rules):
     """How content leaves the process. Start from `MASKED`, `REDACTED` or `UNMASKED`, and `derive`."""
 
     def __init__(self, content: Literal["mask", "redact", "keep"] = "mask") -> None:
         if content not in ("mask", "redact", "keep"):
             raise ValueError(f"content must be 'mask', 'redact' or 'keep', not {content!r}")
-        self._content: Treatment = content
-        self._by_key: dict[str, Treatment] = {}
-        self._patterns: dict[str, re.Pattern[str]] = {}
-        self._secrets: tuple[str, ...] = ()
-        self._secret_keys: tuple[str, ...] = ()
-        self._allowed_keys: tuple[str, ...] = ()
-        self._allowed_kinds: tuple[str, ...] = ()
-        self._limits = {"max_depth": 64, "max_values": 200_000, "max_text": 8 * 1024 * 1024}
-        self._redactors: dict[Treatment, Redactor | None] = {}
-
-    @property
-    def content(self) -> Literal["mask", "redact", "keep"]:
-        """What happens to content that no rule names."""
-        return self._content
+        super().__init__(content)
 
     def derive(
         self,
@@ -76,34 +61,14 @@ class MaskingPolicy:
         """Return `value` as it may leave the process under the tracing key `key`: strict JSON data."""
         return Walker(self).entry(key, value, self._rule_for(key) or self._content, key)
 
-    def _rule_for(self, key: str) -> Treatment | None:
-        """The rule that names this key, or else its nearest dotted parent."""
-        while key and self._by_key:
-            if key in self._by_key:
-                return self._by_key[key]
-            key = key.rpartition(".")[0]
-        return None
-
-    def _names_below(self, key: str) -> list[str]:
-        """The names under this key that lead to something which a rule lets out. A name may hold dots."""
-        paths = [
-            named.removeprefix(f"{key}.").split(".")
-            for named, rule in self._by_key.items()
-            if rule != "mask" and named.startswith(f"{key}.")
-        ]
-        return list(dict.fromkeys(".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)))
-
-    def _redactor(self, treatment: Treatment) -> "Redactor | None":
-        if treatment not in self._redactors:
-            # Compiling the patterns takes longer than the rest of the import.
-            from eventbus._masking.redactor import Redactor
-
-            needed = treatment == "redact" or self._patterns or self._secrets or self._secret_keys
-            self._redactors[treatment] = Redactor(self, built_in=treatment == "redact") if needed else None
-        return self._redactors[treatment]
-
     def __repr__(self) -> str:
         return f"MaskingPolicy({self._content!r})"
+
+
+def check_masking(masking: MaskingPolicy) -> MaskingPolicy:
+    if not isinstance(masking, MaskingPolicy):
+        raise TypeError(f"masking must be a MaskingPolicy such as REDACTED, not {type(masking).__name__}")
+    return masking
 
 
 def _strings(argument: str, values: Iterable[str]) -> tuple[str, ...]:

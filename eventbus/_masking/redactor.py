@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from enum import Enum
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 from eventbus._masking import media
@@ -13,9 +13,6 @@ from eventbus._masking.assignments import Assignments
 from eventbus._masking.escapes import unescaped
 from eventbus._masking.names import SecretNames
 from eventbus._masking.shapes import FINDERS, is_card_number
-
-if TYPE_CHECKING:
-    from eventbus._masking.policy import MaskingPolicy
 
 _SECRET = "[REDACTED:secret]"
 _PLACEHOLDER = re.compile(r"\[REDACTED:\w+\]")
@@ -28,13 +25,22 @@ _PLAIN_WORDS = re.compile(r"[A-Za-z_ ]{0,17}")
 
 
 class Redactor:
-    def __init__(self, policy: "MaskingPolicy", *, built_in: bool) -> None:
+    def __init__(
+        self,
+        patterns: dict[str, re.Pattern[str]],
+        secrets: tuple[str, ...],
+        secret_keys: tuple[str, ...],
+        allowed_keys: tuple[str, ...],
+        allowed_kinds: tuple[str, ...],
+        *,
+        built_in: bool,
+    ) -> None:
         self._built_in = built_in
-        self._names = SecretNames(policy._secret_keys, policy._allowed_keys, built_in=built_in)
+        self._names = SecretNames(secret_keys, allowed_keys, built_in=built_in)
         self._assignments = Assignments(self._names)
-        self._finders = {kind: find for kind, find in FINDERS.items() if built_in and kind not in policy._allowed_kinds}
-        self._own = list(policy._patterns.items())
-        for secret in policy._secrets:
+        self._finders = {kind: find for kind, find in FINDERS.items() if built_in and kind not in allowed_kinds}
+        self._own = list(patterns.items())
+        for secret in secrets:
             spellings = {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], quote(secret, safe="", errors="replace")}
             self._own += [("secret", re.compile(re.escape(spelling))) for spelling in spellings]
 

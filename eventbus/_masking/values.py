@@ -5,16 +5,14 @@ from collections import UserString
 from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from enum import Enum
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from eventbus._masking.marker import MASK, Withheld
 from eventbus._masking.objects import as_text, declared_fields
+from eventbus._masking.rules import Rules, Treatment
 
 if TYPE_CHECKING:
-    from eventbus._masking.policy import MaskingPolicy
     from eventbus._masking.redactor import Redactor
-
-Treatment = Literal["mask", "redact", "keep"]
 
 # Python refuses to print integers of more than 640 digits under its strictest setting.
 _MAX_INTEGER_BITS = 2048
@@ -35,7 +33,7 @@ class SelfDescribing:
 class Walker:
     """Converts the values of one event, which share one allowance of values and text."""
 
-    def __init__(self, policy: "MaskingPolicy", spare: int = 0) -> None:
+    def __init__(self, policy: Rules, spare: int = 0) -> None:
         self.policy = policy
         self._values_left = policy._limits["max_values"] + spare
         self._text_left = policy._limits["max_text"] + spare
@@ -236,9 +234,7 @@ def exception_text(error: BaseException) -> str:
         prints_arguments = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
         if prints_arguments and not all(type(argument) in _SCALARS for argument in error.args):
             # str() would print every path through a shared structure, however many there are.
-            from eventbus._masking.policy import MASKED
-
-            bounded = str(Walker(MASKED).convert(error.args, None))
+            bounded = str(Walker(Rules("mask")).convert(error.args, None))
             if _TRUNCATED in bounded:
                 return bounded
         return str(error)

@@ -8,7 +8,8 @@ import attrs
 
 from eventbus._masking.exceptions import type_name
 from eventbus._masking.marker import MASK, Withheld
-from eventbus._masking.values import SelfDescribing, Treatment, Walker
+from eventbus._masking.rules import Treatment
+from eventbus._masking.values import SelfDescribing, Walker
 from eventbus._records.annotations import FRAGMENT, PUBLIC, SPARSE, Hint, Key, own_annotations, read_hint
 
 

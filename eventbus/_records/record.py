@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from eventbus._masking.policy import MASKED
-from eventbus._masking.values import SelfDescribing, Treatment, Walker
+from eventbus._masking.rules import Treatment
+from eventbus._masking.values import SelfDescribing, Walker
 from eventbus._records.annotations import Hint
 from eventbus._records.dataclass_bridge import DataclassFields, DataclassParams
 from eventbus._records.layout import describe, fields_of, masked_repr

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from types import CoroutineType
 from typing import Any, Literal, TypeVar, overload
 
+from eventbus._carry.stepping import Unstarted, private_async_generator, private_generator
 from eventbus._core import signals
 from eventbus._core.scope import scope_var
 from eventbus._core.span import frame_var
-from eventbus._core.stepping import Unstarted, private_async_generator, private_generator
 from eventbus._spans import kinds
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions, check_options

@@ -47,7 +47,7 @@ class CancellationToken(EventListener):
 
     async def wait(self) -> None:
         """Return once the token is cancelled."""
-        from eventbus._core.channel import Wakeup
+        from eventbus._core.queues.channel import Wakeup
 
         wakeup = Wakeup()
         self._waiters[id(wakeup)] = wakeup

@@ -6,8 +6,8 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, Self
 
-from eventbus._core.channel import Wakeup
 from eventbus._core.event import Event
+from eventbus._core.queues.channel import Wakeup
 from eventbus._streams.run import Run
 
 # How long leaving a stream waits for the cancelled work to stop.

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextvars import copy_context
 from typing import Any
 
-from eventbus._core.channel import Channel
 from eventbus._core.event import Event
 from eventbus._core.listener import EventListener, as_event_classes
+from eventbus._core.queues.channel import Channel
 from eventbus._core.registration import register_event_listeners
 from eventbus._streams.cancellation import CancellationToken
 from eventbus.events import RunFinishedEvent

@@ -9,11 +9,11 @@ import os
 from pathlib import Path
 
 import eventbus
+from eventbus._text.terminal import escape
 from eventbus.agent import AgentExecutor, Model
 from eventbus.cli._demo_agent import QUESTION, folder_tools, scripted_model
 from eventbus.cli._options import POLICIES
 from eventbus.listeners import Printer, RunStats
-from eventbus.listeners._terminal import escape
 from eventbus.recording import Recorder
 
 # Keeps a real model's bill small, whatever it decides to do.

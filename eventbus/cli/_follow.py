@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from eventbus import Event
+from eventbus._files.format import NoEventsError
+from eventbus._files.lines import CHUNK_BYTES
+from eventbus._files.reading import name_of, parse_events
 from eventbus.cli._inputs import distinct_paths
-from eventbus.recording._format import NoEventsError
-from eventbus.recording._lines import CHUNK_BYTES
-from eventbus.recording._reader import name_of, parse_events
 
 _POLL_SECONDS = 0.1
 

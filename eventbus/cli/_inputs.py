@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import eventbus.integrations.asgi  # noqa: F401  (the fields of an event are public only if its class is imported)
 from eventbus import Event
+from eventbus._files.format import NoEventsError
+from eventbus._files.reading import name_of, parse_events, read_chunks
 from eventbus.cli._status import Progress, say
-from eventbus.recording._format import NoEventsError
-from eventbus.recording._reader import name_of, parse_events, read_chunks
 
 
 def add_files_argument(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from eventbus import (
     LlmGenerationResponseEvent,
     ToolExecutionResultEvent,
 )
-from eventbus.listeners._stats import MAX_NAMES, OTHER
+from eventbus._spend.stats import MAX_NAMES, OTHER
 
 _RANKS = {"p50": 50, "p95": 95, "p99": 99, "max": 100}
 _DIGITS = 3

@@ -7,16 +7,16 @@ from collections.abc import Iterable
 
 import eventbus
 from eventbus import Event
+from eventbus._report.failures import FailureFilter
+from eventbus._report.summary import is_notable
+from eventbus._report.tree import build_runs
+from eventbus._text.terminal import counted, encodable, wants_color
 from eventbus.cli import _options as options
 from eventbus.cli._follow import follow_all
 from eventbus.cli._inputs import add_files_argument, read_all
 from eventbus.cli._status import say
 from eventbus.cli._tree_text import TreeText
 from eventbus.listeners import Printer
-from eventbus.listeners._terminal import counted, encodable, wants_color
-from eventbus.recording._failures import FailureFilter
-from eventbus.recording._summary import is_notable
-from eventbus.recording._tree import build_runs
 
 _FOLLOWED_EVENTS_A_TRACE = 10_000
 _FOLLOWED_TRACES = 1000

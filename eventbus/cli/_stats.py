@@ -5,11 +5,7 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 
-from eventbus.cli import _options as options
-from eventbus.cli._inputs import add_files_argument, read_all
-from eventbus.cli._latency import Latencies
-from eventbus.listeners import CallCounts, RunStats, Totals
-from eventbus.listeners._terminal import (
+from eventbus._text.terminal import (
     clip,
     encodable,
     escape,
@@ -19,6 +15,10 @@ from eventbus.listeners._terminal import (
     paint,
     wants_color,
 )
+from eventbus.cli import _options as options
+from eventbus.cli._inputs import add_files_argument, read_all
+from eventbus.cli._latency import Latencies
+from eventbus.listeners import CallCounts, RunStats, Totals
 
 _GROUPS = {"model": "llm_calls", "agent": "agent_calls", "tool": "tool_calls"}
 _MAX_NAME = 60

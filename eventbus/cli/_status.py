@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from eventbus.listeners._terminal import escape
+from eventbus._text.terminal import escape
 
 _SECONDS_BETWEEN_UPDATES = 0.25
 _showing = 0

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from eventbus import MASK, MASKED, Event, MaskingPolicy, StartSpanEvent, is_masked
-from eventbus.listeners._describe import Description
-from eventbus.listeners._prices import Prices
-from eventbus.listeners._terminal import clip, escape, paint
-from eventbus.recording import _summary as summary
-from eventbus.recording._tree import NEVER_ENDED, UNKNOWN, Node, Run
+from eventbus._report import summary
+from eventbus._report.tree import NEVER_ENDED, UNKNOWN, Node, Run
+from eventbus._spend.prices import Prices
+from eventbus._text.describe import Description
+from eventbus._text.terminal import clip, escape, paint
 
 _MAX_CONTENT = 200
 _MAX_MESSAGE = 2000

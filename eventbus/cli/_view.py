@@ -5,15 +5,15 @@ import io
 import os
 import sys
 
+from eventbus._files.private import open_private
+from eventbus._files.reading import name_of
+from eventbus._report.page import render_page
+from eventbus._report.summary import is_notable
+from eventbus._report.tree import build_runs
+from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
 from eventbus.cli._inputs import add_files_argument, distinct_paths, read_all
 from eventbus.cli._status import Progress, say
-from eventbus.listeners._terminal import counted
-from eventbus.recording._page import render_page
-from eventbus.recording._reader import name_of
-from eventbus.recording._recorder import open_private
-from eventbus.recording._summary import is_notable
-from eventbus.recording._tree import build_runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

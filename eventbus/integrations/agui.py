@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 
 from eventbus import MASKED, UNMASKED, EventStream, MaskingPolicy
-from eventbus._optional import require
-from eventbus.listeners._masked import check_masking
+from eventbus._masking.policy import check_masking
+from eventbus._support.optional import require
 
 require("ag_ui.core", "ag-ui-protocol", "Streaming AG-UI events")
 

@@ -1,7 +1,7 @@
 """Records the calls of the `anthropic` SDK's Messages API."""
 
 from eventbus import Undo
-from eventbus._optional import require
+from eventbus._support.optional import require
 from eventbus.integrations._sdk.adapter import Adapter
 from eventbus.integrations._sdk.messages import MessagesReply
 

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from eventbus import Undo, has_listeners
-from eventbus._optional import require
-from eventbus.integrations._switch import Switch
+from eventbus._support.optional import require
+from eventbus.adapters._switch import Switch
 
 if not TYPE_CHECKING:
     require("langchain_core", "langchain-core", "eventbus.integrations.langchain")

@@ -1,7 +1,7 @@
 """Records the calls of the `openai` SDK, and gives the reference agent a model that uses it."""
 
 from eventbus import Undo
-from eventbus._optional import require
+from eventbus._support.optional import require
 from eventbus.integrations._sdk.adapter import Adapter
 from eventbus.integrations._sdk.chat import ChatReply
 from eventbus.integrations._sdk.openai_model import OpenAIModel

@@ -9,10 +9,10 @@ import attrs
 
 import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, StartSpanEvent
-from eventbus.listeners._describe import CHUNKS, TROUBLE, Description
-from eventbus.listeners._masked import choose_masking
-from eventbus.listeners._open import OpenSpans
-from eventbus.listeners._terminal import encodable, format_duration, paint, wants_color
+from eventbus._support.bounded import OpenSpans
+from eventbus._text.describe import CHUNKS, TROUBLE, Description
+from eventbus._text.masked import choose_masking
+from eventbus._text.terminal import encodable, format_duration, paint, wants_color
 
 _MAX_INDENT = 20
 # Inside a span these add nothing to its own lines. Users' subclasses of them are still shown.

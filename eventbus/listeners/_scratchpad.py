@@ -18,11 +18,11 @@ from eventbus import (
     StartSpanEvent,
     report_dropped,
 )
-from eventbus.listeners._masked import choose_masking
-from eventbus.listeners._open import OpenSpans
-from eventbus.listeners._prices import PriceList, Prices
+from eventbus._spend.prices import PriceList, Prices
+from eventbus._spend.stats import RunStats
+from eventbus._support.bounded import OpenSpans
+from eventbus._text.masked import choose_masking
 from eventbus.listeners._printer import Printer
-from eventbus.listeners._stats import RunStats
 
 _MAX_UNCOLLECTED = 1000
 _MAX_CHARS = 2000

@@ -1,22 +1,9 @@
-"""Reading a recording back, and saying what could not be read."""
+"""Reading a recording back."""
 
-import logging
-import os
-import re
-import sys
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, TypeAlias
+from collections.abc import Iterator
 
 from eventbus import Event, record_event
-from eventbus.recording._format import NoEventsError, RecordingError, decode_line
-from eventbus.recording._lines import CHUNK_BYTES, MAX_LINE_CHARACTERS, UnreadableError, read_lines
-
-Source: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
-
-logger = logging.getLogger("eventbus.recording")
-
-_MAX_WARNINGS = 20
-_INDENTED_OR_ARRAY = re.compile(r"[\s\ufeff]*(\{\s*$|\[\s*($|\{))")
+from eventbus._files.reading import Source, name_of, parse_events, read_chunks
 
 
 def read_events(path: Source) -> Iterator[Event]:
@@ -35,91 +22,3 @@ def replay(path: Source) -> int:
         record_event(event)
         count += 1
     return count
-
-
-def name_of(source: Source) -> str:
-    if isinstance(source, str | os.PathLike):
-        return "standard input" if source == "-" else os.fsdecode(source)
-    return str(getattr(source, "name", "the stream"))
-
-
-def read_chunks(source: Source) -> Iterator[bytes]:
-    if source == "-":
-        source = sys.stdin
-    if not isinstance(source, str | os.PathLike):
-        yield from _chunks_of(getattr(source, "buffer", source), sys.maxsize)
-        return
-    with open(source, "rb") as file:
-        # Only what is there now, or a replay that is recorded to the same file would never end.
-        yield from _chunks_of(file, os.fstat(file.fileno()).st_size if file.seekable() else sys.maxsize)
-
-
-def _chunks_of(file: Any, limit: int) -> Iterator[bytes]:
-    # read1 returns what a pipe has now, where read would wait for a whole chunk.
-    read = getattr(file, "read1", file.read)
-    while chunk := read(min(CHUNK_BYTES, limit)):
-        limit -= len(chunk)
-        yield chunk.encode(errors="surrogatepass") if isinstance(chunk, str) else chunk
-
-
-def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False) -> Iterator[Event]:
-    """`live` is for a file that has no end to wait for, so that every warning comes at once."""
-    skips = _Skips(name, live)
-    number = 0
-    try:
-        for number, line in enumerate(read_lines(chunks), 1):
-            for found in _decode(line):
-                if isinstance(found, str):
-                    skips.add(number, found, line)
-                else:
-                    if not skips.has_events:
-                        skips.has_events = True
-                        skips.release()
-                    yield found
-    except UnreadableError as error:
-        if not skips.has_events:
-            raise RecordingError(f"{name} cannot be read: {error}") from None
-        logger.warning("%s: skipped everything after line %d: %s", name, number, error)
-    except RecordingError as error:
-        raise RecordingError(f"{name}, line {number}: {error}") from None
-    skips.finish()
-
-
-def _decode(line: str | None) -> Iterable[Event | str]:
-    if line is None:
-        return [f"it is longer than {MAX_LINE_CHARACTERS:,} characters"]
-    return decode_line(line)
-
-
-class _Skips:
-    """Holds warnings back until the first event, so that a file of another kind gets one message, not hundreds."""
-
-    def __init__(self, name: str, live: bool) -> None:
-        self.has_events = False
-        self._live = live
-        self._name = name
-        self._count = 0
-        self._held: list[tuple[int, str]] = []
-        self._cause = "it is empty, so either no event reached the recorder or only_on_error saw no failure"
-
-    def add(self, number: int, reason: str, line: str | None) -> None:
-        self._count += 1
-        if self._count == 1:
-            self._cause = f"line {number} is not an event ({reason})"
-            if _INDENTED_OR_ARRAY.match(line or "."):
-                self._cause = "it is indented JSON or an array, not one object a line; `jq -c` converts it"
-        if self._count <= _MAX_WARNINGS or self._live:
-            self._held.append((number, reason))
-        if self.has_events or self._live:
-            self.release()
-
-    def release(self) -> None:
-        for number, reason in self._held:
-            logger.warning("%s: skipped line %d: %s", self._name, number, reason)
-        self._held.clear()
-
-    def finish(self) -> None:
-        if not self.has_events:
-            raise NoEventsError(f"{self._name} holds no events: {self._cause}")
-        if self._count > _MAX_WARNINGS and not self._live:
-            logger.warning("%s: skipped %d more lines", self._name, self._count - _MAX_WARNINGS)

@@ -1,18 +1,17 @@
 """The listener that appends events to a file."""
 
-import io
 import logging
 import os
-import stat
 import threading
 import weakref
 from contextlib import suppress
 from typing import Self
 
 from eventbus import MASKED, Event, EventListener, MaskingPolicy, report_dropped
-from eventbus.listeners._masked import check_masking
-from eventbus.recording._failures import FailureFilter
-from eventbus.recording._format import encode_line
+from eventbus._files.format import encode_line
+from eventbus._files.private import open_private
+from eventbus._masking.policy import check_masking
+from eventbus._report.failures import FailureFilter
 
 logger = logging.getLogger("eventbus.recording")
 
@@ -98,18 +97,6 @@ class Recorder(EventListener):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def open_private(path: str | os.PathLike[str], mode: str) -> io.FileIO:
-    """Open a file for writing, and take away any access that others than its owner have."""
-    file = io.FileIO(os.fspath(path), mode, opener=lambda name, flags: os.open(name, flags, 0o600))
-    permissions = os.fstat(file.fileno()).st_mode
-    if os.name == "posix" and stat.S_ISREG(permissions) and permissions & 0o077:
-        try:
-            os.fchmod(file.fileno(), permissions & 0o700)
-        except OSError as error:
-            logger.warning("Others can read %s, and that cannot be changed: %s", file.name, error.strerror)
-    return file
 
 
 def _ends_mid_line(path: str | os.PathLike[str]) -> bool:

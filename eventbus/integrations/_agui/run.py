@@ -10,11 +10,11 @@ from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 
 from eventbus import EventStream, MaskingPolicy
+from eventbus._text.masked import unless_masked
 from eventbus.integrations._agui.endings import describe_error, outcome_of
 from eventbus.integrations._agui.translator import Translator
 from eventbus.integrations._agui.wire import Wire
 from eventbus.integrations._request import note_run_ending
-from eventbus.listeners._masked import unless_masked
 
 
 async def encode_run(stream: EventStream, ids: dict[str, str], masking: MaskingPolicy) -> AsyncGenerator[str, None]:

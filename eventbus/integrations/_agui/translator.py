@@ -8,11 +8,11 @@ from ag_ui import core as ag
 
 import eventbus
 from eventbus import EndSpanEvent, Event, MaskingPolicy, StartSpanEvent
+from eventbus._text.masked import as_text, unless_masked
 from eventbus.integrations._agui.endings import describe_error
 from eventbus.integrations._agui.speech import Speech
 from eventbus.integrations._agui.usage import Usage
 from eventbus.integrations._agui.wire import Lane, Wire
-from eventbus.listeners._masked import as_text, unless_masked
 
 _Finish = Callable[[Any], object]
 _SUBJECT_KEYS = ("step.name", "conversational_component.name", "retriever.name", "context_provider.name", "tool.name")

@@ -23,10 +23,10 @@ from eventbus import (
     ToolNotFoundEvent,
     ToolRequest,
 )
+from eventbus.adapters._reading import read_or, text_or_none, tool_request
 from eventbus.integrations._langchain import graphs, payloads
 from eventbus.integrations._langchain.models import ModelCall, start_model_call
 from eventbus.integrations._langchain.runs import Run, find_run, start_run
-from eventbus.integrations._reading import read_or, text_or_none, tool_request
 
 _RETRY_TAG = "retry:attempt:"
 # These give a run's place in its parent. A span's tags are inherited, so they would be wrong for its children.

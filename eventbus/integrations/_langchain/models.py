@@ -6,10 +6,10 @@ from contextvars import Token
 from langchain_core.outputs import LLMResult
 
 from eventbus import LlmCompletion, Message
+from eventbus.adapters._reading import input_only, read_or
 from eventbus.integrations._claims import Claim, claims_var
 from eventbus.integrations._langchain import payloads
 from eventbus.integrations._langchain.runs import Run
-from eventbus.integrations._reading import input_only, read_or
 
 
 class ModelCall(Claim):

@@ -10,8 +10,8 @@ from opentelemetry.trace import SpanKind
 
 import eventbus
 from eventbus import MASK, Event
+from eventbus._text.masked import unless_masked
 from eventbus.integrations._otel.messages import completion_attributes, prompt_attributes
-from eventbus.listeners._masked import unless_masked
 
 Attributes = dict[str, Any]
 

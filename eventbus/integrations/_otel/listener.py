@@ -10,13 +10,13 @@ from opentelemetry.context import Context
 
 import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, Span, StartSpanEvent
+from eventbus._masking.policy import check_masking
+from eventbus._text.describe import CHUNKS
 from eventbus.integrations._otel import conventions
 from eventbus.integrations._otel.conventions import PROVIDER, UNKNOWN_PROVIDER, Description
 from eventbus.integrations._otel.ids import as_number, using_ids
 from eventbus.integrations._otel.metrics import ModelMetrics, dimensions_of
 from eventbus.integrations._otel.table import OpenSpan, SpanTable
-from eventbus.listeners._describe import CHUNKS
-from eventbus.listeners._masked import check_masking
 
 _FOREIGN_IDS = (
     "This tracer provider does not let eventbus choose span ids. Traces are right within this process, "

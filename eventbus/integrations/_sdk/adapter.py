@@ -14,12 +14,12 @@ from eventbus import (
     Undo,
     has_listeners,
 )
+from eventbus.adapters._switch import Switch, lock
 from eventbus.integrations._sdk import hooks
 from eventbus.integrations._sdk.call import Call
 from eventbus.integrations._sdk.exchange import open_exchanges
 from eventbus.integrations._sdk.hooks import Method
 from eventbus.integrations._sdk.reply import Reply
-from eventbus.integrations._switch import Switch, lock
 
 _RECORDED = (
     LlmGenerationResponseEvent,

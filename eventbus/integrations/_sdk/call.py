@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from eventbus import LlmModel, LlmSpanBlock, Message, Prompt, RetryEvent, RunStopped, Tool, llm_span
+from eventbus.adapters._reading import read_or, settings_of, text_or_none, tools_of
 from eventbus.integrations._claims import take_claim
-from eventbus.integrations._reading import read_or, settings_of, text_or_none, tools_of
 from eventbus.integrations._sdk.body import BodyReader, watch_body
 from eventbus.integrations._sdk.exchange import Exchange
 from eventbus.integrations._sdk.reply import Reply

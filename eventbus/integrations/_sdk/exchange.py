@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from eventbus import LlmCompletion, LlmSpanBlock
+from eventbus.adapters._reading import input_only, read_or, warn_unreadable
 from eventbus.integrations._claims import Claim
-from eventbus.integrations._reading import input_only, read_or, warn_unreadable
 from eventbus.integrations._sdk.reply import Reply, ReplyCutOffError
 
 # The SDK's classes must keep their hooks while any of these is open.

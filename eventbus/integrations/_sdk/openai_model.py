@@ -18,7 +18,7 @@ from eventbus import (
     get_current_span,
     record_event,
 )
-from eventbus._optional import require
+from eventbus._support.optional import require
 from eventbus.integrations._claims import Claim, claims_var
 from eventbus.integrations._sdk.chat import ChatReply
 from eventbus.integrations._sdk.reply import ReplyCutOffError

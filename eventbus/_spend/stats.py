@@ -8,9 +8,10 @@ import attrs
 
 import eventbus
 from eventbus import EndSpanEvent, Event, EventListener, Message, StartSpanEvent, is_masked
-from eventbus.listeners._open import OpenSpans
-from eventbus.listeners._prices import PriceList, Prices
-from eventbus.listeners._totals import USAGE_FIELDS, Totals
+from eventbus._spend.prices import PriceList, Prices
+from eventbus._spend.totals import Totals
+from eventbus._support.bounded import OpenSpans
+from eventbus._text.terminal import USAGE_FIELDS
 
 MAX_NAMES = 1000
 OTHER = "(other)"

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from eventbus._core.binding import bind, detach
+from eventbus._carry.binding import bind, detach
 from eventbus._core.scope import NO_SCOPE, scope_var
 from eventbus._core.span import NO_FRAME, frame_var
-from eventbus._core.undo import Undo
+from eventbus._support.undo import Undo
 
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")

@@ -8,10 +8,9 @@ from typing import Any
 import attrs
 
 from eventbus import TokenUsage
-from eventbus.listeners._prices import to_decimal
-from eventbus.listeners._terminal import counted, format_cost, format_count, format_duration, format_tokens
+from eventbus._spend.prices import to_decimal
+from eventbus._text.terminal import USAGE_FIELDS, counted, format_cost, format_count, format_duration, format_tokens
 
-USAGE_FIELDS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "reasoning_tokens")
 _OUTCOMES = ("succeeded", "failed", "timed_out", "cancelled", "interrupted")
 _PLAIN_TOTALS = (
     "calls_missing_usage calls_missing_price duration_ns time_to_first_token_ns messages_sent messages_added "

@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 import eventbus
 from eventbus import MASKED, Event, LlmGenerationResponseEvent
-from eventbus.listeners import RunStats
-from eventbus.listeners._describe import Description
-from eventbus.listeners._prices import Prices
-from eventbus.listeners._terminal import clip, counted, escape, format_cost, format_duration, format_tokens
-from eventbus.recording._tree import NEVER_ENDED, UNKNOWN, Node, Run, count_errors
+from eventbus._report.tree import NEVER_ENDED, UNKNOWN, Node, Run, count_errors
+from eventbus._spend.prices import Prices
+from eventbus._spend.stats import RunStats
+from eventbus._text.describe import Description
+from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration, format_tokens
 
 _NOTABLE = (
     eventbus.CustomEvent,

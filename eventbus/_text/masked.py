@@ -4,12 +4,7 @@ import json
 from typing import Any
 
 from eventbus import MASK, MASKED, REDACTED, MaskingPolicy
-
-
-def check_masking(masking: MaskingPolicy) -> MaskingPolicy:
-    if not isinstance(masking, MaskingPolicy):
-        raise TypeError(f"masking must be a MaskingPolicy such as REDACTED, not {type(masking).__name__}")
-    return masking
+from eventbus._masking.policy import check_masking
 
 
 def choose_masking(verbose: bool, masking: MaskingPolicy | None) -> MaskingPolicy:

@@ -6,9 +6,8 @@ from typing import Any
 
 import eventbus
 from eventbus import MASK, MASKED, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, TokenUsage
-from eventbus.listeners._masked import as_text
-from eventbus.listeners._terminal import clip, escape, format_duration, format_tokens
-from eventbus.listeners._totals import USAGE_FIELDS
+from eventbus._text.masked import as_text
+from eventbus._text.terminal import USAGE_FIELDS, clip, escape, format_duration, format_tokens
 
 CHUNKS = (eventbus.ConversationMessageStreamChunkEvent, eventbus.ToolExecutionStreamingChunkReceivedEvent)
 TROUBLE = (

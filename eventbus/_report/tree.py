@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
 from eventbus import EndSpanEvent, Event, ExceptionRaisedEvent, RecordedError, Span, StartSpanEvent, is_masked
-from eventbus.listeners._describe import CHUNKS
-from eventbus.recording._failures import is_failure
+from eventbus._report.failures import is_failure
+from eventbus._text.describe import CHUNKS
 
 NEVER_ENDED = "never ended"
 # The recorder was registered inside the span, so it heard neither end of it.

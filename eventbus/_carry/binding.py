@@ -7,9 +7,9 @@ from contextvars import copy_context
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
+from eventbus._carry.stepping import Private, Unstarted, await_in, private_async_generator, private_generator
 from eventbus._core.scope import Block, Route, Scope, scope_var
 from eventbus._core.span import NO_FRAME, Frame, frame_var, live_frame
-from eventbus._core.stepping import Private, Unstarted, await_in, private_async_generator, private_generator
 
 _Work = TypeVar("_Work")
 

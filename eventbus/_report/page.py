@@ -9,11 +9,11 @@ from string import Template
 from typing import Any
 
 from eventbus import MASKED, EndSpanEvent, LlmGenerationResponseEvent, MaskingPolicy, StartSpanEvent
-from eventbus.listeners._describe import Description
-from eventbus.listeners._prices import Prices
-from eventbus.listeners._terminal import counted
-from eventbus.recording import _summary as summary
-from eventbus.recording._tree import Node, Run, walk
+from eventbus._report import summary
+from eventbus._report.tree import Node, Run, walk
+from eventbus._spend.prices import Prices
+from eventbus._text.describe import Description
+from eventbus._text.terminal import counted
 
 _SCRIPTS = ("widgets.js", "details.js", "app.js")
 _KINDS = frozenset("agent flow conversation llm tool confirm retriever context step".split())
@@ -42,7 +42,7 @@ def render_page(
 
 
 def _asset(name: str) -> str:
-    return resources.files("eventbus.recording").joinpath("_viewer", name).read_text("utf-8")
+    return resources.files("eventbus._report").joinpath("viewer", name).read_text("utf-8")
 
 
 def _digest(text: str) -> str:

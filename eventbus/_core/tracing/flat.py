@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from eventbus._masking.marker import MASK
-from eventbus._masking.policy import MASKED, UNMASKED, MaskingPolicy
+from eventbus._masking.policy import MASKED, UNMASKED, MaskingPolicy, check_masking
 from eventbus._records.flatten import SHORT, Column, Writer, columns_of, fill
 from eventbus._records.layout import Field, fields_of
 
@@ -29,9 +29,7 @@ def choose_policy(mask_sensitive_information: bool, masking: MaskingPolicy | Non
         if isinstance(mask_sensitive_information, MaskingPolicy):
             return mask_sensitive_information
         return UNMASKED if mask_sensitive_information is False else MASKED
-    if not isinstance(masking, MaskingPolicy):
-        raise TypeError(f"masking must be a MaskingPolicy such as REDACTED, not {type(masking).__name__}")
-    return masking
+    return check_masking(masking)
 
 
 def is_catalogued(cls: type) -> bool:

@@ -6,10 +6,10 @@ import time
 from decimal import Decimal
 
 from eventbus import Event, EventListener, LlmGenerationResponseEvent, RunStopped, StartSpanEvent
-from eventbus.listeners._describe import CHUNKS
-from eventbus.listeners._prices import Amount, Prices, as_dollars
-from eventbus.listeners._stats import MAX_NAMES, RunStats, kind_of
-from eventbus.listeners._terminal import format_cost
+from eventbus._spend.prices import Amount, Prices, as_dollars
+from eventbus._spend.stats import MAX_NAMES, RunStats, kind_of
+from eventbus._text.describe import CHUNKS
+from eventbus._text.terminal import format_cost
 
 logger = logging.getLogger("eventbus")
 

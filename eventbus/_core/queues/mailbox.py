@@ -10,10 +10,10 @@ from contextvars import ContextVar, copy_context
 from typing import Any
 
 from eventbus._core import signals
-from eventbus._core.channel import Channel, Wakeup
 from eventbus._core.delivery import CASCADE_CUT, MAX_CASCADE_DEPTH, finish_delivery, per_thread, reaches_producer
 from eventbus._core.event import Event
 from eventbus._core.listener import members_of
+from eventbus._core.queues.channel import Channel, Wakeup
 from eventbus._core.scope import Subscription
 
 _LETTERS_BETWEEN_YIELDS = 64

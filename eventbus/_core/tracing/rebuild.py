@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from eventbus._core import tracing
 from eventbus._core.event import Event, catalogue_classes, user_classes
 from eventbus._core.span import NO_METADATA, Metadata, Span
+from eventbus._core.tracing import flat
 from eventbus._masking.marker import MASK, WITHHELD
 from eventbus._records.unflatten import assemble, take_fields
 
@@ -35,7 +35,7 @@ def from_tracing_info(info: Mapping[str, Any]) -> Event:
 def _build(cls: type[Event], info: Mapping[str, Any]) -> Event:
     keys = dict(info)
     keys.pop("format_version", None)
-    written_as = {key: str(keys.pop(key)) for key in tracing.CLASS_KEYS if key in keys}
+    written_as = {key: str(keys.pop(key)) for key in flat.CLASS_KEYS if key in keys}
     name = keys.pop("name", None)
     values = {
         "name": None if name in (None, cls.__name__) else str(name),
@@ -43,7 +43,7 @@ def _build(cls: type[Event], info: Mapping[str, Any]) -> Event:
         "timestamp": keys.pop("timestamp"),
         "span": _take_span(keys),
     }
-    event: Event = assemble(cls, values | take_fields(tracing.own_fields(cls), keys, "", cls._tracing_keys))
+    event: Event = assemble(cls, values | take_fields(flat.own_fields(cls), keys, "", cls._tracing_keys))
     if keys or len(written_as) > 1 or written_as["event_type"] != cls.__name__:
         event.__dict__["_recorded"] = {str(key): value for key, value in keys.items()} | written_as
     return event
@@ -53,7 +53,7 @@ def _take_span(keys: dict[str, Any]) -> Span | None:
     ids = {key: keys.pop(key, None) for key in ("trace_id", "span_id", "parent_span_id")}
     if ids["span_id"] is None:
         return None
-    fields = {name: keys.pop(key) for key, name in tracing.SPAN_KEYS.items() if key in keys}
+    fields = {name: keys.pop(key) for key, name in flat.SPAN_KEYS.items() if key in keys}
     for name in ("tags", "agent_path"):
         if fields.get(name) == MASK:
             fields[name] = (MASK,)
@@ -74,4 +74,4 @@ def _find_catalogued(name: str) -> type[Event]:
 
 def _find_user_class(name: str) -> type[Event] | None:
     newest_first = (ref() for ref in user_classes.get(name.rpartition(".")[2], ()))
-    return next((cls for cls in newest_first if cls and tracing.qualified_name(cls) == name), None)
+    return next((cls for cls in newest_first if cls and flat.qualified_name(cls) == name), None)

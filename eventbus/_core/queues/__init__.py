@@ -1,0 +1,1 @@
+"""The queues behind async listeners and streams."""

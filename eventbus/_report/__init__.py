@@ -1,0 +1,1 @@
+"""The span tree, summaries, queries and the HTML page."""

@@ -1,0 +1,1 @@
+"""Terminal text, and an event in a few words."""
