@@ -7,7 +7,8 @@ from eventbus._carry.binding import bind, detach
 from eventbus._core.delivery import arecord_event, record_event
 from eventbus._core.errors import RunCancelled, RunInterrupted, RunStopped
 from eventbus._core.event import Event
-from eventbus._core.listener import EventListener, Fanout, GenericEventListener, Listener
+from eventbus._core.fanout import Fanout
+from eventbus._core.listener import EventListener, GenericEventListener, Listener
 from eventbus._core.registration import check_guards, get_event_listeners, has_listeners, register_event_listeners
 from eventbus._core.signals import events_dropped, listener_failed, report_dropped, signal_for
 from eventbus._core.span import Span, get_current_span
@@ -19,20 +20,19 @@ from eventbus._records.annotations import Public
 from eventbus._records.layout import is_masked
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.kinds import (
-    LlmSpanBlock,
     RunSpanBlock,
     ToolSpanBlock,
     agent_span,
     context_provider_span,
     conversation_span,
     flow_span,
-    llm_span,
     retrieval_span,
     span,
     step_span,
     tool_confirmation_span,
     tool_span,
 )
+from eventbus._spans.models import LlmSpanBlock, ModelSpanBlock, llm_span, model_span
 from eventbus._spans.traced import traced
 from eventbus._streams.cancellation import CancellationToken
 from eventbus._support.undo import Undo
@@ -44,6 +44,7 @@ from eventbus.events import (
     AgentExecutionStartedEvent,
     AgentExecutionState,
     AgentNextActionDecisionStartEvent,
+    ChargeEvent,
     ContextProvider,
     ContextProviderExecutionRequestEvent,
     ContextProviderExecutionResultEvent,
@@ -61,6 +62,7 @@ from eventbus.events import (
     CustomEvent,
     EndSpanEvent,
     ExceptionRaisedEvent,
+    FeedbackEvent,
     FlowExecutionFinishedEvent,
     FlowExecutionIterationFinishedEvent,
     FlowExecutionIterationStartedEvent,
@@ -73,6 +75,9 @@ from eventbus.events import (
     LlmOutputParsedEvent,
     LlmOutputParseErrorEvent,
     Message,
+    ModelCallEndEvent,
+    ModelCallStartEvent,
+    PaidCall,
     ProgressEvent,
     Prompt,
     RetrievalResultEvent,
@@ -96,6 +101,7 @@ from eventbus.events import (
     ToolNotFoundEvent,
     ToolRequest,
     ToolResult,
+    paid_call,
 )
 
 # These need asyncio, thread pools or an SDK, so they load on first use.
@@ -139,6 +145,7 @@ __all__ = [
     "AgentExecutionState",
     "AgentNextActionDecisionStartEvent",
     "CancellationToken",
+    "ChargeEvent",
     "ContextProvider",
     "ContextProviderExecutionRequestEvent",
     "ContextProviderExecutionResultEvent",
@@ -161,6 +168,7 @@ __all__ = [
     "EventStream",
     "ExceptionRaisedEvent",
     "Fanout",
+    "FeedbackEvent",
     "FlowExecutionFinishedEvent",
     "FlowExecutionIterationFinishedEvent",
     "FlowExecutionIterationStartedEvent",
@@ -177,6 +185,10 @@ __all__ = [
     "LlmSpanBlock",
     "MaskingPolicy",
     "Message",
+    "ModelCallEndEvent",
+    "ModelCallStartEvent",
+    "ModelSpanBlock",
+    "PaidCall",
     "ProgressEvent",
     "Prompt",
     "Public",
@@ -229,6 +241,8 @@ __all__ = [
     "iter_events",
     "listener_failed",
     "llm_span",
+    "model_span",
+    "paid_call",
     "propagate_to_threads",
     "record_event",
     "register_event_listeners",

@@ -8,8 +8,8 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
 from eventbus._carry.stepping import Private, Unstarted, await_in, private_async_generator, private_generator
-from eventbus._core.scope import Block, Route, Scope, scope_var
-from eventbus._core.span import NO_FRAME, Frame, frame_var, live_frame
+from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
+from eventbus._core.span import NO_FRAME, Frame, Lifetime, frame_var, live_frame, seat_var
 
 _Work = TypeVar("_Work")
 
@@ -20,46 +20,28 @@ def bind(work: _Work) -> _Work:
     It keeps reporting after the block has ended. `work` is a function of any kind, a coroutine, a
     generator or an async generator. Other context variables are those of the place where it runs.
     """
-    blocks = [(block, block.subscriptions, block.is_open) for block in scope_var.get().live_blocks()]
-    return cast(_Work, _Binding(blocks, live_frame()).wrap(work))
+    return cast(_Work, Binding.here().wrap(work))
 
 
 def detach(work: _Work) -> _Work:
     """Like `bind`, but `work` starts with no listeners and no span, wherever it runs."""
-    return cast(_Work, _Binding([], NO_FRAME).wrap(work))
+    return cast(_Work, Binding(NO_SCOPE, NO_FRAME, None).wrap(work))
 
 
-class _Lease:
-    """Keeps blocks and a span alive for one run of bound work, but not for tasks that it leaves behind."""
+class Binding:
+    """The listeners and the spans of one place, kept for work that runs elsewhere."""
 
-    def __init__(self, blocks: list[tuple[Block, Route, bool]], frame: Frame) -> None:
-        # A closed block is here for its tripped guard, and needs no lease.
-        self._blocks = tuple(
-            Block(held, block.origin or block) if was_open else block for block, held, was_open in blocks
-        )
-        self._leased = [block for block, (_, _, was_open) in zip(self._blocks, blocks, strict=True) if was_open]
-        # Skipping the lease that this one was bound under keeps work that resubmits itself flat in memory.
-        span, _, outer = frame
-        self._is_running = [0]
-        self._frame = (span, self._is_running, outer if outer and outer[0] is span else frame)
+    def __init__(self, scope: Scope, frame: Frame, seat: object) -> None:
+        self.blocks = [(block, block.subscriptions if block.is_open else None) for block in scope.live_blocks()]
+        self.frame = frame
+        self.seat = seat
 
-    def __enter__(self) -> None:
-        scope_var.set(Scope(self._blocks))
-        frame_var.set(self._frame)
+    @classmethod
+    def here(cls) -> "Binding":
+        return cls(scope_var.get(), live_frame(), seat_var.get())
 
-    def __exit__(self, *exception: object) -> None:
-        self._is_running.clear()
-        for block in self._leased:
-            block.close()
-
-
-class _Binding:
-    def __init__(self, blocks: list[tuple[Block, Route, bool]], frame: Frame) -> None:
-        self._blocks = blocks
-        self._frame = frame
-
-    def _lease(self, *call: object) -> "_Lease":
-        return _Lease(self._blocks, self._frame)
+    def _lease(self, *call: object) -> "Lease":
+        return Lease(self)
 
     def wrap(self, work: Any) -> Any:
         if inspect.iscoroutine(work):
@@ -94,6 +76,39 @@ class _Binding:
     async def _await(self, unstarted: Unstarted) -> Any:
         with Private(self._lease, (), {}) as (context, _):
             return await await_in(context, unstarted.coroutine)
+
+
+class _LeasedBlock(Block):
+    """Keeps a block's listeners hearing one run of bound work, also after the block has ended."""
+
+    __slots__ = ()
+
+    def _successor(self) -> Block | None:
+        # A task that the work left behind inherits the user's block while that lasts.
+        return self.origin if self.origin.is_open else self.left_behind or self.origin.current()
+
+
+class Lease(Lifetime):
+    """One run of bound work. It keeps the blocks and the span alive, but not for tasks that the work leaves behind."""
+
+    def __init__(self, binding: Binding) -> None:
+        # A closed block is here for its tripped guard, and needs no lease.
+        self._blocks = tuple(each if held is None else _LeasedBlock(held, each.origin) for each, held in binding.blocks)
+        self._frame, self._seat = binding.frame, binding.seat
+
+    def __enter__(self) -> None:
+        span, outer = self._frame.span, self._frame.outer
+        scope_var.set(Scope(self._blocks))
+        # Skipping the lease that this one was bound under keeps work that resubmits itself flat in memory.
+        frame_var.set(Frame(span, self, outer if outer and outer.span is span else self._frame))
+        seat_var.set(self._seat)
+
+    def __exit__(self, *exception: object) -> None:
+        blocks, self._blocks, self.is_open = self._blocks, (), False
+        del self._frame, self._seat
+        for block in blocks:
+            if block.is_open:
+                block.close()
 
 
 def _is_yet_to_run(result: object) -> bool:

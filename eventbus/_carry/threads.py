@@ -1,14 +1,15 @@
 """Threads do not inherit context variables. These are the two ways to carry a block into them."""
 
 import concurrent.futures
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from eventbus._carry.binding import bind, detach
 from eventbus._core.scope import NO_SCOPE, scope_var
-from eventbus._core.span import NO_FRAME, frame_var
+from eventbus._core.span import NO_FRAME, frame_var, seat_var
+from eventbus._support.patches import Function, Patches
+from eventbus._support.switch import Switch, lock
 from eventbus._support.undo import Undo
 
 _Params = ParamSpec("_Params")
@@ -40,9 +41,8 @@ def _bind_once(function: Any) -> Any:
     return task
 
 
-_lock = threading.Lock()
-_users = 0
-_restore: list[Callable[[], None]] = []
+_patches = Patches()
+_propagating = Switch(_patches.undo)
 
 
 def propagate_to_threads() -> Undo:
@@ -51,37 +51,20 @@ def propagate_to_threads() -> Undo:
     A pool task is bound at `submit`; a plain thread inherits the block while it lasts. This patches
     the standard library for the whole process, until `undo()` or the end of a `with` block.
     """
-    global _users
-    with _lock:
-        _users += 1
-        if _users == 1:
-            _patch(concurrent.futures.ThreadPoolExecutor, "submit", _submit_bound)
-            _patch(threading.Thread, "start", _start_inheriting)
-    return Undo(_stop_propagating)
+    with lock:
+        _patches.wrap(concurrent.futures.ThreadPoolExecutor, "submit", _while_propagating(_submit_bound))
+        _patches.wrap(threading.Thread, "start", _while_propagating(_start_inheriting))
+        return _propagating.turn_on()
 
 
-def _stop_propagating() -> None:
-    global _users
-    with _lock:
-        _users -= 1
-        while _restore and not _users:
-            _restore.pop()()
+def _while_propagating(replacement: Function) -> Callable[[Function], Function]:
+    def make_wrapper(original: Function) -> Function:
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs) if _propagating.is_on else original(*args, **kwargs)
 
+        return patched
 
-def _patch(cls: type, name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(cls, name)
-
-    @functools.wraps(original)
-    def patched(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return replacement(original, self, *args, **kwargs) if _users else original(self, *args, **kwargs)
-
-    def restore() -> None:
-        # If another library has patched on top of ours, ours stays in its chain and passes calls through.
-        if getattr(cls, name) is patched:
-            setattr(cls, name, original)
-
-    setattr(cls, name, patched)
-    _restore.append(restore)
+    return make_wrapper
 
 
 def _submit_bound(submit: Callable[..., Any], pool: object, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -93,13 +76,15 @@ def _submit_bound(submit: Callable[..., Any], pool: object, function: Any, /, *a
 def _start_inheriting(start: Callable[..., None], thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
     modules = (type(thread).__module__, getattr(getattr(thread, "_target", None), "__module__", None) or "")
     is_pool_worker = any(module.startswith(_POOL_MODULES) for module in modules)
-    scope, frame = (NO_SCOPE, NO_FRAME) if is_pool_worker else (scope_var.get(), frame_var.get())
+    here = scope_var.get(), frame_var.get(), seat_var.get()
+    scope, frame, seat = (NO_SCOPE, NO_FRAME, None) if is_pool_worker else here
     run = thread.run
 
     def run_inheriting() -> None:
         vars(thread).pop("run", None)  # the reference cycle would keep the finished thread alive
         scope_var.set(scope)
         frame_var.set(frame)
+        seat_var.set(seat)
         run()
 
     if thread.ident is None:

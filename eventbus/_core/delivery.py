@@ -1,7 +1,7 @@
 """Hands an event to its listeners: in order, isolated from each other, and cause before effect."""
 
-import threading
-from collections.abc import Awaitable, Callable, Iterator
+import sys
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from types import CoroutineType
 from typing import Any
@@ -9,43 +9,15 @@ from typing import Any
 from eventbus._core import signals
 from eventbus._core.errors import RunStopped
 from eventbus._core.event import Event
-from eventbus._core.listener import Fanout, listener_name
-from eventbus._core.scope import Route, Scope, Subscription, scope_var
+from eventbus._core.listener import listener_name
+from eventbus._core.local import GREENLET, Delivery, Receipt, current_delivery, per_thread
+from eventbus._core.scope import Scope, scope_var
+from eventbus._core.subscription import Route, Subscription
 
 MAX_CASCADE_DEPTH = 16
 CASCADE_CUT = f"listeners recorded events more than {MAX_CASCADE_DEPTH} deep"
-_OF_AN_EFFECT = "_eventbus_refused_an_effect"
 
-_Failure = tuple[Subscription, BaseException]
-Receipt = Callable[[], Awaitable[None]]
-
-
-class Delivery:
-    """The delivery that is under way in a thread. One object for each thread is reused, for speed."""
-
-    __slots__ = ("depth", "event", "failures", "is_cut", "quiet_event", "receipts", "remaining", "scope")
-
-    event: Event | None
-    quiet_event: Event | None
-    scope: Scope
-    remaining: Iterator[Subscription] | None
-    failures: list[_Failure] | None
-
-    def __init__(self) -> None:
-        self.event = self.quiet_event = self.remaining = self.failures = None
-        self.depth = 0
-        self.is_cut = False
-        # Set by arecord_event: what full queues and inline listeners want it to await.
-        self.receipts: list[Receipt] | None = None
-
-
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.delivery = Delivery()
-
-
-per_thread = _PerThread()
-_get_scope = scope_var.get
+_get_scope, _modules = scope_var.get, sys.modules
 
 
 def record_event(event: Event) -> None:
@@ -60,7 +32,7 @@ def record_event(event: Event) -> None:
         route = _find_route(scope, event)
     if not route:
         return
-    delivery = per_thread.delivery
+    delivery = current_delivery() if GREENLET in _modules else per_thread.delivery
     if delivery.event is not None:
         return _deliver_effect(delivery, event, scope, route)
     # The event last: iter() can start a garbage collection, whose finalizers may record events.
@@ -81,12 +53,12 @@ def record_event(event: Event) -> None:
         delivery.event = delivery.remaining = delivery.failures = None
         delivery.is_cut = False
     if failures:
-        _raise_gravest(event, failures)
+        raise_gravest(event, failures)
 
 
 async def arecord_event(event: Event) -> None:
     """Like `record_event`, then wait for room in full queues and for listeners with `run_inline`."""
-    delivery = per_thread.delivery
+    delivery = current_delivery()
     receipts: list[Receipt] = []
     outer, delivery.receipts = delivery.receipts, receipts
     try:
@@ -99,7 +71,7 @@ async def arecord_event(event: Event) -> None:
 
 def record_quietly(event: Event) -> None:
     """Record while the application's own exception is in flight, which no listener error may replace."""
-    delivery = per_thread.delivery
+    delivery = current_delivery()
     outer, delivery.quiet_event = delivery.quiet_event, event
     try:
         record_event(event)
@@ -117,17 +89,6 @@ def run_in(scope: Scope, function: Callable[[Any], None], argument: object) -> N
     context.run(function, argument)
 
 
-def deliver_to(fanout: Fanout, event: Event) -> None:
-    """Deliver to the members of a Fanout that is called directly, by a wrapper say."""
-    delivery = Delivery()
-    subscription = Subscription(fanout)
-    subscription.members = {}  # also for a subclass, which a block calls rather than expands
-    delivery.event, delivery.remaining = event, subscription.expand(type(event))
-    finish_delivery(delivery)
-    if delivery.failures:
-        _raise_gravest(event, delivery.failures)
-
-
 def _find_route(scope: Scope, event: object) -> Route:
     if isinstance(event, type) and issubclass(event, Event):
         raise TypeError(f"record_event takes an event, not its class; write {event.__name__}(...)")
@@ -141,8 +102,7 @@ def _find_route(scope: Scope, event: object) -> Route:
 def finish_delivery(delivery: Delivery) -> None:
     """Deliver to the listeners that have not yet heard the event."""
     event = delivery.event
-    assert event is not None and delivery.remaining is not None
-    for subscription in delivery.remaining:
+    for subscription in delivery.remaining or ():
         try:
             if (result := subscription.call(event)) is not None:
                 _handle_result(subscription, event, result)
@@ -171,8 +131,8 @@ def _deliver_effect(delivery: Delivery, event: Event, scope: Scope, route: Route
     if failures:
         for _, error in failures:
             if isinstance(error, RunStopped):
-                vars(error)[_OF_AN_EFFECT] = True
-        _raise_gravest(event, failures)
+                error._refused_an_effect = True
+        raise_gravest(event, failures)
 
 
 def _handle_result(subscription: Subscription, event: Event, result: Any) -> None:
@@ -181,11 +141,11 @@ def _handle_result(subscription: Subscription, event: Event, result: Any) -> Non
         if not hasattr(type(result), "__await__") or hasattr(type(result), "add_done_callback"):
             return
         result = _awaiting(result)
-    if subscription.post_office is None:
+    if subscription.courier is None:
         result.close()
         name = listener_name(subscription.listener)
         raise TypeError(f"{name} returned a coroutine: use `async with register_event_listeners(...)`")
-    subscription.post_office.post(subscription, event, result)
+    subscription.courier.post(subscription, event, result)
 
 
 async def _awaiting(awaitable: Awaitable[object]) -> None:
@@ -197,8 +157,10 @@ def reaches_producer(subscription: Subscription, error: BaseException) -> bool:
 
 
 def _note_failure(delivery: Delivery, subscription: Subscription, event: Event, error: BaseException) -> None:
+    if isinstance(error, RunStopped):
+        error._guard_id = id(subscription.listener)
     # A guard that refuses a listener's own span has not refused the event which that listener was hearing.
-    is_second_hand = isinstance(error, RunStopped) and not event._refusable and _OF_AN_EFFECT in vars(error)
+    is_second_hand = isinstance(error, RunStopped) and not event._refusable and error._refused_an_effect
     is_quiet = is_second_hand or (event is delivery.quiet_event and isinstance(error, Exception))
     if reaches_producer(subscription, error) and not is_quiet:
         delivery.failures = [*(delivery.failures or ()), (subscription, error)]
@@ -206,7 +168,7 @@ def _note_failure(delivery: Delivery, subscription: Subscription, event: Event, 
         signals.report_failure(subscription.listener, event, error)
 
 
-def _raise_gravest(event: Event, failures: list[_Failure]) -> None:
+def raise_gravest(event: Event, failures: list[tuple[Subscription, BaseException]]) -> None:
     """Raise one error, an interrupt before a stop before a bug, and report those that it displaces."""
     failures.sort(key=lambda failure: (isinstance(failure[1], Exception), not isinstance(failure[1], RunStopped)))
     for subscription, error in failures[1:]:

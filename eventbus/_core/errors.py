@@ -1,14 +1,31 @@
-"""The exceptions that mean "stop" and "wait" rather than "failed"."""
+"""The exceptions that mean "stop" and "wait" rather than "failed", and the marks that we leave on exceptions."""
 
 from abc import ABCMeta
+from typing import Literal
+
+Outcome = Literal["ok", "error", "cancelled", "interrupted"]
+
+# When an exception was last reported. Kept on the exception, so that nothing else keeps it alive.
+_REPORTED_AT = "_eventbus_reported_at"
 
 
 class RunStopped(Exception):  # noqa: N818
     """Raised by a guard to stop a run. It always reaches the producer, and spans end as cancelled."""
 
+    # The id of the listener that raised it, and whether it refused an event that another listener recorded.
+    _guard_id: int | None = None
+    _refused_an_effect = False
+
+    @property
+    def _stopped_by(self) -> str:
+        """The public reason on end events. The exception's text may hold content."""
+        return type(self).__name__
+
 
 class RunCancelled(RunStopped):
     """Raised by a cancelled `CancellationToken`."""
+
+    _stopped_by = "cancellation"
 
 
 class RunInterrupted(Exception, metaclass=ABCMeta):  # noqa: N818
@@ -16,3 +33,21 @@ class RunInterrupted(Exception, metaclass=ABCMeta):  # noqa: N818
 
     `RunInterrupted.register(TheirException)` gives a framework's own exception the same meaning.
     """
+
+
+def mark_reported(error: BaseException, now_ns: int) -> None:
+    pending = [error]
+    while pending:
+        error = pending.pop()
+        error.__dict__[_REPORTED_AT] = now_ns
+        pending += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+
+
+def unreported(error: BaseException, since_ns: int) -> list[BaseException]:
+    """The exception, or the parts of a group, that nobody has reported since that time."""
+    if error.__dict__.get(_REPORTED_AT, since_ns - 1) >= since_ns:
+        return []
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    parts = [part for member in error.exceptions for part in unreported(member, since_ns)]
+    return [error] if list(map(id, parts)) == list(map(id, error.exceptions)) else parts

@@ -47,7 +47,7 @@ class Event(_EventBase):
     )
     span: Span | None = attrs.field(
         factory=get_current_span,
-        metadata=_inline("span, is_open, _ = GET_FRAME(); values['span'] = span if is_open else CURRENT_SPAN()"),
+        metadata=_inline("at = GET_FRAME(); values['span'] = at.span if at.lifetime.is_open else CURRENT_SPAN()"),
     )
 
     # Whether a guard may stop the run at this event.
@@ -95,7 +95,7 @@ class _FormattedId:
         return formatted
 
 
-fields_of(Event)  # finishes the class, which would otherwise remove this attribute later
+fields_of(Event)  # every event class inherits its being frozen
 setattr(Event, "event_id", _FormattedId())  # noqa: B010
 
 

@@ -42,6 +42,10 @@ class EventListener(ABC):
         """For a bridge to another tracer: the W3C `traceparent` that a span with no parent should continue."""
         return None
 
+    def _readmit(self, start: Event) -> None:
+        """For a guard that reserves: a request has joined the span that `start` now describes better."""
+        return None
+
     @abstractmethod
     def __call__(self, event: Event) -> object:
         """Hear one event. A coroutine that this returns is awaited in order, under `async with`."""
@@ -66,35 +70,21 @@ class GenericEventListener(EventListener):
         return f"GenericEventListener({listener_name(self.function)})"
 
 
-class Fanout(EventListener):
-    """Several listeners as one. Each is delivered to, and isolated, as if it were in the block itself."""
+class ListenerGroup(EventListener):
+    """A block delivers to the members of a direct subclass as if they were its own listeners."""
 
-    def __init__(self, listeners: Iterable[Listener] = ()) -> None:
-        self._members = list(as_listeners(listeners))
+    _members: list[Listener]
 
     @property
     def listeners(self) -> tuple[Listener, ...]:
         return tuple(self._members)
-
-    def add(self, listener: Listener) -> None:
-        """Add a listener. Blocks that are already open deliver to it from the next event on."""
-        check_listener(listener)
-        if any(member is self for member in members_of(listener)):
-            raise ValueError("a Fanout cannot contain itself")
-        self._members.append(listener)
-        announce_change()
-
-    def __call__(self, event: Event) -> None:
-        from eventbus._core.delivery import deliver_to
-
-        deliver_to(self, event)
 
 
 def members_of(listener: Any) -> list[Any]:
     """The listener and every listener that it stands for."""
     if isinstance(listener, GenericEventListener):
         return [listener, *members_of(listener.function)]
-    if isinstance(listener, Fanout):
+    if isinstance(listener, ListenerGroup):
         return [listener, *(found for member in listener.listeners for found in members_of(member))]
     return [listener]
 

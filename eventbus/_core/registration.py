@@ -1,6 +1,7 @@
 """The `with` block of listeners, and questions about who is listening."""
 
 import inspect
+import sys
 from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING
@@ -9,7 +10,8 @@ from eventbus._core import signals
 from eventbus._core.errors import RunStopped
 from eventbus._core.event import Event
 from eventbus._core.listener import Listener, as_event_classes, as_listeners, is_async, listener_name
-from eventbus._core.scope import Block, Scope, Subscription, scope_var
+from eventbus._core.scope import Block, Scope, TrippedGuards, scope_var
+from eventbus._core.subscription import Subscription
 
 if TYPE_CHECKING:
     from eventbus._core.queues.mailbox import PostOffice
@@ -41,9 +43,7 @@ class register_event_listeners:  # noqa: N801
         self._post_office: PostOffice | None = None
 
     def __enter__(self) -> None:
-        for listener in self._listeners:
-            if is_async(listener):
-                raise TypeError(f"{listener_name(listener)} is async: use `async with register_event_listeners(...)`")
+        self._refuse_async("use `async with register_event_listeners(...)`")
         self._open(None)
 
     def __exit__(self, *exception: object) -> None:
@@ -52,6 +52,9 @@ class register_event_listeners:  # noqa: N801
             self._listeners, self._post_office = (), None
 
     async def __aenter__(self) -> None:
+        if "asyncio" not in sys.modules or sys.modules["asyncio"]._get_running_loop() is None:  # trio, say
+            self._refuse_async("it needs a running asyncio loop")
+            return self._open(None)
         from eventbus._core.queues.mailbox import PostOffice
 
         post_office = PostOffice(self._queue_size, self._drain_timeout)
@@ -69,6 +72,11 @@ class register_event_listeners:  # noqa: N801
             self.__exit__()
             if post_office:
                 post_office.close()
+
+    def _refuse_async(self, advice: str) -> None:
+        for listener in self._listeners:
+            if is_async(listener):
+                raise TypeError(f"{listener_name(listener)} is async: {advice}")
 
     def _open(self, post_office: "PostOffice | None") -> None:
         if self._block:
@@ -98,12 +106,18 @@ def has_listeners(event_class: type[Event] = Event) -> bool:
 def check_guards() -> None:
     """Raise `RunStopped` if a guard wants the work here to stop: before a retry, say. Records nothing."""
     for block in scope_var.get().blocks:
-        if not block.is_open:
-            block.release_opener()
-    for subscription in scope_var.get().defining("raise_if_stopped"):
+        if not block.is_open and isinstance(guards := block.current(), TrippedGuards):
+            guards.release_opener()
+    ask_guards("raise_if_stopped")
+
+
+def ask_guards(method: str, *args: Event) -> None:
+    """Call an optional method of the listeners here. Only a refusal reaches the caller."""
+    for subscription in scope_var.get().defining(method):
         try:
-            subscription.listener.raise_if_stopped()
-        except RunStopped:
+            getattr(subscription.listener, method)(*args)
+        except RunStopped as stop:
+            stop._guard_id = id(subscription.listener)
             raise
         except Exception as error:
-            signals.report_failure(subscription.listener, Event(name="check_guards"), error)
+            signals.report_failure(subscription.listener, args[0] if args else Event(name="check_guards"), error)

@@ -5,117 +5,82 @@ resets the variable, so it takes effect in every copy of the context and disturb
 """
 
 import functools
-import os
-from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from eventbus._core import signals
 from eventbus._core.event import Event
-from eventbus._core.listener import EventListener, Fanout, GenericEventListener, as_event_classes, members_of, on_change
+from eventbus._core.listener import EventListener, members_of, on_change
+from eventbus._core.subscription import Route, Subscription
+from eventbus._support.fork import after_fork
+from eventbus._support.weak import WeakBag
 
-if TYPE_CHECKING:
-    from eventbus._core.queues.mailbox import Mailbox, PostOffice
-
-
-class Subscription:
-    """One listener in one block."""
-
-    __slots__ = ("call", "classes", "listener", "mailbox", "members", "post_office", "raises")
-
-    def __init__(self, listener: Any, raises: bool = False, post_office: "PostOffice | None" = None) -> None:
-        self.listener = listener
-        # The route already filters by class, so the wrapper's own check can be skipped.
-        self.call: Callable[[Event], object] = listener.function if type(listener) is GenericEventListener else listener
-        classes = getattr(listener, "event_classes", None) if _may_declare(listener, "event_classes") else None
-        self.classes = (Event,) if classes is None else as_event_classes(classes)
-        self.raises = raises or getattr(listener, "raise_error", False) is True
-        self.post_office = post_office
-        self.mailbox: Mailbox | None = None
-        self.members: dict[int, Subscription] | None = {} if type(self.call) is Fanout else None
-
-    def expand(self, event_class: type[Event] | None) -> Iterator["Subscription"]:
-        """Yield this subscription if it wants the class, or for a Fanout those of its members that do."""
-        if event_class and not issubclass(event_class, self.classes):
-            return
-        if self.members is None:
-            yield self
-            return
-        assert isinstance(self.call, Fanout)
-        for index, listener in enumerate(self.call.listeners):
-            if index not in self.members:
-                self.members.setdefault(index, Subscription(listener, self.raises, self.post_office))
-            yield from self.members[index].expand(event_class)
-
-
-def _may_declare(listener: object, name: str) -> bool:
-    """False for mocks and proxies, which answer to any attribute."""
-    return hasattr(type(listener), name) or name in getattr(listener, "__dict__", ())
-
-
-Route = tuple[Subscription, ...]
-_Routes = dict[object, Route]
-
-# Every scope's route cache, by the scope's id.
-_caches: dict[int, _Routes] = {}
-# Raised in a forked child, where the parent's blocks count as closed.
+_all_scopes: "WeakBag[Scope]" = WeakBag()
+# Raised in a forked child, where the parent's blocks count as gone.
 _process_generation = 0
 
 
 class Block:
-    """The subscriptions of one `with` block, or the lease that keeps them alive for bound work."""
+    """The subscriptions of one `with` block."""
 
-    __slots__ = ("caches", "generation", "is_open", "origin", "subscriptions", "token")
+    __slots__ = ("_generation", "_stands_for", "is_open", "left_behind", "scopes", "subscriptions", "token")
 
-    def __init__(self, subscriptions: Route, origin: "Block | None" = None) -> None:
+    def __init__(self, subscriptions: Route, stands_for: "Block | None" = None) -> None:
         self.subscriptions = subscriptions
-        self.origin = origin
         self.is_open = True
-        self.generation = _process_generation
-        self.caches: dict[int, _Routes] = {}
+        self.left_behind: TrippedGuards | None = None
+        #: The scopes whose routes lead here.
+        self.scopes: WeakBag[Scope] = WeakBag()
         self.token: Token[Scope] | None = None
+        self._stands_for = stands_for
+        self._generation = _process_generation
+
+    @property
+    def origin(self) -> "Block":
+        """The user's block: this one, or the one that it stands for."""
+        return self._stands_for or self
 
     def current(self) -> "Block | None":
         """The block that speaks for this one now, if any does."""
-        if self.generation != _process_generation:
+        if self._generation != _process_generation:
             return None
-        if self.is_open:
-            return self
-        # A task that bound work left behind inherits the original block while that lasts.
-        if self.origin and self.origin.is_open:
-            return self.origin
-        if self.subscriptions:  # of tripped guards
-            return self
-        return self.origin and self.origin.current()
+        return self if self.is_open else self._successor()
+
+    def _successor(self) -> "Block | None":
+        return self.left_behind
 
     def close(self) -> None:
-        guards = [
-            member
-            for subscription in self.subscriptions
-            for member in members_of(subscription.listener)
-            if getattr(member, "tripped", False) is True
-        ]
-        self.is_open = False
-        self.subscriptions = tuple(map(self._lingering, guards))
-        for routes in self.caches.copy().values():
-            routes.clear()
-        if guards:
-            self.release_opener()
-        else:
-            self.token = None
+        listeners = [member for each in self.subscriptions for member in members_of(each.listener)]
+        if guards := [listener for listener in listeners if getattr(listener, "tripped", False) is True]:
+            self.left_behind = TrippedGuards(guards, self)
+        self.is_open, self.subscriptions, self.token = False, (), None
+        for scope in self.scopes.members():
+            scope.forget_routes()
+        if self.left_behind:
+            self.left_behind.release_opener()
 
-    def _lingering(self, guard: Any) -> Subscription:
-        subscription = Subscription(guard)
-        subscription.call = functools.partial(self._refuse, guard)
-        return subscription
+
+class TrippedGuards(Block):
+    """What a closed block leaves behind: guards that go on refusing the work that inherited it, and hear no more."""
+
+    __slots__ = ()
+
+    def __init__(self, guards: list[Any], closed: Block) -> None:
+        super().__init__(tuple(map(Subscription, guards)), closed.origin)
+        self.is_open, self.token, self._generation = False, closed.token, closed._generation
+        for subscription in self.subscriptions:
+            subscription.call = functools.partial(self._refuse, subscription.listener)
+
+    def _successor(self) -> Block:
+        return self
 
     def _refuse(self, guard: Any, event: Event) -> None:
         self.release_opener()
-        if any(self in (block, block.origin) for block in scope_var.get().blocks):
+        if any(block.origin is self.origin for block in scope_var.get().blocks):
             guard(event)
 
     def release_opener(self) -> None:
-        """A tripped guard stops the work that inherited its block, not the code after the block."""
+        """The code after the block did not inherit it, so its context lets go of the guards."""
         scope, token = scope_var.get(), self.token
         if token is None:
             return
@@ -124,31 +89,31 @@ class Block:
         except (ValueError, RuntimeError):
             return
         self.token = None
-        scope_var.set(Scope(tuple(block for block in scope.blocks if block is not self)))
+        scope_var.set(Scope(tuple(block for block in scope.blocks if block.origin is not self.origin)))
 
 
 class Scope:
     """The blocks around some code, outermost first."""
 
-    __slots__ = ("blocks", "is_silent", "routes")
+    __slots__ = ("__weakref__", "_by_class", "_by_method", "blocks", "is_silent", "routes")
 
     def __init__(self, blocks: tuple[Block, ...]) -> None:
         self.blocks = blocks
-        self.routes: _Routes = {}
         # Set once all blocks are known to have ended, for the fast path of @traced.
         self.is_silent = not blocks
-        _caches[id(self)] = self.routes
+        self.forget_routes()
+        _all_scopes.add(self)
         for block in blocks:
-            block.caches[id(self)] = self.routes
-            if block.origin:
-                block.origin.caches[id(self)] = self.routes
+            block.scopes.add(self)
+            if block.origin is not block:
+                block.origin.scopes.add(self)
 
-    def __del__(self, caches: dict[int, _Routes] = _caches) -> None:
-        caches.pop(id(self), None)
-        for block in self.blocks:
-            block.caches.pop(id(self), None)
-            if block.origin:
-                block.origin.caches.pop(id(self), None)
+    def forget_routes(self) -> None:
+        """New tables, so that a route which another thread is just working out goes into an old one."""
+        self._by_class: dict[type[Event] | None, Route] = {}
+        self._by_method: dict[str, Route] = {}
+        #: The whole route of each class that needs no look at each event. `record_event` tries this first.
+        self.routes: dict[type[Event], Route] = {}
 
     def live_blocks(self) -> tuple[Block, ...]:
         live = tuple(filter(None, map(Block.current, self.blocks)))
@@ -156,69 +121,53 @@ class Scope:
         return live
 
     def find_route(self, event_class: type[Event]) -> Route:
-        """Return who hears this class now."""
-        if event_class._on_record or _has_signal(event_class):
-            # Receivers can vanish without notice, so this is cached under a key that the fast path misses.
-            subscribers = self._cached((event_class,), lambda: self._subscribers(event_class))
-            return (*subscribers, *map(Subscription, signals.receivers_of(event_class)))
-        route = self._cached(event_class, lambda: self._subscribers(event_class))
-        if _has_signal(event_class):  # another thread has just connected
-            self.routes.pop(event_class, None)
+        """Return who hears this class now, the receivers of signals included."""
+        routes = self.routes
+        route = self.subscribers(event_class)
+        if signals.is_connected(event_class):  # receivers can vanish without notice, so they are never cached
+            return (*route, *map(Subscription, signals.receivers_of(event_class)))
+        if not event_class._on_record:
+            routes[event_class] = route
         return route
+
+    def subscribers(self, event_class: type[Event] | None = None) -> Route:
+        """The subscriptions that want this class, or all of them."""
+        cache = self._by_class
+        if event_class not in cache:
+            cache[event_class] = tuple(
+                member
+                for block in self.live_blocks()
+                if block.is_open or event_class is None or event_class._refusable
+                for subscription in block.subscriptions
+                for member in subscription.expand(event_class)
+            )
+        return cache[event_class]
 
     def defining(self, method: str) -> Route:
         """The subscriptions whose listeners have their own version of an optional `EventListener` method."""
-        route = self.routes.get(method)
-        if route is not None:
-            return route
-        default = getattr(EventListener, method)
-
-        def find() -> Route:
-            everyone = self._subscribers(None)
-            return tuple(each for each in everyone if getattr(type(each.listener), method, default) is not default)
-
-        return self._cached(method, find)
-
-    def _cached(self, key: object, find: Callable[[], Route]) -> Route:
-        route = self.routes.get(key)
-        if route is None:
-            witness = object()
-            self.routes[witness] = ()
-            route = self.routes[key] = find()
-            if self.routes.pop(witness, None) is None:  # another thread cleared the cache meanwhile
-                self.routes.pop(key, None)
-        return route
-
-    def _subscribers(self, event_class: type[Event] | None) -> Route:
-        return tuple(
-            member
-            for block in self.live_blocks()
-            if block.is_open or event_class is None or event_class._refusable
-            for subscription in block.subscriptions
-            for member in subscription.expand(event_class)
-        )
-
-
-def _has_signal(event_class: type[Event]) -> bool:
-    return bool(signals.connected) and any(cls in signals.connected for cls in event_class.__mro__)
+        cache = self._by_method
+        if method not in cache:
+            default = getattr(EventListener, method)
+            cache[method] = tuple(
+                each for each in self.subscribers() if getattr(type(each.listener), method, default) is not default
+            )
+        return cache[method]
 
 
 NO_SCOPE = Scope(())
 scope_var: ContextVar[Scope] = ContextVar("eventbus.scope", default=NO_SCOPE)
 
 
-def _forget_routes() -> None:
-    for routes in _caches.copy().values():
-        routes.clear()
+def _forget_all_routes() -> None:
+    for scope in _all_scopes.members():
+        scope.forget_routes()
 
 
-def _after_fork() -> None:
+@after_fork
+def _disown_blocks() -> None:
     global _process_generation
     _process_generation += 1
-    signals.reset_lock()
-    _forget_routes()
+    _forget_all_routes()
 
 
-on_change.append(_forget_routes)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+on_change.append(_forget_all_routes)

@@ -1,7 +1,6 @@
 """What is process-wide: blinker signals for events, and reports of failures and losses."""
 
 import inspect
-import threading
 import weakref
 from typing import Any
 
@@ -9,6 +8,9 @@ from blinker import Signal
 
 from eventbus._core.event import Event
 from eventbus._core.listener import announce_change, as_event_classes, listener_name
+from eventbus._core.local import current_delivery
+from eventbus._support.fork import new_lock
+from eventbus._support.log import log_failure, warn
 
 listener_failed = Signal("Sent as `receiver(listener, event=, exception=, count=)` for each failure of a listener.")
 events_dropped = Signal("Sent as `receiver(listener, count=, reason=)` when events cannot be delivered.")
@@ -16,9 +18,8 @@ events_dropped = Signal("Sent as `receiver(listener, count=, reason=)` when even
 _signals: dict[type[Event], "_EventSignal"] = {}
 # The signals that may have receivers. Empty in most programs, which is what keeps them free.
 connected: dict[type[Event], "_EventSignal"] = {}
-_lock = threading.RLock()
+_lock = new_lock()
 _failures: dict[object, int] = {}
-_reporting = threading.local()
 
 
 class _EventSignal(Signal):
@@ -56,6 +57,10 @@ def has_receivers() -> bool:
     return bool(connected)
 
 
+def is_connected(event_class: type[Event]) -> bool:
+    return bool(connected) and any(cls in connected for cls in event_class.__mro__)
+
+
 def receivers_of(event_class: type[Event]) -> list[Any]:
     signals = [signal for cls in reversed(event_class.__mro__) if (signal := connected.get(cls))]
     return [receiver for signal in signals for receiver in _receivers(signal, None)] if has_receivers() else []
@@ -78,7 +83,7 @@ def report_failure(listener: object, event: Event, error: BaseException) -> None
 def report_dropped(listener: object, count: int, reason: str) -> None:
     """Report that a listener lost events: warn the first time, and send `events_dropped` each time."""
     if _count(listener, "dropped") == 1:
-        _logger().warning(
+        warn(
             "%s lost %d event(s): %s. Later losses are only sent on the events_dropped signal.",
             *(listener_name(listener), count, reason),
         )
@@ -88,18 +93,9 @@ def report_dropped(listener: object, count: int, reason: str) -> None:
 def _count_failure(listener: object, error: BaseException) -> int:
     count = _count(listener, "failed")
     if count == 1:
-        _logger().error(
-            "The event listener %s failed. Later failures are only sent on the listener_failed signal.",
-            listener_name(listener),
-            exc_info=error,
-        )
+        message = "The event listener %s failed. Later failures are only sent on the listener_failed signal."
+        log_failure(message, listener_name(listener), error=error)
     return count
-
-
-def _logger() -> Any:
-    import logging  # a tenth of the import time, and most programs never have a failure to log
-
-    return logging.getLogger("eventbus")
 
 
 def _count(listener: Any, what: str) -> int:
@@ -119,9 +115,10 @@ def _count(listener: Any, what: str) -> int:
 
 def _send(signal: Signal, sender: object, **details: object) -> None:
     # A receiver that records an event may cause the very failure that it is being told about.
-    if getattr(_reporting, "signal", None) is signal:
+    delivery = current_delivery()
+    if delivery.signal is signal:
         return
-    outer, _reporting.signal = getattr(_reporting, "signal", None), signal
+    outer, delivery.signal = delivery.signal, signal
     try:
         for receiver in _receivers(signal, sender):
             try:
@@ -129,10 +126,4 @@ def _send(signal: Signal, sender: object, **details: object) -> None:
             except Exception as error:
                 _count_failure(receiver, error)
     finally:
-        _reporting.signal = outer
-
-
-def reset_lock() -> None:
-    """For a forked child, where the thread that held the lock does not exist."""
-    global _lock
-    _lock = threading.RLock()
+        delivery.signal = outer

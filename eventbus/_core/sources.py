@@ -1,13 +1,13 @@
 """Clocks and random ids. Read them through this module, because tests replace them here."""
 
-import os
 import random
 import time
 
+from eventbus._support.fork import after_fork
+
 # A generator of our own: random.seed() must not repeat ids, and ids must not advance `random`.
 _generator = random.Random()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_generator.seed)
+after_fork(_generator.seed)
 
 wall_ns = time.time_ns
 monotonic_ns = time.perf_counter_ns

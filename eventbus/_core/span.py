@@ -1,9 +1,8 @@
 """The span record, and which span is current."""
 
-import os
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import Annotated, Any, NoReturn, Self
+from typing import Annotated, Any, Self
 
 import attrs
 
@@ -11,28 +10,15 @@ from eventbus._core import sources
 from eventbus._records.annotations import Accepts, Convert, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.converters import wrong_type
+from eventbus._records.frozen import EMPTY, FrozenDict
 from eventbus._records.payload import Payload
+from eventbus._support.fork import after_fork
 
 
-class Metadata(dict[str, Any]):
-    """Read-only, because a span shares it with its children."""
-
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError("a span's metadata is read-only; pass metadata= to a child span")
-
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
-        return Metadata, (dict(self),)
-
-
-def as_metadata(value: object) -> Metadata:
+def as_metadata(value: object) -> FrozenDict:
     if not isinstance(value, Mapping):
         raise wrong_type("a mapping for metadata", value)
-    return Metadata(value)
-
-
-NO_METADATA = Metadata()
+    return FrozenDict(value)
 
 
 @bundled
@@ -44,7 +30,7 @@ class Span(Payload):
     span_id: Public[str] = attrs.field(factory=sources.new_span_id)
     parent_span_id: Public[str | None] = None
     tags: Public[Accepts[tuple[str, ...]]] = attrs.field(default=())
-    metadata: Annotated[Mapping[str, Any], Convert(as_metadata)] = attrs.field(factory=lambda: NO_METADATA)
+    metadata: Annotated[Mapping[str, Any], Convert(as_metadata)] = attrs.field(factory=lambda: EMPTY)
     conversation_id: Public[str | None] = None
     agent_path: Public[Accepts[tuple[str, ...]]] = attrs.field(default=())
     # What an incoming traceparent said. Exporters need these; recordings do not keep them.
@@ -66,24 +52,42 @@ class Span(Payload):
         return self._values()  # without the listeners that heard it start
 
 
-# What makes a span current: the span, a list that is emptied when it ends, and the frame around it.
-# Ending is a mark and not a reset of the variable, so it holds in every copy of the context.
-Frame = tuple[Span | None, list[int], Any]
+class Lifetime:
+    """Ending is a mark and not a reset of the variable, so it holds in every copy of the context."""
 
-NO_FRAME: Frame = (None, [0], None)
+    is_open = True
+
+
+class Frame:
+    """Makes a span current while `lifetime` lasts. After that, the frame around it speaks."""
+
+    __slots__ = ("lifetime", "outer", "span")
+
+    def __init__(self, span: Span | None, lifetime: Lifetime, outer: Any) -> None:
+        self.span = span
+        self.lifetime = lifetime
+        self.outer: Frame = outer
+
+
+NO_FRAME = Frame(None, Lifetime(), None)
 frame_var: ContextVar[Frame] = ContextVar("eventbus.span", default=NO_FRAME)
+# The seat of the model span that a request made here would join. See `_spans/joining.py`.
+seat_var: ContextVar[Any] = ContextVar("eventbus.model_span", default=None)
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: frame_var.set(NO_FRAME))
+
+@after_fork
+def _leave_spans() -> None:
+    frame_var.set(NO_FRAME)
+    seat_var.set(None)
 
 
 def live_frame() -> Frame:
     frame = frame_var.get()
-    while not frame[1]:
-        frame = frame[2]
+    while not frame.lifetime.is_open:
+        frame = frame.outer
     return frame
 
 
 def get_current_span() -> Span | None:
     """Return the innermost span that is open here, if any."""
-    return live_frame()[0]
+    return live_frame().span

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeAlias
 _Held = TypeVar("_Held")
 
 PUBLIC = "public"
-SPARSE = "left out of tracing dicts when None"
+SPARSE = "left out of tracing dicts when None or EMPTY"
 FRAGMENT = "may hold part of a secret, which redaction cannot recognise"
 
 Public: TypeAlias = Annotated[_Held, PUBLIC]

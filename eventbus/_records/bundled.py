@@ -4,19 +4,20 @@ attrs takes half a millisecond for each, and a program uses few of the sixty, so
 finished only when it is first instantiated, extended or inspected.
 """
 
-import threading
 from typing import Any, TypeVar
 
 import attrs
 
-from eventbus._records.annotations import read_hint
+from eventbus._records.annotations import own_annotations, read_hint
 from eventbus._records.constructor import compile_constructor
 from eventbus._records.converters import converter_for
 from eventbus._records.record import Record
 
 _Class = TypeVar("_Class", bound=type)
 _Record = TypeVar("_Record")
-_lock = threading.RLock()
+_FROM_ATTRS = ("__setattr__", "__delattr__", "__match_args__", "__replace__", "__attrs_props__")
+_declarations: dict[type, dict[str, Any]] = {}
+_twins: dict[type, type] = {}
 
 
 def bundled(cls: _Class) -> _Class:
@@ -24,6 +25,11 @@ def bundled(cls: _Class) -> _Class:
         _finish(cls)
         vars(cls)["__init__"](self, *args, **kwargs)
 
+    annotations = own_annotations(cls)
+    defaults = {name: vars(cls)[name] for name in annotations if name in vars(cls)}
+    _declarations[cls] = {"__annotations__": annotations, "__module__": cls.__module__, **defaults}
+    for name in defaults:
+        delattr(cls, name)
     stand_ins = {
         "__init__": finish_and_initialize,
         "__attrs_attrs__": _Unfinished(cls, "__attrs_attrs__"),
@@ -41,15 +47,30 @@ class _Unfinished:
 
     def __get__(self, instance: object, owner: type) -> object:
         _finish(self._cls)
-        return getattr(self._cls, self._attribute)
+        return None if self._attribute == "__signature__" else self._cls.__attrs_attrs__  # type: ignore[attr-defined]
 
 
 def _finish(cls: Any) -> None:
-    with _lock:
-        if not isinstance(vars(cls)["__attrs_attrs__"], _Unfinished):
-            return
-        attrs.frozen(
-            cls,
+    """Takes no lock, and each step can be repeated, so a fork, an interrupt or a finalizer may come at any point."""
+    if not isinstance(vars(cls)["__attrs_attrs__"], _Unfinished):
+        return
+    twin = _twin_of(cls)
+    for name, member in vars(twin).items():
+        if name in _FROM_ATTRS:
+            setattr(cls, name, member)
+    cls.__init__ = compile_constructor(cls, twin)
+    cls.__attrs_attrs__ = twin.__attrs_attrs__
+    cls.__signature__ = None  # which sends `inspect` to __init__
+
+
+def _twin_of(cls: type) -> Any:
+    """A plain class with the same fields. attrs takes a class apart as it works, so it gets this one."""
+    if cls not in _twins:
+        parents = [base for base in cls.__bases__ if base in _declarations]
+        for parent in parents:
+            _finish(parent)
+        twin: Any = attrs.frozen(
+            type(cls.__name__, tuple(map(_twin_of, parents)), dict(_declarations[cls])),
             slots=False,  # a frozen class fills its __dict__ far faster than its slots
             kw_only=getattr(cls, "_keyword_only", False),
             init=False,
@@ -57,8 +78,8 @@ def _finish(cls: Any) -> None:
             repr=False,
             field_transformer=_with_converters,
         )
-        cls.__init__ = compile_constructor(cls)
-        cls.__signature__ = None  # which sends `inspect` to __init__
+        _twins.setdefault(cls, twin)
+    return _twins[cls]
 
 
 def _with_converters(cls: type, fields: list[Any]) -> list[Any]:

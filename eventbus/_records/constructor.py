@@ -27,7 +27,7 @@ def _refuse_unknown(cls: type, names: dict[str, object]) -> None:
         raise TypeError(f"{cls.__name__} has no field {next(iter(names))!r}; its fields are {', '.join(known)}")
 
 
-def compile_constructor(cls: Any) -> Any:
+def compile_constructor(cls: Any, twin: Any) -> Any:
     # Fields may shadow builtins such as `type`, so the generated code uses none by its usual name.
     names: dict[str, Any] = {
         "UNSET": attrs.NOTHING,
@@ -36,14 +36,16 @@ def compile_constructor(cls: Any) -> Any:
         "DICT": dict,
         "REFUSE": _refuse_unknown,
     }
-    parameters = ["*"] if attrs.fields(cls)[0].kw_only else []
+    parameters = ["*"] if attrs.fields(twin)[0].kw_only else []
     body = ["if unknown or TYPE(self) is not CLASS: REFUSE(TYPE(self), unknown)", "values = self.__dict__"]
-    for field in attrs.fields(cls):
+    for field in attrs.fields(twin):
         name, value = field.name, field.name
         if field.converter:
             hint = read_hint(field.type)
             names[f"convert_{name}"], names[f"type_of_{name}"] = field.converter, hint.type
             value = f"{name} if TYPE({name}) is type_of_{name} else convert_{name}({name})"
+            if hint.mark(Convert) and not hasattr(hint.type, "_coerce"):  # it may check more than the type
+                value = f"convert_{name}({name})"
             if typing.get_origin(hint.type) is Mapping and not hint.mark(Convert):
                 value = f"{name}.copy() if TYPE({name}) is DICT else convert_{name}({name})"
         store = f"values[{name!r}] = {value}"
@@ -67,5 +69,5 @@ def compile_constructor(cls: Any) -> Any:
     source = f"def __init__(self, {', '.join(parameters)}, **unknown):\n    " + "\n    ".join(body)
     exec(compile(source, f"<constructor of {cls.__name__}>", "exec"), names)  # built from our own field names only
     names["__init__"].__qualname__ = f"{cls.__name__}.__init__"
-    names["__init__"].__wrapped__ = cls.__attrs_init__  # for the signature
+    names["__init__"].__wrapped__ = twin.__attrs_init__  # for the signature
     return names["__init__"]

@@ -8,6 +8,7 @@ from eventbus._masking import exceptions
 from eventbus._masking.marker import MASK
 from eventbus._masking.policy import MaskingPolicy
 from eventbus._masking.values import Walker, exception_text
+from eventbus._records.frozen import EMPTY
 from eventbus._records.layout import Field, fields_of
 
 _PUBLIC, _CONTENT, _FRAGMENT, _GROUP = range(4)
@@ -72,7 +73,7 @@ def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writ
         except Exception as error:
             info[key] = f"[UNREADABLE: {type(error).__name__}]"
             continue
-        if value is None and sparse:
+        if sparse and (value is None or value is EMPTY):
             continue
         if not kind:
             is_plain = has_no_rules and (

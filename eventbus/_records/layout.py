@@ -11,6 +11,7 @@ from eventbus._masking.marker import MASK, Withheld
 from eventbus._masking.rules import Treatment
 from eventbus._masking.values import SelfDescribing, Walker
 from eventbus._records.annotations import FRAGMENT, PUBLIC, SPARSE, Hint, Key, own_annotations, read_hint
+from eventbus._records.frozen import EMPTY
 
 
 class Field(NamedTuple):
@@ -122,7 +123,7 @@ def describe(record: Any, walker: Walker, treatment: Treatment | None) -> object
     described, own = {}, treatment or walker.policy.content
     for field in fields_of(type(record)):
         value = getattr(record, field.name, None)
-        if value is None and field.sparse:
+        if field.sparse and (value is None or value is EMPTY):
             continue
         if field.public and type(value) is str and len(value) <= 32 and value.isascii() and not walker.policy._by_key:
             described[field.key] = value  # a role or an id, which is worth keeping even past the text limit
@@ -137,7 +138,7 @@ def masked_repr(record: Any, walker: Walker) -> str:
     shown = []
     for field in fields_of(type(record)):
         value: Any = getattr(record, field.name, None)
-        if value is None:
+        if value is None or (field.sparse and value is EMPTY):
             continue
         if field.payload and issubclass(type(value), field.payload):
             text = masked_repr(value, walker)

@@ -27,3 +27,6 @@ class Payload(Record):
     @classmethod
     def _from_mapping(cls, fields: Mapping[str, Any]) -> Self:
         return cls(**fields)
+
+    def _with(self, **changes: Any) -> Self:
+        return type(self)(**self._values() | changes)

@@ -8,7 +8,7 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from eventbus import MASKED, EndSpanEvent, LlmGenerationResponseEvent, MaskingPolicy, StartSpanEvent
+from eventbus import MASKED, EndSpanEvent, MaskingPolicy, StartSpanEvent, paid_call
 from eventbus._report import summary
 from eventbus._report.tree import Node, Run, walk
 from eventbus._spend.prices import Prices
@@ -108,7 +108,7 @@ def _note(node: Node) -> str:
         return " · ".join(Description(event, MASKED).facts())
     if node.exception:
         return node.exception.type_name
-    usage = event.completion.token_usage if isinstance(event, LlmGenerationResponseEvent) else None
+    usage = call.token_usage if event and (call := paid_call(event)) else None
     return counted(usage.total_tokens, "token") if usage and usage.total_tokens is not None else ""
 
 

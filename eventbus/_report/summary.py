@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 import eventbus
-from eventbus import MASKED, Event, LlmGenerationResponseEvent
+from eventbus import MASKED, EndSpanEvent, Event, paid_call
 from eventbus._report.tree import NEVER_ENDED, UNKNOWN, Node, Run, count_errors
 from eventbus._spend.prices import Prices
 from eventbus._spend.stats import RunStats
@@ -57,7 +57,7 @@ def remark_on(node: Node, run: Run) -> str:
 
 def usage_of(events: Iterable[Event], prices: Prices) -> list[str]:
     """Tokens and cost, with what is missing from them. Nothing where no model call ended."""
-    replies = [event for event in events if isinstance(event, LlmGenerationResponseEvent) and not event.refused]
+    replies = [event for event in events if isinstance(event, EndSpanEvent) and paid_call(event) and not event.refused]
     if not replies:
         return []
     stats = RunStats(prices=prices)

@@ -1,21 +1,24 @@
 """The life of a span: one start, and exactly one end, heard by the blocks that heard the start."""
 
+import sys
 from typing import Any, Self
 
 from eventbus._core import sources
 from eventbus._core.delivery import record_event, record_quietly, run_in
-from eventbus._core.errors import RunInterrupted, RunStopped
+from eventbus._core.errors import Outcome, RunInterrupted, RunStopped, unreported
 from eventbus._core.event import Event
 from eventbus._core.registration import check_guards
 from eventbus._core.scope import Scope, scope_var
-from eventbus._core.span import Span, frame_var, live_frame
+from eventbus._core.span import Frame, Lifetime, Span, frame_var, live_frame
 from eventbus._spans.lineage import SpanOptions, check_options, make_span, scope_under
-from eventbus.events._base import EndSpanEvent, Outcome, StartSpanEvent
-from eventbus.events._failures import ExceptionRaisedEvent, unreported
+from eventbus._spans.stops import note_stop
+from eventbus.events import EndSpanEvent, ExceptionRaisedEvent, StartSpanEvent
 
 _OUTCOMES = ("ok", "error", "cancelled", "interrupted")
 # By name, which covers asyncio, concurrent.futures and trio without importing them.
 _CANCELLATIONS = frozenset({("asyncio", "CancelledError"), ("concurrent", "CancelledError"), ("trio", "Cancelled")})
+# The stack frames lent to listeners when a span ends at the recursion limit.
+_HEADROOM = 200
 
 
 def outcome_of(error: BaseException) -> Outcome:
@@ -34,7 +37,17 @@ def outcome_of(error: BaseException) -> Outcome:
 class SpanBlock:
     """What `span()` and its like return. Use it in `with`, or call `start()` and `end()` from any thread."""
 
-    __slots__ = ("__weakref__", "_name", "_options", "_outcome", "_result", "_scope", "_span", "_started_at")
+    __slots__ = (
+        "__weakref__",
+        "_lifetime",
+        "_name",
+        "_options",
+        "_outcome",
+        "_result",
+        "_scope",
+        "_span",
+        "_started_at",
+    )
 
     def __init__(self, name: str, options: SpanOptions) -> None:
         self._name = name
@@ -44,6 +57,7 @@ class SpanBlock:
         self._outcome: Outcome | None = None
         # Holds the start time while the span is open. Popping it lets exactly one thread end the span.
         self._started_at: list[int] = []
+        self._lifetime = Lifetime()
 
     @property
     def span(self) -> Span:
@@ -67,12 +81,12 @@ class SpanBlock:
 
     def start(self) -> Self:
         """Record the start event, without making the span current. A guard's refusal ends it and is raised."""
-        self._start(live_frame()[0])
+        self._start(live_frame().span)
         return self
 
     def make_current(self) -> None:
         """Make a started span the current one in this context, until it ends. `with` does this itself."""
-        frame_var.set((self.span, self._started_at, live_frame()))
+        frame_var.set(Frame(self.span, self._lifetime, live_frame()))
 
     def record(self, event_class: type[Event], /, **fields: Any) -> None:
         """Record an event in this span, for the blocks that heard it start, from any thread."""
@@ -92,8 +106,8 @@ class SpanBlock:
 
     def __enter__(self) -> Self:
         outer = live_frame()
-        self._start(outer[0])
-        frame_var.set((self._span, self._started_at, outer))
+        self._start(outer.span)
+        frame_var.set(Frame(self._span, self._lifetime, outer))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -116,10 +130,10 @@ class SpanBlock:
         event = self._start_event(span)
         self._started_at.append(sources.monotonic_ns())
         try:
-            if scope is here:
+            if scope is here and event._refusable:
                 record_event(event)
             else:
-                run_in(scope, record_event, event)
+                run_in(scope, record_event if event._refusable else record_quietly, event)
         except BaseException as error:
             self._end(error, refused=isinstance(error, RunStopped))
             raise
@@ -129,6 +143,18 @@ class SpanBlock:
             started_at = self._started_at.pop()
         except IndexError:
             return
+        self._lifetime.is_open = False
+        # A runaway recursion leaves no room for the listeners, and its spans must still end.
+        is_at_the_limit = type(error) is RecursionError
+        if is_at_the_limit:
+            sys.setrecursionlimit(sys.getrecursionlimit() + _HEADROOM)
+        try:
+            self._record_end(error, started_at, refused)
+        finally:
+            if is_at_the_limit:
+                sys.setrecursionlimit(sys.getrecursionlimit() - _HEADROOM)
+
+    def _record_end(self, error: BaseException | None, started_at: int, refused: bool) -> None:
         fields: dict[str, Any] = {
             "span": self._span,
             "owns_span": True,
@@ -139,6 +165,9 @@ class SpanBlock:
                 fields["outcome"] = self._outcome
             return run_in(self._scope, record_event, self._end_event(fields))
         fields.update(outcome=outcome_of(error), exception=error, refused=refused)
+        if stop := _stop_in(error):
+            fields["stopped_by"] = stop._stopped_by
+            note_stop(self.span, stop)
         try:
             if fields["outcome"] == "error" and not _is_unheard(self._scope):
                 for part in unreported(error, started_at):
@@ -152,6 +181,12 @@ class SpanBlock:
 
     def _end_event(self, fields: dict[str, Any]) -> EndSpanEvent:
         return EndSpanEvent(name=self._name, **fields)
+
+
+def _stop_in(error: BaseException) -> RunStopped | None:
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_stop_in, error.exceptions)), None)
+    return error if isinstance(error, RunStopped) else None
 
 
 def _is_unheard(scope: Scope) -> bool:

@@ -1,51 +1,18 @@
-"""One span block for each pair of start and end events."""
+"""One span block for each pair of start and end events, apart from those of paid calls."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 from eventbus import events
 from eventbus._core import sources
-from eventbus._core.delivery import record_event, run_in
 from eventbus._core.event import trusted_event
 from eventbus._core.span import Span
 from eventbus._records.converters import wrong_type
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions
-from eventbus.events._llm import PromptLike
-from eventbus.events._messages import MessageLike
+from eventbus._spans.stops import own_stop, watch_stops
 
-
-class LlmSpanBlock(SpanBlock):
-    """The result is an `LlmCompletion`, a message or text. Without one, it is the chunks so far."""
-
-    def __init__(self, llm: events.LlmModel, prompt: events.Prompt, options: SpanOptions) -> None:
-        super().__init__(llm.model_id, options)
-        self._llm = llm
-        self._prompt = prompt
-        self._chunks: list[str] = []
-
-    def set_result(self, value: Any) -> None:
-        """Set the reply: an `LlmCompletion`, a message or text."""
-        # A mistake in a dict is refused now, when the caller can see it, rather than losing the usage later.
-        is_ours = type(value) is dict and "token_usage" in value
-        self._result = events.LlmCompletion._coerce(value) if is_ours else value
-
-    def add_chunk(self, text: str) -> None:
-        """Record the next piece of the reply. A guard may raise here to stop the stream."""
-        event = events.ConversationMessageStreamChunkEvent(chunk=text, span=self.span)
-        self._chunks.append(text)
-        run_in(self._scope, record_event, event)
-
-    def _start_event(self, span: Span) -> events.StartSpanEvent:
-        return events.LlmGenerationRequestEvent(llm=self._llm, prompt=self._prompt, span=span, owns_span=True)
-
-    def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
-        try:
-            completion = events.LlmCompletion._coerce("".join(self._chunks) if self._result is None else self._result)
-        except Exception:
-            # An SDK's own reply, say. The span must still end, so it becomes the message's one part.
-            completion = events.LlmCompletion(events.Message([self._result], "assistant"))
-        return events.LlmGenerationResponseEvent(llm=self._llm, completion=completion, **fields)
+MessageLike: TypeAlias = events.Message | str | Mapping[str, Any]
 
 
 class ToolSpanBlock(SpanBlock):
@@ -144,6 +111,7 @@ class RunSpanBlock(_PairBlock):
         self._messages = tuple(map(events.Message._coerce, messages))
 
     def _start_event(self, span: Span) -> events.StartSpanEvent:
+        self._stops = watch_stops(span)
         if "conversation" in self._subject:
             span.__dict__["conversation_id"] = self._subject["conversation"].conversation_id
         elif self._pair[0] is events.AgentExecutionStartedEvent:
@@ -151,6 +119,8 @@ class RunSpanBlock(_PairBlock):
         return super()._start_event(span)
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
+        if self._stops and "outcome" not in fields and (reason := own_stop(self._stops, self._scope)):
+            fields.update(outcome="cancelled", stopped_by=reason)
         outcome = fields.get("outcome", "ok")
         fields["execution_status"] = self._status or ("finished" if outcome == "ok" else outcome)
         if self._result_field:
@@ -163,11 +133,6 @@ def span(name: str, **options: Unpack[SpanOptions]) -> SpanBlock:
     if not isinstance(name, str):
         raise wrong_type("str for the span's name", name)
     return SpanBlock(name, options)
-
-
-def llm_span(llm: events.LlmModel | str, prompt: PromptLike, **options: Unpack[SpanOptions]) -> LlmSpanBlock:
-    """A model call."""
-    return LlmSpanBlock(events.LlmModel._coerce(llm), events.Prompt._coerce(prompt), options)
 
 
 def tool_span(

@@ -1,17 +1,16 @@
 """Makes a span's record from its parent, its options and an incoming `traceparent`."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from eventbus._core import signals, sources
 from eventbus._core.scope import Scope
-from eventbus._core.span import NO_METADATA, Metadata, Span, as_metadata
+from eventbus._core.span import Span, as_metadata
+from eventbus._core.tracing.traceparent import remote_parent
 from eventbus._records.bundled import trusted
 from eventbus._records.converters import wrong_type
+from eventbus._records.frozen import EMPTY, FrozenDict
 from eventbus.events import StartSpanEvent
-
-_TRACEPARENT = r"[ \t]*(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*?)?[ \t]*"
 
 
 class SpanOptions(TypedDict, total=False):
@@ -45,7 +44,7 @@ def check_options(options: SpanOptions) -> SpanOptions:
 def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope) -> Span:
     values: dict[str, Any]
     if parent is None:
-        values = {"trace_id": sources.new_trace_id(), "metadata": NO_METADATA}
+        values = {"trace_id": sources.new_trace_id(), "metadata": EMPTY}
         for bridge in scope.defining("outer_traceparent"):
             values.update(_outer_trace(bridge.listener, name))
     else:
@@ -60,28 +59,17 @@ def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope
         if tags := options.get("tags"):
             values["tags"] = tuple(dict.fromkeys((*span.tags, *tags)))
         if metadata := options.get("metadata"):
-            values["metadata"] = Metadata({**span.metadata, **metadata})
-        values.update(_remote_parent(options.get("traceparent")))
+            values["metadata"] = FrozenDict({**span.metadata, **metadata})
+        values.update(remote_parent(options.get("traceparent")))
     return span
 
 
 def _outer_trace(listener: Any, name: str) -> dict[str, object]:
     try:
-        return _remote_parent(listener.outer_traceparent())
+        return remote_parent(listener.outer_traceparent())
     except Exception as error:
         signals.report_failure(listener, StartSpanEvent(name=name), error)
         return {}
-
-
-def _remote_parent(header: object) -> dict[str, object]:
-    if isinstance(header, bytes):
-        header = header.decode("latin-1")
-    match = re.fullmatch(_TRACEPARENT, header) if isinstance(header, str) else None
-    # Later versions may add fields, but version 00 has none.
-    if match is None or (match[1] == "00" and match[5]):
-        return {}
-    sampled = bool(int(match[4], 16) & 1)
-    return {"trace_id": match[2], "parent_span_id": match[3], "sampled": sampled, "has_remote_parent": True}
 
 
 def scope_under(parent: Span, here: Scope) -> Scope:
@@ -92,10 +80,10 @@ def scope_under(parent: Span, here: Scope) -> Scope:
     ours = here.live_blocks()
     if not ours:
         return theirs
-    inherited, known = theirs.live_blocks(), {block.origin or block for block in ours}
+    inherited, known = theirs.live_blocks(), {block.origin for block in ours}
     # A guard that outlives the parent's block has no hold on work that has a block of its own.
-    missing = [block for block in inherited if block.is_open and (block.origin or block) not in known]
+    missing = [block for block in inherited if block.is_open and block.origin not in known]
     if not missing:
         return here
-    in_order = {block.origin or block: block for block in (*inherited, *ours)}
+    in_order = {block.origin: block for block in (*inherited, *ours)}
     return Scope(tuple(block for block in in_order.values() if block in missing or block in ours))

@@ -3,15 +3,13 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from types import CoroutineType
 from typing import Any, Literal, TypeVar, overload
 
 from eventbus._carry.stepping import Unstarted, private_async_generator, private_generator
-from eventbus._core import signals
-from eventbus._core.scope import scope_var
-from eventbus._core.span import frame_var
-from eventbus._spans import kinds
+from eventbus._core import scope, signals, span
+from eventbus._spans import kinds, models
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions, check_options
 from eventbus.events import Message, Prompt
@@ -31,7 +29,7 @@ def _llm_block(name: str, inputs: dict[str, Any], **options: Any) -> SpanBlock:
     except (TypeError, ValueError):
         prompt = Prompt([Message([inputs])])
     model = inputs.get("model")
-    return kinds.llm_span(model if isinstance(model, str) else name, prompt, **options)
+    return models.llm_span(model if isinstance(model, str) else name, prompt, **options)
 
 
 _BLOCKS: dict[str, Callable[..., SpanBlock]] = {
@@ -92,10 +90,10 @@ def traced(
         if not callable(target) or isinstance(target, type):
             raise TypeError(f"@traced wraps a function, not {type(target).__name__}; write @traced(kind=..., name=...)")
         span_name = name or getattr(target, "__name__", type(target).__name__)
-        name_arguments = _argument_namer(target)
+        name_arguments, make_block = _argument_namer(target), _BLOCKS[kind]
 
         def open_span(args: tuple[Any, ...], kwargs: dict[str, Any]) -> SpanBlock:
-            return _BLOCKS[kind](span_name, name_arguments(args, kwargs), **options)
+            return make_block(span_name, name_arguments(args, kwargs), **options)
 
         return functools.wraps(target)(_wrap(target, open_span))
 
@@ -125,26 +123,26 @@ def _argument_namer(function: Any) -> Callable[[tuple[Any, ...], dict[str, Any]]
 
 
 def _is_heard() -> bool:
-    return bool(scope_var.get().live_blocks()) or signals.has_receivers()
+    return bool(scope.scope_var.get().live_blocks()) or signals.has_receivers()
 
 
 def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
-    get_scope, connected = scope_var.get, signals.connected
+    """The wrappers reach our state through its modules, so that cloudpickle can send them by value."""
 
     def around_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
         return open_span(args, kwargs) if _is_heard() else contextlib.nullcontext()
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        if (get_scope().is_silent and not connected) or not _is_heard():
+        if (scope.scope_var.get().is_silent and not signals.connected) or not _is_heard():
             return await function(*args, **kwargs)
         with open_span(args, kwargs) as block:
             block._keep_result(result := await function(*args, **kwargs))
             return result
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        if (get_scope().is_silent and not connected) or not _is_heard():
+        if (scope.scope_var.get().is_silent and not signals.connected) or not _is_heard():
             return function(*args, **kwargs)
-        outer = frame_var.get()
+        outer = span.frame_var.get()
         block = open_span(args, kwargs).__enter__()
         try:
             result = function(*args, **kwargs)
@@ -152,12 +150,25 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
             block.end(error)
             raise
         if type(result) is CoroutineType:  # an async function under a plain decorator: the work is yet to come
-            frame_var.set(outer)
+            span.frame_var.set(outer)
             return _await_within(block, Unstarted(result, lambda: block.end(GeneratorExit())))
         block._keep_result(result)
         block.end()
         return result
 
+    def managed(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with around_generator(args, kwargs), function(*args, **kwargs) as value:
+            yield value
+
+    async def managed_async(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        with around_generator(args, kwargs):
+            async with function(*args, **kwargs) as value:
+                yield value
+
+    # All that one of contextlib's decorators returns shares its code. The span then covers the `with` block.
+    for decorated in (contextlib.contextmanager(managed), contextlib.asynccontextmanager(managed_async)):
+        if getattr(function, "__code__", None) is decorated.__code__:
+            return decorated
     # An instance with a __call__ method is of that method's kind.
     candidates = (function, type(function).__call__)
     if any(map(inspect.isasyncgenfunction, candidates)):

@@ -1,22 +1,21 @@
 """A guard that stops a run once it has spent its allowance."""
 
-import logging
-import threading
 import time
 from decimal import Decimal
 
-from eventbus import Event, EventListener, LlmGenerationResponseEvent, RunStopped, StartSpanEvent
+from eventbus import EndSpanEvent, Event, EventListener, PaidCall, RunStopped, StartSpanEvent, paid_call
 from eventbus._spend.prices import Amount, Prices, as_dollars
-from eventbus._spend.stats import MAX_NAMES, RunStats, kind_of
+from eventbus._spend.stats import RunStats, is_pending, kind_of
+from eventbus._support.fork import new_lock
+from eventbus._support.log import Once, warn
 from eventbus._text.describe import CHUNKS
 from eventbus._text.terminal import format_cost
-
-logger = logging.getLogger("eventbus")
 
 _Number = int | float | Decimal
 # The limits that apply to each kind of start. A plain step costs nothing, so it may finish off a paid reply.
 _LIMITS_FOR = {
     "llm": ("tokens", "cost", "llm_calls", "seconds"),
+    "model": ("tokens", "cost", "seconds"),
     "tool": ("tokens", "cost", "tool_calls", "seconds"),
     "agent": ("tokens", "cost", "seconds"),
     None: ("seconds",),
@@ -31,6 +30,10 @@ class BudgetExceeded(RunStopped):
         self.limit = limit
         self.allowed = allowed
         self.spent = spent
+
+    @property
+    def _stopped_by(self) -> str:
+        return f"budget:{self.limit}"
 
     def __str__(self) -> str:
         return f"the budget's {self.limit} limit of {_shown(self.allowed)} is reached: {_shown(self.spent)} spent"
@@ -62,9 +65,9 @@ class Budget(EventListener):
             raise ValueError("a cost limit needs prices, so it cannot go with prices=False")
         self._stats = RunStats(prices=False if cost is None and prices is None else prices)
         self._made_at = time.monotonic()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._reached: str | None = None
-        self._warned: set[tuple[str, str, str]] = set()
+        self._is_first = Once()
 
     @property
     def spent(self) -> RunStats:
@@ -86,17 +89,20 @@ class Budget(EventListener):
         if isinstance(event, StartSpanEvent):
             # Checked and counted as one step, so that threads cannot share the last call.
             with self._lock:
-                self._check(_LIMITS_FOR[kind_of(event)])
-                if self._reached:
-                    raise self._refusal(self._reached)
+                if event._refusable:
+                    if replaced := getattr(event, "replaces", None):
+                        self._stats._withdraw(replaced, event.timestamp)
+                    self._check(_LIMITS_FOR[kind_of(event)])
+                    if self._reached:
+                        raise self._refusal(self._reached)
                 self._stats(event)
             return
         added = self._stats._hear(event)
-        if isinstance(event, LlmGenerationResponseEvent):
+        if isinstance(event, EndSpanEvent) and (call := paid_call(event)) and not is_pending(event):
             if "missing_usage" in added and self._limits.keys() & {"tokens", "cost"}:
-                self._warn(event, "usage", "Have the call report its usage; a stream may need to be asked to.")
+                self._warn(event, call, "usage", "Have the call report its usage; a stream may need to be asked to.")
             elif "missing_price" in added and "cost" in self._limits:
-                self._warn(event, "price", "Pass prices=, or install genai-prices for the well-known models.")
+                self._warn(event, call, "price", "Pass prices=, or install genai-prices for the well-known models.")
         elif isinstance(event, CHUNKS) and self._check(("seconds",)):
             raise self._refusal("seconds")
 
@@ -120,17 +126,14 @@ class Budget(EventListener):
     def _refusal(self, name: str) -> BudgetExceeded:
         return BudgetExceeded(name, self._limits[name], self._spend(name))
 
-    def _warn(self, event: LlmGenerationResponseEvent, gap: str, advice: str) -> None:
+    def _warn(self, event: EndSpanEvent, call: PaidCall, gap: str, advice: str) -> None:
         # By outcome too, so that a failed call does not use up the warning for a model that never reports.
-        key = event.llm.model_id, gap, event.outcome
-        with self._lock:
-            if key in self._warned or len(self._warned) >= MAX_NAMES:
-                return
-            self._warned.add(key)
-        logger.warning(
+        if not self._is_first((call.model.model_id, gap, event.outcome)):
+            return
+        warn(
             "A Budget cannot see the %s of a call to %r, so the real spend may be higher than it counts. %s",
             gap,
-            event.llm.model_id,
+            call.model.model_id,
             advice if event.outcome == "ok" else f"The call's outcome was {event.outcome!r}.",
         )
 

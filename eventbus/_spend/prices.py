@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from eventbus import LlmGenerationResponseEvent, TokenUsage
+from eventbus import PaidCall, TokenUsage
 
 Amount: TypeAlias = Decimal | int | float | str
 
@@ -34,6 +34,10 @@ def as_dollars(amount: Amount, name: str) -> Decimal:
 def to_decimal(units: int) -> Decimal:
     whole, fraction = divmod(units, _DOLLAR)
     return Decimal(f"{whole}.{fraction:0{_PLACES}}".rstrip("0"))
+
+
+def to_units(dollars: Decimal) -> int:
+    return round(Fraction(dollars) * _DOLLAR)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,6 +75,13 @@ class _Rates(NamedTuple):
     reasoning: Decimal | None
 
 
+class Cost(NamedTuple):
+    #: In the units of `to_decimal`.
+    units: int
+    #: Some billed quantity, or the tier, had no rate.
+    is_partial: bool
+
+
 class PriceList:
     def __init__(self, prices: Prices) -> None:
         table = {} if prices is None or prices is False else prices
@@ -82,20 +93,24 @@ class PriceList:
             for model, price in table.items()
         }
 
-    def cost_of(self, event: LlmGenerationResponseEvent) -> int | None:
-        """In the units of `to_decimal`, or None if the usage or the price is unknown."""
-        counts = _split(event.completion.token_usage) if self._is_on else None
+    def cost_of(self, call: PaidCall, requested_at_ns: int) -> Cost | None:
+        """None if the usage or the price is unknown."""
+        counts = _split(call.token_usage) if self._is_on else None
         if counts is None:
             return None
         # The model that answered comes first: the one asked for may be an alias or a deployment's name.
-        models = event.completion.model_id or event.llm.model_id, event.llm.model_id
+        models = call.model_id or call.model.model_id, call.model.model_id
         for model in models:
             if model in self._table:
-                return _total(self._table[model], counts)
+                return _whole(_total(self._table[model], counts))
         for model in models:
-            if listed := _find_listed(model, event.llm.provider):
-                return _listed_total(listed, event, counts)
+            if listed := _find_listed(model, call.model.provider):
+                return _whole(_listed_total(listed, requested_at_ns, counts))
         return None
+
+
+def _whole(units: int | None) -> Cost | None:
+    return None if units is None else Cost(units, False)
 
 
 def _split(usage: TokenUsage | None) -> tuple[int, ...] | None:
@@ -155,10 +170,10 @@ def _look_up(prices: _Identity, model: str, provider: str | None) -> Any:
         return None
 
 
-def _listed_total(model: Any, event: LlmGenerationResponseEvent, counts: tuple[int, ...]) -> int | None:
+def _listed_total(model: Any, requested_at_ns: int, counts: tuple[int, ...]) -> int | None:
     """The library's rates with our own sum, which is many times cheaper than its `calc_price`."""
     try:
-        requested_at = datetime.fromtimestamp((event.timestamp - (event.duration_ns or 0)) / 1e9, UTC)
+        requested_at = datetime.fromtimestamp(requested_at_ns / 1e9, UTC)
     except (OverflowError, OSError, ValueError):
         return None
     listed = vars(model.get_prices(requested_at))

@@ -7,18 +7,22 @@ from typing import Any
 import attrs
 
 import eventbus
-from eventbus import EndSpanEvent, Event, EventListener, Message, StartSpanEvent, is_masked
-from eventbus._spend.prices import PriceList, Prices
+from eventbus import EndSpanEvent, Event, EventListener, Message, PaidCall, StartSpanEvent, is_masked, paid_call
+from eventbus._spend.prices import PriceList, Prices, to_units
 from eventbus._spend.totals import Totals
-from eventbus._support.bounded import OpenSpans
+from eventbus._support.bounded import Bounded
 from eventbus._text.terminal import USAGE_FIELDS
 
 MAX_NAMES = 1000
 OTHER = "(other)"
+PAID_KINDS = ("llm", "model")
 
 _KINDS: dict[type[Event], str] = {
     eventbus.LlmGenerationRequestEvent: "llm",
     eventbus.LlmGenerationResponseEvent: "llm",
+    eventbus.ModelCallStartEvent: "model",
+    eventbus.ModelCallEndEvent: "model",
+    eventbus.ChargeEvent: "charge",
     eventbus.ToolExecutionStartEvent: "tool",
     eventbus.ToolExecutionResultEvent: "tool",
     eventbus.AgentExecutionStartedEvent: "agent",
@@ -30,7 +34,8 @@ _KINDS: dict[type[Event], str] = {
 }
 _OUTCOMES = {"ok": "succeeded", "cancelled": "cancelled", "interrupted": "interrupted"}
 
-_Amounts = dict[Any, int]
+_Amounts = dict[Any, Any]
+_GAPS = ("missing_usage", "missing_price")
 
 
 def kind_of(event: Event) -> str | None:
@@ -41,6 +46,11 @@ def kind_of(event: Event) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def _kind_of_class(event_class: type) -> str | None:
     return next((_KINDS[base] for base in event_class.__mro__ if base in _KINDS), None)
+
+
+def is_pending(event: EndSpanEvent) -> bool:
+    """Whether the call goes on after its span, as a background response does, so that its usage may yet come."""
+    return getattr(getattr(event, "completion", None), "finish_reason", None) in ("queued", "in_progress")
 
 
 @attrs.define
@@ -54,6 +64,11 @@ class _Work:
     added: _Amounts | None = None
     #: When a model call began, until its first chunk.
     waiting_since: int | None = None
+    #: For late spend, the span that ended without it.
+    reports_for: str | None = None
+    #: Another span reports this one's usage, and perhaps counts as its call too.
+    is_covered: bool = False
+    is_replaced: bool = False
 
 
 class RunStats(Totals, EventListener):
@@ -65,7 +80,9 @@ class RunStats(Totals, EventListener):
     def __init__(self, *, prices: Prices = None) -> None:
         super().__init__()
         self._prices = PriceList(prices)
-        self._open: OpenSpans[_Work] = OpenSpans()
+        self._open: Bounded[_Work] = Bounded()
+        #: Calls that ended without usage, which may yet be reported, with what their ends added.
+        self._gaps: Bounded[tuple[_Work, _Amounts]] = Bounded(limit=1000)
         self._models: dict[str, Totals] = {}
         self._agents: dict[str, Totals] = {}
         self._tools: dict[str, Totals] = {}
@@ -109,17 +126,22 @@ class RunStats(Totals, EventListener):
                     began -= event.duration_ns or 0
             else:
                 work = self._during(event, kind, amounts)
-            self._add(amounts, began, ended)
-            if amounts:
-                for rows, name in ((self._models, work.model), (self._agents, work.agent), (self._tools, work.tool)):
-                    if name is not None:
-                        (rows.get(name) or _new_row(rows, name))._add(amounts, began, ended)
+            self._count(work, amounts, began, ended)
         return amounts
+
+    def _count(self, work: _Work, amounts: _Amounts, began: int, ended: int) -> None:
+        self._add(amounts, began, ended)
+        if amounts:
+            for rows, name in ((self._models, work.model), (self._agents, work.agent), (self._tools, work.tool)):
+                if name is not None:
+                    (rows.get(name) or _new_row(rows, name))._add(amounts, began, ended)
 
     def _measure(self, event: Any, kind: str) -> _Amounts:
         if isinstance(event, StartSpanEvent):
             return {(kind, "started", event.owns_span): 1} | (_measure_prompt(event) if kind == "llm" else {})
         if not isinstance(event, EndSpanEvent):
+            if kind == "charge":
+                return dict.fromkeys(("cost", "charges"), to_units(event.cost))
             return {} if kind == "chunk" else {kind: 1}
         if event.refused:
             return {(kind, "refused"): 1}
@@ -128,26 +150,63 @@ class RunStats(Totals, EventListener):
             (kind, _OUTCOMES.get(event.outcome) or _kind_of_failure(event)): 1,
             (kind, "duration_ns"): event.duration_ns or 0,
         }
-        if isinstance(event, eventbus.LlmGenerationResponseEvent):
-            cost = self._prices.cost_of(event)
-            amounts |= _measure_reply(event.completion) | ({"missing_price": 1} if cost is None else {"cost": cost})
+        if call := paid_call(event):
+            amounts |= self._measure_bill(call, event.timestamp - (event.duration_ns or 0))
+        return amounts | _measure_reply(event) if kind == "llm" else amounts
+
+    def _measure_bill(self, call: PaidCall, requested_at_ns: int) -> _Amounts:
+        usage, cost = call.token_usage, self._prices.cost_of(call, requested_at_ns)
+        amounts: _Amounts = {"missing_price": 1} if cost is None else {"cost": cost.units}
+        if cost and cost.is_partial:
+            amounts["partly_priced"] = 1
+        if usage is None or usage.total_tokens is None:
+            amounts["missing_usage"] = 1
+        if usage:
+            amounts |= {name: count for name in USAGE_FIELDS if (count := getattr(usage, name)) is not None}
+            amounts |= {("details", name): count for name, count in usage.details.items()}
         return amounts
 
-    def _begin(self, event: StartSpanEvent, kind: str | None, amounts: _Amounts) -> _Work:
+    def _begin(self, event: Any, kind: str | None, amounts: _Amounts) -> _Work:
         work = self._locate(event, kind, event.owns_span)
         work.added, work.waiting_since = amounts, event.timestamp if kind == "llm" else None
+        if kind in PAID_KINDS and event.replaces:
+            if event._refusable:
+                self._withdraw(event.replaces, event.timestamp)
+            else:
+                work.reports_for = event.replaces
         if event.owns_span or kind == "llm":
             self._open.add(_key(event, event.owns_span), work)
         return work
+
+    def _withdraw(self, span_id: str, now: int) -> None:
+        """A request inside this model span has a span of its own, so this one is no call."""
+        if (work := self._open.get(span_id)) and work.added and not work.is_replaced:
+            self._count(work, _negated(work.added), now, now)
+            work.added, work.is_covered, work.is_replaced = {}, True, True
 
     def _end(self, event: EndSpanEvent, kind: str | None, amounts: _Amounts) -> _Work:
         if event.owns_span or kind == "llm":
             # A request recorded by hand is over at its response, or else with the span around it.
             self._open.pop(_key(event, False), None)
         work = self._open.pop(_key(event, True), None) if event.owns_span else None
-        if work and work.added and event.refused:
-            amounts.update({key: -amount for key, amount in work.added.items()})
-        return work or self._locate(event, kind, event.owns_span)
+        if work is None:
+            return self._locate(event, kind, event.owns_span)
+        if work.added and event.refused:
+            amounts.update(_negated(work.added))
+        if work.is_covered:
+            _leave_to_the_other_span(amounts, kind if work.is_replaced else None)
+        elif "missing_usage" in amounts and (event.outcome == "cancelled" or is_pending(event)):
+            bill = {key: amount for key, amount in amounts.items() if key in _GAPS or key in USAGE_FIELDS}
+            self._gaps.add(_key(event, True), (work, bill))
+        elif work.reports_for and "missing_usage" not in amounts:
+            self._close_gap(work.reports_for, event.timestamp)
+        return work
+
+    def _close_gap(self, span_id: str, now: int) -> None:
+        if still_open := self._open.get(span_id):
+            still_open.is_covered = True
+        elif gap := self._gaps.pop(span_id, None):
+            self._count(gap[0], _negated(gap[1]), now, now)
 
     def _during(self, event: Event, kind: str | None, amounts: _Amounts) -> _Work:
         work = self._open.get(_key(event, False)) or self._open.get(_key(event, True))
@@ -163,7 +222,7 @@ class RunStats(Totals, EventListener):
         outer = span and self._open.get(span.parent_span_id if owns_span else span.span_id)
         agent = span.agent_path[-1] if span and span.agent_path else None
         return _Work(
-            event.llm.model_id if kind == "llm" else None,
+            call.model.model_id if kind in PAID_KINDS and (call := paid_call(event)) else None,
             event.conversational_component.name if kind == "agent" else agent,
             event.tool.name if kind == "tool" else outer.tool if outer else None,
         )
@@ -176,6 +235,18 @@ class RunStats(Totals, EventListener):
 def _key(event: Event, owns_span: bool) -> object:
     span_id = event.span.span_id if event.span else ""
     return span_id if owns_span else ("by hand", span_id)
+
+
+def _negated(amounts: _Amounts) -> _Amounts:
+    return {key: -amount for key, amount in amounts.items()}
+
+
+def _leave_to_the_other_span(amounts: _Amounts, kind: str | None) -> None:
+    """Drop a call's gaps, and with `kind` its count as a call too. Usage that only it knows of stays."""
+    has_usage = bool(amounts.get("input_tokens") or amounts.get("output_tokens"))
+    for key in list(amounts):
+        if (key in _GAPS and not has_usage) or (kind and (key == "bytes_received" or key[0] == kind)):
+            del amounts[key]
 
 
 def _new_row(rows: dict[str, Totals], name: str) -> Totals:
@@ -191,13 +262,10 @@ def _measure_prompt(event: Any) -> _Amounts:
     return {"masked_prompts": 1} if size is None else {"messages_sent": len(event.prompt.messages), "bytes_sent": size}
 
 
-def _measure_reply(completion: eventbus.LlmCompletion) -> _Amounts:
+def _measure_reply(event: Any) -> _Amounts:
+    completion = event.completion
     size = None if is_masked(completion) else _size((completion.message, *completion.alternatives))
-    amounts: _Amounts = {"masked_replies": 1} if size is None else {"bytes_received": size}
-    usage = completion.token_usage
-    if usage is None or usage.total_tokens is None:
-        amounts["missing_usage"] = 1
-    return amounts | {name: count for name in USAGE_FIELDS if (count := getattr(usage, name, None)) is not None}
+    return {"masked_replies": 1} if size is None else {"bytes_received": size}
 
 
 def _size(messages: Iterable[Message]) -> int | None:

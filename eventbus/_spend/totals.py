@@ -1,6 +1,6 @@
 """Totals as users read them. Underneath is one flat table of counts."""
 
-import threading
+import copy
 from collections import Counter
 from decimal import Decimal
 from typing import Any
@@ -9,12 +9,13 @@ import attrs
 
 from eventbus import TokenUsage
 from eventbus._spend.prices import to_decimal
+from eventbus._support.fork import new_lock
 from eventbus._text.terminal import USAGE_FIELDS, counted, format_cost, format_count, format_duration, format_tokens
 
 _OUTCOMES = ("succeeded", "failed", "timed_out", "cancelled", "interrupted")
 _PLAIN_TOTALS = (
-    "calls_missing_usage calls_missing_price duration_ns time_to_first_token_ns messages_sent messages_added "
-    "bytes_sent bytes_received tools_not_found retries"
+    "calls_missing_usage calls_missing_price calls_partly_priced duration_ns time_to_first_token_ns "
+    "messages_sent messages_added bytes_sent bytes_received tools_not_found retries"
 ).split()
 
 
@@ -44,7 +45,7 @@ class Totals:
     """The totals of a run, or of one model, agent or tool in it. Unknown is None, never 0."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._counts: Counter[Any] = Counter()
         self._period: tuple[int, int] | None = None
 
@@ -52,7 +53,9 @@ class Totals:
     def usage(self) -> TokenUsage:
         """The sum of what was reported. See `calls_missing_usage`."""
         with self._lock:
-            return TokenUsage(*map(self._counts.get, USAGE_FIELDS))
+            counts = self._counts
+            details = {key[1]: count for key, count in counts.items() if type(key) is tuple and key[0] == "details"}
+            return TokenUsage(**{name: counts.get(name) for name in USAGE_FIELDS}, details=details)
 
     @property
     def cost(self) -> Decimal | None:
@@ -71,12 +74,27 @@ class Totals:
         return self._counts["missing_price"]
 
     @property
+    def calls_partly_priced(self) -> int:
+        """Model calls that are in `cost` with only a part of theirs, as a billed quantity or tier had no rate."""
+        return self._counts["partly_priced"]
+
+    @property
+    def charges(self) -> Decimal:
+        """The part of `cost` that came from `ChargeEvent`s."""
+        return to_decimal(self._counts["charges"])
+
+    @property
     def agent_calls(self) -> CallCounts:
         return self._calls("agent")
 
     @property
     def llm_calls(self) -> CallCounts:
         return self._calls("llm")
+
+    @property
+    def model_calls(self) -> CallCounts:
+        """Paid calls that generate no text, and spend that was learned of afterwards."""
+        return self._calls("model")
 
     @property
     def tool_calls(self) -> CallCounts:
@@ -129,10 +147,19 @@ class Totals:
             usage, cost = self.usage, self.cost
             return {
                 "usage": {name: getattr(usage, name) for name in (*USAGE_FIELDS, "total_tokens")},
+                "usage_details": dict(usage.details),
                 "cost": None if cost is None else f"{cost:f}",
-                **{f"{kind}_calls": attrs.asdict(self._calls(kind)) for kind in ("agent", "llm", "tool")},
+                "charges": f"{self.charges:f}",
+                **{f"{kind}_calls": attrs.asdict(self._calls(kind)) for kind in ("agent", "llm", "model", "tool")},
                 **{name: getattr(self, name) for name in _PLAIN_TOTALS},
             }
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return copy.deepcopy({name: value for name, value in vars(self).items() if name != "_lock"})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=new_lock())
 
     def __str__(self) -> str:
         with self._lock:
@@ -148,16 +175,21 @@ class Totals:
         if usage.total_tokens is not None:
             tokens = f"{usage.total_tokens:,} = {tokens}"
         sent, received = format_count(self.bytes_sent), format_count(self.bytes_received)
-        has_model = self.llm_calls.total > 0
+        models = self.model_calls
+        has_model = self.llm_calls.total + models.total > 0
+        cost = format_cost(self.cost) + _gap(self.calls_missing_price, "without a price")
+        cost += _gap(self.calls_partly_priced, "partly priced")
         return [
             ("duration", self.duration_ns is not None and format_duration(self.duration_ns)),
             ("agent calls", (agents.total or agents.refused) and agents),
             ("LLM calls", self.llm_calls),
+            ("model calls", (models.total or models.refused) and models),
             ("tool calls", self.tool_calls),
             ("not found", self.tools_not_found and counted(self.tools_not_found, "tool")),
             ("retries", self.retries),
-            ("tokens", has_model and tokens + _gap(self.calls_missing_usage, "usage")),
-            ("cost", has_model and format_cost(self.cost) + _gap(self.calls_missing_price, "a price")),
+            ("tokens", has_model and tokens + _gap(self.calls_missing_usage, "without usage")),
+            ("cost", (has_model or self.cost is not None) and cost),
+            ("charges", self.charges and f"{format_cost(self.charges)} of that"),
             ("first token", first_token is not None and f"{format_duration(first_token)} on average"),
             ("bytes", (self.bytes_sent or self.bytes_received) and f"{sent} sent, {received} received"),
         ]
@@ -189,11 +221,11 @@ class Totals:
             self._period = min(began, period[0]), max(ended, period[1])
 
     def _copy(self) -> "Totals":
-        copy = Totals()
+        totals = Totals()
         with self._lock:
-            copy._counts, copy._period = self._counts.copy(), self._period
-        return copy
+            totals._counts, totals._period = self._counts.copy(), self._period
+        return totals
 
 
 def _gap(calls: int, what: str) -> str:
-    return f" ({counted(calls, 'call')} without {what})" if calls else ""
+    return f" ({counted(calls, 'call')} {what})" if calls else ""

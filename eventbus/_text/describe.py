@@ -21,6 +21,7 @@ _MAX_NAME = 100
 # The first of these keys that a span's event has gives its kind and its name.
 _SUBJECTS = {
     "llm.model_id": "llm",
+    "model.model_id": "model",
     "tool.name": "tool",
     "step.name": "step",
     "retriever.name": "retriever",
@@ -38,9 +39,10 @@ _NOTICES: dict[type[Event], str] = {
     eventbus.TextEvent: "text",
     eventbus.ConversationMessageAddedEvent: "message",
 }
+_NAMED_NOTICES: dict[type[Event], str] = {eventbus.ChargeEvent: "charge", eventbus.FeedbackEvent: "feedback"}
 _NOT_SHOWN = frozenset(
     "event_type event_class catalogue_class event_id name timestamp trace_id span_id parent_span_id tags "
-    "tool_request.id message.role streamed".split()
+    "tool_request.id message.role streamed traceparent".split()
 )
 _GROUPS_NOT_SHOWN = ("span.", "metadata.", "exception.", "tool.description", "tool.parameters")
 
@@ -57,12 +59,15 @@ class Description:
         """As in "tool search"."""
         event, info = self._event, self._info
         if not isinstance(event, StartSpanEvent | EndSpanEvent):
+            if kind := _NAMED_NOTICES.get(type(event)):
+                return f"{kind} {_name(info.get('name'))}" if event.name else kind
             return _name(_NOTICES.get(type(event)) or info.get("name"))
         for key, kind in _SUBJECTS.items():
             if key in info:
                 if isinstance(event, _CONFIRMATIONS):
                     kind = "confirm"
-                return f"{_name(info.get('conversational_component.type') or kind)} {_name(info[key])}"
+                own_word = info.get("operation" if kind == "model" else "conversational_component.type")
+                return f"{_name(own_word or kind)} {_name(info[key])}"
         return _name(info.get("name"))
 
     def facts(self) -> Iterator[str]:
@@ -98,13 +103,18 @@ class Description:
             failure = "timed out" if info.get("exception.is_timeout") is True else "failed"
             word = "refused" if event.refused else failure if event.outcome == "error" else _name(event.outcome)
             yield f"{word}: {self._exception()}" if "exception.type" in info else word
+            if event.stopped_by and not event.exception:
+                yield f"stopped by {_name(info.get('stopped_by'))}"
         if event.refused:
             return
         if event.duration_ns is not None:
             yield format_duration(event.duration_ns)
-        counts = [info.get(f"completion.token_usage.{name}") for name in USAGE_FIELDS]
-        if any(isinstance(count, int) for count in counts):
-            yield format_tokens(TokenUsage(*(count if isinstance(count, int) else None for count in counts)))
+        prefix = "token_usage" if isinstance(event, eventbus.ModelCallEndEvent) else "completion.token_usage"
+        counts: dict[str, Any] = {name: info.get(f"{prefix}.{name}") for name in USAGE_FIELDS}
+        if known := {name: counts[name] for name in counts if isinstance(counts[name], int)}:
+            yield format_tokens(TokenUsage(**known))
+        if isinstance(details := info.get(f"{prefix}.details"), dict):
+            yield from (f"{_name(count)} {_name(name)}" for name, count in details.items() if count)
         if isinstance(count := info.get("documents.count"), int):
             yield f"{count:,} found"
         if isinstance(confirmed := info.get("tool_request.tool_execution_confirmed"), bool):

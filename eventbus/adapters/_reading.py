@@ -1,11 +1,11 @@
 """Helpers for reading other libraries' data, which may have any shape."""
 
 import json
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from eventbus import TokenUsage, Tool, ToolRequest
+from eventbus._support.log import Once, warn
 
 _Value = TypeVar("_Value")
 
@@ -16,17 +16,13 @@ _SETTINGS = frozenset(
     "temperature text thinking tool_choice top_k top_p verbosity".split()
 )
 
-_logger = logging.getLogger("eventbus")
-_warned: set[str] = set()
+_is_first = Once()
 
 
 def warn_unreadable(what: str, error: Exception) -> None:
-    # Only the error's type, since its text may quote the content.
-    if what not in _warned:
-        _warned.add(what)
-        _logger.warning(
-            "Could not read %s (%s), so its event lacks it. This is logged once.", what, type(error).__name__
-        )
+    """Say, once, that an event lacks something. Only the error's type is logged, as its text may quote content."""
+    if _is_first(what):
+        warn("Could not read %s (%s), so its event lacks it. This is logged once.", what, type(error).__name__)
 
 
 def read_or(fallback: _Value, what: str, read: Callable[..., _Value], *args: Any) -> _Value:
@@ -53,8 +49,10 @@ def sum_known(*counts: int | None) -> int | None:
     return sum(known) if known else None
 
 
-def usage_or_none(*counts: int | None) -> TokenUsage | None:
-    return None if sum_known(*counts) is None else TokenUsage(*counts)
+def usage_or_none(*counts: Any, details: Mapping[str, float | None] | None = None) -> TokenUsage | None:
+    """Takes the counts in `TokenUsage`'s order. Details that are unknown or 0 are left out."""
+    billed = {name: count for name, count in (details or {}).items() if count}
+    return None if sum_known(*counts) is None and not billed else TokenUsage(*counts, details=billed)  # type: ignore[misc]
 
 
 def input_only(usage: TokenUsage | None) -> TokenUsage | None:

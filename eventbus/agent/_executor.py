@@ -63,13 +63,13 @@ class AgentExecutor:
         """Answer a question. Raises `RunCancelled` if the token is cancelled, and what a guard raises."""
         usages: list[TokenUsage] = []
 
-        def add_usage(event: eventbus.LlmGenerationResponseEvent) -> None:
-            if event.completion.token_usage:
-                usages.append(event.completion.token_usage)
+        def add_usage(event: eventbus.EndSpanEvent) -> None:
+            if (call := eventbus.paid_call(event)) and call.token_usage:
+                usages.append(call.token_usage)
 
         # Tools in threads cannot be cancelled like tasks. This token stops them at their next call.
         stragglers = CancellationToken()
-        listeners = [stragglers, eventbus.GenericEventListener(eventbus.LlmGenerationResponseEvent, add_usage)]
+        listeners = [stragglers, eventbus.GenericEventListener(eventbus.EndSpanEvent, add_usage)]
         with eventbus.register_event_listeners([*listeners, self._token] if self._token else listeners):
             try:
                 answer, status = await self._interruptible(self._converse(question, conversation_id))

@@ -68,6 +68,7 @@ class Loop:
             block.add_chunk(text)
 
         with eventbus.llm_span(self._settings.model.llm, prompt) as block:
+            block.expect_request(own_chunks=True)  # they must follow the event that starts the stream
             completion = await self._settings.model.generate(prompt, on_chunk)
             block.set_result(completion)
             if is_streamed:

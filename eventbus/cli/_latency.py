@@ -8,8 +8,8 @@ from eventbus import (
     AgentExecutionFinishedEvent,
     EndSpanEvent,
     Event,
-    LlmGenerationResponseEvent,
     ToolExecutionResultEvent,
+    paid_call,
 )
 from eventbus._spend.stats import MAX_NAMES, OTHER
 
@@ -26,8 +26,8 @@ class Latencies:
     def __call__(self, event: Event) -> None:
         if not isinstance(event, EndSpanEvent) or event.refused or event.duration_ns is None:
             return
-        if isinstance(event, LlmGenerationResponseEvent):
-            names, name = self._groups["model"], event.llm.model_id
+        if call := paid_call(event):
+            names, name = self._groups["model"], call.model.model_id
         elif isinstance(event, ToolExecutionResultEvent):
             names, name = self._groups["tool"], event.tool.name
         elif isinstance(event, AgentExecutionFinishedEvent):

@@ -33,7 +33,6 @@ from eventbus.events._llm import (
     LlmOutputParsedEvent,
     LlmOutputParseErrorEvent,
     Prompt,
-    TokenUsage,
 )
 from eventbus.events._messages import (
     ConversationMessageAddedEvent,
@@ -42,7 +41,8 @@ from eventbus.events._messages import (
     ConversationMessageStreamStartedEvent,
     Message,
 )
-from eventbus.events._notices import CustomEvent, ProgressEvent, RunFinishedEvent, TextEvent
+from eventbus.events._model_calls import ModelCallEndEvent, ModelCallStartEvent, PaidCall, paid_call
+from eventbus.events._notices import CustomEvent, FeedbackEvent, ProgressEvent, RunFinishedEvent, TextEvent
 from eventbus.events._retrieval import (
     ContextProvider,
     ContextProviderExecutionRequestEvent,
@@ -63,6 +63,7 @@ from eventbus.events._tools import (
     ToolRequest,
     ToolResult,
 )
+from eventbus.events._usage import ChargeEvent, TokenUsage
 
 __all__ = [
     "AgentDecidedNextActionEvent",
@@ -72,6 +73,7 @@ __all__ = [
     "AgentExecutionStartedEvent",
     "AgentExecutionState",
     "AgentNextActionDecisionStartEvent",
+    "ChargeEvent",
     "ContextProvider",
     "ContextProviderExecutionRequestEvent",
     "ContextProviderExecutionResultEvent",
@@ -89,6 +91,7 @@ __all__ = [
     "CustomEvent",
     "EndSpanEvent",
     "ExceptionRaisedEvent",
+    "FeedbackEvent",
     "FlowExecutionFinishedEvent",
     "FlowExecutionIterationFinishedEvent",
     "FlowExecutionIterationStartedEvent",
@@ -101,6 +104,9 @@ __all__ = [
     "LlmOutputParseErrorEvent",
     "LlmOutputParsedEvent",
     "Message",
+    "ModelCallEndEvent",
+    "ModelCallStartEvent",
+    "PaidCall",
     "ProgressEvent",
     "Prompt",
     "RetrievalResultEvent",
@@ -124,4 +130,5 @@ __all__ = [
     "ToolNotFoundEvent",
     "ToolRequest",
     "ToolResult",
+    "paid_call",
 ]

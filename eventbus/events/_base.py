@@ -1,12 +1,11 @@
 """The two ends of every span."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar
 
+from eventbus._core.errors import Outcome
 from eventbus._core.event import Event
-from eventbus._records.annotations import Public
+from eventbus._records.annotations import SPARSE, Public
 from eventbus._records.bundled import bundled
-
-Outcome = Literal["ok", "error", "cancelled", "interrupted"]
 
 
 @bundled
@@ -20,10 +19,11 @@ class StartSpanEvent(Event):
 
 @bundled
 class EndSpanEvent(Event):
-    """Some work ended. `refused` means that a guard stopped it before it began."""
+    """Some work ended. `refused` means that a guard stopped it before it began, and `stopped_by` names the guard."""
 
     outcome: Public[Outcome] = "ok"
     exception: BaseException | None = None
     duration_ns: Public[int | None] = None
     refused: Public[bool] = False
     owns_span: Public[bool] = False
+    stopped_by: Annotated[Public[str | None], SPARSE] = None

@@ -1,7 +1,7 @@
-"""Model calls, their usage, and the parsing of their replies."""
+"""Calls that generate text, and the parsing of their replies."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self, TypeAlias
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 import attrs
 
@@ -12,8 +12,9 @@ from eventbus._records.bundled import bundled
 from eventbus._records.converters import copy_sequence
 from eventbus._records.payload import Payload
 from eventbus.events._base import EndSpanEvent, StartSpanEvent
-from eventbus.events._messages import Message, MessageLike, MessagesField, text_of
-from eventbus.events._tools import Tool
+from eventbus.events._messages import Message, MessagesField, text_of
+from eventbus.events._tools import Tool, ToolRequest
+from eventbus.events._usage import OptionalDollars, TokenUsage
 
 
 @bundled
@@ -22,38 +23,6 @@ class LlmModel(Payload):
 
     model_id: Public[str]
     provider: Public[str | None] = None
-
-
-@bundled
-class TokenUsage(Payload):
-    """Input includes both cache counts, and output includes reasoning. Unknown is None, never 0."""
-
-    input_tokens: Public[int | None] = None
-    output_tokens: Public[int | None] = None
-    cached_tokens: Public[int | None] = None
-    cache_write_tokens: Public[int | None] = None
-    reasoning_tokens: Public[int | None] = None
-
-    _always_flat: ClassVar[bool] = True
-
-    def _complete(self) -> None:
-        for name, count in self.__dict__.items():
-            if count is not None and count < 0:
-                raise ValueError(f"TokenUsage.{name}: a count cannot be negative; use None for unknown")
-
-    @property
-    def total_tokens(self) -> int | None:
-        """Input plus output, or None unless both are known."""
-        if self.input_tokens is None or self.output_tokens is None:
-            return None
-        return self.input_tokens + self.output_tokens
-
-    def __add__(self, other: "TokenUsage") -> "TokenUsage":
-        """Sum what is known. A count stays None only if both sides lack it."""
-        if not isinstance(other, TokenUsage):
-            return NotImplemented
-        pairs = zip(self._values().values(), other._values().values(), strict=True)
-        return TokenUsage(*(ours if theirs is None else (ours or 0) + theirs for ours, theirs in pairs))
 
 
 def _as_messages(value: object) -> object:
@@ -96,7 +65,10 @@ def _as_reply(value: Any) -> Message:
 
 @bundled
 class LlmCompletion(Payload):
-    """A model's reply. `model_id` is the model that the provider says answered; `alternatives` are further choices."""
+    """A model's reply. `model_id` is the model that the provider says answered; `alternatives` are further choices.
+
+    `reported_cost` is the provider's own figure, and `hosted_tool_calls` are those that the provider ran itself.
+    """
 
     message: Annotated[Accepts[Message], Convert(_as_reply)]
     token_usage: Public[Accepts[TokenUsage | None]] = attrs.field(default=None)
@@ -104,6 +76,10 @@ class LlmCompletion(Payload):
     model_id: Annotated[Public[str | None], SPARSE] = None
     response_id: Annotated[Public[str | None], SPARSE] = None
     alternatives: MessagesField = attrs.field(default=())
+    service_tier: Annotated[Public[str | None], SPARSE] = None
+    reported_cost: OptionalDollars = attrs.field(default=None)
+    reasoning: Annotated[str | None, SPARSE] = None
+    hosted_tool_calls: Annotated[Accepts[tuple[ToolRequest, ...] | None], SPARSE] = attrs.field(default=None)
 
     _traced_whole: ClassVar[bool] = True
 
@@ -115,20 +91,23 @@ class LlmCompletion(Payload):
         return str(self.message)
 
 
-PromptLike: TypeAlias = Prompt | MessageLike | Sequence[MessageLike]
-
-
 @bundled
 class LlmGenerationRequestEvent(StartSpanEvent):
-    """A model is about to be called."""
+    """A model is about to be called. A span fills in the prompt's size in bytes and the request's output cap.
+
+    `replaces` is the id of an enclosing model span that stands for this same request, and so is no call of its own.
+    """
 
     llm: Accepts[LlmModel]
     prompt: Accepts[Prompt]
+    input_size: Annotated[Public[int | None], SPARSE] = None
+    max_output_tokens: Annotated[Public[int | None], SPARSE] = None
+    replaces: Annotated[Public[str | None], SPARSE] = None
 
 
 @bundled
 class LlmGenerationResponseEvent(EndSpanEvent):
-    """A model call ended. Usage appears here and nowhere else, so sums cannot count it twice."""
+    """A model call ended. Its usage appears on no other event, so sums cannot count it twice."""
 
     llm: Accepts[LlmModel]
     completion: Accepts[LlmCompletion]

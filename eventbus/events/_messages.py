@@ -67,7 +67,6 @@ def text_of(messages: Sequence[Message]) -> str:
     return MASK if isinstance(messages, str) else "\n".join(map(str, messages))
 
 
-MessageLike: TypeAlias = Message | str | Mapping[str, Any]
 MessagesField: TypeAlias = Accepts[tuple[Message, ...]]
 _MessageField: TypeAlias = Accepts[Message]
 

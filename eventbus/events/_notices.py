@@ -1,9 +1,11 @@
 """Free-form events."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from eventbus._core.event import Event
-from eventbus._records.annotations import Copied, Public
+from eventbus._core.span import Span
+from eventbus._core.tracing.traceparent import remote_parent
+from eventbus._records.annotations import SPARSE, Copied, Public
 from eventbus._records.bundled import bundled
 
 
@@ -27,6 +29,21 @@ class ProgressEvent(Event):
 
     title: Public[str]
     message: str = ""
+
+
+@bundled
+class FeedbackEvent(Event):
+    """A verdict on a run: the one with this `traceparent`, or else the current one. `name` says what was judged."""
+
+    score: Public[float | None] = None
+    comment: str | None = None
+    traceparent: Annotated[Public[str | None], SPARSE] = None
+
+    def _complete(self) -> None:
+        if self.traceparent is not None:
+            if not (ids := remote_parent(self.traceparent)):
+                raise ValueError("FeedbackEvent.traceparent: expected the value of a span's `traceparent`")
+            object.__setattr__(self, "span", Span("", ids["trace_id"], ids["parent_span_id"], sampled=ids["sampled"]))
 
 
 @bundled

@@ -4,9 +4,10 @@ Starlette drops it inside a reference cycle, so its `with` blocks would stay ope
 """
 
 import inspect
-import logging
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
+
+from eventbus._support.log import log_failure
 
 Body = Generator[Any, Any, Any] | AsyncGenerator[Any, Any]
 
@@ -30,5 +31,5 @@ async def close_body(body: Body) -> None:
     try:
         # A sync generator may block as it closes, so it does that where its other steps ran.
         await (body.aclose() if isinstance(body, AsyncGenerator) else run_in_threadpool(body.close))
-    except Exception:
-        logging.getLogger("eventbus").exception("A response's generator failed to close after its client left.")
+    except Exception as error:
+        log_failure("A response's generator failed to close after its client left.", error=error)

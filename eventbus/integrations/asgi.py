@@ -1,7 +1,7 @@
 """ASGI middleware that gives each request a block of listeners and a root span of its own."""
 
 import inspect
-import logging
+import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
 
@@ -9,6 +9,7 @@ import attrs
 
 import eventbus
 from eventbus import Event, EventListener, Fanout, Listener, Public
+from eventbus._support.log import Once, log_failure
 from eventbus.integrations._request import RequestWatch
 from eventbus.integrations._streamed_body import Body, close_body, find_body
 
@@ -24,8 +25,6 @@ _Factory = Callable[[_Scope], Iterable[Listener] | Awaitable[Iterable[Listener]]
 _METHODS = frozenset("CONNECT DELETE GET HEAD OPTIONS PATCH POST PUT QUERY TRACE".split())
 # How frameworks tell an endpoint that its client has left. By name, so as to import none of them.
 _DISCONNECTS = frozenset({"ClientDisconnect", "ClientDisconnected", "WebSocketDisconnect"})
-
-_logger = logging.getLogger("eventbus")
 
 
 @attrs.frozen(kw_only=True)
@@ -59,7 +58,7 @@ class EventBusMiddleware:
         self._listeners = listeners if callable(listeners) else _checked(listeners)
         self._span_name = span_name or _default_name
         self._trust_traceparent = trust_traceparent
-        self._logged: set[str] = set()
+        self._is_first = Once()
 
     async def __call__(self, scope: _Scope, receive: _Receive, send: _Send) -> None:
         if scope["type"] not in ("http", "websocket"):
@@ -114,9 +113,9 @@ class EventBusMiddleware:
             return _default_name(scope)
 
     def _log_once(self, argument: str) -> None:
-        if argument not in self._logged:
-            self._logged.add(argument)
-            _logger.exception("EventBusMiddleware's %s function failed. Requests are served without it.", argument)
+        if self._is_first(argument):
+            message = "EventBusMiddleware's %s function failed. Requests are served without it."
+            log_failure(message, argument, error=sys.exception())
 
 
 class _Exchange:

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from eventbus import Undo, has_listeners
+from eventbus import Undo
 from eventbus._support.optional import require
-from eventbus.adapters._switch import Switch
+from eventbus.adapters import Adapter
 
 if not TYPE_CHECKING:
     require("langchain_core", "langchain-core", "eventbus.integrations.langchain")
@@ -20,20 +20,20 @@ class _Hook:
     """LangChain asks this for a handler whenever a run starts. A real context variable would miss other threads."""
 
     def get(self) -> EventBusCallbackHandler | None:
-        return EventBusCallbackHandler() if _switch.is_on and has_listeners() else None
+        return EventBusCallbackHandler() if _adapter.is_heard else None
 
 
-_switch = Switch()
+_adapter = Adapter("langchain-core", lambda patches: None)
 _hook: Any = _Hook()
-# There is no way to unregister, so this happens once, and the switch does the rest.
+# There is no way to unregister, so this happens once, and the adapter does the rest.
 register_configure_hook(_hook, inheritable=True, handle_class=EventBusCallbackHandler)
 
 
 def instrument() -> Undo:
     """Make every run that starts inside a block report to it, in any thread, with no `config` to pass."""
-    return _switch.turn_on()
+    return _adapter.instrument()
 
 
 def uninstrument() -> None:
     """Undo every `instrument()` call. Runs that have started are reported to their end."""
-    _switch.reset()
+    _adapter.uninstrument()

@@ -1,7 +1,6 @@
 """A live, indented trace."""
 
 import sys
-import threading
 from collections import Counter
 from typing import TextIO
 
@@ -9,7 +8,8 @@ import attrs
 
 import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, StartSpanEvent
-from eventbus._support.bounded import OpenSpans
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import new_lock
 from eventbus._text.describe import CHUNKS, TROUBLE, Description
 from eventbus._text.masked import choose_masking
 from eventbus._text.terminal import encodable, format_duration, paint, wants_color
@@ -74,8 +74,8 @@ class Printer(EventListener):
         self._masking = choose_masking(verbose, masking)
         self._color = color
         self._max_chars = max_chars
-        self._lock = threading.RLock()
-        self._open: OpenSpans[_Node] = OpenSpans()
+        self._lock = new_lock()
+        self._open: Bounded[_Node] = Bounded()
         self._open_labels: Counter[str] = Counter()
         self._last_numbers: dict[str, int] = {}
         # For each depth, the span that a line indented below it would seem to belong to.

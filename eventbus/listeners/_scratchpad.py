@@ -1,6 +1,5 @@
 """A transcript and totals for each of many concurrent runs."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -20,7 +19,8 @@ from eventbus import (
 )
 from eventbus._spend.prices import PriceList, Prices
 from eventbus._spend.stats import RunStats
-from eventbus._support.bounded import OpenSpans
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import new_lock
 from eventbus._text.masked import choose_masking
 from eventbus.listeners._printer import Printer
 
@@ -94,11 +94,11 @@ class Scratchpad(EventListener):
         self._masking = choose_masking(verbose, masking)
         self._prices = prices
         self._max_events = max_events
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._runs: dict[str, _Run] = {}
         self._uncollected: dict[str, None] = {}
         # A nested conversation replaces the id on its spans, but its work is part of the outer run too.
-        self._runs_of_span: OpenSpans[_Runs] = OpenSpans()
+        self._runs_of_span: Bounded[_Runs] = Bounded()
 
     def start_run(self, conversation_id: str) -> None:
         """Begin a run that lasts until `end_run`. It also takes this context's events that name no conversation."""

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 import weakref
 from contextlib import suppress
 from typing import Self
@@ -12,6 +11,7 @@ from eventbus._files.format import encode_line
 from eventbus._files.private import open_private
 from eventbus._masking.policy import check_masking
 from eventbus._report.failures import FailureFilter
+from eventbus._support.fork import after_fork, new_lock
 
 logger = logging.getLogger("eventbus.recording")
 
@@ -42,7 +42,7 @@ class Recorder(EventListener):
             raise ValueError("a Recorder writes plain text, so that a crash loses nothing; compress the file later")
         self._masking = masking
         self._filter = FailureFilter[bytes](buffer_bytes, max_traces) if only_on_error else None
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._dropped = 0
         self._file = open_private(path, "ab")
         self._is_mid_line = _ends_mid_line(path)
@@ -112,13 +112,9 @@ def _ends_mid_line(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def _reset_after_fork() -> None:
-    """The thread that held a lock does not exist in the child, and the held events are the parent's to write."""
+@after_fork
+def _disown() -> None:
+    """The held events are the parent's to write."""
     for recorder in _recorders:
-        recorder._lock = threading.RLock()
         if recorder._filter:
             recorder._filter.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -23,7 +23,9 @@ def sample(cls, secret):
         "span": bus.Span("s", tags=["t"], metadata={"user": secret}, conversation_id="c", agent_path=["a"]),
         "llm": bus.LlmModel("gpt-4o", "openai"),
         "prompt": bus.Prompt([message], [tool], {"user": secret}),
-        "completion": bus.LlmCompletion(message, bus.TokenUsage(3, 2, 1), "stop", "gpt-4o-1", "r1", [message]),
+        "completion": bus.LlmCompletion(
+            message, bus.TokenUsage(3, 2, 1), "stop", "gpt-4o-1", "r1", [message], "flex", 0.5, secret, [request]
+        ),
         "conversational_component": bus.ConversationalComponent("helper", "id-1"),
         "conversation": bus.Conversation("c", "chat"),
         "message": secret if cls is bus.ProgressEvent else message,
@@ -42,9 +44,14 @@ def sample(cls, secret):
         "exception": raised(ValueError(secret)),
         "inputs": {"in": secret},
         "should_yield": True,
+        "operation": "embeddings",
+        "model": bus.LlmModel("text-embedding-3-small", "openai"),
+        "token_usage": bus.TokenUsage(3, 0, details={"input_audio_tokens": 1}),
+        "cost": "0.25",
+        "score": 0.5,
         "attempt": 1,
         "wait_seconds": 0.5,
         "title": "title",
-        **dict.fromkeys(["chunk", "content", "output", "query", "text", "data"], secret),
+        **dict.fromkeys(["chunk", "content", "output", "query", "text", "data", "input", "comment"], secret),
     }
     return cls(**{name: values[name] for name in inspect.signature(cls).parameters if name in values})

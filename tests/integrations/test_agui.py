@@ -100,7 +100,7 @@ def test_a_failure_ends_the_stream_and_reaches_the_servers_log(caplog):
         "TimeoutError",
         eventbus.MASK,
     )
-    assert isinstance(caplog.records[0].exc_info[1], TimeoutError)
+    assert caplog.records[-1].exc_info[0] is TimeoutError and "in work" in caplog.text
 
 
 def test_work_that_exits_fails_its_run_and_not_the_server():

@@ -10,9 +10,10 @@ from eventbus import MASKED, REDACTED, UNMASKED, Event, ToolExecutionStartEvent,
 from eventbus.listeners import Budget, Printer, RunStats, Scratchpad, StructlogListener
 from tests.listeners.runs import KEY, hearing
 
-NAMES = "llm tool step retriever context_provider conversational_component conversation title".split()
+NAMES = "llm tool step retriever context_provider conversational_component conversation title operation model".split()
 VALUES = dict.fromkeys(NAMES, "public") | {
     "attempt": 1,
+    "cost": 1,
     "should_yield": False,
     "execution_state": {},
     "exception": ValueError(KEY),

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from eventbus._core import signals
-from eventbus._core.delivery import per_thread
+from eventbus._core.local import current_delivery
+from eventbus._support.fork import new_lock
 
 MAX_BUFFERED = 100_000
 # A loop that takes longer than this to run a callback counts as blocked.
@@ -56,8 +57,7 @@ class Channel(Generic[_Item]):
         self._capacity = capacity
         self._loop: asyncio.AbstractEventLoop | None = None
         self._reader_thread: int | None = None
-        # Reentrant, because a finalizer that ends a span can run while this thread holds it.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._wake_reader: Callable[[], None] | None = None
         self._waiting_producers: deque[Callable[[], None]] = deque()
         self._stuck_since: float | None = None
@@ -89,7 +89,7 @@ class Channel(Generic[_Item]):
         """If the queue is full, make the producer wait in whichever way it safely can."""
         if len(self.items) < self._capacity:
             return
-        receipts = per_thread.delivery.receipts
+        receipts = current_delivery().receipts
         if receipts is not None:
             receipts.append(self.wait_for_room)
         elif threading.get_ident() != self._reader_thread:

@@ -10,11 +10,13 @@ from contextvars import ContextVar, copy_context
 from typing import Any
 
 from eventbus._core import signals
-from eventbus._core.delivery import CASCADE_CUT, MAX_CASCADE_DEPTH, finish_delivery, per_thread, reaches_producer
+from eventbus._core.delivery import CASCADE_CUT, MAX_CASCADE_DEPTH, finish_delivery, reaches_producer
 from eventbus._core.event import Event
 from eventbus._core.listener import members_of
+from eventbus._core.local import current_delivery
 from eventbus._core.queues.channel import Channel, Wakeup
-from eventbus._core.scope import Subscription
+from eventbus._core.subscription import Subscription
+from eventbus._support.fork import new_lock
 
 _LETTERS_BETWEEN_YIELDS = 64
 
@@ -42,20 +44,17 @@ class _Letter:
 _being_heard: ContextVar[_Letter | None] = ContextVar("eventbus.being_heard", default=None)
 
 
-_holding = threading.local()
-
-
 def _release_after_delivery(letter: _Letter, channel: Channel[_Letter] | None) -> None:
     """Hold a letter from another thread until all have heard its event, or its effects would overtake it."""
-    held: list[tuple[_Letter, Channel[_Letter] | None]] | None = getattr(_holding, "letters", None)
-    if held is not None:
-        held.append((letter, channel))
+    delivery = current_delivery()
+    if delivery.held is not None:
+        delivery.held.append((letter, channel))
         return
-    _holding.letters = held = [(letter, channel)]
+    delivery.held = held = [(letter, channel)]
     try:
-        finish_delivery(per_thread.delivery)
+        finish_delivery(delivery)
     finally:
-        _holding.letters = None
+        delivery.held = None
         for each, _ in held:
             each.is_held = False
     for _, queue in held:
@@ -72,27 +71,26 @@ class PostOffice:
         self.queue_size = queue_size
         self.is_draining = self.is_closed = False
         self._drain_timeout = drain_timeout
-        self._mailboxes: list[Mailbox] = []
-        self._lock = threading.RLock()
+        self._mailboxes: dict[Subscription, Mailbox] = {}
+        self._lock = new_lock()
 
     def adopt_context(self) -> None:
         """Listeners run in the block's own context, so what they record goes to the same block."""
         self.context = copy_context()
 
     def post(self, subscription: Subscription, event: Event, coroutine: Coroutine[Any, Any, object]) -> None:
-        if subscription.mailbox is None:
+        if subscription not in self._mailboxes:
             with self._lock:
-                if subscription.mailbox is None:
-                    subscription.mailbox = Mailbox(self, subscription)
-                    self._mailboxes.append(subscription.mailbox)
-        subscription.mailbox.post(event, coroutine)
+                if subscription not in self._mailboxes:
+                    self._mailboxes[subscription] = Mailbox(self, subscription)
+        self._mailboxes[subscription].post(event, coroutine)
 
     async def drain(self) -> None:
         self.is_draining = True
         if asyncio.get_running_loop() is not self.loop:
             return
         deadline = time.monotonic() + self._drain_timeout
-        while (busy := [box for box in self._mailboxes if box.is_busy]) and time.monotonic() < deadline:
+        while (busy := [box for box in self._mailboxes.copy().values() if box.is_busy]) and time.monotonic() < deadline:
             busy[0].wake_when_idle = idle = Wakeup()
             await idle.wait(deadline - time.monotonic())
         self.close()
@@ -101,8 +99,10 @@ class PostOffice:
 
     def close(self) -> None:
         with self._lock:
+            if self.is_closed:
+                return
             self.is_closed = True
-            mailboxes, self._mailboxes = self._mailboxes, []
+            mailboxes = list(self._mailboxes.values())
         for mailbox in mailboxes:
             mailbox.close()
 
@@ -132,7 +132,7 @@ class Mailbox:
             cause = None  # a task that a listener started and did not wait for
         letter = _Letter(event, coroutine, cause)
         letter.is_held = threading.get_ident() != self._post_office.thread
-        receipts = per_thread.delivery.receipts if self._is_inline and cause is None else None
+        receipts = current_delivery().receipts if self._is_inline and cause is None else None
         if receipts is not None:
             letter.wake = Wakeup()
         if not self._accept(letter):

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from eventbus._core.event import Event, catalogue_classes, user_classes
-from eventbus._core.span import NO_METADATA, Metadata, Span
+from eventbus._core.span import Span
 from eventbus._core.tracing import flat
 from eventbus._masking.marker import MASK, WITHHELD
+from eventbus._records.frozen import EMPTY, FrozenDict
 from eventbus._records.unflatten import assemble, take_fields
 
 
@@ -62,8 +63,8 @@ def _take_span(keys: dict[str, Any]) -> Span | None:
         span = Span(**{"name": "", **ids, **fields})
     except TypeError as error:
         raise ValueError(f"the tracing dict has a bad value: {error}") from None
-    marked = Metadata({name: WITHHELD if value == MASK else value for name, value in metadata.items()})
-    span.__dict__["metadata"] = marked or NO_METADATA
+    marked = FrozenDict({name: WITHHELD if value == MASK else value for name, value in metadata.items()})
+    span.__dict__["metadata"] = marked or EMPTY
     return span
 
 

@@ -1,7 +1,6 @@
 """One run as server-sent events, from RUN_STARTED to RUN_FINISHED or RUN_ERROR."""
 
 import asyncio
-import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator
@@ -10,6 +9,7 @@ from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 
 from eventbus import EventStream, MaskingPolicy
+from eventbus._support.log import log_failure
 from eventbus._text.masked import unless_masked
 from eventbus.integrations._agui.endings import describe_error, outcome_of
 from eventbus.integrations._agui.translator import Translator
@@ -49,7 +49,7 @@ async def encode_run(stream: EventStream, ids: dict[str, str], masking: MaskingP
         wire.write(ag.CustomEvent, name="events_dropped", value={"count": stream.dropped})
     if outcome == "error":
         # The response goes on to end normally, so the server's own log would never show this.
-        logging.getLogger("eventbus").error("An AG-UI run failed.", exc_info=error)
+        log_failure("An AG-UI run failed.", error=error)
         wire.write(ag.RunErrorEvent, None, usage=usage, **describe_error(error, outcome, masking))
     else:
         result = unless_masked(masking.apply(stream.output, "output"))

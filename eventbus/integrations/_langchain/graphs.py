@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from eventbus import ToolRequest
-from eventbus.adapters._reading import text_or_none, tool_request
+from eventbus.adapters import text_or_none, tool_request
 
 _CREATE_AGENT = "langchain_create_agent"
 

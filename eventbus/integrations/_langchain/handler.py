@@ -14,6 +14,7 @@ import eventbus
 from eventbus import (
     CustomEvent,
     Event,
+    LlmSpanBlock,
     Prompt,
     RetryEvent,
     RunInterrupted,
@@ -23,7 +24,7 @@ from eventbus import (
     ToolNotFoundEvent,
     ToolRequest,
 )
-from eventbus.adapters._reading import read_or, text_or_none, tool_request
+from eventbus.adapters import read_or, text_or_none, tool_request
 from eventbus.integrations._langchain import graphs, payloads
 from eventbus.integrations._langchain.models import ModelCall, start_model_call
 from eventbus.integrations._langchain.runs import Run, find_run, start_run
@@ -169,12 +170,15 @@ def _start(make_block: Callable[..., SpanBlock], run: dict[str, Any], thread_id:
 def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMessage], run: dict[str, Any]) -> None:
     params = run.get("invocation_params") or {}
 
-    def make_block(**options: Any) -> SpanBlock:
+    def make_block(**options: Any) -> LlmSpanBlock:
         llm = payloads.model_of(_name(serialized, run, "unknown"), run.get("metadata") or {}, params)
         prompt = read_or(Prompt([]), "a LangChain prompt", payloads.prompt_of, content, params)
         return eventbus.llm_span(llm, prompt, **options)
 
-    start_model_call(lambda: _start(make_block, run), run.get("batch_size") or 1, is_chat=not isinstance(content, str))
+    def start(as_request: Callable[[LlmSpanBlock], LlmSpanBlock]) -> Run | None:
+        return _start(lambda **options: as_request(make_block(**options)), run)
+
+    start_model_call(start, run.get("batch_size") or 1, is_chat=not isinstance(content, str))
 
 
 def _model_call(run_id: UUID) -> ModelCall | None:

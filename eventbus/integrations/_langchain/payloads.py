@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.outputs import Generation, LLMResult
 
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, ToolResult
-from eventbus.adapters._reading import (
+from eventbus.adapters import (
     count_at,
     settings_of,
     sum_known,

@@ -1,14 +1,13 @@
 """The spans that are open, and the last ones that ended. Both are bounded."""
 
 import dataclasses
-import os
-import threading
 import weakref
-from collections import OrderedDict
 from typing import NamedTuple
 
 from opentelemetry import trace
 
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import after_fork, new_lock
 from eventbus.integrations._otel.conventions import Attributes
 
 # Work that outlives its parent span finds the parent's trace and sampling decision among these.
@@ -26,6 +25,7 @@ class OpenSpan:
     # For a model call: what its metrics are keyed by, and when its last chunk came.
     dimensions: Attributes | None = None
     last_chunk_at: int | None = None
+    key: Key = ("", "")
 
     def end_unfinished(self) -> None:
         self.exported.set_attribute("eventbus.outcome", "unfinished")
@@ -44,16 +44,16 @@ class SpanTable:
         _tables.add(self)
 
     def forget_all(self) -> None:
-        # Reentrant, because a finalizer that ends a span can run while this thread holds it.
-        self._lock = threading.RLock()
-        self._open: OrderedDict[Key, OpenSpan] = OrderedDict()
-        self._ended: OrderedDict[Key, EndedSpan] = OrderedDict()
+        self._lock = new_lock()
+        self._open: Bounded[OpenSpan] = Bounded(limit=self._limit)
+        self._ended: Bounded[EndedSpan] = Bounded(limit=_REMEMBERED)
 
     def add(self, key: Key, span: OpenSpan) -> int:
         """Returns how many spans had to be ended to make room."""
+        span.key = key
         with self._lock:
-            self._open[key] = span
-        return self.end_unfinished(keep=self._limit)
+            crowded_out = self._open.add(key, span)
+        return self._end_unfinished([crowded_out] if crowded_out else [])
 
     def touch(self, key: Key, timestamp: int) -> OpenSpan | None:
         """Return the span if it is open, and note that it is alive."""
@@ -74,31 +74,27 @@ class SpanTable:
 
     def remember(self, key: Key, exported: trace.Span, *, was_unfinished: bool = False) -> None:
         with self._lock:
-            self._ended[key] = EndedSpan(exported.get_span_context(), was_unfinished)
-            while len(self._ended) > _REMEMBERED:
-                self._ended.popitem(last=False)
+            self._ended.add(key, EndedSpan(exported.get_span_context(), was_unfinished))
 
-    def end_unfinished(self, keep: int = 0) -> int:
-        """End the spans that have been silent for longest, and return how many."""
-        removed = []
+    def end_unfinished(self) -> int:
+        """End the spans that are still open, and return how many."""
         with self._lock:
-            while len(self._open) > keep:
-                key, span = self._open.popitem(last=False)
-                self.remember(key, span.exported, was_unfinished=True)
-                removed.append(span)
-        for span in removed:
+            spans = list(self._open.values())
+            self._open.clear()
+        return self._end_unfinished(spans)
+
+    def _end_unfinished(self, spans: list[OpenSpan]) -> int:
+        for span in spans:
+            self.remember(span.key, span.exported, was_unfinished=True)
             span.end_unfinished()
-        return len(removed)
+        return len(spans)
 
 
 _tables: "weakref.WeakSet[SpanTable]" = weakref.WeakSet()
 
 
-def _after_fork() -> None:
+@after_fork
+def _disown() -> None:
     """The open spans are the parent process's to export."""
     for table in _tables:
         table.forget_all()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -14,7 +14,8 @@ from eventbus import (
     Undo,
     has_listeners,
 )
-from eventbus.adapters._switch import Switch, lock
+from eventbus._support.switch import Switch, lock
+from eventbus.adapters import Patches
 from eventbus.integrations._sdk import hooks
 from eventbus.integrations._sdk.call import Call
 from eventbus.integrations._sdk.exchange import open_exchanges
@@ -44,7 +45,7 @@ class Adapter:
         self._wait_method = wait_method
         self._everywhere = Switch(self._unhook_if_idle)
         self._switches = weakref.WeakSet([self._everywhere])
-        self._hooked: dict[tuple[type, str], tuple[Method, Method]] = {}
+        self._patches = Patches()
 
     def instrument(self, client: object) -> Undo:
         with lock:
@@ -100,21 +101,13 @@ class Adapter:
             self._hook(cls, name, wrap)
 
     def _hook(self, cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
-        owner = next((base for base in cls.__mro__ if name in vars(base)), None)
-        if owner and (owner, name) not in self._hooked:
-            original = vars(owner)[name]
-            wrapper = functools.wraps(original)(wrap(original))
-            self._hooked[owner, name] = original, wrapper
-            setattr(owner, name, wrapper)
+        if hasattr(cls, name):
+            self._patches.wrap(cls, name, wrap)
 
     def _unhook_if_idle(self) -> None:
         """Hooks that must stay, for a stream that is still open or under another library's patch, are inert."""
-        if open_exchanges or any(switch.is_on for switch in self._switches):
-            return
-        for (cls, name), (original, wrapper) in self._hooked.copy().items():
-            if vars(cls).get(name) is wrapper:
-                setattr(cls, name, original)
-                del self._hooked[cls, name]
+        if not (open_exchanges or any(switch.is_on for switch in self._switches)):
+            self._patches.undo()
 
 
 def _switches_on(client: object) -> list[Switch]:

@@ -4,8 +4,7 @@ import json
 from typing import Any
 
 from eventbus import LlmModel, LlmSpanBlock, Message, Prompt, RetryEvent, RunStopped, Tool, llm_span
-from eventbus.adapters._reading import read_or, settings_of, text_or_none, tools_of
-from eventbus.integrations._claims import take_claim
+from eventbus.adapters import read_or, settings_of, text_or_none, tools_of
 from eventbus.integrations._sdk.body import BodyReader, watch_body
 from eventbus.integrations._sdk.exchange import Exchange
 from eventbus.integrations._sdk.reply import Reply
@@ -33,10 +32,10 @@ class Call:
             return self._check_guards()
         self.returned()  # middleware may follow a reply with a further request, which is billed too
         self._exchange, self._is_answered, self._is_still_arriving = None, False, False
-        claim = take_claim()
-        self._exchange = Exchange(claim or self._span(request).start(), self._reply_class())
-        if claim:  # its span may have started long ago, as in a batch
-            self._check_guards()
+        try:
+            self._exchange = Exchange(self._span(request).as_request().start(), self._reply_class())
+        except RunStopped as stop:
+            raise stop from None  # the SDK may be handling an error that quotes the URL
 
     def _check_guards(self) -> None:
         try:

@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions format."""
 
 from eventbus import Message, TokenUsage, ToolResult
-from eventbus.adapters._reading import count_at, usage_or_none
+from eventbus.adapters import count_at, usage_or_none
 from eventbus.integrations._sdk.reply import Json, MessageDraft, Reply, ToolCallDraft
 
 

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from eventbus import LlmCompletion, LlmSpanBlock
-from eventbus.adapters._reading import input_only, read_or, warn_unreadable
-from eventbus.integrations._claims import Claim
+from eventbus.adapters import input_only, read_or, warn_unreadable
 from eventbus.integrations._sdk.reply import Reply, ReplyCutOffError
 
 # The SDK's classes must keep their hooks while any of these is open.
@@ -17,7 +16,7 @@ open_exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 class Exchange:
     """Holds neither the response nor the stream, so that dropping those ends it at once."""
 
-    def __init__(self, block: LlmSpanBlock | Claim, reply: Reply) -> None:
+    def __init__(self, block: LlmSpanBlock, reply: Reply) -> None:
         self.block = block
         self._reply = reply
         self._is_readable = True

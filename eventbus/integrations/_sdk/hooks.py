@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from eventbus.adapters._reading import read_or
+from eventbus.adapters import read_or
 from eventbus.integrations._sdk.call import EXCHANGE, Call
 from eventbus.integrations._sdk.exchange import Exchange
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from eventbus import Message, TokenUsage, ToolResult
-from eventbus.adapters._reading import count_at, sum_known, tool_request, usage_or_none
+from eventbus.adapters import count_at, sum_known, tool_request, usage_or_none
 from eventbus.integrations._sdk.reply import Json, Reply, ToolCallDraft
 
 

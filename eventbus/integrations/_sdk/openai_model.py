@@ -7,19 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from eventbus import (
-    Event,
     LlmCompletion,
     LlmModel,
     Message,
     Prompt,
     Tool,
     ToolRequest,
-    check_guards,
-    get_current_span,
-    record_event,
 )
 from eventbus._support.optional import require
-from eventbus.integrations._claims import Claim, claims_var
 from eventbus.integrations._sdk.chat import ChatReply
 from eventbus.integrations._sdk.reply import ReplyCutOffError
 
@@ -68,14 +63,7 @@ class OpenAIModel:
             return await self._generate(client, prompt, on_chunk)
 
     async def _generate(self, client: Any, prompt: Prompt, on_chunk: Callable[[str], None]) -> LlmCompletion:
-        claim, span = Claim(_record, check_guards), get_current_span()
-        # Inside the agent's span for this call, an instrumented client adds only its retries.
-        if span and span.name == self.llm.model_id:
-            claims_var.set((claim,))
-        try:
-            stream = await client.chat.completions.create(**self._request(prompt))
-        finally:
-            claim.close()
+        stream = await client.chat.completions.create(**self._request(prompt))
         reply = ChatReply()
         async with stream:
             async for chunk in stream:
@@ -109,10 +97,6 @@ def _connection(base_url: str | None, api_key: str | None) -> dict[str, Any]:
     ambient = [name for name in (*custom, "OpenAI-Organization", "OpenAI-Project") if name.lower() != "authorization"]
     headers = {**dict.fromkeys(filter(None, ambient), _openai.Omit()), "Authorization": f"Bearer {api_key or _NO_KEY}"}
     return {"base_url": base_url, "api_key": api_key or _NO_KEY, "default_headers": headers}
-
-
-def _record(event_class: type[Event], /, **fields: Any) -> None:
-    record_event(event_class(**fields))
 
 
 def _message(message: Message) -> dict[str, Any]:

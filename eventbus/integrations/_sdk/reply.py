@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage
-from eventbus.adapters._reading import text_or_none, tool_request
+from eventbus.adapters import text_or_none, tool_request
 
 Json = dict[str, Any]
 

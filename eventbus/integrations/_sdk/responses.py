@@ -1,7 +1,7 @@
 """OpenAI's Responses format."""
 
 from eventbus import Message, TokenUsage, ToolResult
-from eventbus.adapters._reading import count_at, tool_request, usage_or_none
+from eventbus.adapters import count_at, tool_request, usage_or_none
 from eventbus.integrations._sdk.reply import Json, MessageDraft, Reply, ToolCallDraft
 
 _CALLS = ("function_call", "custom_tool_call")

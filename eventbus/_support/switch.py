@@ -1,11 +1,11 @@
-"""Whether an adapter is on."""
+"""Whether a process-wide feature, such as an adapter, is on."""
 
-import threading
 from collections.abc import Callable
 
-from eventbus import Undo
+from eventbus._support.fork import new_lock
+from eventbus._support.undo import Undo
 
-lock = threading.RLock()
+lock = new_lock()
 
 
 class Switch:

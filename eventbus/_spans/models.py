@@ -1,0 +1,162 @@
+"""The span blocks of paid calls."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, TypeAlias, Unpack
+
+from eventbus import events
+from eventbus._core.delivery import record_event, run_in
+from eventbus._core.event import trusted_event
+from eventbus._core.span import Span
+from eventbus._records.converters import wrong_type
+from eventbus._spans import sizes
+from eventbus._spans.kinds import MessageLike
+from eventbus._spans.lineage import SpanOptions
+from eventbus._spans.paid import PaidBlock
+
+_PromptLike: TypeAlias = events.Prompt | MessageLike | Sequence[MessageLike]
+
+
+class LlmSpanBlock(PaidBlock):
+    """The result is an `LlmCompletion`, a message or text. Without one, it is the chunks so far."""
+
+    def __init__(self, llm: events.LlmModel, prompt: events.Prompt, options: SpanOptions) -> None:
+        super().__init__("chat", llm, options)
+        self._prompt = prompt
+        self._chunks: list[str] = []
+
+    def set_result(self, value: Any) -> None:
+        """Set the reply: an `LlmCompletion`, a message or text."""
+        # A mistake in a dict is refused now, when the caller can see it, rather than losing the usage later.
+        is_ours = type(value) is dict and "token_usage" in value
+        self._result = events.LlmCompletion._coerce(value) if is_ours else value
+
+    def add_chunk(self, text: str) -> None:
+        """Record the next piece of the reply, unless another layer has. A guard may raise here to stop the stream."""
+        event = events.ConversationMessageStreamChunkEvent(chunk=text, span=self.span)
+        self._chunks.append(text)
+        self._streamed += len(text)
+        if self._host and self._host.is_muted:
+            return
+        if seat := self._seat:
+            seat = seat.owner or seat
+            if text and self._streamed <= seat.streamed:
+                return
+            seat.streamed = self._streamed
+        run_in(self._scope, record_event, event)
+
+    def _hint(self) -> str | None:
+        return str(self._prompt.messages[-1]) if self._prompt.messages else None
+
+    def _own_reply(self) -> events.LlmCompletion:
+        try:
+            return events.LlmCompletion._coerce("".join(self._chunks) if self._result is None else self._result)
+        except Exception:
+            # An SDK's own reply, say. The span must still end, so it becomes the message's one part.
+            return events.LlmCompletion(events.Message([self._result], "assistant"))
+
+    def _report_late(self, reply: events.LlmCompletion) -> None:
+        _report_late(self, reply)
+
+    def _start_event(self, span: Span) -> events.StartSpanEvent:
+        prompt = self._prompt
+        fields = {"llm": self._model, "prompt": prompt, "span": span, "owns_span": True, "replaces": self._replaces}
+        fields["input_size"] = sizes.prompt_size(prompt)
+        fields["max_output_tokens"] = sizes.output_cap(prompt.generation_config)
+        return trusted_event(events.LlmGenerationRequestEvent, fields)
+
+    def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
+        fields["llm"], fields["completion"] = self._model, self._reply
+        return trusted_event(events.LlmGenerationResponseEvent, fields)
+
+
+class ModelSpanBlock(PaidBlock):
+    """The block of a paid call that generates no text."""
+
+    _bill: events.LlmCompletion | None = None
+
+    def __init__(
+        self, operation: str, model: events.LlmModel, input: object, already_spent: bool, options: SpanOptions
+    ) -> None:
+        super().__init__(operation, model, options)
+        self._input = input
+        self._already_spent = already_spent
+
+    def set_result(
+        self,
+        value: Any = None,
+        *,
+        token_usage: events.TokenUsage | None = None,
+        model_id: str | None = None,
+        service_tier: str | None = None,
+        reported_cost: Decimal | float | str | None = None,
+    ) -> None:
+        """Set the output, and what it used. A bare `TokenUsage` stands for `token_usage`."""
+        if type(value) is events.TokenUsage:
+            value, token_usage = None, value
+        bill: dict[str, Any] = {"model_id": model_id, "service_tier": service_tier, "reported_cost": reported_cost}
+        self._bill = value if type(value) is events.LlmCompletion else events.LlmCompletion("", token_usage, **bill)
+        self._result = None if value is self._bill else value
+
+    def _output(self) -> Any:
+        return self._result
+
+    def _take_output(self, output: object) -> None:
+        if self._result is None:
+            self._result = output
+
+    def _own_reply(self) -> events.LlmCompletion:
+        return self._bill or events.LlmCompletion("")
+
+    def _report_late(self, reply: events.LlmCompletion) -> None:
+        _report_late(self, reply)
+
+    def _start_event(self, span: Span) -> events.StartSpanEvent:
+        return events.ModelCallStartEvent(
+            operation=self._operation,
+            model=self._model,
+            input=self._input,
+            input_size=sizes.size_of(self._input),
+            replaces=self._replaces,
+            already_spent=self._already_spent,
+            span=span,
+            owns_span=True,
+        )
+
+    def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
+        for name in ("token_usage", "model_id", "service_tier", "reported_cost"):
+            fields[name] = getattr(self._reply, name)
+        return events.ModelCallEndEvent(operation=self._operation, model=self._model, output=self._result, **fields)
+
+
+def _report_late(request: PaidBlock, reply: events.LlmCompletion) -> None:
+    span = request.span
+    late = model_span(request._operation, request._model, already_spent=True, replaces=span.span_id, parent=span)
+    late.set_result(reply)
+    late.start().end()
+
+
+def llm_span(llm: events.LlmModel | str, prompt: _PromptLike, **options: Unpack[SpanOptions]) -> LlmSpanBlock:
+    """A call that generates text."""
+    return LlmSpanBlock(events.LlmModel._coerce(llm), events.Prompt._coerce(prompt), options)
+
+
+def model_span(
+    operation: str,
+    model: events.LlmModel | str,
+    input: object = None,
+    *,
+    already_spent: bool = False,
+    replaces: str | None = None,
+    **options: Unpack[SpanOptions],
+) -> ModelSpanBlock:
+    """A paid call that generates no text: "embeddings", "image", "speech", "transcription", or a word of your own.
+
+    `already_spent` is for spend that is learned of afterwards, which no guard can refuse. `replaces` is then the id
+    of the span that ended without this usage, if there was one.
+    """
+    if not isinstance(operation, str):
+        raise wrong_type("str for the operation", operation)
+    block = ModelSpanBlock(operation, events.LlmModel._coerce(model), input, already_spent, options)
+    block._replaces = replaces
+    return block

@@ -1,0 +1,62 @@
+"""What a request says of its own size, from which a limit estimates its cost."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from eventbus.events import Prompt
+
+# In bytes of text. Chat formats put a few tokens around each message, and a large image costs about 1,600.
+_FRAMING, _MEDIA = 12, 4800
+_MEDIA_WORDS = ("image", "audio", "video", "file", "document")
+_MAX_VALUES = 20_000
+_OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+def prompt_size(prompt: Prompt) -> int:
+    size, others = _FRAMING * len(prompt.messages), list[object]()
+    for message in prompt.messages:
+        content = message.content
+        if type(content) is str and content.isascii():
+            size += len(content)
+        else:
+            others.append(content)
+        if message.tool_requests:
+            others += [[request.name, request.args] for request in message.tool_requests]
+        if message.tool_result and not content:
+            others.append(message.tool_result.content)
+    if prompt.tools:
+        others += [[tool.name, tool.description, tool.parameters] for tool in prompt.tools]
+    return size + size_of(others) if others else size
+
+
+def size_of(value: object) -> int:
+    """About how many bytes the value takes as text. Only plain containers are looked into."""
+    size, pending = 0, list[Any]([value])
+    for _ in range(_MAX_VALUES):
+        if not pending:
+            break
+        kind = type(item := pending.pop())
+        if issubclass(kind, str):
+            size += len(item) if item.isascii() else len(item.encode(errors="surrogatepass"))
+        elif kind is list or kind is tuple:
+            pending += item
+        elif kind is dict and not _is_media(item):
+            size += 4 * len(item)
+            pending += (*item, *item.values())
+        elif item is not None:
+            size += _MEDIA if kind is dict or kind is bytes else 4
+    return size + 4 * len(pending)
+
+
+def _is_media(part: dict[Any, Any]) -> bool:
+    kind = part.get("type")
+    return type(kind) is str and any(word in kind for word in _MEDIA_WORDS)
+
+
+def output_cap(settings: Mapping[str, Any] | None) -> int | None:
+    """The most that all the choices together may generate."""
+    for name in _OUTPUT_CAPS if isinstance(settings, Mapping) else ():
+        if settings and type(cap := settings.get(name)) is int and cap >= 0:
+            choices = settings.get("n")
+            return cap * choices if type(choices) is int and choices > 1 else cap
+    return None

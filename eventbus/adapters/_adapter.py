@@ -1,0 +1,41 @@
+"""Turning an adapter on and off."""
+
+from collections.abc import Callable
+
+from eventbus import Undo, has_listeners
+from eventbus._support.patches import Patches
+from eventbus._support.switch import Switch, lock
+
+
+class Adapter:
+    """Observes one library. `install` hooks into it whenever the adapter goes on, and raises if it cannot.
+
+    What it wraps through its `Patches` is put back when the last handle is undone. A hook that cannot be removed,
+    and a wrapper under another library's patch, stay; so each first asks `is_heard`.
+    """
+
+    def __init__(self, library: str, install: Callable[[Patches], None]) -> None:
+        self._library = library
+        self._install = install
+        self._patches = Patches()
+        self._switch = Switch(self._patches.undo)
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether the adapter is on, and somebody listens here."""
+        return self._switch.is_on and has_listeners()
+
+    def instrument(self) -> Undo:
+        """Observe the library, until every handle is undone. Raises `RuntimeError` if its version cannot be."""
+        with lock:
+            if not self._switch.is_on:
+                try:
+                    self._install(self._patches)
+                except (AttributeError, ImportError) as error:
+                    self._patches.undo()
+                    raise RuntimeError(f"cannot observe this version of {self._library}: {error}") from error
+            return self._switch.turn_on()
+
+    def uninstrument(self) -> None:
+        """Undo every `instrument()` call. What has started is reported to its end."""
+        self._switch.reset()

@@ -1,0 +1,154 @@
+"""Which adapters there are, and turning one on when its library is imported."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from eventbus import Undo
+from eventbus._support.log import Once, warn
+from eventbus._support.optional import require
+from eventbus._support.switch import lock
+
+_GROUP = "eventbus.adapters"
+# Each bundled adapter's name, and the module whose import means that its library is in use.
+_BUNDLED = {
+    "openai": "openai",
+    "anthropic": "anthropic",
+    "langchain": "langchain_core",
+}
+_is_first = Once()
+
+
+class Entry(NamedTuple):
+    name: str
+    library: str
+    #: Returns something with `instrument()` and `uninstrument()`.
+    load: Callable[[], Any]
+
+    @property
+    def is_installed(self) -> bool:
+        try:
+            return bool(sys.modules.get(self.library) or importlib.util.find_spec(self.library))
+        except ModuleNotFoundError:  # not even its namespace
+            return False
+
+
+def bundled(name: str) -> Entry:
+    return Entry(name, _BUNDLED[name], lambda: importlib.import_module(_module_of(name)))
+
+
+def _module_of(name: str) -> str:
+    return f"eventbus.integrations.{name.replace('-', '_')}"
+
+
+def all_entries() -> dict[str, Entry]:
+    from importlib.metadata import entry_points
+
+    added = {point.name: Entry(point.name, point.name, point.load) for point in entry_points(group=_GROUP)}
+    return added | {name: bundled(name) for name in _BUNDLED}
+
+
+class Request:
+    """One wish to observe a library, which may not have been imported yet."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self._handle: Undo | None = None
+        requests.append(self)
+
+    def fulfil(self, *, quietly: bool) -> None:
+        """With `quietly`, an adapter that cannot observe its library says so once and stays off."""
+        try:
+            adapter = self.entry.load()  # outside the lock, which another thread's import may be waiting for
+            with lock:
+                if self in requests and self._handle is None:
+                    self._handle = adapter.instrument()
+        except Exception as error:
+            self.undo()
+            if not quietly:
+                raise
+            if _is_first(self.entry.name):
+                reason = error if isinstance(error, RuntimeError | ImportError) else type(error).__name__
+                warn("%s is not observed: %s", self.entry.name, reason)
+
+    def fulfil_on_import(self) -> None:
+        wrapt = require("wrapt", "wrapt", "Observing a library that is imported later")
+        # The adapter's own module may be what imports the library, and is then not ready until its import ends.
+        for module in (self.entry.library, _module_of(self.entry.name)):
+            if module not in _hooked:
+                _hooked.add(module)
+                wrapt.register_post_import_hook(lambda _, name=self.entry.name: _after_import(name), module)
+
+    def undo(self) -> None:
+        with lock:
+            if self in requests:
+                requests.remove(self)
+            if self._handle:
+                self._handle.undo()
+
+
+#: Those that have not been undone.
+requests: list[Request] = []
+_hooked: set[str] = set()
+
+
+def _after_import(name: str) -> None:
+    adapter = sys.modules.get(_module_of(name))
+    if adapter is None or hasattr(adapter, "instrument"):
+        for request in [each for each in requests if each.entry.name == name]:
+            request.fulfil(quietly=True)
+
+
+def undo_all() -> None:
+    for request in list(requests):
+        request.undo()
+    for name in _BUNDLED:
+        if adapter := sys.modules.get(_module_of(name)):
+            adapter.uninstrument()
+
+
+def instrument_installed(names: Iterable[str]) -> Undo:
+    """Import and observe those of these bundled libraries that are installed."""
+    entries = [entry for entry in map(bundled, names) if entry.is_installed]
+    if not entries:
+        raise ModuleNotFoundError("instrument() has nothing to observe: install openai, anthropic or langchain-core")
+    return _request(entries, quietly=True, may_import=True)
+
+
+def instrument_libraries(libraries: str | Iterable[str]) -> Undo:
+    """Observe "all" libraries or the named ones, each from when the program has imported it."""
+    known = all_entries()
+    if libraries == "all":
+        return _request([entry for entry in known.values() if entry.is_installed], quietly=True, may_import=False)
+    if not isinstance(libraries, Iterable):
+        raise TypeError(f'libraries is "all" or a list of names, not {type(libraries).__name__}')
+    spellings = {_plain(spelling): entry for entry in known.values() for spelling in (entry.name, entry.library)}
+    entries = []
+    for name in [libraries] if isinstance(libraries, str) else libraries:
+        if (entry := spellings.get(_plain(name))) is None:
+            advice = "; for Celery, call eventbus.integrations.celery.instrument(app)" if name == "celery" else ""
+            raise ValueError(f"there is no adapter for {name!r}; the libraries are {', '.join(sorted(known))}{advice}")
+        if not entry.is_installed:
+            raise ModuleNotFoundError(f"cannot observe {entry.name}, which is not installed", name=entry.library)
+        entries.append(entry)
+    return _request(entries, quietly=False, may_import=False)
+
+
+def _plain(name: object) -> str:
+    return re.sub("[_.]", "-", str(name).lower())
+
+
+def _request(entries: list[Entry], *, quietly: bool, may_import: bool) -> Undo:
+    with ExitStack() as handles:
+        for entry in entries:
+            request = Request(entry)
+            handles.callback(request.undo)
+            if may_import or entry.library in sys.modules:
+                request.fulfil(quietly=quietly)
+            else:
+                request.fulfil_on_import()
+        return Undo(handles.pop_all().close)
