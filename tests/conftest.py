@@ -4,9 +4,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from eventbus import events_dropped, listener_failed
+from tests.ledger import Ledger
+from tests.offline import go_offline
 
-# No library under test may report to its makers.
-os.environ.update(LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false", NO_PROXY="127.0.0.1,localhost")
+go_offline()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -51,3 +52,10 @@ def drops():
 def llm_url():
     """The root URL of a llama.cpp server on loopback."""
     return os.environ.get("EVENTBUS_TEST_LLM_URL") or pytest.skip("EVENTBUS_TEST_LLM_URL names no model server")
+
+
+@pytest.fixture
+def ledger():
+    """A scripted model server. Set its `script`."""
+    with Ledger() as server:
+        yield server
