@@ -1,3 +1,10 @@
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
 from eventbus import EventListener, TextEvent, record_event
 
 
@@ -20,3 +27,14 @@ class Heard(EventListener):
 
 def say(text):
     record_event(TextEvent(text=str(text)))
+
+
+def run_program(source, *arguments, timeout=60, **environment):
+    """Run a program in a new interpreter, and return what it printed. It must end well and print no error."""
+    root = str(Path(__file__).parent.parent)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "program.py")).write_text(textwrap.dedent(source), "utf-8")
+        command, environment = [sys.executable, path, *arguments], {**os.environ, "PYTHONPATH": root, **environment}
+        run = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, cwd=folder)
+    assert (run.returncode, run.stderr) == (0, ""), run.stderr
+    return run.stdout.strip()

@@ -4,6 +4,7 @@ attrs takes half a millisecond for each, and a program uses few of the sixty, so
 finished only when it is first instantiated, extended or inspected.
 """
 
+import atexit
 from typing import Any, TypeVar
 
 import attrs
@@ -11,6 +12,7 @@ import attrs
 from eventbus._records.annotations import own_annotations, read_hint
 from eventbus._records.constructor import compile_constructor
 from eventbus._records.converters import converter_for
+from eventbus._records.layout import fields_of
 from eventbus._records.record import Record
 
 _Class = TypeVar("_Class", bound=type)
@@ -63,6 +65,12 @@ def _finish(cls: Any) -> None:
     cls.__signature__ = None  # which sends `inspect` to __init__
 
 
+def _finish_all() -> None:
+    """Generators are closed after this, when attrs can no longer work, and their spans must still end."""
+    for cls in list(_declarations):
+        fields_of(cls)
+
+
 def _twin_of(cls: type) -> Any:
     """A plain class with the same fields. attrs takes a class apart as it works, so it gets this one."""
     if cls not in _twins:
@@ -78,6 +86,8 @@ def _twin_of(cls: type) -> Any:
             repr=False,
             field_transformer=_with_converters,
         )
+        if len(_twins) == 1:  # the import finishes one class, so this is the first that the program uses
+            atexit.register(_finish_all)
         _twins.setdefault(cls, twin)
     return _twins[cls]
 

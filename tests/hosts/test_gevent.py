@@ -1,0 +1,48 @@
+import pytest
+
+from tests.support import run_program
+
+pytest.importorskip("gevent")
+
+SET_UPS = {
+    "patched first": "from gevent import monkey; monkey.patch_all(); import eventbus as bus",
+    "patched after the import": "import eventbus as bus; from gevent import monkey; monkey.patch_all()",
+    "without threads": "from gevent import monkey; monkey.patch_all(thread=False); import eventbus as bus",
+    "not patched": "import eventbus as bus",
+}
+
+
+@pytest.mark.parametrize("set_up", SET_UPS.values(), ids=SET_UPS)
+def test_greenlets_that_switch_inside_listeners_keep_their_own_events_and_guards(set_up):
+    program = f"""
+        {set_up}
+        import logging, gevent
+        from eventbus.listeners import Budget, BudgetExceeded
+        logging.disable()
+
+        def slow(event):
+            gevent.sleep(0.001)
+            if event.name == "fails":
+                raise ValueError
+
+        def report(listener, **details):
+            gevent.sleep(0.001)
+            failures.append(listener)
+
+        def request(number):
+            heard, guards = [], [Budget(llm_calls=0)] * (number % 2)
+            with bus.register_event_listeners([slow, *guards, heard.append]):
+                bus.record_event(bus.Event(name="fails"))
+                try:
+                    with bus.llm_span(str(number), "hi"):
+                        refused = False
+                except BudgetExceeded:
+                    refused = True
+            return refused == bool(guards) and [event.llm.model_id for event in heard[1:]] == [str(number)] * 2
+
+        failures = []
+        bus.listener_failed.connect(report)
+        results = [job.get() for job in [gevent.spawn(request, number) for number in range(400)]]
+        print(results.count(True), len(failures), request(0))
+    """
+    assert run_program(program) == "400 400 True"
