@@ -3,13 +3,10 @@
 from collections import OrderedDict, deque
 from typing import Generic, NamedTuple, TypeVar
 
-from eventbus import EndSpanEvent, Event, ExceptionRaisedEvent, StartSpanEvent
+from eventbus import EndSpanEvent, Event, StartSpanEvent
+from eventbus._report.outcomes import is_failure
 
 _Item = TypeVar("_Item")
-
-
-def is_failure(event: Event) -> bool:
-    return isinstance(event, ExceptionRaisedEvent) or (isinstance(event, EndSpanEvent) and event.outcome == "error")
 
 
 class _Entry(NamedTuple, Generic[_Item]):

@@ -4,16 +4,18 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 import eventbus
-from eventbus import MASKED, EndSpanEvent, Event, paid_call
-from eventbus._report.tree import NEVER_ENDED, UNKNOWN, Node, Run, count_errors
+from eventbus import MASKED, EndSpanEvent, Event
+from eventbus._report.spend import Spend, own_spend, spend_of, spending, totals_of, unfinished_calls
+from eventbus._report.tree import NEVER_ENDED, STOPPED, UNKNOWN, Node, Run, count_errors
 from eventbus._spend.prices import Prices
-from eventbus._spend.stats import RunStats
 from eventbus._text.describe import Description
 from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration, format_tokens
 
 _NOTABLE = (
+    eventbus.ChargeEvent,
     eventbus.CustomEvent,
     eventbus.ExceptionRaisedEvent,
+    eventbus.FeedbackEvent,
     eventbus.LlmOutputParseErrorEvent,
     eventbus.ProgressEvent,
     eventbus.RetryEvent,
@@ -56,25 +58,33 @@ def remark_on(node: Node, run: Run) -> str:
 
 
 def usage_of(events: Iterable[Event], prices: Prices) -> list[str]:
-    """Tokens and cost, with what is missing from them. Nothing where no model call ended."""
-    replies = [event for event in events if isinstance(event, EndSpanEvent) and paid_call(event) and not event.refused]
-    if not replies:
-        return []
-    stats = RunStats(prices=prices)
-    for reply in replies:
-        stats(reply)
-    tokens = format_tokens(stats.usage)
+    """Tokens and cost, with what is missing from them. Nothing where no paid call ended and nothing was charged."""
+    events = spending(events)
+    totals = totals_of(events, prices)
+    if not any(isinstance(event, EndSpanEvent) and not event.refused for event in events):
+        return [] if totals.cost is None else [format_spend(spend_of(totals))]
+    tokens = format_tokens(totals.usage)
     if tokens == "unknown":
-        return ["usage unknown"]
-    if stats.calls_missing_usage:
-        tokens += f" ({counted(stats.calls_missing_usage, 'call')} without usage)"
-    if stats.cost is None:
-        return [tokens, "cost unknown"]
-    return [tokens, ("at least " if stats.calls_missing_price else "") + format_cost(stats.cost)]
+        return ["usage unknown"] + ([] if totals.cost is None else [format_spend(spend_of(totals))])
+    if missing := totals.calls_missing_usage + unfinished_calls(totals):
+        tokens += f" ({counted(missing, 'call')} without usage)"
+    partly = f" ({counted(totals.calls_partly_priced, 'call')} partly priced)" if totals.calls_partly_priced else ""
+    return [tokens, (format_spend(spend_of(totals)) or "cost unknown") + partly]
+
+
+def format_spend(spend: Spend) -> str:
+    if spend.cost is None:
+        return "cost unknown" if spend.is_partial else ""
+    return ("at least " if spend.is_partial else "") + format_cost(spend.cost)
 
 
 def cost_of(node: Node, prices: Prices) -> str:
-    return "".join(usage_of(node.events, prices)[1:])
+    spend = own_spend(node, prices)
+    return "" if spend[:3] == (None, None, None) else format_spend(spend)
+
+
+def tags_of(run: Run) -> list[str]:
+    return [escape(clip(tag, 100)) for tag in run.tags]
 
 
 def duration_of(node: Node) -> str:
@@ -88,8 +98,12 @@ def length_of(run: Run) -> str:
 
 
 def verdict_of(run: Run) -> str:
+    stop = f"stopped by {escape(clip(run.stopped_by, 100))}" if run.stopped_by else ""
+    if run.state == STOPPED:
+        return stop
     if run.state != "ok":
-        return "failed" if run.state == "error" else run.state
+        word = {"error": "failed", UNKNOWN: "run not recorded"}.get(run.state, run.state)
+        return f"{word}, {stop}" if stop else word
     errors = count_errors(run)
     unended = sum(node.state == NEVER_ENDED for node in run.nodes)
     remarks = [errors and f"{counted(errors, 'error')} handled", unended and f"{counted(unended, 'span')} never ended"]

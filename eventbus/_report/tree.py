@@ -3,19 +3,28 @@
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
-from eventbus import EndSpanEvent, Event, ExceptionRaisedEvent, RecordedError, Span, StartSpanEvent, is_masked
-from eventbus._report.failures import is_failure
+from eventbus import (
+    EndSpanEvent,
+    Event,
+    ExceptionRaisedEvent,
+    FeedbackEvent,
+    RecordedError,
+    Span,
+    StartSpanEvent,
+    is_masked,
+    paid_call,
+)
+from eventbus._report.outcomes import NEVER_ENDED as NEVER_ENDED
+from eventbus._report.outcomes import STOPPED as STOPPED
+from eventbus._report.outcomes import UNKNOWN as UNKNOWN
+from eventbus._report.outcomes import first_stop, is_failure, state_of, stop_of, worst
 from eventbus._text.describe import CHUNKS
-
-NEVER_ENDED = "never ended"
-# The recorder was registered inside the span, so it heard neither end of it.
-UNKNOWN = "unknown"
 
 
 class Node:
     """A span, one event that has a row of its own, or consecutive chunks outside any span."""
 
-    __slots__ = ("began", "children", "end", "ended", "events", "is_span", "span", "start")
+    __slots__ = ("began", "children", "end", "ended", "events", "is_replaced", "is_span", "span", "start")
 
     def __init__(self, span: Span | None, *, is_span: bool) -> None:
         self.span = span
@@ -25,6 +34,8 @@ class Node:
         self.events: list[Event] = []
         self.children: list[Node] = []
         self.began = self.ended = 0
+        #: Another span reports this model call's usage.
+        self.is_replaced = False
 
     @property
     def subject(self) -> Event | None:
@@ -46,42 +57,75 @@ class Node:
 
 
 class Run:
-    """One trace, or with no `trace_id` the events that were outside any span."""
+    """One trace, or with no `trace_id` the events that were outside any span.
 
-    def __init__(self, trace_id: str | None, roots: list[Node]) -> None:
+    `outcome` is that of its outermost spans, and `state` is the same unless a guard stopped it. `duration_ns` is theirs
+    too, while `ended` also covers spans that outlived them. An event that came later moves neither.
+    """
+
+    def __init__(self, trace_id: str | None, roots: list[Node], feedback: Iterable[FeedbackEvent] = ()) -> None:
         self.trace_id = trace_id
         self.roots = roots
         self.nodes = [node for node, _ in walk(roots)]
-        for node in reversed(self.nodes):
-            _settle(node)
-        self.began = min(root.began for root in roots)
-        self.ended = max(node.ended for node in self.nodes)
-        for node in self.nodes:
-            if node.state == NEVER_ENDED:
-                node.ended = self.ended
-        roots.sort(key=_BEGAN)
-        self.nodes = [node for node, _ in walk(roots)]
-        self.duration_ns = self.ended - self.began
-        if len(roots) == 1 and roots[0].end and roots[0].ended == self.ended:
-            self.duration_ns = roots[0].end.duration_ns or self.duration_ns
+        self.feedback = sorted(feedback, key=attrgetter("timestamp"))
+        self._work_out_times()
+        self.outcome = _outcome(roots)
+        stops = [(event.timestamp, guard) for event in self.events if (guard := stop_of(event))]
+        self.stopped_by = stop[1] if (stop := first_stop(stops)) else None
+        self.state = state_of(self.outcome, self.stopped_by)
         self.orphans = {root for root in roots if root.span and root.span.parent_span_id}
+        self._add_feedback()
+        self.nodes = [node for node, _ in walk(roots)]
+        #: Of all its spans, outermost first.
+        self.tags = tuple(dict.fromkeys(tag for node in self.nodes if node.span for tag in node.span.tags))
         self.cause = _find_cause(self)
+        _mark_replaced(self.nodes)
 
     @property
     def events(self) -> Iterator[Event]:
         return (event for node in self.nodes for event in node.events)
 
     @property
-    def state(self) -> str:
-        states = {root.state for root in self.roots}
-        if UNKNOWN in states:
-            states.update(child.state for root in self.roots if root.state == UNKNOWN for child in root.children)
-        ranked = ("error", NEVER_ENDED, "refused", "cancelled", "interrupted")
-        return next((state for state in ranked if state in states), "ok")
-
-    @property
     def has_failure(self) -> bool:
         return any(node.state == NEVER_ENDED for node in self.nodes) or any(map(is_failure, self.events))
+
+    def _work_out_times(self) -> None:
+        roots = self.roots
+        for node in reversed(self.nodes):
+            _settle(node)
+        roots.sort(key=_BEGAN)
+        self.began = roots[0].began if roots else self.feedback[0].timestamp
+        spans = [*roots, *(node for node in self.nodes if node.is_span)]
+        self.ended = max((node.ended for node in spans), default=self.began)
+        for node in self.nodes:
+            if node.state == NEVER_ENDED:
+                node.ended = self.ended
+        self.duration_ns = max((root.ended for root in roots), default=self.began) - self.began
+        if len(roots) == 1 and roots[0].end:
+            self.duration_ns = roots[0].end.duration_ns or self.duration_ns
+
+    def _add_feedback(self) -> None:
+        """Last, so that it decides nothing."""
+        spans = {node.span.span_id: node for node in self.nodes if node.is_span and node.span}
+        top = self.roots[0].children if self.roots else self.roots
+        for event in self.feedback:
+            row = _point(event)
+            row.began = row.ended = event.timestamp
+            (spans[event.span.span_id].children if event.span and event.span.span_id in spans else top).append(row)
+
+
+def _outcome(roots: list[Node]) -> str:
+    return worst({top.state for top in _tops(roots)}) if roots else UNKNOWN
+
+
+def _tops(roots: list[Node]) -> list[Node]:
+    return [top for root in roots for top in (root.children if root.state == UNKNOWN else [root])]
+
+
+def _mark_replaced(nodes: list[Node]) -> None:
+    replaced = {getattr(node.start, "replaces", None) for node in nodes if node.start and paid_call(node.start)}
+    for node in nodes:
+        node.is_replaced = node.is_span and node.span is not None and node.span.span_id in replaced
 
 
 _BEGAN = attrgetter("began")
@@ -99,6 +143,7 @@ def walk(roots: list[Node]) -> Iterator[tuple[Node, int]]:
 def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> list[Run]:
     """Oldest first. `has_row` picks the events within spans that are nodes too. A repeated event counts once."""
     traces: dict[str, dict[str, Node]] = {}
+    feedback: dict[str, list[FeedbackEvent]] = {}
     loose: list[Event] = []
     seen: set[tuple[str, int, type]] = set()
     for event in events:
@@ -109,6 +154,9 @@ def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> lis
             loose.append(event)
             continue
         spans = traces.setdefault(event.span.trace_id, {})
+        if isinstance(event, FeedbackEvent):
+            feedback.setdefault(event.span.trace_id, []).append(event)
+            continue
         node = spans.get(event.span.span_id) or spans.setdefault(event.span.span_id, Node(event.span, is_span=True))
         if not isinstance(event, StartSpanEvent | EndSpanEvent):
             node.children.append(_point(event)) if has_row(event) else node.events.append(event)
@@ -116,11 +164,12 @@ def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> lis
             node.children.append(_point(event))
         else:
             node.events.append(event)
+            node.span = event.span  # another event may have named it by its ids alone
             if isinstance(event, EndSpanEvent):
                 node.end = event
             else:
                 node.start = event
-    runs = [Run(trace_id, _link(spans)) for trace_id, spans in traces.items()]
+    runs = [Run(trace_id, _link(spans), feedback.get(trace_id, ())) for trace_id, spans in traces.items()]
     return sorted([*runs, Run(None, _loose_rows(loose, has_row))] if loose else runs, key=_BEGAN)
 
 
@@ -209,10 +258,12 @@ def _find_cause(run: Run) -> Node | None:
     state = run.state
     if state == NEVER_ENDED:
         return max((node for node in reversed(run.nodes) if node.state == NEVER_ENDED), key=_BEGAN)
-    if state in ("ok", "interrupted"):
+    if state in ("ok", "interrupted", UNKNOWN):
         return None
-    tops = [top for root in run.roots for top in (root.children if root.state == UNKNOWN else [root])]
-    node = min((top for top in tops if top.state == state), key=attrgetter("ended"))
+    if state == STOPPED:
+        stopped = [node for node in reversed(run.nodes) if node.end and stop_of(node.end) == run.stopped_by]
+        return min(stopped, key=attrgetter("ended"), default=None)
+    node = min((top for top in _tops(run.roots) if top.state == state), key=attrgetter("ended"))
     while culprit := _culprit(node):
         node = culprit
     return node

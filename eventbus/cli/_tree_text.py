@@ -25,7 +25,8 @@ class TreeText:
     def lines(self, run: Run, wanted: Callable[[Event], bool] | None) -> Iterator[str]:
         """With `wanted`, only the nodes that have such an event, and those above them."""
         title = f"trace {escape(clip(run.trace_id, 100))}" if run.trace_id else "outside any span"
-        yield f"{self._paint(title, 'bold')}  {self._paint(summary.format_time(run.began), 'dim')}"
+        heading = [self._paint(title, "bold"), self._paint(summary.format_time(run.began), "dim")]
+        yield "  ".join([*heading, *(self._paint(tag, "cyan") for tag in summary.tags_of(run))])
         shown: set[Node] = set()
         for node in reversed(run.nodes):
             if wanted is None or any(map(wanted, node.events)) or not shown.isdisjoint(node.children):
