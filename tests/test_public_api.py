@@ -11,6 +11,7 @@ import pytest
 
 import eventbus
 from eventbus.cli import main
+from tests.offline import go_offline
 
 # Public as types and for their methods; their constructors are not.
 ONLY_RETURNED = ("SpanBlock", "EventStream", "EventIterator", "CapturedEvents", "Totals", ".Model")
@@ -76,10 +77,24 @@ def command_line():
                 )
 
 
-def public_api():
+def public_modules():
     found = [module.name for module in pkgutil.walk_packages(eventbus.__path__, "eventbus.") if "._" not in module.name]
+    return ["eventbus", *sorted(found)]
+
+
+def is_library_missing(module):
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if module.startswith("eventbus.integrations.") and not error.name.startswith("eventbus"):
+            return True
+        raise
+    return False
+
+
+def public_api(modules):
     first_names = {}
-    for module in map(importlib.import_module, ["eventbus", *sorted(found)]):
+    for module in map(importlib.import_module, modules):
         for name in sorted(module.__all__):
             value, qualified = getattr(module, name), f"{module.__name__}.{name}"
             first = first_names.setdefault(id(value), qualified)
@@ -87,11 +102,16 @@ def public_api():
     yield from command_line()
 
 
+@pytest.mark.timeout(600)  # it imports every library
 def test_the_public_api_is_the_recorded_one():
-    for library in ("openai", "anthropic", "langchain_core", "opentelemetry.sdk", "ag_ui"):
-        pytest.importorskip(library)
-    assert list(public_api()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+    missing = [module for module in public_modules() if is_library_missing(module)]
+    recorded = Path(__file__).with_name("public_api.txt").read_text().splitlines()
+    expected = [line for line in recorded if not any(f"{module}." in line for module in missing)]
+    assert list(public_api(module for module in public_modules() if module not in missing)) == expected
+    if missing:
+        pytest.skip(f"the rest is as recorded, but these lack their libraries: {', '.join(missing)}")
 
 
 if __name__ == "__main__":
-    print("\n".join(public_api()))
+    go_offline()
+    print("\n".join(public_api(public_modules())))

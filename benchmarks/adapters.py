@@ -1,0 +1,86 @@
+"""What an adapter adds to its library's own CPU time, on the scripted run of the shared scenarios.
+
+`python -m benchmarks.adapters NAME...` measures only the drivers whose names start so.
+"""
+
+import contextlib
+import importlib
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+
+import eventbus
+from benchmarks.harness import Row, duration
+from tests.adapters.driver import Driver, all_drivers
+from tests.ledger import Ledger
+from tests.offline import go_offline
+
+ROUNDS = 300
+SECONDS = 20
+
+
+def serve(name: str, pipe: Connection) -> None:
+    with Ledger(all_drivers()[name]().story) as ledger:
+        pipe.send(ledger.url)
+        pipe.recv()
+
+
+@contextlib.contextmanager
+def server_for(name: str) -> Iterator[str]:
+    """In another process, so that its CPU time is not counted as the library's."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve, args=(name, theirs), daemon=True)
+    process.start()
+    try:
+        yield ours.recv()
+    finally:
+        ours.send("stop")
+        process.join()
+
+
+def cpu_time(driver: Driver, url: str, case: str) -> float:
+    with contextlib.ExitStack() as stack:
+        if case != "off":
+            stack.enter_context(eventbus.instrument(libraries=[driver.adapter]))
+        if case == "one listener":
+            stack.enter_context(eventbus.register_event_listeners([lambda event: None]))
+        driver.tell(url)  # patching a class empties the interpreter's caches
+        started = time.process_time()
+        driver.tell(url)
+        return time.process_time() - started
+
+
+def measure(name: str, driver: Driver) -> Iterator[Row]:
+    for module in driver.needs:
+        importlib.import_module(module)
+    cases = ["off", "no listener", "one listener"]
+    rounds: list[dict[str, float]] = []
+    with server_for(name) as url, contextlib.closing(driver):
+        cpu_time(driver, url, "one listener")
+        deadline = time.monotonic() + SECONDS
+        while len(rounds) < 30 or (len(rounds) < ROUNDS and time.monotonic() < deadline):
+            cases.append(cases.pop(0))
+            rounds.append({case: cpu_time(driver, url, case) for case in cases})
+    own = duration(statistics.median(times["off"] for times in rounds))
+    for case, limit in (("one listener", 0.15), ("no listener", 0.02)):
+        added = statistics.median(times[case] / times["off"] for times in rounds) - 1
+        yield Row(f"{name}, {case}", f"{added:+.1%} on {own}", f"≤ {limit:.0%}", added <= limit)
+
+
+def run(*prefixes: str) -> Iterator[Row]:
+    go_offline()
+    for name, driver in all_drivers().items():
+        if not (name.startswith(prefixes) if prefixes else driver.is_benchmarked):
+            continue
+        try:
+            yield from measure(name, driver())
+        except ModuleNotFoundError as error:
+            yield Row(name, f"not measured: {error.name} is not installed")
+
+
+if __name__ == "__main__":
+    for row in run(*sys.argv[1:]):
+        print(*row, sep=" | ", flush=True)
