@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import attrs
 
 from eventbus._core import sources
+from eventbus._core.tracing.traceparent import SAMPLED
 from eventbus._records.annotations import Accepts, Convert, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.converters import wrong_type
@@ -36,11 +37,17 @@ class Span(Payload):
     # What an incoming traceparent said. Exporters need these; recordings do not keep them.
     sampled: Public[bool] = True
     has_remote_parent: Public[bool] = False
+    # Its flag for a random trace id, which is only passed on.
+    _random_flag: ClassVar[int] = 0
 
     @property
     def traceparent(self) -> str:
         """The W3C header value with which another process continues this trace."""
-        return f"00-{self.trace_id}-{self.span_id}-{'01' if self.sampled else '00'}"
+        return f"00-{self.trace_id}-{self.span_id}-{self._trace_flags:02x}"
+
+    @property
+    def _trace_flags(self) -> int:
+        return self._random_flag | (SAMPLED if self.sampled else 0)
 
     @classmethod
     def _coerce(cls, value: Any) -> Self:
@@ -49,7 +56,7 @@ class Span(Payload):
         return value
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._values()  # without the listeners that heard it start
+        return self._values() | {"_random_flag": self._random_flag}  # without the listeners that heard it start
 
 
 class Lifetime:

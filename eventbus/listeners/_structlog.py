@@ -41,11 +41,18 @@ class StructlogListener(EventListener):
         getattr(self._logger, _level(event))(title, **entry)
 
 
-def add_trace_ids(logger: object, method_name: str, event_dict: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    """A structlog processor that adds the current span's `trace_id` and `span_id`, where they are not set."""
+def add_trace_ids(
+    logger: object, method_name: str, event_dict: MutableMapping[str, Any], *, tags: bool = False
+) -> MutableMapping[str, Any]:
+    """A structlog processor that adds the current span's `trace_id` and `span_id`, where they are not set.
+
+    `functools.partial(add_trace_ids, tags=True)` adds its `tags` too.
+    """
     if span := get_current_span():
         event_dict.setdefault("trace_id", span.trace_id)
         event_dict.setdefault("span_id", span.span_id)
+        if tags and span.tags:
+            event_dict.setdefault("tags", list(span.tags))
     return event_dict
 
 

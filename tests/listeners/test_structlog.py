@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import io
 import json
 import logging
@@ -98,3 +99,16 @@ def test_the_processor_adds_the_current_ids():
         assert logger.info("in")[1] == {"event": "in", "trace_id": work.span.trace_id, "span_id": work.span.span_id}
         assert logger.info("in", trace_id="theirs")[1]["trace_id"] == "theirs"
     assert logger.info("out")[1] == {"event": "out"}
+
+
+def test_the_processor_adds_tags_only_when_asked():
+    plain, tagging = (
+        structlog.wrap_logger(structlog.testing.ReturnLogger(), [processor])
+        for processor in (add_trace_ids, functools.partial(add_trace_ids, tags=True))
+    )
+    with span("request", tags=["tenant:acme"]), span("work", tags=["beta"]):
+        assert tagging.info("in")[1] == plain.info("in")[1] | {"tags": ["tenant:acme", "beta"]}
+        assert "tags" not in plain.info("in")[1]
+        assert tagging.info("in", tags="theirs")[1]["tags"] == "theirs"
+    with span("untagged"):
+        assert "tags" not in tagging.info("in")[1]
