@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 _EVENT = TypeAdapter(Event)
 _PAIRS = {"TEXT_MESSAGE": "messageId", "TOOL_CALL": "toolCallId", "STEP": "stepName", "SUBAGENT": "subagentRunId"}
+_PAIRS |= {"REASONING": "messageId", "REASONING_MESSAGE": "messageId"}
 
 
 def parse(text):

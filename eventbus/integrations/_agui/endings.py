@@ -4,6 +4,7 @@ import asyncio
 
 import eventbus
 from eventbus import MaskingPolicy
+from eventbus.adapters import refusal_in
 
 _STOPS = (eventbus.RunStopped, asyncio.CancelledError)
 
@@ -15,6 +16,12 @@ def outcome_of(error: BaseException) -> str:
     if isinstance(error, eventbus.RunInterrupted):
         return "interrupted"
     return "cancelled" if isinstance(error, _STOPS) else "error"
+
+
+def stop_in(error: BaseException) -> str | None:
+    """The public name of the guard that raised this, as in an end event's `stopped_by`."""
+    refusal = refusal_in(error)
+    return refusal._stopped_by if refusal else None
 
 
 def describe_error(error: BaseException | None, outcome: str, masking: MaskingPolicy) -> dict[str, str]:

@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 
-from eventbus import EventStream, MaskingPolicy
+from eventbus import UNMASKED, EventStream, MaskingPolicy
 from eventbus._support.log import log_failure
 from eventbus._text.masked import unless_masked
-from eventbus.integrations._agui.endings import describe_error, outcome_of
+from eventbus.integrations._agui.endings import describe_error, outcome_of, stop_in
 from eventbus.integrations._agui.translator import Translator
 from eventbus.integrations._agui.wire import Wire
 from eventbus.integrations._asgi.request import note_run_ending
@@ -40,21 +40,26 @@ async def encode_run(stream: EventStream, ids: dict[str, str], masking: MaskingP
             for translated in wire.take():
                 yield encode(translated)
 
+    stopped_by = stop_in(error) if error else translator.stopped_by
+    if stopped_by and outcome == "ok":
+        outcome = "cancelled"
     wire.timestamp = time.time_ns() // 1_000_000
     wire.end_all_in(wire.run)
     note_run_ending(error)
     # What was dropped may have held usage.
     usage = None if stream.dropped else translator.usage.describe()
+    # The protocol's cancelled outcome has no field for a reason.
+    last = {"usage": usage, "metadata": {"stopped_by": UNMASKED.apply(stopped_by)} if stopped_by else None}
     if stream.dropped:
         wire.write(ag.CustomEvent, name="events_dropped", value={"count": stream.dropped})
     if outcome == "error":
         # The response goes on to end normally, so the server's own log would never show this.
         log_failure("An AG-UI run failed.", error=error)
-        wire.write(ag.RunErrorEvent, None, usage=usage, **describe_error(error, outcome, masking))
+        wire.write(ag.RunErrorEvent, None, **last, **describe_error(error, outcome, masking))
     else:
-        result = unless_masked(masking.apply(stream.output, "output"))
+        result = None if outcome == "cancelled" else unless_masked(masking.apply(stream.output, "output"))
         ending = _ending(outcome, translator.interrupts)
-        wire.write(ag.RunFinishedEvent, None, result=result, outcome=ending, usage=usage, **ids)
+        wire.write(ag.RunFinishedEvent, None, result=result, outcome=ending, **last, **ids)
     for translated in wire.take():
         yield encode(translated)
 

@@ -41,6 +41,15 @@ class Speech:
         self._wire = wire
         self._streaming: dict[str | None, _Message] = {}
         self._said: deque[_Said] = deque(maxlen=_REMEMBERED)
+        self._reasoned: deque[tuple[str, str]] = deque(maxlen=_REMEMBERED)
+
+    def add_reasoning(self, speaker: str, lane: Lane, text: str, wanted_id: str) -> None:
+        if (speaker, text) not in self._reasoned:
+            self._reasoned.append((speaker, text))
+            self._wire.write_reasoning(lane, wanted_id, text)
+
+    def is_streaming(self, speaker: str | None) -> bool:
+        return speaker in self._streaming
 
     def add_chunk(self, speaker: str | None, depth: int, lane: Lane, text: str, wanted_id: str) -> None:
         if not text:

@@ -15,7 +15,14 @@ from eventbus.integrations._agui.usage import Usage
 from eventbus.integrations._agui.wire import Lane, Wire
 
 _Finish = Callable[[Any], object]
-_SUBJECT_KEYS = ("step.name", "conversational_component.name", "retriever.name", "context_provider.name", "tool.name")
+_SUBJECT_KEYS = (
+    "step.name conversational_component.name retriever.name context_provider.name tool.name model.model_id".split()
+)
+_RUN_ENDS = (
+    eventbus.AgentExecutionFinishedEvent,
+    eventbus.FlowExecutionFinishedEvent,
+    eventbus.ConversationExecutionFinishedEvent,
+)
 _CONVERSATIONS = (eventbus.ConversationExecutionStartedEvent, eventbus.ConversationExecutionFinishedEvent)
 _MESSAGES = (eventbus.ConversationMessageStreamEndedEvent, eventbus.ConversationMessageAddedEvent)
 
@@ -45,10 +52,14 @@ class Translator:
         self._asking_messages: dict[str, str | None] = {}
         self.usage = Usage()
         self.interrupts: list[ag.Interrupt] = []
+        #: The guard that stopped the run, if a framework swallowed the refusal and returned as usual.
+        self.stopped_by: str | None = None
 
     def add(self, event: Event) -> None:
         self._wire.timestamp = event.timestamp // 1_000_000
         span_id = event.span.span_id if event.span else None
+        if call := eventbus.paid_call(event):
+            self.usage.add(event, call)
         if isinstance(event, StartSpanEvent) and event.owns_span and event.span:
             self._places[span_id] = self._start(event, self._place_of(event.span.parent_span_id), span_id)
             return
@@ -76,9 +87,12 @@ class Translator:
 
     def _start(self, event: StartSpanEvent, place: _Place, span_id: str | None) -> _Place:
         if isinstance(event, eventbus.LlmGenerationRequestEvent):
-            self.usage.start(event)
             return dataclasses.replace(place, speaker=place.speaker or span_id, depth=place.depth + 1)
         if isinstance(event, _CONVERSATIONS):
+            return place
+        if isinstance(event, eventbus.ModelCallStartEvent) and (event.already_spent or event.replaces):
+            if event.replaces:
+                self._speech.end_stream(event.replaces, "call")  # a stream that outlived that span is over
             return place
         info, lane = event.to_tracing_info(masking=self._masking), place.lane
         if isinstance(event, eventbus.ToolExecutionStartEvent):
@@ -108,6 +122,8 @@ class Translator:
             self._end_hand_call(event, place)
         else:
             self._finish(_hand_key(event.to_tracing_info(masking=self._masking)), event)
+        if isinstance(event, _RUN_ENDS) and not (place.lane.id or place.tool_call_id):
+            self.stopped_by = None if event.exception else event.stopped_by
         if event.outcome == "ok" and isinstance(event, eventbus.AgentExecutionFinishedEvent) and not place.lane.id:
             self.interrupts.clear()  # the agent dealt with the pause itself
         # The innermost span that paused knows best why, and it ends first.
@@ -124,7 +140,12 @@ class Translator:
                 del self._finishes[key]
 
     def _end_model_call(self, event: eventbus.LlmGenerationResponseEvent, place: _Place, span_id: str | None) -> None:
-        self.usage.end(event)
+        reasoning = unless_masked(self._masking.apply(event.completion.reasoning, "completion.reasoning"))
+        if reasoning and self._is_audible(place):
+            speaker, wanted_id = place.speaker or event.event_id, f"{event.event_id}-reasoning"
+            self._speech.add_reasoning(speaker, place.lane, as_text(reasoning), wanted_id)
+        if event.completion.finish_reason == "in_progress" and self._speech.is_streaming(span_id):
+            return  # the stream outlives the span, and its message goes on
         is_nested = place.depth > (1 if event.owns_span else 0)
         if is_nested or not self._is_audible(place) or eventbus.is_masked(event.completion.message):
             return

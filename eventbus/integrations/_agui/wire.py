@@ -59,6 +59,14 @@ class Wire:
             del lane.messages[message_id]
             self.write(ag.TextMessageEndEvent, lane, message_id=message_id)
 
+    def write_reasoning(self, lane: Lane, wanted_id: str, text: str) -> None:
+        message_id = self.unique(wanted_id)
+        self.write(ag.ReasoningStartEvent, lane, message_id=message_id)
+        self.write(ag.ReasoningMessageStartEvent, lane, message_id=message_id, role="reasoning")
+        self.write(ag.ReasoningMessageContentEvent, lane, message_id=message_id, delta=text)
+        self.write(ag.ReasoningMessageEndEvent, lane, message_id=message_id)
+        self.write(ag.ReasoningEndEvent, lane, message_id=message_id)
+
     def start_step(self, lane: Lane, wanted_name: str) -> str:
         name, number = wanted_name, 1
         while name in lane.steps:
