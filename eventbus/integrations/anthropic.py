@@ -11,7 +11,7 @@ _adapter = Adapter(
     require("anthropic", "anthropic", "eventbus.integrations.anthropic"),
     replies={"/v1/messages": MessagesReply},
     providers={"Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"},
-    wait_method="_calculate_retry_timeout",
+    floor="0.50",
 )
 
 

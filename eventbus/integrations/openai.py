@@ -13,7 +13,7 @@ _adapter = Adapter(
     require("openai", "openai", "eventbus.integrations.openai"),
     replies={"/chat/completions": ChatReply, "/responses": ResponsesReply, "/responses/compact": ResponsesReply},
     providers={"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock"},
-    wait_method="_retry_plan",
+    floor="1.76",
 )
 
 

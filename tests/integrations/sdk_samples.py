@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import anthropic
-import httpx2
 import openai
 
 from eventbus import (
@@ -16,6 +15,9 @@ from eventbus import (
     TokenUsage,
     register_event_listeners,
 )
+
+# The HTTP library of both SDKs: httpx2, or httpx in old releases.
+http = getattr(openai._base_client, "httpx2", None) or openai._base_client.httpx
 
 KEY = "key-" + "k" * 20
 WORDS = ["Sunny ", "in ", "Bogotá ☀"]
@@ -140,7 +142,7 @@ def messages_stream(words=WORDS):
     return sse(events)
 
 
-class Pieces(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+class Pieces(http.SyncByteStream, http.AsyncByteStream):
     """A body that arrives in pieces. A piece may be an exception to raise, or None to hang."""
 
     def __init__(self, pieces):
@@ -162,7 +164,7 @@ def respond(body, status=200, **headers):
     content_type = "application/json" if isinstance(body, dict) else "text/event-stream"
     headers = {"content-type": content_type, **{name.replace("_", "-"): value for name, value in headers.items()}}
     pieces = [json.dumps(body).encode()] if isinstance(body, dict) else body
-    return lambda: httpx2.Response(status, headers=headers, stream=Pieces(pieces))
+    return lambda: http.Response(status, headers=headers, stream=Pieces(pieces))
 
 
 class Server:
@@ -180,13 +182,13 @@ class Server:
         return reply() if callable(reply) else respond(reply)()
 
     def http_client(self, is_async=False):
-        return (httpx2.AsyncClient if is_async else httpx2.Client)(transport=httpx2.MockTransport(self))
+        return (http.AsyncClient if is_async else http.Client)(transport=http.MockTransport(self))
 
 
 class Api(SimpleNamespace):
     def client(self, server, is_async=False, **options):
         options = {"api_key": KEY, "base_url": "http://127.0.0.1:9", "max_retries": 0, **options}
-        if self.sdk is anthropic:
+        if "open_telemetry" in inspect.signature(self.classes[0]).parameters:
             options.setdefault("open_telemetry", False)  # a global tracer provider would add a header
         return self.classes[is_async](http_client=server.http_client(is_async), **options)
 

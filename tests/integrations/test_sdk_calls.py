@@ -5,7 +5,6 @@ import json
 
 import anthropic
 import httpx
-import httpx2
 import openai
 import pytest
 
@@ -65,8 +64,9 @@ async def stream_bytes(resource, request):
     return await within(manager, lambda response: read_all(response.iter_bytes()))
 
 
-STYLES = [create, parse, raw, streaming_response, stream, stream_helper, stream_raw, stream_bytes]
-STREAMED = STYLES[4:]
+STREAMED = [stream, stream_helper, stream_raw, stream_bytes]
+PARSE, STREAM_HELPER = (pytest.param(style, marks=pytest.mark.above_floor) for style in (parse, stream_helper))
+STYLES = [create, PARSE, raw, streaming_response, stream, STREAM_HELPER, stream_raw, stream_bytes]
 
 
 @each_api
@@ -98,7 +98,9 @@ def test_one_call_is_one_span_and_is_not_changed(api, is_async, style):
 def test_each_retry_is_an_event_in_the_one_span(api, is_async, style, monkeypatch):
     monkeypatch.setattr(api.sdk._base_client, "INITIAL_RETRY_DELAY", 0.001)
     busy = respond({"error": {"message": "busy"}}, 429, retry_after_ms="2")
-    server = Server(busy, httpx2.ConnectError, httpx2.ReadTimeout, api.stream() if style is stream else api.body())
+    server = Server(
+        busy, samples.http.ConnectError, samples.http.ReadTimeout, api.stream() if style is stream else api.body()
+    )
     client = api.client(server, is_async, max_retries=3)
     with instrument(client), listening() as heard:
         asyncio.run(style(api.resource(client), api.request))
@@ -118,7 +120,7 @@ def test_each_retry_is_an_event_in_the_one_span(api, is_async, style, monkeypatc
 @each_mode
 @pytest.mark.parametrize(
     ("reply", "error_name"),
-    [(respond({"error": {}}, 400), "BadRequestError"), (httpx2.ConnectError, "APIConnectionError")],
+    [(respond({"error": {}}, 400), "BadRequestError"), (samples.http.ConnectError, "APIConnectionError")],
 )
 def test_a_failed_call_ends_with_the_exception_that_the_caller_gets(api, is_async, reply, error_name):
     client = api.client(Server(reply), is_async)
@@ -130,6 +132,7 @@ def test_a_failed_call_ends_with_the_exception_that_the_caller_gets(api, is_asyn
     assert [event.span for event in heard.of(ExceptionRaisedEvent)] == [heard.response.span]
 
 
+@pytest.mark.above_floor
 def test_usage_survives_a_reply_that_parse_rejects():
     client = CHAT.client(Server(samples.chat_body(finish_reason="length")))
     with instrument(client), listening() as heard, pytest.raises(openai.LengthFinishReasonError):
@@ -139,7 +142,7 @@ def test_usage_survives_a_reply_that_parse_rejects():
 
 @each_api
 @each_mode
-@pytest.mark.parametrize("style", [create, stream_helper, streaming_response])
+@pytest.mark.parametrize("style", [create, STREAM_HELPER, streaming_response])
 def test_guards_reach_the_caller_as_themselves_before_anything_is_sent(api, is_async, style):
     server = Server(api.stream() if style in STREAMED else api.body())
     client, token = api.client(server, is_async, max_retries=2), CancellationToken()
@@ -242,6 +245,7 @@ def test_openai_on_a_plain_httpx_client_is_observed(style):
     assert (heard.chunks, heard.response.completion.token_usage) == (samples.WORDS, samples.USAGE)
 
 
+@pytest.mark.above_floor
 def test_each_reply_that_middleware_asks_for_is_a_span():
     def ask_twice(request, call_next):
         call_next(request)

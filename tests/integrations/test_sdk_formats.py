@@ -132,6 +132,7 @@ def test_compaction_is_counted():
     assert observe(MESSAGES, body).response.completion.token_usage == TokenUsage(1130, 59, 12, 1008, 4)
 
 
+@pytest.mark.above_floor
 def test_openais_compaction_is_a_call():
     body = {"id": "c", "output": [{"type": "compaction", "id": "i"}], "usage": RESPONSES.body()["usage"]}
     with instrument(), listening() as heard:

@@ -4,6 +4,8 @@ import asyncio
 import gc
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import openai
 import pytest
@@ -108,6 +110,21 @@ def test_another_librarys_patch_on_top_survives(monkeypatch):
 def test_what_is_not_a_client_is_refused(wrong):
     with pytest.raises(TypeError, match=r"expected .*client"):
         instrument(wrong)
+
+
+@each_sdk
+def test_a_release_below_the_declared_floor_is_refused(api, monkeypatch):
+    name, project = api.sdk.__name__, tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    floor = project["project"]["optional-dependencies"][name][0].removeprefix(f"{name}>=")
+    major, minor = map(int, floor.split("."))
+    client = api.client(Server(api.body()))
+    monkeypatch.setattr(api.sdk, "__version__", f"{major}.{minor - 1}.9")
+    with pytest.raises(RuntimeError, match=f"{name} {api.sdk.__version__}: upgrade it to {floor} or later"):
+        instrument(client)
+    assert reports(api, client) == 0
+    monkeypatch.setattr(api.sdk, "__version__", f"{floor}.0")
+    instrument(client)
+    assert reports(api, client) == 1
 
 
 def test_an_adapter_refuses_the_other_sdks_client():

@@ -5,7 +5,6 @@ import gc
 import threading
 from contextvars import Context
 
-import httpx2
 import pytest
 
 from eventbus import (
@@ -82,6 +81,7 @@ def test_closed_early(api, is_async, is_read):
 
 @each_api
 @each_mode
+@pytest.mark.above_floor
 def test_the_stream_helper_left_early(api, is_async):
     manager = api.resource(api.client(Server(api.stream()), is_async)).stream(**api.request)
     with listening() as heard:
@@ -129,8 +129,8 @@ def test_cut_off_in_silence(api, is_async, read):
 @each_mode
 @each_reader
 def test_the_connection_breaks(api, is_async, read):
-    pieces = [*api.stream()[: api.to_first_word], httpx2.ReadError]
-    with pytest.raises((api.sdk.APIError, httpx2.ReadError)) as unobserved:
+    pieces = [*api.stream()[: api.to_first_word], samples.http.ReadError]
+    with pytest.raises((api.sdk.APIError, samples.http.ReadError)) as unobserved:
         asyncio.run(read(api, pieces, is_async))
     with listening() as heard, pytest.raises(unobserved.type) as caught:
         asyncio.run(read(api, pieces, is_async))
@@ -250,7 +250,7 @@ def test_a_chunk_that_cannot_be_read_costs_only_the_usage(read):
 
 @each_api
 def test_a_body_that_was_read_in_advance_is_reported_at_once(api):
-    server = Server(lambda: httpx2.Response(200, content=b"".join(api.stream())))
+    server = Server(lambda: samples.http.Response(200, content=b"".join(api.stream())))
     with listening() as heard:
         stream = api.create(api.client(server), stream=True)
         assert (heard.chunks, heard.response.completion.token_usage) == (WORDS, samples.USAGE)

@@ -1,6 +1,7 @@
 """Puts the hooks on an SDK's classes, and decides which calls are observed."""
 
 import functools
+import re
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,13 +37,11 @@ _OWN, _INHERITED = "_eventbus_switch", "_eventbus_inherited_switches"
 class Adapter:
     """`replies` is by URL path, and `providers` by a word in the name of the client's class."""
 
-    def __init__(
-        self, sdk: Any, replies: Mapping[str, type[Reply]], providers: Mapping[str, str], wait_method: str
-    ) -> None:
+    def __init__(self, sdk: Any, replies: Mapping[str, type[Reply]], providers: Mapping[str, str], floor: str) -> None:
         self._sdk = sdk
         self._replies = replies
         self._providers = providers
-        self._wait_method = wait_method
+        self._floor = floor
         self._everywhere = Switch(self._unhook_if_idle)
         self._switches = weakref.WeakSet([self._everywhere])
         self._patches = Patches()
@@ -81,7 +80,10 @@ class Adapter:
         return Call(client, provider, reply_class, options)
 
     def _hook_sdk(self) -> None:
-        sdk, base = self._sdk, self._sdk._base_client
+        sdk = self._sdk
+        if _release(sdk.__version__) < _release(self._floor):
+            raise RuntimeError(f"cannot observe {sdk.__name__} {sdk.__version__}: upgrade it to {self._floor} or later")
+        base = sdk._base_client
         needed: list[tuple[type, str, Callable[[Method], Method]]] = [
             (base.BaseClient, "_build_request", hooks.build_request),
             (base.BaseClient, "_process_response_data", hooks.process_response_data),
@@ -97,7 +99,8 @@ class Adapter:
         if missing := [f"{cls.__name__}.{name}" for cls, name, _ in needed if not hasattr(cls, name)]:
             raise RuntimeError(f"cannot observe {sdk.__name__} {sdk.__version__}, which has no {missing[0]}")
         # Without this one, a retry is reported when its wait is over.
-        for cls, name, wrap in [*needed, (base.BaseClient, self._wait_method, hooks.plan_wait)]:
+        wait_method = "_retry_plan" if hasattr(base.BaseClient, "_retry_plan") else "_calculate_retry_timeout"
+        for cls, name, wrap in [*needed, (base.BaseClient, wait_method, hooks.plan_wait)]:
             self._hook(cls, name, wrap)
 
     def _hook(self, cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
@@ -108,6 +111,10 @@ class Adapter:
         """Hooks that must stay, for a stream that is still open or under another library's patch, are inert."""
         if not (open_exchanges or any(switch.is_on for switch in self._switches)):
             self._patches.undo()
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def _switches_on(client: object) -> list[Switch]:

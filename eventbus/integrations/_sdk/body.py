@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -63,6 +64,7 @@ class _WatchedBody:
         self._body = response.stream
         self._exchange = exchange
         self._reader = reader
+        self._last_pieces: deque[bytes] = deque(maxlen=16)
         encoding = response.headers.get("content-encoding")
         # A response of the same kind lends its decoder, so whatever the client can decompress, this can.
         twin = type(response)(200, headers={"content-encoding": encoding}, stream=self._body) if encoding else None
@@ -83,7 +85,8 @@ class _WatchedBody:
         self._reader.feed(self._exchange.attempt(self._decode, content) or b"")
 
     def _exhausted(self) -> None:
-        self._exchange.may_be_cut_off = True
+        # Old releases of the SDK read on to the end after `[DONE]`.
+        self._exchange.may_be_cut_off = not b"".join(self._last_pieces).rstrip().endswith(b"[DONE]")
         if not self._exchange.is_parsed_by_sdk:
             self._feed(None)
             self._reader.finish()
@@ -95,8 +98,9 @@ class _WatchedBody:
 
     def __iter__(self) -> Iterator[bytes]:
         if self._exchange.is_parsed_by_sdk:
-            # Calls `_exhausted` at the end, and costs nothing for each piece.
-            return itertools.chain(self._body, iter(self._exhausted, None))
+            # Calls `_exhausted` at the end, and runs no Python code for each piece.
+            pieces = itertools.filterfalse(self._last_pieces.append, self._body)
+            return itertools.chain(pieces, iter(self._exhausted, None))
         return self._watch()
 
     def _watch(self) -> Iterator[bytes]:
@@ -123,6 +127,8 @@ class _WatchedBody:
             async for content in contents:
                 if reads_bytes:
                     self._feed(content)
+                else:
+                    self._last_pieces.append(content)
                 yield content
             self._exhausted()
         except BaseException as error:

@@ -48,6 +48,8 @@ class ResponsesReply(Reply):
             self.is_over = True
         elif kind == "error":
             self.fail(event.get("error") or {**event, "type": None})
+        elif kind is None and event.get("event") == "error":  # as old releases of the SDK wrap it
+            return self.read_event(event["data"])
         return None
 
     def _read_item(self, key: object, item: Json) -> None:
