@@ -22,5 +22,6 @@ def go_offline():
         HF_HUB_DISABLE_TELEMETRY="1",
         GOOGLE_GENAI_USE_VERTEXAI="false",
         LOGFIRE_SEND_TO_LOGFIRE="false",
+        PYDANTIC_AI_NO_VERSION_CHECK="1",
         DO_NOT_TRACK="1",
     )

@@ -19,6 +19,8 @@ _BUNDLED = {
     "openai": "openai",
     "anthropic": "anthropic",
     "langchain": "langchain_core",
+    "google-genai": "google.genai",
+    "pydantic-ai": "pydantic_ai",
 }
 _is_first = Once()
 

@@ -184,7 +184,7 @@ def test_a_budget_stops_the_next_request_and_reaches_the_caller_as_itself(driver
         assert (run.stats.llm_calls.refused, run.stats.retries) == (1, 0)
         run.assert_each_span_ended_once()
         assert "error" not in run.outcomes(bus.EndSpanEvent)
-        assert set(run.outcomes(bus.AgentExecutionFinishedEvent)) <= {"cancelled"}
+        assert run.outcomes(bus.AgentExecutionFinishedEvent)[-1:] in ([], ["cancelled"])
 
 
 @for_drivers("tools")

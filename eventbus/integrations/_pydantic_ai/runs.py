@@ -1,0 +1,80 @@
+"""Agents and their tools, through a capability that is added to each run."""
+
+from typing import Any
+
+from pydantic_ai import Agent, DeferredToolRequests, RunContext, ToolReturn, exceptions
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+
+import eventbus
+from eventbus.adapters import contained, field_at
+from eventbus.integrations._pydantic_ai.payloads import request_of
+
+eventbus.RunInterrupted.register(exceptions.ApprovalRequired)
+eventbus.RunInterrupted.register(exceptions.CallDeferred)
+
+
+class EventBus(AbstractCapability[Any]):
+    def get_ordering(self) -> CapabilityOrdering:
+        # So that no other capability's error hook sees a guard refuse a start.
+        return CapabilityOrdering(position="outermost")
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
+        with eventbus.agent_span(field_at(ctx, "agent", "name") or "agent", ctx.prompt) as block:
+            result = await handler()
+            with contained("a pydantic-ai run's result"):
+                _finish(block, result.output)
+            return result
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
+    ) -> Any:
+        request = request_of(call)
+        if ctx.tool_call_approved:
+            _confirm(request, True)
+        with eventbus.tool_span(eventbus.Tool(tool_def.name, tool_def.description), request) as block:
+            try:
+                result = await handler(args)
+            except exceptions.SkipToolExecution as skipped:  # a hook's way to answer in the tool's place
+                block.set_result(skipped.result)
+                block.end()
+                raise
+            block.set_result(result.return_value if isinstance(result, ToolReturn) else result)
+            return result
+
+    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
+        if Agent.is_model_request_node(node):
+            with contained("pydantic-ai's retries"):
+                for part in node.request.parts:
+                    _tell_of(part, ctx.messages)
+        return node
+
+
+def _finish(block: eventbus.RunSpanBlock, output: object) -> None:
+    if not isinstance(output, DeferredToolRequests):
+        return block.set_result(output)
+    for call in output.approvals:
+        with eventbus.tool_confirmation_span(call.tool_name, request_of(call)) as question:
+            question.set_outcome("interrupted")
+    block.set_result([request_of(call) for call in (*output.approvals, *output.calls)])
+    block.set_outcome("interrupted")
+    block.set_status("waiting_for_approval" if output.approvals else "waiting_for_tool_results")
+
+
+def _confirm(request: eventbus.ToolRequest, answer: bool | str) -> None:
+    with eventbus.tool_confirmation_span(request.name, request) as question:
+        question.set_result(answer)
+
+
+def _tell_of(part: Any, history: list[Any]) -> None:
+    """What the model is about to be told of calls that did not run, and of answers to try again."""
+    retry = getattr(part, "retry", None)
+    is_denied, is_unknown = getattr(part, "outcome", None) == "denied", field_at(retry, "cause") == "unknown_tool"
+    if is_denied or is_unknown:
+        calls = (call for turn in reversed(history) for call in getattr(turn, "tool_calls", ()))
+        request = request_of(next(call for call in calls if call.tool_call_id == part.tool_call_id))
+        if is_denied:
+            _confirm(request, str(part.content))
+        else:
+            eventbus.record_event(eventbus.ToolNotFoundEvent(tool_request=request))
+    if retry:
+        eventbus.record_event(eventbus.RetryEvent(attempt=retry.attempt or 1))

@@ -1,0 +1,176 @@
+"""Records pydantic-ai's agents, tools and model requests.
+
+Requests are seen at each model's own methods. A capability's hook would miss a fallback's tries and the direct API,
+and would count a reply that came from a cache.
+"""
+
+import functools
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+from eventbus import LlmSpanBlock, Prompt, Undo, llm_span, model_span
+from eventbus._support.optional import require
+from eventbus.adapters import Adapter, Patches, contained, read_or
+from eventbus.integrations._pydantic_ai import payloads
+
+if not TYPE_CHECKING:
+    require("pydantic_ai", "pydantic-ai-slim", __name__)
+
+__all__ = ["instrument", "uninstrument"]
+
+_Function = Callable[..., Any]
+# These pass requests on to other models, which are observed themselves.
+_GO_BETWEENS = {"FallbackModel", "WrapperEmbeddingModel", "WrapperModel"}
+
+
+def _request_block(
+    model: Any, messages: list[Any], model_settings: Any, model_request_parameters: Any, *others: Any, **options: Any
+) -> LlmSpanBlock | None:
+    with contained("a pydantic-ai request"):
+        if not (messages and payloads.is_in_background(messages[-1])):  # asking after a job is no new request
+            given = model, messages, model_settings, model_request_parameters
+            prompt = read_or(Prompt([]), "a request's prompt", payloads.prompt_of, *given)
+            return llm_span(payloads.model_of(model), prompt).as_request()
+    return None
+
+
+def _wrap_request(request: _Function) -> _Function:
+    async def observed(*args: Any, **kwargs: Any) -> Any:
+        if not (block := _adapter.is_heard and _request_block(*args, **kwargs)):
+            return await request(*args, **kwargs)
+        with block:
+            response = await request(*args, **kwargs)
+            with contained("a pydantic-ai reply"):
+                block.set_result(payloads.completion_of(response))
+            return response
+
+    return observed
+
+
+def _wrap_request_stream(request_stream: _Function) -> _Function:
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        opening = request_stream(*args, **kwargs)
+        block = _adapter.is_heard and _request_block(*args, **kwargs)
+        return _Stream(block).around(opening) if block else opening
+
+    return observed
+
+
+class _Stream:
+    """The span is never current, as the stream's consumer runs inside it."""
+
+    def __init__(self, block: LlmSpanBlock) -> None:
+        self._block = block
+        self._response: Any = None
+        #: What stopped the reply. An error of the consumer's own only leaves it early.
+        self._error: BaseException | None = GeneratorExit()
+
+    @asynccontextmanager
+    async def around(self, opening: Any) -> AsyncIterator[Any]:
+        self._block.start().expect_request()
+        async with AsyncExitStack() as stack:
+            stack.callback(self._end)
+            try:
+                self._response = response = await stack.enter_async_context(opening)
+            except BaseException as error:
+                self._error = error
+                raise
+            self._block.expect_no_request()
+            with contained("a pydantic-ai stream"):
+                response._get_event_iterator = functools.partial(self._watch, response._get_event_iterator)
+            yield response
+
+    async def _watch(self, events: _Function) -> AsyncIterator[Any]:
+        block = self._block
+        try:
+            block.expect_request()  # a model may send its request only now
+            async with aclosing(events()) as stream:
+                async for event in stream:
+                    block.expect_no_request()
+                    if text := payloads.text_in(event):
+                        block.add_chunk(text)
+                    yield event
+            self._error = None
+        except BaseException as error:
+            self._error = error
+            raise
+
+    def _end(self) -> None:
+        response, self._response = self._response, None
+        error = GeneratorExit() if self._error and response and response.cancelled else self._error
+        if response:
+            with contained("a pydantic-ai reply"):
+                self._block.set_result(payloads.completion_of(response.get(), is_cut_short=error is not None))
+        self._block.end(error)
+
+
+def _wrap_embed(embed: _Function) -> _Function:
+    async def observed(model: Any, inputs: Any, **options: Any) -> Any:
+        if not (called := _adapter.is_heard and read_or(None, "an embedding model", payloads.model_of, model)):
+            return await embed(model, inputs, **options)
+        with model_span("embeddings", called, inputs).as_request() as block:
+            result = await embed(model, inputs, **options)
+            with contained("a pydantic-ai embedding"):
+                usage = payloads.usage_of(result.usage)
+                block.set_result(result.embeddings, token_usage=usage, model_id=result.model_name)
+            return result
+
+    return observed
+
+
+def _wrap_subclasses(patches: Patches, base: type, wrappers: dict[str, Callable[[_Function], _Function]]) -> None:
+    """Those that exist, and those to come: each provider's model is imported when it is first named."""
+
+    def wrap(cls: Any) -> None:
+        if _GO_BETWEENS.isdisjoint(each.__name__ for each in cls.__mro__ if each.__module__.startswith("pydantic_ai.")):
+            for name, wrapper in wrappers.items():
+                if getattr(cls, name) is not getattr(base, name):
+                    patches.wrap(cls, name, wrapper)
+            for subclass in cls.__subclasses__():
+                wrap(subclass)
+
+    def wrap_init_subclass(init_subclass: _Function) -> _Function:
+        def observed(cls: type, **options: Any) -> None:
+            init_subclass(cls, **options)
+            with contained("a pydantic-ai model"):
+                wrap(cls)
+
+        return observed
+
+    patches.wrap(base, "__init_subclass__", wrap_init_subclass)
+    wrap(base)
+
+
+def _install(patches: Patches) -> None:
+    from pydantic_ai import Agent
+    from pydantic_ai.embeddings import EmbeddingModel
+    from pydantic_ai.models import Model
+
+    from eventbus.integrations._pydantic_ai.runs import EventBus
+
+    def wrap_iter(iterate: _Function) -> _Function:
+        # Every way of running an agent comes here. A plain function adds no frame to those where it looks for its name.
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if _adapter.is_heard:
+                kwargs["capabilities"] = [EventBus(), *(kwargs.get("capabilities") or ())]
+            return iterate(*args, **kwargs)
+
+        return observed
+
+    patches.wrap(Agent, "iter", wrap_iter)
+    _wrap_subclasses(patches, Model, {"request": _wrap_request, "request_stream": _wrap_request_stream})
+    _wrap_subclasses(patches, EmbeddingModel, {"embed": _wrap_embed})
+
+
+_adapter = Adapter("pydantic-ai", _install)
+
+
+def instrument() -> Undo:
+    """Observe every agent and model, also those that exist already."""
+    return _adapter.instrument()
+
+
+def uninstrument() -> None:
+    """Undo every `instrument()` call. Agents that are running report their tools and their end."""
+    _adapter.uninstrument()
