@@ -111,6 +111,7 @@ def _withheld(payload: Any) -> Any:
     record = part = payload._coerce(WITHHELD)
     while part is not WITHHELD:
         first, *rest = fields_of(type(part))
-        vars(part).update({field.name: WITHHELD for field in rest if typing.get_origin(field.hint.type) is tuple})
+        lists = [field for field in rest if typing.get_origin(field.hint.type) is tuple and not field.public]
+        vars(part).update({field.name: WITHHELD for field in lists})
         part = getattr(part, first.name)
     return record

@@ -10,7 +10,7 @@ from eventbus.events import LlmCompletion, TokenUsage
 
 NO_TOKENS = TokenUsage(0, 0)
 _BILL = ("token_usage", "model_id", "service_tier", "reported_cost")
-_OFTEN_LEFT_OUT = ("finish_reason", "response_id", "reasoning", "hosted_tool_calls")
+_OFTEN_LEFT_OUT = ("finish_reason", "response_id", "reasoning", "hosted_tool_calls", "alternative_finish_reasons")
 
 
 class Seat:

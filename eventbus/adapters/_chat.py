@@ -45,6 +45,8 @@ def chat_completion(reply: object) -> LlmCompletion:
         reported_cost=reported_cost(usage),
         reasoning=read_or(None, "a reply's reasoning", _reasoning, message),
         hosted_tool_calls=read_or(None, "a reply's hosted tool calls", _hosted_calls, message),
+        alternative_finish_reasons=[text_or_none(field_at(each, "finish_reason")) or "unknown" for each in others]
+        or None,
     )
 
 

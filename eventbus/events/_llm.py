@@ -80,6 +80,7 @@ class LlmCompletion(Payload):
     reported_cost: OptionalDollars = attrs.field(default=None)
     reasoning: Annotated[str | None, SPARSE] = None
     hosted_tool_calls: Annotated[Accepts[tuple[ToolRequest, ...] | None], SPARSE] = attrs.field(default=None)
+    alternative_finish_reasons: Annotated[Public[Accepts[tuple[str, ...] | None]], SPARSE] = attrs.field(default=None)
 
     _traced_whole: ClassVar[bool] = True
 

@@ -81,6 +81,7 @@ def test_several_choices_stream_the_first_and_keep_the_rest():
     heard = observe(CHAT, sse([*events, chat_chunk({}, "length", 1), chat_chunk({}, "stop")], DONE), n=2)
     completion = heard.response.completion
     assert (heard.chunks, str(completion), completion.finish_reason) == (["a", "A"], "aA", "stop")
+    assert completion.alternative_finish_reasons == ("length",)
     assert (completion.alternatives, completion.token_usage) == ((Message("Bb", "assistant"),), None)
 
 

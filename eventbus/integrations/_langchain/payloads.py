@@ -83,7 +83,11 @@ def completion_of(result: LLMResult | None) -> LlmCompletion | None:
     # Each choice repeats the usage of the whole request.
     usage = _usage(getattr(message, "usage_metadata", None), details.get("token_usage"))
     reason, model_id = detail("finish_reason", "stop_reason", "status"), detail("model_name", "model")
-    return LlmCompletion(_reply(first), usage, reason, model_id, detail("id"), list(map(_reply, others)))
+    reasons = [text_or_none((other.generation_info or {}).get("finish_reason")) or "unknown" for other in others]
+    replies = list(map(_reply, others))
+    return LlmCompletion(
+        _reply(first), usage, reason, model_id, detail("id"), replies, alternative_finish_reasons=reasons or None
+    )
 
 
 def _reply(generation: Generation) -> Message:

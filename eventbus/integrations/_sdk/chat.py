@@ -51,8 +51,8 @@ class ChatReply(Reply):
     def is_complete(self) -> bool:
         return self.is_over or all(draft.finish_reason for draft in self._choices.values())
 
-    def alternatives(self) -> list[Message]:
-        return [self._choices[index].message() for index in sorted(self._choices) if index]
+    def alternatives(self) -> list[MessageDraft]:
+        return [self._choices[index] for index in sorted(self._choices) if index]
 
     def usage(self) -> TokenUsage | None:
         return usage_or_none(

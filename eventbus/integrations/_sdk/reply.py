@@ -72,7 +72,7 @@ class Reply(ABC):
     @abstractmethod
     def usage(self) -> TokenUsage | None: ...
 
-    def alternatives(self) -> list[Message]:
+    def alternatives(self) -> list[MessageDraft]:
         return []
 
     def is_complete(self) -> bool:
@@ -83,11 +83,13 @@ class Reply(ABC):
         self.failure = ReplyFailedError(": ".join(str(detail) for detail in details if detail) or "the reply failed")
 
     def completion(self, usage: TokenUsage | None) -> LlmCompletion:
+        others = self.alternatives()
         return LlmCompletion(
             self.draft.message(),
             usage,
             text_or_none(self.draft.finish_reason),
             text_or_none(self.model_id),
             text_or_none(self.response_id),
-            self.alternatives(),
+            [draft.message() for draft in others],
+            alternative_finish_reasons=[text_or_none(draft.finish_reason) or "unknown" for draft in others] or None,
         )
