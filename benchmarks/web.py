@@ -1,4 +1,4 @@
-"""Web requests and OpenTelemetry."""
+"""Web requests."""
 
 import contextlib
 import gc
@@ -27,7 +27,6 @@ WARM_UP, REQUESTS = 1000, 10_000
 
 def run() -> Iterator[Row]:
     yield middleware_cost()
-    yield export_cost()
     yield memory()
 
 
@@ -63,26 +62,6 @@ def middleware_cost() -> Row:
         times = compare({"bare": requesting(bare, "/"), "observed": requesting(observed, "/")}, round_seconds=0.1)
     work = "A request to an empty endpoint, with the middleware and a `RunStats`"
     return cost_over(work, times["observed"], "one without", times["bare"])
-
-
-def export_cost() -> Row:
-    provider = TracerProvider()
-    tracer, listener = provider.get_tracer("benchmark"), OpenTelemetryListener(provider)
-    attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "search", "gen_ai.tool.call.id": "1"}
-
-    def by_hand(count: int) -> None:
-        for _ in range(count):
-            with tracer.start_as_current_span("execute_tool search", attributes=attributes):
-                pass
-
-    def through_the_bus(count: int) -> None:
-        with eventbus.register_event_listeners([listener], raise_errors=True):
-            for _ in range(count):
-                with eventbus.tool_span("search", {"query": "weather"}):
-                    pass
-
-    times = compare({"sdk": by_hand, "bus": through_the_bus})
-    return cost_over("A tool span through `OpenTelemetryListener`", times["bus"], "an SDK span", times["sdk"])
 
 
 def live_allocations() -> int:

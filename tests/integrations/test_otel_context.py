@@ -46,7 +46,7 @@ def backend():
 
 
 def header_of(exported):
-    return f"00-{exported.context.trace_id:032x}-{exported.context.span_id:016x}-01"
+    return f"00-{exported.context.trace_id:032x}-{exported.context.span_id:016x}-{exported.context.trace_flags:02x}"
 
 
 def test_exported_spans_have_the_ids_in_their_traceparent(backend):

@@ -1,31 +1,24 @@
 """Turns the bus's spans into OpenTelemetry spans, with the same ids and times."""
 
 import functools
-import logging
 import weakref
 from typing import Self
 
 from opentelemetry import metrics, trace
-from opentelemetry.context import Context
 
 import eventbus
-from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, Span, StartSpanEvent
+from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, Span, StartSpanEvent, paid_call
 from eventbus._masking.policy import check_masking
 from eventbus._text.describe import CHUNKS
 from eventbus.integrations._otel import conventions
-from eventbus.integrations._otel.conventions import PROVIDER, UNKNOWN_PROVIDER, Description
-from eventbus.integrations._otel.ids import as_number, using_ids
-from eventbus.integrations._otel.metrics import ModelMetrics, dimensions_of
+from eventbus.integrations._otel.calls import Call, Settlements
+from eventbus.integrations._otel.conventions import OPERATION, PROVIDER, UNKNOWN_PROVIDER, Description
+from eventbus.integrations._otel.metrics import ModelMetrics
 from eventbus.integrations._otel.table import OpenSpan, SpanTable
+from eventbus.integrations._otel.tracer import BusTracer, context_of
 
-_FOREIGN_IDS = (
-    "This tracer provider does not let eventbus choose span ids. Traces are right within this process, "
-    "but work that continues a span's traceparent will not find its parent."
-)
-_FOREIGN_TRACE = (
-    "A span was exported inside the current OpenTelemetry span's trace, but its traceparent names another trace, "
-    "so work that continues it will not join. Register the OpenTelemetryListener before the outermost span starts."
-)
+# Later chunks of one call are not timed, so that an endless stream holds no more memory.
+_MAX_CHUNKS = 200_000
 
 
 class OpenTelemetryListener(EventListener):
@@ -49,22 +42,21 @@ class OpenTelemetryListener(EventListener):
         check_masking(masking)
         if not isinstance(max_open_spans, int) or max_open_spans < 1:
             raise ValueError("max_open_spans must be an integer of at least 1")
-        self._tracer = tracer_provider.get_tracer("eventbus") if tracer_provider else None
-        self._provider = tracer_provider
-        self._metrics = ModelMetrics(meter_provider) if meter_provider else _global_metrics()
+        self._tracer = BusTracer(tracer_provider)
+        self._settlements = Settlements(ModelMetrics(meter_provider) if meter_provider else _global_metrics())
         self._masking = masking
-        self._warnings: set[str] = set()
         self._spans = SpanTable(max_open_spans)
         weakref.finalize(self, self._spans.end_unfinished).atexit = False
 
     def __call__(self, event: Event) -> None:
-        owned = event.span if getattr(event, "owns_span", False) is True else None
-        if isinstance(event, EndSpanEvent):
-            self._end(event, owned)
-        elif isinstance(event, StartSpanEvent) and owned:
-            self._start(event, owned)
-        elif isinstance(event, CHUNKS):
+        if isinstance(event, CHUNKS):
             self._time_chunk(event)
+        elif isinstance(event, EndSpanEvent):
+            self._end(event, event.span if event.owns_span is True else None)
+        elif isinstance(event, StartSpanEvent) and event.owns_span is True and event.span:
+            self._start(event, event.span)
+        elif isinstance(event, eventbus.ChargeEvent):
+            self._add_charge(event)
         else:
             self._add_event(event)
 
@@ -90,62 +82,82 @@ class OpenTelemetryListener(EventListener):
         if self._spans.touch(key, now):
             return  # this listener is in two blocks
         description = conventions.describe_span(event, event.to_tracing_info(masking=self._masking))
-        opened = OpenSpan(self._export(description, span, now), now, now)
-        if parent := self._spans.touch((span.trace_id, span.parent_span_id or ""), now):
-            opened.agent = parent.agent
-        if isinstance(event, eventbus.AgentExecutionStartedEvent):
+        call, is_agent = None, isinstance(event, eventbus.AgentExecutionStartedEvent)
+        if is_agent:
             # The conventions require an agent's provider, which only its model calls can tell.
-            opened.exported.set_attribute(PROVIDER, UNKNOWN_PROVIDER)
-            opened.agent = opened.exported
-        elif isinstance(event, eventbus.LlmGenerationRequestEvent):
-            opened.dimensions = dimensions_of(description.attributes)
-            if opened.agent and opened.agent.is_recording():
-                opened.agent.set_attribute(PROVIDER, opened.dimensions[PROVIDER])
+            description.attributes[PROVIDER] = UNKNOWN_PROVIDER
+        elif paid_call(event):
+            call = Call(event, now)
+            description = call.named(description)
+        parent = self._spans.touch((span.trace_id, span.parent_span_id or ""), now)
+        opened = OpenSpan(
+            self._export(description, span, now, parent), now, now, description.attributes, call, is_agent
+        )
+        if parent:
+            opened.agent = parent if parent.is_agent else parent.agent
+        if call and call.replaces and (outer := self._spans.touch((span.trace_id, call.replaces), now)) and outer.call:
+            outer.call.is_covered, outer.call.is_replaced = True, outer.call.is_replaced or not call.is_afterwards
         if count := self._spans.add(key, opened):
             eventbus.report_dropped(self, count, "max_open_spans was reached, so a span was exported as unfinished")
 
-    def _end(self, event: EndSpanEvent, span: Span | None) -> None:
-        key = (span.trace_id, span.span_id) if span else ("", "")
+    def _end(self, event: EndSpanEvent, owned: Span | None) -> None:
+        span = owned or _span_for(event)
+        key = (span.trace_id, span.span_id)
         opened = self._spans.remove(key)
         earlier = None if opened else self._spans.ended(key)
         if earlier and not earlier.was_unfinished:
             return  # this listener is in two blocks
         info = event.to_tracing_info(masking=self._masking)
         description = conventions.describe_span(event, info)
-        if isinstance(event, eventbus.LlmGenerationResponseEvent) and not event.refused:
-            self._metrics.record_call(description.attributes, event.duration_ns)
+        if call := opened.call if opened else paid_call(event) and Call(event, event.timestamp):
+            description = self._settle(call, event, span, description, opened)
         if earlier:
             return
         if opened:
             exported, started_at = opened.exported, opened.started_at
-            exported.set_attributes(description.attributes)
+            opened.update(description.attributes)
         else:
             # Recorded by hand, or its start came before the recording began.
             started_at = event.timestamp - (max(event.duration_ns, 0) if isinstance(event.duration_ns, int) else 0)
-            exported = self._export(description, span or _span_for(event), started_at)
-            if span:
-                self._spans.remember(key, exported)
+            exported = self._export(description, span, started_at)
+            self._spans.remember(key, exported)
         if event.outcome == "error":
             message = info.get("exception.message")
             exported.set_status(trace.StatusCode.ERROR, None if message in (None, eventbus.MASK) else str(message))
         exported.end(max(started_at, event.timestamp))
 
-    def _enclosing(self, event: Event) -> OpenSpan | None:
-        return self._spans.touch((event.span.trace_id, event.span.span_id), event.timestamp) if event.span else None
+    def _settle(
+        self, call: Call, event: EndSpanEvent, span: Span, ending: Description, opened: OpenSpan | None
+    ) -> Description:
+        if event.refused:
+            return ending
+        agent = opened and opened.agent
+        if agent and ending.attributes[OPERATION] == "chat" and not (call.is_replaced or call.is_afterwards):
+            agent.update({PROVIDER: ending.attributes[PROVIDER]})
+        settled = self._settlements.settle(call, span.span_id, ending, event.duration_ns)
+        if opened and call.is_replaced:
+            opened.exported.update_name(settled.name)
+        return settled
 
     def _time_chunk(self, event: Event) -> None:
-        opened = self._enclosing(event)
-        if opened is None or opened.dimensions is None or opened.last_chunk_at == event.timestamp:
-            return
-        previous, opened.last_chunk_at = opened.last_chunk_at, event.timestamp
-        seconds = max(event.timestamp - (previous or opened.started_at), 0) / 1e9
-        self._metrics.record_chunk(opened.dimensions, seconds, is_first=previous is None)
-        if previous is None:
-            first = {"gen_ai.request.stream": True, "gen_ai.response.time_to_first_chunk": seconds}
-            opened.exported.set_attributes(first)
+        span, now = event.span, event.timestamp
+        if span and (opened := self._spans.touch((span.trace_id, span.span_id), now)) and opened.call:
+            times = opened.call.times
+            # The same time again means that this listener is in two blocks.
+            if len(times) == 1 or (times[-1] != now and len(times) <= _MAX_CHUNKS):
+                times.append(now)
+
+    def _add_charge(self, event: Event) -> None:
+        """As a span, because a span's events are capped, and a sum must have them all."""
+        span = _span_for(event)
+        if not self._spans.ended(key := (span.trace_id, span.span_id)):
+            description = conventions.describe_charge(event.to_tracing_info(masking=self._masking))
+            exported = self._export(description, span, event.timestamp)
+            self._spans.remember(key, exported)
+            exported.end(event.timestamp)
 
     def _add_event(self, event: Event) -> None:
-        opened = self._enclosing(event)
+        opened = self._spans.touch((event.span.trace_id, event.span.span_id), event.timestamp) if event.span else None
         if opened and not opened.exported.is_recording():
             return
         info = event.to_tracing_info(masking=self._masking)
@@ -155,60 +167,29 @@ class OpenTelemetryListener(EventListener):
         else:
             self._export(description, _span_for(event), event.timestamp).end(event.timestamp)
 
-    def _export(self, description: Description, span: Span, started_at: int) -> trace.Span:
-        tracer = self._find_tracer()
-        if tracer is None:
+    def _export(
+        self, description: Description, span: Span, started_at: int, parent: OpenSpan | None = None
+    ) -> trace.Span:
+        key = (span.trace_id, span.parent_span_id or "")
+        context = None
+        if parent := parent or self._spans.touch(key, started_at):
+            context = parent.context
+        elif ended := self._spans.ended(key):
+            context = context_of(ended.context)
+        exported = self._tracer.start(description, span, started_at, context)
+        if exported is None:
             eventbus.report_dropped(self, 1, "it was given no tracer provider, and no global one is set")
             return trace.INVALID_SPAN
-        trace_id, span_id = as_number(span.trace_id, 32), as_number(span.span_id, 16)
-        parent = trace.set_span_in_context(trace.NonRecordingSpan(self._parent_of(span, started_at)), Context())
-        with using_ids(tracer, trace_id, span_id):
-            exported = tracer.start_span(
-                description.name, parent, description.kind, description.attributes, start_time=started_at
-            )
-        if exported.is_recording() and span.name:
-            if exported.get_span_context().span_id != span_id:
-                self._warn_once(_FOREIGN_IDS)
-            elif exported.get_span_context().trace_id != trace_id:
-                self._warn_once(_FOREIGN_TRACE)
         return exported
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logging.getLogger("eventbus").warning(message)
-
-    def _find_tracer(self) -> trace.Tracer | None:
-        """The global provider may be set after this listener is made, and its stand-in would not take our ids."""
-        if self._tracer is None or isinstance(self._tracer, trace.ProxyTracer):
-            self._tracer = trace.get_tracer("eventbus", tracer_provider=self._provider)
-        return None if isinstance(self._tracer, trace.ProxyTracer) else self._tracer
-
-    def _parent_of(self, span: Span, started_at: int) -> trace.SpanContext:
-        key = (span.trace_id, span.parent_span_id or "")
-        if opened := self._spans.touch(key, started_at):
-            return opened.exported.get_span_context()
-        if ended := self._spans.ended(key):
-            return ended.context
-        current = trace.get_current_span()
-        # A replayed span began before the current one did, and so is no child of it.
-        could_enclose = current.get_span_context().is_valid and getattr(current, "start_time", 0) <= started_at
-        if span.parent_span_id is None:
-            return current.get_span_context() if could_enclose else trace.INVALID_SPAN_CONTEXT
-        parent_id = as_number(span.parent_span_id, 16)
-        # A web framework's own span may already have continued the same header.
-        near = (current.get_span_context(), getattr(current, "parent", None))
-        if could_enclose and (not span.has_remote_parent or any(each and each.span_id == parent_id for each in near)):
-            return current.get_span_context()
-        flags = trace.TraceFlags(trace.TraceFlags.SAMPLED if span.sampled else trace.TraceFlags.DEFAULT)
-        return trace.SpanContext(as_number(span.trace_id, 32), parent_id, span.has_remote_parent, flags)
 
 
 def _span_for(event: Event) -> Span:
     """A span for an event that has none of its own. It has no name, and nobody can have its `traceparent`."""
     if event.span is None:
         return Span("", event.event_id, event.event_id)
-    return Span("", event.span.trace_id, event.event_id, event.span.span_id, sampled=event.span.sampled)
+    span = Span("", event.span.trace_id, event.event_id, event.span.span_id, sampled=event.span.sampled)
+    span.__dict__["_random_flag"] = event.span._random_flag
+    return span
 
 
 @functools.cache

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from eventbus._text.masked import unless_masked
+
 _SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "seed")
 _SETTING_NAMES = {
     **{name: name for name in _SETTINGS},
@@ -11,15 +13,19 @@ _SETTING_NAMES = {
 _FINISH_REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
+    "completed": "stop",
     "max_tokens": "length",
+    "max_output_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "content_filter",
+    "safety": "content_filter",
+    "function_call": "tool_call",
     "tool_calls": "tool_call",
     "tool_use": "tool_call",
 }
 
 
-def prompt_attributes(prompt: Any) -> dict[str, Any]:
-    if not isinstance(prompt, dict):
-        return {}
+def prompt_attributes(prompt: dict[str, Any]) -> dict[str, Any]:
     tools = [{"type": "function", **tool} for tool in _as_list(prompt.get("tools")) if isinstance(tool, dict)]
     attributes: dict[str, Any] = {
         "gen_ai.input.messages": [_message(each) for each in _as_list(prompt.get("messages"))],
@@ -32,13 +38,21 @@ def prompt_attributes(prompt: Any) -> dict[str, Any]:
     return attributes
 
 
-def completion_attributes(completion: Any, outcome: object) -> dict[str, Any]:
-    if not isinstance(completion, dict):
-        return {}
-    reason = str(completion.get("finish_reason") or ("stop" if outcome == "ok" else "error"))
-    choices = [completion.get("message"), *_as_list(completion.get("alternatives"))]
-    finish = {"finish_reason": _FINISH_REASONS.get(reason, reason)}
-    return {"gen_ai.output.messages": [_message(choice) | finish for choice in choices]}
+def completion_attributes(completion: dict[str, Any], outcome: object) -> dict[str, Any]:
+    messages = [_message(each) for each in (completion.get("message"), *_as_list(completion.get("alternatives")))]
+    reasons = iter([completion.get("finish_reason"), *_as_list(completion.get("alternative_finish_reasons"))])
+    for message in messages:
+        reason = str(next(reasons, None) or ("stop" if outcome == "ok" else "error")).lower()
+        message["finish_reason"] = _FINISH_REASONS.get(reason, reason)
+    hosted = [_hosted_call(each) for each in _as_list(completion.get("hosted_tool_calls")) if isinstance(each, dict)]
+    thought = unless_masked(completion.get("reasoning"))
+    messages[0]["parts"][:0] = [{"type": "reasoning", "content": thought}, *hosted] if thought else hosted
+    return {"gen_ai.output.messages": messages}
+
+
+def _hosted_call(request: dict[str, Any]) -> dict[str, Any]:
+    call = {"type": request.get("name"), "arguments": request.get("inputs")}
+    return {"type": "server_tool_call", "id": request.get("id"), "name": request.get("name"), "server_tool_call": call}
 
 
 def _as_list(value: Any) -> list[Any]:

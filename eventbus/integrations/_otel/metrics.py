@@ -1,16 +1,16 @@
 """The GenAI client histograms."""
 
+import itertools
+from collections.abc import Sequence
+
 from opentelemetry import metrics
 
-from eventbus.integrations._otel.conventions import OPERATION, PROVIDER, Attributes
+from eventbus.integrations._otel.conventions import MODEL, OPERATION, PROVIDER, USAGE, Attributes
 
 _TOKEN_BUCKETS = [4**power for power in range(14)]
 _SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
-_DIMENSIONS = (OPERATION, PROVIDER, "gen_ai.request.model", "gen_ai.response.model")
-
-
-def dimensions_of(attributes: Attributes) -> Attributes:
-    return {key: attributes[key] for key in _DIMENSIONS if key in attributes}
+_DIMENSIONS = (OPERATION, PROVIDER, MODEL, "gen_ai.response.model")
+_TOKEN_TYPES = (("input", USAGE + "input_tokens"), ("output", USAGE + "output_tokens"))
 
 
 class ModelMetrics:
@@ -32,14 +32,16 @@ class ModelMetrics:
         self._first_chunk = seconds("time_to_first_chunk", "The wait for a streamed reply's first chunk")
         self._later_chunk = seconds("time_per_output_chunk", "The wait for each later chunk")
 
-    def record_chunk(self, dimensions: Attributes, seconds: float, *, is_first: bool) -> None:
-        (self._first_chunk if is_first else self._later_chunk).record(seconds, dimensions)
-
-    def record_call(self, attributes: Attributes, duration_ns: int | None) -> None:
-        dimensions = dimensions_of(attributes)
-        for kind in ("input", "output"):
-            if isinstance(count := attributes.get(f"gen_ai.usage.{kind}_tokens"), int):
+    def record_call(self, attributes: Attributes, duration_ns: int | None, times: Sequence[int]) -> None:
+        """`times` are those of the call's start and of its chunks."""
+        dimensions = {key: attributes[key] for key in _DIMENSIONS if key in attributes}
+        for kind, key in _TOKEN_TYPES:
+            if isinstance(count := attributes.get(key), int):
                 self._tokens.record(count, {**dimensions, "gen_ai.token.type": kind})
         if isinstance(duration_ns, int):
             failure = {"error.type": attributes["error.type"]} if "error.type" in attributes else {}
             self._duration.record(duration_ns / 1e9, dimensions | failure)
+        histogram = self._first_chunk
+        for earlier, later in itertools.pairwise(times):
+            histogram.record((later - earlier) / 1e9 if later > earlier else 0.0, dimensions)
+            histogram = self._later_chunk

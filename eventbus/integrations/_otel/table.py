@@ -5,10 +5,13 @@ import weakref
 from typing import NamedTuple
 
 from opentelemetry import trace
+from opentelemetry.context import Context
 
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
+from eventbus.integrations._otel.calls import Call
 from eventbus.integrations._otel.conventions import Attributes
+from eventbus.integrations._otel.tracer import context_of
 
 # Work that outlives its parent span finds the parent's trace and sampling decision among these.
 _REMEMBERED = 1024
@@ -21,11 +24,27 @@ class OpenSpan:
     exported: trace.Span
     started_at: int
     last_heard_at: int
-    agent: trace.Span | None = None
-    # For a model call: what its metrics are keyed by, and when its last chunk came.
-    dimensions: Attributes | None = None
-    last_chunk_at: int | None = None
+    #: What has been set on it, so that its end need set only what is new.
+    attributes: Attributes
+    call: Call | None = None
+    is_agent: bool = False
+    #: The innermost agent around it.
+    agent: "OpenSpan | None" = None
     key: Key = ("", "")
+    _context: Context | None = None
+
+    @property
+    def context(self) -> Context:
+        """What its children start in."""
+        self._context = self._context or context_of(self.exported.get_span_context())
+        return self._context
+
+    def update(self, attributes: Attributes) -> None:
+        known = self.attributes
+        new = {key: value for key, value in attributes.items() if known.get(key) != value}
+        if new and self.exported.is_recording():  # a call can outlive its agent
+            known |= new
+            self.exported.set_attributes(new)
 
     def end_unfinished(self) -> None:
         self.exported.set_attribute("eventbus.outcome", "unfinished")
@@ -59,7 +78,7 @@ class SpanTable:
         """Return the span if it is open, and note that it is alive."""
         with self._lock:
             if span := self._open.get(key):
-                span.last_heard_at = max(span.last_heard_at, timestamp)
+                span.last_heard_at = timestamp if timestamp > span.last_heard_at else span.last_heard_at
                 self._open.move_to_end(key)
             return span
 

@@ -1,0 +1,71 @@
+"""OpenTelemetry."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.trace import SpanKind, Tracer
+
+import eventbus
+from benchmarks import whole_run
+from benchmarks.harness import Contender, Row, compare, cost_over
+from eventbus.integrations.otel import OpenTelemetryListener
+
+
+class Dropping(SpanExporter):
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        return SpanExportResult.SUCCESS
+
+
+def sdk_run(tracer: Tracer) -> None:
+    """The spans of `agent_run`, with the conventions' attributes, as an application would make them itself."""
+    model, tool = whole_run.MODEL, whole_run.TOOL
+    agent = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": "helper", "gen_ai.provider.name": "openai"}
+    with tracer.start_as_current_span("invoke_agent helper", attributes=agent):
+        for _ in range(whole_run.TURNS):
+            request = {
+                "gen_ai.operation.name": "chat",
+                "gen_ai.provider.name": model.provider,
+                "gen_ai.request.model": model.model_id,
+            }
+            with tracer.start_as_current_span(f"chat {model.model_id}", None, SpanKind.CLIENT, request) as span:
+                reply = {
+                    "gen_ai.response.finish_reasons": ["stop"],
+                    "gen_ai.usage.input_tokens": whole_run.INPUT_TOKENS,
+                    "gen_ai.usage.output_tokens": whole_run.OUTPUT_TOKENS,
+                }
+                span.set_attributes(reply)
+            call = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool, "gen_ai.tool.call.id": "1"}
+            with tracer.start_as_current_span(f"execute_tool {tool}", attributes=call):
+                pass
+
+
+def heard_by(listener: eventbus.Listener) -> Contender:
+    def runs(count: int) -> None:
+        with eventbus.register_event_listeners([listener], raise_errors=True):
+            for _ in range(count):
+                whole_run.agent_run()
+
+    return runs
+
+
+def run() -> Iterator[Row]:
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(Dropping()))
+    tracer = provider.get_tracer("benchmark")
+
+    def by_hand(count: int) -> None:
+        for _ in range(count):
+            sdk_run(tracer)
+
+    contenders = {
+        "sdk": by_hand,
+        "bus": heard_by(OpenTelemetryListener(provider)),
+        "alone": heard_by(lambda event: None),
+    }
+    times = compare(contenders, rounds=25, clock=time.process_time)
+    provider.shutdown()
+    work, baseline = "A whole run through `OpenTelemetryListener`", "the SDK making the same 7 spans"
+    yield cost_over(work, times["bus"], baseline, times["sdk"], at_most=2.5)
+    yield cost_over("Of that, the run itself, with a listener that does nothing", times["alone"], "those", times["sdk"])
