@@ -104,7 +104,7 @@ def listener_name(listener: object) -> str:
 
 
 def as_event_classes(classes: Any) -> tuple[type[Event], ...]:
-    is_many = isinstance(classes, Iterable) and not isinstance(classes, str | type)
+    is_many = isinstance(classes, (tuple, list, Iterable)) and not isinstance(classes, (str, type))
     checked = tuple(classes) if is_many else (classes,)
     for cls in checked:
         if not (isinstance(cls, type) and issubclass(cls, Event)):
@@ -114,7 +114,7 @@ def as_event_classes(classes: Any) -> tuple[type[Event], ...]:
 
 
 def as_listeners(listeners: Iterable[Listener]) -> tuple[Listener, ...]:
-    if isinstance(listeners, str) or not isinstance(listeners, Iterable):
+    if isinstance(listeners, str) or not isinstance(listeners, (list, tuple, Iterable)):
         raise TypeError(f"expected a list of listeners, got {type(listeners).__name__}; write [listener]")
     checked = tuple(listeners)
     for listener in checked:
@@ -123,6 +123,8 @@ def as_listeners(listeners: Iterable[Listener]) -> tuple[Listener, ...]:
 
 
 def check_listener(listener: object) -> None:
+    if EventListener in type(listener).__mro__:
+        return  # callable, and no function; a server checks its listeners for every request
     if isinstance(listener, type):
         hint = "filter with GenericEventListener(cls, function)" if issubclass(listener, Event) else "pass an instance"
         raise TypeError(f"{listener.__name__} is a class, not a listener; {hint}")
