@@ -1,4 +1,4 @@
-"""OpenTelemetry."""
+"""A whole run exported to OpenTelemetry, for the `web` topic."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -50,7 +50,7 @@ def heard_by(listener: eventbus.Listener) -> Contender:
     return runs
 
 
-def run() -> Iterator[Row]:
+def export_cost() -> Iterator[Row]:
     provider = TracerProvider()
     provider.add_span_processor(BatchSpanProcessor(Dropping()))
     tracer = provider.get_tracer("benchmark")

@@ -1,10 +1,11 @@
-"""Web requests."""
+"""Web requests and OpenTelemetry."""
 
 import contextlib
 import gc
 import http.client
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import eventbus
 from benchmarks.harness import Contender, Row, compare, cost_over
+from benchmarks.otel import export_cost
 from eventbus.agent import AgentExecutor, ScriptedModel
 from eventbus.integrations.agui import agui_response
 from eventbus.integrations.asgi import EventBusMiddleware
@@ -26,7 +28,8 @@ WARM_UP, REQUESTS = 1000, 10_000
 
 
 def run() -> Iterator[Row]:
-    yield middleware_cost()
+    yield from middleware_cost()
+    yield from export_cost()
     yield memory()
 
 
@@ -57,11 +60,28 @@ def requesting(url: str, path: str) -> Contender:
     return request
 
 
-def middleware_cost() -> Row:
-    with serving(make_app()) as bare, serving(EventBusMiddleware(make_app(), lambda scope: [RunStats()])) as observed:
-        times = compare({"bare": requesting(bare, "/"), "observed": requesting(observed, "/")}, round_seconds=0.1)
+def block_and_span(app: FastAPI) -> Any:
+    """The least that any middleware must do."""
+
+    async def serve(scope: Any, receive: Any, send: Any) -> None:
+        async with eventbus.register_event_listeners([RunStats()]), eventbus.span("request"):
+            await app(scope, receive, send)
+
+    return serve
+
+
+def middleware_cost() -> Iterator[Row]:
+    apps = {
+        "bare": make_app(),
+        "observed": EventBusMiddleware(make_app(), lambda scope: [RunStats()]),
+        "least": block_and_span(make_app()),
+    }
+    with contextlib.ExitStack() as servers:
+        contenders = {name: requesting(servers.enter_context(serving(app)), "/") for name, app in apps.items()}
+        times = compare(contenders, rounds=25, round_seconds=0.1, clock=time.process_time)
     work = "A request to an empty endpoint, with the middleware and a `RunStats`"
-    return cost_over(work, times["observed"], "one without", times["bare"])
+    yield cost_over(work, times["observed"], "one without", times["bare"], at_most=1.25)
+    yield cost_over("Of that, a block with a `RunStats` and a span", times["least"], "one without", times["bare"])
 
 
 def live_allocations() -> int:

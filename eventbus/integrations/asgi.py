@@ -1,16 +1,14 @@
 """ASGI middleware that gives each request a block of listeners and a root span of its own."""
 
 import functools
-import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
-
-import attrs
 
 import eventbus
 from eventbus import Event, EventListener, Listener, Public, SpanBlock
 from eventbus._core.delivery import record_quietly, run_in
 from eventbus._core.listener import as_listeners
+from eventbus._records.bundled import bundled
 from eventbus._spans.lineage import check_options
 from eventbus._support.log import Once, log_failure
 from eventbus.integrations._asgi.exchange import Exchange, Receive, Scope, Send, refuse
@@ -36,7 +34,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-@attrs.frozen(kw_only=True)
+@bundled
 class HttpResponseEvent(Event):
     """A response began. `route` is the pattern that matched, such as "/users/{id}", if the framework tells."""
 
@@ -85,7 +83,10 @@ class EventBusMiddleware:
         if scope["type"] not in ("http", "websocket"):
             return await self.app(scope, receive, send)
         # A server's task may inherit the context of its start-up code, or of the connection's last request.
-        await eventbus.detach(self._serve(scope, receive, send))
+        # Only then is it worth detaching, which costs something at every `await`.
+        inherits = eventbus.has_listeners() or eventbus.get_current_span()
+        serving = self._serve(scope, receive, send)
+        await (eventbus.detach(serving) if inherits else serving)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         options = await self._options_for(scope)
@@ -126,7 +127,7 @@ class EventBusMiddleware:
         for name, function in self._functions.items():
             try:
                 made = function(scope)
-                options[name] = _CHECKS[name](await made if inspect.isawaitable(made) else made)
+                options[name] = _CHECKS[name](await made if hasattr(made, "__await__") else made)
             except Exception as error:
                 if self._is_first(name):
                     fate = "refused" if name == "listeners" and self._refuses else "served without it"

@@ -1,5 +1,6 @@
 """What the middleware says of a request: whose it is, its route and its status; and when it refuses one."""
 
+import asyncio
 import copy
 import pickle
 
@@ -245,3 +246,23 @@ def test_the_trace_flags_go_out_as_they_came_in(given, sent):
     client.get("/call")
     with_flags, without = ([list(event.to_tracing_info()) for event in events] for events in site.requests)
     assert with_flags == without
+
+
+def test_a_tripped_budget_stops_neither_the_next_request_in_its_task_nor_the_caller():
+    site = Site(listeners=lambda scope: [Budget(llm_calls=int(scope["query_string"]))])
+    site.app.exception_handler(BudgetExceeded)(lambda request, error: PlainTextResponse("later", 429))
+
+    @site.app.get("/ask")
+    async def ask():
+        with eventbus.llm_span("m", "hi"):
+            pass
+
+    async def in_one_task():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(site.app), base_url="http://127.0.0.1") as client:
+            statuses = [(await client.get(f"/ask?{limit}")).status_code for limit in (0, 1, 0)]
+        await ask()
+        return statuses, eventbus.has_listeners(), eventbus.get_current_span()
+
+    assert asyncio.run(in_one_task()) == ([429, 200, 429], False, None)
+    with serving(site.app) as url, httpx.Client(base_url=url) as client:
+        assert [client.get(f"/ask?{limit}").status_code for limit in (0, 1, 0, 1)] == [429, 200, 429, 200]
