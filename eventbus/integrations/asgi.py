@@ -126,7 +126,7 @@ class EventBusMiddleware:
         options = self._values.copy()
         for name, function in self._functions.items():
             try:
-                made = function(scope)
+                made: Any = function(scope)
                 options[name] = _CHECKS[name](await made if hasattr(made, "__await__") else made)
             except Exception as error:
                 if self._is_first(name):
