@@ -25,18 +25,7 @@ def name_of(source: Source) -> str:
     return str(getattr(source, "name", "the stream"))
 
 
-def read_chunks(source: Source) -> Iterator[bytes]:
-    if source == "-":
-        source = sys.stdin
-    if not isinstance(source, str | os.PathLike):
-        yield from _chunks_of(getattr(source, "buffer", source), sys.maxsize)
-        return
-    with open(source, "rb") as file:
-        # Only what is there now, or a replay that is recorded to the same file would never end.
-        yield from _chunks_of(file, os.fstat(file.fileno()).st_size if file.seekable() else sys.maxsize)
-
-
-def _chunks_of(file: Any, limit: int) -> Iterator[bytes]:
+def chunks_of(file: Any, limit: int = sys.maxsize) -> Iterator[bytes]:
     # read1 returns what a pipe has now, where read would wait for a whole chunk.
     read = getattr(file, "read1", file.read)
     while chunk := read(min(CHUNK_BYTES, limit)):
@@ -44,7 +33,7 @@ def _chunks_of(file: Any, limit: int) -> Iterator[bytes]:
         yield chunk.encode(errors="surrogatepass") if isinstance(chunk, str) else chunk
 
 
-def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False) -> Iterator[Event]:
+def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False, quiet: bool = False) -> Iterator[Event]:
     """`live` is for a file that has no end to wait for, so that every warning comes at once."""
     skips = _Skips(name, live)
     number = 0
@@ -52,7 +41,8 @@ def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False) -> I
         for number, line in enumerate(read_lines(chunks), 1):
             for found in _decode(line):
                 if isinstance(found, str):
-                    skips.add(number, found, line)
+                    if not quiet:
+                        skips.add(number, found, line)
                 else:
                     if not skips.has_events:
                         skips.has_events = True
@@ -61,7 +51,8 @@ def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False) -> I
     except UnreadableError as error:
         if not skips.has_events:
             raise RecordingError(f"{name} cannot be read: {error}") from None
-        logger.warning("%s: skipped everything after line %d: %s", name, number, error)
+        if not quiet:
+            logger.warning("%s: skipped everything after line %d: %s", name, number, error)
     except RecordingError as error:
         raise RecordingError(f"{name}, line {number}: {error}") from None
     skips.finish()
@@ -82,7 +73,7 @@ class _Skips:
         self._name = name
         self._count = 0
         self._held: list[tuple[int, str]] = []
-        self._cause = "it is empty, so either no event reached the recorder or only_on_error saw no failure"
+        self._cause = "it is empty, so either no event reached the recorder or only_on_error or keep let no run through"
 
     def add(self, number: int, reason: str, line: str | None) -> None:
         self._count += 1

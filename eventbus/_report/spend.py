@@ -42,8 +42,12 @@ def totals_of(events: Iterable[Event], prices: Prices) -> RunStats:
     return stats
 
 
+def is_spending(event: Event) -> bool:
+    return isinstance(event, ChargeEvent) or paid_call(event) is not None
+
+
 def spending(events: Iterable[Event]) -> list[Event]:
-    return [event for event in events if isinstance(event, ChargeEvent) or paid_call(event)]
+    return list(filter(is_spending, events))
 
 
 def spend_of(totals: Totals) -> Spend:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import eventbus
 from eventbus import MASKED, EndSpanEvent, Event
 from eventbus._report.spend import Spend, own_spend, spend_of, spending, totals_of, unfinished_calls
+from eventbus._report.tally import is_http_response
 from eventbus._report.tree import NEVER_ENDED, STOPPED, UNKNOWN, Node, Run, count_errors
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import Description
@@ -23,8 +24,6 @@ _NOTABLE = (
     eventbus.ToolNotFoundEvent,
 )
 _CATALOGUE = frozenset(eventbus.events.__all__)
-# By name, because integrations are a layer above this one.
-_HTTP_RESPONSE = ("eventbus.integrations.asgi", "HttpResponseEvent")
 
 
 def is_notable(event: Event) -> bool:
@@ -41,7 +40,7 @@ def label_of(node: Node) -> str:
 def _response_in(node: Node) -> str:
     """The route and the status, which tell one web request from another."""
     for event in (*node.events, *(child.start for child in node.children if child.start)) if node.is_span else ():
-        if (type(event).__module__, type(event).__name__) == _HTTP_RESPONSE:
+        if is_http_response(event):
             info = event.to_tracing_info()
             route, status = (escape(clip(str(info.get(key) or ""), 100)) for key in ("route", "status_code"))
             return f" {route} ({status})" if route else f" ({status})"

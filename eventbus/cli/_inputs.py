@@ -1,15 +1,14 @@
-"""The files on a command line, as one stream of events."""
+"""The files on a command line, as the events of the runs that its filters pick."""
 
 import argparse
-import glob
-import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import eventbus.integrations.asgi  # noqa: F401  (the fields of an event are public only if its class is imported)
 from eventbus import Event
-from eventbus._files.format import NoEventsError
-from eventbus._files.reading import name_of, parse_events, read_chunks
+from eventbus._files.inputs import Inputs
+from eventbus._report.tally import Tally
+from eventbus._text.terminal import counted
+from eventbus.cli._filters import Filters
 from eventbus.cli._status import Progress, say
 
 
@@ -17,31 +16,53 @@ def add_files_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="a recording, plain or gzip; - is standard input")
 
 
-def distinct_paths(arguments: list[str]) -> list[str]:
-    """Fails on a missing file before any is read. A file that is named twice would count twice."""
-    paths: dict[str, str] = {}
-    for argument in arguments:
-        # Windows shells leave wildcards to the program.
-        matches = [] if os.path.exists(argument) else sorted(glob.glob(argument))
-        for path in matches or [argument]:
-            if path != "-":
-                os.stat(path)
-            elif sys.stdin is None:
-                raise ValueError("standard input is closed")
-            paths.setdefault(os.path.realpath(path), path)
-    return list(paths.values())
+def read_with_progress(inputs: Inputs, work: str = "reading") -> Iterator[Event]:
+    with Progress(work, inputs.size) as progress:
+        yield from inputs.events(progress.count)
 
 
-def read_all(arguments: list[str]) -> Iterator[Event]:
-    """An empty file among others is only a warning: not every worker has something to record."""
-    paths = distinct_paths(arguments)
-    has_sizes = all(path != "-" and os.path.isfile(path) for path in paths)
-    empty = 0
-    with Progress("reading", sum(map(os.path.getsize, paths)) if has_sizes else None) as progress:
-        for path in paths:
-            try:
-                yield from parse_events(progress.count(read_chunks(path)), name_of(path))
-            except NoEventsError as error:
-                if (empty := empty + 1) == len(paths):
-                    raise
-                say(f"warning: {error}")
+def trace_of(event: Event) -> str | None:
+    return event.span.trace_id if event.span else None
+
+
+class Selection:
+    """Reads the files twice where a filter, or `survey`, needs whole runs. It keeps no events."""
+
+    def __init__(self, args: argparse.Namespace, survey: Callable[[Event], None] | None = None) -> None:
+        self._files = args.files
+        self._filters = Filters(args)
+        self._survey = survey
+        #: After a first pass, which is over before the first event comes: every run, and those that were picked.
+        self.all_runs: dict[str | None, Tally] = {}
+        self.runs: dict[str | None, Tally] = {}
+
+    def events(self) -> Iterator[Event]:
+        twice = self._filters.needs_runs or self._survey is not None
+        with Inputs(self._files, twice=twice) as inputs:
+            inputs.warn_of_older_files()
+            if not twice:
+                yield from self._read(inputs, "reading") if self._filters.traces else read_with_progress(inputs)
+                return
+            self._pick_runs(inputs)
+            if self.runs:
+                yield from (event for event in self._read(inputs, "reading") if trace_of(event) in self.runs)
+
+    def _pick_runs(self, inputs: Inputs) -> None:
+        runs, filters = self.all_runs, self._filters
+        for event in self._read(inputs, "finding runs"):
+            trace_id = trace_of(event)
+            (runs.get(trace_id) or runs.setdefault(trace_id, Tally(trace_id))).add(event)
+            if self._survey:
+                self._survey(event)
+        filters.learn_names(runs.values())
+        self.runs = {trace_id: run for trace_id, run in runs.items() if filters.accepts(run)}
+        if not self.runs:
+            miss = "no failures in" if filters.is_only_failures else "the filters match none of"
+            say(f"{miss} {counted(len(runs), 'run')}")
+
+    def _read(self, inputs: Inputs, work: str) -> Iterator[Event]:
+        found = False
+        for event in filter(self._filters.accepts_event, read_with_progress(inputs, work)):
+            found = True
+            yield event
+        self._filters.check_traces(found)

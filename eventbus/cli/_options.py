@@ -1,9 +1,8 @@
 """Options that several commands share."""
 
 import argparse
-from collections.abc import Iterable, Iterator
 
-from eventbus import MASKED, REDACTED, UNMASKED, Event
+from eventbus import MASKED, REDACTED, UNMASKED
 from eventbus.listeners import Price
 
 POLICIES = {"masked": MASKED, "redacted": REDACTED, "unmasked": UNMASKED}
@@ -29,26 +28,3 @@ def _parse_price(text: str) -> tuple[str, Price]:
         return model, Price(rates[0], rates[1], cached=rates[2] if rates[2:] else None)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def add_trace_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--trace", action="append", default=[], metavar="ID", help="only traces whose id starts so; repeatable"
-    )
-
-
-def add_failures_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--failures", action="store_true", help="only runs with an error or a span that never ended")
-
-
-def in_traces(events: Iterable[Event], prefixes: list[str]) -> Iterator[Event]:
-    if not prefixes:
-        yield from events
-        return
-    wanted, found = tuple(prefix.lower() for prefix in prefixes), False
-    for event in events:
-        if event.span and event.span.trace_id.lower().startswith(wanted):
-            found = True
-            yield event
-    if not found:
-        raise ValueError(f"no trace has an id that starts with {' or '.join(prefixes)}")

@@ -3,18 +3,20 @@
 import argparse
 import difflib
 import sys
-from collections.abc import Iterable
 
 import eventbus
 from eventbus import Event
-from eventbus._report.failures import FailureFilter
+from eventbus._report.gate import Gate
 from eventbus._report.summary import is_notable
+from eventbus._report.tally import Tally
 from eventbus._report.tree import build_runs
+from eventbus._text.describe import CHUNKS
 from eventbus._text.terminal import counted, encodable, wants_color
 from eventbus.cli import _options as options
+from eventbus.cli._filters import Filters, add_filters
 from eventbus.cli._follow import follow_all
-from eventbus.cli._inputs import add_files_argument, read_all
-from eventbus.cli._status import say
+from eventbus.cli._inputs import Selection, add_files_argument
+from eventbus.cli._status import Progress, say
 from eventbus.cli._tree_text import TreeText
 from eventbus.listeners import Printer
 
@@ -24,7 +26,6 @@ _FOLLOWED_TRACES = 1000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_files_argument(parser)
-    options.add_trace_option(parser)
     parser.add_argument(
         "--event",
         action="append",
@@ -32,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CLASS",
         help="only events of this class or a subclass, such as RetryEvent, and the spans around them; repeatable",
     )
-    options.add_failures_option(parser)
     parser.add_argument("-f", "--follow", action="store_true", help="print events as they are written, until Ctrl-C")
     parser.add_argument("--masking", choices=options.POLICIES, default="masked", help="for content (default: masked)")
     parser.add_argument(
@@ -44,25 +44,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show the content that the file holds: the same as --masking redacted",
     )
     options.add_price_option(parser)
+    add_filters(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    events = options.in_traces((follow_all if args.follow else read_all)(args.files), args.trace)
     classes = _ClassFilter(args.event)
     if args.follow:
-        _print_live(events, classes, args)
+        _print_live(classes, args)
         return 0
-    all_runs = build_runs(events, classes.accepts if args.event else is_notable)
-    runs = [run for run in all_runs if run.has_failure or not args.failures]
-    if not runs:
-        say(f"no failures in {counted(len(all_runs), 'run')}")
+    if not (runs := build_runs(Selection(args).events(), classes.accepts if args.event else is_notable)):
         return 0
     if args.event and not (runs := [run for run in runs if any(map(classes.accepts, run.events))]):
         raise ValueError(classes.describe_miss())
     text = TreeText(options.POLICIES[args.masking], dict(args.price), wants_color(sys.stdout))
-    for number, one in enumerate(runs):
-        lines = text.lines(one, classes.accepts if args.event else None)
-        print(encodable("\n".join(["", *lines] if number else lines), sys.stdout))
+    # Where the trees go to the terminal, they are the progress.
+    with Progress("writing", len(runs), shown=not sys.stdout.isatty()) as progress:
+        for number, one in enumerate(runs):
+            lines = text.lines(one, classes.accepts if args.event else None)
+            print(encodable("\n".join(["", *lines] if number else lines), sys.stdout))
+            progress.advance()
     return 0
 
 
@@ -88,12 +88,32 @@ class _ClassFilter:
         return f"no event is of the class {' or '.join(sorted(self._names))}{hint}"
 
 
-def _print_live(events: Iterable[Event], classes: _ClassFilter, args: argparse.Namespace) -> None:
-    printer = Printer(masking=options.POLICIES[args.masking])
-    failures = FailureFilter[Event](_FOLLOWED_EVENTS_A_TRACE, _FOLLOWED_TRACES)
-    for event in events:
-        passed, lost = failures.offer(event, event, 1) if args.failures else ([event], 0)
+class _LiveJudge:
+    def __init__(self, filters: Filters, trace_id: str | None) -> None:
+        self._filters = filters
+        self._run = Tally(trace_id, live=True)
+
+    def hear(self, event: Event) -> bool:
+        self._run.add(event)
+        return not isinstance(event, CHUNKS) and self._filters.accepts(self._run, is_over=False)
+
+    def decide(self) -> bool:
+        return self._filters.accepts(self._run)
+
+
+def _print_live(classes: _ClassFilter, args: argparse.Namespace) -> None:
+    filters, printer = Filters(args), Printer(masking=options.POLICIES[args.masking])
+    gate = Gate[Event](lambda trace_id: _LiveJudge(filters, trace_id), _FOLLOWED_EVENTS_A_TRACE, _FOLLOWED_TRACES)
+
+    def show(events: list[Event], lost: int) -> None:
         if lost:
             say(f"warning: {counted(lost, 'earlier event')} no longer held; without --follow, all are shown")
-        for one in filter(classes.accepts, passed):
-            printer(one)
+        for event in filter(classes.accepts, events):
+            printer(event)
+
+    found = False
+    for event in filter(filters.accepts_event, follow_all(args.files)):
+        found = True
+        show(*(gate.offer(event, event, 1) if filters.needs_runs else ([event], 0)))
+    show(*gate.finish())
+    filters.check_traces(found)

@@ -16,7 +16,8 @@ from eventbus._text.terminal import (
     wants_color,
 )
 from eventbus.cli import _options as options
-from eventbus.cli._inputs import add_files_argument, read_all
+from eventbus.cli._filters import add_filters
+from eventbus.cli._inputs import Selection, add_files_argument
 from eventbus.cli._latency import Latencies
 from eventbus.listeners import CallCounts, RunStats, Totals
 
@@ -27,13 +28,13 @@ _MAX_NAME = 60
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_files_argument(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
-    options.add_trace_option(parser)
     options.add_price_option(parser)
+    add_filters(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     stats, latencies, count = RunStats(prices=dict(args.price)), Latencies(), 0
-    for event in options.in_traces(read_all(args.files), args.trace):
+    for event in Selection(args).events():
         stats(event)
         latencies(event)
         count += 1

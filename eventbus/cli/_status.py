@@ -27,7 +27,8 @@ def _show_status(text: str) -> None:
 class Progress:
     """Shows how far some work is, once it takes long enough to notice. With no total, it counts bytes."""
 
-    def __init__(self, work: str, total: int | None) -> None:
+    def __init__(self, work: str, total: int | None, *, shown: bool = True) -> None:
+        self._is_shown = shown
         self._work = work
         self._total = total
         self._done = 0
@@ -35,7 +36,7 @@ class Progress:
 
     def advance(self, amount: int = 1) -> None:
         self._done += amount
-        if time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_UPDATES:
+        if self._is_shown and time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_UPDATES:
             self._shown_at = time.monotonic()
             done = f"{self._done / self._total:.0%}" if self._total else f"{self._done / 1e6:,.1f} MB"
             _show_status(f"{self._work}: {done}")

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 
+from eventbus._files.inputs import distinct_paths
 from eventbus._files.private import open_private
 from eventbus._files.reading import name_of
 from eventbus._report.page import render_page
@@ -12,7 +13,8 @@ from eventbus._report.summary import is_notable
 from eventbus._report.tree import build_runs
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
-from eventbus.cli._inputs import add_files_argument, distinct_paths, read_all
+from eventbus.cli._filters import add_filters
+from eventbus.cli._inputs import Selection, add_files_argument
 from eventbus.cli._status import Progress, say
 
 
@@ -21,8 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", default="trace.html", metavar="PAGE", help="default: trace.html; - is standard output"
     )
-    options.add_trace_option(parser)
-    options.add_failures_option(parser)
     parser.add_argument(
         "--masking",
         choices=options.POLICIES,
@@ -30,18 +30,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for the content that the files hold (default: redacted)",
     )
     options.add_price_option(parser)
+    add_filters(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     paths = distinct_paths(args.files)
     _check_replaceable(args.output)
-    runs = build_runs(options.in_traces(read_all(paths), args.trace), is_notable)
-    runs = [run for run in runs if run.has_failure or not args.failures]
+    runs = build_runs(Selection(args).events(), is_notable)
     title = os.path.basename(name_of(paths[0])) + (f" and {len(paths) - 1} more" if paths[1:] else "")
     with Progress("laying out", sum(len(run.nodes) for run in runs)) as progress:
         page = render_page(runs, title, options.POLICIES[args.masking], dict(args.price), progress.advance).encode()
-    if args.output == "-":
+    if args.output == "-" and hasattr(sys.stdout, "buffer"):
         sys.stdout.buffer.write(page)
+    elif args.output == "-":  # a notebook's takes only text
+        sys.stdout.write(page.decode())
     else:
         with io.BufferedWriter(open_private(args.output, "wb")) as file:
             file.write(page)
