@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from eventbus import events_dropped, listener_failed
 from tests.ledger import Ledger
 from tests.offline import go_offline
+from tests.redis_server import RedisServer
 
 go_offline()
 
@@ -58,4 +60,14 @@ def llm_url():
 def ledger():
     """A scripted model server. Set its `script`."""
     with Ledger() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    """A real Redis of this test's own, on a free loopback port."""
+    pytest.importorskip("redis")
+    if not shutil.which("redis-server"):
+        pytest.skip("redis-server is not on the path")
+    with RedisServer(tmp_path) as server:
         yield server

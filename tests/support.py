@@ -3,6 +3,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 
 from eventbus import EventListener, TextEvent, record_event
@@ -38,3 +39,11 @@ def run_program(source, *arguments, timeout=60, **environment):
         run = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment, cwd=folder)
     assert (run.returncode, run.stderr) == (0, ""), run.stderr
     return run.stdout.strip()
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result

@@ -28,6 +28,8 @@ class EventListener(ABC):
     raise_error: bool = False
     #: Whether `arecord_event` waits until this async listener has heard the event.
     run_inline: bool = False
+    #: Whether a worker in another process must ask this listener about each start before it goes on.
+    refuses_starts: bool = False
 
     @property
     def tripped(self) -> bool:

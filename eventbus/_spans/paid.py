@@ -81,7 +81,12 @@ class PaidBlock(SpanBlock):
             self._join(host)
         else:
             self._replaces = host.span.span_id if host else self._replaces
-            super()._start(parent)
+            try:
+                super()._start(parent)
+            except RunStopped:
+                for sibling in (beside.batch or [beside]) if beside else ():  # none of them will be sent
+                    sibling.was_refused = True
+                raise
         self._seat = seat = Seat(self._operation, self.span, self._scope, enclosing, self._host)
         if first and beside:
             beside.batch = seat.batch = beside.batch or [beside]
@@ -109,7 +114,8 @@ class PaidBlock(SpanBlock):
             # The wire knows best how the call went, though a layer above may have hidden that.
             if error is None and not (self._outcome or seat.batch or (seat.has_inner_usage and seat.is_vacant)):
                 error = seat.failure
-            refused = refused or (seat.was_refused and isinstance(error, RunStopped) and not seat.has_inner_usage)
+            is_stopped = isinstance(error, RunStopped | GeneratorExit)
+            refused = refused or (seat.was_refused and is_stopped and not seat.has_inner_usage)
             self._take_output(seat.output)
             seat.failure = seat.output = None
         self._reply = reply

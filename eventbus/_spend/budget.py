@@ -2,16 +2,26 @@
 
 import time
 from decimal import Decimal
+from typing import Any
 
-from eventbus import EndSpanEvent, Event, EventListener, PaidCall, RunStopped, StartSpanEvent, paid_call
-from eventbus._spend.prices import Amount, Prices, as_dollars
-from eventbus._spend.stats import RunStats, is_pending, kind_of
-from eventbus._support.fork import new_lock
-from eventbus._support.log import Once, warn
+from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent, paid_call
+from eventbus._spend.estimates import (
+    NOTHING,
+    Estimator,
+    Reserve,
+    Tally,
+    checked_limits,
+    shortfall,
+    warn_of_gap,
+    was_rejected,
+)
+from eventbus._spend.prices import Amount, Prices, to_decimal, to_units
+from eventbus._spend.refusals import BudgetExceeded, Number, Spend
+from eventbus._spend.reservations import Reservations
+from eventbus._spend.stats import PAID_KINDS, RunStats, is_pending, kind_of
+from eventbus._support.log import Once
 from eventbus._text.describe import CHUNKS
-from eventbus._text.terminal import format_cost
 
-_Number = int | float | Decimal
 # The limits that apply to each kind of start. A plain step costs nothing, so it may finish off a paid reply.
 _LIMITS_FOR = {
     "llm": ("tokens", "cost", "llm_calls", "seconds"),
@@ -22,28 +32,14 @@ _LIMITS_FOR = {
 }
 
 
-class BudgetExceeded(RunStopped):
-    """A call was refused. `limit` is the name of the `Budget` argument whose `allowed` amount was reached."""
-
-    def __init__(self, limit: str, allowed: _Number, spent: _Number) -> None:
-        super().__init__(limit, allowed, spent)
-        self.limit = limit
-        self.allowed = allowed
-        self.spent = spent
-
-    @property
-    def _stopped_by(self) -> str:
-        return f"budget:{self.limit}"
-
-    def __str__(self) -> str:
-        return f"the budget's {self.limit} limit of {_shown(self.allowed)} is reached: {_shown(self.spent)} spent"
-
-
 class Budget(EventListener):
     """Once a limit is reached, raises `BudgetExceeded` at the next call, and at every start after that.
 
-    `cost` is in US dollars, with `prices` as for `RunStats`. `seconds` count from when the budget is made.
+    `cost` is in US dollars, with `prices` as for `RunStats`. `seconds` count from when the budget is made. With
+    `reserve`, a paid call must also fit beside the estimates of those in flight, each held for `reserve_seconds`.
     """
+
+    refuses_starts = True
 
     def __init__(
         self,
@@ -54,19 +50,22 @@ class Budget(EventListener):
         tool_calls: int | None = None,
         seconds: float | None = None,
         prices: Prices = None,
+        reserve: Reserve = False,
+        reserve_seconds: float = 600.0,
     ) -> None:
-        given = {"tokens": tokens, "llm_calls": llm_calls, "tool_calls": tool_calls, "seconds": seconds}
-        self._limits = {name: _checked(name, limit) for name, limit in given.items() if limit is not None}
-        if cost is not None:
-            self._limits["cost"] = as_dollars(cost, "cost")
-        if not self._limits:
-            raise ValueError("a Budget needs a limit: tokens, cost, llm_calls, tool_calls or seconds")
-        if cost is not None and prices is False:
-            raise ValueError("a cost limit needs prices, so it cannot go with prices=False")
+        counts = {"tokens": tokens, "llm_calls": llm_calls, "tool_calls": tool_calls, "seconds": seconds}
+        self._allowed = checked_limits("Budget", cost, prices, **counts)
+        # The same, with the cost as a whole number.
+        self._limits: dict[str, Any] = {
+            name: to_units(limit) if isinstance(limit, Decimal) else limit for name, limit in self._allowed.items()
+        }
         self._stats = RunStats(prices=False if cost is None and prices is None else prices)
+        self._estimate = Estimator(reserve, reserve_seconds, self._stats._prices)
+        self._reservations = Reservations(self._estimate.seconds)
         self._made_at = time.monotonic()
-        self._lock = new_lock()
-        self._reached: str | None = None
+        self._lock = self._stats._lock
+        #: The limit that tripped it, and the estimate that did not fit if that was why.
+        self._reached: tuple[str, int | None] | None = None
         self._is_first = Once()
 
     @property
@@ -75,8 +74,22 @@ class Budget(EventListener):
         return self._stats
 
     @property
+    def reserved(self) -> Spend:
+        """The estimates of the calls in flight."""
+        with self._lock:
+            self._reservations.expire()
+            return _as_spend(self._reservations.in_flight)
+
+    @property
+    def estimated(self) -> Spend:
+        """The estimates of calls that may have been billed but gave no usage. They count, but are not in `spent`."""
+        with self._lock:
+            self._reservations.expire()
+            return _as_spend(self._reservations.estimated)
+
+    @property
     def tripped(self) -> bool:
-        """Whether it has refused anything."""
+        """Whether it has refused anything for good."""
         return self._reached is not None
 
     def raise_if_stopped(self) -> None:
@@ -87,67 +100,91 @@ class Budget(EventListener):
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, StartSpanEvent):
-            # Checked and counted as one step, so that threads cannot share the last call.
+            self._admit(event)
+        elif isinstance(event, EndSpanEvent):
+            self._end(event)
+        else:
+            self._stats(event)
+            if "seconds" in self._limits and isinstance(event, CHUNKS) and self._check(("seconds",)):
+                raise self._refusal("seconds")
+
+    def _admit(self, start: Any) -> None:
+        if not start._refusable:
+            return self._stats(start)
+        kind = kind_of(start)
+        estimate = self._estimate(start) if self._estimate.is_on else NOTHING
+        # Checked and counted as one step, so that threads cannot share the last call.
+        with self._lock:
+            if kind in PAID_KINDS and start.replaces:
+                self._stats._withdraw(start.replaces, start.timestamp)
+                self._reservations.release(start.replaces)
+            self._check(_LIMITS_FOR[kind])
+            if self._reached:
+                raise self._refusal(*self._reached)
+            if estimate is not NOTHING:
+                self._reserve(start.span.span_id, estimate._replace(llm_calls=kind == "llm"))
+            self._stats(start)
+
+    def _readmit(self, start: Any) -> None:
+        if (estimate := self._estimate(start)) is not NOTHING:
             with self._lock:
-                if event._refusable:
-                    if replaced := getattr(event, "replaces", None):
-                        self._stats._withdraw(replaced, event.timestamp)
-                    self._check(_LIMITS_FOR[kind_of(event)])
-                    if self._reached:
-                        raise self._refusal(self._reached)
-                self._stats(event)
-            return
-        added = self._stats._hear(event)
-        if isinstance(event, EndSpanEvent) and (call := paid_call(event)) and not is_pending(event):
-            if "missing_usage" in added and self._limits.keys() & {"tokens", "cost"}:
-                self._warn(event, call, "usage", "Have the call report its usage; a stream may need to be asked to.")
-            elif "missing_price" in added and "cost" in self._limits:
-                self._warn(event, call, "price", "Pass prices=, or install genai-prices for the well-known models.")
-        elif isinstance(event, CHUNKS) and self._check(("seconds",)):
-            raise self._refusal("seconds")
+                self._reservations.release(start.span.span_id)
+                self._reserve(start.span.span_id, estimate._replace(llm_calls=kind_of(start) == "llm"))
+
+    def _reserve(self, span_id: str, estimate: Tally) -> None:
+        self._reservations.expire()
+        limits = {name: limit for name, limit in self._limits.items() if name in ("tokens", "cost")}
+        settled = Tally(self._spend("cost"), self._spend("tokens"))
+        if lack := shortfall(limits, settled, self._reservations.in_flight, estimate):
+            reason = lack.limit, getattr(estimate, lack.limit) if lack.is_by_estimate else None
+            if not lack.temporary:
+                self._reached = self._reached or reason
+            raise self._refusal(*reason, temporary=lack.temporary)
+        self._reservations.hold(span_id, estimate)
+
+    def _end(self, end: EndSpanEvent) -> None:
+        call = paid_call(end)
+        if call is None:
+            return self._stats(end)
+        added, reports_for = self._stats._hear(end)
+        if self._estimate.is_on and end.owns_span and end.span:
+            real = Tally(added.get("cost", 0), added.get("input_tokens", 0) + added.get("output_tokens", 0))
+            with self._lock:
+                estimate = self._reservations.release(end.span.span_id)
+                if "missing_usage" not in added:
+                    self._reservations.release(reports_for or "")
+                elif any(estimate) and (any(real) or not was_rejected(end)):
+                    self._reservations.settle_at(end.span.span_id, estimate.beyond(real))
+        if "missing_usage" in added:
+            if self._limits.keys() & {"tokens", "cost"} and not is_pending(end):
+                warn_of_gap(self._is_first, "Budget", "usage", call, end.outcome)
+        elif "missing_price" in added and "cost" in self._limits:
+            warn_of_gap(self._is_first, "Budget", "price", call, end.outcome)
 
     def _check(self, names: tuple[str, ...]) -> str | None:
         for name in names:
             if name in self._limits and self._spend(name) >= self._limits[name]:
-                self._reached = self._reached or name
+                self._reached = self._reached or (name, None)
                 return name
         return None
 
-    def _spend(self, name: str) -> _Number:
+    def _spend(self, name: str) -> Any:
+        counts, estimated = self._stats._counts, self._reservations.estimated
+        if name == "cost":
+            return counts["cost"] + estimated.cost
+        if name == "tokens":
+            return counts["input_tokens"] + counts["output_tokens"] + estimated.tokens
         if name == "seconds":
             return time.monotonic() - self._made_at
-        if name == "cost":
-            return self._stats.cost or Decimal(0)
-        if name == "tokens":
-            usage = self._stats.usage
-            return (usage.input_tokens or 0) + (usage.output_tokens or 0)
         return self._stats._call_total(name.removesuffix("_calls"))
 
-    def _refusal(self, name: str) -> BudgetExceeded:
-        return BudgetExceeded(name, self._limits[name], self._spend(name))
+    def _refusal(self, name: str, estimate: int | None = None, *, temporary: bool = False) -> BudgetExceeded:
+        def shown(amount: Any) -> Number:
+            return to_decimal(amount) if name == "cost" else amount
 
-    def _warn(self, event: EndSpanEvent, call: PaidCall, gap: str, advice: str) -> None:
-        # By outcome too, so that a failed call does not use up the warning for a model that never reports.
-        if not self._is_first((call.model.model_id, gap, event.outcome)):
-            return
-        warn(
-            "A Budget cannot see the %s of a call to %r, so the real spend may be higher than it counts. %s",
-            gap,
-            call.model.model_id,
-            advice if event.outcome == "ok" else f"The call's outcome was {event.outcome!r}.",
-        )
+        needed = None if estimate is None else shown(estimate)
+        return BudgetExceeded(name, self._allowed[name], shown(self._spend(name)), temporary, needed)
 
 
-def _checked(name: str, limit: object) -> _Number:
-    is_time = name == "seconds"
-    if isinstance(limit, bool) or not isinstance(limit, int | float) or not (is_time or isinstance(limit, int)):
-        raise TypeError(f"{name} must be {'a number' if is_time else 'an integer'}, not {limit!r}")
-    if not limit >= 0:
-        raise ValueError(f"{name} must be 0 or more, not {limit!r}")
-    return limit
-
-
-def _shown(amount: _Number) -> str:
-    if isinstance(amount, Decimal):
-        return format_cost(amount)
-    return f"{round(amount, 3):,}"
+def _as_spend(tally: Tally) -> Spend:
+    return Spend(cost=to_decimal(tally.cost), tokens=tally.tokens, llm_calls=int(tally.llm_calls))

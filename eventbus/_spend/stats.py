@@ -111,8 +111,8 @@ class RunStats(Totals, EventListener):
     def __call__(self, event: Event) -> None:
         self._hear(event)
 
-    def _hear(self, event: Event) -> _Amounts:
-        """Count an event, and return what it added."""
+    def _hear(self, event: Event) -> tuple[_Amounts, str | None]:
+        """Count an event. Returns what it added, and the span whose usage it reports late."""
         kind = kind_of(event)
         # Outside the lock, because the first price loads a library.
         amounts = self._measure(event, kind) if kind else {}
@@ -127,7 +127,7 @@ class RunStats(Totals, EventListener):
             else:
                 work = self._during(event, kind, amounts)
             self._count(work, amounts, began, ended)
-        return amounts
+        return amounts, work.reports_for
 
     def _count(self, work: _Work, amounts: _Amounts, began: int, ended: int) -> None:
         self._add(amounts, began, ended)

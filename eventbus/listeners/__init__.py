@@ -1,8 +1,10 @@
 """Ready-made listeners. Each is safe to call from many threads."""
 
 from eventbus import Fanout
-from eventbus._spend.budget import Budget, BudgetExceeded
+from eventbus._spend.budget import Budget
 from eventbus._spend.prices import Price
+from eventbus._spend.quota import Quota
+from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded, Spend
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import CallCounts, Totals
 from eventbus.listeners._callbacks import CallbackHandler
@@ -18,9 +20,12 @@ __all__ = [
     "Fanout",
     "Price",
     "Printer",
+    "Quota",
+    "QuotaExceeded",
     "RunReport",
     "RunStats",
     "Scratchpad",
+    "Spend",
     "StructlogListener",
     "Totals",
     "add_trace_ids",

@@ -97,7 +97,7 @@ def test_a_span_that_is_open_at_exit_ends(block):
         from eventbus.listeners import Printer, RunStats
 
         def suspended():
-            with bus.register_event_listeners([RunStats(), Printer(verbose=True)]), bus.{block}:
+            with bus.register_event_listeners([RunStats(), Printer()]), bus.{block}:
                 yield
 
         next(generator := suspended())

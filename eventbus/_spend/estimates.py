@@ -1,0 +1,145 @@
+"""What budgets and quotas share: their arguments, a call's estimate, and whether it fits."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
+from eventbus._core.signals import report_failure
+from eventbus._masking.exceptions import status_code, type_name
+from eventbus._spend.prices import Amount, PriceList, Prices, as_dollars
+from eventbus._spend.refusals import Number
+from eventbus._support.log import Once, warn
+
+Reserve: TypeAlias = bool | Callable[[Any], TokenUsage]
+
+DEFAULT_OUTPUT_TOKENS = 4096
+# English takes about four. Code and other scripts take fewer, and an estimate should err on the high side.
+_BYTES_A_TOKEN = 3
+_OVERHEAD_TOKENS = 4
+_NEVER_SENT = frozenset({"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "PoolTimeout", "gaierror"})
+_MAX_CAUSES = 8
+
+
+class Tally(NamedTuple):
+    """Whole numbers. The unit of `cost` is its owner's."""
+
+    cost: int = 0
+    tokens: int = 0
+    llm_calls: int = 0
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+    def minus(self, other: "Tally") -> "Tally":
+        return Tally(self[0] - other[0], self[1] - other[1], self[2] - other[2])
+
+    def beyond(self, other: "Tally") -> "Tally":
+        return Tally(max(self[0] - other[0], 0), max(self[1] - other[1], 0), max(self[2] - other[2], 0))
+
+
+NOTHING = Tally()
+
+
+def checked_limits(owner: str, cost: Amount | None, prices: Prices, **counts: float | None) -> dict[str, Number]:
+    limits = {name: _checked(name, limit) for name, limit in counts.items() if limit is not None}
+    if cost is not None:
+        limits["cost"] = as_dollars(cost, "cost")
+    if not limits:
+        first, *others, last = counts
+        raise ValueError(f"a {owner} needs a limit: {', '.join([first, 'cost', *others])} or {last}")
+    if cost is not None and prices is False:
+        raise ValueError("a cost limit needs prices, so it cannot go with prices=False")
+    return limits
+
+
+def _checked(name: str, limit: object) -> Number:
+    is_time = name.endswith("seconds")
+    if isinstance(limit, bool) or not isinstance(limit, int | float) or not (is_time or isinstance(limit, int)):
+        raise TypeError(f"{name} must be {'a number' if is_time else 'an integer'}, not {limit!r}")
+    if not limit >= 0:
+        raise ValueError(f"{name} must be 0 or more, not {limit!r}")
+    return limit
+
+
+class Estimator:
+    def __init__(self, reserve: Reserve, reserve_seconds: float, prices: PriceList) -> None:
+        if not (isinstance(reserve, bool) or callable(reserve)):
+            raise TypeError(f"reserve is True, False or a function of the start event, not {type(reserve).__name__}")
+        self.is_on = reserve is not False
+        self.seconds = float(_checked("reserve_seconds", reserve_seconds))
+        self._function = reserve if callable(reserve) else None
+        self._prices = prices
+
+    def __call__(self, start: Any) -> Tally:
+        """The tokens and the cost, in the units of `to_decimal`, that a paid call may come to."""
+        call = paid_call(start)
+        if call is None or not (self.is_on and start.owns_span):
+            return NOTHING
+        usage = self._ask_the_user(start) or _usual_estimate(start, call)
+        cost = self._prices.cost_of(PaidCall(call.operation, call.model, usage), start.timestamp)
+        return Tally(cost.units if cost else 0, usage.total_tokens or 0)
+
+    def _ask_the_user(self, start: Any) -> TokenUsage | None:
+        if self._function is None:
+            return None
+        try:
+            usage = self._function(start)
+            if not isinstance(usage, TokenUsage):
+                raise TypeError(f"the reserve function must return a TokenUsage, not {type(usage).__name__}")
+            return usage + TokenUsage(0, 0)
+        except Exception as error:  # the limit must still hold
+            report_failure(self._function, start, error)
+            return None
+
+
+def _usual_estimate(start: Any, call: PaidCall) -> TokenUsage:
+    cap = 0 if call.operation == "embeddings" else getattr(start, "max_output_tokens", None)
+    inputs = -(-max(start.input_size or 0, 0) // _BYTES_A_TOKEN) + _OVERHEAD_TOKENS
+    return TokenUsage(inputs, DEFAULT_OUTPUT_TOKENS if cap is None or cap < 0 else cap)
+
+
+class Shortfall(NamedTuple):
+    limit: str
+    temporary: bool
+    #: Whether the limit is not yet reached, but too near for the estimate.
+    is_by_estimate: bool
+
+
+def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, needed: Tally) -> Shortfall | None:
+    """Why a call does not fit. A reason that lasts comes before one that passes."""
+    passing = None
+    for name, limit in limits.items():
+        spent, held, need = getattr(settled, name), getattr(in_flight, name), getattr(needed, name)
+        if name == "llm_calls":  # one in flight has been made
+            spent, held = spent + held, 0
+        if spent + max(need, 1) > limit:
+            return Shortfall(name, False, spent < limit)
+        if spent + held + max(need, 1) > limit:
+            passing = passing or Shortfall(name, True, need > 0)
+    return passing
+
+
+def was_rejected(end: EndSpanEvent) -> bool:
+    """Whether a call that ended without usage is known to be free: the provider turned it down, or never got it."""
+    error = end.exception if end.outcome == "error" else None
+    for _ in range(_MAX_CAUSES):
+        if error is None:
+            break
+        if (status_code(error) or 0) >= 400 or type_name(error) in _NEVER_SENT:
+            return True
+        error = error.__cause__
+    return False
+
+
+def warn_of_gap(is_first: Once, owner: str, gap: str, call: PaidCall, outcome: str) -> None:
+    # By outcome too, so that a failed call does not use up the warning for a model that never reports.
+    if is_first((call.model.model_id, gap, outcome)):
+        advice = {
+            "usage": "Have the call report its usage; a stream may need to be asked to.",
+            "price": "Pass prices=, or install genai-prices for the well-known models.",
+        }
+        warn(
+            "A %s cannot see the %s of a call to %r, so the real spend may be higher than it counts. %s",
+            *(owner, gap, call.model.model_id),
+            advice[gap] if outcome == "ok" else f"The call's outcome was {outcome!r}.",
+        )

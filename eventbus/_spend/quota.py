@@ -1,0 +1,249 @@
+"""A guard for spend that outlives a run: across requests, processes and restarts."""
+
+import math
+import os
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import eventbus
+from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, PaidCall, RunStopped, paid_call
+from eventbus._core import sources
+from eventbus._spend.estimates import (
+    NOTHING,
+    Estimator,
+    Reserve,
+    Tally,
+    checked_limits,
+    shortfall,
+    warn_of_gap,
+    was_rejected,
+)
+from eventbus._spend.periods import PERIODS, Period, window_at
+from eventbus._spend.prices import Amount, PriceList, Prices, to_decimal, to_units
+from eventbus._spend.refusals import QuotaExceeded, Spend
+from eventbus._spend.stats import is_pending
+from eventbus._spend.stores.base import Account, Ask, Change, Standing
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import new_lock
+from eventbus._support.log import Once
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+_NANODOLLAR = to_units(Decimal("1e-9"))
+# Redis's scripts count in doubles, which are exact up to here: nine million dollars.
+_MOST = 9 * 10**15
+# These are the process's, as a quota may be made for each request.
+_is_first = Once()
+_lock = new_lock()
+# What calls that ended without usage were settled at, by key, period and span id, in case it is learned after all.
+_guessed: Bounded[Change] = Bounded()
+
+
+class _Call(NamedTuple):
+    """A paid call in flight."""
+
+    account: Account
+    #: Its hold's name in the store, or "" if it has none there.
+    hold: str = ""
+    estimate: Tally = NOTHING
+    #: Whether another span counts as this call, and for late spend the span that ended without it.
+    is_replaced: bool = False
+    reports_for: str | None = None
+
+
+class Quota(EventListener):
+    """Limits what `key` may spend in each `period`, in every process that shares `store`. Raises `QuotaExceeded`.
+
+    `store` is the path of a SQLite file, or a Redis client. If it fails, calls go ahead and their spend is written
+    when it is back, unless `on_store_error` is "refuse". The other arguments are as for `Budget`.
+    """
+
+    event_classes = (
+        eventbus.LlmGenerationRequestEvent,
+        eventbus.LlmGenerationResponseEvent,
+        eventbus.ModelCallStartEvent,
+        eventbus.ModelCallEndEvent,
+        ChargeEvent,
+    )
+    refuses_starts = True
+
+    def __init__(
+        self,
+        key: str,
+        *,
+        cost: Amount | None = None,
+        tokens: int | None = None,
+        llm_calls: int | None = None,
+        period: Period = "day",
+        store: "str | os.PathLike[str] | Redis" = "eventbus-quotas.db",
+        prices: Prices = None,
+        reserve: Reserve = True,
+        reserve_seconds: float = 600.0,
+        on_store_error: Literal["allow", "refuse"] = "allow",
+    ) -> None:
+        from eventbus._spend.stores.ledger import ledger_for  # it registers handlers for exit and fork
+
+        if not isinstance(key, str):
+            raise TypeError(f"a quota's key is text, such as 'tenant:acme', not {type(key).__name__}")
+        if period not in PERIODS:
+            raise ValueError(f"period must be 'hour', 'day', 'month' or None, not {period!r}")
+        if on_store_error not in ("allow", "refuse"):
+            raise ValueError(f"on_store_error must be 'allow' or 'refuse', not {on_store_error!r}")
+        self._allowed = checked_limits("Quota", cost, prices, tokens=tokens, llm_calls=llm_calls)
+        self._limits = {
+            name: to_units(limit) // _NANODOLLAR if isinstance(limit, Decimal) else int(limit)
+            for name, limit in self._allowed.items()
+        }
+        if max(self._limits.values()) > _MOST:
+            raise ValueError("a quota can be at most 9,000,000 dollars, or 9e15 tokens or calls")
+        self._key, self._period = key, period
+        self._refuses_without_store = on_store_error == "refuse"
+        self._prices = PriceList(prices)
+        self._estimate = Estimator(reserve, reserve_seconds, self._prices)
+        self._calls: Bounded[_Call] = Bounded()
+        self._ledger = ledger_for(store)
+        self._ledger.check(self)
+
+    @property
+    def spent(self) -> Spend:
+        """The real spend of this period, from the store. Raises `ConnectionError` if that does not answer."""
+        return _as_spend(self._standing().spent)
+
+    @property
+    def estimated(self) -> Spend:
+        """The estimates of calls that may have been billed but gave no usage. They count, but are not in `spent`."""
+        return _as_spend(self._standing().estimated)
+
+    @property
+    def reserved(self) -> Spend:
+        """The estimates of the calls in flight."""
+        return _as_spend(self._standing().reserved)
+
+    @property
+    def remaining(self) -> Spend:
+        """The limits, less what is spent, estimated and reserved."""
+        standing = self._standing()
+        left = _as_spend(Tally(**self._limits).beyond(_settled(standing).plus(standing.reserved)))
+        return Spend(**{name: getattr(left, name) if name in self._limits else None for name in Tally._fields})
+
+    def __call__(self, event: Any) -> None:
+        if isinstance(event, ChargeEvent):
+            cost = _in_nanodollars(Tally(to_units(event.cost)))
+            self._ledger.settle(Change(self._account_at(event.timestamp), "", cost), event)
+        elif (call := paid_call(event)) is None:
+            return
+        elif isinstance(event, EndSpanEvent):
+            self._settle(event, call)
+        elif not event._refusable:
+            self._remember(event, _Call(self._account_at(event.timestamp), reports_for=event.replaces))
+        else:
+            if outer := self._calls.get(event.replaces):  # this request takes over its hold
+                self._calls[event.replaces] = _Call(outer.account, is_replaced=True)
+            self._admit(event, outer, self._needs(event))
+
+    def _readmit(self, start: Any) -> None:
+        earlier, needed = self._calls.get(start.span.span_id), self._needs(start)
+        # An estimate that still covers the call, and not by far, is not worth another round trip.
+        if not (earlier and all(need <= held <= need * 1.25 for need, held in zip(needed, earlier.estimate))):  # noqa: B905
+            self._admit(start, earlier, needed)
+
+    def _needs(self, start: Event) -> Tally:
+        is_text = isinstance(start, eventbus.LlmGenerationRequestEvent)
+        cost, tokens, _ = self._estimate(start)
+        return Tally(min(-(-cost // _NANODOLLAR), _MOST), min(tokens, _MOST), int(is_text))
+
+    def _admit(self, start: Any, earlier: _Call | None, needed: Tally) -> None:
+        account, now = earlier.account if earlier else self._account_at(start.timestamp), sources.wall_ns() // 10**9
+        hold = (earlier and earlier.hold) or (start.span.span_id if start.owns_span else "")
+        limits = {name: limit for name, limit in self._limits.items() if name != "llm_calls" or needed.llm_calls}
+        ask = Ask(account, now, limits, hold, needed, now + math.ceil(min(self._estimate.seconds, 1e9)))
+        # Whatever happens next, the span's end gives back what the store holds for it.
+        self._remember(start, _Call(account, earlier.hold if earlier else "", needed))
+        try:
+            standing = self._ledger.exchange(ask, self)
+        except ConnectionError as error:
+            if error.__cause__:  # it was sent, and may have been granted
+                self._remember(start, _Call(account, hold, needed))
+            if self._refuses_without_store:
+                raise RunStopped(f"{error}, and on_store_error is 'refuse'") from None
+            return
+        if standing is not None:
+            raise self._refusal(ask, standing, start.timestamp)
+        self._remember(start, _Call(account, hold, needed))
+
+    def _remember(self, start: Any, call: _Call) -> None:
+        if start.owns_span:
+            with _lock:
+                self._calls.add(start.span.span_id, call)
+
+    def _refusal(self, ask: Ask, standing: Standing, timestamp: int) -> QuotaExceeded:
+        settled = _settled(standing)
+        lack = shortfall(ask.limits or {}, settled, standing.reserved, ask.needed)
+        assert lack is not None
+        name = lack.limit
+        spent = getattr(_as_spend(settled.plus(Tally(llm_calls=standing.reserved.llm_calls))), name)
+        estimate = getattr(_as_spend(ask.needed), name) if lack.is_by_estimate else None
+        resets_at = window_at(self._period, timestamp).ends
+        return QuotaExceeded(name, self._allowed[name], spent, lack.temporary, estimate, self._key, resets_at)
+
+    def _settle(self, end: EndSpanEvent, bill: PaidCall) -> None:
+        span_id = end.span.span_id if end.span and end.owns_span else None
+        began = end.timestamp - (end.duration_ns or 0)
+        with _lock:
+            # A call belongs to the period in which it began.
+            call = self._calls.pop(span_id, None) or _Call(self._account_at(began))
+        if end.refused:
+            if call.hold:
+                self._ledger.settle(Change(call.account, call.hold))
+            return
+        usage, cost = bill.token_usage, self._prices.cost_of(bill, began)
+        tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0) if usage else 0
+        is_a_call = isinstance(end, eventbus.LlmGenerationResponseEvent) and not call.is_replaced
+        spent = _in_nanodollars(Tally(cost.units if cost else 0, tokens, int(is_a_call)))
+        change = Change(call.account, call.hold, spent)
+        if usage and usage.total_tokens is not None:
+            self._take_back_guess(call.reports_for)
+            if cost is None and "cost" in self._limits:
+                warn_of_gap(_is_first, "Quota", "price", bill, end.outcome)
+        elif not call.is_replaced and (tokens or not was_rejected(end)):
+            if any(call.estimate[:2]):
+                change = change._replace(estimated=call.estimate.beyond(spent._replace(llm_calls=0)))
+                with _lock:
+                    _guessed.add((self._ledger, self._key, self._period, span_id), change)
+            if self._limits.keys() & {"tokens", "cost"} and not is_pending(end):
+                warn_of_gap(_is_first, "Quota", "usage", bill, end.outcome)
+        self._ledger.settle(change, end)
+
+    def _take_back_guess(self, span_id: str | None) -> None:
+        if span_id is None:
+            return
+        with _lock:
+            guess = _guessed.pop((self._ledger, self._key, self._period, span_id), None)
+            if still_open := self._calls.get(span_id):
+                self._calls[span_id] = still_open._replace(estimate=NOTHING)
+        if guess:
+            self._ledger.settle(Change(guess.account, "", NOTHING, NOTHING.minus(guess.estimated)))
+
+    def _account_at(self, nanoseconds: int) -> Account:
+        window = window_at(self._period, nanoseconds)
+        return Account(self._key.encode(errors="surrogatepass"), window.name, window.kept_until)
+
+    def _standing(self) -> Standing:
+        now = sources.wall_ns()
+        standing = self._ledger.exchange(Ask(self._account_at(now), now // 10**9), self, insist=True)
+        assert standing is not None
+        return standing
+
+
+def _settled(standing: Standing) -> Tally:
+    """Every call that was made is in `spent`, so only its tokens and cost can be estimates."""
+    return standing.spent.plus(standing.estimated._replace(llm_calls=0))
+
+
+def _in_nanodollars(tally: Tally) -> Tally:
+    return Tally(min((tally.cost + _NANODOLLAR // 2) // _NANODOLLAR, _MOST), min(tally.tokens, _MOST), tally.llm_calls)
+
+
+def _as_spend(tally: Tally) -> Spend:
+    return Spend(cost=to_decimal(tally.cost * _NANODOLLAR), tokens=tally.tokens, llm_calls=tally.llm_calls)

@@ -1,0 +1,88 @@
+"""What a limit raises, and the amounts that it shows."""
+
+from datetime import datetime
+from decimal import Decimal
+
+import attrs
+
+from eventbus import RunStopped
+from eventbus._text.terminal import clip, format_cost
+
+Number = int | float | Decimal
+
+
+@attrs.frozen(kw_only=True)
+class Spend:
+    """US dollars, tokens and calls. In a quota's `remaining`, None means that there is no such limit."""
+
+    cost: Decimal | None
+    tokens: int | None
+    llm_calls: int | None
+
+
+class BudgetExceeded(RunStopped):
+    """A call was refused. `limit` is the name of the argument whose `allowed` amount was reached.
+
+    If it was the call's `estimate` that did not fit, that is set. `temporary` means that only calls in flight stood
+    in its way, so that it may fit once they have ended.
+    """
+
+    def __init__(
+        self, limit: str, allowed: Number, spent: Number, temporary: bool = False, estimate: Number | None = None
+    ) -> None:
+        # Every field is an argument, which is what pickle and Celery keep.
+        super().__init__(limit, allowed, spent, *((temporary, estimate) if temporary or estimate is not None else ()))
+        self.limit = limit
+        self.allowed = allowed
+        self.spent = spent
+        self.temporary = temporary
+        self.estimate = estimate
+
+    @property
+    def _stopped_by(self) -> str:
+        return f"budget:{self.limit}"
+
+    def __str__(self) -> str:
+        return self._explain(f"the budget's {self.limit} limit of {_shown(self.allowed)}")
+
+    def _explain(self, limit: str) -> str:
+        spent = f"{_shown(self.spent)} spent"
+        call = "this call" if self.estimate is None else f"this call's estimate of {_shown(self.estimate)}"
+        if self.temporary:
+            return f"{limit} has no room for {call} while other calls are in flight: {spent}"
+        if self.estimate is None:
+            return f"{limit} is reached: {spent}"
+        if self.estimate > self.allowed:
+            return f"{call} is larger than the whole of {limit}; cap the call's output, or pass reserve= a function"
+        return f"{limit} has no room for {call}: {spent}"
+
+
+class QuotaExceeded(BudgetExceeded):
+    """A `Quota` refused a call. `resets_at` is when the period of `key` ends, in UTC, or None if it never does."""
+
+    def __init__(
+        self,
+        limit: str,
+        allowed: Number,
+        spent: Number,
+        temporary: bool = False,
+        estimate: Number | None = None,
+        key: str = "",
+        resets_at: datetime | None = None,
+    ) -> None:
+        super().__init__(limit, allowed, spent, temporary, estimate)
+        self.args = limit, allowed, spent, temporary, estimate, key, resets_at
+        self.key = key
+        self.resets_at = resets_at
+
+    @property
+    def _stopped_by(self) -> str:
+        return f"quota:{self.limit}"
+
+    def __str__(self) -> str:
+        reason = self._explain(f"the {self.limit} quota of {_shown(self.allowed)} for {clip(self.key, 100)!r}")
+        return f"{reason}; it resets at {self.resets_at:%Y-%m-%d %H:%M} UTC" if self.resets_at else reason
+
+
+def _shown(amount: Number) -> str:
+    return format_cost(amount) if isinstance(amount, Decimal) else f"{round(amount, 3):,}"

@@ -1,0 +1,1 @@
+"""Where quotas keep their spend."""

@@ -1,0 +1,338 @@
+import contextlib
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+import eventbus as bus
+from eventbus import RunStopped, register_event_listeners
+from eventbus.listeners import Quota, QuotaExceeded, Spend
+from eventbus.testing import fixed_clock_and_ids
+from tests.ledger import Ledger, Reply
+from tests.spend.calls import ESTIMATE, PRICES, begin, call, finish
+from tests.support import run_program, wait_until
+
+HERE = Path(__file__).parent
+COST = Decimal("0.00019267")
+
+
+def spec(store):
+    """How another process opens the same store."""
+    return str(store) if isinstance(store, Path) else str(store.connection_pool.connection_kwargs["port"])
+
+
+OPEN = """
+import sys, eventbus as bus
+from eventbus.listeners import Quota, QuotaExceeded
+from tests.spend.calls import PRICES, begin, call
+store = __import__("redis").Redis(port=int(sys.argv[1]), host="127.0.0.1") if sys.argv[1].isdigit() else sys.argv[1]
+"""
+
+
+def start(program, *arguments):
+    command = [sys.executable, "-c", OPEN + program, *arguments]
+    return subprocess.Popen(command, cwd=HERE.parent.parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+@contextlib.contextmanager
+def at(moment):
+    with fixed_clock_and_ids(start_ns=int(datetime.fromisoformat(moment + "Z").timestamp()) * 10**9):
+        yield
+
+
+def spend(key, store, calls=1, **options):
+    quota = Quota(key, store=store, prices=PRICES, **{"tokens": 10**6, **options})
+    with register_event_listeners([quota], raise_errors=True):
+        for _ in range(calls):
+            call()
+    return quota
+
+
+def test_four_processes_share_one_quota(store):
+    pytest.importorskip("openai")
+    program = """
+import openai
+client = openai.OpenAI(base_url=sys.argv[2] + "/v1", api_key="none")
+bus.instrument(client)
+messages = [{"role": "user", "content": "What is up now?"}]
+def request():
+    with bus.register_event_listeners([Quota("acme", cost="0.01", period=None, store=store, prices=PRICES)]):
+        client.chat.completions.create(model="m", messages=messages, max_tokens=100)
+print(flush=True), input()
+with bus.ThreadPoolExecutor(25) as pool:
+    print(sum(isinstance(job.exception(), QuotaExceeded) for job in [pool.submit(request) for _ in range(25)]))
+"""
+    with Ledger(lambda request: Reply(delay=0.05)) as ledger:
+        processes = [start(program, spec(store), ledger.url) for _ in range(4)]
+        for process in processes:
+            process.stdout.readline()
+        for process in processes:
+            print(file=process.stdin, flush=True)
+        refused = sum(int(process.communicate()[0]) for process in processes)
+    quota = Quota("acme", cost="0.01", period=None, store=store)
+    assert (ledger.calls, refused) == (51, 49)
+    assert quota.spent == Spend(cost=51 * COST, tokens=51 * 110, llm_calls=51)
+    assert quota.remaining == Spend(cost=Decimal("0.01") - 51 * COST, tokens=None, llm_calls=None)
+    assert spend("another", store, cost="0.01", period=None).spent.llm_calls == 1
+
+
+def test_a_killed_process_neither_locks_the_key_nor_gets_its_calls_free(store):
+    program = """
+with bus.register_event_listeners([Quota("acme", tokens=400, period=None, store=store, reserve_seconds=1)]):
+    begin(), begin()
+    print(flush=True), input()
+"""
+    with start(program, spec(store)) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGKILL)
+    quota = spend("acme", store, tokens=400, period=None)
+    wait_until(lambda: not quota.reserved.tokens)
+    assert (quota.spent.tokens, quota.spent.llm_calls, quota.estimated.tokens) == (110, 3, 2 * ESTIMATE)
+    with pytest.raises(QuotaExceeded) as refusal:
+        spend("acme", store, tokens=400, period=None)
+    assert (refusal.value.temporary, refusal.value.resets_at) == (False, None)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_children_write_their_own_spend_though_they_run_no_exit_handlers(store):
+    quota = spend("acme", store, period=None)
+    context = multiprocessing.get_context("fork")
+    children = [context.Process(target=spend, args=("acme", store, 5), kwargs={"period": None}) for _ in range(3)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert (quota.spent.tokens, quota.reserved.tokens) == (16 * 110, 0)
+
+
+@pytest.mark.parametrize(
+    ("period", "resets"), [("hour", "2031-12-31T23"), ("day", "2032-01-01T00"), ("month", "2032-01-01T00")]
+)
+def test_a_refusal_says_when_calls_are_admitted_again(store, period, resets):
+    with at("2031-12-31T22:30"):
+        quota = spend("acme", store, llm_calls=1, period=period)
+        with register_event_listeners([quota]), pytest.raises(QuotaExceeded, match="for 'acme' is reached") as refusal:
+            begin()
+        with register_event_listeners([quota]), bus.agent_span("free"), bus.tool_span("free"):
+            assert not quota.tripped
+    assert (refusal.value.key, refusal.value.resets_at) == ("acme", datetime.fromisoformat(resets).replace(tzinfo=UTC))
+    with at(resets + ":00"), register_event_listeners([quota]):
+        call()
+        assert quota.spent.llm_calls == 1
+
+
+def test_a_call_that_straddles_midnight_counts_once(store):
+    quota = Quota("acme", tokens=1000, store=store)
+    with register_event_listeners([quota]):
+        with at("2031-03-01T23:59:59"):
+            block = begin()
+        with at("2031-03-02T00:00:01"):
+            finish(block)
+            assert (quota.spent.tokens, quota.reserved.tokens) == (0, 0)
+    with at("2031-03-01T23:59:59"):
+        assert (quota.spent.tokens, quota.reserved.tokens) == (110, 0)
+
+
+def test_a_key_is_any_text_and_reaches_no_other(store):
+    keys = [
+        "a",
+        "A",
+        "a:b*{c}'--",
+        "a:b",
+        "*",
+        "%",
+        "",
+        " ",
+        "a\0b",
+        "a\0c",
+        "\ud800",
+        "\ud801",
+        "é",
+        "e\u0301",
+        "format",
+    ]
+    quotas = [spend(key, store, calls) for calls, key in enumerate(keys, 1)]
+    assert [quota.spent.llm_calls for quota in quotas] == list(range(1, len(keys) + 1))
+
+
+def test_two_quotas_of_one_key_count_a_call_once(store):
+    quotas = [Quota("acme", llm_calls=1, store=store), Quota("acme", cost=1, store=store, prices=PRICES)]
+    with register_event_listeners(quotas):
+        call()
+    assert quotas[0].spent == Spend(cost=COST, tokens=110, llm_calls=1)
+
+
+def test_old_periods_leave_the_file(tmp_path):
+    for day in range(1, 10):
+        with at(f"2031-01-0{day}T12:00"):
+            quotas = [spend(f"{day}-{number}", tmp_path / "q.db") for number in range(20)]
+            assert quotas[0].spent.llm_calls == 1
+    with contextlib.closing(sqlite3.connect(tmp_path / "q.db")) as file:
+        assert file.execute("SELECT count(*) FROM accounts").fetchone() == (20,)
+
+
+def test_redis_keys_expire_with_their_period(redis_server):
+    client = redis_server.client()
+    assert spend("acme", client, period="hour").spent.llm_calls == 1
+    lifetimes = {key.split(b":")[2][:2]: client.ttl(key) for key in client.scan_iter()}
+    assert (lifetimes.keys(), 3600 <= lifetimes[b"20"] <= 7200, lifetimes[b"wr"] > 0) == (
+        {b"20", b"fo", b"wr"},
+        True,
+        True,
+    )
+
+
+@pytest.fixture(params=["locked", "stopped", "frozen"])
+def failing(request, tmp_path):
+    """A store, and a block within which it fails."""
+
+    @contextlib.contextmanager
+    def locked():
+        with contextlib.closing(sqlite3.connect(tmp_path / "q.db")) as other:
+            other.execute("BEGIN EXCLUSIVE")
+            yield
+
+    @contextlib.contextmanager
+    def stopped():
+        server.stop(keep_data=True)
+        yield
+        server.start()
+
+    if request.param == "locked":
+        return tmp_path / "q.db", locked
+    server = request.getfixturevalue("redis_server")
+    return server.client(), stopped if request.param == "stopped" else server.frozen
+
+
+def test_calls_go_ahead_while_the_store_fails_and_are_written_once_when_it_is_back(failing, failures, caplog):
+    store, outage = failing
+    quota = spend("acme", store, period=None)
+    with register_event_listeners([quota]):
+        admitted_before = begin()
+        with outage():
+            finish(admitted_before)
+            for _ in range(50):
+                spend("acme", store, period=None)
+            # Only an attempt can delay a call, and each is reported.
+            assert 1 <= len(failures) <= 2
+            with pytest.raises(ConnectionError, match=r"the quota store .* failed"):
+                quota.spent  # noqa: B018
+    assert quota.spent == Spend(cost=52 * COST, tokens=52 * 110, llm_calls=52)
+    assert (quota.reserved.tokens, caplog.text.count("Spend is kept until it is back")) == (0, 1)
+
+
+def test_a_quota_can_refuse_while_the_store_fails(failing):
+    store, outage = failing
+    quota = spend("acme", store, period=None, on_store_error="refuse")
+    assert quota.spent.llm_calls == 1
+    with outage(), register_event_listeners([quota]):
+        for _ in range(2):
+            with pytest.raises(RunStopped, match="on_store_error is 'refuse'"):
+                call()
+    time.sleep(0.1)  # a frozen server now runs what it was sent
+    assert (quota.spent.llm_calls, quota.reserved.tokens) == (1, 0)
+
+
+def test_spend_is_written_by_itself_once_the_store_is_back(redis_server):
+    redis_server.stop()
+    spend("acme", redis_server.client(), 3, period=None)
+    redis_server.start()
+    wait_until(lambda: redis_server.client().hget("eventbus:quota:always:acme", "llm_calls") == b"3")
+
+
+def test_spend_that_is_lost_at_exit_is_reported(redis_server):
+    redis_server.stop()
+    program = """
+import logging
+logging.disable()
+bus.events_dropped.connect(lambda sender, count, reason: print(reason), weak=False)
+with bus.register_event_listeners([Quota("acme", tokens=400, store=store)]):
+    call()
+"""
+    assert run_program(OPEN + program, str(redis_server.port)) == "the process ended while its quota store was down"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"period": "week"}, "period must be 'hour', 'day', 'month' or None, not 'week'"),
+        ({"tokens": -1}, "tokens must be 0 or more"),
+        ({"cost": -1}, "cost must be a number of US dollars"),
+        ({"cost": 10**8}, "at most 9,000,000 dollars"),
+        ({"tokens": None}, "needs a limit: tokens, cost or llm_calls"),
+        ({"key": 7}, "key is text"),
+        ({"on_store_error": "ignore"}, "'allow' or 'refuse'"),
+        ({"reserve": 100}, "reserve is True, False or a function"),
+        ({"store": "redis://127.0.0.1"}, "from_url"),
+        ({"store": object()}, "a path or a Redis client"),
+        ({"store": "missing/q.db"}, "a folder that exists"),
+        ({"store": "."}, "must be a file"),
+    ],
+)
+def test_bad_arguments_are_named_and_change_nothing(options, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((TypeError, ValueError), match=message):
+        Quota(**{"key": "acme", "tokens": 1, **options})
+    assert os.listdir() == []
+
+
+def run_sql(path, script):
+    with contextlib.closing(sqlite3.connect(path)) as file:
+        file.executescript(script)
+
+
+FIRST_FORMAT = (HERE / "format-1.sql").read_text()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda path: path.write_text("tenant,cost\nacme,5\n" * 20), "not a SQLite database"),
+        (lambda path: path.write_text("x"), "no quota store"),
+        (lambda path: run_sql(path, "CREATE TABLE users (name)"), "holds other data"),
+        (lambda path: run_sql(path, FIRST_FORMAT + "PRAGMA user_version = 2"), "format 2, which is newer.*upgrade"),
+    ],
+)
+def test_a_file_that_is_no_store_of_ours_is_left_alone(tmp_path, make, message):
+    make(path := tmp_path / "q.db")
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        Quota("acme", tokens=1, store=path)
+    assert (path.read_bytes(), os.listdir(tmp_path)) == (before, ["q.db"])
+
+
+def test_a_newer_redis_store_is_left_alone(redis_server):
+    (client := redis_server.client()).set("eventbus:quota:format", 2)
+    with pytest.raises(ValueError, match="format 2, which is newer"):
+        Quota("acme", tokens=1, store=client)
+    assert client.keys() == [b"eventbus:quota:format"]
+
+
+def test_a_removed_file_starts_afresh(tmp_path):
+    (folder := tmp_path / "state").mkdir()
+    assert spend("acme", folder / "q.db").spent.llm_calls == 1
+    shutil.rmtree(folder)
+    folder.mkdir()
+    assert spend("acme", folder / "q.db").spent.llm_calls == 1
+
+
+def test_the_first_format_opens_whole(store):
+    if isinstance(store, Path):
+        run_sql(store, FIRST_FORMAT)
+    else:
+        for key, value in json.loads((HERE / "format-1.redis.json").read_text()).items():
+            store.hset(key, mapping=value) if isinstance(value, dict) else store.set(key, value)
+    with at("2031-05-04T10:00"):
+        quota = Quota("acme é", tokens=1000, store=store)
+        assert quota.spent == Spend(cost=COST, tokens=110, llm_calls=2)
+        assert (quota.estimated.tokens, quota.reserved.tokens, quota.remaining.tokens) == (113, 113, 664)
