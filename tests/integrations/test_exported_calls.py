@@ -1,4 +1,4 @@
-"""What the real SDKs' calls become in OpenTelemetry."""
+"""What real libraries' calls become in OpenTelemetry and AG-UI."""
 
 import openai
 import pytest
@@ -6,9 +6,12 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
+import eventbus
 from eventbus.integrations import langchain
 from eventbus.integrations.openai import instrument
+from tests.integrations.test_agui import run
 from tests.integrations.test_otel_context import Backend
+from tests.integrations.web_agui_rules import texts
 from tests.ledger import Ledger, Reply
 
 
@@ -41,3 +44,19 @@ def test_langchains_choices_keep_their_finish_reasons():
     with langchain.instrument(), backend.listening():
         TwoChoices().invoke("hi")
     assert backend.spans[0].attributes["gen_ai.response.finish_reasons"] == ("stop", "length")
+
+
+def test_an_sdk_stream_that_outlives_the_users_span_counts_once_at_both_destinations(caplog):
+    def work():
+        with openai.OpenAI(base_url=ledger.url + "/v1", api_key="none") as client, instrument(client):
+            with eventbus.llm_span("m", "hi"):
+                request = {"messages": [{"role": "user", "content": "hi"}], "stream_options": {"include_usage": True}}
+                stream = client.chat.completions.create(model="m", stream=True, **request)
+            list(stream)
+
+    backend = Backend()
+    with Ledger() as ledger, backend.listening():
+        events = run(work)
+    assert (texts(events), [each["outputTokens"] for each in events[-1]["usage"]]) == (["It is sunny in Lima."], [100])
+    exported = [(span.name, span.attributes.get("gen_ai.usage.output_tokens")) for span in backend.spans]
+    assert (exported, caplog.records) == ([("chat m", None), ("late_usage m", ledger.output_tokens)], [])

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from opentelemetry import trace
@@ -198,7 +199,8 @@ with eventbus.register_event_listeners([OpenTelemetryListener()], raise_errors=T
     with eventbus.span("late") as late:
         print(late.span.span_id)
 """
-    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    root = Path(eventbus.__file__).parents[1]
+    run = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True, check=True)
     assert "no global one is set" in run.stderr
     assert f'"span_id": "0x{run.stdout.split()[0]}"' in run.stdout
 

@@ -128,6 +128,7 @@ def test_a_policys_rules_for_single_keys_hold():
     assert b"gpt-4o" not in sent
 
 
+@pytest.mark.above_floor  # for the buckets
 def test_metrics_count_calls_and_leave_out_refused_ones():
     token = eventbus.CancellationToken()
     token.cancel()

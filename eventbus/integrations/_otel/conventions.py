@@ -236,8 +236,8 @@ def _encode(
 
 
 def _encode_value(value: Any) -> Any:
-    if (isinstance(value, int) and value.bit_length() < 64) or isinstance(value, str | float):
-        return value
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value
-    return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list):
+        is_flat = set(map(type, value)) == {str}
+    else:
+        is_flat = value.bit_length() < 64 if isinstance(value, int) else isinstance(value, str | float)
+    return value if is_flat else json.dumps(value, ensure_ascii=False)
