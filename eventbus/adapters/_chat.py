@@ -16,7 +16,10 @@ def chat_messages(messages: Iterable[object]) -> list[Message]:
 def _message(fields: object) -> Message:
     content, call_id = field_at(fields, "content") or "", field_at(fields, "tool_call_id")
     result = ToolResult(content, call_id) if call_id else None
-    return Message(content, field_at(fields, "role") or "assistant", _tool_requests(fields), result)
+    role, requests = field_at(fields, "role"), _tool_requests(fields)
+    if not (role or content or requests):
+        raise ValueError("not a message")
+    return Message(content, role or "assistant", requests, result)
 
 
 def _tool_requests(message: object) -> list[ToolRequest]:
@@ -52,7 +55,7 @@ def chat_completion(reply: object) -> LlmCompletion:
 
 def _reply_of(choice: object) -> Message:
     message = field_at(choice, "message")
-    content = field_at(message, "content") or field_at(choice, "text") or field_at(message, "audio", "transcript")
+    content = field_at(message, "content") or field_at(choice, "text")
     text = content if type(content) is str else str(Message(content or ""))  # some servers send a list of parts
     refusal = field_at(message, "refusal")
     return Message(text, "assistant", _tool_requests(message), extra={"refusal": refusal} if refusal else None)

@@ -1,15 +1,15 @@
-"""Records the calls of the `anthropic` SDK's Messages API."""
+"""Records the calls of the `anthropic` SDK."""
 
 from eventbus import Undo
 from eventbus._support.optional import require
 from eventbus.integrations._sdk.adapter import Adapter
-from eventbus.integrations._sdk.messages import MessagesReply
+from eventbus.integrations._sdk.messages import MessagesReply, TextCompletionReply
 
 __all__ = ["instrument", "uninstrument"]
 
 _adapter = Adapter(
     require("anthropic", "anthropic", "eventbus.integrations.anthropic"),
-    replies={"/v1/messages": MessagesReply},
+    replies={"/v1/messages": MessagesReply, "/v1/complete": TextCompletionReply},
     providers={"Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"},
     floor="0.50",
 )

@@ -47,7 +47,8 @@ def replay(api, pieces, *, is_stream, encoding="identity", read=through_the_sdk,
 
 def expected_figures(recording, body):
     expected = dict(recording["expected"])
-    del expected["server_tool_names"]
+    if expected["finish_reason"] == "completed" and expected["tool_call_names"]:  # the manifest has the raw status
+        expected["finish_reason"] = "tool_calls"
     if summed := expected.pop("summed_over_iterations", None):
         writes = sum(part["cache_creation_input_tokens"] for part in json.loads(body)["usage"]["iterations"])
         expected.update(summed, cache_write_tokens=writes)
@@ -59,6 +60,7 @@ def figures(completion):
     return {
         **{name: getattr(completion.token_usage, name, None) for name in counts},
         "tool_call_names": [request.name for request in completion.message.tool_requests],
+        "server_tool_names": [request.name for request in completion.hosted_tool_calls or ()],
         "finish_reason": completion.finish_reason,
         "final_text": str(completion),
     }

@@ -153,3 +153,95 @@ def test_thinking_and_the_providers_own_tools_are_not_the_reply():
     heard = observe(MESSAGES, [first, *sse(hidden), *rest])
     assert heard.chunks == samples.WORDS
     assert [request.name for request in heard.response.completion.message.tool_requests] == ["weather"]
+    completion = heard.response.completion
+    assert (completion.reasoning, completion.hosted_tool_calls) == ("Hmm", (ToolRequest("web_search", {}, "s1"),))
+
+
+def chat_saying(**fields):
+    return {**CHAT.body(), "choices": [{"message": {"content": "Yes", **fields}, "finish_reason": "stop"}]}
+
+
+THOUGHT = "Let me think"
+THINKING_PARTS = [
+    {"type": "thinking", "thinking": [{"type": "text", "text": THOUGHT}]},
+    {"type": "text", "text": "Yes"},
+]
+SUMMARY = {"type": "reasoning", "summary": [{"type": "summary_text", "text": THOUGHT}]}
+
+
+@pytest.mark.parametrize(
+    ("api", "reply"),
+    [
+        (MESSAGES, {**MESSAGES.body(), "content": [{"type": "thinking", "thinking": THOUGHT}, THINKING_PARTS[1]]}),
+        (RESPONSES, {**RESPONSES.body(), "output": [SUMMARY, *RESPONSES.body("Yes")["output"]]}),
+        (CHAT, chat_saying(reasoning_content=THOUGHT)),
+        (CHAT, chat_saying(content=THINKING_PARTS)),
+        (CHAT, sse(map(chat_chunk, [{"reasoning": "Let me"}, {"reasoning": " think"}, {"content": "Yes"}]), DONE)),
+        (CHAT, sse([chat_chunk({"content": [part]}) for part in THINKING_PARTS], DONE)),
+    ],
+)
+def test_reasoning_is_kept_apart_and_is_sensitive(api, reply):
+    end = observe(api, reply).response
+    assert (str(end.completion), end.completion.reasoning) == ("Yes", THOUGHT)
+    assert THOUGHT not in f"{end!r} {end.to_tracing_info()}"
+    assert THOUGHT in str(end.to_tracing_info(mask_sensitive_information=False))
+
+
+def as_body_and_stream(body):
+    return [body, sse([{"type": f"response.{body['status']}", "response": body}])]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"output": []}, "completed"),
+        ({}, "tool_calls"),
+        ({"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}, "length"),
+        ({"status": "incomplete", "incomplete_details": {"reason": "content_filter"}}, "content_filter"),
+        ({"status": "incomplete"}, "incomplete"),
+    ],
+)
+def test_a_response_says_why_it_finished(fields, reason):
+    for reply in as_body_and_stream({**RESPONSES.body(), **fields}):
+        assert observe(RESPONSES, reply).response.completion.finish_reason == reason
+
+
+@pytest.mark.parametrize(
+    ("tool", "args", "fields", "is_hosted"),
+    [
+        ("shell", {"action": {"commands": ["ls"]}}, {}, False),
+        ("local_shell", {"action": {"command": ["ls"]}}, {}, False),
+        ("apply_patch", {"operation": {"type": "delete_file", "path": "a"}}, {}, False),
+        ("computer", {"action": {"type": "screenshot"}}, {}, False),
+        ("tool_search", {"q": "a"}, {"execution": "client", "arguments": {"q": "a"}}, False),
+        ("shell", {"action": {"commands": ["ls"]}}, {"environment": {"type": "container_reference"}}, True),
+        ("web_search", {"action": {"type": "search", "query": "a"}}, {}, True),
+        ("mcp", {"q": "a"}, {"arguments": '{"q": "a"}'}, True),
+    ],
+)
+def test_a_responses_calls_are_the_clients_or_the_providers(tool, args, fields, is_hosted):
+    item, expected = {"type": f"{tool}_call", "call_id": "c1", **args, **fields}, (ToolRequest(tool, args, "c1"),)
+    for reply in as_body_and_stream({**RESPONSES.body(), "output": [item]}):
+        completion = observe(RESPONSES, reply).response.completion
+        found = completion.message.tool_requests, completion.hosted_tool_calls, completion.finish_reason
+        assert found == (((), expected, "completed") if is_hosted else (expected, None, "tool_calls"))
+
+
+def test_a_shell_call_and_its_output_are_paired_in_the_next_prompt():
+    call = {"type": "shell_call", "call_id": "c1", "action": {"commands": ["ls"]}}
+    output = {"type": "shell_call_output", "call_id": "c1", "output": [{"stdout": "a"}]}
+    asked, answered = observe(RESPONSES, RESPONSES.body(), input=[call, output])[0].prompt.messages
+    assert asked.tool_requests[0].tool_request_id == answered.tool_result.tool_request_id == "c1"
+
+
+@pytest.mark.parametrize(
+    ("api", "field", "without_id"),
+    [
+        (RESPONSES, "input", {"type": "function_call_output", "output": "sunny"}),
+        (CHAT, "messages", {"role": "tool", "content": "sunny"}),
+        (MESSAGES, "messages", {"role": "user", "content": [{"type": "tool_result", "content": "sunny"}]}),
+    ],
+)
+def test_an_item_that_cannot_be_read_costs_only_itself(api, field, without_id):
+    prompt = observe(api, api.body(), **{field: [*samples.QUESTION, 5, without_id]})[0].prompt
+    assert [(each.role, str(each)) for each in prompt.messages] == [("user", "Weather?"), ("tool", "sunny")]

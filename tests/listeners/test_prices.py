@@ -6,7 +6,10 @@ from decimal import Decimal
 
 import genai_prices
 import pytest
-from genai_prices.data_snapshot import get_snapshot
+from genai_prices.data_snapshot import DataSnapshot, get_snapshot, set_custom_snapshot
+from genai_prices.types import ClauseEquals, ModelInfo, ModelPrice, Provider
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from eventbus import LlmCompletion, LlmGenerationResponseEvent, LlmModel, TokenUsage
 from eventbus.listeners import Price, RunStats
@@ -45,6 +48,89 @@ def test_every_listed_model_costs_what_the_library_says(size):
                 assert abs(cost - listed.total_price) < Decimal("1e-20"), (provider.id, model.id)
                 priced += 1
     assert priced > 1000
+
+
+def stats_of(model, usage, *, provider=None, tier=None, when=WHEN, prices=None):
+    stats, completion = RunStats(prices=prices), LlmCompletion("", usage, service_tier=tier)
+    timestamp = int(when.timestamp()) * 10**9
+    stats(LlmGenerationResponseEvent(llm=LlmModel(model, provider), completion=completion, timestamp=timestamp))
+    return stats
+
+
+LISTED = [(provider.id, model) for provider in get_snapshot().providers for model in provider.models]
+CONDITIONAL = [each for each in LISTED if each[1].price_variants or isinstance(each[1].prices, list)]
+COUNTS = st.integers(0, 400_000) | st.sampled_from([0, 128_000, 200_000, 200_001, 272_000, 272_001])
+
+
+@settings(max_examples=600)
+@given(
+    st.sampled_from(LISTED) | st.sampled_from(CONDITIONAL),
+    st.tuples(*[COUNTS] * 5).filter(any),
+    st.sampled_from([None, "default", "flex", "priority", "fast", "batch", "unheard of"]),
+    st.datetimes(datetime(2025, 1, 1), datetime(2027, 6, 1), timezones=st.just(UTC)),
+)
+def test_our_own_sum_agrees_with_the_library_at_any_size_tier_and_time(listed, counts, tier, when):
+    provider, model = listed
+    fresh, cached, written, answer, reasoning = counts
+    usage = TokenUsage(fresh + cached + written, answer + reasoning, cached, written, reasoning)
+    cost = stats_of(model.id, usage, provider=provider, tier=tier, when=when).cost
+    theirs = genai_prices.Usage(
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=cached,
+        cache_write_tokens=written,
+        output_reasoning_tokens=reasoning,
+    )
+    context = tier and dict.fromkeys(("service_tier", "speed", "processing"), tier)
+    try:
+        expected = genai_prices.calc_price(
+            theirs, model.id, provider_id=provider, genai_request_timestamp=when, price_context=context
+        ).total_price
+    except LookupError:  # an id that is not among the model's own names
+        assert cost is None
+    else:
+        assert expected == 0 if cost is None else abs(cost - expected) < Decimal("1e-20")
+
+
+SEARCHED = TokenUsage(1_000_000, 0, details={"web_searches": 2})
+SPOKEN = TokenUsage(0, 0, details={"input_characters": 1000})
+
+
+@pytest.mark.parametrize(
+    ("model", "usage", "options", "cost", "is_partial"),
+    [
+        ("unlisted", TokenUsage(0, 0), {}, "0", False),
+        ("unlisted", SPOKEN, {}, None, False),
+        ("gpt-5", SPOKEN, {}, None, False),
+        ("gpt-5", SEARCHED, {}, "1.27", False),
+        ("gpt-5", SEARCHED + TokenUsage(details={"teleports": 1}), {}, "1.27", True),
+        ("gpt-5", TokenUsage(1_000_000, 0, details={"input_image_tokens": 5}), {}, "1.25", False),
+        ("gpt-5", TokenUsage(1_000_000, 0), {"provider": "azure.ai.openai", "tier": "flex"}, "1.25", True),
+        ("text-embedding-3-large", MILLIONS, {}, "0.13", True),
+        ("gpt-image-1", TokenUsage(1_000_000, 0, 400_000, details={"input_image_tokens": 5}), {}, "3.5", True),
+        ("whisper-1", TokenUsage(0, 0, details={"input_audio_seconds": 60}), {"provider": "openai"}, "0.006", False),
+        ("mine", SEARCHED, {"prices": {"mine": Price(1, 1)}}, "1", True),
+        ("mine", SPOKEN, {"prices": {"mine": Price(1, 1)}}, None, False),
+        ("mine", SPOKEN, {"prices": {"mine": Price(0, 0)}}, "0", False),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_cost_is_whole_partial_or_unknown(model, usage, options, cost, is_partial):
+    stats = stats_of(model, usage, **options)
+    assert (stats.cost, stats.calls_partly_priced) == (cost and Decimal(cost), is_partial)
+
+
+def test_prices_that_the_application_updates_take_effect():
+    model = ModelInfo(
+        "gpt-4o", ClauseEquals("gpt-4o"), prices=ModelPrice(input_mtok=Decimal(1), output_mtok=Decimal(2))
+    )
+    before = cost_of("gpt-4o", provider="openai")
+    set_custom_snapshot(DataSnapshot([Provider("openai", "OpenAI", "", models=[model])], from_auto_update=False))
+    try:
+        assert cost_of("gpt-4o", provider="openai") == 3
+    finally:
+        set_custom_snapshot(None)
+    assert cost_of("gpt-4o", provider="openai") == before != 3
 
 
 def test_a_call_is_priced_at_its_own_date():

@@ -11,31 +11,38 @@ from eventbus import (
     ExceptionRaisedEvent,
     LlmGenerationRequestEvent,
     LlmGenerationResponseEvent,
+    ModelCallEndEvent,
+    ModelCallStartEvent,
     RetryEvent,
     Undo,
     has_listeners,
 )
 from eventbus._support.switch import Switch, lock
-from eventbus.adapters import Patches
+from eventbus.adapters import Patches, provider_of
 from eventbus.integrations._sdk import hooks
 from eventbus.integrations._sdk.call import Call
 from eventbus.integrations._sdk.exchange import open_exchanges
 from eventbus.integrations._sdk.hooks import Method
+from eventbus.integrations._sdk.late import is_queued
 from eventbus.integrations._sdk.reply import Reply
 
 _RECORDED = (
     LlmGenerationResponseEvent,
     LlmGenerationRequestEvent,
     ConversationMessageStreamChunkEvent,
+    ModelCallEndEvent,
+    ModelCallStartEvent,
     RetryEvent,
     ExceptionRaisedEvent,
 )
+_FETCH = re.compile(r"/responses/([^/]+)(/cancel)?")
+_VIDEO_ID = re.compile(r"(?<=^/videos/)[^/]+(?=/)")
 # Attributes of a client: its own switch, and those of the clients that it was copied from.
 _OWN, _INHERITED = "_eventbus_switch", "_eventbus_inherited_switches"
 
 
 class Adapter:
-    """`replies` is by URL path, and `providers` by a word in the name of the client's class."""
+    """`replies` is by URL path. `providers`, for an unknown host, is by a word in the name of the client's class."""
 
     def __init__(self, sdk: Any, replies: Mapping[str, type[Reply]], providers: Mapping[str, str], floor: str) -> None:
         self._sdk = sdk
@@ -72,12 +79,22 @@ class Adapter:
     def _begin(self, client: object, options: Any) -> Call | None:
         if not (self._everywhere.is_on or _switches_on(client)):
             return None
-        reply_class = self._replies.get(str(options.url).partition("?")[0])
-        if reply_class is None or options.method.lower() != "post" or not any(map(has_listeners, _RECORDED)):
-            return None
+        path = str(options.url).partition("?")[0]
+        reply_class = self._replies.get(_VIDEO_ID.sub("*", path)) if options.method.lower() == "post" else None
+        if reply_class:
+            is_heard = any(map(has_listeners, _RECORDED))
+            return Call(client, self._provider_of(client), reply_class, options) if is_heard else None
+        # Whether or not anybody listens here: the blocks that heard it queued may still be open.
+        fetch = _FETCH.fullmatch(path)
+        if fetch and is_queued(provider := self._provider_of(client), fetch[1]):
+            return Call(client, provider, self._replies["/responses"], options, fetch[1])
+        return None
+
+    def _provider_of(self, client: Any) -> str:
+        if known := provider_of(client.base_url):
+            return known
         names = " ".join(cls.__name__ for cls in type(client).__mro__)
-        provider = next((name for word, name in self._providers.items() if word in names), self._sdk.__name__)
-        return Call(client, provider, reply_class, options)
+        return next((name for word, name in self._providers.items() if word in names), str(self._sdk.__name__))
 
     def _hook_sdk(self) -> None:
         sdk = self._sdk

@@ -13,18 +13,22 @@ _LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
 class BodyReader:
-    """Turns a body's bytes, split anywhere, into server-sent events or into one JSON document."""
+    """Turns a body's bytes, split anywhere, into server-sent events, one document, or just a size."""
 
     def __init__(self, exchange: Exchange, content_type: str, *, is_stream: bool) -> None:
         self._exchange = exchange
         self._content_type = content_type
-        self._is_stream = is_stream
+        self._is_stream = is_stream or (exchange.is_opaque and "text/event-stream" in content_type)
+        self._is_opaque = exchange.is_opaque and not self._is_stream
+        self._size = 0
         self._pending: list[bytes] = []
         self._data: list[bytes] = []
         self._after_carriage_return = False
 
     def feed(self, content: bytes) -> None:
-        if not self._is_stream:
+        if self._is_opaque:
+            self._size += len(content)
+        elif not self._is_stream:
             self._pending.append(content)
         elif content:
             is_split_line_end = self._after_carriage_return and content.startswith(b"\n")
@@ -48,7 +52,9 @@ class BodyReader:
 
     def finish(self) -> None:
         """As the standard says, an event that no blank line has ended is left out."""
-        if not self._is_stream:
+        if self._is_opaque:
+            self._exchange.read_size(self._size)
+        elif not self._is_stream:
             self._exchange.read_body(b"".join(self._pending))
         elif "vnd.amazon.eventstream" in self._content_type:
             self._exchange.give_up(ValueError("only the SDK can decode Bedrock's frames"))

@@ -3,23 +3,29 @@
 import json
 from typing import Any
 
-from eventbus import LlmModel, LlmSpanBlock, Message, Prompt, RetryEvent, RunStopped, Tool, llm_span
-from eventbus.adapters import read_or, settings_of, text_or_none, tools_of
+from eventbus import LlmModel, RetryEvent, RunStopped
+from eventbus.adapters import read_or, text_or_none
 from eventbus.integrations._sdk.body import BodyReader, watch_body
 from eventbus.integrations._sdk.exchange import Exchange
-from eventbus.integrations._sdk.reply import Reply
+from eventbus.integrations._sdk.late import Fetch
+from eventbus.integrations._sdk.reply import Json, Reply
 
 # Where a response's extensions hold its exchange.
 EXCHANGE = "eventbus.exchange"
 
 
 class Call:
-    def __init__(self, client: object, provider: str, reply_class: type[Reply], options: Any) -> None:
+    def __init__(
+        self, client: object, provider: str, reply_class: type[Reply], options: Any, fetched_id: str | None = None
+    ) -> None:
+        """`fetched_id` is that of a queued response, if the call only asks after it."""
         self.client = client
         self._provider = provider
         self._reply_class = reply_class
+        self._fetched_id = fetched_id
+        self._fields: Json = options.json_data if isinstance(options.json_data, dict) else {}
         # Cloud clients move the model from the body to the URL.
-        self._model_id = options.json_data.get("model") if isinstance(options.json_data, dict) else None
+        self._model_id = self._fields.get("model")
         self._exchange: Exchange | None = None
         self._is_answered = False
         self._is_still_arriving = False
@@ -33,7 +39,7 @@ class Call:
         self.returned()  # middleware may follow a reply with a further request, which is billed too
         self._exchange, self._is_answered, self._is_still_arriving = None, False, False
         try:
-            self._exchange = Exchange(self._span(request).as_request().start(), self._reply_class())
+            self._exchange = self._open(request)
         except RunStopped as stop:
             raise stop from None  # the SDK may be handling an error that quotes the URL
 
@@ -44,13 +50,20 @@ class Call:
         except RunStopped as stop:
             raise stop from None  # the SDK may be handling an error that quotes the URL
 
-    def _span(self, request: Any) -> LlmSpanBlock:
+    def _open(self, request: Any) -> Exchange:
+        reply = self._reply_class()
+        if self._fetched_id:
+            return Exchange(Fetch(self._provider, self._fetched_id), LlmModel("unknown", self._provider), reply)
+        body: Json = read_or({}, "a request's body", self._body_of, request)
+        model = LlmModel(text_or_none(body.get("model")) or text_or_none(self._model_id) or "unknown", self._provider)
+        block = read_or(None, "a request", reply.open_block, model, body) or reply.open_block(model, {})
+        return Exchange(block.as_request().start(), model, reply)
+
+    def _body_of(self, request: Any) -> Json:
+        if request.headers.get("content-type", "").startswith("multipart/"):
+            return {**self._fields, "file": f"[{request.headers.get('content-length', 'unknown')} bytes]"}
         # From the bytes, as the arguments can hold iterators that only the SDK may consume.
-        body: dict[str, Any] = read_or({}, "a request's body", lambda: dict(json.loads(request.content)))
-        model_id = text_or_none(body.get("model")) or text_or_none(self._model_id) or "unknown"
-        messages: list[Message] = read_or([], "a request's messages", self._reply_class.read_messages, body)
-        tools: list[Tool] = read_or([], "a request's tools", tools_of, body)
-        return llm_span(LlmModel(model_id, self._provider), Prompt(messages, tools, settings_of(body)))
+        return dict(json.loads(request.content))
 
     def attempt_failed(self, attempt: int, error: BaseException | None) -> None:
         """The SDK is about to wait and retry. Raises what a guard raises, which spares that wait."""

@@ -1,83 +1,100 @@
-"""OpenAI's Chat Completions format."""
+"""OpenAI's Chat Completions format, and the legacy Completions."""
 
-from eventbus import Message, TokenUsage, ToolResult
-from eventbus.adapters import count_at, usage_or_none
+from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, Prompt, llm_span
+from eventbus.adapters import chat_completion, chat_messages, settings_of, text_or_none
 from eventbus.integrations._sdk.reply import Json, MessageDraft, Reply, ToolCallDraft
+
+_HEAD = ("id", "model", "service_tier", "usage", "x_groq")
 
 
 class ChatReply(Reply):
+    """A stream is folded into the body that the same reply would have had."""
+
     has_done_marker = True
 
     def __init__(self) -> None:
         super().__init__()
         self._choices = {0: self.draft}
-        self._usage: object = None
+        self._head: Json = {}
+        self._whole: LlmCompletion | None = None
 
-    @staticmethod
-    def read_messages(request: Json) -> list[Message]:
-        return [_message(fields) for fields in request["messages"]]
+    def read_messages(self, request: Json) -> list[Message]:
+        return chat_messages(request["messages"])
 
     def read_body(self, body: Json) -> None:
-        self.read_event({**body, "choices": None})
-        for position, choice in enumerate(body["choices"]):
-            draft = self._choices.setdefault(position, MessageDraft())
-            draft.texts = [str(Message(choice["message"].get("content") or ""))]
-            draft.finish_reason = choice.get("finish_reason")
-            _read_extras(draft, choice["message"], is_delta=False)
+        self._whole = chat_completion(body)
 
     def read_event(self, event: Json) -> str | None:
-        if not self.response_id:  # Azure's first chunk has an empty id and model
-            self.response_id, self.model_id = event.get("id"), event.get("model")
-        if usage := event.get("usage"):
-            self._usage = usage
+        if not self.response_id or event.get("usage"):  # Azure's first chunk has an empty id and model
+            self._read_head(event)
         added = ""
         for choice in event.get("choices") or ():
             index = choice.get("index")
             draft = self._choices.setdefault(index, MessageDraft()) if index else self.draft
             if reason := choice.get("finish_reason"):
                 draft.finish_reason = reason
-            if not (delta := choice.get("delta")):
-                continue
-            if text := delta.get("content"):
-                if type(text) is not str:
-                    text = str(Message(text))  # some servers send a list of parts
+                self._read_head(event)
+            delta = choice.get("delta")
+            if text := delta.get("content") if delta else choice.get("text"):
+                if type(text) is not str:  # some servers send a list of parts
+                    whole = chat_completion({"choices": [{"message": delta}]})
+                    text = str(whole)
+                    draft.reasoning.append(whole.reasoning or "")
                 draft.texts.append(text)
                 if not index:
                     added += text
-            if len(delta) > 1 or not text:
-                _read_extras(draft, delta, is_delta=True)
+            if delta and (len(delta) > 1 or not text):
+                _read_extras(draft, delta)
         return added
+
+    def _read_head(self, event: Json) -> None:
+        self._head.update({key: event[key] for key in _HEAD if event.get(key)})
+        self.response_id = self._head.get("id")
 
     def is_complete(self) -> bool:
         return self.is_over or all(draft.finish_reason for draft in self._choices.values())
 
-    def alternatives(self) -> list[MessageDraft]:
-        return [self._choices[index] for index in sorted(self._choices) if index]
-
-    def usage(self) -> TokenUsage | None:
-        return usage_or_none(
-            count_at(self._usage, "prompt_tokens"),
-            count_at(self._usage, "completion_tokens"),
-            count_at(self._usage, "prompt_tokens_details", "cached_tokens"),
-            count_at(self._usage, "prompt_tokens_details", "cache_write_tokens"),
-            count_at(self._usage, "completion_tokens_details", "reasoning_tokens"),
-        )
+    def completion(self) -> LlmCompletion:
+        drafts = [self._choices[index] for index in sorted(self._choices)]
+        return self._whole or chat_completion({**self._head, "choices": list(map(_as_choice, drafts))})
 
 
-def _message(fields: Json) -> Message:
-    content, draft = fields.get("content") or "", MessageDraft()
-    _read_extras(draft, fields, is_delta=False)
-    result = ToolResult(content, fields["tool_call_id"]) if fields.get("tool_call_id") else None
-    return Message(content, fields.get("role") or "assistant", draft.message().tool_requests, result)
+class CompletionsReply(ChatReply):
+    def open_block(self, model: LlmModel, request: Json) -> LlmSpanBlock:
+        prompt = request.get("prompt") or ""
+        is_several = isinstance(prompt, list) and not isinstance(prompt[0], int)  # else text, or its tokens
+        messages = [Message(each) for each in (prompt if is_several else [prompt])]
+        return llm_span(model, Prompt(messages, generation_config=settings_of(request), is_chat=False))
 
 
-def _read_extras(draft: MessageDraft, fields: Json, *, is_delta: bool) -> None:
-    """Read what a message or a delta holds besides its text."""
-    if refusal := fields.get("refusal"):
+def _as_choice(draft: MessageDraft) -> Json:
+    calls = draft.calls.values()
+    message = {
+        "content": "".join(draft.texts),
+        "refusal": "".join(draft.refusal),
+        "reasoning": "".join(draft.reasoning),
+        "tool_calls": [
+            {"id": call.request_id, "function": {"name": call.name, "arguments": call.arguments}}
+            for call in calls
+            if not call.is_hosted
+        ],
+        "executed_tools": [{"type": call.name, "arguments": call.arguments} for call in calls if call.is_hosted],
+    }
+    return {"message": message, "finish_reason": draft.finish_reason}
+
+
+def _read_extras(draft: MessageDraft, delta: Json) -> None:
+    """Read what a delta holds besides its text."""
+    if refusal := delta.get("refusal"):
         draft.refusal.append(refusal)
-    calls = [{"function": legacy}] if (legacy := fields.get("function_call")) else fields.get("tool_calls")
-    for position, part in enumerate(calls or ()):
-        key = part.get("index") if is_delta else position
+    if thought := text_or_none(delta.get("reasoning_content") or delta.get("reasoning")):
+        draft.reasoning.append(thought)
+    for tool in delta.get("executed_tools") or ():
+        hosted = ToolCallDraft(tool.get("type"), whole=tool.get("arguments"), is_hosted=True)
+        draft.calls["hosted", tool.get("index")] = hosted
+    calls = [{"function": legacy}] if (legacy := delta.get("function_call")) else delta.get("tool_calls")
+    for part in calls or ():
+        key = part.get("index")
         call = draft.calls.setdefault(key, ToolCallDraft())
         # Some servers number no calls, or all alike. A new id and name then begin the next.
         if call.name and (part.get("function") or {}).get("name") and part.get("id") not in (None, "", call.request_id):

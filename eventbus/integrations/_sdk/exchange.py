@@ -3,11 +3,16 @@
 import json
 import weakref
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
-from eventbus import LlmCompletion, LlmSpanBlock
+import attrs
+
+from eventbus import LlmCompletion, LlmModel
 from eventbus.adapters import input_only, read_or, warn_unreadable
-from eventbus.integrations._sdk.reply import Reply, ReplyCutOffError
+from eventbus.integrations._sdk.late import Fetch, expect_fetch, report_shares
+from eventbus.integrations._sdk.reply import Reply, ReplyCutOffError, Share
+from eventbus.integrations._sdk.responses import UNFINISHED
 
 # The SDK's classes must keep their hooks while any of these is open.
 open_exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
@@ -16,8 +21,10 @@ open_exchanges: "weakref.WeakSet[Exchange]" = weakref.WeakSet()
 class Exchange:
     """Holds neither the response nor the stream, so that dropping those ends it at once."""
 
-    def __init__(self, block: LlmSpanBlock, reply: Reply) -> None:
+    def __init__(self, block: Any, model: LlmModel, reply: Reply) -> None:
+        #: A started span block, or a `Fetch`.
         self.block = block
+        self._model = model
         self._reply = reply
         self._is_readable = True
         self._is_open = True
@@ -49,8 +56,18 @@ class Exchange:
         elif (event := self._parse(data)) is not None:
             self.read_event(event)
 
+    @property
+    def is_opaque(self) -> bool:
+        return self._reply.is_opaque
+
+    def read_size(self, size: int) -> None:
+        self._reply.is_over = True
+        self._reply.read_size(size)
+
     def read_body(self, content: bytes) -> None:
         self._reply.is_over = True
+        if not content.lstrip().startswith(b"{") and self._reply.read_plain(content):
+            return
         if (body := self._parse(content)) is not None:
             self.attempt(self._reply.read_body, body)
 
@@ -90,10 +107,22 @@ class Exchange:
         if isinstance(error, GeneratorExit) and (reply.failure or reply.is_complete()):
             error = None
         error = error or reply.failure
-        self.block.set_result(read_or(LlmCompletion(""), "a model's reply", self._completion, error))
-        self.block.end(error)
+        completion = read_or(LlmCompletion(""), "a model's reply", self._completion, error)
+        shares: list[Share] = read_or([], "a reply's usage", reply.shares) if self._is_readable else []
+        if isinstance(self.block, Fetch):
+            return self.block.settle(completion, shares)
+        try:
+            if completion.finish_reason in UNFINISHED and completion.response_id:
+                expect_fetch(completion.response_id, self.block.span, self._model)
+            if shares:  # with no blocks here, they go only to those that heard the start
+                Context().run(report_shares, shares, self.block.span, self._model, completion)
+        finally:
+            reply.report(self.block, completion)
+            self.block.end(error)
 
     def _completion(self, error: BaseException | None) -> LlmCompletion:
-        usage = self._reply.usage() if self._is_readable else None
-        is_partial = error is not None and not self._reply.is_complete()
-        return self._reply.completion(input_only(usage) if is_partial else usage)
+        completion = self._reply.completion()
+        if self._is_readable and (error is None or self._reply.is_complete()):
+            return completion
+        usage = input_only(completion.token_usage) if self._is_readable else None
+        return attrs.evolve(completion, token_usage=usage, reported_cost=None)  # type: ignore[misc]

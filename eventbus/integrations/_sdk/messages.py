@@ -1,10 +1,12 @@
-"""Anthropic's Messages format."""
+"""Anthropic's Messages format, and the legacy Text Completions."""
 
-from collections.abc import Iterator
+from typing import Any
 
-from eventbus import Message, TokenUsage, ToolResult
-from eventbus.adapters import count_at, sum_known, tool_request, usage_or_none
-from eventbus.integrations._sdk.reply import Json, Reply, ToolCallDraft
+from eventbus import LlmCompletion, Message, TokenUsage, ToolResult
+from eventbus.adapters import anthropic_usage, field_at, reported_cost, text_or_none, tool_request
+from eventbus.integrations._sdk.reply import Json, Reply, Share, ToolCallDraft, read_each
+
+_UNKNOWN = TokenUsage()
 
 
 class MessagesReply(Reply):
@@ -12,10 +14,9 @@ class MessagesReply(Reply):
         super().__init__()
         self._usage: Json = {}
 
-    @staticmethod
-    def read_messages(request: Json) -> list[Message]:
+    def read_messages(self, request: Json) -> list[Message]:
         system = [Message(request["system"], "system")] if request.get("system") else []
-        return [*system, *(message for turn in request["messages"] for message in _messages(turn))]
+        return [*system, *read_each(_messages, request["messages"])]
 
     def read_body(self, body: Json) -> None:
         self.response_id, self.model_id = body.get("id"), body.get("model")
@@ -32,8 +33,9 @@ class MessagesReply(Reply):
                 text: str = "" + delta["text"]
                 self.draft.texts.append(text)
                 return text
-            # The provider's own tools stream their input too, and have no draft.
-            if delta["type"] == "input_json_delta" and (call := self.draft.calls.get(event["index"])):
+            if delta["type"] == "thinking_delta":
+                self.draft.reasoning.append(delta.get("thinking"))
+            elif delta["type"] == "input_json_delta" and (call := self.draft.calls.get(event["index"])):
                 call.fragments.append(delta["partial_json"])
         elif kind == "content_block_start":
             return self._read_block(event["index"], event["content_block"])
@@ -47,51 +49,106 @@ class MessagesReply(Reply):
         return None
 
     def _read_block(self, index: int, block: Json) -> str | None:
-        if block["type"] == "text":
+        kind = block["type"]
+        if kind == "text":
             text: str = "" + block["text"]
             self.draft.texts.append(text)
             return text
-        if block["type"] == "tool_use":
-            self.draft.calls[index] = ToolCallDraft(block.get("name"), block.get("id"), whole=block.get("input"))
+        if kind == "thinking":
+            self.draft.reasoning += ["\n\n" * any(self.draft.reasoning), block.get("thinking", "")]
+        elif kind.endswith("tool_use"):
+            self.draft.calls[index] = ToolCallDraft(
+                block.get("name"), block.get("id"), whole=block.get("input"), is_hosted=kind != "tool_use"
+            )
         return None
 
     def _update_usage(self, data: Json) -> None:
         # A stream's counts are running totals, and one that is absent has not changed.
-        self._usage.update({key: value for key, value in (data.get("usage") or {}).items() if value is not None})
+        if isinstance(usage := data.get("usage"), dict):
+            self._usage.update({key: value for key, value in usage.items() if value is not None})
 
-    def usage(self) -> TokenUsage | None:
-        overall = _usage(self._usage)
-        # The overall counts leave out what compaction used.
-        iterations = [usage for counts in self._usage.get("iterations") or () if (usage := _usage(counts))]
-        if not iterations:
-            return overall
-        total = sum(iterations, TokenUsage())
-        if overall and total.reasoning_tokens is None:
-            total += TokenUsage(reasoning_tokens=overall.reasoning_tokens)
-        return total
+    def completion(self) -> LlmCompletion:
+        usage, model_id = anthropic_usage(self._usage), self.model_id
+        own, others = self._iterations()
+        if own or others:
+            usage = _sum_of(own, overall=usage or _UNKNOWN)
+        if own and any(field_at(part, "type") != "advisor_message" for part in others):
+            model_id = field_at(own[0], "model")  # the reply names the fallback, and this usage is not the fallback's
+        if usage and self._usage.get("inference_geo") not in (None, "", "global", "not_available"):
+            usage += TokenUsage(details={"regional_requests": 1})
+        tier = "fast" if self._usage.get("speed") == "fast" else text_or_none(self._usage.get("service_tier"))
+        cost = reported_cost(self._usage)
+        return self._drafted(usage, model_id=text_or_none(model_id), service_tier=tier, reported_cost=cost)
+
+    def shares(self) -> list[Share]:
+        return [
+            Share(
+                "advisor" if field_at(part, "type") == "advisor_message" else "fallback",
+                field_at(part, "model"),
+                anthropic_usage(part),
+            )
+            for part in self._iterations()[1]
+        ]
+
+    def _iterations(self) -> tuple[list[Any], list[Any]]:
+        """Those of the model that was asked, compaction included, and those of other models."""
+        parts = self._usage.get("iterations") or []
+        if not isinstance(parts, list):
+            return [None], []
+        kinds = [(field_at(part, "type"), field_at(part, "model")) for part in parts]
+        fallbacks = [model for kind, model in kinds if kind == "fallback_message"]
+        asked = next((model for kind, model in kinds if kind == "message" and model not in fallbacks), None)
+        own, others = list[Any](), list[Any]()
+        for part, (kind, model) in zip(parts, kinds, strict=True):
+            is_own = kind not in ("advisor_message", "fallback_message") and model in (None, asked)
+            (own if is_own else others).append(part)
+        return own, others
 
 
-def _usage(counts: Json) -> TokenUsage | None:
-    fresh = count_at(counts, "input_tokens")
-    read, written = count_at(counts, "cache_read_input_tokens"), count_at(counts, "cache_creation_input_tokens")
-    thinking = count_at(counts, "output_tokens_details", "thinking_tokens")
-    whole_input = None if fresh is None else sum_known(fresh, read, written)
-    return usage_or_none(whole_input, count_at(counts, "output_tokens"), read, written, thinking)
+def _sum_of(iterations: list[Any], overall: TokenUsage) -> TokenUsage | None:
+    """The overall counts leave out what compaction used, but only they have thinking and searches."""
+    parts = [anthropic_usage(counts) or _UNKNOWN for counts in iterations]
+    if any(part.total_tokens is None for part in parts):
+        return None
+    total = sum(parts, TokenUsage(0, 0))
+    is_ours = total.reasoning_tokens is None and (overall.reasoning_tokens or 0) <= (total.output_tokens or 0)
+    thinking = overall.reasoning_tokens if is_ours else None
+    searches = {name: count for name, count in overall.details.items() if not name.endswith("_tokens")}
+    return total + TokenUsage(reasoning_tokens=thinking, details=searches)
 
 
-def _messages(turn: Json) -> Iterator[Message]:
+def _messages(turn: Json) -> list[Message]:
     """A turn's tool results each become a message, as they are in the other formats."""
     if isinstance(turn["content"], str):
-        yield Message(turn["content"], turn["role"])
-        return
-    parts, requests = [], []
+        return [Message(turn["content"], turn["role"])]
+    results, parts, requests = [], [], []
     for block in turn["content"]:
-        if block.get("type") == "tool_result":
-            content = block.get("content") or ""
-            yield Message(content, "tool", tool_result=ToolResult(content, block["tool_use_id"]))
-        elif block.get("type") == "tool_use":
+        kind = field_at(block, "type")
+        if kind == "tool_result":
+            content, call_id = block.get("content") or "", text_or_none(block.get("tool_use_id"))
+            results.append(Message(content, "tool", tool_result=ToolResult(content, call_id) if call_id else None))
+        elif kind == "tool_use":
             requests.append(tool_request(block.get("name"), block.get("input"), block.get("id")))
         else:
             parts.append(block)
-    if parts or requests:
-        yield Message(parts, turn["role"], requests)
+    return [*results, Message(parts, turn["role"], requests)] if parts or requests else results
+
+
+class TextCompletionReply(Reply):
+    """It reports no usage."""
+
+    def read_messages(self, request: Json) -> list[Message]:
+        return [Message(request["prompt"])]
+
+    def read_body(self, body: Json) -> None:
+        self.read_event(body)
+
+    def read_event(self, event: Json) -> str | None:
+        if text := text_or_none(event.get("completion")):
+            self.draft.texts.append(text)
+        self.model_id = event.get("model") or self.model_id
+        self.draft.finish_reason = event.get("stop_reason") or self.draft.finish_reason
+        return text
+
+    def completion(self) -> LlmCompletion:
+        return self._drafted(None)

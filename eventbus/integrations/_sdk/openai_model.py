@@ -15,6 +15,7 @@ from eventbus import (
     ToolRequest,
 )
 from eventbus._support.optional import require
+from eventbus.adapters import provider_of
 from eventbus.integrations._sdk.chat import ChatReply
 from eventbus.integrations._sdk.reply import ReplyCutOffError
 
@@ -50,7 +51,9 @@ class OpenAIModel:
             raise TypeError("pass either client, or base_url and api_key; a client has its own")
         elif not isinstance(client, _openai.AsyncOpenAI):
             raise TypeError(f"client must be an openai.AsyncOpenAI, not {type(client).__name__}")
-        self.llm = LlmModel(model, "azure.ai.openai" if isinstance(client, _openai.AsyncAzureOpenAI) else "openai")
+        url = client.base_url if client else base_url or os.environ.get("OPENAI_BASE_URL")
+        by_class = "azure.ai.openai" if isinstance(client, _openai.AsyncAzureOpenAI) else "openai"
+        self.llm = LlmModel(model, provider_of(url) or by_class)
         self._client = client
         self._options = generation_options
 
@@ -71,7 +74,7 @@ class OpenAIModel:
                     on_chunk(text)
         if not reply.is_complete():
             raise ReplyCutOffError("the stream ended before the reply did")
-        return reply.completion(reply.usage())
+        return reply.completion()
 
     def _request(self, prompt: Prompt) -> dict[str, Any]:
         request = {"stream_options": {"include_usage": True}, **self._options, **(prompt.generation_config or {})}

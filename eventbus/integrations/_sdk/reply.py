@@ -1,11 +1,12 @@
 """Assembles a reply from a whole body or from stream events. Each API has a subclass."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from eventbus import LlmCompletion, Message, TokenUsage
-from eventbus.adapters import text_or_none, tool_request
+from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, Tool, ToolRequest, llm_span
+from eventbus.adapters import read_or, settings_of, text_or_none, tool_request, tools_of
 
 Json = dict[str, Any]
 
@@ -18,6 +19,14 @@ class ReplyCutOffError(ConnectionError):
     """The body ended before the reply did, and the SDK raised nothing for it."""
 
 
+class Share(NamedTuple):
+    """Another model's part in a reply, which the reply's own usage leaves out."""
+
+    operation: str
+    model_id: object
+    usage: TokenUsage | None
+
+
 @dataclass
 class ToolCallDraft:
     name: str | None = None
@@ -25,6 +34,12 @@ class ToolCallDraft:
     fragments: list[str] = field(default_factory=list)
     # The arguments, where they come as an object rather than as fragments of JSON text.
     whole: object = None
+    #: The provider runs it, not the client.
+    is_hosted: bool = False
+
+    @property
+    def arguments(self) -> object:
+        return "".join(self.fragments) or self.whole
 
 
 @dataclass
@@ -32,15 +47,16 @@ class MessageDraft:
     texts: list[str] = field(default_factory=list)
     calls: dict[object, ToolCallDraft] = field(default_factory=dict)
     refusal: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
     finish_reason: str | None = None
 
     def message(self) -> Message:
-        requests = [
-            tool_request(call.name, "".join(call.fragments) or call.whole, call.request_id)
-            for call in self.calls.values()
-        ]
         extra = {"refusal": "".join(self.refusal)} if self.refusal else None
-        return Message("".join(self.texts), "assistant", requests, extra=extra)
+        return Message("".join(self.texts), "assistant", self.requests(hosted=False), extra=extra)
+
+    def requests(self, *, hosted: bool) -> list[ToolRequest]:
+        calls = [call for call in self.calls.values() if call.is_hosted == hosted]
+        return [tool_request(call.name, call.arguments, call.request_id) for call in calls]
 
 
 class Reply(ABC):
@@ -48,6 +64,8 @@ class Reply(ABC):
 
     #: Whether `[DONE]`, rather than an event, ends a stream.
     has_done_marker = False
+    #: Whether a body that is not a stream of events is wanted only for its size.
+    is_opaque = False
 
     def __init__(self) -> None:
         self.draft = MessageDraft()
@@ -57,10 +75,22 @@ class Reply(ABC):
         #: The stream's last event has arrived.
         self.is_over = False
 
-    @staticmethod
-    @abstractmethod
-    def read_messages(request: Json) -> list[Message]:
+    def open_block(self, model: LlmModel, request: Json) -> Any:
+        """The span block for this request, not yet started."""
+        messages: list[Message] = read_or([], "a request's messages", self.read_messages, request)
+        tools: list[Tool] = read_or([], "a request's tools", tools_of, request)
+        return llm_span(model, Prompt(messages, tools, settings_of(request)))
+
+    def read_messages(self, request: Json) -> list[Message]:
         """The prompt's messages, from a request's body."""
+        return []
+
+    def read_plain(self, content: bytes) -> bool:
+        """Read a body that is not JSON, or return False if this API gives none."""
+        return False
+
+    def read_size(self, size: int) -> None:  # noqa: B027
+        """In place of an opaque body."""
 
     @abstractmethod
     def read_body(self, body: Json) -> None: ...
@@ -70,10 +100,15 @@ class Reply(ABC):
         """Return the text that the event adds to the message, if any."""
 
     @abstractmethod
-    def usage(self) -> TokenUsage | None: ...
+    def completion(self) -> LlmCompletion:
+        """What has arrived so far."""
 
-    def alternatives(self) -> list[MessageDraft]:
+    def shares(self) -> list[Share]:
         return []
+
+    def report(self, block: Any, completion: LlmCompletion) -> None:
+        """Give the block its result, just before it ends."""
+        block.set_result(completion)
 
     def is_complete(self) -> bool:
         return self.is_over or self.draft.finish_reason is not None
@@ -82,14 +117,18 @@ class Reply(ABC):
         details = [error.get(key) for key in ("code", "type", "message")] if isinstance(error, dict) else [error]
         self.failure = ReplyFailedError(": ".join(str(detail) for detail in details if detail) or "the reply failed")
 
-    def completion(self, usage: TokenUsage | None) -> LlmCompletion:
-        others = self.alternatives()
-        return LlmCompletion(
-            self.draft.message(),
-            usage,
-            text_or_none(self.draft.finish_reason),
-            text_or_none(self.model_id),
-            text_or_none(self.response_id),
-            [draft.message() for draft in others],
-            alternative_finish_reasons=[text_or_none(draft.finish_reason) or "unknown" for draft in others] or None,
-        )
+    def _drafted(self, usage: TokenUsage | None, **fields: Any) -> LlmCompletion:
+        drafted: dict[str, Any] = {
+            "finish_reason": text_or_none(self.draft.finish_reason),
+            "model_id": text_or_none(self.model_id),
+            "response_id": text_or_none(self.response_id),
+            "reasoning": "".join(filter(text_or_none, self.draft.reasoning)) or None,
+            "hosted_tool_calls": self.draft.requests(hosted=True) or None,
+        }
+        return LlmCompletion(self.draft.message(), usage, **drafted | fields)
+
+
+def read_each(read: Callable[[Any], list[Message]], items: Iterable[object]) -> list[Message]:
+    """An item of a prompt that cannot be read costs only itself."""
+    unreadable: list[Message] = []
+    return [message for item in items for message in read_or(unreadable, "a request's message", read, item)]
