@@ -1,6 +1,7 @@
 """Write recorded runs as one HTML page that needs no server and no network."""
 
 import argparse
+import contextlib
 import io
 import os
 import sys
@@ -9,6 +10,7 @@ from eventbus._files.inputs import distinct_paths
 from eventbus._files.private import open_private
 from eventbus._files.reading import name_of
 from eventbus._report.page import render_page
+from eventbus._report.page_size import DEFAULT_MAX_BYTES
 from eventbus._report.summary import is_notable
 from eventbus._report.tree import build_runs
 from eventbus._text.terminal import counted
@@ -29,8 +31,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="redacted",
         help="for the content that the files hold (default: redacted)",
     )
+    parser.add_argument(
+        "--max-size",
+        type=_parse_megabytes,
+        default=DEFAULT_MAX_BYTES,
+        metavar="MB",
+        help=f"past this, keep the failed, slowest and costliest runs (default: {DEFAULT_MAX_BYTES / 1e6:g})",
+    )
     options.add_price_option(parser)
     add_filters(parser)
+
+
+def _parse_megabytes(text: str) -> int:
+    with contextlib.suppress(ValueError, OverflowError):
+        if (size := round(float(text) * 1e6)) >= 100_000:
+            return size
+    raise argparse.ArgumentTypeError(f"expected a number of megabytes, 0.1 or more, not {text!r}")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,8 +54,13 @@ def run(args: argparse.Namespace) -> int:
     _check_replaceable(args.output)
     runs = build_runs(Selection(args).events(), is_notable)
     title = os.path.basename(name_of(paths[0])) + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    masking, prices = options.POLICIES[args.masking], dict(args.price)
+    left_out: list[int] = []
     with Progress("laying out", sum(len(run.nodes) for run in runs)) as progress:
-        page = render_page(runs, title, options.POLICIES[args.masking], dict(args.price), progress.advance).encode()
+        page = render_page(runs, title, masking, prices, progress.advance, args.max_size, left_out.append).encode()
+    if left_out:
+        lost = f"{left_out[0]:,} of {counted(len(runs), 'run')}"
+        say(f"warning: {lost} did not fit in {args.max_size / 1e6:g} MB; use a filter or a larger --max-size")
     if args.output == "-" and hasattr(sys.stdout, "buffer"):
         sys.stdout.buffer.write(page)
     elif args.output == "-":  # a notebook's takes only text
@@ -47,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         with io.BufferedWriter(open_private(args.output, "wb")) as file:
             file.write(page)
-        say(f"wrote {counted(len(runs), 'run')} to {args.output}")
+        say(f"wrote {counted(len(runs) - sum(left_out), 'run')} to {args.output}")
     return 0
 
 

@@ -1,120 +1,100 @@
-const MASK = "** MASKED **";
+// The panel that draws describe.js's parts.
+
 const TEXT_LIMIT = 4000;
 const BATCH = 100;
-const CONTENT = {
-  "tool_request.inputs": "Arguments",
-  "tool_result.output": "Result",
-  inputs: "Inputs",
-  "step_result.outputs": "Outputs",
-  output: "Output",
-  query: "Query",
-  documents: "Documents",
-  text: "Text",
-  data: "Data",
-};
-const USAGE = {
-  input_tokens: "Input tokens",
-  cached_tokens: "  read from cache",
-  cache_write_tokens: "  written to cache",
-  output_tokens: "Output tokens",
-  reasoning_tokens: "  reasoning",
-};
 
-const isEmpty = (value) => value == null || value === "" || (typeof value === "object" && !Object.keys(value).length);
-const asList = (value) => (isEmpty(value) ? [] : Array.isArray(value) ? value : [value]);
+// The button that was pressed is gone, and the keys must go on working from where it was.
+function takeFocus(target) {
+  target.tabIndex = -1;
+  target.focus({ preventScroll: true });
+}
 
-function valueView(value, className = typeof value === "object" ? "code" : "") {
-  if (value === MASK) return element("div", "masked", "masked");
-  const text = typeof value === "string" ? value : JSON.stringify(value, null, 2);
-  const view = element("div", `text ${className}`, text.slice(0, TEXT_LIMIT));
-  if (text.length > TEXT_LIMIT) {
-    view.append(button(`Show all ${counted(text.length, "character")}`, () => view.replaceChildren(text)));
-  }
+function valueView({ value, isCode }) {
+  if (value === MASK) return element("div", "masked", search.marked("masked"));
+  if (value === "") return element("div", "masked", "empty text");
+  const text = asText(value);
+  const view = element("div", isCode ? "text code" : "text");
+  const found = search.positionIn(text);
+  const from = found + search.text.length > TEXT_LIMIT ? Math.max(0, found - 200) : 0;
+  const showAll = () => {
+    view.replaceChildren(element("span", "", search.marked(text)));
+    takeFocus(view);
+  };
+  view.append(element("span", "", from && "… ", search.marked(text.slice(from, from + TEXT_LIMIT))));
+  if (text.length > TEXT_LIMIT) view.append(button("", `Show all ${counted(text.length, "character")}`, showAll));
   return view;
 }
 
-function table(pairs) {
-  const known = pairs.filter(([, value]) => value != null && value !== "");
-  const cells = known.flatMap(([key, value]) => [element("dt", "text", key), element("dd", "", valueView(value))]);
-  return cells.length ? element("dl", "", ...cells) : null;
-}
+const titleOf = (part) => (part.title == null ? [] : search.marked(asText(part.title)));
 
-function batched(items, draw, from = 0) {
-  const view = element("div", "", ...items.slice(from, from + BATCH).map(draw));
-  const left = items.length - from - BATCH;
-  if (left > 0) {
-    const more = button(`Show more (${left.toLocaleString("en")} left)`, () => {
-      more.replaceWith(...batched(items, draw, from + BATCH).childNodes);
-    });
-    view.append(more);
-  }
-  return items.length ? view : null;
-}
-
-const section = (title, body) => body && element("section", "", element("h3", "", title), body);
-
-function messageView(message) {
-  if (typeof message !== "object" || !message) return element("div", "card", valueView(message));
-  const parts = asList(message.content).map((part) => valueView(part?.type === "text" ? (part.text ?? part) : part));
-  const calls = asList(message.tool_requests).filter((call) => call?.name);
-  const callViews = calls.map((call) => valueView(`${call.name}(${JSON.stringify(call.inputs)})`, "code"));
-  return element("div", "card", element("b", "", String(message.role ?? "")), ...parts, ...callViews);
-}
-
-function errorView(event) {
-  const part = (name) => event[`exception.${name}`];
-  const title = [part("type"), part("status_code") && `HTTP ${part("status_code")}`, part("is_timeout") && "timeout"];
-  const frames = asList(part("frames")).map((frame) => `${frame.file}:${frame.line} in ${frame.function}`);
-  const hasTraceback = part("traceback") && part("traceback") !== MASK;
-  return element(
-    "div",
-    "card failure",
-    element("b", "", title.filter(Boolean).join(" · ")),
-    part("message") && valueView(part("message")),
-    frames.length && valueView(frames.join("\n"), "code"),
-    hasTraceback && disclosure(["Full traceback"], () => valueView(part("traceback"), "code")),
-  );
-}
-
-function disclosure(summary, drawBody) {
-  const view = element("details", "", element("summary", "", ...summary));
-  view.addEventListener("toggle", () => view.append(drawBody()), { once: true });
-  return view;
-}
-
-function eventView([offset, event]) {
-  const summary = [element("span", "note", `+${formatOffset(offset)}`), event.name];
-  return disclosure(summary, () => table(Object.entries(event)));
-}
-
-function drawDetails(node, run) {
-  const panel = byId("details");
-  panel.scrollTop = 0;
-  if (!node) return panel.replaceChildren();
-  const own = node.own.map((index) => node.events[index][1]);
-  const fields = Object.assign({}, ...own);
-  const added = node.events.filter(([, event]) => event.message?.role).map(([, event]) => event.message);
-  const chunks = node.events.map(([, event]) => event.chunk).filter((chunk) => typeof chunk === "string");
-  const streamed = !fields.completion && chunks.length && (chunks.includes(MASK) ? MASK : chunks.join(""));
-  const replies = [fields.completion?.message, ...asList(fields.completion?.alternatives).filter((one) => one?.role)];
-  const content = Object.entries(CONTENT).filter(([key]) => !isEmpty(fields[key]));
-  const usage = Object.entries(USAGE).map(([key, label]) => [
-    label,
-    fields[`completion.token_usage.${key}`]?.toLocaleString("en"),
+function tableView({ rows }) {
+  const cells = rows.flatMap((row) => [
+    element("dt", "text", row.label, titleOf(row)),
+    element("dd", "", valueView(valuePart(row.value, isObject(row.value)))),
   ]);
-  const title = element("div", "line", kindBadge(node), element("h2", "", node.name), stateBadge(node, run));
-  const parts = [
-    withData(title, { kind: node.kind, state: node.state }),
-    table([["Start", `+${formatOffset(node.at)}`], ["Duration", node.duration], ["Note", node.remark]]),
-    section(node.state === "error" ? "Error" : "Exception", fields["exception.type"] && errorView(fields)),
-    section("Usage", table([...usage, ["Cost", node.cost], ["Finish reason", fields["completion.finish_reason"]]])),
-    section("Prompt", batched(asList(fields.prompt?.messages ?? fields.prompt), messageView)),
-    section("Reply", batched(replies.filter((reply) => reply && node.state !== "refused"), messageView)),
-    section("Streamed so far", streamed && messageView(streamed)),
-    ...content.map(([key, label]) => section(label, messageView({ content: [fields[key]] }))),
-    section("Messages", batched(isEmpty(fields.messages) ? added : asList(fields.messages), messageView)),
-    section(counted(node.events.length, "event"), batched(node.events, eventView)),
-    section("Span", table(Object.entries(node.span))),
-  ];
-  panel.replaceChildren(...parts.filter(Boolean));
+  return element("dl", "", cells);
+}
+
+function batched(items, from = 0) {
+  const to = Math.max(from + BATCH, items.findIndex((item) => search.inPart(item)) + 1);
+  const views = items.slice(from, to).map(partView);
+  if (to < items.length) {
+    const more = button("", `Show more (${formatCount(items.length - to)} left)`, () => {
+      const next = batched(items, to);
+      more.replaceWith(...next);
+      takeFocus(next[0]);
+    });
+    views.push(more);
+  }
+  return views;
+}
+
+function wholeText(part) {
+  if (part.type === "value") return asText(part.value);
+  const body = part.items.map(wholeText).join("\n");
+  return part.type === "call" || part.tone ? `${part.title}\n${body}` : body;
+}
+
+function cardView(part) {
+  const isMasked = part.items.every((item) => item.value === MASK) && !part.tone;
+  const copy = !isMasked && copyButton("Copy", () => wholeText(part), "Copy all of it");
+  const title = part.title != null && element("b", "", titleOf(part));
+  return element("div", `card ${part.tone ?? ""}`, copy, title, batched(part.items));
+}
+
+function foldView(part) {
+  const view = element("details", "", element("summary", "", element("span", "note", part.label), titleOf(part)));
+  let isFilled = false;
+  view.fill = () => {
+    if (!isFilled) view.append(...part.items.map(partView));
+    isFilled = view.open = true;
+  };
+  view.addEventListener("toggle", view.fill, { once: true });
+  view.holdsMatch = () => search.inPart(part);
+  return view;
+}
+
+const VIEWS = {
+  value: valueView,
+  table: tableView,
+  card: cardView,
+  fold: foldView,
+  call: (part) => element("div", "call", element("b", "code", titleOf(part)), part.items.map(partView)),
+  section: (part) => element("section", "", element("h3", "", part.label), batched(part.items)),
+};
+const partView = (part) => VIEWS[part.type](part);
+
+function drawDetails(node) {
+  const panel = byId("details");
+  if (panel.contains(document.activeElement)) panel.focus();
+  panel.replaceChildren();
+  panel.scrollTop = 0;
+  if (!node) return;
+  const title = element("div", "title", kindBadge(node), element("h2", "", search.marked(node.name)), stateBadge(node));
+  panel.append(withData(title, colouring(node)), ...describe(node).map(partView));
+  if (!search.text) return;
+  if (!panel.querySelector("mark")) [...panel.querySelectorAll("details")].find((fold) => fold.holdsMatch())?.fill();
+  // Not scrollIntoView, which would also move a notebook around the page.
+  const below = panel.querySelector("mark")?.getBoundingClientRect().bottom - panel.getBoundingClientRect().top;
+  if (below > panel.clientHeight) panel.scrollTop = below - panel.clientHeight / 2;
 }

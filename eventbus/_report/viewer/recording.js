@@ -1,0 +1,86 @@
+// The page's data, as page_pool.py and page_data.py write it. A run's spans are unpacked when they are first needed.
+
+const MASK = "** MASKED **";
+const { about, pool, runs: runRows } = JSON.parse(byId("data").textContent);
+const unpacked = new Map();
+
+function unpack(place) {
+  const entry = pool[place];
+  if (!Array.isArray(entry)) return entry;
+  if (!unpacked.has(place)) unpacked.set(place, unpackEntry(entry[0], entry.slice(1)));
+  return unpacked.get(place);
+}
+
+function unpackEntry(head, places) {
+  if (head === -3) return places;
+  if (head === -2) return BigInt(places[0]);
+  if (head === -1) return places.map(unpack);
+  return Object.fromEntries(unpack(head).map((key, index) => [key, unpack(places[index])]));
+}
+
+class SpanNode {
+  constructor(run, [spanId, at, length, duration, note, cost, facts, ...events]) {
+    Object.assign(this, unpack(facts), { run, spanId, at, length, duration, note: unpack(note), cost: unpack(cost) });
+    this.events = events.map(([offset, fields, id, durationNs]) => ({ offset, fields: unpack(fields), id, durationNs }));
+    this.id = spanId ?? this.events[0].id;
+    this.children = [];
+  }
+
+  // Those of the events that start and end it.
+  get fields() {
+    const fields = Object.create(null);
+    for (const index of this.own) {
+      const own = this.events[index].fields;
+      for (const key in own) fields[key] = own[key] ?? fields[key] ?? null;
+    }
+    return fields;
+  }
+
+  get badge() {
+    const { run, state } = this;
+    if (this === run.cause && state === "error") return "root cause";
+    if (state === "cancelled" && this.fields.stopped_by) return "stopped";
+    return state === "ok" || state === "unknown" ? "" : state;
+  }
+
+  // An error ends every span that it crosses. This is the one where it began.
+  get isOrigin() {
+    const isTrouble = this.state === "error" || this.state === "never ended";
+    return isTrouble && !this.children.some((child) => child.state === this.state);
+  }
+}
+
+class Run {
+  #rows;
+  #nodes;
+
+  constructor([traceId, began, length, durationNs, dollars, duration, cost, usage, hint, facts, rows]) {
+    const { cause, ...rest } = unpack(facts);
+    Object.assign(this, rest, { traceId, length, durationNs, dollars, duration, id: traceId ?? "none" });
+    Object.assign(this, { began: BigInt(began), cost: unpack(cost), usage: unpack(usage), hint: unpack(hint) });
+    [this.causeIndex, this.causeTitle, this.causeText] = cause ?? [];
+    this.started = formatTime(this.began);
+    this.outcome = this.state === "error" ? "failed" : this.state;
+    this.look = this.state === "ok" && this.verdict !== "ok" ? "recovered" : this.state;
+    this.#rows = rows;
+  }
+
+  get nodes() {
+    // Nodes come depth first, so a node's parent is the latest one a level up.
+    const path = [];
+    return (this.#nodes ??= this.#rows.map((row) => {
+      const node = new SpanNode(this, row);
+      path[node.depth] = node;
+      node.parent = path[node.depth - 1];
+      node.parent?.children.push(node);
+      return node;
+    }));
+  }
+
+  get cause() {
+    return this.nodes[this.causeIndex];
+  }
+}
+
+const allRuns = runRows.map((row) => new Run(row));
+const feedbackLabel = ([, name, score]) => (score == null ? name : `${name}: ${score}`);

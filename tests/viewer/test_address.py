@@ -1,0 +1,95 @@
+"""Links, reloads and Back, and copying."""
+
+import html
+
+import pytest
+from playwright.sync_api import expect
+
+from eventbus import UNMASKED, tool_span
+from tests.cli.commands import eventbus
+from tests.recording.runs import failing_run, good_run, recording
+from tests.viewer.reading import names, pick, section, selected
+
+
+def paste(page, into="#search"):
+    page.locator(into).fill("")
+    page.keyboard.press("Control+v")
+    return page.locator(into).input_value()
+
+
+def test_a_reload_lands_on_the_same_span_search_and_filters(page):
+    page.select_option("#sort", "newest")
+    page.select_option("#outcome", "failed")
+    page.fill("#search", "launch code")
+    pick(page, "gpt-4o")
+    page.reload()
+    assert (selected(page), names(page, "runs")) == ("gpt-4o", ["booker"])
+    assert [page.input_value(name) for name in ("#search", "#sort")] == ["launch code", "newest"]
+
+
+def test_back_undoes_a_click_or_a_whole_spell_of_typing_or_moving(page):
+    pick(page, "helper", "runs")
+    page.locator("#spans").focus()
+    page.keyboard.type("jj/")
+    page.keyboard.type("bank")
+    for expected in ("search", "helper", "charge"):
+        page.go_back()
+        expect(page.locator("#details h2")).to_have_text(expected)
+        assert page.input_value("#search") == ""
+    page.go_forward()
+    expect(page.locator("#details h2")).to_have_text("helper")
+
+
+def test_a_copied_link_names_an_event_too(page):
+    pick(page, "retry")
+    page.get_by_role("button", name="Copy link").click()
+    expect(page.locator("#run-summary .copy")).to_have_text("Copied")
+    link = paste(page)
+    page.goto("about:blank")
+    page.goto(link)
+    assert selected(page) == "retry"
+
+
+def test_a_link_can_be_made_from_the_start_of_a_trace_id(view, path):
+    with recording(path):
+        trace_id = good_run()
+        failing_run()
+    page = view(path)
+    page.goto(f"{page.url}#run={trace_id[:8]}")
+    expect(page.locator("#details h2")).to_have_text("helper")
+
+
+def test_a_link_to_what_is_not_there_says_so(page):
+    page.goto(page.url + "#run=nothing&sort=constructor&tag=%ZZ")
+    expect(page.get_by_role("alert")).to_contain_text("a run that is not in this page")
+    assert selected(page) == "charge"
+    pick(page, "lookup")
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_copy_takes_all_of_a_long_text(view, path):
+    with recording(path, UNMASKED), tool_span("t") as tool:
+        tool.set_result(text := "word " * 1000 + "end")
+    page = view(path)
+    section(page, "Result").get_by_role("button", name="Copy").click()
+    expect(section(page, "Result")).to_contain_text("Copied")
+    page.evaluate("document.body.append(document.createElement('textarea'))")
+    assert paste(page, "textarea") == text
+
+
+@pytest.mark.parametrize("sandbox", ["", 'sandbox="allow-scripts"'])
+def test_in_a_notebooks_frame_it_works_and_leaves_the_history_alone(browser, path, tmp_path, sandbox):
+    with recording(path, UNMASKED):
+        good_run()
+    eventbus("view", path, "-o", tmp_path / "page.html")
+    source = html.escape((tmp_path / "page.html").read_text("utf-8"))
+    with browser.new_page(offline=True) as page:
+        problems = []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.set_content(f'<input><iframe {sandbox} width="1200" height="600" srcdoc="{source}"></iframe>')
+        frame, before = page.frame_locator("iframe"), page.evaluate("history.length")
+        pick(frame, "search")
+        section(frame, "Result").get_by_role("button", name="Copy").click()
+        expect(section(frame, "Result")).to_contain_text("Copied")
+        assert frame.get_by_role("button", name="Copy link").count() == 0
+        assert (paste(page, "input"), page.evaluate("history.length"), problems) == ("nothing", before, [])

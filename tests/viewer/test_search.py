@@ -1,0 +1,100 @@
+import pytest
+from playwright.sync_api import expect
+
+from eventbus import UNMASKED, llm_span, span, tool_span
+from tests.recording.runs import recording
+from tests.viewer.reading import marks, names, pick, selected
+
+
+def test_hidden_spans_are_counted_and_escape_keeps_the_selection(page):
+    page.fill("#search", "lookup")
+    expect(page.locator("#hidden")).to_contain_text("hides 4 of 6 spans")
+    pick(page, "lookup")
+    page.keyboard.press("Escape")
+    assert (selected(page), len(names(page, "spans"))) == ("lookup", 6)
+    expect(page.locator("#hidden")).to_be_hidden()
+
+
+def test_the_selection_outlives_a_search_that_finds_nothing_and_a_filter(page):
+    pick(page, "payments")
+    page.fill("#search", "no such thing")
+    for key in ("Escape", "f", "f"):
+        page.keyboard.press(key)
+        assert selected(page) == "payments"
+
+
+def test_folded_spans_are_counted(page):
+    page.locator("#spans .fold").first.click()
+    expect(page.locator("#spans .row")).to_contain_text("5 folded")
+
+
+@pytest.mark.parametrize("go", [lambda page: page.click("#cause"), lambda page: page.click("#run-summary .state")])
+def test_the_root_cause_is_reached_during_a_search(page, go):
+    page.fill("#search", "lookup")
+    go(page)
+    assert selected(page) == "charge"
+    assert names(page, "spans") == ["booker", "lookup", "payments", "charge"]
+
+
+def test_the_next_error_is_reached_during_a_search(page):
+    page.fill("#search", "lookup")
+    page.keyboard.press("Enter")
+    page.keyboard.press("e")
+    assert selected(page) == "payments"
+
+
+@pytest.mark.parametrize(
+    ("text", "runs", "where"),
+    [
+        ("failed", ["booker"], "runs"),
+        ("root cause", ["booker"], "spans"),
+        ("$0.003", ["helper", "booker"], "spans"),
+        ("1,100 tokens", ["helper", "booker"], "spans"),
+        ("1,000", ["helper", "booker"], "details"),
+        ("query", ["helper"], "details"),
+        ('"query": "the launch', ["helper"], "details"),
+        ("in failing_run", ["booker"], "details"),
+        ("raise TimeoutError(", ["booker"], "details"),
+        ("ExceptionRaisedEvent", ["booker"], "details"),
+    ],
+)
+def test_what_is_shown_is_found_and_marked(page, text, runs, where):
+    page.fill("#search", text)
+    assert names(page, "runs") == runs
+    assert text in marks(page, where)
+
+
+@pytest.mark.parametrize("text", ["refused", "owns_span", ".*"])
+def test_keys_that_every_event_has_are_no_match_and_nor_is_a_pattern(page, text):
+    page.fill("#search", text)
+    assert names(page, "runs") == []
+
+
+@pytest.mark.parametrize(
+    "messages", [["word " * 3000 + "needle"], ["hay"] * 300 + ["needle"]], ids=["in a long text", "in a long chat"]
+)
+def test_a_far_match_is_brought_into_view(view, path, messages):
+    with recording(path, UNMASKED), llm_span("m", [{"role": "user", "content": text} for text in messages]):
+        pass
+    page = view(path)
+    page.fill("#search", "NEEDLE")
+    expect(page.locator("#details mark")).to_be_in_viewport()
+
+
+def test_text_that_json_escapes_is_found(view, path):
+    with recording(path, UNMASKED), tool_span("t", {"path": 'C:\\say "hi"'}):
+        pass
+    page = view(path)
+    page.fill("#search", 'C:\\say "hi"')
+    assert marks(page, "details") == ['C:\\\\say \\"hi\\"']
+
+
+def test_a_long_search_finishes_and_a_shorter_one_widens_it_again(view, path):
+    with recording(path):
+        for number in range(2500):
+            with span(f"job-{number}x"):
+                pass
+    page = view(path)
+    for text, count in (("job-2499x", "1"), ("job-249", "11"), ("job-2499", "1")):
+        page.fill("#search", text)
+        expect(page.locator("#run-count")).to_have_text(f"{count} of 2,500 runs", timeout=60_000)
