@@ -1,5 +1,6 @@
 """Turning an adapter on and off."""
 
+import re
 from collections.abc import Callable
 
 from eventbus import Undo, has_listeners
@@ -14,7 +15,9 @@ class Adapter:
     and a wrapper under another library's patch, stay; so each first asks `is_heard`.
     """
 
-    def __init__(self, library: str, install: Callable[[Patches], None]) -> None:
+    def __init__(self, library: str, install: Callable[[Patches], None], *, floor: str = "0") -> None:
+        """`library` is its distribution's name, and `floor` the oldest release that can be observed."""
+        self._floor = floor
         self._library = library
         self._install = install
         self._patches = Patches()
@@ -29,13 +32,32 @@ class Adapter:
         """Observe the library, until every handle is undone. Raises `RuntimeError` if its version cannot be."""
         with lock:
             if not self._switch.is_on:
+                self._check_release()
                 try:
                     self._install(self._patches)
-                except (AttributeError, ImportError) as error:
+                except BaseException as error:
                     self._patches.undo()
-                    raise RuntimeError(f"cannot observe this version of {self._library}: {error}") from error
+                    if isinstance(error, AttributeError | ImportError):
+                        raise RuntimeError(f"cannot observe this version of {self._library}: {error}") from error
+                    raise
             return self._switch.turn_on()
 
     def uninstrument(self) -> None:
         """Undo every `instrument()` call. What has started is reported to its end."""
         self._switch.reset()
+
+    def _check_release(self) -> None:
+        if self._floor == "0":
+            return
+        from importlib import metadata
+
+        try:
+            version = metadata.version(self._library)
+        except metadata.PackageNotFoundError:  # a frozen program, say; `install` still checks what it wraps
+            return
+        if _numbers(version) < _numbers(self._floor):
+            raise RuntimeError(f"cannot observe {self._library} {version}: upgrade it to {self._floor} or later")
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]

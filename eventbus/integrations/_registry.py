@@ -1,17 +1,20 @@
 """Which adapters there are, and turning one on when its library is imported."""
 
+import functools
 import importlib
 import importlib.util
 import re
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from eventbus import Undo
 from eventbus._support.log import Once, warn
 from eventbus._support.optional import require
 from eventbus._support.switch import lock
+from eventbus.adapters import contained
 
 _GROUP = "eventbus.adapters"
 # Each bundled adapter's name, and the module whose import means that its library is in use.
@@ -22,6 +25,8 @@ _BUNDLED = {
     "google-genai": "google.genai",
     "pydantic-ai": "pydantic_ai",
 }
+# Many programs have an `agents` package of their own, which no adapter may look into.
+_COMMON_NAMES = {"agents": "openai-agents"}
 _is_first = Once()
 
 
@@ -30,27 +35,39 @@ class Entry(NamedTuple):
     library: str
     #: Returns something with `instrument()` and `uninstrument()`.
     load: Callable[[], Any]
+    #: The module that `load` imports.
+    module: str
 
     @property
     def is_installed(self) -> bool:
         try:
+            if self.library in _COMMON_NAMES:
+                return _is_from(_COMMON_NAMES[self.library], self.library)
             return bool(sys.modules.get(self.library) or importlib.util.find_spec(self.library))
-        except ModuleNotFoundError:  # not even its namespace
+        except (ImportError, ValueError):  # not even its namespace, or its distribution
             return False
 
 
+def _is_from(distribution: str, package: str) -> bool:
+    from importlib.metadata import Distribution
+
+    folder = Path(str(Distribution.from_name(distribution).locate_file(package)))
+    spec = importlib.util.find_spec(package)
+    # An editable install has no such folder.
+    return bool(spec and spec.origin and (not folder.is_dir() or folder.samefile(Path(spec.origin).parent)))
+
+
 def bundled(name: str) -> Entry:
-    return Entry(name, _BUNDLED[name], lambda: importlib.import_module(_module_of(name)))
-
-
-def _module_of(name: str) -> str:
-    return f"eventbus.integrations.{name.replace('-', '_')}"
+    module = f"eventbus.integrations.{name.replace('-', '_')}"
+    return Entry(name, _BUNDLED[name], lambda: importlib.import_module(module), module)
 
 
 def all_entries() -> dict[str, Entry]:
     from importlib.metadata import entry_points
 
-    added = {point.name: Entry(point.name, point.name, point.load) for point in entry_points(group=_GROUP)}
+    added = {
+        point.name: Entry(point.name, point.name, point.load, point.module) for point in entry_points(group=_GROUP)
+    }
     return added | {name: bundled(name) for name in _BUNDLED}
 
 
@@ -62,9 +79,11 @@ class Request:
         self._handle: Undo | None = None
         requests.append(self)
 
-    def fulfil(self, *, quietly: bool) -> None:
+    def fulfil(self, *, quietly: bool, may_import: bool = True) -> None:
         """With `quietly`, an adapter that cannot observe its library says so once and stays off."""
         try:
+            if not (may_import or self.entry.library in sys.modules):
+                return self._wait_for_import()
             adapter = self.entry.load()  # outside the lock, which another thread's import may be waiting for
             with lock:
                 if self in requests and self._handle is None:
@@ -77,13 +96,12 @@ class Request:
                 reason = error if isinstance(error, RuntimeError | ImportError) else type(error).__name__
                 warn("%s is not observed: %s", self.entry.name, reason)
 
-    def fulfil_on_import(self) -> None:
+    def _wait_for_import(self) -> None:
         wrapt = require("wrapt", "wrapt", "Observing a library that is imported later")
-        # The adapter's own module may be what imports the library, and is then not ready until its import ends.
-        for module in (self.entry.library, _module_of(self.entry.name)):
+        for module in (self.entry.library, self.entry.module):
             if module not in _hooked:
                 _hooked.add(module)
-                wrapt.register_post_import_hook(lambda _, name=self.entry.name: _after_import(name), module)
+                wrapt.register_post_import_hook(functools.partial(_after_import, module), module)
 
     def undo(self) -> None:
         with lock:
@@ -95,22 +113,27 @@ class Request:
 
 #: Those that have not been undone.
 requests: list[Request] = []
+#: The modules whose import is awaited.
 _hooked: set[str] = set()
 
 
-def _after_import(name: str) -> None:
-    adapter = sys.modules.get(_module_of(name))
-    if adapter is None or hasattr(adapter, "instrument"):
-        for request in [each for each in requests if each.entry.name == name]:
+def _after_import(imported: str, module: object) -> None:
+    _hooked.discard(imported)
+    for request in list(requests):
+        entry = request.entry
+        # The adapter's own module may be what imports the library, and is then not ready until its import ends.
+        is_ready = not (entry.module in sys.modules and entry.module in _hooked)
+        if imported in (entry.library, entry.module) and entry.library in sys.modules and is_ready:
             request.fulfil(quietly=True)
 
 
 def undo_all() -> None:
     for request in list(requests):
         request.undo()
-    for name in _BUNDLED:
-        if adapter := sys.modules.get(_module_of(name)):
-            adapter.uninstrument()
+    for entry in all_entries().values():
+        if entry.module in sys.modules:
+            with contained(f"{entry.name} to its end"):
+                entry.load().uninstrument()
 
 
 def instrument_installed(names: Iterable[str]) -> Undo:
@@ -149,8 +172,5 @@ def _request(entries: list[Entry], *, quietly: bool, may_import: bool) -> Undo:
         for entry in entries:
             request = Request(entry)
             handles.callback(request.undo)
-            if may_import or entry.library in sys.modules:
-                request.fulfil(quietly=quietly)
-            else:
-                request.fulfil_on_import()
+            request.fulfil(quietly=quietly, may_import=may_import)
         return Undo(handles.pop_all().close)
