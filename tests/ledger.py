@@ -27,6 +27,7 @@ _APIS = {
     "/messages$": "messages",
     ":(streamG|g)enerateContent$": "gemini",
     ":(batchEmbedContents|embedContent)$": "gemini-embeddings",
+    ":predict|:countTokens$|/interactions$": "other",
 }
 
 
@@ -42,6 +43,7 @@ class Reply:
     delay: float = 0  # seconds before the first byte
     pause: float = 0  # seconds between the chunks of a stream
     model: str | None = None  # the one that was asked for
+    raw: dict | list | None = None  # a body, or a stream's events, to send as they are
 
     @property
     def content(self):
@@ -55,7 +57,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Request:
-    api: str  # "chat", "responses", "embeddings", "messages", "gemini" or "gemini-embeddings"
+    api: str  # "chat", "responses", "embeddings", "messages", "gemini", "gemini-embeddings" or "other"
     path: str
     body: bytes
     headers: dict = field(repr=False)  # names in lower case
@@ -182,7 +184,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.ledger._closed.wait(reply.delay)
         if reply.status != 200:
             return self.send_whole(reply.status, error_body(reply.status, reply.text or "the script refused"))
-        whole, events = FORMATS[api](request, reply)
+        whole, events = FORMATS[api](request, reply) if reply.raw is None else (reply.raw, reply.raw)
         return self.send_stream(events, reply.pause) if request.is_streamed else self.send_whole(200, whole)
 
     def send_whole(self, status, data):

@@ -7,17 +7,17 @@ import functools
 import gc
 import re
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import eventbus as bus
-from eventbus.listeners import Budget, BudgetExceeded, RunStats
+from eventbus.listeners import Budget, BudgetExceeded
 from eventbus.recording import Recorder, read_events
 from tests.adapters.driver import ANSWER, CITY, QUESTION, WEATHER, all_drivers, lookup
+from tests.adapters.run import Run
 from tests.ledger import Reply
-from tests.support import Heard, say
+from tests.support import say
 
 # The first test of a heavy library pays for its import.
 pytestmark = pytest.mark.timeout(300)
@@ -29,60 +29,18 @@ def for_drivers(having=None):
 
 
 @pytest.fixture
-def driver(request, ledger, failures, caplog):
+def driver(request, ledger, nothing_logged):
     for module in request.param.needs:
         pytest.importorskip(module)
     with contextlib.closing(request.param()) as driver:
         ledger.script = driver.story
         yield driver
-    assert not failures
-    assert not [record.getMessage() for record in caplog.get_records("call") if record.name.startswith("eventbus")]
 
 
 @pytest.fixture(params=["alone", "all"])
 def observed(request, driver):
     with bus.instrument(libraries="all" if request.param == "all" else [driver.adapter]):
         yield
-
-
-class Run(Heard):
-    def __init__(self):
-        super().__init__()
-        self.stats = RunStats(prices=False)
-
-    @contextlib.contextmanager
-    def listening(self, *guards):
-        with bus.register_event_listeners([self, self.stats, *guards]):
-            yield self
-
-    @property
-    def totals(self):
-        usage = self.stats.usage
-        return self.stats.llm_calls.total, usage.input_tokens or 0, usage.output_tokens or 0
-
-    def span_ids(self, cls):
-        return Counter(event.span.span_id for event in self.of(cls) if event.owns_span)
-
-    def assert_each_span_ended_once(self):
-        assert self.span_ids(bus.StartSpanEvent) == self.span_ids(bus.EndSpanEvent)
-        assert set(self.span_ids(bus.EndSpanEvent).values()) == {1}
-
-    def outcomes(self, cls):
-        return [event.outcome for event in self.of(cls)]
-
-    def lookups(self, cls):
-        return [event for event in self.of(cls) if event.tool.name == "lookup"]
-
-    def around(self, event):
-        """The start events of the spans around this event's own, innermost first."""
-        starts = {start.span.span_id: start for start in self.of(bus.StartSpanEvent) if start.owns_span}
-        while event.span.parent_span_id:
-            event = starts[event.span.parent_span_id]
-            yield event
-
-    def agents_around(self, event):
-        agents = [each for each in self.around(event) if isinstance(each, bus.AgentExecutionStartedEvent)]
-        return [each.conversational_component.name for each in reversed(agents)]
 
 
 def lookup_that(act):
