@@ -8,7 +8,7 @@ from typing import Any
 
 from eventbus import RetryEvent, Undo
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, contained, field_at
+from eventbus.adapters import Adapter, Patches, contained, field_at, provider_of
 from eventbus.integrations._google_genai import tools
 from eventbus.integrations._google_genai.call import Call
 from eventbus.integrations._google_genai.interactions import Interaction
@@ -38,7 +38,11 @@ def _start(client: Any, http_method: str, path: str, request_dict: Any, *others:
 def _start_interaction(resource: Any, prepared: Any, *others: Any, **options: Any) -> Call | None:
     if _adapter.is_heard:
         with contained("a google-genai request"):
-            return Interaction(_provider(resource._api_client), field_at(prepared.request, "body") or prepared.body)
+            # Older releases keep no client here.
+            provider = provider_of(resource.sdk_configuration.server_url) or _provider(
+                field_at(resource, "_api_client")
+            )
+            return Interaction(provider, field_at(prepared.request, "body") or prepared.body)
     return None
 
 
@@ -179,7 +183,7 @@ def _install(patches: Patches) -> None:
     _observe_interactions_when_loaded()
 
 
-_adapter = Adapter("google-genai", _install)
+_adapter = Adapter("google-genai", _install, floor="2.34")
 
 
 def instrument() -> Undo:

@@ -163,7 +163,7 @@ def _install(patches: Patches) -> None:
     _wrap_subclasses(patches, EmbeddingModel, {"embed": _wrap_embed})
 
 
-_adapter = Adapter("pydantic-ai", _install)
+_adapter = Adapter("pydantic-ai-slim", _install, floor="2.66")
 
 
 def instrument() -> Undo:

@@ -5,7 +5,7 @@ import pytest
 
 import eventbus as bus
 from eventbus.listeners import Budget, BudgetExceeded
-from tests.adapters.driver import lookup
+from tests.adapters.driver import WEATHER, lookup
 from tests.adapters.drivers import google_genai as driver
 from tests.adapters.run import Run
 from tests.ledger import Reply
@@ -69,9 +69,7 @@ def test_the_prompt_has_its_roles_tools_and_output_cap(client, ledger, run):
     assert start.prompt.tools[0].parameters
     assert (start.max_output_tokens, start.prompt.generation_config["top_p"]) == (50, 0.5)
     [tool] = run.of(bus.ToolExecutionStartEvent)
-    assert (
-        call.tool_requests[0].tool_request_id == tool.tool_request.tool_request_id == answer.tool_result.tool_request_id
-    )
+    assert (call.tool_requests, answer.tool_result.content) == ((tool.tool_request,), {"result": WEATHER})
 
 
 @pytest.mark.parametrize(("model", "searches"), [("gemini-2.5-flash", 1), ("gemini-3-flash-preview", 2)])

@@ -34,6 +34,7 @@ def calling(name, **args):
     return Reply(tool_calls=[(name, args)])
 
 
+@pytest.mark.above_floor  # older releases find no name in `iter`
 def test_every_way_to_run_is_heard_and_an_agent_still_finds_its_name(model, ledger, run):
     async def main():
         walked, streamed = Agent(model), Agent(model)
