@@ -4,6 +4,7 @@ from eventbus._support.patches import Patches
 from eventbus.adapters._adapter import Adapter
 from eventbus.adapters._chat import chat_completion, chat_messages
 from eventbus.adapters._errors import contained, refusal_in
+from eventbus.adapters._gateways import prefixed_model, unless_zero
 from eventbus.adapters._providers import provider_of
 from eventbus.adapters._reading import (
     count_at,
@@ -17,30 +18,42 @@ from eventbus.adapters._reading import (
     usage_or_none,
     warn_unreadable,
 )
+from eventbus.adapters._refusals import Refusals, refusals_unwrapped
+from eventbus.adapters._responses import responses_completion, responses_messages, responses_tool_request
 from eventbus.adapters._runs import OpenRuns
 from eventbus.adapters._usage import anthropic_usage, field_at, openai_usage, reported_cost
+from eventbus.adapters._wrapping import around, in_own_context
 
 __all__ = [
     "Adapter",
     "OpenRuns",
     "Patches",
+    "Refusals",
     "anthropic_usage",
+    "around",
     "chat_completion",
     "chat_messages",
     "contained",
     "count_at",
     "field_at",
+    "in_own_context",
     "input_only",
     "openai_usage",
+    "prefixed_model",
     "provider_of",
     "read_or",
     "refusal_in",
+    "refusals_unwrapped",
     "reported_cost",
+    "responses_completion",
+    "responses_messages",
+    "responses_tool_request",
     "settings_of",
     "sum_known",
     "text_or_none",
     "tool_request",
     "tools_of",
+    "unless_zero",
     "usage_or_none",
     "warn_unreadable",
 ]

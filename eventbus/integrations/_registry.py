@@ -24,6 +24,9 @@ _BUNDLED = {
     "langchain": "langchain_core",
     "google-genai": "google.genai",
     "pydantic-ai": "pydantic_ai",
+    "litellm": "litellm",
+    "openai-agents": "agents",
+    "smolagents": "smolagents",
 }
 # Many programs have an `agents` package of their own, which no adapter may look into.
 _COMMON_NAMES = {"agents": "openai-agents"}

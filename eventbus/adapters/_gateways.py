@@ -1,0 +1,39 @@
+"""What a gateway or a framework says of a model and its usage, which is not quite what the provider said."""
+
+from eventbus import LlmModel, TokenUsage
+from eventbus.adapters._providers import provider_of
+
+# LiteLLM's prefixes, where our name for the provider differs.
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "azure_ai": "azure.ai.inference",
+    "bedrock": "aws.bedrock",
+    "bedrock_converse": "aws.bedrock",
+    "cohere_chat": "cohere",
+    "fireworks_ai": "fireworks",
+    "gemini": "gcp.gemini",
+    "github_copilot": "github-copilot",
+    "mistral": "mistral_ai",
+    "moonshot": "moonshotai",
+    "nvidia_nim": "nvidia",
+    "ollama_chat": "ollama",
+    "text-completion-openai": "openai",
+    "together_ai": "together",
+    "vertex_ai": "gcp.vertex_ai",
+    "vertex_ai_beta": "gcp.vertex_ai",
+    "voyage": "voyageai",
+    "xai": "x_ai",
+}
+
+
+def prefixed_model(name: str, base_url: object = None, provider: str | None = None) -> LlmModel:
+    """The model of a name such as "anthropic/claude-haiku-4-5". A known host overrules the prefix."""
+    prefix, _, rest = name.partition("/")
+    if rest and provider in (None, prefix):
+        provider, name = prefix, rest
+    return LlmModel(name, (provider_of(base_url) if base_url else None) or _PROVIDERS.get(provider or "", provider))
+
+
+def unless_zero(usage: TokenUsage | None) -> TokenUsage | None:
+    """Libraries fill in zeros where a provider reported no usage, and a paid call never uses nothing."""
+    return usage if usage and (usage.input_tokens or usage.output_tokens or usage.details) else None

@@ -1,0 +1,69 @@
+"""Gets a guard's refusal past a library that wraps, retries or swallows whatever is raised inside it."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from eventbus import RunStopped
+from eventbus.adapters._errors import refusal_in
+
+
+@contextlib.contextmanager
+def refusals_unwrapped() -> Iterator[None]:
+    """A `with` block that raises a refusal in place of the error that a library has made of it."""
+    earlier = refusal_in(sys.exception())  # one that the caller is handling is in the chain of every later error
+    try:
+        yield
+    except Exception as error:
+        refusal = refusal_in(error)
+        if refusal is None or refusal is error or refusal is earlier:
+            raise
+        raise refusal from None
+
+
+class _Escape(asyncio.CancelledError):
+    """No library retries a cancellation or blames a provider for one, and each cleans up after it."""
+
+
+@dataclass
+class _Level:
+    catches: bool
+    refusal: RunStopped | None = None
+
+
+class Refusals:
+    """Carries refusals from one of an adapter's wrappers to the next one out, past the `except Exception` between."""
+
+    def __init__(self) -> None:
+        self._level: ContextVar[_Level | None] = ContextVar("eventbus.refusals", default=None)
+
+    @contextlib.contextmanager
+    def carried(
+        self, block: contextlib.AbstractContextManager[object] | None = None, *, catches: bool
+    ) -> Iterator[None]:
+        """`catches` is true around the library's code and false around the user's, which gets refusals as they are.
+
+        `block`, a span block say, is entered here. It too sees a refusal as itself.
+        """
+        outer, level = self._level.get(), _Level(catches)
+        self._level.set(level)
+        try:
+            with block or contextlib.nullcontext(), refusals_unwrapped():
+                try:
+                    yield
+                except asyncio.CancelledError:  # not always ours by now, as asyncio makes new ones
+                    if level.refusal is None:
+                        raise
+                    raise level.refusal from None
+        except RunStopped as refusal:
+            if not (outer and outer.catches):
+                raise
+            outer.refusal = refusal
+            raise _Escape from None
+        finally:
+            level.catches, level.refusal = False, None  # a task that inherited this level may outlive it
+            if self._level.get() is level:  # not so when a dropped generator is closed somewhere else
+                self._level.set(outer)

@@ -1,0 +1,75 @@
+"""Prompts and whole replies in the Responses format, as mappings or as objects with attributes."""
+
+from typing import Any
+
+from eventbus import LlmCompletion, Message, ToolRequest, ToolResult
+from eventbus.adapters._reading import read_or, text_or_none, tool_request
+from eventbus.adapters._usage import field_at, openai_usage, reported_cost
+
+# The calls that the client runs. The provider runs every other kind.
+_CLIENT_CALLS = "function_call custom_tool_call computer_call local_shell_call shell_call apply_patch_call".split()
+
+
+def responses_messages(instructions: object, items: object) -> list[Message]:
+    """A request's instructions and input. An item that cannot be read is left out, with a warning."""
+    messages = [Message(instructions, "system")] if isinstance(instructions, str) and instructions else []
+    if not isinstance(items, list | tuple):  # an iterator is for the library to consume
+        return [*messages, Message(items)] if isinstance(items, str) else messages
+    return messages + [message for item in items if (message := read_or(None, "a request's message", _message, item))]
+
+
+def _message(item: object) -> Message:
+    kind = field_at(item, "type") or ""
+    if kind in _CLIENT_CALLS:
+        return Message("", "assistant", [responses_tool_request(item)])
+    if kind.endswith("_call_output"):
+        output = field_at(item, "output")
+        content = output if isinstance(output, str | list) else [output]
+        return Message(content, "tool", tool_result=ToolResult(output, field_at(item, "call_id")))
+    if role := field_at(item, "role"):
+        return Message(field_at(item, "content") or "", role)
+    return Message([item], "assistant")  # reasoning, or the work of a hosted tool
+
+
+def responses_tool_request(item: object, name: str | None = None) -> ToolRequest:
+    """The call that an item asks for. One with no name, such as a `shell_call`, is named for its type."""
+    name = name or field_at(item, "name") or str(field_at(item, "type")).removesuffix("_call")
+    fields = ("arguments", "input", "action", "actions", "operation")
+    arguments: Any = next(filter(None, (field_at(item, field) for field in fields)), None)
+    if hasattr(arguments, "model_dump"):
+        arguments = arguments.model_dump(exclude_none=True, warnings=False)
+    return tool_request(name, arguments, field_at(item, "call_id") or field_at(item, "id"))
+
+
+def responses_completion(reply: object) -> LlmCompletion:
+    """A whole reply, with its usage, tier, reported cost, reasoning and hosted tool calls."""
+    texts: list[str] = []
+    refusals: list[str] = []
+    thoughts: list[str] = []
+    calls: list[ToolRequest] = []
+    hosted: list[ToolRequest] = []
+    for item in field_at(reply, "output") or ():
+        kind = field_at(item, "type") or ""
+        if kind == "message":
+            texts += _texts(field_at(item, "content"), "text")
+            refusals += _texts(field_at(item, "content"), "refusal")
+        elif kind == "reasoning":
+            thoughts += _texts(field_at(item, "content") or field_at(item, "summary"), "text")
+        elif kind.endswith("_call"):
+            (calls if kind in _CLIENT_CALLS else hosted).append(responses_tool_request(item))
+    usage = field_at(reply, "usage")
+    return LlmCompletion(
+        Message("".join(texts), "assistant", calls, extra={"refusal": "".join(refusals)} if refusals else None),
+        openai_usage(usage),
+        text_or_none(field_at(reply, "status")),
+        text_or_none(field_at(reply, "model")),
+        text_or_none(field_at(reply, "id")),
+        service_tier=text_or_none(field_at(reply, "service_tier")),
+        reported_cost=reported_cost(usage),
+        reasoning="".join(thoughts) or None,
+        hosted_tool_calls=hosted or None,
+    )
+
+
+def _texts(parts: Any, name: str) -> list[str]:
+    return [text for part in parts or () if (text := text_or_none(field_at(part, name)))]

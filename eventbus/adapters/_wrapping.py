@@ -1,0 +1,57 @@
+"""One hook for a library's plain and async functions alike."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Generator, Iterator
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+_Item = TypeVar("_Item")
+_Function = Callable[..., Any]
+_END: Any = object()
+
+
+def around(hook: Callable[..., Iterator[Any]], when: Callable[[], object]) -> Callable[[_Function], _Function]:
+    """For `Patches.wrap`: while `when()` holds, run each call at the one `yield` of the generator function `hook`.
+
+    The hook gets the call's arguments. It may yield a function, which gets the result and may return a stand-in for it.
+    A library's function that lacks one of the hook's required keywords cannot be wrapped: that raises `AttributeError`.
+    """
+    manager = contextlib.contextmanager(hook)
+
+    def make_wrapper(original: _Function) -> _Function:
+        for name, parameter in inspect.signature(hook).parameters.items():
+            is_required = parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty
+            if is_required and name not in inspect.signature(original).parameters:
+                raise AttributeError(f"{original.__qualname__} takes no {name}")
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if not when():
+                return original(*args, **kwargs)
+            with manager(*args, **kwargs) as take:
+                return _handed_to(take, original(*args, **kwargs))
+
+        async def observed_async(*args: Any, **kwargs: Any) -> Any:
+            if not when():
+                return await original(*args, **kwargs)
+            with manager(*args, **kwargs) as take:
+                return _handed_to(take, await original(*args, **kwargs))
+
+        return observed_async if inspect.iscoroutinefunction(original) else observed
+
+    return make_wrapper
+
+
+def _handed_to(take: _Function | None, result: Any) -> Any:
+    stand_in = take(result) if take else None
+    return result if stand_in is None else stand_in
+
+
+def in_own_context(items: Generator[_Item, None, None]) -> Generator[_Item, None, None]:
+    """Keeps a generator's open spans from its consumer. Unlike `bind`, it takes the blocks of its first step."""
+    context = copy_context()
+    try:
+        while (item := context.run(next, items, _END)) is not _END:
+            yield item
+    finally:
+        context.run(items.close)

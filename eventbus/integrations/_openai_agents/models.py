@@ -1,0 +1,114 @@
+"""The calls of an Agents SDK model."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import attrs
+
+from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool, llm_span
+from eventbus.adapters import (
+    field_at,
+    openai_usage,
+    prefixed_model,
+    provider_of,
+    read_or,
+    refusal_in,
+    refusals_unwrapped,
+    responses_completion,
+    responses_messages,
+    settings_of,
+    text_or_none,
+    unless_zero,
+)
+
+_ARGUMENTS = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs")
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_NO_ID = "__fake_id__"
+
+
+def responding(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    with _span(model, args, kwargs) as block, refusals_unwrapped():
+        try:
+            yield lambda response: _set_reply(block, response)
+        except Exception as error:
+            # A reply that was cut short or refused is an error to the SDK, and is billed all the same.
+            if usage := unless_zero(openai_usage(getattr(error, "_terminal_usage", None))):
+                block.set_result(LlmCompletion("", usage))
+            raise
+
+
+async def streamed(events: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AsyncIterator[Any]:
+    block = _span(model, args, kwargs).start()
+    block.expect_request(own_chunks=True)
+    try:
+        with refusals_unwrapped():
+            try:
+                async for event in events:
+                    _read(block, event)
+                    yield event
+            finally:
+                if aclose := getattr(events, "aclose", None):
+                    await aclose()
+    except BaseException as error:
+        block.end(error)
+        raise
+    block.end()
+
+
+def deciding_on_retry(*, error: Exception, **details: Any) -> Iterator[None]:
+    """A retry policy is not asked about a refusal. By now one is not wrapped."""
+    if refusal_in(error) is error:
+        raise error
+    yield None
+
+
+def _read(block: LlmSpanBlock, event: Any) -> None:
+    kind = field_at(event, "type")
+    if kind == "response.output_text.delta":
+        block.expect_no_request()
+        block.add_chunk(str(event.delta))
+    elif kind in _LAST_EVENTS or kind in ("error", "response.error"):
+        # The runner raises on all but the first of these, and then closes the stream.
+        if reply := field_at(event, "response"):
+            _set_reply(block, reply)
+        if kind != "response.completed":
+            block.set_outcome("error")
+        block.end()
+
+
+def _set_reply(block: LlmSpanBlock, response: object) -> None:
+    block.set_result(read_or(None, "an Agents SDK model's reply", _completion, response))
+
+
+def _completion(response: object) -> LlmCompletion:
+    reply = responses_completion(response)
+    response_id = text_or_none(field_at(response, "response_id")) or reply.response_id
+    usage = unless_zero(reply.token_usage)
+    return attrs.evolve(reply, token_usage=usage, response_id=None if response_id == _NO_ID else response_id)  # type: ignore[misc]
+
+
+def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LlmSpanBlock:
+    request = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+    llm = read_or(LlmModel(type(model).__name__), "an Agents SDK model's name", _model_of, model)
+    return llm_span(llm, read_or(Prompt([]), "an Agents SDK prompt", _prompt, request)).as_request()
+
+
+def _model_of(model: Any) -> LlmModel:
+    name = text_or_none(field_at(model, "model")) or type(model).__name__
+    if any(kind.__name__ in ("LitellmModel", "AnyLLMModel") for kind in type(model).__mro__):
+        return prefixed_model(name, field_at(model, "base_url"))
+    if (client := field_at(model, "_client")) is None:
+        return LlmModel(name)
+    by_class = "azure.ai.openai" if "Azure" in type(client).__name__ else "openai"
+    return LlmModel(name, provider_of(field_at(client, "base_url")) or by_class)
+
+
+def _prompt(request: dict[str, Any]) -> Prompt:
+    tools = [tool_of(tool) for tool in request.get("tools") or ()]
+    tools += [Tool(each.tool_name, each.tool_description, each.input_json_schema) for each in request["handoffs"] or ()]
+    messages = responses_messages(request["system_instructions"], request["input"])
+    return Prompt(messages, tools, settings_of(vars(request["model_settings"])))
+
+
+def tool_of(tool: Any) -> Tool:
+    return Tool(tool.name, text_or_none(field_at(tool, "description")), field_at(tool, "params_json_schema"))

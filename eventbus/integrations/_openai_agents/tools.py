@@ -1,0 +1,100 @@
+"""The tools of an Agents SDK run. The SDK turns their errors into text for the model."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from eventbus import ToolRequest, ToolSpanBlock, tool_span
+from eventbus.adapters import field_at, refusal_in, refusals_unwrapped, responses_tool_request, tool_request
+from eventbus.integrations._openai_agents.models import tool_of
+
+_current: ContextVar["ToolCall | None"] = ContextVar("eventbus.agents_tool", default=None)
+
+
+class ToolCall:
+    block: ToolSpanBlock | None = None
+    #: What the SDK caught.
+    error: BaseException | None = None
+
+    def start(self, tool: Any, request: ToolRequest) -> ToolSpanBlock:
+        self.block = tool_span(tool_of(tool), request).start()
+        self.block.make_current()
+        return self.block
+
+
+@contextlib.contextmanager
+def _calling() -> Iterator[ToolCall]:
+    call, outer = ToolCall(), _current.get()
+    _current.set(call)
+    try:
+        with refusals_unwrapped():
+            yield call
+    except BaseException as error:
+        call.error = error
+        raise
+    finally:
+        if _current.get() is call:
+            _current.set(outer)
+        block, failure, call.block, call.error = call.block, call.error, None, None
+        if block:
+            block.end(failure)
+
+
+def invoking(*, function_tool: Any, context: Any, arguments: Any, **details: Any) -> Iterator[Any]:
+    with _calling() as call:
+        block = call.start(function_tool, tool_request(function_tool.name, arguments, context.tool_call_id))
+
+        def take(result: Any) -> None:
+            block.set_result(result.output)
+            if result.is_sdk_generated_error:  # a timeout, say
+                block.set_outcome("error")
+
+        yield take
+
+
+def note_failure(error: BaseException) -> None:
+    """The SDK has caught this. A refusal is raised again."""
+    if isinstance(error, Exception) and refusal_in(error):
+        raise error
+    if call := _current.get():
+        call.error = error
+
+
+def note_pause() -> None:
+    """An agent that runs as a tool waits for an approval."""
+    if (call := _current.get()) and call.block:
+        call.block.set_outcome("interrupted")
+
+
+class _Hooks:
+    """Stands in for the run's hooks, which alone are told when a shell, say, has been approved and starts."""
+
+    def __init__(self, hooks: Any, call: ToolCall, item: Any) -> None:
+        self._hooks, self._call, self._item = hooks, call, item
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hooks, name)
+
+    # These are not async, so that they run in the tool's context and not in a task of their own.
+    def on_tool_start(self, context: Any, agent: Any, tool: Any) -> Any:
+        self._call.start(tool, responses_tool_request(self._item, tool.name))
+        return self._hooks.on_tool_start(context, agent, tool)
+
+    def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> Any:
+        if self._call.block:
+            self._call.block.set_result(result)
+        return self._hooks.on_tool_end(context, agent, tool, result)
+
+
+def built_in(when: Callable[[], bool], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Around the action that runs a shell, computer, patch or custom tool."""
+
+    async def observed(*args: Any, **kwargs: Any) -> Any:
+        if not (when() and "hooks" in kwargs):
+            return await original(*args, **kwargs)
+        with _calling() as call:
+            item = field_at(kwargs.get("call") or kwargs.get("action"), "tool_call")
+            return await original(*args, **kwargs | {"hooks": _Hooks(kwargs["hooks"], call, item)})
+
+    return observed

@@ -1,0 +1,119 @@
+"""Records LiteLLM's completion, Responses and embedding calls, to any provider, and those of its `Router`."""
+
+import functools
+import importlib
+import re
+from collections.abc import Callable, Iterator
+from types import CellType
+from typing import Any
+
+from eventbus import ThreadPoolExecutor, Undo
+from eventbus._support.optional import require
+from eventbus.adapters import Adapter, Patches, around, field_at
+from eventbus.integrations._litellm.call import Call
+from eventbus.integrations._litellm.streams import is_stream, refusals, watched
+
+__all__ = ["instrument", "uninstrument"]
+
+_litellm = require("litellm", "litellm", "eventbus.integrations.litellm")
+# Each API's function, and its first positional arguments. The async twin's name has an "a" in front.
+_APIS = {"completion": ("model", "messages"), "responses": ("input", "model"), "embedding": ("model", "input")}
+
+
+class _Decorated:
+    """The function inside LiteLLM's caching and retrying decorator, as an attribute that `Patches` can wrap.
+
+    There each attempt is seen, also from a module that imported the decorated function before we were on.
+    """
+
+    _cell: CellType
+
+    def __init__(self, function: Any) -> None:
+        while "original_function" not in function.__code__.co_freevars:
+            function = function.__wrapped__
+        cell = function.__closure__[function.__code__.co_freevars.index("original_function")]
+        vars(self).update(_cell=cell, function=cell.cell_contents)
+
+    def __setattr__(self, name: str, function: object) -> None:
+        vars(self)[name] = self._cell.cell_contents = function
+
+
+def _call(api: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_cached: bool = False) -> Call:
+    request = dict(zip(_APIS[api], args, strict=False)) | kwargs
+    provider, name = request.get("custom_llm_provider"), str(request.get("model"))
+    if not provider and "/" not in name:
+        # The table has kinds of a provider's models, such as "vertex_ai-language-models".
+        provider = re.sub("-.*models$", "", field_at(_litellm.model_cost, name, "litellm_provider") or "")
+    return Call(api, request, getattr(provider, "value", provider) or None, is_cached=is_cached)
+
+
+def _deliver(call: Call, result: Any) -> Any:
+    return watched(result, call) if is_stream(result) else call.finish(result)
+
+
+def _attempt(api: str, is_async: bool, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    if not is_async and any(kwargs.get(f"a{name}") is True for name in _APIS):
+        yield None  # an async function has this one prepare its request
+        return
+    call = _call(api, args, kwargs)
+    with refusals.carried(call, catches=True):
+        yield functools.partial(_deliver, call)
+
+
+def _entry(api: str, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Around the cache and the retries."""
+
+    def note_cache_hit(result: Any) -> Any:
+        # It is a call that cost nothing. Else a framework around it would report the usage that was cached with it.
+        is_replayed = field_at(result, "custom_llm_provider") == "cached_response"
+        if api == "embedding" or not (is_replayed or field_at(result, "_hidden_params", "cache_hit")):
+            return None
+        call = _call(api, args, kwargs, is_cached=True)
+        with call:
+            return _deliver(call, result)
+
+    with refusals.carried(catches=True):
+        yield note_cache_hit
+
+
+def _routed(*args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Around a Router's retries and fallbacks, which go on while its stream is read."""
+    with refusals.carried(catches=True):
+        yield lambda result: watched(result, None) if _is_model_stream(result) else None
+
+
+def _is_model_stream(result: object) -> bool:
+    responses = importlib.import_module("litellm.responses.streaming_iterator")
+    return isinstance(result, _litellm.CustomStreamWrapper | responses.BaseResponsesAPIStreamingIterator)
+
+
+def _binding_pool(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For `batch_completion`, whose threads would have no blocks."""
+    return lambda *args, **kwargs: (ThreadPoolExecutor if _adapter.is_heard else original)(*args, **kwargs)
+
+
+def _install(patches: Patches) -> None:
+    def wrap(owner: object, name: str, hook: Callable[..., Iterator[Any]], *details: object) -> None:
+        patches.wrap(owner, name, around(functools.partial(hook, *details), lambda: _adapter.is_heard))
+
+    for api in _APIS:
+        for name in (api, f"a{api}"):
+            wrap(_Decorated(getattr(_litellm, name)), "function", _attempt, api, name != api)
+            wrap(_litellm, name, _entry, api)
+    router = importlib.import_module("litellm.router_rust.core").RustCore
+    wrap(router, "_drive", _routed)
+    wrap(router, "_call_sync", _routed)
+    patches.wrap(importlib.import_module("litellm.batch_completion.main"), "ThreadPoolExecutor", _binding_pool)
+
+
+_adapter = Adapter("litellm", _install)
+
+
+def instrument() -> Undo:
+    """Observe every LiteLLM call that is made inside a block."""
+    return _adapter.instrument()
+
+
+def uninstrument() -> None:
+    """Undo every `instrument()` call. Calls that have started are reported to their end."""
+    _adapter.uninstrument()

@@ -1,0 +1,103 @@
+"""Records the runs of the OpenAI Agents SDK, whether or not its own tracing is on.
+
+Its tracing falls silent when disabled, and its hooks hear of no errors and run in tasks of their own. So this wraps.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from eventbus import Undo
+from eventbus._support.optional import require
+from eventbus.adapters import Adapter, Patches, around, contained
+from eventbus.integrations._openai_agents import models, runs, tools
+
+__all__ = ["instrument", "uninstrument"]
+
+_agents = require("agents", "openai-agents", "eventbus.integrations.openai_agents")
+_ACTIONS = ("ApplyPatchAction", "ComputerAction", "CustomToolAction", "LocalShellAction", "ShellAction")
+_GUARDRAILS = {
+    "InputGuardrail": "input_guardrail",
+    "OutputGuardrail": "output_guardrail",
+    "ToolInputGuardrail": "tool_input_guardrail",
+    "ToolOutputGuardrail": "tool_output_guardrail",
+}
+
+
+def _is_heard() -> bool:
+    return _adapter.is_heard
+
+
+def _is_in_run() -> bool:
+    return runs.current_run() is not None and _adapter.is_heard
+
+
+def _choosing_model(patches: Patches, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Models are made by subclassing, so the class in use is known only now."""
+
+    @contained("an Agents SDK model")
+    def wrap_class(model: Any) -> None:
+        patches.wrap(type(model), "get_response", around(models.responding, _is_in_run))
+        patches.wrap(type(model), "stream_response", _stream_response)
+
+    yield wrap_class
+
+
+def _stream_response(original: Callable[..., Any]) -> Callable[..., Any]:
+    def observed(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        events = original(model, *args, **kwargs)
+        return models.streamed(events, model, args, kwargs) if _is_in_run() else events
+
+    return observed
+
+
+def _function_failed(*, error: BaseException, **details: Any) -> Iterator[None]:
+    tools.note_failure(error)
+    yield None
+
+
+def _action_failed(message: str, error: BaseException, *args: Any, **details: Any) -> Iterator[None]:
+    tools.note_failure(error)
+    yield None
+
+
+def _install(patches: Patches) -> None:
+    def wrap(owner: object, name: str, hook: Callable[..., Iterator[Any]]) -> None:
+        patches.wrap(owner, name, around(hook, _is_in_run))
+
+    def internal(name: str) -> Any:
+        return importlib.import_module(f"agents.run_internal.{name}")
+
+    run, loop, actions = _agents.run, internal("run_loop"), internal("tool_actions")
+    patches.wrap(run.AgentRunner, "run", around(runs.running, _is_heard))
+    patches.wrap(run, "start_streaming", around(runs.streaming, _is_heard))
+    for module, turn in ((run, "run_single_turn"), (loop, "run_single_turn_streamed")):
+        wrap(module, turn, runs.taking_turn)
+        wrap(module, "resolve_interrupted_turn", runs.resuming)
+    wrap(internal("turn_resolution"), "execute_handoffs", runs.handing_off)
+    wrap(_agents.RunContextWrapper, "get_approval_status", runs.checking_approval)
+    for name, kind in _GUARDRAILS.items():
+        wrap(getattr(_agents, name), "run", functools.partial(runs.guarding, kind))
+
+    wrap(loop, "get_model", functools.partial(_choosing_model, patches))
+    wrap(internal("model_retry"), "_evaluate_retry", models.deciding_on_retry)
+
+    wrap(internal("tool_execution"), "_invoke_function_tool_with_metadata", tools.invoking)
+    wrap(importlib.import_module("agents.tool"), "maybe_invoke_function_tool_failure_error_function", _function_failed)
+    wrap(actions, "log_tool_action_error", _action_failed)
+    for name in _ACTIONS:
+        patches.wrap(getattr(actions, name), "execute", functools.partial(tools.built_in, _is_in_run))
+
+
+_adapter = Adapter("openai-agents", _install)
+
+
+def instrument() -> Undo:
+    """Observe every `Runner` run that starts inside a block. The SDK's own tracing is left as it is."""
+    return _adapter.instrument()
+
+
+def uninstrument() -> None:
+    """Undo every `instrument()` call. Spans that have started are reported to their end."""
+    _adapter.uninstrument()
