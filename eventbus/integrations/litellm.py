@@ -100,6 +100,7 @@ def _install(patches: Patches) -> None:
         for name in (api, f"a{api}"):
             wrap(_Decorated(getattr(_litellm, name)), "function", _attempt, api, name != api)
             wrap(_litellm, name, _entry, api)
+            getattr(_litellm, name).__module__ = "litellm"  # where pickle must find it
     router = importlib.import_module("litellm.router_rust.core").RustCore
     wrap(router, "_drive", _routed)
     wrap(router, "_call_sync", _routed)

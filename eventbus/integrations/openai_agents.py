@@ -39,7 +39,8 @@ def _choosing_model(patches: Patches, /, *args: Any, **kwargs: Any) -> Iterator[
     @contained("an Agents SDK model")
     def wrap_class(model: Any) -> None:
         patches.wrap(type(model), "get_response", around(models.responding, _is_in_run))
-        patches.wrap(type(model), "stream_response", _stream_response)
+        if getattr(type(model), "stream_response", None):
+            patches.wrap(type(model), "stream_response", _stream_response)
 
     yield wrap_class
 
@@ -76,6 +77,7 @@ def _install(patches: Patches) -> None:
         wrap(module, turn, runs.taking_turn)
         wrap(module, "resolve_interrupted_turn", runs.resuming)
     wrap(internal("turn_resolution"), "execute_handoffs", runs.handing_off)
+    wrap(internal("turn_resolution"), "process_model_response", tools.finding)
     wrap(_agents.RunContextWrapper, "get_approval_status", runs.checking_approval)
     for name, kind in _GUARDRAILS.items():
         wrap(getattr(_agents, name), "run", functools.partial(runs.guarding, kind))

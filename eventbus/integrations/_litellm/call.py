@@ -1,6 +1,7 @@
 """One attempt of a LiteLLM call: its span, and the reading of its request and reply."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
@@ -25,6 +26,8 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 # Elsewhere a `cost` in the usage is LiteLLM's own estimate.
 _REPORT_THEIR_COST = ("openrouter", "perplexity")
 
+_entered: ContextVar["Call | None"] = ContextVar("eventbus.litellm_call", default=None)
+
 
 class Call:
     """`api` is "completion", "responses" or "embedding". In `with`, an error ends it, and nothing else does."""
@@ -41,15 +44,21 @@ class Call:
         self._has_started = self._has_ended = False
         self._reply: object = None
         self._texts: list[str] = []
-        #: A chat stream's own list of chunks. Only these hold the provider's usage; the caller gets an estimate.
-        self.chunks: list[Any] = []
+        self._chunks: list[Any] = []
+        self._outer: Call | None = None
+        self._sources: list[Call] = []
 
     def __enter__(self) -> None:
         if not self._has_started:
             self._has_started = True
             self._block.as_request().start().expect_request(own_chunks=True)
+        self._outer = _entered.get()
+        _entered.set(self)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if _entered.get() is self:
+            _entered.set(self._outer)
+        self._outer = None
         self._block.expect_no_request()  # a stream's consumer runs next
         if error is not None:
             self.end(error)
@@ -57,6 +66,12 @@ class Call:
     def finish(self, reply: object) -> None:
         self._reply = reply
         self.end()
+
+    def follow(self, stream: object) -> None:
+        # Only a chat stream's own list has the provider's usage. Its reader may be given an estimate.
+        self._chunks = getattr(stream, "chunks", [])
+        if self._outer:  # LiteLLM serves one API with another, and a fallback with a call inside the first
+            self._outer._sources.append(self)
 
     def read(self, item: object) -> None:
         """Take the next item of a stream. Raises what a guard raises."""
@@ -72,6 +87,8 @@ class Call:
         if self._has_ended:
             return
         self._has_ended = True
+        while self._sources:
+            self._sources.pop().end(error or GeneratorExit())
         reply = read_or(LlmCompletion(""), "a reply from LiteLLM", self._completion)
         if isinstance(error, GeneratorExit) and reply.finish_reason:
             error = None  # the caller stopped reading at the last chunk
@@ -85,15 +102,15 @@ class Call:
             self._block.set_result(vectors, token_usage=usage, model_id=reply.model_id, reported_cost=cost)
         else:
             self._block.set_result(attrs.evolve(reply, token_usage=usage, reported_cost=cost))  # type: ignore[misc]
-        self._reply, self.chunks, self._texts = None, [], []
+        self._reply, self._chunks, self._texts = None, [], []
         self._block.end(error)
 
     def _completion(self) -> LlmCompletion:
-        if self._reply is None and not self.chunks:
+        if self._reply is None and not self._chunks:
             return LlmCompletion("".join(self._texts))
-        whole = self._reply or _joined(self.chunks)
+        whole = self._reply or _joined(self._chunks)
         reply = (responses_completion if self._api == "responses" else chat_completion)(whole)
-        reported = [chunk.usage for chunk in self.chunks if field_at(chunk, "usage")] or [field_at(whole, "usage")]
+        reported = [chunk.usage for chunk in self._chunks if field_at(chunk, "usage")] or [field_at(whole, "usage")]
         return attrs.evolve(reply, token_usage=_usage(reported))  # type: ignore[misc]
 
 

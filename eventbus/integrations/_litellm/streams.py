@@ -25,7 +25,7 @@ def watched(stream: Any, call: Call | None) -> Any:
     proxy = _proxy_class(stream.__class__)(stream)
     proxy._self_call = call
     if call:
-        call.chunks = getattr(stream, "chunks", [])
+        call.follow(stream)
         weakref.finalize(proxy, call.end, GeneratorExit())
     return proxy
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, RunStopped, StepResult, record_event
+from eventbus._support.optional import require
 from eventbus.adapters import contained, field_at, refusals_unwrapped, responses_tool_request
 from eventbus.integrations._openai_agents.tools import note_pause
 
+_agents = require("agents", "openai-agents", "eventbus.integrations.openai_agents")
 _current: ContextVar["Run | None"] = ContextVar("eventbus.agents_run", default=None)
 
 
@@ -93,11 +95,18 @@ def streaming(*, starting_agent: Any, starting_input: Any, streamed_result: Any,
     with _observing(starting_agent, starting_input, details.get("run_state")) as run:
         yield None
         run.take(streamed_result)
-        # The loop returns normally after some failures, which the stream's reader then gets.
-        failure = field_at(streamed_result, "_stored_exception")
-        if failure is None and streamed_result.final_output is None and not streamed_result.interruptions:
-            failure = GeneratorExit() if field_at(streamed_result, "_cancel_mode") != "none" else None
-        run.end(failure)
+        run.end(_failure_of(streamed_result))
+
+
+def _failure_of(result: Any) -> Any:
+    """A stream's loop returns normally after some failures, and leaves it to the reader to raise them."""
+    if (stored := field_at(result, "_stored_exception")) or result.final_output is not None or result.interruptions:
+        return stored
+    if field_at(result, "_cancel_mode") in ("immediate", "after_turn"):
+        return GeneratorExit()
+    if result.max_turns is not None and result.current_turn > result.max_turns:
+        return _agents.MaxTurnsExceeded(f"the run took more than {result.max_turns} turns")
+    return None
 
 
 def taking_turn(streamed_result: Any = None, bindings: Any = None, *args: Any, **details: Any) -> Iterator[None]:

@@ -1,11 +1,11 @@
 """The tools of an Agents SDK run. The SDK turns their errors into text for the model."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from eventbus import ToolRequest, ToolSpanBlock, tool_span
+from eventbus import ToolNotFoundEvent, ToolRequest, ToolSpanBlock, record_event, tool_span
 from eventbus.adapters import field_at, refusal_in, refusals_unwrapped, responses_tool_request, tool_request
 from eventbus.integrations._openai_agents.models import tool_of
 
@@ -39,6 +39,22 @@ def _calling() -> Iterator[ToolCall]:
         block, failure, call.block, call.error = call.block, call.error, None, None
         if block:
             block.end(failure)
+
+
+def finding(*, response: Any, all_tools: Any, handoffs: Any, **details: Any) -> Iterator[Any]:
+    """Around the matching of a reply's calls to tools. One with no match is an error, or is shown to the model."""
+
+    def report(items: Iterable[Any]) -> None:
+        for item in items:
+            record_event(ToolNotFoundEvent(tool_request=responses_tool_request(item)))
+
+    try:
+        yield lambda found: report(each.tool_call for each in field_at(found, "function_tools_not_found") or ())
+    except Exception:
+        names = {tool.name for tool in all_tools} | {handoff.tool_name for handoff in handoffs}
+        calls = [item for item in response.output if field_at(item, "type") == "function_call"]
+        report(call for call in calls if field_at(call, "name") not in names)
+        raise
 
 
 def invoking(*, function_tool: Any, context: Any, arguments: Any, **details: Any) -> Iterator[Any]:
