@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from typing import Any
 
 import eventbus
-from eventbus import MASKED, EndSpanEvent, Event
+from eventbus import MASKED, EndSpanEvent, Event, StartSpanEvent, paid_call
 from eventbus._report.spend import Spend, own_spend, spend_of, spending, totals_of, unfinished_calls
-from eventbus._report.tally import is_http_response
+from eventbus._report.tally import http_response_in
 from eventbus._report.tree import NEVER_ENDED, STOPPED, UNKNOWN, Node, Run, count_errors
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import Description
@@ -37,11 +38,27 @@ def label_of(node: Node) -> str:
     return escape(clip(node.span.name, 100)) if node.span else counted(len(node.events), "chunk")
 
 
+def kind_and_name(node: Node) -> tuple[str, str]:
+    """As in ("tool", "search"), with the name as it was recorded."""
+    event: Any = node.subject
+    if event is None:
+        return ("span", node.span.name) if node.span else ("event", "chunks")
+    if call := paid_call(event):
+        return "llm" if call.operation == "chat" else call.operation, call.model.model_id
+    kind, _, name = (label := Description(event, MASKED).label).partition(" ")
+    if isinstance(event, eventbus.ChargeEvent | eventbus.FeedbackEvent):
+        return kind, event.name or ""
+    if not isinstance(event, StartSpanEvent | EndSpanEvent):
+        return "event", label
+    if type(event) in (StartSpanEvent, EndSpanEvent) or not name:
+        return "span", event.name or label
+    return kind, node.span.name if node.is_span and node.span and node.span.name else name
+
+
 def _response_in(node: Node) -> str:
     """The route and the status, which tell one web request from another."""
     for event in (*node.events, *(child.start for child in node.children if child.start)) if node.is_span else ():
-        if is_http_response(event):
-            info = event.to_tracing_info()
+        if info := http_response_in(event):
             route, status = (escape(clip(str(info.get(key) or ""), 100)) for key in ("route", "status_code"))
             return f" {route} ({status})" if route else f" ({status})"
     return ""

@@ -1,7 +1,7 @@
 """What is known of a run from its events as they pass, without keeping them."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from eventbus import (
@@ -13,15 +13,20 @@ from eventbus import (
     StartSpanEvent,
     paid_call,
 )
+from eventbus._core.tracing.flat import qualified_name
 from eventbus._report.outcomes import NEVER_ENDED, UNKNOWN, first_stop, is_failure, state_of, stop_of, worst
 from eventbus._spend.stats import MAX_NAMES, kind_of
 
 # By name, because integrations are a layer above this one.
-_HTTP_RESPONSE = ("eventbus.integrations.asgi", "HttpResponseEvent")
+_HTTP_RESPONSE = "eventbus.integrations.asgi.HttpResponseEvent"
 
 
-def is_http_response(event: Event) -> bool:
-    return (type(event).__module__, type(event).__name__) == _HTTP_RESPONSE
+def http_response_in(event: Event) -> dict[str, Any] | None:
+    """The route and the status, also in a program that has not imported their class."""
+    if type(event).__name__ == "HttpResponseEvent":
+        return event.to_tracing_info() if qualified_name(type(event)) == _HTTP_RESPONSE else None
+    recorded: dict[str, Any] | None = event.__dict__.get("_recorded")
+    return recorded if recorded and recorded.get("event_class") == _HTTP_RESPONSE else None
 
 
 class _Tops:
@@ -92,8 +97,8 @@ class Tally:
         elif isinstance(event, ExceptionRaisedEvent):
             self.failed = self.has_failure = True
             self._add_top(span.span_id if span else None, "error", time)
-        elif is_http_response(event):
-            self.route = self.route or str(getattr(event, "route", None) or "") or None
+        elif self.route is None and (response := http_response_in(event)) and response.get("route"):
+            self.route = str(response["route"])
         if self.began is None or time < self.began:
             self.began = time
 
@@ -184,7 +189,7 @@ class Tally:
         is_recorded = self._recorded_test()
         return any(balance > 0 and not is_recorded(parent) for balance, parent in self._open.values())
 
-    def _recorded_test(self) -> Any:
+    def _recorded_test(self) -> Callable[[str | None], bool]:
         if self._span_hashes is None:
             return lambda parent: parent is not None and (self.has_root or parent in self._open)
         hashes = set(self._span_hashes) if len(self._tops) + len(self._open) > 2 else self._span_hashes

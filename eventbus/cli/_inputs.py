@@ -1,7 +1,8 @@
 """The files on a command line, as the events of the runs that its filters pick."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Protocol
 
 import eventbus.integrations.asgi  # noqa: F401  (the fields of an event are public only if its class is imported)
 from eventbus import Event
@@ -25,16 +26,21 @@ def trace_of(event: Event) -> str | None:
     return event.span.trace_id if event.span else None
 
 
-class Selection:
-    """Reads the files twice where a filter, or `survey`, needs whole runs. It keeps no events."""
+class Survey(Protocol):
+    def survey(self, event: Event) -> None:
+        """Hears the first pass."""
 
-    def __init__(self, args: argparse.Namespace, survey: Callable[[Event], None] | None = None) -> None:
+    def begin(self, runs: dict[str | None, Tally]) -> None:
+        """Gets every run, before the second."""
+
+
+class Selection:
+    """Reads the files twice where a filter, or a survey, needs whole runs. It keeps no events."""
+
+    def __init__(self, args: argparse.Namespace, survey: Survey | None = None) -> None:
         self._files = args.files
         self._filters = Filters(args)
         self._survey = survey
-        #: After a first pass, which is over before the first event comes: every run, and those that were picked.
-        self.all_runs: dict[str | None, Tally] = {}
-        self.runs: dict[str | None, Tally] = {}
 
     def events(self) -> Iterator[Event]:
         twice = self._filters.needs_runs or self._survey is not None
@@ -42,23 +48,24 @@ class Selection:
             inputs.warn_of_older_files()
             if not twice:
                 yield from self._read(inputs, "reading") if self._filters.traces else read_with_progress(inputs)
-                return
-            self._pick_runs(inputs)
-            if self.runs:
-                yield from (event for event in self._read(inputs, "reading") if trace_of(event) in self.runs)
+            elif picked := self._pick_runs(inputs):
+                yield from (event for event in self._read(inputs, "reading") if trace_of(event) in picked)
 
-    def _pick_runs(self, inputs: Inputs) -> None:
-        runs, filters = self.all_runs, self._filters
+    def _pick_runs(self, inputs: Inputs) -> set[str | None]:
+        runs: dict[str | None, Tally] = {}
+        filters = self._filters
         for event in self._read(inputs, "finding runs"):
             trace_id = trace_of(event)
             (runs.get(trace_id) or runs.setdefault(trace_id, Tally(trace_id))).add(event)
             if self._survey:
-                self._survey(event)
+                self._survey.survey(event)
         filters.learn_names(runs.values())
-        self.runs = {trace_id: run for trace_id, run in runs.items() if filters.accepts(run)}
-        if not self.runs:
+        if self._survey:
+            self._survey.begin(runs)
+        if not (picked := {trace_id for trace_id, run in runs.items() if filters.accepts(run)}):
             miss = "no failures in" if filters.is_only_failures else "the filters match none of"
             say(f"{miss} {counted(len(runs), 'run')}")
+        return picked
 
     def _read(self, inputs: Inputs, work: str) -> Iterator[Event]:
         found = False

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from eventbus.cli._status import say
 
 # Each module has `add_arguments(parser)` and `run(args)`, and the first line of its docstring is its help.
-_COMMANDS = {"demo": "_demo", "show": "_show", "stats": "_stats", "view": "_view"}
+_COMMANDS = {"demo": "_demo", "show": "_show", "stats": "_stats", "diff": "_diff", "view": "_view"}
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

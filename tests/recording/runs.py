@@ -8,13 +8,16 @@ from eventbus import (
     LlmCompletion,
     LlmModel,
     RetryEvent,
+    RunStopped,
     TokenUsage,
+    span,
     agent_span,
     llm_span,
     record_event,
     register_event_listeners,
     tool_span,
 )
+from eventbus.listeners import Budget
 from eventbus.recording import Recorder
 
 VERSION_1 = Path(__file__).with_name("version-1.jsonl")
@@ -52,3 +55,15 @@ def failing_run(name="booker"):
         with agent_span("payments"), tool_span("charge"):
             raise TimeoutError("the bank is silent")
     return run.span.trace_id
+
+
+def stopped_run(*tags):
+    """A budget refuses the second call, and the refusal is caught inside the outermost span. Returns the trace id."""
+    with span("request", tags=tags) as run, register_event_listeners([Budget(llm_calls=1)]), suppress(RunStopped):
+        ask()
+        ask()
+    return run.span.trace_id
+
+
+def traceparent_of(trace_id):
+    return f"00-{trace_id}-{'1' * 16}-01"

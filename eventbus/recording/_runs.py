@@ -1,0 +1,116 @@
+"""Recordings as runs and spans."""
+
+import html
+from decimal import Decimal
+from operator import attrgetter
+from typing import Any
+
+import attrs
+
+from eventbus import REDACTED, Event, FeedbackEvent
+from eventbus._files.inputs import Inputs, Sources
+from eventbus._report.spend import own_spend, run_spend, spend_by_node
+from eventbus._report.summary import is_notable, kind_and_name
+from eventbus._report.tally import Tally
+from eventbus._report.tree import Node, Run, build_runs, walk
+from eventbus._spend.prices import PriceList, Prices
+from eventbus.recording._summary import RunSummary, as_row, spend_fields, summary_fields
+
+_TIME = attrgetter("timestamp")
+
+
+@attrs.frozen(kw_only=True)
+class RecordedSpan:
+    """A span, or a call or a charge that was recorded by hand, which has no `span_id`."""
+
+    trace_id: str | None
+    span_id: str | None
+    parent_span_id: str | None
+    depth: int
+    #: "agent", "llm", "tool", "embeddings", "charge" and so on, or "span".
+    kind: str
+    name: str
+    timestamp: int
+    duration_ns: int | None
+    outcome: str
+    #: The class of the exception that ended it.
+    error: str | None
+    tags: tuple[str, ...]
+    #: These four are its own, so that a run's spans add up to it.
+    input_tokens: int | None
+    output_tokens: int | None
+    cost: Decimal | None
+    cost_is_partial: bool
+    #: With the spans inside it.
+    total_cost: Decimal | None
+    events: tuple[Event, ...] = attrs.field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """One flat row for a table."""
+        return as_row(attrs.asdict(self, recurse=False, filter=lambda field, _: field.name != "events"))
+
+
+@attrs.frozen(kw_only=True)
+class RecordedRun(RunSummary):
+    """A run's summary, with its spans depth first, and its events by time. A notebook shows it as the viewer."""
+
+    spans: tuple[RecordedSpan, ...] = attrs.field(repr=False)
+    events: tuple[Event, ...] = attrs.field(repr=False)
+    feedback: tuple[FeedbackEvent, ...] = attrs.field(repr=False)
+    _tree: Run = attrs.field(repr=False, eq=False)
+    _prices: Prices = attrs.field(repr=False, eq=False)
+
+    def _repr_html_(self) -> str:
+        from eventbus._report.page import render_page
+
+        page = render_page([self._tree], self.name, REDACTED, self._prices, lambda: None)
+        # In a frame of its own, so that the page and the notebook cannot reach each other.
+        frame = 'title="eventbus run" sandbox="allow-scripts" style="width:100%;height:36rem;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(page)}"></iframe>'
+
+
+def read_runs(paths: Sources, *, prices: Prices = None) -> list[RecordedRun]:
+    """The runs of recordings, oldest first and all in memory. Takes what `read_events` takes."""
+    PriceList(prices)  # which checks them before a long read
+    inputs = Inputs(paths)
+    inputs.warn_of_older_files()
+    return [_recorded_run(run, prices) for run in build_runs(inputs.events(), is_notable)]
+
+
+def _recorded_run(run: Run, prices: Prices) -> RecordedRun:
+    events = sorted(run.events, key=_TIME)
+    tally = Tally(run.trace_id)
+    for event in events:
+        tally.add(event)
+    fields = summary_fields(tally, run_spend(run, prices))
+    fields.update(timestamp=run.began, duration_ns=run.duration_ns, outcome=run.state)
+    totals = spend_by_node(run, prices)
+    spans = [
+        _recorded_span(node, depth, spend_fields(totals[node])["cost"], prices)
+        for node, depth in walk(run.roots)
+        if node.is_span or node.end or totals[node].cost is not None
+    ]
+    feedback = tuple(event for event in events if isinstance(event, FeedbackEvent))
+    return RecordedRun(**fields, spans=tuple(spans), events=tuple(events), feedback=feedback, tree=run, prices=prices)
+
+
+def _recorded_span(node: Node, depth: int, total_cost: Decimal | None, prices: Prices) -> RecordedSpan:
+    span = node.span
+    kind, name = kind_and_name(node)
+    notices = [event for child in node.children if not child.is_span for event in child.events]
+    return RecordedSpan(
+        trace_id=span.trace_id if span else None,
+        span_id=span.span_id if span and node.is_span else None,
+        parent_span_id=(span.parent_span_id if node.is_span else span.span_id) if span else None,
+        depth=depth,
+        kind=kind,
+        name=name,
+        timestamp=node.began,
+        duration_ns=node.end.duration_ns if node.end else None,
+        outcome=node.state,
+        error=node.exception.type_name if node.exception else None,
+        tags=span.tags if span else (),
+        **spend_fields(own_spend(node, prices)),
+        total_cost=total_cost,
+        events=tuple(sorted([*node.events, *notices], key=_TIME)),
+    )
