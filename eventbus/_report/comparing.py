@@ -5,14 +5,16 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from difflib import SequenceMatcher
 from functools import cache
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 from eventbus import MASK, MASKED, UNMASKED, FeedbackEvent, MaskingPolicy
 from eventbus._report.summary import kind_and_name
 from eventbus._report.tree import Node, Run
 
-# Past this many pairs of siblings, matching is no longer exhaustive.
-_MAX_PAIRS = 1_000_000
+# How many siblings ahead a match is looked for. One further on shows as a move.
+_WINDOW = 200
 _NOT_CONTENT = ("exception.traceback", "metadata.")
 _CALL_IDS = frozenset("tool_request_id tool_call_id tool_use_id call_id".split())
 # A message, a reply or a tool call is known by one of these sets of keys. Another dict's `id` is the user's data.
@@ -86,17 +88,23 @@ def _match(parts: list[Any], key: Callable[[Node], Hashable]) -> list[Any]:
             matched.append(part)
             continue
         olds, news = part
-        ours, theirs = list(map(key, olds)), list(map(key, news))
-        # The common beginning comes first, even where a longer match lies elsewhere: it says where they part.
-        same = next((at for at, keys in enumerate(zip(ours, theirs, strict=False)) if keys[0] != keys[1]), None)
-        same = min(len(ours), len(theirs)) if same is None else same
-        matched += zip(olds[:same], news[:same], strict=True)
-        olds, news = olds[same:], news[same:]
-        matcher = SequenceMatcher(None, ours[same:], theirs[same:], autojunk=len(olds) * len(news) > _MAX_PAIRS)
-        for tag, begin, end, their_begin, their_end in matcher.get_opcodes():
-            sides = olds[begin:end], news[their_begin:their_end]
-            matched += zip(*sides, strict=True) if tag == "equal" else [sides]
+        for is_equal, ours, theirs in _blocks(list(map(key, olds)), list(map(key, news))):
+            matched += zip(olds[ours], news[theirs], strict=True) if is_equal else [(olds[ours], news[theirs])]
     return matched
+
+
+def _blocks(ours: list[Hashable], theirs: list[Hashable]) -> Iterator[tuple[bool, slice, slice]]:
+    """A common beginning is matched first, even where a longer match lies elsewhere: it says where runs part."""
+    at = their_at = 0
+    while at < len(ours) or their_at < len(theirs):
+        one, other = ours[at : at + _WINDOW], theirs[their_at : their_at + _WINDOW]
+        same = sum(takewhile(bool, map(eq, one, other)))
+        skip = their_skip = 0
+        if not same:
+            skip, their_skip, same = SequenceMatcher(None, one, other, autojunk=False).get_matching_blocks()[0]
+            yield False, slice(at, at + skip), slice(their_at, their_at + their_skip)
+        at, their_at = at + skip + same, their_at + their_skip + same
+        yield True, slice(at - same, at), slice(their_at - same, their_at)
 
 
 def _flatten(parts: list[Any]) -> list[Any]:

@@ -48,7 +48,9 @@ class Tally:
 
     __slots__ = (
         "_first_span",
+        "_has_root",
         "_last",
+        "_mentioned",
         "_open",
         "_span_hashes",
         "_stop",
@@ -58,7 +60,6 @@ class Tally:
         "failed",
         "feedback",
         "has_failure",
-        "has_root",
         "names",
         "route",
         "trace_id",
@@ -68,7 +69,7 @@ class Tally:
         self.trace_id = trace_id
         #: None while there is only feedback.
         self.began: int | None = None
-        self.failed = self.has_failure = self.has_root = False
+        self.failed = self.has_failure = self._has_root = False
         self.route: str | None = None
         #: Pairs of a kind ("tag", "tool", "model", "answered", "agent") and a name, in order of arrival.
         self.names: dict[tuple[str, str], None] = {}
@@ -79,6 +80,8 @@ class Tally:
         self._first_span: tuple[int, str] | None = None
         #: By span id: its starts less its ends, and its parent.
         self._open: dict[str, tuple[int, str | None]] = {}
+        #: The parents of spans that were not open when something happened in them.
+        self._mentioned: dict[str, str] = {}
         self._tops: dict[str | None, _Tops] = {}
         self._span_hashes = None if live else array("q")
 
@@ -92,6 +95,8 @@ class Tally:
             self._tags_seen = span.tags
             for tag in span.tags:
                 self._note("tag", tag)
+        if span and span.span_id not in self._open and span.parent_span_id and self._span_hashes is not None:
+            self._mentioned[span.span_id] = span.parent_span_id
         if isinstance(event, StartSpanEvent | EndSpanEvent):
             time = self._add_span_event(event)
         elif isinstance(event, ExceptionRaisedEvent):
@@ -158,7 +163,8 @@ class Tally:
 
     def _count(self, span: Span, step: int, began: int) -> None:
         parent = self._parent_of(span)
-        self.has_root = self.has_root or parent is None
+        self._has_root = self._has_root or parent is None
+        self._mentioned.pop(span.span_id, None)
         if known := self._open.pop(span.span_id, None):
             step += known[0]
         elif self._span_hashes is not None:
@@ -174,7 +180,7 @@ class Tally:
         return None if span.has_remote_parent else span.parent_span_id
 
     def _add_top(self, parent: str | None, state: str, time: int, end: EndSpanEvent | None = None) -> None:
-        if parent in self._open or (parent and self.has_root and self._span_hashes is None):
+        if parent in self._open or (parent and self._has_root and self._span_hashes is None):
             return
         tops = self._tops.get(parent) or self._tops.setdefault(parent, _Tops())
         tops.states += (state,) * (state not in tops.states)
@@ -191,9 +197,18 @@ class Tally:
 
     def _recorded_test(self) -> Callable[[str | None], bool]:
         if self._span_hashes is None:
-            return lambda parent: parent is not None and (self.has_root or parent in self._open)
+            return lambda parent: parent is not None and (self._has_root or parent in self._open)
         hashes = set(self._span_hashes) if len(self._tops) + len(self._open) > 2 else self._span_hashes
-        return lambda parent: parent is not None and hash(parent) in hashes
+
+        def is_recorded(span_id: str | None) -> bool:
+            """Or inside a span that is."""
+            for _ in range(len(self._mentioned) + 1):  # ids that were made by hand can form a loop
+                if span_id is None or hash(span_id) in hashes:
+                    return span_id is not None
+                span_id = self._mentioned.get(span_id)
+            return False
+
+        return is_recorded
 
     def _note_subject(self, event: Any) -> None:
         kind = kind_of(event)

@@ -119,7 +119,14 @@ def _outcome(roots: list[Node]) -> str:
 
 
 def _tops(roots: list[Node]) -> list[Node]:
-    return [top for root in roots for top in (root.children if root.state == UNKNOWN else [root])]
+    """The outermost nodes of which something is known."""
+    tops, pending = [], roots[::-1]
+    while pending:
+        if (node := pending.pop()).state == UNKNOWN:
+            pending += reversed(node.children)
+        else:
+            tops.append(node)
+    return tops
 
 
 def _mark_replaced(nodes: list[Node]) -> None:

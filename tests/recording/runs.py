@@ -10,11 +10,11 @@ from eventbus import (
     RetryEvent,
     RunStopped,
     TokenUsage,
-    span,
     agent_span,
     llm_span,
     record_event,
     register_event_listeners,
+    span,
     tool_span,
 )
 from eventbus.listeners import Budget

@@ -42,12 +42,12 @@ def every_kind_of_spend():
         ask()
         with tool_span("search"):
             with model_span("embeddings", "embedder", "text") as call:
-                call.set_usage(TokenUsage(1_000_000))
+                call.set_result(None, token_usage=TokenUsage(1_000_000))
             record_event(ChargeEvent(name="search fee", cost="0.25"))
         with llm_span(model, "in the background") as queued:
             queued.set_result(LlmCompletion("", finish_reason="queued"))
         with model_span("background", model, already_spent=True, replaces=queued.span.span_id) as late:
-            late.set_usage(TokenUsage(2000, 200, details={"web_searches": 0}))
+            late.set_result(None, token_usage=TokenUsage(2000, 200, details={"web_searches": 0}))
 
 
 def test_a_masked_recording_costs_what_the_live_run_did(path):
