@@ -1,5 +1,8 @@
 """Records pydantic-ai's agents, tools and model requests.
 
+Runs and tools are seen at the capability that combines an agent's others. One more capability would show in the
+run's context, and have the library rebuild the agent's toolsets for each run.
+
 Requests are seen at each model's own methods. A capability's hook would miss a fallback's tries and the direct API,
 and would count a reply that came from a cache.
 """
@@ -142,23 +145,24 @@ def _wrap_subclasses(patches: Patches, base: type, wrappers: dict[str, Callable[
     wrap(base)
 
 
+def _wrap_hook(observe: _Function, hook: _Function) -> _Function:
+    async def observed(capability: Any, ctx: Any, **details: Any) -> Any:
+        if capability is ctx.root_capability and _adapter.is_heard:
+            return await observe(lambda: hook(capability, ctx, **details), ctx, **details)
+        return await hook(capability, ctx, **details)
+
+    return observed
+
+
 def _install(patches: Patches) -> None:
-    from pydantic_ai import Agent
+    from pydantic_ai.capabilities import CombinedCapability
     from pydantic_ai.embeddings import EmbeddingModel
     from pydantic_ai.models import Model
 
-    from eventbus.integrations._pydantic_ai.runs import EventBus
+    from eventbus.integrations._pydantic_ai import runs
 
-    def wrap_iter(iterate: _Function) -> _Function:
-        # Every way of running an agent comes here. A plain function adds no frame to those where it looks for its name.
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            if _adapter.is_heard:
-                kwargs["capabilities"] = [EventBus(), *(kwargs.get("capabilities") or ())]
-            return iterate(*args, **kwargs)
-
-        return observed
-
-    patches.wrap(Agent, "iter", wrap_iter)
+    for observe in (runs.wrap_run, runs.wrap_tool_execute, runs.before_node_run):
+        patches.wrap(CombinedCapability, observe.__name__, functools.partial(_wrap_hook, observe))
     _wrap_subclasses(patches, Model, {"request": _wrap_request, "request_stream": _wrap_request_stream})
     _wrap_subclasses(patches, EmbeddingModel, {"embed": _wrap_embed})
 
@@ -172,5 +176,5 @@ def instrument() -> Undo:
 
 
 def uninstrument() -> None:
-    """Undo every `instrument()` call. Agents that are running report their tools and their end."""
+    """Undo every `instrument()` call. What has started is reported to its end."""
     _adapter.uninstrument()

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import nullcontext
 
 import pytest
 
@@ -153,6 +154,17 @@ def test_a_model_class_that_is_defined_later_counts_once_through_the_direct_api(
     polite = Polite("gpt-4o", provider=model._provider)
     model_request_sync(polite, [ai.ModelRequest.user_text_prompt("Hi")])
     assert run.totals == ledger.totals == (1, 10, 100)
+
+
+@pytest.mark.parametrize("kind", ["function", "nested", "override"])
+def test_a_tool_is_heard_once_however_capabilities_are_put_together(model, ledger, run, kind):
+    tools = ai.capabilities.Toolset(ai.FunctionToolset([lookup]))
+    nested = ai.capabilities.WrapperCapability(ai.capabilities.CombinedCapability([tools]))
+    agent = Agent(model, capabilities=[nested if kind == "nested" else lambda ctx: tools])
+    in_turn(ledger, calling("lookup", city="Lima"), "done")
+    with agent.override(spec={"capabilities": ["Thinking"]}, tools=[lookup]) if kind == "override" else nullcontext():
+        agent.run_sync("Hi")
+    assert (run.stats.agent_calls.total, run.stats.tool_calls.total, run.totals) == (1, 1, ledger.totals)
 
 
 def test_a_reply_from_a_cache_is_no_call(model, run):

@@ -1,9 +1,9 @@
-"""Agents and their tools, through a capability that is added to each run."""
+"""Agents and their tools. Each function stands around one hook of a run's root capability, which `proceed` calls."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from pydantic_ai import Agent, DeferredToolRequests, RunContext, ToolReturn, exceptions
-from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+from pydantic_ai import Agent, DeferredToolRequests, ToolReturn, exceptions
 
 import eventbus
 from eventbus.adapters import contained, field_at
@@ -12,41 +12,38 @@ from eventbus.integrations._pydantic_ai.payloads import request_of
 eventbus.RunInterrupted.register(exceptions.ApprovalRequired)
 eventbus.RunInterrupted.register(exceptions.CallDeferred)
 
+_Proceed = Callable[[], Awaitable[Any]]
 
-class EventBus(AbstractCapability[Any]):
-    def get_ordering(self) -> CapabilityOrdering:
-        # So that no other capability's error hook sees a guard refuse a start.
-        return CapabilityOrdering(position="outermost")
 
-    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
-        with eventbus.agent_span(field_at(ctx, "agent", "name") or "agent", ctx.prompt) as block:
-            result = await handler()
-            with contained("a pydantic-ai run's result"):
-                _finish(block, result.output)
-            return result
+async def wrap_run(proceed: _Proceed, ctx: Any, **others: Any) -> Any:
+    with eventbus.agent_span(field_at(ctx, "agent", "name") or "agent", ctx.prompt) as block:
+        result = await proceed()
+        with contained("a pydantic-ai run's result"):
+            _finish(block, result.output)
+        return result
 
-    async def wrap_tool_execute(
-        self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
-    ) -> Any:
-        request = request_of(call)
-        if ctx.tool_call_approved:
-            _confirm(request, True)
-        with eventbus.tool_span(eventbus.Tool(tool_def.name, tool_def.description), request) as block:
-            try:
-                result = await handler(args)
-            except exceptions.SkipToolExecution as skipped:  # a hook's way to answer in the tool's place
-                block.set_result(skipped.result)
-                block.end()
-                raise
-            block.set_result(result.return_value if isinstance(result, ToolReturn) else result)
-            return result
 
-    async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
-        if Agent.is_model_request_node(node):
-            with contained("pydantic-ai's retries"):
-                for part in node.request.parts:
-                    _tell_of(part, ctx.messages)
-        return node
+async def wrap_tool_execute(proceed: _Proceed, ctx: Any, *, call: Any, tool_def: Any, **others: Any) -> Any:
+    request = request_of(call)
+    if ctx.tool_call_approved:
+        _confirm(request, True)
+    with eventbus.tool_span(eventbus.Tool(tool_def.name, tool_def.description), request) as block:
+        try:
+            result = await proceed()
+        except exceptions.SkipToolExecution as skipped:  # a hook's way to answer in the tool's place
+            block.set_result(skipped.result)
+            block.end()
+            raise
+        block.set_result(result.return_value if isinstance(result, ToolReturn) else result)
+        return result
+
+
+async def before_node_run(proceed: _Proceed, ctx: Any, *, node: Any) -> Any:
+    if Agent.is_model_request_node(node):
+        with contained("pydantic-ai's retries"):
+            for part in node.request.parts:
+                _tell_of(part, ctx.messages)
+    return await proceed()
 
 
 def _finish(block: eventbus.RunSpanBlock, output: object) -> None:
