@@ -57,6 +57,12 @@ class PaidBlock(SpanBlock):
         if self._seat:
             self._seat.is_expecting = False
 
+    @property
+    def saw_request(self) -> bool:
+        """Whether an observed request was made for this open span. Its layer then knows best how the call went."""
+        seat = self._seat
+        return seat is not None and (not seat.is_vacant or seat.has_inner_usage or seat.failure is not None)
+
     def make_current(self) -> None:
         """Make a started span the current one in this context, until it ends. `with` does this itself."""
         self.expect_request()

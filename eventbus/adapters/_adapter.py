@@ -24,6 +24,11 @@ class Adapter:
         self._switch = Switch(self._patches.undo)
 
     @property
+    def is_on(self) -> bool:
+        """Whether some `instrument()` handle has yet to be undone."""
+        return self._switch.is_on
+
+    @property
     def is_heard(self) -> bool:
         """Whether the adapter is on, and somebody listens here."""
         return self._switch.is_on and has_listeners()
