@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import eventbus
 from eventbus import UNMASKED, AgentExecutionState, Message, ToolRequest, ToolResult, arecord_event
+from eventbus.agent._confirmation import allow
 from eventbus.agent._model import Model
 from eventbus.agent._tools import FunctionTool, call, normalize
 
@@ -125,6 +126,7 @@ class Loop:
                 confirmation.set_result(answer if isinstance(answer, str) else answer is True)
             if answer is not True:
                 return f"The user refused this call. {answer if isinstance(answer, str) else ''}".strip()
+            allow(tool.function)
         try:
             with eventbus.tool_span(tool.tool, request) as block:
                 block.set_result(result := await call(function))

@@ -15,13 +15,6 @@ from eventbus import Tool, ToolRequest
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
-def needs_confirmation(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the tool, marked so that the agent asks its `confirm` function before each call."""
-    marked = functools.update_wrapper(functools.partial(function), function)
-    vars(marked)["needs_confirmation"] = True
-    return marked
-
-
 def normalize(name: str) -> str:
     return name.strip().replace(" ", "_")
 

@@ -129,6 +129,27 @@ def test_a_marked_tool_runs_only_when_confirmed(answer, reply):
     assert len(of(bus.ToolExecutionStartEvent, heard)) == (answer is True)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_confirmed_tool_runs_under_other_decorators():
+    model = ScriptedModel([ToolRequest("add_numbers", {"a": 1}), echo_last])
+    marked = needs_confirmation(bus.traced(needs_confirmation(add_numbers)))
+    assert run(AgentExecutor(model, [bus.traced(marked)], confirm=lambda request: True), []).answer == "2"
+
+
+def test_a_marked_function_that_is_called_directly_runs_and_warns():
+    with pytest.warns(RuntimeWarning, match="'len' needs confirmation.*running unconfirmed"):
+        assert needs_confirmation(len)("ab") == 2
+
+
+def test_confirming_one_tool_confirms_no_other():
+    def outer():
+        return needs_confirmation(len)("ab")
+
+    model = ScriptedModel([ToolRequest("outer"), echo_last])
+    with pytest.warns(RuntimeWarning, match="'len' needs confirmation"):
+        run(AgentExecutor(model, [needs_confirmation(outer)], confirm=lambda request: True), [])
+
+
 def test_bad_settings_are_refused():
     model = ScriptedModel([])
     with pytest.raises(ValueError, match="pass confirm="):
