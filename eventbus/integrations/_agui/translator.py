@@ -9,7 +9,7 @@ from ag_ui import core as ag
 import eventbus
 from eventbus import EndSpanEvent, Event, MaskingPolicy, StartSpanEvent
 from eventbus._text.masked import as_text, unless_masked
-from eventbus.integrations._agui.endings import describe_error
+from eventbus.integrations._agui.endings import describe_error, questions_in
 from eventbus.integrations._agui.speech import Speech
 from eventbus.integrations._agui.usage import Usage
 from eventbus.integrations._agui.wire import Lane, Wire
@@ -126,12 +126,19 @@ class Translator:
             self.stopped_by = None if event.exception else event.stopped_by
         if event.outcome == "ok" and isinstance(event, eventbus.AgentExecutionFinishedEvent) and not place.lane.id:
             self.interrupts.clear()  # the agent dealt with the pause itself
-        # The innermost span that paused knows best why, and it ends first.
-        elif event.outcome == "interrupted" and not self.interrupts:
-            reason = unless_masked(event.to_tracing_info(masking=self._masking).get("execution_status"))
-            self.interrupts.append(
-                ag.Interrupt(id=event.event_id, reason=str(reason or "interrupted"), tool_call_id=place.tool_call_id)
-            )
+        elif event.outcome == "interrupted":
+            self._add_interrupts(event, place)
+
+    def _add_interrupts(self, event: EndSpanEvent, place: _Place) -> None:
+        """The innermost span that paused knows best why, and it ends first."""
+        questions = questions_in(event.exception, self._masking) or ({} if self.interrupts else {event.event_id: {}})
+        known = {each.id for each in self.interrupts}
+        reason = unless_masked(event.to_tracing_info(masking=self._masking).get("execution_status")) or "interrupted"
+        self.interrupts += [
+            ag.Interrupt(id=key, reason=str(reason), tool_call_id=place.tool_call_id, **fields)
+            for key, fields in questions.items()
+            if key not in known
+        ]
 
     def _finish(self, key: object, event: EndSpanEvent) -> None:
         if waiting := self._finishes.get(key):
