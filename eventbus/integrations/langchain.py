@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from eventbus import Undo
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter
 
 if not TYPE_CHECKING:
     require("langchain_core", "langchain-core", "eventbus.integrations.langchain")
@@ -12,6 +11,7 @@ if not TYPE_CHECKING:
 from langchain_core.tracers.context import register_configure_hook
 
 from eventbus.integrations._langchain.handler import EventBusCallbackHandler
+from eventbus.integrations._langchain.patching import Patcher
 
 __all__ = ["EventBusCallbackHandler", "instrument", "uninstrument"]
 
@@ -20,10 +20,14 @@ class _Hook:
     """LangChain asks this for a handler whenever a run starts. A real context variable would miss other threads."""
 
     def get(self) -> EventBusCallbackHandler | None:
-        return EventBusCallbackHandler() if _adapter.is_heard else None
+        if not _adapter.is_heard:
+            return None
+        _patcher.catch_up()
+        return EventBusCallbackHandler()
 
 
-_adapter = Adapter("langchain-core", lambda patches: None)
+_patcher = Patcher()
+_adapter = _patcher.adapter
 _hook: Any = _Hook()
 # There is no way to unregister, so this happens once, and the adapter does the rest.
 register_configure_hook(_hook, inheritable=True, handle_class=EventBusCallbackHandler)

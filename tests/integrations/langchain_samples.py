@@ -1,8 +1,10 @@
 """A scripted chat model, a tool, a small agent graph, and views of what a run recorded."""
 
+import asyncio
 import re
 from collections.abc import Callable
 
+import pytest
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
@@ -11,11 +13,24 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.types import RetryPolicy
 
 from eventbus import EndSpanEvent, StartSpanEvent, TokenUsage
+from tests.integrations.sdk_samples import read_all
 
 USAGE = TokenUsage(7, 3, cached_tokens=2)
 COUNTS = {"input_tokens": 7, "output_tokens": 3, "total_tokens": 10, "input_token_details": {"cache_read": 2}}
+QUESTION = {"messages": [("user", "Lima?")]}
+THREAD = {"configurable": {"thread_id": "t1"}}
+RUNS = {
+    "invoke": lambda graph, value: graph.invoke(value, config_of(graph)),
+    "ainvoke": lambda graph, value: asyncio.run(graph.ainvoke(value, config_of(graph))),
+    "stream": lambda graph, value: list(graph.stream(value, config_of(graph), stream_mode="messages")),
+    "astream": lambda graph, value: asyncio.run(
+        read_all(graph.astream(value, config_of(graph), stream_mode="messages"))
+    ),
+}
+each_run = pytest.mark.parametrize("how", RUNS)
 
 
 class Scripted(BaseChatModel):
@@ -42,7 +57,7 @@ class Scripted(BaseChatModel):
 
 def chat_model(server, **options):
     clients = {"http_client": server.http_client(), "http_async_client": server.http_client(is_async=True)}
-    return ChatOpenAI(model="model", api_key="k", base_url="http://127.0.0.1:9", **clients, **options)
+    return ChatOpenAI(**{"model": "model", "api_key": "k", "base_url": "http://127.0.0.1:9", **clients, **options})
 
 
 @tool
@@ -58,6 +73,27 @@ def agent_graph(call_model, tools, **options):
     graph.add_node("tools", ToolNode(tools, handle_tool_errors=True))
     graph.add_edge(START, "think").add_conditional_edges("think", tools_condition).add_edge("tools", "think")
     return graph.compile(name="agent", **options)
+
+
+def asking(name, *cities):
+    calls = [{"name": name, "args": {"city": city}, "id": f"call-{city}"} for city in cities or ["Lima"]]
+
+    def reply(messages):
+        return AIMessage("", tool_calls=calls if len(messages) == 1 else [], usage_metadata=COUNTS)
+
+    return Scripted(reply=reply)
+
+
+def config_of(graph):
+    return THREAD if graph.checkpointer else None
+
+
+def graph_of(name="graph", **nodes):
+    graph = StateGraph(MessagesState)
+    for node, work in nodes.items():
+        graph.add_node(node, work, retry_policy=RetryPolicy(initial_interval=0.001, jitter=False))
+        graph.add_edge(START, node)
+    return graph.compile(name=name)
 
 
 def tree(heard):

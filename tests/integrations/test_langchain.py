@@ -156,7 +156,8 @@ def test_the_providers_ways_of_giving_usage_details(inputs, outputs, expected):
     reply = AIMessage("Hi", usage_metadata={**counts, "input_token_details": inputs, "output_token_details": outputs})
     with listening() as heard:
         Scripted(reply=lambda messages: reply).invoke("hi")
-    assert heard.response.completion.token_usage == TokenUsage(20, 2, *expected)
+    details = {"cache_write_1h_tokens": count} if (count := inputs.get("ephemeral_1h_input_tokens")) else {}
+    assert heard.response.completion.token_usage == TokenUsage(20, 2, *expected, details=details)
 
 
 def failing(times):

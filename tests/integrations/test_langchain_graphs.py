@@ -9,38 +9,33 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
-from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, create_react_agent
-from langgraph.types import Command, RetryPolicy, interrupt
+from langgraph.types import Command, interrupt
 
 import eventbus
 from eventbus import span, traced
-from eventbus.integrations.langchain import instrument
+from eventbus.integrations.langchain import EventBusCallbackHandler, instrument, uninstrument
 from eventbus.listeners import Budget, BudgetExceeded, RunStats, Scratchpad
-from tests.integrations.langchain_samples import COUNTS, Scripted, agent_graph, outcomes, tree, weather
-from tests.integrations.sdk_samples import listening, read_all
-
-QUESTION = {"messages": [("user", "Lima?")]}
-THREAD = {"configurable": {"thread_id": "t1"}}
-RUNS = {
-    "invoke": lambda graph, value: graph.invoke(value, config_of(graph)),
-    "ainvoke": lambda graph, value: asyncio.run(graph.ainvoke(value, config_of(graph))),
-    "stream": lambda graph, value: list(graph.stream(value, config_of(graph), stream_mode="messages")),
-    "astream": lambda graph, value: asyncio.run(
-        read_all(graph.astream(value, config_of(graph), stream_mode="messages"))
-    ),
-}
-each_run = pytest.mark.parametrize("how", RUNS)
+from tests.integrations.langchain_samples import (
+    COUNTS,
+    QUESTION,
+    RUNS,
+    THREAD,
+    Scripted,
+    agent_graph,
+    each_run,
+    graph_of,
+    outcomes,
+    tree,
+    weather,
+)
+from tests.integrations.sdk_samples import listening
 
 
 @pytest.fixture(autouse=True)
 def instrumented():
     with instrument():
         yield
-
-
-def config_of(graph):
-    return THREAD if graph.checkpointer else None
 
 
 def calling(name, times=1):
@@ -51,14 +46,6 @@ def calling(name, times=1):
         return AIMessage("", tool_calls=[call], usage_metadata=COUNTS)
 
     return Scripted(reply=reply).invoke
-
-
-def graph_of(name="graph", **nodes):
-    graph = StateGraph(MessagesState)
-    for node, work in nodes.items():
-        graph.add_node(node, work, retry_policy=RetryPolicy(initial_interval=0.001, jitter=False))
-        graph.add_edge(START, node)
-    return graph.compile(name=name)
 
 
 @each_run
@@ -78,6 +65,7 @@ def test_a_graph_is_a_flow_and_its_nodes_are_steps(how):
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.above_floor
 def test_the_content_block_protocol_gives_each_chunk_once():
     with listening() as heard:
         list(agent_graph(Scripted().invoke, [weather]).stream_events(QUESTION, version="v3"))
@@ -183,16 +171,30 @@ def test_cancelling_the_task_cancels_every_open_run():
 
 
 @each_run
-def test_attempts_that_a_guard_refuses_are_numbered_too(how):
+def test_a_retry_policy_does_not_retry_a_refusal(how):
     with listening(Budget(llm_calls=0)) as heard, pytest.raises(BudgetExceeded):
         RUNS[how](graph_of(ask=lambda state: Scripted().invoke("hi")), QUESTION)
-    assert [event.attempt for event in heard.of(eventbus.RetryEvent)] == [1, 2]
+    assert (heard.of(eventbus.RetryEvent), len(heard.of(eventbus.LlmGenerationRequestEvent))) == ([], 1)
 
 
-def test_refused_attempts_of_with_retry_are_numbered_too():
+@pytest.mark.parametrize("how", ["invoke", "ainvoke", "batch"])
+def test_with_retry_does_not_retry_a_refusal(how):
+    call = getattr(Scripted().with_retry(wait_exponential_jitter=False), how)
     with listening(Budget(llm_calls=0)) as heard, pytest.raises(BudgetExceeded):
-        Scripted().with_retry(wait_exponential_jitter=False).invoke("hi")
-    assert [event.attempt for event in heard.of(eventbus.RetryEvent)] == [1, 2]
+        asyncio.run(call("hi")) if how == "ainvoke" else call(["hi"] if how == "batch" else "hi")
+    assert (heard.of(eventbus.RetryEvent), len(heard.of(eventbus.LlmGenerationRequestEvent))) == ([], 1)
+
+
+def test_attempts_that_a_guard_refuses_are_numbered_when_only_the_handler_is_passed():
+    uninstrument()
+    graph, model = (
+        graph_of(ask=lambda state: Scripted().invoke("hi")),
+        Scripted().with_retry(wait_exponential_jitter=False),
+    )
+    for runnable, value in [(graph, QUESTION), (model, "hi")]:
+        with listening(Budget(llm_calls=0)) as heard, pytest.raises(BudgetExceeded):
+            runnable.invoke(value, {"callbacks": [EventBusCallbackHandler()]})
+        assert [event.attempt for event in heard.of(eventbus.RetryEvent)] == [1, 2]
 
 
 @each_run

@@ -7,26 +7,40 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from eventbus import ToolRequest
 from eventbus.adapters import text_or_none, tool_request
+from eventbus.integrations._langchain.callers import GraphCall
 
 _CREATE_AGENT = "langchain_create_agent"
 
 
-def is_graph(metadata: dict[str, Any]) -> bool:
-    """A graph sets this key, and all that runs inside it also has a node. So a subgraph counts as a step."""
-    return metadata.get("ls_integration") in ("langgraph", _CREATE_AGENT) and "langgraph_node" not in metadata
+def is_graph(metadata: dict[str, Any], call: GraphCall | None) -> bool:
+    """All that runs inside a graph has a node, so a subgraph counts as a step."""
+    is_marked = metadata.get("ls_integration") in ("langgraph", _CREATE_AGENT)
+    return (call is not None or is_marked) and "langgraph_node" not in metadata
 
 
 def is_node(run: dict[str, Any]) -> bool:
     return any(str(tag).startswith("graph:step:") for tag in run.get("tags") or ())
 
 
-def agent_name(name: str, run: dict[str, Any]) -> str | None:
+def agent_name(name: str, run: dict[str, Any], call: GraphCall | None) -> str | None:
     """None unless the run is an agent. All that runs inside an agent inherits its marks, but not its name."""
     metadata = run.get("metadata") or {}
     marked = text_or_none(metadata.get("lc_agent_name"))
-    if is_graph(metadata):
-        return marked or (name if metadata["ls_integration"] == _CREATE_AGENT else None)
-    return name if name == marked and not is_node(run) else None
+    is_prebuilt = call is not None and call.is_agent
+    if is_graph(metadata, call):
+        return marked or (name if is_prebuilt or metadata.get("ls_integration") == _CREATE_AGENT else None)
+    return name if is_prebuilt or (name == marked and not is_node(run)) else None
+
+
+def open_calls(inputs: object) -> list[Any]:
+    """The tool calls in a run's input that have no answer yet."""
+    calls: dict[object, Any] = {}
+    for item in _items(inputs):
+        if isinstance(item, ToolMessage):
+            calls.pop(item.tool_call_id, None)
+        else:
+            calls.update({call["id"]: call for call in (item.tool_calls if isinstance(item, AIMessage) else [item])})
+    return list(calls.values())
 
 
 def unknown_tool_requests(inputs: object, outputs: object) -> list[ToolRequest]:
@@ -40,13 +54,7 @@ def unknown_tool_requests(inputs: object, outputs: object) -> list[ToolRequest]:
     }
     if not unknown:
         return []
-    calls: dict[object, Any] = {}
-    for item in _items(inputs):
-        if isinstance(item, ToolMessage):
-            calls.pop(item.tool_call_id, None)
-        else:
-            calls.update({call["id"]: call for call in (item.tool_calls if isinstance(item, AIMessage) else [item])})
-    asked = [call for call in calls.values() if (call["id"], call["name"]) in unknown]
+    asked = [call for call in open_calls(inputs) if (call["id"], call["name"]) in unknown]
     return [tool_request(call["name"], call["args"], call["id"]) for call in asked]
 
 

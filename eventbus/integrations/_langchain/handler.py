@@ -25,9 +25,9 @@ from eventbus import (
     ToolRequest,
 )
 from eventbus.adapters import read_or, text_or_none, tool_request
-from eventbus.integrations._langchain import graphs, payloads
-from eventbus.integrations._langchain.models import ModelCall, start_model_call
-from eventbus.integrations._langchain.runs import Run, find_run, start_run
+from eventbus.integrations._langchain import callers, graphs, payloads
+from eventbus.integrations._langchain.models import ModelCall, Request, is_detached_from_model, start_model_call
+from eventbus.integrations._langchain.runs import Run, find_run, is_detached_from_run, start_run
 
 _RETRY_TAG = "retry:attempt:"
 # These give a run's place in its parent. A span's tags are inherited, so they would be wrong for its children.
@@ -51,18 +51,21 @@ class EventBusCallbackHandler(BaseCallbackHandler):
 
     def on_chain_start(self, serialized: dict[str, Any] | None, inputs: Any, **run: Any) -> None:
         name, metadata = _name(serialized, run, "chain"), run.get("metadata") or {}
-        agent = graphs.agent_name(name, run)
-        is_graph = agent is not None or graphs.is_graph(metadata)
+        call = callers.graph_call()
+        agent = graphs.agent_name(name, run, call)
+        is_graph = agent is not None or graphs.is_graph(metadata, call)
         kind: Any = eventbus.agent_span if agent else eventbus.flow_span if is_graph else eventbus.step_span
         thread_id = str(metadata["thread_id"]) if is_graph and metadata.get("thread_id") is not None else None
         if started := _start(lambda **options: kind(agent or name, _plain(inputs), **options), run, thread_id):
-            started.inputs = inputs
+            started.inputs, started.graph_call = inputs, call
             if not is_graph and not name.startswith(_CONTAINERS):
                 started.make_current(may_leak=True)
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **details: Any) -> None:
         if run := find_run(run_id):
             _report_unknown_tools(run, outputs)
+            if pause := run.graph_call and run.graph_call.pause:
+                run.mark_interrupted(pause)
         _end(run_id, outputs)
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
@@ -73,7 +76,8 @@ class EventBusCallbackHandler(BaseCallbackHandler):
             _name(serialized, {}, run.get("name") or "tool"), text_or_none((serialized or {}).get("description"))
         )
         args = {"input": input_str} if run.get("inputs") is None else run["inputs"]
-        request = tool_request(tool.name, args, run.get("tool_call_id"))
+        call_id = run["tool_call_id"] if "tool_call_id" in run else callers.tool_call_id()
+        request = tool_request(tool.name, args, call_id)
         if started := _start(functools.partial(eventbus.tool_span, tool, request), run):
             started.make_current(may_leak=False)
 
@@ -116,12 +120,12 @@ class EventBusCallbackHandler(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
         if (run := find_run(run_id)) and run.model_call:
-            run.model_call.response = response
-            run.end()
+            run.model_call.take_result(response)
+            run.end(run.model_call.silent_failure())
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         if call := _model_call(run_id):
-            call.response = details.get("response")
+            call.take_result(details.get("response"))
             call.fail_batch()
             _fail(run_id, error)
 
@@ -150,7 +154,10 @@ def _start(make_block: Callable[..., SpanBlock], run: dict[str, Any], thread_id:
     options = {"tags": [tag for tag in tags if not tag.startswith(_PLACE_TAGS)], "metadata": metadata}
     # LangGraph runs a node again under the same namespace, and `with_retry` tags each further attempt.
     task = metadata.get("langgraph_checkpoint_ns") if graphs.is_node(run) else None
-    if parent := find_run(run.get("parent_run_id")):
+    parent = find_run(run.get("parent_run_id"))
+    if parent and (is_detached_from_run() or is_detached_from_model()):
+        parent = None  # LangChain knows nothing of `detach`
+    if parent:
         is_retry = task is not None or any(tag.startswith(_RETRY_TAG) for tag in tags)
         if is_retry and (failure := parent.failures.get(task)):
             parent.block.record(RetryEvent, attempt=failure[0], exception=failure[1])
@@ -169,16 +176,17 @@ def _start(make_block: Callable[..., SpanBlock], run: dict[str, Any], thread_id:
 
 def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMessage], run: dict[str, Any]) -> None:
     params = run.get("invocation_params") or {}
+    llm = payloads.model_of(_name(serialized, run, "unknown"), run.get("metadata") or {}, params, serialized)
 
     def make_block(**options: Any) -> LlmSpanBlock:
-        llm = payloads.model_of(_name(serialized, run, "unknown"), run.get("metadata") or {}, params)
         prompt = read_or(Prompt([]), "a LangChain prompt", payloads.prompt_of, content, params)
         return eventbus.llm_span(llm, prompt, **options)
 
     def start(as_request: Callable[[LlmSpanBlock], LlmSpanBlock]) -> Run | None:
         return _start(lambda **options: as_request(make_block(**options)), run)
 
-    start_model_call(start, run.get("batch_size") or 1, is_chat=not isinstance(content, str))
+    request = Request(llm, (content, params))
+    start_model_call(start, run.get("batch_size") or 1, request, is_chat=not isinstance(content, str))
 
 
 def _model_call(run_id: UUID) -> ModelCall | None:

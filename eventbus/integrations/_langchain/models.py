@@ -2,27 +2,39 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar, Token
+from typing import NamedTuple
 
 import attrs
 from langchain_core.outputs import LLMResult
 
-from eventbus import LlmCompletion, LlmSpanBlock, Message
-from eventbus.adapters import input_only, read_or
+from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, get_current_span, get_event_listeners
+from eventbus.adapters import contained, input_only, read_or
 from eventbus.integrations._langchain import payloads
+from eventbus.integrations._langchain.replies import Reply
 from eventbus.integrations._langchain.runs import Run
+from eventbus.integrations._sdk.late import report_shares
 
 # The model run that started last in this context.
 _latest: ContextVar["ModelCall | None"] = ContextVar("eventbus.langchain_model", default=None)
 
 
+class Request(NamedTuple):
+    model: LlmModel
+    #: The prompt and the parameters, as LangChain has them.
+    sent: object
+
+
 class ModelCall:
     """`batch` holds the calls that one `generate` starts together, this one included."""
 
-    def __init__(self, run: Run, batch: list["ModelCall"], batch_size: int, is_chat: bool) -> None:
+    def __init__(self, run: Run, batch: list["ModelCall"], batch_size: int, request: Request, is_chat: bool) -> None:
         self.run = run
         self.batch = batch
         self.batch_size = batch_size
-        self.response: LLMResult | None = None
+        self._request = request
+        self._reply: Reply | None = None
+        self._has_streamed = False
+        self.listeners = set(map(id, get_event_listeners()))
         self.is_waiting = True
         self._is_chat = is_chat
         self._chunks: list[str] = []
@@ -36,6 +48,7 @@ class ModelCall:
         self.run.block.expect_no_request()
 
     def add_token(self, token: object, *, source: str) -> None:
+        self._has_streamed = True
         if self.is_waiting:
             self.stop_waiting()  # the stream's consumer may now run, and make requests of its own
         if text := payloads.text_of(token):
@@ -45,10 +58,22 @@ class ModelCall:
                 self._chunks.append(text)
                 self.run.block.add_chunk(text)
 
+    def take_result(self, result: LLMResult | None) -> None:
+        if result is not None and result.generations and result.generations[0]:
+            self._reply = read_or(None, "a LangChain model's result", Reply, result, self._request.sent)
+
+    def silent_failure(self) -> Exception | None:
+        """LangChain takes a stream that stops mid-reply for a whole one. A layer nearer the wire knows for itself."""
+        is_cut = self._has_streamed and self._reply and self._reply.lacks_its_end and not self.run.block.saw_request
+        return ConnectionError("the stream ended before the reply did") if is_cut else None
+
     def finish(self, error: BaseException | None) -> None:
         """Set the span's result, just before it ends."""
         self.stop_waiting()
-        given = read_or(None, "a LangChain model's result", payloads.completion_of, self.response) or LlmCompletion("")
+        given = LlmCompletion("")
+        if self._reply:
+            given = read_or(given, "a LangChain model's result", self._reply.completion)
+            self._report_shares(self._reply, given)
         message, usage = given.message, given.token_usage
         if error is not None and given.finish_reason is None:
             usage = input_only(usage)
@@ -56,7 +81,13 @@ class ModelCall:
             message = Message("".join(self._chunks), "assistant")
         self.run.block.set_result(attrs.evolve(given, message=message, token_usage=usage))  # type: ignore[misc]
         # The context keeps this object, and must not keep the reply, or through the token every earlier call.
-        self.response, self._chunks, self._token = None, [], None
+        self._request = self._request._replace(sent=None)
+        self._reply, self._chunks, self._token = None, [], None
+
+    @contained("another model's share of a LangChain reply")
+    def _report_shares(self, reply: Reply, whole: LlmCompletion) -> None:
+        if (shares := reply.shares()) and not self.run.block.saw_request:
+            report_shares(shares, self.run.block.span, self._request.model, whole)
 
     def fail_batch(self) -> None:
         """Call this before the failed run ends."""
@@ -76,8 +107,20 @@ class ModelCall:
         return True
 
 
+def is_detached_from_model() -> bool:
+    """Whether this is a model's own code, with no span and with none of the listeners that heard it start."""
+    call = _latest.get()
+    if call is None or not call.is_waiting or not call.listeners or get_current_span():
+        return False
+    return call.listeners.isdisjoint(map(id, get_event_listeners()))
+
+
 def start_model_call(
-    start: Callable[[Callable[[LlmSpanBlock], LlmSpanBlock]], Run | None], batch_size: int, *, is_chat: bool
+    start: Callable[[Callable[[LlmSpanBlock], LlmSpanBlock]], Run | None],
+    batch_size: int,
+    request: Request,
+    *,
+    is_chat: bool,
 ) -> None:
     """`start` takes what makes its block a request."""
     latest = _latest.get()
@@ -91,7 +134,7 @@ def start_model_call(
         _abandon(batch)
         raise
     if run:
-        run.model_call = ModelCall(run, batch, batch_size, is_chat)
+        run.model_call = ModelCall(run, batch, batch_size, request, is_chat)
 
 
 def _abandon(calls: list[ModelCall]) -> None:

@@ -1,34 +1,39 @@
-"""Turns LangChain's messages, results and documents into the catalogue's payloads."""
+"""Turns LangChain's models, messages and documents into the catalogue's payloads."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
-from langchain_core.outputs import Generation, LLMResult
 
-from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, ToolResult
-from eventbus.adapters import (
-    count_at,
-    settings_of,
-    sum_known,
-    text_or_none,
-    tool_request,
-    tools_of,
-    usage_or_none,
-)
-
-# A run that sent no request of its own is known to have used nothing.
-NO_TOKENS = TokenUsage(0, 0)
+from eventbus import LlmModel, Message, Prompt, ToolResult
+from eventbus.adapters import field_at, provider_of, settings_of, text_or_none, tool_request, tools_of
 
 _ROLES = {HumanMessage: "user", AIMessage: "assistant", SystemMessage: "system", ToolMessage: "tool"}
-_PROVIDERS = {"azure": "azure.ai.openai", "amazon_bedrock": "aws.bedrock", "google_vertexai": "gcp.vertex_ai"}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "amazon_bedrock": "aws.bedrock",
+    "google_genai": "gcp.gemini",
+    "google_vertexai": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+_URL_FIELDS = ("openai_api_base", "anthropic_api_url", "api_base", "base_url")
 
 
-def model_of(name: str, metadata: Mapping[str, Any], params: Mapping[str, Any]) -> LlmModel:
+def model_of(name: str, metadata: Mapping[str, Any], params: Mapping[str, Any], serialized: object) -> LlmModel:
     names = (metadata.get("ls_model_name"), params.get("model"), params.get("model_name"))
-    provider = text_or_none(metadata.get("ls_provider"))
-    return LlmModel(next(filter(text_or_none, names), None) or name, provider and _PROVIDERS.get(provider, provider))
+    provider = provider_for(field_at(serialized, "kwargs"), text_or_none(metadata.get("ls_provider")))
+    return LlmModel(next(filter(text_or_none, names), None) or name, provider)
+
+
+def provider_for(model: object, named: str | None) -> str | None:
+    """The host that a model's fields point at knows better than its class: `ChatOpenAI` serves many providers."""
+    url = next(filter(None, (field_at(model, name) for name in _URL_FIELDS)), None)
+    if url is None and named == "openai":
+        url = os.environ.get("OPENAI_BASE_URL")  # LangChain leaves this one to the SDK
+    return (provider_of(url) if url else None) or (named and _PROVIDERS.get(named, named))
 
 
 def prompt_of(content: str | list[BaseMessage], params: Mapping[str, Any]) -> Prompt:
@@ -64,54 +69,3 @@ def text_of(token: object) -> str:
     if isinstance(token, Mapping) and token.get("type") in ("text", "text-delta"):
         token = token.get("text")
     return token if isinstance(token, str) else ""
-
-
-def completion_of(result: LLMResult | None) -> LlmCompletion | None:
-    if result is None or not result.generations or not result.generations[0]:
-        return None
-    first, *others = result.generations[0]
-    message = getattr(first, "message", None)
-    details = {
-        **(result.llm_output or {}),
-        **(first.generation_info or {}),
-        **getattr(message, "response_metadata", {}),
-    }
-
-    def detail(*keys: str) -> str | None:
-        return next(filter(None, (text_or_none(details.get(key)) for key in keys)), None)
-
-    # Each choice repeats the usage of the whole request.
-    usage = _usage(getattr(message, "usage_metadata", None), details.get("token_usage"))
-    reason, model_id = detail("finish_reason", "stop_reason", "status"), detail("model_name", "model")
-    reasons = [text_or_none((other.generation_info or {}).get("finish_reason")) or "unknown" for other in others]
-    replies = list(map(_reply, others))
-    return LlmCompletion(
-        _reply(first), usage, reason, model_id, detail("id"), replies, alternative_finish_reasons=reasons or None
-    )
-
-
-def _reply(generation: Generation) -> Message:
-    message = getattr(generation, "message", None)
-    return Message(generation.text, "assistant") if message is None else message_of(message)
-
-
-def _usage(usage: Mapping[str, Any] | None, legacy: object) -> TokenUsage | None:
-    if not usage:
-        return usage_or_none(count_at(legacy, "prompt_tokens"), count_at(legacy, "completion_tokens"))
-    if usage.get("total_cost") == 0:  # how LangChain marks a reply from its cache, which keeps the old counts
-        return NO_TOKENS
-    inputs, outputs = usage.get("input_token_details") or {}, usage.get("output_token_details") or {}
-    written = _detail(inputs, "cache_creation")
-    by_lifetime = sum_known(_detail(inputs, "ephemeral_5m_input_tokens"), _detail(inputs, "ephemeral_1h_input_tokens"))
-    return usage_or_none(
-        count_at(usage, "input_tokens"),
-        count_at(usage, "output_tokens"),
-        _detail(inputs, "cache_read"),
-        written or sum_known(written, by_lifetime),
-        _detail(outputs, "reasoning"),
-    )
-
-
-def _detail(details: Mapping[str, Any], name: str) -> int | None:
-    """A service tier may prefix the key."""
-    return sum_known(*(count_at(details, f"{tier}{name}") for tier in ("", "priority_", "flex_")))

@@ -9,7 +9,16 @@ from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from eventbus import Span, SpanBlock, conversation_span, get_current_span, get_event_listeners, has_listeners
+from eventbus import (
+    RunSpanBlock,
+    Span,
+    SpanBlock,
+    conversation_span,
+    get_current_span,
+    get_event_listeners,
+    has_listeners,
+)
+from eventbus.integrations._langchain.callers import GraphCall
 
 MakeBlock = Callable[[Span | None], SpanBlock]
 # A run's block, and that of the conversation around it if the run began one.
@@ -33,6 +42,7 @@ class Run:
         #: For a chain, its input, and the ids of the calls to unknown tools that were reported inside it.
         self.inputs: object = None
         self.unknown_calls: set[str] = set()
+        self.graph_call: GraphCall | None = None
         #: For a model's run, its ModelCall.
         self.model_call: Any = None
         self._key = _key(run_id)
@@ -50,9 +60,11 @@ class Run:
     def count_failure(self, task: object, error: BaseException) -> None:
         self.failures[task] = self.failures.get(task, (0,))[0] + 1, error
 
-    def mark_interrupted(self) -> None:
+    def mark_interrupted(self, status: str = "interrupted") -> None:
         for block in filter(None, (self.block, self._conversation)):
             block.set_outcome("interrupted")
+            if isinstance(block, RunSpanBlock):
+                block.set_status(status)
 
     def end(self, error: BaseException | None = None) -> None:
         if self._abandoned:
@@ -62,7 +74,7 @@ class Run:
         if self._place:
             self._place.span = self._place.outside = None
         call, self.model_call, self.parent, self.failures = self.model_call, None, None, {}
-        self.inputs = None
+        self.inputs = self.graph_call = None
         if call:
             call.finish(error)
         try:
@@ -104,6 +116,17 @@ def _key(run_id: object) -> object:
 
 def find_run(run_id: UUID | None) -> Run | None:
     return _runs.get(_key(run_id))
+
+
+def current_run() -> Run | None:
+    """The run whose own code this is."""
+    callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
+    return find_run(getattr(callbacks, "parent_run_id", None))
+
+
+def is_detached_from_run() -> bool:
+    """Whether a run is current here, and yet no span is."""
+    return get_current_span() is None and _open_place(_place_var.get()) is not None
 
 
 def start_run(make_block: MakeBlock, run_id: UUID, parent: Run | None, thread_id: str | None) -> Run | None:

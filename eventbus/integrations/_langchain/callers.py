@@ -1,0 +1,51 @@
+"""What LangChain's callbacks leave out, read from the call that made them.
+
+No callback is given the graph, or told of a pause between two nodes, and early versions withhold a tool call's id.
+Where a version's code looks otherwise, these find nothing, and the run's metadata is all there is.
+"""
+
+import sys
+from types import FrameType
+
+from eventbus.adapters import field_at
+
+_DISPATCHERS = ("eventbus.integrations._langchain.", "langchain_core.callbacks.")
+_AGENT_FACTORIES = ("create_agent.", "create_react_agent.")
+
+
+def _caller_in(package: str) -> FrameType | None:
+    """The frame that started the run whose callback this is, if it belongs to that package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (module := str(frame.f_globals.get("__name__"))).startswith(_DISPATCHERS):
+        frame = frame.f_back
+    return frame if frame and module.startswith(package) else None
+
+
+def tool_call_id() -> object:
+    frame = _caller_in("langchain_core.tools.")
+    return frame and frame.f_locals.get("tool_call_id")
+
+
+class GraphCall:
+    """One run of a graph."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+
+    @property
+    def is_agent(self) -> bool:
+        """A prebuilt agent is a plain graph, whose model node is a function that its factory has defined."""
+        nodes = field_at(self._frame.f_locals, "self", "nodes")
+        names = (field_at(nodes, node, "bound", "func", "__qualname__") for node in ("model", "agent"))
+        return any(str(name).startswith(_AGENT_FACTORIES) for name in names)
+
+    @property
+    def pause(self) -> str | None:
+        """Once the graph has returned: the kind of breakpoint that it stopped at, if any."""
+        status = field_at(self._frame.f_locals, "loop", "status")
+        return str(status) if status in ("interrupt_before", "interrupt_after") else None
+
+
+def graph_call() -> GraphCall | None:
+    frame = _caller_in("langgraph.pregel")
+    return GraphCall(frame) if frame and frame.f_code.co_name in ("stream", "astream") else None
