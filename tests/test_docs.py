@@ -22,6 +22,8 @@ def page_id(page):
 def test_examples_run_and_print_what_the_page_shows(page, tmp_path, request):
     text = page.read_text("utf-8")
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
+    for module in re.findall(r"<!-- needs the module (\S+) -->", text):
+        pytest.importorskip(module)
     if "<!-- needs a model server -->" in text:
         url = request.getfixturevalue("llm_url")
         environment.update(OPENAI_BASE_URL=f"{url}/v1", ANTHROPIC_BASE_URL=url)

@@ -27,6 +27,7 @@ _BUNDLED = {
     "litellm": "litellm",
     "openai-agents": "agents",
     "smolagents": "smolagents",
+    "wayflow": "wayflowcore",
 }
 # Many programs have an `agents` package of their own, which no adapter may look into.
 _COMMON_NAMES = {"agents": "openai-agents"}
