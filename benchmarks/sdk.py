@@ -47,4 +47,4 @@ def run() -> Iterator[Row]:
             contenders = {"plain": read, "observed": observed(client, read, [lambda event: None])}
             times = compare(contenders, rounds=21, clock=time.process_time)
             work = f"A {CHUNKS:,}-chunk {api.name} stream, {mode}"
-            yield cost_over(work, times["observed"], "the SDK alone", times["plain"], at_most=1.25)
+            yield cost_over(work, times["observed"], "the SDK alone", times["plain"], at_most=1.10)

@@ -58,7 +58,7 @@ class Listing:
         if latest is None or latest[0] != minute:
             try:
                 latest = self._latest = minute, self._rates_at(_time_of(minute))
-            except (OverflowError, OSError, ValueError):
+            except (OverflowError, OSError, ValueError, IndexError):  # no such date, or a model with no prices
                 return None
         rates = latest[1]
         cost = _cost_of_tokens(rates, counts)

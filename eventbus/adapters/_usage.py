@@ -16,12 +16,15 @@ def field_at(data: Any, *path: str) -> Any:
     for name in path:
         if data is None:
             break
-        data = data.get(name) if isinstance(data, Mapping) else getattr(data, name, None)
+        data = data.get(name) if isinstance(data, (dict, Mapping)) else getattr(data, name, None)
     return data
 
 
 def _first(data: object, *names: str) -> Any:
-    return next((value for name in names if (value := field_at(data, name)) is not None), None)
+    for name in names:
+        if (value := field_at(data, name)) is not None:
+            return value
+    return None
 
 
 def _is_amount(value: Any) -> bool:

@@ -8,6 +8,7 @@ from contextvars import Context
 import pytest
 
 from eventbus import ModelCallEndEvent, ModelCallStartEvent, RetryEvent, TokenUsage, model_span
+from eventbus.integrations import instrument
 from eventbus.listeners import Budget, BudgetExceeded
 from tests.integrations import sdk_samples as samples
 from tests.integrations.sdk_bills import billing, client_of, exactly, gaps, response, tokens
@@ -219,9 +220,10 @@ def test_a_background_response_counts_once_when_it_is_found_finished(job, is_asy
     assert (heard.stats.usage.total_tokens, heard.stats.llm_calls.total) == (1100, 1)
 
 
-def test_a_later_request_that_fetches_it_gets_its_usage_and_no_other_fetch_does(job):
+@pytest.mark.parametrize("was_heard", [True, False])
+def test_a_later_request_that_fetches_it_gets_its_usage_and_no_other_fetch_does(job, was_heard):
     client = client_of(RESPONSES, job(status="queued", usage=None), job())
-    with billing():
+    with billing() if was_heard else instrument(client):
         queued = RESPONSES.create(client, background=True)
     with billing() as heard:
         client.responses.retrieve("queued-elsewhere")

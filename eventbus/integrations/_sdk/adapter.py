@@ -18,7 +18,7 @@ from eventbus import (
     has_listeners,
 )
 from eventbus._support.switch import Switch, lock
-from eventbus.adapters import Patches, provider_of
+from eventbus.adapters import Patches, field_at, provider_of
 from eventbus.integrations._sdk import hooks
 from eventbus.integrations._sdk.call import Call
 from eventbus.integrations._sdk.exchange import open_exchanges
@@ -82,10 +82,11 @@ class Adapter:
         path = str(options.url).partition("?")[0]
         reply_class = self._replies.get(_VIDEO_ID.sub("*", path)) if options.method.lower() == "post" else None
         if reply_class:
-            is_heard = any(map(has_listeners, _RECORDED))
+            # A block that fetches a background response hears what it cost, even if none heard it queued.
+            is_heard = any(map(has_listeners, _RECORDED)) or field_at(options.json_data, "background") is True
             return Call(client, self._provider_of(client), reply_class, options) if is_heard else None
         # Whether or not anybody listens here: the blocks that heard it queued may still be open.
-        fetch = _FETCH.fullmatch(path)
+        fetch = _FETCH.fullmatch(path) if "/responses" in self._replies else None
         if fetch and is_queued(provider := self._provider_of(client), fetch[1]):
             return Call(client, provider, self._replies["/responses"], options, fetch[1])
         return None

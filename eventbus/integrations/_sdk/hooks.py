@@ -119,8 +119,11 @@ def process_response_data(original: Method) -> Method:
     """Takes each stream event from the SDK, which saves decoding it twice."""
 
     def observed(client: Any, *, data: Any, cast_to: Any, response: Any, **kwargs: Any) -> Any:
-        exchange = _exchange_of(response)
-        if exchange is not None and exchange.is_parsed_by_sdk:
+        try:  # `_exchange_of`, without the call
+            exchange = response.extensions.get(EXCHANGE)
+        except AttributeError:
+            exchange = None
+        if type(exchange) is Exchange and exchange.is_parsed_by_sdk:
             exchange.read_event(data)
         if kwargs:
             return original(client, data=data, cast_to=cast_to, response=response, **kwargs)
