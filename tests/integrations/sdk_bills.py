@@ -44,5 +44,10 @@ def exactly(stats, dollars):
     assert (stats.cost, gaps(stats)) == (Decimal(dollars), (0, 0, 0))
 
 
+def queue(client, **options):
+    """`background` is no argument of old releases."""
+    return RESPONSES.create(client, extra_body={"background": True}, **options)
+
+
 def response(**fields):
     return {**RESPONSES.body(), "model": "gpt-5", "usage": tokens(RESPONSES, 1000, 100), **fields}

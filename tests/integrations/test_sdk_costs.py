@@ -10,7 +10,7 @@ from eventbus import UNMASKED, ChargeEvent, LlmModel, ModelCallStartEvent, Token
 from eventbus.adapters import provider_of
 from eventbus.listeners import Budget, BudgetExceeded, Price, Printer, RunStats
 from eventbus.recording import Recorder, read_events
-from tests.integrations.sdk_bills import bill, billing, client_of, exactly, gaps, response, tokens
+from tests.integrations.sdk_bills import bill, billing, client_of, exactly, gaps, queue, response, tokens
 from tests.integrations.sdk_marks import each_api
 from tests.integrations.sdk_samples import CHAT, DONE, MESSAGES, RESPONSES, chat_chunk, sse
 
@@ -252,7 +252,7 @@ def spend_in_every_way():
     for model, usage in (("claude-haiku-4-5", ADVISED), ("claude-sonnet-4-5", tokens(MESSAGES, 0, 0, **FOR_AN_HOUR))):
         MESSAGES.create(client_of(MESSAGES, {**MESSAGES.body(), "model": model, "usage": usage}))
     client = client_of(RESPONSES, response(status="queued", usage=None), response())
-    client.responses.retrieve(RESPONSES.create(client, background=True).id)
+    client.responses.retrieve(queue(client).id)
     record_event(ChargeEvent(name="search", cost="0.005"))
 
 

@@ -11,7 +11,7 @@ from eventbus import ModelCallEndEvent, ModelCallStartEvent, RetryEvent, TokenUs
 from eventbus.integrations import instrument
 from eventbus.listeners import Budget, BudgetExceeded
 from tests.integrations import sdk_samples as samples
-from tests.integrations.sdk_bills import billing, client_of, exactly, gaps, response, tokens
+from tests.integrations.sdk_bills import billing, client_of, exactly, gaps, queue, response, tokens
 from tests.integrations.sdk_marks import each_mode
 from tests.integrations.sdk_samples import CHAT, DONE, MESSAGES, RESPONSES, Server, respond, result, sse
 
@@ -208,7 +208,7 @@ def test_a_background_response_counts_once_when_it_is_found_finished(job, is_asy
     client = client_of(RESPONSES, *waiting, job(service_tier="flex"), is_async=is_async)
 
     async def main():
-        queued = await result(RESPONSES.create(client, background=True))
+        queued = await result(queue(client))
         await result(client.responses.retrieve(queued.id))
         assert gaps(heard.stats) == (1, 1, 0) and len(heard) == 2
         for _ in range(2):
@@ -224,7 +224,7 @@ def test_a_background_response_counts_once_when_it_is_found_finished(job, is_asy
 def test_a_later_request_that_fetches_it_gets_its_usage_and_no_other_fetch_does(job, was_heard):
     client = client_of(RESPONSES, job(status="queued", usage=None), job())
     with billing() if was_heard else instrument(client):
-        queued = RESPONSES.create(client, background=True)
+        queued = queue(client)
     with billing() as heard:
         client.responses.retrieve("queued-elsewhere")
         assert heard == []
@@ -235,7 +235,7 @@ def test_a_later_request_that_fetches_it_gets_its_usage_and_no_other_fetch_does(
 def test_a_poller_with_no_listeners_reports_to_the_block_that_queued_it(job):
     client = client_of(RESPONSES, job(status="queued", usage=None), job())
     with billing() as heard:
-        Context().run(client.responses.retrieve, RESPONSES.create(client, background=True).id)
+        Context().run(client.responses.retrieve, queue(client).id)
     exactly(heard.stats, "0.00225")
 
 
@@ -249,7 +249,7 @@ def test_fetching_a_response_that_was_counted_reports_nothing(job):
 def test_a_forked_child_does_not_count_its_parents_response(job):
     client = client_of(RESPONSES, job(status="queued", usage=None), job())
     with billing():
-        queued = RESPONSES.create(client, background=True)
+        queued = queue(client)
     if (child := os.fork()) == 0:
         status = 1
         try:
@@ -273,7 +273,7 @@ def test_a_background_stream_that_broke_is_settled_by_a_later_fetch(job, resume)
     )
     with billing() as heard:
         with pytest.raises(Exception, match=r"(?i)connection"):
-            list(RESPONSES.create(client, background=True, stream=True))
+            list(queue(client, stream=True))
         if resume == "stream":
             list(client.responses.retrieve(job()["id"], stream=True))
         else:

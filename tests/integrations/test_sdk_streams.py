@@ -183,8 +183,10 @@ def test_the_span_ends_with_the_last_event_though_the_stream_stays_open(api):
 @each_api
 def test_a_task_cancelled_while_it_waits(api):
     async def main():
+        stream = await open_stream(api, [*api.stream()[: api.to_first_word], None], True)
+        await read_some(stream, api.to_first_word)
         async with asyncio.timeout(0.02):
-            await read_items(api, [*api.stream()[: api.to_first_word], None], is_async=True)
+            await read_all(stream)
 
     with listening() as heard, pytest.raises(TimeoutError):
         asyncio.run(main())

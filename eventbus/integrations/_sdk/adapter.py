@@ -83,7 +83,9 @@ class Adapter:
         reply_class = self._replies.get(_VIDEO_ID.sub("*", path)) if options.method.lower() == "post" else None
         if reply_class:
             # A block that fetches a background response hears what it cost, even if none heard it queued.
-            is_heard = any(map(has_listeners, _RECORDED)) or field_at(options.json_data, "background") is True
+            is_heard = any(map(has_listeners, _RECORDED)) or any(
+                field_at(fields, "background") is True for fields in (options.json_data, options.extra_json)
+            )
             return Call(client, self._provider_of(client), reply_class, options) if is_heard else None
         # Whether or not anybody listens here: the blocks that heard it queued may still be open.
         fetch = _FETCH.fullmatch(path) if "/responses" in self._replies else None
