@@ -3,7 +3,7 @@
 from eventbus import LlmModel, TokenUsage
 from eventbus.adapters._providers import provider_of
 
-# LiteLLM's prefixes, where our name for the provider differs.
+# LiteLLM's and pydantic-ai's prefixes, where our name for the provider differs.
 _PROVIDERS = {
     "azure": "azure.ai.openai",
     "azure_ai": "azure.ai.inference",
@@ -13,6 +13,10 @@ _PROVIDERS = {
     "fireworks_ai": "fireworks",
     "gemini": "gcp.gemini",
     "github_copilot": "github-copilot",
+    "google": "gcp.gemini",
+    "google-cloud": "gcp.vertex_ai",
+    "google-gla": "gcp.gemini",
+    "google-vertex": "gcp.vertex_ai",
     "mistral": "mistral_ai",
     "moonshot": "moonshotai",
     "nvidia_nim": "nvidia",

@@ -31,6 +31,7 @@ _BUNDLED = {
 }
 # Many programs have an `agents` package of their own, which no adapter may look into.
 _COMMON_NAMES = {"agents": "openai-agents"}
+_ALIASES = {"langgraph": "langchain", "pydantic-ai-slim": "pydantic-ai"}
 _is_first = Once()
 
 
@@ -156,6 +157,7 @@ def instrument_libraries(libraries: str | Iterable[str]) -> Undo:
     if not isinstance(libraries, Iterable):
         raise TypeError(f'libraries is "all" or a list of names, not {type(libraries).__name__}')
     spellings = {_plain(spelling): entry for entry in known.values() for spelling in (entry.name, entry.library)}
+    spellings |= {alias: known[name] for alias, name in _ALIASES.items()}
     entries = []
     for name in [libraries] if isinstance(libraries, str) else libraries:
         if (entry := spellings.get(_plain(name))) is None:

@@ -3,12 +3,11 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from eventbus import RetryEvent, Undo
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, contained, field_at, provider_of
+from eventbus.adapters import Adapter, Patches, around, contained, field_at, provider_of
 from eventbus.integrations._google_genai import tools
 from eventbus.integrations._google_genai.call import Call
 from eventbus.integrations._google_genai.interactions import Interaction
@@ -18,6 +17,7 @@ __all__ = ["instrument", "uninstrument"]
 
 _genai = require("google.genai", "google-genai", __name__)
 _Function = Callable[..., Any]
+_Hook = Iterator[_Function | None]
 #: By the id of a request's body, or of an interaction's stream.
 _open: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
 
@@ -26,90 +26,65 @@ def _provider(client: Any) -> str:
     return "gcp.vertex_ai" if field_at(client, "vertexai") else "gcp.gemini"
 
 
-def _start(client: Any, http_method: str, path: str, request_dict: Any, *others: Any, **options: Any) -> Call | None:
-    if _adapter.is_heard:
-        with contained("a google-genai request"):
-            if call := start_call(_provider(client), path, request_dict):
-                _open[id(request_dict)] = call
-                return call
-    return None
+def _request(client: Any, http_method: str, path: str, request_dict: Any, *others: Any, **options: Any) -> _Hook:
+    call = None
+    with contained("a google-genai request"):
+        if call := start_call(_provider(client), path, request_dict):
+            _open[id(request_dict)] = call
+    yield from _until_answered(call)
 
 
-def _start_interaction(resource: Any, prepared: Any, *others: Any, **options: Any) -> Call | None:
-    if _adapter.is_heard:
-        with contained("a google-genai request"):
-            # Older releases keep no client here.
-            provider = provider_of(resource.sdk_configuration.server_url) or _provider(
-                field_at(resource, "_api_client")
-            )
-            return Interaction(provider, field_at(prepared.request, "body") or prepared.body)
-    return None
+def _interaction(resource: Any, prepared: Any, *others: Any, **options: Any) -> _Hook:
+    call = None
+    with contained("a google-genai request"):
+        # Older releases keep no client here.
+        provider = provider_of(resource.sdk_configuration.server_url) or _provider(field_at(resource, "_api_client"))
+        call = Interaction(provider, field_at(prepared.request, "body") or prepared.body)
+    yield from _until_answered(call)
+
+
+def _until_answered(call: Call | None) -> _Hook:
+    try:
+        yield call and functools.partial(_answered, call)
+    except BaseException as error:
+        if call:
+            call.end(error)
+        raise
 
 
 def _answered(call: Call, reply: Any) -> Any:
-    if hasattr(reply, "__next__") or hasattr(reply, "__anext__"):
-        if not hasattr(reply, "generator"):
-            return call.watch(reply)
+    if hasattr(reply, "generator"):  # an interaction's stream
         reply.generator, _open[id(reply)] = call.watch(reply.generator), call
+    elif hasattr(reply, "__next__") or hasattr(reply, "__anext__"):
+        return call.watch(reply)
     else:
         call.take(reply)
         call.end()
     return reply
 
 
-def _wrap_send(start: Callable[..., Call | None], send: _Function) -> _Function:
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        if (call := start(*args, **kwargs)) is None:
-            return send(*args, **kwargs)
-        with call.ending_on_error():
-            return _answered(call, send(*args, **kwargs))
-
-    return observed
-
-
-def _wrap_send_async(start: Callable[..., Call | None], send: _Function) -> _Function:
-    async def observed(*args: Any, **kwargs: Any) -> Any:
-        if (call := start(*args, **kwargs)) is None:
-            return await send(*args, **kwargs)
-        with call.ending_on_error():
-            return _answered(call, await send(*args, **kwargs))
-
-    return observed
-
-
-def _wrap_generator(send: _Function) -> _Function:
-    def observed(*args: Any, **kwargs: Any) -> Iterator[Any]:  # its request is sent at the first step
-        yield from _wrap_send(_start, send)(*args, **kwargs)
-
-    return observed
-
-
-@contextmanager
-def _attempt(http_request: Any) -> Iterator[None]:
+def _attempt(client: Any, http_request: Any, *others: Any, **options: Any) -> _Hook:
     call = _open.get(id(http_request.data))
     if call and call.failure:
         call.block.record(RetryEvent, attempt=call.failure[0], exception=call.failure[1])
         call.block.check_guards()
     try:
-        yield
+        yield None
     except Exception as error:
         if call:
             call.failure = (call.failure[0] if call.failure else 0) + 1, error
         raise
 
 
-def _wrap_try(send: _Function) -> _Function:
-    def observed(client: Any, http_request: Any, *args: Any, **kwargs: Any) -> Any:
-        with _attempt(http_request):
-            return send(client, http_request, *args, **kwargs)
-
-    return observed
+def _when_heard(hook: Callable[..., _Hook]) -> Callable[[_Function], _Function]:
+    return around(hook, lambda: _adapter.is_heard)
 
 
-def _wrap_try_async(send: _Function) -> _Function:
-    async def observed(client: Any, http_request: Any, *args: Any, **kwargs: Any) -> Any:
-        with _attempt(http_request):
-            return await send(client, http_request, *args, **kwargs)
+def _wrap_generator(send: _Function) -> _Function:
+    heard = _when_heard(_request)(send)
+
+    def observed(*args: Any, **kwargs: Any) -> Iterator[Any]:  # its request is sent at the first step
+        yield from heard(*args, **kwargs)
 
     return observed
 
@@ -140,24 +115,19 @@ def _wrap_tools_async(run: _Function) -> _Function:
     return observed
 
 
-def _wrap_close(close: _Function) -> _Function:
-    def observed(stream: Any) -> Any:
-        if call := _open.pop(id(stream), None):
-            call.abandon()
-        return close(stream)
-
-    return observed
+def _closing(stream: Any) -> _Hook:
+    if call := _open.pop(id(stream), None):
+        call.abandon()
+    yield None
 
 
 @contained("google-genai's interactions")
 def _observe_interactions(module: Any) -> None:
     patches = Patches()
-    for resource, stream, wrap in (
-        (module.GeminiNextGenInteractions, module.eventstreaming.Stream, _wrap_send),
-        (module.AsyncGeminiNextGenInteractions, module.eventstreaming.AsyncStream, _wrap_send_async),
-    ):
-        patches.wrap(resource, "_send_create_once", functools.partial(wrap, _start_interaction))
-        patches.wrap(stream, "close", _wrap_close)
+    for resource in (module.GeminiNextGenInteractions, module.AsyncGeminiNextGenInteractions):
+        patches.wrap(resource, "_send_create_once", _when_heard(_interaction))
+    for stream in (module.eventstreaming.Stream, module.eventstreaming.AsyncStream):
+        patches.wrap(stream, "close", around(_closing, lambda: _open))
 
 
 @functools.cache
@@ -170,16 +140,15 @@ def _observe_interactions_when_loaded() -> None:
 
 def _install(patches: Patches) -> None:
     client, functions = _genai._api_client.BaseApiClient, _genai._extra_utils
-    patches.wrap(client, "request", functools.partial(_wrap_send, _start))
     patches.wrap(client, "request_streamed", _wrap_generator)
-    patches.wrap(client, "async_request", functools.partial(_wrap_send_async, _start))
-    patches.wrap(client, "async_request_streamed", functools.partial(_wrap_send_async, _start))
-    patches.wrap(client, "_request_once", _wrap_try)
-    patches.wrap(client, "_async_request_once", _wrap_try_async)
+    for name in ("request", "async_request", "async_request_streamed"):
+        patches.wrap(client, name, _when_heard(_request))
+    for name in ("_request_once", "_async_request_once"):
+        patches.wrap(client, name, _when_heard(_attempt))
     patches.wrap(functions, "get_function_response_parts", _wrap_tools)
     patches.wrap(functions, "get_function_response_parts_async", _wrap_tools_async)
-    patches.wrap(functions, "invoke_function_from_dict_args", tools.wrap_invoke)
-    patches.wrap(functions, "invoke_function_from_dict_args_async", tools.wrap_invoke_async)
+    for name in ("invoke_function_from_dict_args", "invoke_function_from_dict_args_async"):
+        patches.wrap(functions, name, _when_heard(tools.noting_failure))
     _observe_interactions_when_loaded()
 
 

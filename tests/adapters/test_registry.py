@@ -204,10 +204,10 @@ def test_a_mistake_is_named(arguments, error, message):
         bus.instrument(**arguments)
 
 
-@pytest.mark.parametrize("spelling", ["google-genai", "google.genai", "Google_GenAI"])
+@pytest.mark.parametrize("spelling", ["pydantic-ai", "Pydantic_AI", "pydantic-ai-slim"])
 def test_a_named_library_that_is_missing_is_an_error(monkeypatch, spelling):
-    monkeypatch.setitem(sys.modules, "google.genai", None)
-    with pytest.raises(ModuleNotFoundError, match="google-genai, which is not installed"):
+    monkeypatch.setitem(sys.modules, "pydantic_ai", None)
+    with pytest.raises(ModuleNotFoundError, match="pydantic-ai, which is not installed"):
         bus.instrument(libraries=[spelling])
 
 

@@ -1,8 +1,8 @@
 """One paid request, from its start to the last piece of its reply."""
 
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterator
-from contextlib import aclosing, closing, contextmanager
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing, closing
 from typing import Any
 
 from eventbus import (
@@ -67,14 +67,6 @@ class Call:
 
     def abandon(self) -> None:
         self.end(GeneratorExit(), is_streamed=True)
-
-    @contextmanager
-    def ending_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.end(error)
-            raise
 
     def watch(self, pieces: Any) -> Any:
         """The same stream, plain or async. The span ends with it, also if it is dropped before its first piece."""

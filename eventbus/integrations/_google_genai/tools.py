@@ -1,6 +1,6 @@
 """Automatic function calling. The library shows any error to the model, so each span is around its own `try`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -47,8 +47,7 @@ def running(request: ToolRequest | None, parts: list[Any]) -> Iterator[None]:
             block.set_outcome("error")
 
 
-@contextmanager
-def _noting_failure() -> Iterator[None]:
+def noting_failure(*args: Any, **kwargs: Any) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -56,15 +55,3 @@ def _noting_failure() -> Iterator[None]:
             is_wrapped = type(error).__name__ == "FunctionInvocationError"
             failures.append(error.__context__ or error if is_wrapped else error)
         raise
-
-
-def wrap_invoke(invoke: Callable[..., Any]) -> Callable[..., Any]:
-    return _noting_failure()(invoke)
-
-
-def wrap_invoke_async(invoke: Callable[..., Any]) -> Callable[..., Any]:
-    async def noting(*args: Any, **kwargs: Any) -> Any:
-        with _noting_failure():
-            return await invoke(*args, **kwargs)
-
-    return noting

@@ -6,7 +6,6 @@ from typing import Any
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, Tool, ToolRequest, ToolResult
 from eventbus.adapters import (
     input_only,
-    provider_of,
     reported_cost,
     settings_of,
     text_or_none,
@@ -14,23 +13,13 @@ from eventbus.adapters import (
     usage_or_none,
 )
 
-_PROVIDERS = {
-    "azure": "azure.ai.openai",
-    "bedrock": "aws.bedrock",
-    "google": "gcp.gemini",
-    "google-cloud": "gcp.vertex_ai",
-    "google-gla": "gcp.gemini",
-    "google-vertex": "gcp.vertex_ai",
-    "mistral": "mistral_ai",
-    "xai": "x_ai",
-}
 _PARTS = ("cache_read_tokens", "cache_write_tokens", "output_reasoning_tokens")
 # Its other counts have genai-prices' names, as our details do.
 _NOT_DETAILS = {"input_tokens", "output_tokens", "unmeasured_requests", "cost", *_PARTS}
 
 
 def model_of(model: Any) -> LlmModel:
-    return LlmModel(model.model_name, provider_of(model.base_url) or _PROVIDERS.get(model.system, model.system))
+    return prefixed_model(f"{model.system}/{model.model_name}", model.base_url)
 
 
 def request_of(call: Any) -> ToolRequest:
