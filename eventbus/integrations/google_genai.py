@@ -45,7 +45,7 @@ def _interaction(resource: Any, prepared: Any, *others: Any, **options: Any) -> 
 
 def _until_answered(call: Call | None) -> _Hook:
     try:
-        yield call and functools.partial(_answered, call)
+        yield functools.partial(_answered, call) if call else None
     except BaseException as error:
         if call:
             call.end(error)

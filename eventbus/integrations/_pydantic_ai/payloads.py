@@ -6,6 +6,7 @@ from typing import Any
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, Tool, ToolRequest, ToolResult
 from eventbus.adapters import (
     input_only,
+    prefixed_model,
     reported_cost,
     settings_of,
     text_or_none,
