@@ -27,7 +27,6 @@ from eventbus import (
 )
 from eventbus.recording import Recorder
 
-EVENTS = int(os.environ.get("EVENTBUS_BENCH_EVENTS", "300000"))
 WORDS = "order parcel refund late invoice address the a my is was to please when where has not arrived card".split()
 SYSTEM = {"role": "system", "content": "You answer the customers of a shop. Be brief, and never guess a date. " * 4}
 
@@ -62,7 +61,7 @@ def one_run(pick: random.Random, streams: bool) -> None:
                 messages += [{"role": "assistant", "content": "".join(words)}, {"role": "tool", "content": found}]
 
 
-def write_day(path: Path, streams: bool) -> None:
+def write_day(path: Path, events: int, streams: bool) -> None:
     pick, count = random.Random(1), 0
 
     def tally(_: object) -> None:
@@ -70,7 +69,7 @@ def write_day(path: Path, streams: bool) -> None:
         count += 1
 
     with Recorder(path, UNMASKED) as recorder, register_event_listeners([recorder, tally]):
-        while count < EVENTS:
+        while count < events:
             one_run(pick, streams)
 
 
@@ -85,9 +84,9 @@ def measure(checkout: Path, recording: Path, *options: str) -> Measure:
 
 def run() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        for streams in (True, False):
-            write_day(path := Path(folder, f"{streams}.jsonl"), streams)
-            work = f"`eventbus view`, {EVENTS:,} events with content, {'streamed' if streams else 'with no chunks'}"
+        for events, streams in ((300_000, True), (30_000, False)):
+            write_day(path := Path(folder, f"{streams}.jsonl"), events, streams)
+            work = f"`eventbus view`, {events:,} events with content, {'streamed' if streams else 'with no chunks'}"
             # With no limit, so that no run is left out.
             ours = measure(Path(__file__).parents[1], path, "--max-size", "1000")
             yield Row(work, f"{ours}, from a recording of {path.stat().st_size / 1e6:.0f} MB")

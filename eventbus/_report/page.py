@@ -29,8 +29,11 @@ def render_page(
     max_bytes: int = DEFAULT_MAX_BYTES,
     on_left_out: Callable[[int], None] | None = None,
 ) -> str:
-    """Runs that do not fit in `max_bytes` are left out, and `on_left_out` gets their number."""
-    pool, spends = Pool(), {run: run_spend(run, prices) for run in runs}
+    """`on_node` is called for each run and each node. `on_left_out` gets the number of runs that did not fit."""
+    pool, spends = Pool(), {}
+    for run in runs:
+        spends[run] = run_spend(run, prices)
+        on_node()
     room = max_bytes - len(_fill("").encode()) - _SPARE_BYTES
     kept = _write_runs(spends, RunWriter(pool, masking, prices, on_node), pool, room)
     left_out = {run: spend for run, spend in spends.items() if run not in kept}

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     title = os.path.basename(name_of(paths[0])) + (f" and {len(paths) - 1} more" if paths[1:] else "")
     masking, prices = options.POLICIES[args.masking], dict(args.price)
     left_out: list[int] = []
-    with Progress("laying out", sum(len(run.nodes) for run in runs)) as progress:
+    with Progress("laying out", sum(1 + len(run.nodes) for run in runs)) as progress:
         page = render_page(runs, title, masking, prices, progress.advance, args.max_size, left_out.append).encode()
     if left_out:
         lost = f"{left_out[0]:,} of {counted(len(runs), 'run')}"

@@ -10,6 +10,7 @@ from eventbus import (
     UNMASKED,
     ChargeEvent,
     LlmCompletion,
+    LlmModel,
     TokenUsage,
     ToolRequest,
     agent_span,
@@ -101,10 +102,9 @@ def record_spend(path):
 @pytest.mark.parametrize("masking", ["redacted", "masked"])
 def test_spans_show_their_cost_and_what_was_billed(view, path, masking):
     record_spend(path)
-    page = view(path, "--price", "embedder=0.1,0", "--price", "thinker=250,0", "--masking", masking)
+    page = view(path, "--price", "embedder=0.1,0", "--masking", masking)
     assert page.locator("#spans .kind").all_inner_texts() == ["agent", "embeddings", "llm", "tool", "charge"]
-    costs = [cost.removeprefix("≥ ") for cost in page.locator("#spans .cost").all_inner_texts()]
-    assert costs == ["$0.40", "$0.10", "$0.25", "$0.05", "$0.05"]
+    assert page.locator("#spans .cost").all_inner_texts() == ["$0.40", "$0.10", "$0.25", "$0.05", "$0.05"]
     pick(page, "embedder")
     expect(section(page, "Usage")).to_contain_text("Input tokens1,000,000")
     pick(page, "thinker")
@@ -127,10 +127,13 @@ def test_reasoning_hosted_calls_and_vectors_are_shown(view, path):
 def test_a_cost_that_lacks_something_says_so(view, path):
     with recording(path), agent_span("spender"):
         ask("unheard-of")
-        ask(usage=(10**6, 0))
-    page = view(path, "--price", "gpt-4o=2,10")
-    assert page.locator("#spans .cost").all_inner_texts() == ["≥ $2.00", "$ ?", "$2.00"]
-    expect(page.locator("#run-summary")).to_contain_text("at least $2.00")
+        with llm_span(LlmModel("gpt-4o", "openai"), "hi") as call:
+            call.set_result(LlmCompletion("hi", TokenUsage(10**6, 0, details={"unheard_of_units": 3})))
+    page = view(path)
+    assert page.locator("#spans .cost").all_inner_texts() == ["≥ $2.50", "$ ?", "≥ $2.50"]
+    expect(page.locator("#run-summary")).to_contain_text("at least $2.50 (1 call partly priced)")
+    pick(page, "gpt-4o")
+    expect(section(page, "Usage")).to_contain_text("Partly priced")
 
 
 @pytest.mark.parametrize(("masking", "shown"), [("unmasked", "sk-abcdefgh"), ("redacted", "masked")])

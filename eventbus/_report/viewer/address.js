@@ -8,7 +8,15 @@ let retry;
 
 function currentLink() {
   const { run, node, q, failures, outcome, tag, sort } = view;
-  const named = { run: run?.id, span: node?.id, q, failures: failures && "1", outcome, tag, sort: sort !== "oldest" && sort };
+  const named = {
+    run: run?.id,
+    span: node?.id,
+    q,
+    failures: failures && "1",
+    outcome,
+    tag,
+    sort: sort !== "oldest" && sort,
+  };
   const link = new URL(location.href);
   link.hash = new URLSearchParams(Object.entries(named).filter(([, value]) => value));
   return link.href;
@@ -36,7 +44,13 @@ function readAddress() {
   const run = text("run") ? allRuns.find((one) => one.id.startsWith(text("run"))) : undefined;
   const node = run?.nodes.find((one) => one.id === text("span"));
   return {
-    filters: { q: text("q"), failures: named.has("failures"), outcome: offered("outcome"), tag: offered("tag"), sort: offered("sort") || "oldest" },
+    filters: {
+      q: text("q"),
+      failures: named.has("failures"),
+      outcome: offered("outcome"),
+      tag: offered("tag"),
+      sort: offered("sort") || "oldest",
+    },
     run,
     node,
     missing: text("run") && !run ? "run" : run && text("span") && !node ? "span" : "",

@@ -28,6 +28,7 @@ const PARTLY_PRICED = "Partly priced: its tier, or some of what it used, has no 
 const isObject = (value) => typeof value === "object" && value !== null;
 const isEmpty = (value) => value == null || value === "" || (isObject(value) && !Object.keys(value).length);
 const asList = (value) => (isEmpty(value) ? [] : Array.isArray(value) ? value : [value]);
+const entriesOf = (value) => (isObject(value) ? Object.entries(value) : []);
 const asCount = (value) => (typeof value === "number" || typeof value === "bigint" ? formatCount(value) : value);
 
 const valuePart = (value, isCode = typeof value !== "string") => ({ type: "value", value, isCode });
@@ -46,10 +47,12 @@ function table(rows) {
 
 const section = (label, ...items) => group("section", items.flat(), { label });
 const card = (value, title) => group("card", [valuePart(value)], { title });
-const callPart = (call) => (isObject(call) ? group("call", [valuePart(call.inputs ?? {})], { title: call.name }) : null);
+const callPart = (call) =>
+  isObject(call) ? group("call", [valuePart(call.inputs ?? {})], { title: call.name }) : null;
 
 // A block that is nothing but text reads better without its wrapping.
-const isPlainText = (block) => block?.type === "text" && typeof block.text === "string" && Object.keys(block).length === 2;
+const isPlainText = (block) =>
+  block?.type === "text" && typeof block.text === "string" && Object.keys(block).length === 2;
 
 // Every call of a conversation repeats its history, as the same objects.
 const messageCards = new WeakMap();
@@ -72,25 +75,29 @@ function errorCard(fields, state) {
   const part = (name) => fields[`exception.${name}`];
   if (!part("type")) return null;
   const title = [part("type"), part("status_code") && `HTTP ${part("status_code")}`, part("is_timeout") && "timeout"];
-  const frames = asList(part("frames")).map((frame) => `${frame?.file}:${frame?.line} in ${frame?.function}`);
+  const frames = asList(part("frames"))
+    .filter(isObject)
+    .map((frame) => `${frame.file}:${frame.line} in ${frame.function}`);
   const traceback = part("traceback") !== MASK && part("traceback");
   const where = frames.length && valuePart(frames.join("\n"), true);
   const items = [
-    valuePart(part("message") ?? ""),
+    (part("message") || !where) && valuePart(part("message") ?? ""),
     // The place of a refusal or a cancellation seldom matters.
     state === "error" ? where : group("fold", [where], { label: "Frames" }),
     traceback && group("fold", [valuePart(traceback, true)], { label: "Full traceback" }),
   ];
-  return group("card", items, { title: title.filter(Boolean).join(" · "), tone: state === "error" ? "failure" : "warning" });
+  return group("card", items, {
+    title: title.filter(Boolean).join(" · "),
+    tone: state === "error" ? "failure" : "warning",
+  });
 }
 
 function usageTable(node, fields) {
   const billed = (name) => fields[`completion.${name}`] ?? fields[name];
-  const details = billed("token_usage.details");
   const cost = node.ownCost ?? node.cost;
   return table([
     ...Object.entries(USAGE).map(([key, label]) => labelled(label, asCount(billed(`token_usage.${key}`)))),
-    ...titled(Object.entries(isObject(details) ? details : {}).map(([name, count]) => [name, asCount(count)])),
+    ...titled(entriesOf(billed("token_usage.details")).map(([name, count]) => [name, asCount(count)])),
     labelled("Cost", cost.replace("cost ", "")),
     labelled("Provider's figure", billed("reported_cost") != null ? `$${billed("reported_cost")}` : null),
     labelled("Note", cost.startsWith("at least") ? PARTLY_PRICED : null),
@@ -108,16 +115,20 @@ function chatSections(node, fields) {
   const tools = asList(prompt?.tools).map((tool) => tool?.name ?? tool);
   return [
     section("Prompt", asList(prompt?.messages ?? prompt).map(messageCard)),
-    section("Request", table([labelled("Tools", tools.join(", ")), ...titled(Object.entries(prompt?.generation_config ?? {}))])),
+    section("Request", table([labelled("Tools", tools.join(", ")), ...titled(entriesOf(prompt?.generation_config))])),
     section("Reasoning", completion?.reasoning && card(completion.reasoning)),
-    section("Hosted tool calls", asList(completion?.hosted_tool_calls).map((call) => card(call?.inputs ?? call, call?.name))),
+    section(
+      "Hosted tool calls",
+      asList(completion?.hosted_tool_calls).map((call) => card(call?.inputs ?? call, call?.name)),
+    ),
     section("Reply", node.state === "refused" ? [] : replies.filter(Boolean).map(messageCard)),
   ];
 }
 
 function contentSections(node, fields) {
   // An end event always has a payload. After a failure, an empty one means that there was no result.
-  const isShown = (key) => (node.state === "ok" ? fields[key] !== null || key === "tool_result.output" : !isEmpty(fields[key]));
+  const isShown = (key) =>
+    node.state === "ok" ? fields[key] !== null || key === "tool_result.output" : !isEmpty(fields[key]);
   const keys = Object.keys(CONTENT).filter((key) => key in fields && isShown(key));
   return keys.map((key) => section(CONTENT[key], card(fields[key])));
 }
@@ -125,16 +136,25 @@ function contentSections(node, fields) {
 function streamSection(node, fields) {
   if (fields.completion) return null;
   const streams = node.events.map((event) => event.fields).filter(isChunk);
-  return section("Streamed", streams.map((stream) => card(stream.chunk ?? stream.content ?? null)));
+  return section(
+    "Streamed",
+    streams.map((stream) => card(stream.chunk ?? stream.content ?? null)),
+  );
 }
 
-const isChunk = (fields) => /^(ConversationMessageStreamChunk|ToolExecutionStreamingChunkReceived)Event$/.test(fields.event_type);
+const isChunk = (fields) =>
+  /^(ConversationMessageStreamChunk|ToolExecutionStreamingChunkReceived)Event$/.test(fields.event_type);
 const chunksIn = ({ fields }) => (isChunk(fields) && fields.chunk_count) || 1;
 
 function eventFold(event, run) {
   const { offset, fields, id, durationNs } = event;
   const timestamp = String(run.began + BigInt(Math.round(offset)));
-  const entries = [...Object.entries(fields), ["duration_ns", durationNs ?? null], ["event_id", id], ["timestamp", timestamp]];
+  const entries = [
+    ...Object.entries(fields),
+    ["duration_ns", durationNs ?? null],
+    ["event_id", id],
+    ["timestamp", timestamp],
+  ];
   // These keys are on nearly every event, so they count as our wording: a search for "refused" should not find them.
   const rows = entries.map(([key, value]) => labelled(key, value));
   const title = chunksIn(event) > 1 ? `${formatCount(chunksIn(event))} × ${fields.name}` : fields.name;
@@ -145,15 +165,23 @@ function describe(node) {
   const { fields, events, run } = node;
   const firstChunk = node.spanId && events.find((event) => isChunk(event.fields));
   const added = events.map((event) => event.fields.message).filter((message) => message?.role);
-  const others = node.length === null ? Object.entries(fields).filter(([key]) => !ENVELOPE.test(key) && !(key in CONTENT)) : [];
+  const others =
+    node.length === null ? Object.entries(fields).filter(([key]) => !ENVELOPE.test(key) && !(key in CONTENT)) : [];
   const hasOwnCost = node.isPaid && (node.ownCost ?? node.cost) === node.cost;
-  const ids = [["trace_id", run.traceId], ["span_id", node.spanId], ["parent_span_id", node.parent?.spanId ?? node.parentId]];
+  const ids = [
+    ["trace_id", run.traceId],
+    ["span_id", node.spanId],
+    ["parent_span_id", node.parent?.spanId ?? node.parentId],
+  ];
   return [
     table([
       labelled("Start", `+${formatOffset(node.at)}`),
       labelled("Duration", node.duration),
       labelled("First chunk", firstChunk ? `after ${formatOffset(firstChunk.offset - events[0].offset)}` : null),
-      labelled(node.children.length ? "Cost, with inner spans" : "Cost", hasOwnCost ? null : node.cost.replace("cost ", "")),
+      labelled(
+        node.children.length ? "Cost, with inner spans" : "Cost",
+        hasOwnCost ? null : node.cost.replace("cost ", ""),
+      ),
       labelled("Stopped by", fields.stopped_by),
       labelled("Note", node.remark),
     ]),
@@ -164,11 +192,20 @@ function describe(node) {
     ...contentSections(node, fields),
     streamSection(node, fields),
     section("Messages", (isEmpty(fields.messages) ? added : asList(fields.messages)).map(messageCard)),
-    section(counted(events.reduce((sum, event) => sum + chunksIn(event), 0), "event"), events.map((event) => eventFold(event, run))),
-    section("Span", table([
-      ...ids.map(([label, id]) => labelled(label, id)),
-      ...Object.entries(node.span).map(([key, value]) => spanRow(key, value)),
-    ])),
+    section(
+      counted(
+        events.reduce((sum, event) => sum + chunksIn(event), 0),
+        "event",
+      ),
+      events.map((event) => eventFold(event, run)),
+    ),
+    section(
+      "Span",
+      table([
+        ...ids.map(([label, id]) => labelled(label, id)),
+        ...Object.entries(node.span).map(([key, value]) => spanRow(key, value)),
+      ]),
+    ),
   ].filter(Boolean);
 }
 

@@ -49,7 +49,13 @@ async function copyText(text) {
 const formatCount = new Intl.NumberFormat("en", { maximumFractionDigits: 6 }).format;
 const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 const shortCost = (cost) => cost.replace("at least ", "≥ ").replace("cost unknown", "$ ?");
-const TIME_UNITS = [["h", 3.6e12], ["min", 6e10], ["s", 1e9], ["ms", 1e6], ["µs", 1e3]];
+const TIME_UNITS = [
+  ["h", 3.6e12],
+  ["min", 6e10],
+  ["s", 1e9],
+  ["ms", 1e6],
+  ["µs", 1e3],
+];
 
 function formatOffset(nanoseconds) {
   const [unit, scale] = TIME_UNITS.find(([, size]) => Math.abs(nanoseconds) >= size) ?? TIME_UNITS.at(-1);

@@ -17,17 +17,28 @@ function clearSearch() {
 const moveInRuns = (rows) => runList.items.length && select(runList.neighbour(rows), undefined, "runs");
 const moveTo = (node) => node && select(node.run, node, "spans");
 
-const ANYWHERE = new Map(Object.entries({
-  "/": () => byId("search").select(),
-  "[": () => moveInRuns(-1),
-  "]": () => moveInRuns(1),
-  f: () => byId("failures").click(),
-  t: switchTheme,
-  e: () => spanList.items.length && moveTo(nextNode(view.run, (node) => node.state === "error")),
-}));
+const ANYWHERE = new Map(
+  Object.entries({
+    "/": () => byId("search").select(),
+    "[": () => moveInRuns(-1),
+    "]": () => moveInRuns(1),
+    f: () => byId("failures").click(),
+    t: switchTheme,
+    e: () => spanList.items.length && moveTo(nextNode(view.run, (node) => node.state === "error")),
+  }),
+);
 
 function rowsFor(key, { pageSize }) {
-  return { ArrowDown: 1, j: 1, ArrowUp: -1, k: -1, PageDown: pageSize, PageUp: -pageSize, End: Infinity, Home: -Infinity }[key];
+  return {
+    ArrowDown: 1,
+    j: 1,
+    ArrowUp: -1,
+    k: -1,
+    PageDown: pageSize,
+    PageUp: -pageSize,
+    End: Infinity,
+    Home: -Infinity,
+  }[key];
 }
 
 function actionInRuns(key) {
@@ -47,7 +58,8 @@ function actionInSpans(key, target) {
   if (rows) return () => moveTo(spanList.neighbour(rows));
   const isOpen = node.children.length && !node.folded;
   return {
-    ArrowLeft: () => (isOpen && !search.text ? setFolded(node, true) : node.parent ? moveTo(node.parent) : byId("runs").focus()),
+    ArrowLeft: () =>
+      isOpen && !search.text ? setFolded(node, true) : node.parent ? moveTo(node.parent) : byId("runs").focus(),
     ArrowRight: () => (isOpen ? moveTo(spanList.neighbour(1)) : setFolded(node, false)),
     Enter: target === byId("spans") && (() => byId("details").focus()),
   }[key];

@@ -21,7 +21,12 @@ function unpackEntry(head, places) {
 class SpanNode {
   constructor(run, [spanId, at, length, duration, note, cost, facts, ...events]) {
     Object.assign(this, unpack(facts), { run, spanId, at, length, duration, note: unpack(note), cost: unpack(cost) });
-    this.events = events.map(([offset, fields, id, durationNs]) => ({ offset, fields: unpack(fields), id, durationNs }));
+    this.events = events.map(([offset, fields, id, durationNs]) => ({
+      offset,
+      fields: unpack(fields),
+      id,
+      durationNs,
+    }));
     this.id = spanId ?? this.events[0].id;
     this.children = [];
   }

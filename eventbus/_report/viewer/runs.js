@@ -37,18 +37,26 @@ function drawRunRow(run) {
 function fillChoices(select, values) {
   const counts = new Map();
   for (const value of values) counts.set(value, (counts.get(value) ?? 0) + 1);
-  for (const value of [...counts.keys()].sort()) select.add(new Option(`${value} (${formatCount(counts.get(value))})`, value));
+  for (const value of [...counts.keys()].sort())
+    select.add(new Option(`${value} (${formatCount(counts.get(value))})`, value));
   select.hidden = !counts.size;
 }
 
 function setUpRunList() {
-  fillChoices(byId("outcome"), allRuns.map((run) => run.outcome));
-  fillChoices(byId("tag"), allRuns.flatMap((run) => run.tags));
+  fillChoices(
+    byId("outcome"),
+    allRuns.map((run) => run.outcome),
+  );
+  fillChoices(
+    byId("tag"),
+    allRuns.flatMap((run) => run.tags),
+  );
   byId("runs").style.setProperty("--row", `${52 + 19 * hasHints + 22 * hasChips}px`);
 }
 
 function filteredRuns({ failures, outcome, tag, sort }) {
-  const isWanted = (run) => (!failures || run.failed) && (!outcome || run.outcome === outcome) && (!tag || run.tags.includes(tag));
+  const isWanted = (run) =>
+    (!failures || run.failed) && (!outcome || run.outcome === outcome) && (!tag || run.tags.includes(tag));
   return allRuns.filter(isWanted).sort(ORDERS[sort]);
 }
 

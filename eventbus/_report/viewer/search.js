@@ -46,11 +46,23 @@ class Search {
 
   inPart(part) {
     if (!this.pattern) return false;
-    return this.inValue(part.title) || this.inValue(part.value) || (part.items ?? part.rows ?? []).some((item) => this.inPart(item));
+    return (
+      this.inValue(part.title) ||
+      this.inValue(part.value) ||
+      (part.items ?? part.rows ?? []).some((item) => this.inPart(item))
+    );
   }
 
   inNode(node) {
-    const row = [node.kind, node.name, node.badge, node.state === "error" ? "error" : "", node.note, node.cost, shortCost(node.cost)];
+    const row = [
+      node.kind,
+      node.name,
+      node.badge,
+      node.state === "error" ? "error" : "",
+      node.note,
+      node.cost,
+      shortCost(node.cost),
+    ];
     return this.#once(node, () => this.#inLine(row) || describe(node).some((part) => this.inPart(part)));
   }
 

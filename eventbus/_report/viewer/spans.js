@@ -22,9 +22,20 @@ function drawSpanRow(node) {
   const share = (nanoseconds) => `${Math.min(Math.max((100 * nanoseconds) / (run.length || 1), 0), 100)}%`;
   bar.style.left = share(node.at);
   if (node.length !== null) bar.style.width = share(node.length);
-  const cost = element("span", children.length && !node.isPaid ? "end cost sum" : "end cost", search.marked(shortCost(node.cost)));
+  const cost = element(
+    "span",
+    children.length && !node.isPaid ? "end cost sum" : "end cost",
+    search.marked(shortCost(node.cost)),
+  );
   cost.title = node.cost;
-  const row = element("div", "row", label, element("div", "track", bar), element("span", "end", search.marked(node.duration)), cost);
+  const row = element(
+    "div",
+    "row",
+    label,
+    element("div", "track", bar),
+    element("span", "end", search.marked(node.duration)),
+    cost,
+  );
   row.classList.toggle("context", "narrowed" in byId("spans").dataset && !search.inNode(node));
   row.role = "treeitem";
   row.ariaLevel = node.depth + 1;
@@ -56,7 +67,9 @@ function drawSpans(run, selected) {
   const nodes = run ? visibleNodes(run, selected) : [];
   const hidden = run && search.text ? run.nodes.length - nodes.length : 0;
   byId("hidden").hidden = !hidden;
-  if (hidden) byId("hidden-count").textContent = `The search hides ${formatCount(hidden)} of ${counted(run.nodes.length, "span")}.`;
+  if (hidden)
+    byId("hidden-count").textContent =
+      `The search hides ${formatCount(hidden)} of ${counted(run.nodes.length, "span")}.`;
   byId("spans").toggleAttribute("data-narrowed", Boolean(run) && isNarrowed(run));
   spanList.show(nodes, selected);
 }
@@ -66,8 +79,14 @@ function drawAxis(run) {
   const track = element("div", "track");
   // As wide as the run's longest label, so that rows line up.
   const widest = (label) => (run?.nodes ?? []).reduce((most, node) => Math.max(most, label(node).length), 0);
-  byId("trace").style.setProperty("--time", widest((node) => node.duration));
-  byId("trace").style.setProperty("--cost", widest((node) => shortCost(node.cost)));
+  byId("trace").style.setProperty(
+    "--time",
+    widest((node) => node.duration),
+  );
+  byId("trace").style.setProperty(
+    "--cost",
+    widest((node) => shortCost(node.cost)),
+  );
   byId("axis").replaceChildren(track);
   const rough = length / Math.max(2, track.clientWidth / 58);
   const unit = [3.6e12, 6e10].find((size) => rough >= size) ?? 1;
@@ -111,11 +130,14 @@ function feedbackButton(run, feedback) {
 function drawSummary(run) {
   const panel = byId("run-summary");
   if (panel.contains(document.activeElement)) byId("spans").focus();
-  if (!run) return panel.replaceChildren(element("div", "empty", allRuns.length ? "No run matches." : "There are no runs."));
+  if (!run)
+    return panel.replaceChildren(element("div", "empty", allRuns.length ? "No run matches." : "There are no runs."));
   const link = hasAddress && copyButton("Copy link", currentLink, "Copy the address of this run, span and search");
   const title = element("div", "title", element("h2", "", search.marked(run.name)), verdictBadge(run), link);
   const chips = [
-    ...run.tags.slice(0, 30).map((tag) => button("chip", search.marked(tag), () => filter({ tag }), "List the runs with this tag")),
+    ...run.tags
+      .slice(0, 30)
+      .map((tag) => button("chip", search.marked(tag), () => filter({ tag }), "List the runs with this tag")),
     ...run.feedback.slice(0, 10).map((feedback) => feedbackButton(run, feedback)),
   ];
   const parts = [
