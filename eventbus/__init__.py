@@ -108,6 +108,7 @@ from eventbus.events import (
 _LAZY = {
     "instrument": "eventbus.integrations",
     "uninstrument": "eventbus.integrations",
+    "ProcessPoolExecutor": "eventbus.workers._pool",
     "ThreadPoolExecutor": "eventbus._carry.threads",
     "propagate_to_threads": "eventbus._carry.threads",
     "EventIterator": "eventbus._streams.readers",
@@ -115,14 +116,18 @@ _LAZY = {
     "iter_events": "eventbus._streams.readers",
     "stream_events": "eventbus._streams.readers",
 }
+_SUBMODULES = ("adapters", "integrations", "listeners", "recording", "workers")
 
 if _typing.TYPE_CHECKING:
     from eventbus._carry.threads import ThreadPoolExecutor, propagate_to_threads
     from eventbus._streams.readers import EventIterator, EventStream, iter_events, stream_events
     from eventbus.integrations import instrument, uninstrument
+    from eventbus.workers._pool import ProcessPoolExecutor
 else:
 
     def __getattr__(name):
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"eventbus.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'eventbus' has no attribute {name!r}")
         globals()[name] = value = getattr(_importlib.import_module(_LAZY[name]), name)
@@ -189,6 +194,7 @@ __all__ = [
     "ModelCallStartEvent",
     "ModelSpanBlock",
     "PaidCall",
+    "ProcessPoolExecutor",
     "ProgressEvent",
     "Prompt",
     "Public",

@@ -93,19 +93,19 @@ class Lease(Lifetime):
 
     def __init__(self, binding: Binding) -> None:
         # A closed block is here for its tripped guard, and needs no lease.
-        self._blocks = tuple(each if held is None else _LeasedBlock(held, each.origin) for each, held in binding.blocks)
+        self.blocks = tuple(each if held is None else _LeasedBlock(held, each.origin) for each, held in binding.blocks)
         self._frame, self._seat = binding.frame, binding.seat
 
     def __enter__(self) -> None:
         span, outer = self._frame.span, self._frame.outer
-        scope_var.set(Scope(self._blocks))
+        scope_var.set(Scope(self.blocks))
         # Skipping the lease that this one was bound under keeps work that resubmits itself flat in memory.
         frame_var.set(Frame(span, self, outer if outer and outer.span is span else self._frame))
         seat_var.set(self._seat)
 
     def __exit__(self, *exception: object) -> None:
-        blocks, self._blocks, self.is_open = self._blocks, (), False
-        del self._frame, self._seat
+        blocks, self.blocks, self.is_open = self.blocks, (), False
+        self._frame, self._seat = NO_FRAME, None
         for block in blocks:
             if block.is_open:
                 block.close()

@@ -89,6 +89,12 @@ def run_in(scope: Scope, function: Callable[[Any], None], argument: object) -> N
     context.run(function, argument)
 
 
+def deliver_to_blocks(event: Event) -> None:
+    """Like `record_event`, for an event that the receivers of signals have had in another process."""
+    delivery, scope = current_delivery(), _get_scope()
+    _deliver_in_turn(delivery, event, scope, scope.subscribers(type(event)))
+
+
 def _find_route(scope: Scope, event: object) -> Route:
     if isinstance(event, type) and issubclass(event, Event):
         raise TypeError(f"record_event takes an event, not its class; write {event.__name__}(...)")
@@ -119,19 +125,27 @@ def _deliver_effect(delivery: Delivery, event: Event, scope: Scope, route: Route
         delivery.is_cut = True
         signals.report_dropped(route[0].listener, 1, CASCADE_CUT)
         return
-    cause = delivery.event, delivery.scope, delivery.remaining, delivery.failures
-    delivery.event, delivery.scope, delivery.remaining, delivery.failures = event, scope, iter(route), None
     delivery.depth += 1
+    try:
+        _deliver_in_turn(delivery, event, scope, route)
+    except RunStopped as stop:
+        stop._refused_an_effect = True
+        raise
+    finally:
+        delivery.depth -= 1
+
+
+def _deliver_in_turn(delivery: Delivery, event: Event, scope: Scope, route: Route) -> None:
+    """Deliver an event, and then go back to the delivery that was under way, if one was."""
+    outer = delivery.event, delivery.scope, delivery.remaining, delivery.failures
+    delivery.event, delivery.scope, delivery.remaining, delivery.failures = event, scope, iter(route), None
     try:
         finish_delivery(delivery)
     finally:
         failures = delivery.failures
-        delivery.depth -= 1
-        delivery.event, delivery.scope, delivery.remaining, delivery.failures = cause
+        delivery.event, delivery.scope, delivery.remaining, delivery.failures = outer
+        delivery.is_cut = delivery.is_cut and delivery.event is not None
     if failures:
-        for _, error in failures:
-            if isinstance(error, RunStopped):
-                error._refused_an_effect = True
         raise_gravest(event, failures)
 
 

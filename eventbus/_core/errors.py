@@ -15,11 +15,13 @@ class RunStopped(Exception):  # noqa: N818
     # The id of the listener that raised it, and whether it refused an event that another listener recorded.
     _guard_id: int | None = None
     _refused_an_effect = False
+    # The class that it had in the process where it was raised.
+    _foreign_class: str | None = None
 
     @property
     def _stopped_by(self) -> str:
         """The public reason on end events. The exception's text may hold content."""
-        return type(self).__name__
+        return self._foreign_class or type(self).__name__
 
 
 class RunCancelled(RunStopped):

@@ -6,12 +6,19 @@ from eventbus._support.fork import new_lock
 from eventbus._support.undo import Undo
 
 lock = new_lock()
+# The switches that are on and observe a library everywhere, with its name.
+_observing: dict["Switch", str] = {}
+
+
+def libraries_on() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_observing.copy().values())) if _observing else ()
 
 
 class Switch:
     """On while any handle that it gave out has not been undone, so that nested uses do not disturb each other."""
 
-    def __init__(self, after_off: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, after_off: Callable[[], None] = lambda: None, library: str | None = None) -> None:
+        self._library = library
         self._after_off = after_off
         self._handles = 0
         self._resets = 0
@@ -24,6 +31,8 @@ class Switch:
         with lock:
             self._handles += 1
             resets = self._resets
+            if self._library:
+                _observing[self] = self._library
         return Undo(lambda: self._release(resets))
 
     def reset(self) -> None:
@@ -31,11 +40,15 @@ class Switch:
         with lock:
             self._handles = 0
             self._resets += 1
-            self._after_off()
+            self._turn_off()
 
     def _release(self, resets: int) -> None:
         with lock:
             if resets == self._resets:
                 self._handles -= 1
                 if not self._handles:
-                    self._after_off()
+                    self._turn_off()
+
+    def _turn_off(self) -> None:
+        _observing.pop(self, None)
+        self._after_off()

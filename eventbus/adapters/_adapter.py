@@ -21,7 +21,7 @@ class Adapter:
         self._library = library
         self._install = install
         self._patches = Patches()
-        self._switch = Switch(self._patches.undo)
+        self._switch = Switch(self._patches.undo, library)
 
     @property
     def is_on(self) -> bool:

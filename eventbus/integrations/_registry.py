@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from eventbus import Undo
 from eventbus._support.log import Once, warn
 from eventbus._support.optional import require
-from eventbus._support.switch import lock
+from eventbus._support.switch import Switch, lock
 from eventbus.adapters import contained
 
 _GROUP = "eventbus.adapters"
@@ -82,6 +82,8 @@ class Request:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self._handle: Undo | None = None
+        # So that a pool's workers observe it too, should only they import it.
+        self._wish = Switch(library=entry.name).turn_on()
         requests.append(self)
 
     def fulfil(self, *, quietly: bool, may_import: bool = True) -> None:
@@ -112,6 +114,7 @@ class Request:
         with lock:
             if self in requests:
                 requests.remove(self)
+            self._wish.undo()
             if self._handle:
                 self._handle.undo()
 

@@ -37,7 +37,8 @@ def is_catalogued(cls: type) -> bool:
 
 
 def qualified_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    # A spawned process imports the main module under another name.
+    return f"{'__main__' if cls.__module__ == '__mp_main__' else cls.__module__}.{cls.__qualname__}"
 
 
 def own_fields(cls: type) -> tuple[Field, ...]:

@@ -49,7 +49,7 @@ class Adapter:
         self._replies = replies
         self._providers = providers
         self._floor = floor
-        self._everywhere = Switch(self._unhook_if_idle)
+        self._everywhere = Switch(self._unhook_if_idle, sdk.__name__)
         self._switches = weakref.WeakSet([self._everywhere])
         self._patches = Patches()
 

@@ -1,0 +1,156 @@
+"""The inviting process's side of a transport: its invitations, and the jobs that report to them."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from eventbus import MaskingPolicy, detach, report_dropped
+from eventbus._core.scope import Block
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import new_lock
+from eventbus._support.log import Once, log_failure
+from eventbus.workers import _wire as wire
+from eventbus.workers._invitation import Invitation
+from eventbus.workers._session import WORKER, Session
+
+#: How long a tripped guard goes on refusing jobs after its block has ended.
+MARKER_SECONDS = 3600
+_TICK_SECONDS = 0.02
+_IDLE_SECONDS = 0.5
+_is_first = Once()
+
+
+def start_thread(work: Callable[..., object], *args: object) -> None:
+    detach(threading.Thread(target=work, args=args, name="eventbus workers", daemon=True).start)()
+
+
+class Home(ABC):
+    #: What a ticket calls this home.
+    address: str
+
+    def __init__(self) -> None:
+        self._lock = new_lock()
+        self._invitations: dict[str, Invitation] = {}
+        self._by_blocks: dict[tuple[object, ...], Invitation] = {}
+        self._sessions: set[Session] = set()
+        # A block may close in a finalizer, so this takes no lock.
+        self._lapsed: deque[Invitation] = deque()
+        # By secret: what a tripped guard said, and until when.
+        self._markers: Bounded[tuple[dict[str, Any], float]] = Bounded()
+        self._has_sessions = threading.Event()
+        self._is_serving = False
+
+    def invitation_for(self, blocks: tuple[Block, ...], masking: MaskingPolicy) -> Invitation:
+        """One for all the tickets of these blocks, so that many jobs take no more room than one."""
+        with self._lock:
+            known = self._by_blocks.get((masking, *blocks))
+            if known and not known.has_lapsed:
+                return known
+            invitation = self._by_blocks[masking, *blocks] = self.open(blocks, masking)
+        self._announce(invitation)
+        self.serve()
+        return invitation
+
+    def open(self, blocks: tuple[Block, ...], masking: MaskingPolicy) -> Invitation:
+        invitation = Invitation(blocks, masking, self._lapsed.append)
+        self._invitations[invitation.secret] = invitation
+        return invitation
+
+    def retire(self, invitation: Invitation, close_blocks: Callable[[], None]) -> None:
+        """Close an invitation's own blocks, once the jobs that are still being heard are done."""
+        with self._lock:
+            if invitation.sessions:
+                invitation.on_retired = close_blocks
+                return
+            self._invitations.pop(invitation.secret, None)
+        close_blocks()
+
+    def blocks_of(self, secret: str) -> tuple[Block, ...]:
+        invitation = self._invitations.get(secret)
+        return invitation.blocks if invitation else ()
+
+    def serve(self) -> None:
+        with self._lock:
+            was_serving, self._is_serving = self._is_serving, True
+        if not was_serving:
+            start_thread(self._listen)
+            start_thread(self._keep_house)
+
+    def begin(self, batch: dict[str, Any], send: Callable[[bytes], None]) -> Session | None:
+        """The session for a job's first batch. With none, the job has been told why."""
+        secret = str(batch.get("ticket"))
+        with self._lock:
+            if invitation := self._invitations.get(secret):
+                return self.resume(Session(invitation, send))
+            stop, until = self._markers.get(secret, ({}, 0.0))
+        send(wire.encode({"lapsed": True} | (stop if time.monotonic() < until else {})).encode())
+        return None
+
+    def resume(self, session: Session) -> Session:
+        with self._lock:
+            session.invitation.sessions += 1
+            self._sessions.add(session)
+            self._has_sessions.set()
+        return session
+
+    def finish(self, session: Session) -> None:
+        """The job has said its last, or has fallen silent."""
+        invitation = session.invitation
+        try:
+            if not session.is_over:
+                session.end_open_spans(is_lost=True)
+        finally:
+            with self._lock:
+                self._sessions.discard(session)
+                invitation.sessions -= 1
+            if invitation.on_retired:
+                self.retire(invitation, invitation.on_retired)
+
+    def refuse(self, error: ValueError) -> None:
+        report_dropped(WORKER, 1, f"a worker's message was refused: {error}")
+
+    def _keep_house(self) -> None:
+        while True:
+            if self._has_sessions.wait(_IDLE_SECONDS):
+                time.sleep(_TICK_SECONDS)
+            try:
+                self.clear_lapsed()
+                self._push_news()
+            except Exception as error:  # a guard of the user's; the other requests must go on being served
+                if _is_first(type(error).__name__):
+                    log_failure("Could not tell a worker of its guards. This is logged once.", error=error)
+
+    def _push_news(self) -> None:
+        with self._lock:
+            if not (sessions := list(self._sessions)):
+                self._has_sessions.clear()
+        for session in sessions:
+            session.push_news()
+
+    def clear_lapsed(self) -> None:
+        gone: dict[str, dict[str, Any]] = {}
+        while self._lapsed:
+            invitation = self._lapsed.popleft()
+            if invitation.secret not in self._invitations:
+                continue
+            gone[invitation.secret] = stop = invitation.stop()
+            with self._lock:
+                if stop:
+                    self._markers.add(invitation.secret, (stop, time.monotonic() + MARKER_SECONDS))
+                self._invitations.pop(invitation.secret, None)
+                if self._by_blocks.get(key := (invitation.masking, *invitation.blocks)) is invitation:
+                    del self._by_blocks[key]
+        self._withdraw(gone)
+
+    @abstractmethod
+    def _listen(self) -> None:
+        """Take jobs' messages, for ever."""
+
+    def _announce(self, invitation: Invitation) -> None:  # noqa: B027
+        """Make a new invitation known, if the transport keeps a list."""
+
+    def _withdraw(self, markers: dict[str, dict[str, Any]]) -> None:  # noqa: B027
+        """Take these secrets off that list, leaving the markers that are not empty."""

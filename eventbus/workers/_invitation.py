@@ -1,0 +1,77 @@
+"""The blocks that a ticket reaches."""
+
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from eventbus import Event, MaskingPolicy, RunStopped, StartSpanEvent
+from eventbus._core.event import catalogue_classes
+from eventbus._core.scope import Block, Scope
+from eventbus._core.subscription import Subscription, declared
+from eventbus._core.tracing.flat import is_catalogued
+from eventbus.workers import _wire as wire
+
+
+class Invitation(Scope):
+    """A scope is told whenever one of its blocks closes, which is how this knows that it has lapsed."""
+
+    __slots__ = ("_on_lapse", "has_lapsed", "masking", "on_retired", "secret", "sessions")
+
+    def __init__(self, blocks: tuple[Block, ...], masking: MaskingPolicy, on_lapse: Callable[[Any], None]) -> None:
+        self.secret = secrets.token_hex(16)
+        self.masking = masking
+        self.has_lapsed = False
+        #: How many jobs are reporting, and for a pool's job, what to call once none is.
+        self.sessions = 0
+        self.on_retired: Callable[[], None] | None = None
+        self._on_lapse = on_lapse
+        super().__init__(blocks)
+        self.forget_routes()  # a block may have closed before it knew of this scope
+
+    def forget_routes(self) -> None:
+        super().forget_routes()
+        if not self.has_lapsed and not any(block.is_open for block in self.live_blocks()):
+            self.has_lapsed = True
+            self._on_lapse(self)
+
+    def welcome(self) -> dict[str, Any]:
+        """What a job must know before it begins."""
+        everyone = self.subscribers()
+        asking = [each for each in everyone if _refuses_starts(each)]
+        return {"wants": _class_names(everyone), "asks": _class_names(asking)} | self.stop()
+
+    def stop(self) -> dict[str, Any]:
+        """The refusal of a guard that has tripped, unless jobs learn of it by asking."""
+        # A budget lets the calls in flight finish, so its refusal stops no chunk and comes last.
+        for each in sorted(self.subscribers(), key=_refuses_starts):
+            is_asked = _refuses_starts(each)
+            if getattr(each.listener, "tripped", False) is True and (self.has_lapsed or not is_asked):
+                return {"stop": [wire.pack_refusal(_refusal_of(each.listener), self.masking), not is_asked]}
+        return {}
+
+
+def _refuses_starts(subscription: Subscription) -> bool:
+    return any(declared(each, "refuses_starts") is True for each in (subscription.listener, subscription.call))
+
+
+def _class_names(subscriptions: Any) -> dict[str, str]:
+    """Each class's name, with that of its nearest catalogue class, which a job knows even if it lacks the other."""
+    classes: set[type[Event]] = {cls for each in subscriptions for cls in each.classes}
+    return {
+        cls.__name__: next(
+            (base.__name__ for base in cls.__mro__ if is_catalogued(base) and base.__name__ in catalogue_classes),
+            "Event",
+        )
+        for cls in classes
+    }
+
+
+def _refusal_of(guard: Any) -> RunStopped:
+    try:
+        getattr(guard, "raise_if_stopped", tuple)()
+        guard(StartSpanEvent(name="a worker's job", span=None))  # a tripped guard refuses every start
+    except RunStopped as stop:
+        return stop
+    except Exception:  # it is tripped all the same
+        pass
+    return RunStopped("a guard has stopped the run")

@@ -1,0 +1,90 @@
+"""A process pool whose jobs are bound, as a thread pool's are."""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import eventbus
+from eventbus import get_current_span, report_dropped
+from eventbus._carry.binding import Binding, Lease
+from eventbus._core import sources
+from eventbus._core.errors import mark_reported, unreported
+from eventbus._support.log import Once, warn
+from eventbus._support.switch import libraries_on
+from eventbus.workers._local import LOCAL
+from eventbus.workers._seam import heard_blocks, join
+from eventbus.workers._session import WORKER
+from eventbus.workers._ticket import Destination, Ticket
+
+_Params = ParamSpec("_Params")
+_Result = TypeVar("_Result")
+_is_first = Once()
+
+
+class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
+    """A process pool whose jobs report to the listeners and the span that were current at `submit`.
+
+    Their guards hold there, and the workers observe the libraries that this process observes.
+    """
+
+    def submit(
+        self, fn: Callable[_Params, _Result], /, *args: _Params.args, **kwargs: _Params.kwargs
+    ) -> concurrent.futures.Future[_Result]:
+        libraries = libraries_on()
+        try:
+            home = LOCAL._home() if heard_blocks() else None
+        except OSError as error:
+            report_dropped(WORKER, 1, f"a whole job goes unheard: no socket could be made ({type(error).__name__})")
+            home = None
+        if home is None:
+            job = functools.partial(_run, None, libraries, fn) if libraries else fn
+            return super().submit(job, *args, **kwargs)
+        lease = Lease(Binding.here())
+        invitation = home.open(lease.blocks, LOCAL._masking)
+        ticket = Ticket([Destination(LOCAL._kind, home.address, invitation.secret)], get_current_span())
+        try:
+            future = super().submit(_run, ticket.to_text(LOCAL._ticket_masking), libraries, fn, *args, **kwargs)
+        except BaseException:
+            home.retire(invitation, lease.__exit__)
+            raise
+        home.serve()  # only now, so that the pool forks before we have threads
+        future.add_done_callback(lambda _: home.retire(invitation, lease.__exit__))
+        return future
+
+
+def _run(ticket: str | None, libraries: tuple[str, ...], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for library in libraries:
+        if library not in libraries_on() and _is_first(library):
+            _observe(library)
+    began = sources.monotonic_ns()
+    try:
+        with join(ticket):
+            return function(*args, **kwargs)
+    except Exception as error:
+        # Pickle keeps the mark of a reported exception, unless the exception's class has its own way.
+        if not unreported(error, began) and type(error).__reduce__ not in (Exception.__reduce__, OSError.__reduce__):
+            raise _ReportedError(error) from error
+        raise
+
+
+def _observe(library: str) -> None:
+    try:
+        eventbus.instrument(libraries=[library])
+    except Exception as error:
+        warn("A pool's worker does not observe %s.", library, error=error)
+
+
+class _ReportedError(Exception):
+    """Unpickles as the exception in it, marked as reported."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _as_reported, self.args
+
+    def __str__(self) -> str:
+        return "the exception above"
+
+
+def _as_reported(error: Exception) -> Exception:
+    mark_reported(error, sources.monotonic_ns())
+    return error

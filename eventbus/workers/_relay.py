@@ -1,0 +1,61 @@
+"""The listener that stands for a home's blocks in a job."""
+
+from eventbus import MASKED, EndSpanEvent, Event, EventListener, StartSpanEvent, report_dropped
+from eventbus._core.event import catalogue_classes
+from eventbus.workers import _wire as wire
+from eventbus.workers._link import Link
+from eventbus.workers._session import WORKER
+
+
+class Relay(EventListener):
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.event_classes = [catalogue_classes.get(str(base), Event) for base in link.wants.values()]
+        # A stop that home pushes must find a start or a chunk to be raised at, wanted or not.
+        self.event_classes += [cls for cls in catalogue_classes.values() if cls._refusable]
+        self.refuses_starts = bool(link.asks)
+        self._masking = link.transport._masking
+        # By class: whether home wants it, and whether it must be asked.
+        self._interest: dict[type[Event], tuple[bool, bool]] = {}
+
+    @property
+    def tripped(self) -> bool:
+        return self.link.stop is not None
+
+    def raise_if_stopped(self) -> None:
+        if self.link.asks and (refusal := self.link.ask(wire.CHECK)):
+            raise refusal
+        if (stop := self.link.stop) and stop[1]:
+            raise wire.unpack_refusal(stop[0])
+
+    def _readmit(self, start: Event) -> None:
+        if self._interest_in(type(start))[1] and (
+            refusal := self.link.ask(wire.READMIT, item=self._item(wire.READMIT, start))
+        ):
+            raise refusal
+
+    def __call__(self, event: Event) -> None:
+        link = self.link
+        is_wanted, is_asked = self._interest.get(type(event)) or self._interest_in(type(event))
+        if is_wanted and link.broken:
+            link.send("", at_once=True)  # it is only counted
+        elif is_asked and event._refusable:
+            if refusal := link.ask(wire.START, item=self._item(wire.START, event)):
+                raise refusal
+        elif is_wanted:
+            # Starts and ends do not wait for a batch, so that a worker's death loses no call.
+            link.send(self._item(wire.EVENT, event), at_once=isinstance(event, StartSpanEvent | EndSpanEvent))
+        if (stop := link.stop) and event._refusable and (stop[1] or isinstance(event, StartSpanEvent)):
+            raise wire.unpack_refusal(stop[0])
+
+    def _interest_in(self, event_class: type[Event]) -> tuple[bool, bool]:
+        names = {base.__name__ for base in event_class.__mro__}
+        is_asked = issubclass(event_class, StartSpanEvent) and not names.isdisjoint(self.link.asks)
+        return self._interest.setdefault(event_class, (not names.isdisjoint(self.link.wants), is_asked))
+
+    def _item(self, kind: str, event: Event) -> str:
+        item = wire.encode([kind, *wire.pack_event(event, self._masking)])
+        if len(item) <= wire.MAX_EVENT_BYTES:
+            return item
+        report_dropped(WORKER, 1, f"an event of more than {wire.MAX_EVENT_BYTES >> 20} MiB went without its content")
+        return wire.encode([kind, *wire.pack_event(event, MASKED.derive(max_text=1 << 20))])

@@ -1,0 +1,157 @@
+"""One job, as its home hears it. Each has a thread of its own, so a slow listener holds up no other request."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import eventbus as bus
+from eventbus import EndSpanEvent, Event, RunStopped, StartSpanEvent, report_dropped
+from eventbus._carry.reported import note_reported
+from eventbus._core.delivery import deliver_to_blocks
+from eventbus._core.registration import ask_guards
+from eventbus._core.scope import scope_var
+from eventbus._core.signals import report_failure
+from eventbus._support.bounded import Bounded
+from eventbus.workers import _wire as wire
+from eventbus.workers._invitation import Invitation
+from eventbus.workers._unfinished import WorkerLostError, end_of
+
+_PROGRESS_SECONDS = 0.5
+_ITEMS_BETWEEN_ANSWERS = 1000
+_BYTES_BETWEEN_ANSWERS = 1 << 20
+
+
+class Worker:
+    """The sender on `events_dropped` for what goes wrong between processes."""
+
+
+WORKER = Worker()
+
+
+class Session:
+    def __init__(self, invitation: Invitation, send: Callable[[bytes], None]) -> None:
+        self.invitation = invitation
+        self.is_over = False
+        self._send = send
+        self._heard = self._answered = self._unanswered_bytes = 0
+        self._answered_at = time.monotonic()
+        self._has_stopped = False
+        # By span id, oldest first: each start, and when it was heard.
+        self._open: Bounded[tuple[Event, int]] = Bounded()
+        self._ended_for_it: set[str] = set()
+
+    def hear(self, batch: dict[str, Any], size: int) -> None:
+        """Deliver a batch. Raises `ValueError` if it is malformed."""
+        first, items = batch.get("first"), batch.get("items")
+        if type(first) is not int or type(items) is not list:
+            raise ValueError("it had no numbered items")
+        scope_var.set(self.invitation)
+        if first > self._heard:
+            report_dropped(WORKER, first - self._heard, "they were lost on their way from a worker")
+            self._heard = first
+        news: dict[str, Any] | None = None
+        for item in items[self._heard - first :]:  # a batch may be sent twice
+            if self.invitation.has_lapsed:
+                break
+            answer = self._hear(item)
+            self._heard += 1
+            if answer is not None:
+                news = (news or {}) | answer
+            if time.monotonic() - self._answered_at > _PROGRESS_SECONDS:
+                self._answer(news or {})
+                news = None
+        self._unanswered_bytes += size
+        if self.invitation.has_lapsed:
+            self.is_over = True
+            news = (news or {}) | self.lapse()
+        is_far = self._heard - self._answered >= _ITEMS_BETWEEN_ANSWERS
+        if news is not None or is_far or self._unanswered_bytes >= _BYTES_BETWEEN_ANSWERS:
+            self._answer(news or {})
+
+    def lapse(self) -> dict[str, Any]:
+        return {"lapsed": True} | self.invitation.stop()
+
+    def push_news(self) -> None:
+        """Tell the job, from another thread, if a guard has tripped or the blocks have ended."""
+        if not self._has_stopped and (news := self.lapse() if self.invitation.has_lapsed else self.invitation.stop()):
+            self._has_stopped = True
+            self._send(wire.encode(news | {"heard": self._heard} if "lapsed" in news else news).encode())
+
+    def end_open_spans(self, *, is_lost: bool) -> None:
+        """Each start gets an end, innermost first."""
+        scope_var.set(self.invitation)
+        error = WorkerLostError("the worker died, or can no longer be reached") if is_lost else None
+        if is_lost and not self.invitation.has_lapsed:
+            report_dropped(WORKER, max(len(self._open), 1), "a worker was lost in the middle of a job")
+        if error and self._open:
+            self._deliver(bus.ExceptionRaisedEvent(exception=error, span=next(reversed(self._open.values()))[0].span))
+        while self._open:
+            span_id, (start, heard_at) = self._open.popitem()
+            self._ended_for_it.add(str(span_id))
+            self._deliver(end_of(start, "error" if is_lost else "cancelled", error, time.monotonic_ns() - heard_at))
+
+    def _answer(self, news: dict[str, Any]) -> None:
+        self._answered, self._unanswered_bytes, self._answered_at = self._heard, 0, time.monotonic()
+        self._send(wire.encode(news | {"heard": self._heard}).encode())
+
+    def _hear(self, item: Any) -> dict[str, Any] | None:
+        """Returns what the job must be told at once, if it must."""
+        try:
+            kind, data, flags = item[:3]
+            event = wire.unpack_event(data, flags) if kind in (wire.EVENT, wire.START, wire.READMIT) else None
+        except (LookupError, TypeError, ValueError, RecursionError):
+            report_dropped(WORKER, 1, "a worker sent an event that is malformed")
+            return {}
+        if event is not None and kind != wire.READMIT:
+            stop = self._deliver(event) if self._track(event) else None
+            if kind == wire.START:
+                return self._verdict(stop)
+            if stop is None or self._has_stopped or getattr(stop, "temporary", False):
+                return None
+            # Only a budget's time limit stops chunks.
+            stops_chunks = not hasattr(stop, "limit") or not isinstance(event, StartSpanEvent)
+            self._has_stopped = stops_chunks
+            return {"stop": [wire.pack_refusal(stop, self.invitation.masking), stops_chunks]}
+        if kind in (wire.READMIT, wire.CHECK):
+            try:
+                ask_guards("_readmit", event) if event else ask_guards("raise_if_stopped")
+            except RunStopped as refusal:
+                return self._verdict(refusal)
+        elif kind == wire.HELLO:
+            return self.invitation.welcome()
+        elif kind == wire.RAISED:
+            note_reported(str(data)[:256])
+        elif kind == wire.BYE:
+            self.end_open_spans(is_lost=False)
+            self.is_over = True
+            return {} if data else None
+        return {}
+
+    def _verdict(self, stop: RunStopped | None) -> dict[str, Any]:
+        return {"refused": [self._heard, wire.pack_refusal(stop, self.invitation.masking)]} if stop else {}
+
+    def _track(self, event: Any) -> bool:
+        """Note which spans are open. False for the end of one that was ended for the job, which seemed lost."""
+        if not (isinstance(event, StartSpanEvent | EndSpanEvent) and event.owns_span and event.span):
+            return True
+        span_id = event.span.span_id
+        if isinstance(event, StartSpanEvent):
+            self._open.add(span_id, (event, time.monotonic_ns()))
+        elif self._open.pop(span_id, None) is None and span_id in self._ended_for_it:
+            if (call := bus.paid_call(event)) and call.token_usage:
+                late = bus.model_span(
+                    call.operation, call.model, already_spent=True, replaces=span_id, parent=event.span
+                )
+                late.set_result(**{name: getattr(call, name) for name in call._fields[2:]})
+                late.start().end()
+            return False
+        return True
+
+    def _deliver(self, event: Event) -> RunStopped | None:
+        try:
+            deliver_to_blocks(event)
+        except RunStopped as stop:
+            return stop
+        except BaseException as error:  # it was meant for the producer, which is out of reach
+            report_failure(WORKER, event, error)
+        return None

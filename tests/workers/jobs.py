@@ -1,0 +1,87 @@
+"""What the workers run, in a pool or as Celery tasks."""
+
+import functools
+import json
+import os
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import eventbus as bus
+from tests.support import say, wait_until
+
+
+@dataclass(frozen=True)
+class CacheHit(bus.Event):
+    store: bus.Public[str]
+    key: str
+
+
+@functools.cache
+def client(url):
+    import openai
+
+    return openai.OpenAI(base_url=url + "/v1", api_key="none")
+
+
+@bus.traced(kind="tool")
+def ask(url, question="What is up now?", times=1):
+    for _ in range(times):
+        messages = [{"role": "user", "content": question}]
+        reply = client(url).chat.completions.create(model="m", messages=messages, max_tokens=100)
+    return reply.choices[0].message.content
+
+
+def pay(tokens=10):
+    with bus.llm_span("m", "hi") as call:
+        call.set_result(bus.LlmCompletion("", bus.TokenUsage(tokens, 0)))
+
+
+def count(label, times):
+    with bus.step_span(label):
+        for number in range(times):
+            bus.record_event(bus.ProgressEvent(title=f"{label} {number}"))
+    return label
+
+
+@bus.traced(kind="tool")
+def fail(text, is_json=False):
+    return json.loads(text) if is_json else int(text)
+
+
+def stream(words=100_000, pause=0.005):
+    with bus.llm_span("m", "go on") as call:
+        for number in range(words):
+            call.add_chunk(f"{number} ")
+            time.sleep(pause)
+
+
+def die():
+    with bus.agent_span("doomed"), bus.tool_span("work"), bus.llm_span("m", "hi"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def around_a_pause(folder):
+    """Goes on once the folder has the file "go". Returns, and writes, how many events it was told were dropped."""
+    dropped = []
+    with bus.events_dropped.connected_to(lambda sender, count, reason: dropped.append(count)):
+        with bus.step_span("pause"):
+            Path(folder, "paused").touch()
+            wait_until(Path(folder, "go").exists, 60)
+            say("after")
+        pay()
+        time.sleep(0.3)
+    Path(folder, "done").write_text(str(sum(dropped)))
+    return sum(dropped)
+
+
+def record_own_event():
+    bus.record_event(CacheHit(store="memory", key="k"))
+    say("hi")
+    return bus.has_listeners(bus.TextEvent), bus.has_listeners(bus.LlmGenerationResponseEvent)
+
+
+def in_a_further_pool():
+    with bus.step_span("middle"), bus.ProcessPoolExecutor(1) as pool:
+        pool.submit(pay).result()

@@ -1,0 +1,249 @@
+"""Real `celery worker` processes, on a real Redis."""
+
+import base64
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import eventbus as bus
+from eventbus import register_event_listeners
+from eventbus.listeners import Budget, BudgetExceeded, Quota, QuotaExceeded
+from tests.ledger import Ledger, Reply
+from tests.redis_server import RedisServer
+from tests.support import wait_until
+from tests.workers.checks import Home, requests_hear_only_their_own
+
+celery = pytest.importorskip("celery")
+pytest.importorskip("openai")
+if not shutil.which("redis-server"):
+    pytest.skip("redis-server is not on the path", allow_module_level=True)
+
+from eventbus.integrations.celery import instrument, uninstrument  # noqa: E402
+from tests.workers.tasks import make_app  # noqa: E402
+
+POOLS = {
+    "prefork": ["--pool=prefork", "--concurrency=4"],
+    "threads": ["--pool=threads", "--concurrency=4"],
+    "recycled": ["--pool=prefork", "--concurrency=2", "--max-tasks-per-child=1", "--include=openai"],
+}
+both_pools = pytest.mark.parametrize("app", ["prefork", "threads"], indirect=True)
+one_pool = pytest.mark.parametrize("app", ["prefork"], indirect=True)
+
+
+@contextlib.contextmanager
+def running(folder, options, masking="MASKED"):
+    with RedisServer(folder) as server:
+        command = [sys.executable, "-m", "celery", "-A", "tests.workers.tasks", "worker", *options]
+        command += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+        environment = {**os.environ, "EVENTBUS_TEST_BROKER": server.url, "EVENTBUS_TEST_MASKING": masking}
+        with (folder / "worker.log").open("w") as log:
+            places = {"cwd": Path(__file__).parents[2], "stdout": log, "stderr": log}
+            worker = subprocess.Popen(command, env=environment, start_new_session=True, **places)
+        try:
+            app = make_app(server.url, getattr(bus, masking))
+            app.server = server
+            app.tasks["pay"].delay().get(100)
+            yield app
+            app.close()
+        finally:
+            os.killpg(worker.pid, signal.SIGKILL)
+            worker.wait()
+
+
+@pytest.fixture(scope="module")
+def apps(tmp_path_factory):
+    started = {}
+    with contextlib.ExitStack() as stack:
+        yield (
+            lambda pool: (
+                started.get(pool)
+                or started.setdefault(pool, stack.enter_context(running(tmp_path_factory.mktemp(pool), POOLS[pool])))
+            )
+        )
+
+
+@pytest.fixture
+def app(apps, request):
+    return apps(request.param)
+
+
+@pytest.fixture
+def home():
+    with register_event_listeners([home := Home()]):
+        yield home
+
+
+@pytest.fixture
+def server():
+    with Ledger(lambda request: Reply(delay=0.02)) as ledger:
+        yield ledger
+
+
+SHAPES = {
+    "one task": (1, lambda tasks, url: tasks["ask"].delay(url).get(60)),
+    "a chain": (3, lambda tasks, url: celery.chain(*(tasks["ask"].si(url) for _ in range(3))).delay().get(60)),
+    "a chord": (5, lambda tasks, url: celery.chord([tasks["ask"].si(url)] * 4)(tasks["ask"].si(url)).get(60)),
+    "a retry": (3, lambda tasks, url: tasks["flaky"].delay(url).get(60)),
+    "a task that sends a task": (
+        1,
+        lambda tasks, url: tasks["ask"].AsyncResult(tasks["delegate"].delay(url).get(60)).get(60),
+    ),
+}
+
+
+@pytest.mark.parametrize("app", POOLS, indirect=True)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_totals_equal_the_ledger_when_the_result_arrives_and_the_run_is_one_tree(app, shape, home, server, drops):
+    calls, run = SHAPES[shape]
+    with bus.agent_span("caller", tags=["tenant:acme"]):
+        assert run(app.tasks, server.url) == "It is sunny in Lima."
+        assert home.totals == server.totals == (calls, calls * 10, calls * 100)
+    assert home.is_one_tree and home.is_balanced and not drops
+    assert {(event.span.tags, event.span.agent_path) for event in home.events} == {(("tenant:acme",), ("caller",))}
+
+
+@both_pools
+def test_an_exception_is_reported_once(app, home):
+    with pytest.raises(ValueError, match="invalid literal"), bus.agent_span("caller"):
+        app.tasks["fail"].delay("x").get(60)
+    assert [event.span.name for event in home.of(bus.ExceptionRaisedEvent)] == ["fail"]
+
+
+@both_pools
+def test_concurrent_requests_share_the_workers_and_leave_no_keys(app):
+    def run(*arguments):
+        sent = app.tasks["count"].apply_async(arguments)
+        wait_until(lambda: client.exists(f"celery-task-meta-{sent.id}"), 100, pause=0.5)
+
+    client = app.server.client(max_connections=300)
+    assert requests_hear_only_their_own(run)
+    wait_until(lambda: len(client.keys("eventbus:*")) <= 1 + len(markers(client)), 15)
+    assert all(client.ttl(key) != -1 for key in client.scan_iter("eventbus:*"))
+
+
+def markers(client):
+    return [key for key in client.scan_iter("eventbus:*") if client.ttl(key) > 60]
+
+
+@one_pool
+def test_many_tasks_of_one_block_take_one_ticket_key(app, home):
+    client = app.server.client()
+    for number in range(50):
+        with bus.step_span(str(number)):
+            last = app.tasks["pay"].delay()
+    last.get(60)
+    wait_until(lambda: home.stats.llm_calls.succeeded == 50)
+    assert len(client.keys("eventbus:ticket:*")) == 1 + len(markers(client))
+
+
+@both_pools
+def test_a_budget_lets_exactly_its_calls_through(app, home, server):
+    with register_event_listeners([Budget(llm_calls=10)]):
+        results = [each.get(60, propagate=False) for each in [app.tasks["ask"].delay(server.url) for _ in range(20)]]
+    assert home.totals == server.totals == (10, 100, 1000)
+    assert sum(isinstance(each, BudgetExceeded) and each.allowed == 10 for each in results) == 10
+
+
+@one_pool
+def test_a_quota_holds_though_the_prompt_is_masked(app, server):
+    with register_event_listeners([quota := Quota("acme", tokens=1000, store=app.server.client(), period="month")]):
+        results = [each.get(60, propagate=False) for each in [app.tasks["ask"].delay(server.url) for _ in range(20)]]
+    assert 800 <= quota.spent.tokens == server.input_tokens + server.output_tokens <= 1000
+    assert (type(results[-1]), results[-1].key, results[-1].resets_at.day) == (QuotaExceeded, "acme", 1)
+    app.server.client().delete(*app.server.client().keys("eventbus:quota:*"))
+
+
+@one_pool
+def test_no_secret_is_written_to_redis_and_cancelling_stops_a_stream(app, home):
+    secret, written = "planted-" + "zebra", bytearray()
+    with socket.create_connection(("127.0.0.1", app.server.port)) as monitor:
+        monitor.sendall(b"MONITOR\r\n")
+        monitor.recv(5)
+        with register_event_listeners([token := bus.CancellationToken()]), bus.span("s", metadata={"user": secret}):
+            sent = app.tasks["handle_secrets"].delay()
+            wait_until(lambda: len(home.of(bus.ConversationMessageStreamChunkEvent)) > 3)
+            token.cancel(secret)
+            assert sent.get(60) == "cancelled"
+        wait_until(lambda: markers(app.server.client()))
+        app.server.client().echo("the end")
+        while b"the end" not in written:
+            written += monitor.recv(1 << 20)
+    tickets = [base64.urlsafe_b64decode(each) for each in re.findall(rb"eventbus1\.([\w=-]+)", written)]
+    assert b"metadata.user" in tickets[0] and b"ExceptionRaisedEvent" in written
+    assert b"zebra" not in written + b"".join(tickets)
+
+
+@one_pool
+def test_a_queued_task_is_refused_after_its_cancelled_block_has_ended(app):
+    with register_event_listeners([token := bus.CancellationToken()]):
+        sent = app.tasks["pay"].apply_async(countdown=2)
+        token.cancel()
+    with pytest.raises(bus.RunCancelled):
+        sent.get(60)
+
+
+@one_pool
+def test_a_killed_workers_spans_end_as_errors(app, home, monkeypatch):
+    monkeypatch.setattr("eventbus.workers._redis._SILENCE_SECONDS", 3)
+    app.tasks["die"].delay()
+    wait_until(lambda: len(home.of(bus.EndSpanEvent)) == 3)
+    assert (home.is_balanced, {end.outcome for end in home.of(bus.EndSpanEvent)}) == (True, {"error"})
+
+
+@one_pool
+def test_nothing_is_added_with_no_listeners_or_once_undone(app):
+    headers = []
+
+    def note(**message):
+        headers.append("eventbus_ticket" in message["headers"])
+
+    celery.signals.before_task_publish.connect(note)
+    app.tasks["pay"].delay().get(60)
+    with register_event_listeners([home := Home()]):
+        uninstrument(app)
+        app.tasks["pay"].delay().get(60)
+        instrument(app)
+        app.tasks["pay"].delay().get(60)
+    celery.signals.before_task_publish.disconnect(note)
+    assert (headers, len(home.events)) == ([False, False, True], 2)
+
+
+def test_an_app_without_redis_is_told_what_to_pass():
+    with pytest.raises(ValueError, match=r"pass RedisTransport\(client\)"):
+        instrument(celery.Celery(broker="memory://", set_as_current=False))
+
+
+def test_a_workers_tokens_reach_a_browser_while_it_runs_and_leaving_stops_it(tmp_path):
+    httpx, fastapi = pytest.importorskip("httpx"), pytest.importorskip("fastapi")
+    from eventbus.integrations.agui import agui_response
+    from tests.integrations.web_servers import serving
+
+    service, sent, words = fastapi.FastAPI(), [], []
+
+    def work():
+        sent.append(app.tasks["stream"].delay())
+        threading.Event().wait(5)
+
+    @service.get("/")
+    async def chat():
+        return agui_response(bus.stream_events(work), thread_id="t", run_id="r")
+
+    with running(tmp_path, POOLS["threads"], "UNMASKED") as app, serving(service) as url:
+        with httpx.stream("GET", url, timeout=30) as response:
+            for line in response.iter_lines():
+                words += [json.loads(line[6:])["delta"]] if "TEXT_MESSAGE_CONTENT" in line else []
+                if len(words) == 3:
+                    break
+        with pytest.raises(bus.RunCancelled):
+            sent[0].get(60)
+    assert words == ["0 ", "1 ", "2 "]

@@ -1,0 +1,281 @@
+"""The seam, on each transport, with a plain subprocess that gets its ticket from the environment."""
+
+import base64
+import contextlib
+import json
+import os
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import eventbus as bus
+from eventbus import register_event_listeners
+from eventbus.listeners import Budget
+from eventbus.workers import RedisTransport, invite, join
+from tests.support import wait_until
+from tests.workers import jobs
+from tests.workers.checks import Home
+
+HEAD = """
+import logging, os, sys, eventbus as bus
+from eventbus.workers import RedisTransport, invite, join
+from tests.workers import jobs
+logging.disable()
+url = os.environ["REDIS"]
+transport = RedisTransport(__import__("redis").Redis.from_url(url)) if url else None
+dropped = []
+bus.events_dropped.connect(lambda sender, count, reason: dropped.append(count), weak=False)
+"""
+
+
+# What `around_a_pause` records after its pause, and its first start if home had yet to confirm that.
+LOST_THE_REST = [("done", 4), ("done", 5)]
+
+
+class Way:
+    def __init__(self, server):
+        self.server = server
+        self.transport = server and RedisTransport(server.client())
+
+    def invite(self):
+        return invite(self.transport)
+
+    def run(self, program, ticket=""):
+        environment = {**os.environ, "TICKET": ticket, "REDIS": self.server.url if self.server else ""}
+        command, root = [sys.executable, "-c", HEAD + program], Path(__file__).parents[2]
+        return subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE, text=True)
+
+    def start(self, job, ticket=None):
+        """The process prints how the job ended, and how many events it was told were dropped."""
+        program = f"""
+try:
+    with join(os.environ["TICKET"], transport):
+        {job}
+    print("done", sum(dropped))
+except bus.RunStopped as stop:
+    print(type(stop).__name__, sum(dropped))
+"""
+        return self.run(program, self.invite() if ticket is None else ticket)
+
+    def post(self, ticket, *messages):
+        """Send raw messages to a ticket's home."""
+        _, address, _ = destination_of(ticket)
+        if self.server:
+            return [self.server.client().xadd(f"eventbus:home:{address}", {"batch": each}) for each in messages]
+        with socket.socket(socket.AF_UNIX) as line, contextlib.suppress(ConnectionError):
+            line.connect(address)
+            line.sendall(b"\n".join(messages) + b"\n")
+
+
+def destination_of(ticket):
+    return json.loads(base64.urlsafe_b64decode(ticket.partition(".")[2]))["to"][0]
+
+
+def batch(ticket, *items, first=0, job="j1"):
+    return json.dumps({"ticket": destination_of(ticket)[2], "job": job, "first": first, "items": items}).encode()
+
+
+def ending(process):
+    how, dropped = process.communicate(timeout=60)[0].split()
+    return how, int(dropped)
+
+
+@pytest.fixture(params=["local", "redis"])
+def way(request):
+    return Way(request.getfixturevalue("redis_server") if request.param == "redis" else None)
+
+
+@pytest.fixture
+def home():
+    with register_event_listeners([home := Home()]):
+        yield home
+
+
+def test_a_subprocess_reports_home_and_is_guarded(way, home):
+    with register_event_listeners([Budget(llm_calls=2)]), bus.agent_span("caller"):
+        assert ending(way.start("jobs.pay(), jobs.pay(), jobs.pay()")) == ("BudgetExceeded", 0)
+    assert (home.totals, home.stats.llm_calls.refused, home.is_one_tree) == ((2, 20, 0), 1, True)
+
+
+def test_a_ticket_that_is_passed_on_outlives_the_job_and_reaches_its_own_blocks_too(way, home):
+    program = """
+from eventbus.listeners import RunStats
+with join(os.environ["TICKET"], transport), bus.register_event_listeners([stats := RunStats()]), bus.step_span("first"):
+    with bus.ThreadPoolExecutor(1) as pool:
+        ticket = invite(transport)
+        pool.submit(bus.detach(lambda: join(ticket, transport)(jobs.pay)())).result()
+print(stats.llm_calls.total, ticket)
+"""
+    with bus.agent_span("caller"):
+        own_calls, ticket = way.run(program, way.invite()).communicate()[0].split()
+        assert ending(way.start("jobs.pay()", ticket))[0] == "done"
+    assert (own_calls, home.totals, home.is_one_tree) == ("1", (2, 20, 0), True)
+
+
+def test_a_process_that_joins_its_own_ticket_is_heard_once(way, home):
+    with join(way.invite(), way.transport) as job:
+        jobs.count("n", 2)
+        job.flush()
+        assert home.titles == ["n 0", "n 1"]
+    jobs.pay()
+    assert len(home.events) == 6
+
+
+def test_a_span_that_a_job_leaves_open_ends_as_cancelled(way, home):
+    with join(way.invite(), way.transport):
+        for block in (bus.conversation_span(), bus.flow_span("f"), bus.tool_confirmation_span("t"), bus.span("s")):
+            block.start()
+        for block in (bus.retrieval_span("r", "q"), bus.context_provider_span("c"), bus.model_span("image", "m")):
+            block.start()
+    assert (home.is_balanced, {end.outcome for end in home.of(bus.EndSpanEvent)}) == (True, {"cancelled"})
+
+
+def test_a_ticket_lapses_with_its_blocks_and_leaves_a_tripped_guards_marker(way):
+    with register_event_listeners([home := Home()]):
+        lapsed = way.invite()
+        with register_event_listeners([token := bus.CancellationToken()]):
+            cancelled = way.invite()
+            token.cancel()
+        with register_event_listeners([Budget(llm_calls=0)]), contextlib.suppress(bus.RunStopped):
+            spent = way.invite()
+            bus.llm_span("m", "hi").start()
+    home.events.clear()
+    processes = [way.start("jobs.pay()", ticket) for ticket in (lapsed, cancelled, spent)]
+    assert [ending(each) for each in processes] == [("done", 3), ("RunCancelled", 3), ("BudgetExceeded", 3)]
+    assert home.events == []
+
+
+def test_a_block_that_ends_before_the_job_is_deaf_and_the_loss_is_counted(way, tmp_path):
+    with register_event_listeners([home := Home()]):
+        process = way.start(f"jobs.around_a_pause({str(tmp_path)!r})")
+        wait_until(lambda: home.events)
+    (tmp_path / "go").touch()
+    assert (ending(process), len(home.events)) == (("done", 4), 1)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_job_outlives_its_caller(way, tmp_path, how):
+    program = """
+from eventbus.listeners import Budget
+with bus.register_event_listeners([Budget(llm_calls=0)]):
+    print(invite(transport), flush=True)
+    __import__("time").sleep(100)
+"""
+    with way.run(program) as caller:
+        try:
+            process = way.start(f"jobs.around_a_pause({str(tmp_path)!r})", caller.stdout.readline())
+            wait_until((tmp_path / "paused").exists)
+            caller.send_signal(how)
+            (tmp_path / "go").touch()
+            assert ending(process) in LOST_THE_REST
+        finally:
+            caller.kill()
+
+
+def test_a_killed_workers_spans_end_as_errors(way, home, drops):
+    assert way.start("jobs.die()").wait() == -signal.SIGKILL
+    wait_until(lambda: len(home.of(bus.EndSpanEvent)) == 3)
+    assert (home.is_balanced, home.stats.llm_calls.failed, drops[0][0]) == (True, 1, 3)
+
+
+def test_a_worker_that_only_seemed_dead_gets_one_end_and_its_usage_counts(redis_server, home, monkeypatch):
+    monkeypatch.setattr("eventbus.workers._redis._SILENCE_SECONDS", 0.5)
+    job = """with bus.llm_span("m", "hi") as call: os.kill(os.getpid(), 19); call.set_result(bus.LlmCompletion("", bus.TokenUsage(1, 2)))"""  # noqa: E501
+    process = Way(redis_server).start(job)
+    wait_until(lambda: home.stats.calls_missing_usage)
+    process.send_signal(signal.SIGCONT)
+    assert ending(process) == ("done", 0)
+    assert (home.totals, home.stats.calls_missing_usage, home.is_balanced) == ((1, 1, 2), 0, True)
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_job_outlives_redis(redis_server, home, tmp_path, drops, comes_back, monkeypatch):
+    monkeypatch.setattr("eventbus.workers._redis._SILENCE_SECONDS", 3)
+    way = Way(redis_server)
+    process = way.start(f"jobs.around_a_pause({str(tmp_path)!r})")
+    wait_until(lambda: home.events)
+    redis_server.stop()
+    if comes_back:
+        redis_server.start()
+    (tmp_path / "go").touch()
+    how, dropped = ending(process)
+    wait_until(lambda: home.is_balanced)
+    assert (how, dropped) in LOST_THE_REST or (how, home.totals) == ("done", (1, 10, 0))
+    if not comes_back:
+        redis_server.start()
+    wait_until(lambda: redis_server.client().keys("eventbus:ticket:*"))
+    home.events.clear()
+    assert (ending(way.start("jobs.pay()")), len(home.events)) == (("done", 0), 2)
+
+
+@pytest.mark.parametrize(
+    "ticket", ["nonsense", "eventbus1.", "eventbus1.e30=", "eventbus1." + "A" * 200_000, 7, b"\xff"], ids=range(6)
+)
+def test_a_malformed_ticket_is_reported_and_the_job_runs(ticket, drops):
+    with join(ticket):
+        jobs.pay()
+    assert drops == [(1, "a whole job goes unheard: its ticket is malformed")]
+
+
+def test_a_made_up_ticket_reaches_nobody(way, home, drops):
+    transport, address, secret = destination_of(way.invite())
+    data = json.dumps({"to": [[transport, address, secret[::-1]]], "span": None}).encode()
+    assert ending(way.start("jobs.pay()", "eventbus1." + base64.urlsafe_b64encode(data).decode())) == ("done", 3)
+    assert home.events == []
+
+
+def test_a_ticket_for_another_transport_says_so(redis_server, home, drops):
+    with join(Way(redis_server).invite()):
+        pass
+    assert "another transport" in drops[0][1]
+
+
+def test_the_socket_is_private(home):
+    assert stat.S_IMODE(Path(destination_of(invite())[1]).parent.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize(
+    "message", [b"\x80\x04pickle", b"[]", b'{"job": 7}', b"[" * 100_000, b" " * (19 << 20)], ids=len
+)
+def test_a_bad_message_is_refused_and_disturbs_no_other_job(way, home, drops, message):
+    with join(ticket := way.invite(), way.transport):
+        if message == b'{"job": 7}' and not way.server:
+            message = batch(ticket, first="x")
+        way.post(ticket, message)
+        wait_until(lambda: any("was refused" in reason for _, reason in drops))
+        jobs.pay()
+    assert (home.totals, len(home.events)) == ((1, 10, 0), 2)
+
+
+def test_a_worker_of_another_release_gets_through_once_and_gaps_are_counted(way, home, drops):
+    info = bus.TextEvent(text="hi").to_tracing_info(False)
+    items = [
+        ["event", {**info, "event_type": "FutureEvent"}, 1, "more"],
+        ["future kind", {}, 0],
+        ["event", {"event_type": "TextEvent"}, 1],
+        ["event", {**info, "future_key": 1}, 1],
+    ]
+    ticket = way.invite()
+    way.post(ticket, batch(ticket, *items), batch(ticket, *items), batch(ticket, ["bye", False, 0], first=6))
+    wait_until(lambda: len(drops) == 2)
+    assert [event.to_tracing_info()["event_type"] for event in home.events] == ["FutureEvent", "TextEvent"]
+    assert [count for count, _ in drops] == [1, 2]
+
+
+def test_an_oversized_event_arrives_without_its_content(home, drops):
+    with join(invite()), bus.llm_span("m", "\0" * (4 << 20)) as call:
+        call.set_result(bus.LlmCompletion("", bus.TokenUsage(1, 2)))
+    assert (bus.is_masked(home.events[0].prompt), home.totals) == (True, (1, 1, 2))
+    assert drops == [(1, "an event of more than 16 MiB went without its content")]
+
+
+def test_a_transport_is_checked():
+    with pytest.raises(TypeError, match="RedisTransport"):
+        invite("redis://127.0.0.1")
+    with pytest.raises(TypeError, match=r"redis\.Redis client"):
+        RedisTransport("redis://127.0.0.1")
