@@ -31,6 +31,7 @@ if not shutil.which("redis-server"):
 from eventbus.integrations.celery import instrument, uninstrument  # noqa: E402
 from tests.workers.tasks import make_app  # noqa: E402
 
+ROOT = Path(__file__).parents[2]
 POOLS = {
     "prefork": ["--pool=prefork", "--concurrency=4"],
     "threads": ["--pool=threads", "--concurrency=4"],
@@ -47,7 +48,7 @@ def running(folder, options, masking="MASKED"):
         command += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
         environment = {**os.environ, "EVENTBUS_TEST_BROKER": server.url, "EVENTBUS_TEST_MASKING": masking}
         with (folder / "worker.log").open("w") as log:
-            places = {"cwd": Path(__file__).parents[2], "stdout": log, "stderr": log}
+            places = {"cwd": ROOT, "stdout": log, "stderr": log}
             worker = subprocess.Popen(command, env=environment, start_new_session=True, **places)
         try:
             app = make_app(server.url, getattr(bus, masking))
@@ -247,3 +248,17 @@ def test_a_workers_tokens_reach_a_browser_while_it_runs_and_leaving_stops_it(tmp
         with pytest.raises(bus.RunCancelled):
             sent[0].get(60)
     assert words == ["0 ", "1 ", "2 "]
+
+
+def test_the_manuals_example_runs_by_its_own_commands(redis_server, tmp_path):
+    page = (ROOT / "docs" / "deploy.md").read_text("utf-8")
+    (tmp_path / "tasks.py").write_text(re.search(r"`tasks.py`:\n\n```py\n(.*?)```", page, re.DOTALL)[1])
+    places = {"cwd": tmp_path, "env": {**os.environ, "REDIS_URL": redis_server.url, "PYTHONPATH": str(ROOT)}}
+    command = [sys.executable, "-m", *re.search(r"^(celery .*) &$", page, re.MULTILINE)[1].split()]
+    worker = subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL, **places)
+    try:
+        printed = subprocess.check_output([sys.executable, "tasks.py"], text=True, timeout=100, **places)
+    finally:
+        os.killpg(worker.pid, signal.SIGKILL)
+        worker.wait()
+    assert f"# prints: {printed}" in page
