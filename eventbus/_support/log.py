@@ -30,6 +30,15 @@ class Once:
         return len(self._seen) < _MAX_KEYS and self._seen.setdefault(key, mark) is mark
 
 
+_is_first_unreadable = Once()
+
+
+def warn_unreadable(what: str, error: Exception) -> None:
+    """Say, once, that an event lacks something. Only the error's type is logged, as its text may quote content."""
+    if _is_first_unreadable(what):
+        warn("Could not read %s (%s), so its event lacks it. This is logged once.", what, type(error).__name__)
+
+
 def _log(level: str, message: str, args: tuple[object, ...], error: BaseException | None) -> None:
     if sys.is_finalizing() and "logging" not in sys.modules:
         return  # nothing can be imported any more

@@ -11,18 +11,16 @@ from eventbus.adapters._reading import (
     input_only,
     read_or,
     settings_of,
-    sum_known,
     text_or_none,
     tool_request,
     tools_of,
     usage_or_none,
-    warn_unreadable,
 )
 from eventbus.adapters._refusals import Refusals, refusals_unwrapped
 from eventbus.adapters._responses import responses_completion, responses_messages, responses_tool_request
 from eventbus.adapters._runs import OpenRuns
 from eventbus.adapters._usage import anthropic_usage, field_at, openai_usage, reported_cost
-from eventbus.adapters._wrapping import around, in_own_context
+from eventbus.adapters._wrapping import around
 
 __all__ = [
     "Adapter",
@@ -36,7 +34,6 @@ __all__ = [
     "contained",
     "count_at",
     "field_at",
-    "in_own_context",
     "input_only",
     "openai_usage",
     "prefixed_model",
@@ -49,11 +46,9 @@ __all__ = [
     "responses_messages",
     "responses_tool_request",
     "settings_of",
-    "sum_known",
     "text_or_none",
     "tool_request",
     "tools_of",
     "unless_zero",
     "usage_or_none",
-    "warn_unreadable",
 ]

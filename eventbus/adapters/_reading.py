@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from eventbus import TokenUsage, Tool, ToolRequest
-from eventbus._support.log import Once, warn
+from eventbus._support.log import warn_unreadable
 
 _Value = TypeVar("_Value")
 
@@ -15,14 +15,6 @@ _SETTINGS = frozenset(
     "presence_penalty reasoning reasoning_effort response_format seed service_tier stop stop_sequences stream "
     "temperature text thinking tool_choice top_k top_p verbosity".split()
 )
-
-_is_first = Once()
-
-
-def warn_unreadable(what: str, error: Exception) -> None:
-    """Say, once, that an event lacks something. Only the error's type is logged, as its text may quote content."""
-    if _is_first(what):
-        warn("Could not read %s (%s), so its event lacks it. This is logged once.", what, type(error).__name__)
 
 
 def read_or(fallback: _Value, what: str, read: Callable[..., _Value], *args: Any) -> _Value:

@@ -2,13 +2,10 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Generator, Iterator
-from contextvars import copy_context
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
-_Item = TypeVar("_Item")
 _Function = Callable[..., Any]
-_END: Any = object()
 
 
 def around(hook: Callable[..., Iterator[Any]], when: Callable[[], object]) -> Callable[[_Function], _Function]:
@@ -45,13 +42,3 @@ def around(hook: Callable[..., Iterator[Any]], when: Callable[[], object]) -> Ca
 def _handed_to(take: _Function | None, result: Any) -> Any:
     stand_in = take(result) if take else None
     return result if stand_in is None else stand_in
-
-
-def in_own_context(items: Generator[_Item, None, None]) -> Generator[_Item, None, None]:
-    """Keeps a generator's open spans from its consumer. Unlike `bind`, it takes the blocks of its first step."""
-    context = copy_context()
-    try:
-        while (item := context.run(next, items, _END)) is not _END:
-            yield item
-    finally:
-        context.run(items.close)

@@ -16,7 +16,6 @@ from eventbus.adapters import (
     openai_usage,
     read_or,
     reported_cost,
-    sum_known,
     text_or_none,
     tool_request,
 )
@@ -156,15 +155,16 @@ def _blocks_of(message: BaseMessage | None) -> list[Any]:
 
 
 def _standard_usage(counts: Mapping[str, Any]) -> TokenUsage | None:
-    def part(side: str, name: str) -> int | None:
-        keys = (name, *(f"{tier}_{name}" for tier in _TIERS))
-        return sum_known(*(count_at(counts, f"{side}_token_details", key) for key in keys))
+    def part(side: str, *names: str) -> int | None:
+        keys = [*names, *(f"{tier}_{name}" for tier in _TIERS for name in names)]
+        known = [count for key in keys if (count := count_at(counts, f"{side}_token_details", key)) is not None]
+        return sum(known) if known else None
 
-    by_lifetime = sum_known(part("input", "ephemeral_5m_input_tokens"), part("input", "ephemeral_1h_input_tokens"))
+    by_lifetime = part("input", "ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
     written = part("input", "cache_creation")
     inputs = {
         "cached_tokens": part("input", "cache_read"),
-        "cache_write_tokens": written or sum_known(written, by_lifetime),
+        "cache_write_tokens": written if written or by_lifetime is None else by_lifetime,
         "audio_tokens": part("input", "audio"),
     }
     outputs = {"reasoning_tokens": part("output", "reasoning"), "audio_tokens": part("output", "audio")}
