@@ -1,17 +1,21 @@
 """Recording, and reading recordings back."""
 
+import io
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Row, compare, cost_over, duration
+from benchmarks.whole_run import agent_run
 from eventbus import (
     MASKED,
     REDACTED,
@@ -26,9 +30,11 @@ from eventbus import (
     register_event_listeners,
     tool_span,
 )
-from eventbus.recording import Recorder
+from eventbus.cli import main
+from eventbus.recording import Recorder, read_events
 
 EVENTS_A_RUN = 10
+RUNS_READ = 250
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the weather in Lima?"}]
 
 # The child reports on itself: the peak that wait4 gives starts from its parent's size.
@@ -64,10 +70,10 @@ def writing(folder: Path, name: str, masking: MaskingPolicy, at_most: float | No
     spent = [0.0]
 
     def timed(work: Callable[[Any], object], items: Iterable[object]) -> None:
-        started = time.perf_counter()
+        started = time.process_time()
         for item in items:
             work(item)
-        spent[0] += time.perf_counter() - started
+        spent[0] += time.process_time() - started
 
     with Recorder(folder / f"{name}.jsonl", masking) as recorder, open(folder / "bare", "ab", buffering=0) as file:
 
@@ -80,6 +86,33 @@ def writing(folder: Path, name: str, masking: MaskingPolicy, at_most: float | No
 
         times = compare({"ours": ours, "bare": bare}, clock=lambda: spent[0])
     return cost_over(f"Record an event, {name}", times["ours"], "json.dumps and write", times["bare"], at_most)
+
+
+def reading(folder: Path) -> Iterator[Row]:
+    path = folder / "runs.jsonl"
+    with Recorder(path) as recorder, register_event_listeners([recorder]):
+        for _ in range(RUNS_READ):
+            agent_run()
+
+    def bare(count: int) -> None:
+        for _ in range(count):
+            with path.open() as lines:
+                deque(map(json.loads, lines), maxlen=0)
+
+    def read(count: int) -> None:
+        for _ in range(count):
+            deque(read_events(path), maxlen=0)
+
+    def stats(count: int) -> None:
+        for _ in range(count):
+            with redirect_stdout(io.StringIO()):
+                assert main(["stats", str(path)]) == 0
+
+    times = compare({"bare": bare, "read": read, "stats": stats}, clock=time.process_time)
+    for work, name, at_most in (("`read_events`", "read", 3), ("`eventbus stats`", "stats", 4)):
+        yield cost_over(
+            f"{work}, {RUNS_READ} whole runs", times[name], "json.loads of each line", times["bare"], at_most
+        )
 
 
 def measure_stats(path: Path, events: int) -> tuple[float, int]:
@@ -123,4 +156,5 @@ def run() -> Iterator[Row]:
         yield writing(Path(folder), "masked", MASKED, at_most=2)
         yield writing(Path(folder), "redacted", REDACTED)
         yield writing(Path(folder), "unmasked", UNMASKED)
+        yield from reading(Path(folder))
         yield from scaling(Path(folder))

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from eventbus import Event, MaskingPolicy, from_tracing_info
+from eventbus import Event, MaskingPolicy
+from eventbus._core.tracing.rebuild import KnownSpans, rebuild
 
 FORMAT_VERSION = 1
 
@@ -48,8 +49,19 @@ def encode_line(event: Event, masking: MaskingPolicy) -> bytes:
     return f"{_PREFIX}{_encode_quickly(event.to_tracing_info(masking=masking))[1:]}\n".encode()
 
 
-def decode_line(line: str) -> Iterator[Event | str]:
+def decode_line(line: str, spans: KnownSpans) -> Iterable[Event | str]:
     """The events on a line, and the reason for each part of it that is none. No reason quotes the line."""
+    if line.isascii():
+        try:
+            value, end = _decode(line)
+        except (ValueError, RecursionError):
+            return _decode_unusual(line)
+        if end == len(line):
+            return (_as_event(value, spans),)
+    return _decode_unusual(line)
+
+
+def _decode_unusual(line: str) -> Iterator[Event | str]:
     line = line.strip(_PADDING)
     if not line.isascii() and (undecodable := _UP_TO_LAST_BAD_BYTE.match(line)):
         yield from _salvage(line[undecodable.end() :], "it is not UTF-8 text")
@@ -63,7 +75,7 @@ def decode_line(line: str) -> Iterator[Event | str]:
                 line[position:], "it is torn or invalid JSON" if line[position] == "{" else "it is not JSON"
             )
             return
-        event = _as_event(value)
+        event = _as_event(value, {})
         if isinstance(event, str) and position < len(line):
             yield from _salvage(line[position:], "it is not JSON")
             return
@@ -80,7 +92,7 @@ def _salvage(text: str, reason: str) -> Iterator[Event | str]:
             continue
         if end == len(text):
             yield "it is torn or foreign up to its last record, which is kept"
-            yield _as_event(value)
+            yield _as_event(value, {})
             return
     yield reason
 
@@ -91,10 +103,26 @@ def _openings_from_the_end(text: str) -> Iterator[int]:
         yield start
 
 
-def _as_event(value: Any) -> Event | str:
+def _as_event(value: Any, spans: KnownSpans) -> Event | str:
     if not isinstance(value, dict):
         return "it is not a JSON object"
     version = value.get("format_version", FORMAT_VERSION)
+    if version is not FORMAT_VERSION and (reason := _check_version(version)):
+        return reason
+    try:
+        if type(time := value.get("timestamp")) is float:  # a tool that holds every number as a double rewrote the line
+            value = json.loads(_encode(value), parse_float=_whole_if_possible)
+            time = value["timestamp"]
+        if type(time) is int and time.bit_length() > 128:
+            return "its timestamp is out of range"
+        if "duration_ns" in value and type(time := value["duration_ns"]) is int and time.bit_length() > 128:
+            return "its duration_ns is out of range"
+        return rebuild(value, spans)
+    except (ValueError, TypeError, RecursionError) as error:
+        return str(error)
+
+
+def _check_version(version: Any) -> str | None:
     if type(version) not in (int, float) or not version >= 1:
         return "its format_version is not a version number"
     if version > FORMAT_VERSION:
@@ -102,15 +130,7 @@ def _as_event(value: Any) -> Event | str:
             f"format version {version} is newer than version {FORMAT_VERSION}, which this eventbus reads;"
             " upgrade eventbus"
         )
-    try:
-        if type(value.get("timestamp")) is float:  # a tool that holds every number as a double rewrote the line
-            value = json.loads(_encode(value), parse_float=_whole_if_possible)
-        for key in ("timestamp", "duration_ns"):
-            if type(time := value.get(key)) is int and time.bit_length() > 128:
-                return f"its {key} is out of range"
-        return from_tracing_info(value)
-    except (ValueError, TypeError, RecursionError) as error:
-        return str(error)
+    return None
 
 
 def _whole_if_possible(text: str) -> float:

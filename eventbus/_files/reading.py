@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any, TypeAlias
 
 from eventbus import Event
+from eventbus._core.tracing.rebuild import KnownSpans
 from eventbus._files.format import NoEventsError, RecordingError, decode_line
 from eventbus._files.lines import CHUNK_BYTES, MAX_LINE_CHARACTERS, UnreadableError, read_lines
 
@@ -16,6 +17,7 @@ Source: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
 logger = logging.getLogger("eventbus.recording")
 
 _MAX_WARNINGS = 20
+_TOO_LONG = [f"it is longer than {MAX_LINE_CHARACTERS:,} characters"]
 _INDENTED_OR_ARRAY = re.compile(r"[\s\ufeff]*(\{\s*$|\[\s*($|\{))")
 
 
@@ -36,10 +38,11 @@ def chunks_of(file: Any, limit: int = sys.maxsize) -> Iterator[bytes]:
 def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False, quiet: bool = False) -> Iterator[Event]:
     """`live` is for a file that has no end to wait for, so that every warning comes at once."""
     skips = _Skips(name, live)
+    spans: KnownSpans = {}
     number = 0
     try:
         for number, line in enumerate(read_lines(chunks), 1):
-            for found in _decode(line):
+            for found in _TOO_LONG if line is None else decode_line(line, spans):
                 if isinstance(found, str):
                     if not quiet:
                         skips.add(number, found, line)
@@ -56,12 +59,6 @@ def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False, quie
     except RecordingError as error:
         raise RecordingError(f"{name}, line {number}: {error}") from None
     skips.finish()
-
-
-def _decode(line: str | None) -> Iterable[Event | str]:
-    if line is None:
-        return [f"it is longer than {MAX_LINE_CHARACTERS:,} characters"]
-    return decode_line(line)
 
 
 class _Skips:

@@ -1,6 +1,8 @@
 """The way back from flat tracing keys to field values. Runs no constructor of a user's class."""
 
+import functools
 import typing
+from collections.abc import Callable
 from typing import Any
 
 from eventbus._masking.exceptions import RecordedError
@@ -8,49 +10,106 @@ from eventbus._masking.marker import MASK, WITHHELD
 from eventbus._records.annotations import Hint, read_hint
 from eventbus._records.flatten import EXCEPTION_PARTS, holds_exception
 from eventbus._records.layout import Field, fields_of
+from eventbus._records.record import Record
 
 _ABSENT: Any = object()
+_new, _set_dict = object.__new__, vars(Record)["__dict__"].__set__
+
+# How to read one field: its name and key, the type that needs no reviving, its value if the key is missing, the
+# function that gathers it from several keys if it has them, and the field. Plain tuples, because they unpack fastest.
+Step = tuple[str, str, Any, Any, Callable[[dict[str, Any], Any], Any] | None, Field]
+
+
+@functools.lru_cache(maxsize=1024)
+def _assembly(cls: Any) -> tuple[tuple[Field, ...], bool]:
+    """The fields whose default the class itself does not hold, and whether any field is a slot or a property."""
+    held = [(field, getattr(cls, field.name, _ABSENT)) for field in fields_of(cls)]
+    is_ours = cls.__module__.startswith("eventbus.")  # a user's subclass may have changed a default
+    needed = tuple(field for field, value in held if not (is_ours and field.default and _is_constant(value)))
+    return needed, any(hasattr(type(value), "__set__") for _, value in held)
+
+
+def _is_constant(attribute: Any) -> bool:
+    return attribute is not _ABSENT and not hasattr(type(attribute), "__get__")
 
 
 def assemble(cls: Any, values: dict[str, Any]) -> Any:
-    record = object.__new__(cls)
-    for field in fields_of(cls):
-        if field.name in values:
-            object.__setattr__(record, field.name, values[field.name])
-        elif field.default:
-            object.__setattr__(record, field.name, field.default())
-        else:
-            raise ValueError(f"the tracing dict lacks {field.key!r}, which {cls.__name__} needs")
+    """`values` is used up."""
+    needed, has_slots = _assembly(cls)
+    for field in needed:
+        if field.name not in values:
+            if not field.default:
+                raise ValueError(f"the tracing dict lacks {field.key!r}, which {cls.__name__} needs")
+            values[field.name] = field.default()
+    record = _new(cls)
+    if has_slots:
+        for name, value in values.items():
+            object.__setattr__(record, name, value)
+    else:
+        _set_dict(record, values)
     return record
 
 
-def take_fields(
-    fields: tuple[Field, ...], keys: dict[str, Any], prefix: str, renamed: dict[str, str]
-) -> dict[str, Any]:
+def steps_for(fields: tuple[Field, ...], prefix: str, renamed: dict[str, str]) -> tuple[Step, ...]:
+    return tuple(_step(field, prefix, renamed) for field in fields)
+
+
+def _step(field: Field, prefix: str, renamed: dict[str, str]) -> Step:
+    key, gather = prefix + field.key, None
+    if holds_exception(field):
+        gather = _exception_gatherer(field, key)
+    elif field.payload:
+        gather = _payload_gatherer(field, key, renamed)
+    is_none = field.hint.optional and (not field.default or (field.payload and not prefix))
+    return field.name, renamed.get(key, key), field.hint.type, None if is_none else _ABSENT, gather, field
+
+
+def take_fields(steps: tuple[Step, ...], keys: dict[str, Any]) -> dict[str, Any]:
     """Remove these fields' keys from `keys`, and return their values by field name."""
     values = {}
-    for field in fields:
-        key = prefix + field.key
-        value = keys.pop(renamed.get(key, key), _ABSENT)
-        if holds_exception(field) and f"{key}.type" in keys:
-            value = _take_exception(keys, key)
-        elif field.payload and (value is _ABSENT or field.payload._traced_whole):
-            value = _take_payload(field, keys, key, value, renamed)
-        elif value is not _ABSENT:
+    for name, key, plain_type, if_missing, gather, field in steps:
+        value = keys.pop(key, _ABSENT)
+        if gather:
+            value = gather(keys, value)
+        elif value is _ABSENT:
+            pass
+        elif value == MASK:
+            value = _revive(field, value) if field.public else WITHHELD
+        elif type(value) is not plain_type and (value is not None or not field.hint.optional):
             value = _revive(field, value)
-        if value is not _ABSENT:
-            values[field.name] = value
-        elif field.hint.optional and (not field.default or (field.payload and not prefix)):
-            values[field.name] = None
+        if value is not _ABSENT or (value := if_missing) is None:
+            values[name] = value
     return values
 
 
-def _take_payload(field: Field, keys: dict[str, Any], key: str, whole: Any, renamed: dict[str, str]) -> Any:
+def _exception_gatherer(field: Field, key: str) -> Callable[[dict[str, Any], Any], Any]:
+    type_key = f"{key}.type"
+
+    def gather(keys: dict[str, Any], whole: Any) -> Any:
+        if type_key in keys:
+            return _take_exception(keys, key)
+        return whole if whole is _ABSENT else _revive(field, whole)
+
+    return gather
+
+
+def _payload_gatherer(field: Field, key: str, renamed: dict[str, str]) -> Callable[[dict[str, Any], Any], Any]:
     payload = field.payload
-    values = take_fields(fields_of(payload), keys, f"{key}.", renamed)
-    if whole is not _ABSENT:
-        return assemble(payload, _from_nested(payload, whole)._values() | values)
-    return assemble(payload, values) if values else _ABSENT
+    fields = fields_of(payload)
+    steps = steps_for(fields, f"{key}.", renamed)
+    # Beside a value that is traced whole stand only its public fields.
+    public_steps = tuple(step for step, each in zip(steps, fields, strict=True) if each.public)
+    withheld = _withheld(payload)._values() if payload._traced_whole else {}
+
+    def gather(keys: dict[str, Any], whole: Any) -> Any:
+        if whole is _ABSENT:
+            return assemble(payload, values) if (values := take_fields(steps, keys)) else _ABSENT
+        if not payload._traced_whole:
+            return _revive(field, whole)
+        inner = withheld if whole == MASK else _from_nested(payload, whole)._values()
+        return assemble(payload, inner | take_fields(public_steps, keys))
+
+    return gather
 
 
 def _take_exception(keys: dict[str, Any], key: str) -> RecordedError:
@@ -71,7 +130,7 @@ def _marked(value: Any) -> Any:
 
 
 def _revive(field: Field, value: Any) -> Any:
-    if type(value) is field.hint.type and value != MASK:
+    if (type(value) is field.hint.type and value != MASK) or (value is None and field.hint.optional):
         return value
     value = _marked(value)
     if value is WITHHELD and not field.public:
@@ -90,8 +149,10 @@ def _revive(field: Field, value: Any) -> Any:
 def _with_payloads(hint: Hint, value: Any) -> Any:
     if isinstance(value, dict) and hasattr(hint.type, "_coerce"):
         return _from_nested(hint.type, value)
+    if not isinstance(value, list):
+        return value
     arguments = typing.get_args(hint.type)
-    if isinstance(value, list) and arguments and hasattr((item := read_hint(arguments[0])).type, "_coerce"):
+    if arguments and hasattr((item := read_hint(arguments[0])).type, "_coerce"):
         return [_with_payloads(item, element) for element in value]
     return value
 

@@ -7,7 +7,6 @@ from itertools import accumulate
 from eventbus import (
     AgentExecutionFinishedEvent,
     EndSpanEvent,
-    Event,
     ToolExecutionResultEvent,
     paid_call,
 )
@@ -23,8 +22,8 @@ class Latencies:
     def __init__(self) -> None:
         self._groups: defaultdict[str, defaultdict[str, Counter[int]]] = defaultdict(lambda: defaultdict(Counter))
 
-    def __call__(self, event: Event) -> None:
-        if not isinstance(event, EndSpanEvent) or event.refused or event.duration_ns is None:
+    def __call__(self, event: EndSpanEvent) -> None:
+        if event.refused or event.duration_ns is None:
             return
         if call := paid_call(event):
             names, name = self._groups["model"], call.model.model_id

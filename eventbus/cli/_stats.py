@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
+from eventbus import EndSpanEvent
 from eventbus._report.spend import unfinished_calls
 from eventbus._text.terminal import (
     clip,
@@ -66,7 +67,8 @@ def run(args: argparse.Namespace) -> int:
     stats, latencies, count = RunStats(prices=dict(args.price)), Latencies(), 0
     for event in Selection(args, groups).events():
         stats(event)
-        latencies(event)
+        if isinstance(event, EndSpanEvent):
+            latencies(event)
         count += 1
         if groups:
             groups.add(event)

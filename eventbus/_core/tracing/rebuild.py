@@ -1,5 +1,6 @@
 """A tracing dict as a typed event again. Nothing that the data names is imported or run."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,8 +8,16 @@ from eventbus._core.event import Event, catalogue_classes, user_classes
 from eventbus._core.span import Span
 from eventbus._core.tracing import flat
 from eventbus._masking.marker import MASK, WITHHELD
-from eventbus._records.frozen import EMPTY, FrozenDict
-from eventbus._records.unflatten import assemble, take_fields
+from eventbus._records.frozen import FrozenDict
+from eventbus._records.unflatten import Step, assemble, steps_for, take_fields
+
+# By span id: what a span was built from, and the span.
+KnownSpans = dict[str, tuple[tuple[Any, ...], Span]]
+
+_MAX_KNOWN_SPANS = 1000
+_SPAN_KEYS = {"trace_id": "trace_id", "span_id": "span_id", "parent_span_id": "parent_span_id"} | flat.SPAN_KEYS
+_ABSENT: Any = object()
+_IF_MISSING = (None, None, None, *[_ABSENT] * len(flat.SPAN_KEYS))
 
 
 def from_tracing_info(info: Mapping[str, Any]) -> Event:
@@ -18,59 +27,79 @@ def from_tracing_info(info: Mapping[str, Any]) -> Event:
     """
     if not isinstance(info, Mapping):
         raise TypeError(f"from_tracing_info takes a mapping, not {type(info).__name__}")
-    for key, kind in (("event_type", str), ("event_id", str), ("timestamp", int)):
-        if not isinstance(info.get(key), kind):
-            raise ValueError(f"not a tracing dict: {key!r} is missing or is not {kind.__name__}")
-    if "event_class" not in info:
-        return _build(_find_catalogued(info["event_type"]), info)
-    own_class = _find_user_class(str(info["event_class"]))
-    for cls in (own_class, _find_catalogued(str(info.get("catalogue_class")))):
+    return rebuild(dict(info), {})
+
+
+def rebuild(keys: dict[str, Any], spans: KnownSpans) -> Event:
+    """`keys` is used up. A reader of many events passes the same `spans` each time, so that each is built once."""
+    event_type = keys.get("event_type")
+    if not (type(event_type) is type(keys.get("event_id")) is str and type(keys.get("timestamp")) is int):
+        for key, kind in (("event_type", str), ("event_id", str), ("timestamp", int)):
+            if not isinstance(keys.get(key), kind):
+                raise ValueError(f"not a tracing dict: {key!r} is missing or is not {kind.__name__}")
+    keys.pop("format_version", None)
+    # An unknown name, from a newer version perhaps, gives a plain `Event` that keeps every key.
+    if "event_class" not in keys:
+        return _build(catalogue_classes.get(keys["event_type"], Event), keys, spans)
+    own_class = _find_user_class(str(keys["event_class"]))
+    for cls in (own_class, catalogue_classes.get(str(keys.get("catalogue_class")))):
         try:
             if cls:
-                return _build(cls, info)
+                return _build(cls, keys.copy(), spans)
         except ValueError:
             continue  # the class has changed since, or its own to_tracing_info left a field out
-    return _build(Event, info)
+    return _build(Event, keys, spans)
 
 
-def _build(cls: type[Event], info: Mapping[str, Any]) -> Event:
-    keys = dict(info)
-    keys.pop("format_version", None)
-    written_as = {key: str(keys.pop(key)) for key in flat.CLASS_KEYS if key in keys}
-    name = keys.pop("name", None)
-    values = {
-        "name": None if name in (None, cls.__name__) else str(name),
-        "event_id": keys.pop("event_id"),
-        "timestamp": keys.pop("timestamp"),
-        "span": _take_span(keys),
-    }
-    event: Event = assemble(cls, values | take_fields(flat.own_fields(cls), keys, "", cls._tracing_keys))
-    if keys or len(written_as) > 1 or written_as["event_type"] != cls.__name__:
+@functools.lru_cache(maxsize=1024)
+def _steps_of(cls: Any) -> tuple[Step, ...]:
+    return steps_for(flat.own_fields(cls), "", cls._tracing_keys)
+
+
+def _build(cls: Any, keys: dict[str, Any], spans: KnownSpans) -> Event:
+    take, class_name = keys.pop, cls.__name__
+    event_type, name = take("event_type"), take("name", None)
+    span_values = tuple(map(take, _SPAN_KEYS, _IF_MISSING))
+    values = take_fields(_steps_of(cls), keys)
+    values["name"] = None if name is None or name == class_name else str(name)
+    values["event_id"] = take("event_id")
+    values["timestamp"] = take("timestamp")
+    if span_values[1] is None:
+        values["span"] = None
+        keys |= {key: value for key, value in zip(flat.SPAN_KEYS, span_values[3:], strict=True) if value is not _ABSENT}
+    else:
+        source = span_values, _take_metadata(keys) if keys else None
+        known = spans.get(span_values[1]) if type(span_values[1]) is str else None
+        values["span"] = known[1] if known and known[0] == source else _new_span(*source, spans)
+    event: Event = assemble(cls, values)
+    if keys or event_type != class_name:
+        written_as = {"event_type": event_type} | {key: str(take(key)) for key in flat.CLASS_KEYS if key in keys}
         event.__dict__["_recorded"] = {str(key): value for key, value in keys.items()} | written_as
     return event
 
 
-def _take_span(keys: dict[str, Any]) -> Span | None:
-    ids = {key: keys.pop(key, None) for key in ("trace_id", "span_id", "parent_span_id")}
-    if ids["span_id"] is None:
-        return None
-    fields = {name: keys.pop(key) for key, name in flat.SPAN_KEYS.items() if key in keys}
+def _take_metadata(keys: dict[str, Any]) -> dict[str, Any] | None:
+    names = [key for key in keys if isinstance(key, str) and key.startswith("metadata.")]
+    return {key[9:]: keys.pop(key) for key in names} or None
+
+
+def _new_span(values: tuple[Any, ...], metadata: dict[str, Any] | None, spans: KnownSpans) -> Span:
+    fields = {name: value for name, value in zip(_SPAN_KEYS.values(), values, strict=True) if value is not _ABSENT}
     for name in ("tags", "agent_path"):
         if fields.get(name) == MASK:
             fields[name] = (MASK,)
-    metadata = {key[9:]: keys.pop(key) for key in list(keys) if isinstance(key, str) and key.startswith("metadata.")}
+    fields.setdefault("name", "")
     try:
-        span = Span(**{"name": "", **ids, **fields})
+        span = Span(**fields)
     except TypeError as error:
         raise ValueError(f"the tracing dict has a bad value: {error}") from None
-    marked = FrozenDict({name: WITHHELD if value == MASK else value for name, value in metadata.items()})
-    span.__dict__["metadata"] = marked or EMPTY
+    if metadata:
+        marked = {name: WITHHELD if value == MASK else value for name, value in metadata.items()}
+        span.__dict__["metadata"] = FrozenDict(marked)
+    if len(spans) >= _MAX_KNOWN_SPANS:
+        spans.clear()
+    spans[span.span_id] = (values, metadata), span
     return span
-
-
-def _find_catalogued(name: str) -> type[Event]:
-    """An unknown name, from a newer version perhaps, gives a plain `Event` that keeps every key."""
-    return catalogue_classes.get(name, Event)
 
 
 def _find_user_class(name: str) -> type[Event] | None:
