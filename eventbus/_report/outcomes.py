@@ -1,8 +1,8 @@
 """How a run ended, from how its spans did."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-from eventbus import EndSpanEvent, Event, ExceptionRaisedEvent
+from eventbus import EndSpanEvent, Event, ExceptionRaisedEvent, LlmGenerationResponseEvent
 
 NEVER_ENDED = "never ended"
 STOPPED = "stopped"
@@ -23,9 +23,34 @@ def stop_of(event: Event) -> str | None:
     return CANCELLATION if name == "RunCancelled" else name if event.refused or name == "BudgetExceeded" else None
 
 
-def first_stop(stops: Iterable[tuple[int, str]]) -> tuple[int, str] | None:
-    """Of (time, guard) pairs. A limit comes first, as the work beside a refused call is often cancelled."""
-    return min(stops, key=lambda stop: (stop[1] == CANCELLATION, stop), default=None)
+class Stops:
+    """The guard that stopped a run, from its end events in any order.
+
+    A stop does not count if it ended no agent and a later model call was admitted: the refusal was temporary, or its
+    guard covered only a part of the work.
+    """
+
+    __slots__ = ("_ended_an_agent", "_first", "_last_admitted", "_last_stopped")
+
+    def __init__(self) -> None:
+        self._first: tuple[bool, int, str] | None = None
+        self._last_stopped = self._last_admitted = 0
+        self._ended_an_agent = False
+
+    def add(self, event: EndSpanEvent) -> None:
+        if guard := stop_of(event):
+            # A limit comes first, as the work beside a refused call is often cancelled.
+            stop = guard == CANCELLATION, event.timestamp, guard
+            self._first = min(self._first or stop, stop)
+            self._last_stopped = max(self._last_stopped, event.timestamp)
+            self._ended_an_agent = self._ended_an_agent or hasattr(event, "conversational_component")
+        elif isinstance(event, LlmGenerationResponseEvent):
+            self._last_admitted = max(self._last_admitted, event.timestamp - (event.duration_ns or 0))
+
+    @property
+    def guard(self) -> str | None:
+        went_on = self._last_admitted > self._last_stopped and not self._ended_an_agent
+        return self._first[2] if self._first and not went_on else None
 
 
 def is_failure(event: Event) -> bool:

@@ -14,7 +14,7 @@ from eventbus import (
     paid_call,
 )
 from eventbus._core.tracing.flat import qualified_name
-from eventbus._report.outcomes import NEVER_ENDED, UNKNOWN, first_stop, is_failure, state_of, stop_of, worst
+from eventbus._report.outcomes import NEVER_ENDED, UNKNOWN, Stops, is_failure, state_of, worst
 from eventbus._spend.stats import MAX_NAMES, kind_of
 
 # By name, because integrations are a layer above this one.
@@ -53,7 +53,7 @@ class Tally:
         "_mentioned",
         "_open",
         "_span_hashes",
-        "_stop",
+        "_stops",
         "_tags_seen",
         "_tops",
         "began",
@@ -75,7 +75,7 @@ class Tally:
         self.names: dict[tuple[str, str], None] = {}
         self.feedback: tuple[tuple[str, float | None], ...] = ()
         self._last = 0
-        self._stop: tuple[int, str] | None = None
+        self._stops = Stops()
         self._tags_seen: tuple[str, ...] = ()
         self._first_span: tuple[int, str] | None = None
         #: By span id: its starts less its ends, and its parent.
@@ -113,7 +113,7 @@ class Tally:
 
     @property
     def stopped_by(self) -> str | None:
-        return self._stop[1] if self._stop else None
+        return self._stops.guard
 
     @property
     def is_open(self) -> bool:
@@ -150,8 +150,9 @@ class Tally:
         if isinstance(event, EndSpanEvent):
             if not (span and event.owns_span and span.span_id in self._open):
                 began -= event.duration_ns or 0
-            if event.outcome != "ok":
-                self._note_trouble(event)
+            self._stops.add(event)
+            self.failed = self.failed or event.outcome == "error"
+            self.has_failure = self.has_failure or is_failure(event)
             state = "refused" if event.refused else event.outcome
             if span and event.owns_span:
                 self._add_top(self._parent_of(span), state, event.timestamp, event)
@@ -220,12 +221,6 @@ class Tally:
             self._note("model", call.model.model_id)
             if call.model_id:
                 self._note("answered", call.model_id)
-
-    def _note_trouble(self, event: EndSpanEvent) -> None:
-        self.failed = self.failed or event.outcome == "error"
-        self.has_failure = self.has_failure or is_failure(event)
-        if guard := stop_of(event):
-            self._stop = first_stop(filter(None, [self._stop, (event.timestamp, guard)]))
 
     def _note(self, kind: str, name: str) -> None:
         if self._span_hashes is not None or len(self.names) < MAX_NAMES:

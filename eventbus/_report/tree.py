@@ -17,7 +17,7 @@ from eventbus import (
 from eventbus._report.outcomes import NEVER_ENDED as NEVER_ENDED
 from eventbus._report.outcomes import STOPPED as STOPPED
 from eventbus._report.outcomes import UNKNOWN as UNKNOWN
-from eventbus._report.outcomes import first_stop, is_failure, state_of, stop_of, worst
+from eventbus._report.outcomes import Stops, is_failure, state_of, stop_of, worst
 from eventbus._text.describe import CHUNKS
 
 
@@ -70,8 +70,11 @@ class Run:
         self.feedback = sorted(feedback, key=attrgetter("timestamp"))
         self._work_out_times()
         self.outcome = _outcome(roots)
-        stops = [(event.timestamp, guard) for event in self.events if (guard := stop_of(event))]
-        self.stopped_by = stop[1] if (stop := first_stop(stops)) else None
+        stops = Stops()
+        for node in self.nodes:
+            if node.end:
+                stops.add(node.end)
+        self.stopped_by = stops.guard
         self.state = state_of(self.outcome, self.stopped_by)
         self.orphans = {root for root in roots if root.span and root.span.parent_span_id}
         self._add_feedback()

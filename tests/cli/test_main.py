@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventbus import UNMASKED
+from eventbus.recording import read_runs
 from tests.cli.commands import eventbus, start
 from tests.recording.runs import VERSION_1, failing_run, good_run, recording
 
@@ -22,7 +23,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("command", ["demo", *READERS])
+@pytest.mark.parametrize("command", ["demo", "diff", *READERS])
 def test_help(command):
     assert re.search(rf"^ +{command} +\w", eventbus("--help").out, re.MULTILINE)
     code, out, _ = eventbus(command, "--help")
@@ -81,6 +82,11 @@ def test_a_closed_pipe_ends_it_quietly(arguments):
     assert (process.communicate()[1], process.returncode) == (b"", 141)
 
 
+def test_standard_output_that_takes_only_text_as_in_a_notebook():
+    code, out, err = eventbus("view", VERSION_1, "-o", "-")
+    assert (code, err) == (0, "") and out.rstrip().endswith("</html>")
+
+
 def test_a_terminal_gets_progress_and_colour():
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "NO_COLOR": ""}
@@ -127,6 +133,10 @@ def test_wrong_values_in_a_file_crash_no_command(tmp_path, data):
     for record in records[1:]:
         record[pick.choice(sorted(record.keys() - {"format_version"}))] = wrong
     (tmp_path / "run").write_text("\n".join(map(json.dumps, records)))
-    for arguments in (["show", "-v"], ["stats"], ["view"]):
+    for arguments in (["show", "-v"], ["stats"], ["view"], ["stats", "--by", "day,tool", "--failures", "--csv"]):
         code, _, err = eventbus(*arguments, "run")
         assert code == 0, err
+    for run in read_runs("run"):
+        assert all("cost" in part.to_dict() for part in (run, *run.spans))
+        picked = ["--trace", run.trace_id or "none"] * 2
+        assert eventbus("diff", "run", *picked).code in (0, 1)

@@ -1,6 +1,7 @@
 import html
 import json
 import random
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
@@ -12,6 +13,7 @@ from eventbus import (
     LlmCompletion,
     LlmModel,
     ProgressEvent,
+    RunStopped,
     TokenUsage,
     agent_span,
     llm_span,
@@ -21,7 +23,7 @@ from eventbus import (
     span,
     tool_span,
 )
-from eventbus.listeners import Price, RunStats
+from eventbus.listeners import Budget, Price, RunStats
 from eventbus.recording import read_runs
 from tests.cli.commands import eventbus
 from tests.recording.runs import VERSION_1, ask, failing_run, good_run, recording, stopped_run
@@ -107,6 +109,16 @@ def test_what_is_recorded_later_changes_neither_duration_nor_outcome(path, tmp_p
     shown = eventbus("show", tmp_path / "later", path).out
     assert "feedback helpful  score=0" in shown
     assert shown.splitlines()[-1] == eventbus("show", path).out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("block", "outcome"), [(span, "ok"), (agent_span, "stopped")])
+def test_a_run_that_went_on_after_a_refusal_was_stopped_only_if_an_agent_was(path, block, outcome):
+    with recording(path), span("request"):
+        with register_event_listeners([Budget(llm_calls=0)]), suppress(RunStopped), block("attempt"):
+            ask()
+        ask()
+    assert read_runs(path)[0].outcome == outcome
+    assert eventbus("show", path, "--outcome", outcome).out.startswith("trace")
 
 
 def test_lines_may_come_in_any_order(path):
