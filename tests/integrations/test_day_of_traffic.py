@@ -32,9 +32,9 @@ CALL_COST = Decimal("0.00102")
 TENANTS = ["acme", "globex", "=1+1"]
 FEEDBACK = """
 import sys
-from eventbus import FeedbackEvent, record_event, register_event_listeners
+from eventbus import REDACTED, FeedbackEvent, record_event, register_event_listeners
 from eventbus.recording import Recorder
-with Recorder(sys.argv[1], keep=lambda run: False) as recorder, register_event_listeners([recorder]):
+with Recorder(sys.argv[1], REDACTED, keep=lambda run: False) as recorder, register_event_listeners([recorder]):
     record_event(FeedbackEvent(name="helpful", score=0, comment="wrong city", traceparent=sys.argv[2]))
 """
 
