@@ -1,5 +1,6 @@
 """Records LiteLLM's completion, Responses and embedding calls, to any provider, and those of its `Router`."""
 
+import contextlib
 import functools
 import importlib
 import re
@@ -16,6 +17,11 @@ from eventbus.integrations._litellm.streams import is_stream, refusals, watched
 __all__ = ["instrument", "uninstrument"]
 
 _litellm = require("litellm", "litellm", "eventbus.integrations.litellm")
+_ROUTER = "litellm.router_rust.core"
+with contextlib.suppress(
+    ImportError
+):  # now, and not under the lock in `_install`, which reports its absence
+    importlib.import_module(_ROUTER)
 # Each API's function, and its first positional arguments. The async twin's name has an "a" in front.
 _APIS = {"completion": ("model", "messages"), "responses": ("input", "model"), "embedding": ("model", "input")}
 
@@ -101,13 +107,13 @@ def _install(patches: Patches) -> None:
             wrap(_Decorated(getattr(_litellm, name)), "function", _attempt, api, name != api)
             wrap(_litellm, name, _entry, api)
             getattr(_litellm, name).__module__ = "litellm"  # where pickle must find it
-    router = importlib.import_module("litellm.router_rust.core").RustCore
+    router = importlib.import_module(_ROUTER).RustCore
     wrap(router, "_drive", _routed)
     wrap(router, "_call_sync", _routed)
     patches.wrap(importlib.import_module("litellm.batch_completion.main"), "ThreadPoolExecutor", _binding_pool)
 
 
-_adapter = Adapter("litellm", _install)
+_adapter = Adapter("litellm", _install, floor="1.110")
 
 
 def instrument() -> Undo:

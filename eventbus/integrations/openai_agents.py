@@ -92,7 +92,7 @@ def _install(patches: Patches) -> None:
         patches.wrap(getattr(actions, name), "execute", functools.partial(tools.built_in, _is_in_run))
 
 
-_adapter = Adapter("openai-agents", _install)
+_adapter = Adapter("openai-agents", _install, floor="0.24")
 
 
 def instrument() -> Undo:

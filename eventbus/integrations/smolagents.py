@@ -220,7 +220,7 @@ def _install(patches: Patches) -> None:
     _wrap_classes(patches, *agents, _smolagents.Tool, *_family(_smolagents.Model))
 
 
-_adapter = Adapter("smolagents", _install)
+_adapter = Adapter("smolagents", _install, floor="1.24")
 
 
 def instrument() -> Undo:

@@ -87,6 +87,7 @@ class Call:
         if self._has_ended:
             return
         self._has_ended = True
+        is_relayed = bool(self._sources)  # then the usage is theirs to give, and ours may be an estimate
         while self._sources:
             self._sources.pop().end(error or GeneratorExit())
         reply = read_or(LlmCompletion(""), "a reply from LiteLLM", self._completion)
@@ -95,7 +96,7 @@ class Call:
         if error is None and reply.finish_reason == "failed":
             self._block.set_outcome("error")
         usage = input_only(reply.token_usage) if error and not reply.finish_reason else reply.token_usage
-        usage = TokenUsage(0, 0) if self._is_cached else usage
+        usage = TokenUsage(0, 0) if self._is_cached else None if is_relayed else usage
         cost = reply.reported_cost if self._model.provider in _REPORT_THEIR_COST and not self._is_cached else None
         if self._api == "embedding":
             vectors = read_or(None, "LiteLLM's embeddings", _vectors, self._reply)

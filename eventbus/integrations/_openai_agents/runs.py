@@ -42,7 +42,7 @@ class Run:
             block.set_result(result.final_output)
             if result.interruptions:
                 block.set_outcome("interrupted")
-                block.set_status("waiting for approval")
+                block.set_status("waiting_for_approval")
         for item in result.interruptions:
             note_pause()
             if self.blocks and item.agent is self.agent:  # else it is a nested run's, which has told of it

@@ -1,4 +1,4 @@
-"""What is particular to LiteLLM. The shared scenarios are in tests/adapters."""
+"""What is particular to LiteLLM."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ import pytest
 import eventbus as bus
 from eventbus.listeners import Budget, BudgetExceeded
 from tests.adapters.drivers.litellm import CLAUDE, GEMINI, GPT, ask, route, router
-from tests.adapters.test_scenarios import Run
+from tests.adapters.run import Run
 from tests.ledger import Reply, Request
 from tests.ledger_formats import FORMATS
 
@@ -26,11 +26,9 @@ def litellm():
 
 
 @pytest.fixture(params=[["litellm"], ["litellm", "openai"]], ids=["alone", "with-sdk"], autouse=True)
-def observed(request, litellm, failures, caplog):
+def observed(request, litellm, nothing_logged):
     with bus.instrument(libraries=request.param):
         yield
-    assert not failures
-    assert not [record for record in caplog.get_records("call") if record.name == "eventbus"]
 
 
 def finish(result):
@@ -161,6 +159,7 @@ def test_each_attempt_of_a_router_is_a_call_to_its_own_model(ledger, name, optio
     assert run.totals[1:] == ledger.totals[1:] == (10, 100)
 
 
+@pytest.mark.above_floor  # older releases cannot read such a stream without `await`
 @pytest.mark.parametrize("options", [{}, WITH_USAGE], ids=["whole", "streamed"])
 @pytest.mark.parametrize("name", ["completion", "acompletion"])
 def test_a_call_with_its_own_fallbacks_is_billed_to_the_model_that_answered(litellm, ledger, name, options):

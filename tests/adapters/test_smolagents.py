@@ -1,4 +1,4 @@
-"""What is particular to smolagents. The shared scenarios are in tests/adapters."""
+"""What is particular to smolagents."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ import eventbus as bus
 from eventbus.listeners import Budget, BudgetExceeded
 from tests.adapters.driver import ANSWER, CITY, QUESTION, WEATHER, lookup
 from tests.adapters.drivers.smolagents import Code, ToolCalling, lookup_tool, openai_model
-from tests.adapters.test_scenarios import Run
+from tests.adapters.run import Run
 from tests.ledger import Reply
 
 pytestmark = pytest.mark.timeout(300)
@@ -16,12 +16,10 @@ both_kinds = pytest.mark.parametrize("driver", [Code(), ToolCalling()], ids=["co
 
 
 @pytest.fixture(autouse=True)
-def smolagents(failures, caplog):
+def smolagents(nothing_logged):
     library = pytest.importorskip("smolagents")
     with bus.instrument(libraries=["smolagents"]):
         yield library
-    assert not failures
-    assert not [record for record in caplog.get_records("call") if record.name == "eventbus"]
 
 
 @pytest.fixture

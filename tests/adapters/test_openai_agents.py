@@ -1,4 +1,4 @@
-"""What is particular to the OpenAI Agents SDK. The shared scenarios are in tests/adapters."""
+"""What is particular to the OpenAI Agents SDK."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import eventbus as bus
 from eventbus.listeners import Budget, BudgetExceeded
 from tests.adapters.driver import ANSWER, CITY, QUESTION, WEATHER, lookup
 from tests.adapters.drivers.openai_agents import Responses, StreamedChat
-from tests.adapters.test_scenarios import Run
+from tests.adapters.run import Run
 from tests.ledger import Reply
 
 pytestmark = pytest.mark.timeout(300)
@@ -21,11 +21,9 @@ def agents():
 
 
 @pytest.fixture
-def driver(agents, failures, caplog):
+def driver(agents, nothing_logged):
     with contextlib.closing(Responses()) as driver, bus.instrument(libraries=["openai-agents"]):
         yield driver
-    assert not failures
-    assert not [record for record in caplog.get_records("call") if record.name == "eventbus"]
 
 
 @pytest.fixture
@@ -135,7 +133,7 @@ def test_an_approval_interrupts_the_run_and_its_answer_is_told_on_resuming(
     assert (question.outcome, question.tool_request.confirmed) == ("interrupted", None)
     assert question.tool_request.args == {"city": CITY}
     assert {end.outcome for end in first.of(bus.EndSpanEvent) if not bus.paid_call(end)} == {"interrupted"}
-    assert first.of(bus.AgentExecutionFinishedEvent)[-1].execution_status == "waiting for approval"
+    assert first.of(bus.AgentExecutionFinishedEvent)[-1].execution_status == "waiting_for_approval"
     request = answer.tool_request
     assert (request.tool_request_id, request.confirmed) == (question.tool_request.tool_request_id, is_approved)
     assert request.rejection_reason == (None if is_approved else "too dear")
