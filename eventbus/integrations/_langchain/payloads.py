@@ -1,8 +1,9 @@
 """Turns LangChain's models, messages and documents into the catalogue's payloads."""
 
+import functools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
@@ -41,25 +42,30 @@ def prompt_of(content: str | list[BaseMessage], params: Mapping[str, Any]) -> Pr
     return Prompt(messages, tools_of(params), settings_of(params))
 
 
+@functools.lru_cache(maxsize=256)
+def _role_of(cls: type) -> str | None:
+    return next((role for base, role in _ROLES.items() if issubclass(cls, base)), None)
+
+
 def message_of(message: BaseMessage) -> Message:
-    roles = (role for cls, role in _ROLES.items() if isinstance(message, cls))
-    role = next(roles, None) or getattr(message, "role", message.type)
-    calls = [*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ())]
-    requests = [tool_request(call.get("name"), call.get("args"), call.get("id")) for call in calls]
-    result = ToolResult(message.content, message.tool_call_id) if isinstance(message, ToolMessage) else None
-    return Message(message.content, role, requests, result)
+    # On a Pydantic model, both `isinstance` and a missing attribute are slow.
+    fields, role = vars(message), _role_of(type(message))
+    calls = [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
+    requests = tuple([tool_request(call.get("name"), call.get("args"), call.get("id")) for call in calls])
+    result = ToolResult(message.content, fields["tool_call_id"]) if role == "tool" else None
+    return Message(message.content, role or fields.get("role", message.type), requests, result)
 
 
 def plain(value: object, depth: int = 2) -> object:
     """Replace the messages and documents in a run's input or output, as deep as a graph's state holds them."""
-    if isinstance(value, BaseMessage):
-        return message_of(value)
-    if isinstance(value, Document):
+    if type(value) is dict:
+        return {key: plain(item, depth - 1) for key, item in value.items()} if depth else value
+    if type(value) is list:
+        return [plain(item, depth - 1) for item in value] if depth else value
+    if BaseMessage in type(value).__mro__:
+        return message_of(cast(BaseMessage, value))
+    if type(value) is not str and isinstance(value, Document):
         return {"id": value.id, "page_content": value.page_content, "metadata": dict(value.metadata)}
-    if depth and type(value) is dict:
-        return {key: plain(item, depth - 1) for key, item in value.items()}
-    if depth and type(value) is list:
-        return [plain(item, depth - 1) for item in value]
     return value
 
 

@@ -105,10 +105,10 @@ class Reply:
         """The provider's own object has the most, but LangChain keeps it only for a reply that came whole."""
         if self._is_cached:
             return TokenUsage(0, 0)
-        standard = _standard_usage(self._counts)
         if field_at(raw := self._fields.get("token_usage"), "prompt_tokens") is not None:
-            return _filled_in(openai_usage(raw), standard)
-        if standard is None:
+            is_plain = self._fields.get("model_provider") == "openai"
+            return openai_usage(raw) if is_plain else _filled_in(openai_usage(raw), _standard_usage(self._counts))
+        if (standard := _standard_usage(self._counts)) is None:
             return None
         if standard.input_tokens == 0 and standard.output_tokens:  # LangChain's 0 for a count that it did not get
             standard = attrs.evolve(standard, input_tokens=None)  # type: ignore[misc]
@@ -156,8 +156,9 @@ def _blocks_of(message: BaseMessage | None) -> list[Any]:
 
 def _standard_usage(counts: Mapping[str, Any]) -> TokenUsage | None:
     def part(side: str, *names: str) -> int | None:
-        keys = [*names, *(f"{tier}_{name}" for tier in _TIERS for name in names)]
-        known = [count for key in keys if (count := count_at(counts, f"{side}_token_details", key)) is not None]
+        details = counts.get(f"{side}_token_details") or {}
+        keys = (key for key in details if key.removeprefix("priority_").removeprefix("flex_") in names)
+        known = [count for key in keys if (count := count_at(details, key)) is not None]
         return sum(known) if known else None
 
     by_lifetime = part("input", "ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
