@@ -19,18 +19,19 @@ def _module(name: str) -> Any:
     return require(f"wayflowcore.{name}", "wayflowcore", "eventbus.integrations.wayflow")
 
 
-_listener = Listener(_module("tracing.span"), _module("events.event"))
+_listener = Listener(_module("tracing.span"), _module("events.event"), lambda: _adapter.is_heard)
+# These are never undone, so that a span which is open when the adapter goes off still ends.
+_lasting = Patches()
 
 
 def _listeners(original: Any) -> Any:
     # WayFlow's own blocks reach one context only. Ours comes first, since a later one may raise.
-    return [_listener, *original()]
+    return [_listener, *original()] if bus.has_listeners() else original()
 
 
 def _end_span(original: Any, span: Any, exception: BaseException | None = None) -> Any:
     # WayFlow's end events do not say how a span ended.
-    if exception is not None:
-        _listener.fail(span, exception)
+    _listener.end(span, exception)
     return original(span, exception)
 
 
@@ -90,11 +91,11 @@ def _thread_pool(original: Any, **options: Any) -> Any:
 
 
 def _install(patches: Patches) -> None:
-    def wrap(owner: Any, name: str, wrapper: Any) -> None:
-        patches.wrap(owner, name, lambda original: _in_place_of(original, wrapper))
+    def wrap(owner: Any, name: str, wrapper: Any, using: Patches = patches) -> None:
+        using.wrap(owner, name, lambda original: _in_place_of(original, wrapper))
 
-    wrap(_module("events.eventlistener"), "get_event_listeners", _listeners)
-    wrap(_module("tracing.span").Span, "end", _end_span)
+    wrap(_module("events.eventlistener"), "get_event_listeners", _listeners, _lasting)
+    wrap(_module("tracing.span").Span, "end", _end_span, _lasting)
     wrap(_module("conversation").Conversation, "execute_async", _execute)
     wrap(_module("models.llmmodel").LlmModel, "stream_generate_async", _stream)
     wrap(_module("models.geminimodel").GeminiModel, "stream_generate_async", _stream)
@@ -116,7 +117,7 @@ def _in_place_of(original: Any, wrapper: Any) -> Any:
     return lambda *args, **kwargs: wrapper(original, *args, **kwargs)
 
 
-_adapter = Adapter("wayflowcore", _install, floor="26.3.1")
+_adapter: Adapter = Adapter("wayflowcore", _install, floor="26.3.1")
 
 
 def instrument() -> Undo:
@@ -125,5 +126,5 @@ def instrument() -> Undo:
 
 
 def uninstrument() -> None:
-    """Undo every `instrument()` call."""
+    """Undo every `instrument()` call. Spans that have started are reported to their end."""
     _adapter.uninstrument()

@@ -192,6 +192,13 @@ def test_a_synchronous_call_under_a_running_loop_is_heard(ledger):
     assert heard.response.outcome == "ok"
 
 
+def test_spans_that_are_open_when_the_adapter_goes_off_still_end(converse):
+    with listening() as heard:
+        converse(server_tool(lambda city: bus.uninstrument() or "sunny")).execute()
+    ends = [(end.span.name, end.outcome) for end in heard.of(bus.EndSpanEvent)]
+    assert ends == [(name, "ok") for name in ("gpt-4o", "weather", "main", "conversation")]
+
+
 def test_a_synchronous_stream_is_heard(ledger):
     with listening() as heard:
         list(model_at(ledger.url).stream_generate("hi"))

@@ -33,8 +33,8 @@ def set_status(block: bus.RunSpanBlock, status: Any) -> None:
 class Listener:
     """`library` is the module `wayflowcore.tracing.span`, and `events` is `wayflowcore.events.event`."""
 
-    def __init__(self, library: Any, events: Any) -> None:
-        self._library, self._events = library, events
+    def __init__(self, library: Any, events: Any, is_heard: Callable[[], bool]) -> None:
+        self._library, self._events, self._is_heard = library, events, is_heard
         self._runs: OpenRuns[Any] = OpenRuns()
 
     @contained("a WayFlow event")
@@ -46,7 +46,7 @@ class Listener:
         is_own = span and kind.startswith((prefix, "StartSpan", "EndSpan")) and "Chunk" not in kind
         if is_own and isinstance(event, self._events.EndSpanEvent):
             self._finish(span, event)
-        elif not bus.has_listeners():
+        elif not self._is_heard():
             return
         elif is_own and not self._runs.get(span.span_id):
             block = self._runs.add(span.span_id, make_block(span).start())
@@ -63,7 +63,7 @@ class Listener:
         block = next(filter(None, blocks), None)
         return block if isinstance(block, bus.LlmSpanBlock) else None
 
-    def fail(self, span: Any, error: BaseException) -> None:
+    def end(self, span: Any, error: BaseException | None) -> None:
         if block := self._runs.pop(span.span_id):
             block.end(error)
 
