@@ -45,11 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="eventbus", description="See what the runs of LLMs and agents did.")
-    parser.add_argument("--version", action="version", version=f"eventbus {_version()}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     arguments = sys.argv[1:] if argv is None else argv
-    # One command does not wait for the imports of the others.
-    for name in arguments[:1] if arguments and arguments[0] in _COMMANDS else _COMMANDS:
+    # One command waits neither for the imports of the others nor for the search for our version.
+    chosen = [name for name in arguments[:1] if name in _COMMANDS]
+    parser.add_argument("--version", action="version", version="" if chosen else f"eventbus {_version()}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    for name in chosen or _COMMANDS:
         module = importlib.import_module(f"eventbus.cli.{_COMMANDS[name]}")
         summary = (module.__doc__ or name).splitlines()[0]
         command = commands.add_parser(name, help=summary, description=summary)

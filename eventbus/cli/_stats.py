@@ -7,6 +7,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 from eventbus import EndSpanEvent
@@ -30,6 +31,7 @@ from eventbus.listeners import RunStats, Totals
 
 _CALLS = {"model": ("llm_calls", "model_calls"), "agent": ("agent_calls",), "tool": ("tool_calls",)}
 _USAGE_HEADINGS = ["tokens in", "tokens out", "cost"]
+_BATCH = 100
 _MAX_NAME = 60
 # What makes a spreadsheet take a cell for a formula, with the full-width forms.
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
@@ -65,13 +67,16 @@ def run(args: argparse.Namespace) -> int:
         raise argparse.ArgumentError(None, f"--by takes only one of model, agent and tool, not {','.join(keys)}")
     groups = Groups(keys, dict(args.price)) if keys else None
     stats, latencies, count = RunStats(prices=dict(args.price)), Latencies(), 0
-    for event in Selection(args, groups).events():
-        stats(event)
-        if isinstance(event, EndSpanEvent):
-            latencies(event)
-        count += 1
-        if groups:
-            groups.add(event)
+    events = Selection(args, groups).events()
+    # Reading and counting take turns, which is quicker than switching between them at each event.
+    while batch := list(islice(events, _BATCH)):
+        count += len(batch)
+        for event in batch:
+            stats(event)
+            if isinstance(event, EndSpanEvent):
+                latencies(event)
+            if groups:
+                groups.add(event)
     if args.json:
         print(json.dumps(_report(count, stats, latencies, groups), indent=2))
     elif groups and args.csv:

@@ -18,9 +18,7 @@ __all__ = ["instrument", "uninstrument"]
 
 _litellm = require("litellm", "litellm", "eventbus.integrations.litellm")
 _ROUTER = "litellm.router_rust.core"
-with contextlib.suppress(
-    ImportError
-):  # now, and not under the lock in `_install`, which reports its absence
+with contextlib.suppress(ImportError):  # now, and not under the lock in `_install`, which reports its absence
     importlib.import_module(_ROUTER)
 # Each API's function, and its first positional arguments. The async twin's name has an "a" in front.
 _APIS = {"completion": ("model", "messages"), "responses": ("input", "model"), "embedding": ("model", "input")}

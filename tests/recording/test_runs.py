@@ -77,6 +77,22 @@ def test_a_masked_recording_costs_what_the_live_run_did(path):
     assert (row[1], row[-1]) == ("1", "$1.00")
 
 
+def test_a_span_that_a_request_replaces_is_no_call_and_no_gap(path):
+    live = RunStats(prices=PRICES)
+    with (
+        recording(path),
+        register_event_listeners([live]),
+        llm_span("gpt-4o", "outer"),
+        register_event_listeners([lambda event: None]),  # which keeps the request from joining the outer span
+        llm_span("gpt-4o", "inner").as_request() as request,
+    ):
+        request.set_result(LlmCompletion("", TokenUsage(1000, 100)))
+    [run] = read_runs(path, prices=PRICES)
+    assert (run.cost, run.cost_is_partial, live.llm_calls.total) == (live.cost, False, 1)
+    assert [(one.cost, one.cost_is_partial) for one in run.spans] == [(0, False), (live.cost, False)]
+    assert eventbus("show", path, *PRICE_OPTIONS).out.endswith("1,000 in, 100 out · $0.003\n")
+
+
 def test_a_partly_priced_call_and_its_details_are_shown(path):
     pytest.importorskip("genai_prices")
     with recording(path), llm_span(LlmModel("gpt-4o", "openai"), "hi") as call:
