@@ -20,6 +20,8 @@ from tests.offline import go_offline
 
 ROUNDS = 300
 SECONDS = 20
+# The target is for frameworks. These are shown beside them, and have their own in sdk.py.
+SDKS = ("openai", "anthropic")
 
 
 def serve(name: str, pipe: Connection) -> None:
@@ -67,7 +69,8 @@ def measure(name: str, driver: Driver) -> Iterator[Row]:
     own = duration(statistics.median(times["off"] for times in rounds))
     for case, limit in (("one listener", 0.15), ("no listener", 0.02)):
         added = statistics.median(times[case] / times["off"] for times in rounds) - 1
-        yield Row(f"{name}, {case}", f"{added:+.1%} on {own}", f"≤ {limit:.0%}", added <= limit)
+        row = Row(f"{name}, {case}", f"{added:+.1%} on {own}")
+        yield row if driver.adapter in SDKS else row._replace(target=f"≤ {limit:.0%}", met=added <= limit)
 
 
 def run(*prefixes: str) -> Iterator[Row]:
