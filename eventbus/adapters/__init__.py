@@ -17,7 +17,12 @@ from eventbus.adapters._reading import (
     usage_or_none,
 )
 from eventbus.adapters._refusals import Refusals, refusals_unwrapped
-from eventbus.adapters._responses import responses_completion, responses_messages, responses_tool_request
+from eventbus.adapters._responses import (
+    hosted_tool_fees,
+    responses_completion,
+    responses_messages,
+    responses_tool_request,
+)
 from eventbus.adapters._runs import OpenRuns
 from eventbus.adapters._usage import anthropic_usage, field_at, openai_usage, reported_cost
 from eventbus.adapters._wrapping import around
@@ -34,6 +39,7 @@ __all__ = [
     "contained",
     "count_at",
     "field_at",
+    "hosted_tool_fees",
     "input_only",
     "openai_usage",
     "prefixed_model",

@@ -265,3 +265,11 @@ def test_a_bad_call_raises_what_it_would_anyway(litellm):
         with Run().listening() as run:
             assert error_of(call) is unheard
         assert "ok" not in run.outcomes(bus.EndSpanEvent)
+
+
+def test_a_hosted_search_is_counted(litellm, ledger, searching):
+    with Run().listening() as run:
+        litellm.responses("hi", **route(ledger.url, GPT))
+
+    reply = reply_in(run)
+    assert ([call.name for call in reply.hosted_tool_calls], reply.token_usage.details) == (["web_search"], searching)

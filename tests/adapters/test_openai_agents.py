@@ -291,3 +291,10 @@ def test_a_real_model_is_billed_as_the_sdk_counts(agents, driver, llm_url):
 
     usage = result.context_wrapper.usage
     assert run.totals == (1, usage.input_tokens, usage.output_tokens) > (1, 0, 0)
+
+
+def test_a_hosted_search_is_counted(agent, go, searching):
+    with Run().listening() as run:
+        go(agent("clerk"))
+
+    assert (run.stats.usage.details, run.stats.tool_calls.total) == (searching, 0)

@@ -110,9 +110,11 @@ class Call:
         if self._reply is None and not self._chunks:
             return LlmCompletion("".join(self._texts))
         whole = self._reply or _joined(self._chunks)
-        reply = (responses_completion if self._api == "responses" else chat_completion)(whole)
+        if self._api == "responses":
+            reply = responses_completion(whole)
+            return attrs.evolve(reply, token_usage=unless_zero(reply.token_usage))  # type: ignore[misc]
         reported = [chunk.usage for chunk in self._chunks if field_at(chunk, "usage")] or [field_at(whole, "usage")]
-        return attrs.evolve(reply, token_usage=_usage(reported))  # type: ignore[misc]
+        return attrs.evolve(chat_completion(whole), token_usage=_usage(reported))  # type: ignore[misc]
 
 
 def _prompt(api: str, request: Mapping[str, Any]) -> Prompt:

@@ -4,7 +4,14 @@ from collections import Counter
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolResult
-from eventbus.adapters import count_at, field_at, openai_usage, reported_cost, text_or_none, tool_request
+from eventbus.adapters import (
+    field_at,
+    hosted_tool_fees,
+    openai_usage,
+    reported_cost,
+    text_or_none,
+    tool_request,
+)
 from eventbus.integrations._sdk.reply import Json, MessageDraft, Reply, Share, ToolCallDraft, read_each
 
 UNFINISHED = ("queued", "in_progress")
@@ -13,14 +20,6 @@ _ARGUMENTS = ("action", "actions", "operation", "queries", "code", "revised_prom
 _ARGUMENT_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 _REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-# The hosted tools that have a fee, and the details that count them.
-_FEES = {
-    "web_search_call": "web_searches",
-    "file_search_call": "storage_searches",
-    "code_interpreter_call": "code_executions",
-    "shell_call": "code_executions",
-    "image_generation_call": "image_generations",
-}
 # The reasons for an incomplete reply that Chat Completions has a word for.
 _REASONS = {"max_output_tokens": "length"}
 
@@ -111,9 +110,7 @@ class ResponsesReply(Reply):
         return status or ("in_progress" if self.goes_on else None)
 
     def _fees(self) -> Counter[str]:
-        fees = Counter(_FEES[item["type"]] for item in self._hosted.values() if _has_fee(item))
-        if (searches := count_at(self._body, "tool_usage", "web_search", "num_requests")) is not None:
-            fees["web_searches"] = searches
+        fees = hosted_tool_fees(self._body, self._hosted.values())
         if self._image_usage():
             del fees["image_generations"]
         return +fees
@@ -166,12 +163,6 @@ def _key(event: Json) -> object:
 
 def _is_call(item: Json) -> bool:
     return str(item.get("type")).endswith("_call")
-
-
-def _has_fee(item: Json) -> bool:
-    """Opening a page that a search found has none."""
-    is_browsing = field_at(item, "action", "type") in ("open_page", "find_in_page", "find")
-    return item["type"] in _FEES and item.get("status") != "failed" and not is_browsing
 
 
 def _call(item: Json) -> ToolCallDraft:
