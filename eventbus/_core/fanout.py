@@ -27,7 +27,7 @@ class Fanout(ListenerGroup):
         # Reached through a wrapper or a subclass, which a block calls rather than expands.
         subscription, delivery = Subscription(self), Delivery()
         subscription.members = {}
-        delivery.event, delivery.remaining = event, subscription.expand(type(event))
+        delivery.event, delivery.remaining = event, iter(subscription.expand(type(event)))
         finish_delivery(delivery)
         if delivery.failures:
             raise_gravest(event, delivery.failures)

@@ -84,18 +84,22 @@ class ListenerGroup(EventListener):
 
 def members_of(listener: Any) -> list[Any]:
     """The listener and every listener that it stands for."""
-    if isinstance(listener, GenericEventListener):
+    bases = type(listener).__mro__  # isinstance() is slow for abstract classes, and a server asks for every request
+    if GenericEventListener in bases:
         return [listener, *members_of(listener.function)]
-    if isinstance(listener, ListenerGroup):
+    if ListenerGroup in bases:
         return [listener, *(found for member in listener.listeners for found in members_of(member))]
     return [listener]
 
 
 def is_async(listener: object) -> bool:
-    return any(
-        inspect.iscoroutinefunction(member) or inspect.iscoroutinefunction(type(member).__call__)
-        for member in members_of(listener)
-    )
+    for member in members_of(listener):
+        kind = type(member)
+        if inspect.iscoroutinefunction(kind.__call__):
+            return True
+        if EventListener not in kind.__mro__ and inspect.iscoroutinefunction(member):
+            return True
+    return False
 
 
 def listener_name(listener: object) -> str:

@@ -1,5 +1,6 @@
 """The `with` block of listeners, and questions about who is listening."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Iterable
@@ -15,6 +16,13 @@ from eventbus._core.subscription import Subscription
 
 if TYPE_CHECKING:
     from eventbus._core.queues.mailbox import PostOffice
+
+
+@functools.cache
+def _post_office_class() -> "type[PostOffice]":
+    from eventbus._core.queues.mailbox import PostOffice  # it needs asyncio
+
+    return PostOffice
 
 
 class register_event_listeners:  # noqa: N801
@@ -55,9 +63,7 @@ class register_event_listeners:  # noqa: N801
         if "asyncio" not in sys.modules or sys.modules["asyncio"]._get_running_loop() is None:  # trio, say
             self._refuse_async("it needs a running asyncio loop")
             return self._open(None)
-        from eventbus._core.queues.mailbox import PostOffice
-
-        post_office = PostOffice(self._queue_size, self._drain_timeout)
+        post_office = _post_office_class()(self._queue_size, self._drain_timeout)
         self._open(post_office)
         post_office.adopt_context()
 
@@ -66,7 +72,7 @@ class register_event_listeners:  # noqa: N801
         in_generator = traceback is not None and traceback.tb_frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR
         post_office = self._post_office
         try:
-            if post_office and (in_generator or not isinstance(error, GeneratorExit)):
+            if post_office and post_office.has_mail() and (in_generator or not isinstance(error, GeneratorExit)):
                 await post_office.drain()
         finally:
             self.__exit__()

@@ -50,8 +50,12 @@ class Block:
         return self.left_behind
 
     def close(self) -> None:
-        listeners = [member for each in self.subscriptions for member in members_of(each.listener)]
-        if guards := [listener for listener in listeners if getattr(listener, "tripped", False) is True]:
+        if guards := [
+            member
+            for subscription in self.subscriptions
+            for member in members_of(subscription.listener)
+            if getattr(member, "tripped", False) is True
+        ]:
             self.left_behind = TrippedGuards(guards, self)
         self.is_open, self.subscriptions, self.token = False, (), None
         for scope in self.scopes.members():
@@ -134,13 +138,12 @@ class Scope:
         """The subscriptions that want this class, or all of them."""
         cache = self._by_class
         if event_class not in cache:
-            cache[event_class] = tuple(
-                member
-                for block in self.live_blocks()
-                if block.is_open or event_class is None or event_class._refusable
-                for subscription in block.subscriptions
-                for member in subscription.expand(event_class)
-            )
+            found: list[Subscription] = []
+            for block in self.blocks:
+                if (live := block.current()) and (live.is_open or event_class is None or event_class._refusable):
+                    for subscription in live.subscriptions:
+                        found += subscription.expand(event_class)
+            cache[event_class] = tuple(found)
         return cache[event_class]
 
     def defining(self, method: str) -> Route:

@@ -39,6 +39,8 @@ class Span(Payload):
     has_remote_parent: Public[bool] = False
     # Its flag for a random trace id, which is only passed on.
     _random_flag: ClassVar[int] = 0
+    # Its keys in a tracing dict, once one has been made.
+    _keys: ClassVar[Any] = None
 
     @property
     def traceparent(self) -> str:

@@ -1,10 +1,12 @@
 """One listener in one block."""
 
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
 from eventbus._core.event import Event
-from eventbus._core.listener import GenericEventListener, ListenerGroup, as_event_classes
+from eventbus._core.listener import EventListener, GenericEventListener, ListenerGroup, as_event_classes
+
+_ALL: Any = EventListener.event_classes
 
 
 class Courier(Protocol):
@@ -21,23 +23,24 @@ class Subscription:
         # The route already filters by class, so the wrapper's own check can be skipped.
         self.call: Callable[[Event], object] = listener.function if type(listener) is GenericEventListener else listener
         classes = declared(listener, "event_classes")
-        self.classes = (Event,) if classes is None else as_event_classes(classes)
+        self.classes = _ALL if classes is None or classes is _ALL else as_event_classes(classes)
         self.raises = raises or getattr(listener, "raise_error", False) is True
         self.courier = courier
         self.members: dict[int, Subscription] | None = {} if ListenerGroup in type(self.call).__bases__ else None
 
-    def expand(self, event_class: type[Event] | None) -> Iterator["Subscription"]:
-        """Yield this subscription if it wants the class, or for a group those of its members that do."""
+    def expand(self, event_class: type[Event] | None) -> list["Subscription"]:
+        """This subscription if it wants the class, or for a group those of its members that do."""
         if event_class and not issubclass(event_class, self.classes):
-            return
+            return []
         if self.members is None:
-            yield self
-            return
+            return [self]
         assert isinstance(self.call, ListenerGroup)
+        found = []
         for index, listener in enumerate(self.call.listeners):
             if index not in self.members:
                 self.members.setdefault(index, Subscription(listener, self.raises, self.courier))
-            yield from self.members[index].expand(event_class)
+            found += self.members[index].expand(event_class)
+        return found
 
 
 Route = tuple[Subscription, ...]

@@ -2,25 +2,24 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from eventbus import Event, MaskingPolicy
 from eventbus._core.tracing.rebuild import KnownSpans, rebuild
+from eventbus._support.encoding import to_json
 
 FORMAT_VERSION = 1
 
 # How every line that we write begins, which finds a record that follows a torn one on the same line.
 _OPENING = '{"format_version":'
-_PREFIX = f"{_OPENING}{FORMAT_VERSION},"
+_PREFIX = f"{_OPENING}{FORMAT_VERSION},".encode()
 _MAX_OPENINGS = 32
 # A byte order mark is mid-file where files were joined, NULs follow a power cut, and DOS tools end files with ^Z.
 _PADDING = " \t\r\n\ufeff\0\x1a"
 _UP_TO_LAST_BAD_BYTE = re.compile(".*[\udc80-\udcff]")
 
-# ASCII survives whatever re-encodes the file. Tracing dicts have no cycles.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -32,21 +31,8 @@ class NoEventsError(RecordingError):
     """A file holds no events, which need not stop the reading of other files."""
 
 
-def _reusable_encoder() -> Callable[[Any], str]:
-    """`JSONEncoder.encode` builds this C encoder anew at each call, which is a tenth of the cost of recording."""
-    try:
-        make = json.encoder.c_make_encoder  # type: ignore[attr-defined]
-        encoder = make(None, None, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True)
-    except (AttributeError, TypeError):
-        return _encode
-    return lambda value: "".join(encoder(value, 0))
-
-
-_encode_quickly = _reusable_encoder()
-
-
 def encode_line(event: Event, masking: MaskingPolicy) -> bytes:
-    return f"{_PREFIX}{_encode_quickly(event.to_tracing_info(masking=masking))[1:]}\n".encode()
+    return _PREFIX + to_json(event.to_tracing_info(masking=masking))[1:] + b"\n"
 
 
 def decode_line(line: str, spans: KnownSpans) -> Iterable[Event | str]:
@@ -111,7 +97,7 @@ def _as_event(value: Any, spans: KnownSpans) -> Event | str:
         return reason
     try:
         if type(time := value.get("timestamp")) is float:  # a tool that holds every number as a double rewrote the line
-            value = json.loads(_encode(value), parse_float=_whole_if_possible)
+            value = json.loads(json.dumps(value), parse_float=_whole_if_possible)
             time = value["timestamp"]
         if type(time) is int and time.bit_length() > 128:
             return "its timestamp is out of range"

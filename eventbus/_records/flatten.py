@@ -61,6 +61,12 @@ def _columns(fields: tuple[Field, ...], prefix: str, path: str, renamed: dict[st
                 yield from _columns(inner, f"{key}.", f"{path}{field.name}.", renamed)
 
 
+def masked_keys(columns: tuple[Column, ...]) -> dict[str, str] | None:
+    """What `fill` adds under `MASKED`, if that does not depend on the source."""
+    is_fixed = all(kind != _PUBLIC and not sparse for _, _, kind, sparse, _ in columns)
+    return {column[0]: MASK for column in columns} if is_fixed else None
+
+
 def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writer: "Writer") -> None:
     """Add the source's keys to `info`. Under `MASKED`, content is never looked into."""
     masks_all, has_no_rules = writer.masks_all, writer.has_no_rules

@@ -20,7 +20,7 @@ class Payload(Record):
         """Return `value` as this class: a bare value stands for the first field."""
         if issubclass(type(value), cls):
             return cast(Self, value)
-        if type(value) is not str and not cls._holds_mapping and issubclass(type(value), Mapping):
+        if type(value) not in (str, list) and not cls._holds_mapping and issubclass(type(value), Mapping):
             return cls._from_mapping(value)
         return cls(value)  # type: ignore[call-arg]
 

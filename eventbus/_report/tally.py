@@ -15,7 +15,8 @@ from eventbus import (
 )
 from eventbus._core.tracing.flat import qualified_name
 from eventbus._report.outcomes import NEVER_ENDED, UNKNOWN, Stops, is_failure, state_of, worst
-from eventbus._spend.stats import MAX_NAMES, kind_of
+from eventbus._spend.measures import kind_of
+from eventbus._spend.stats import MAX_NAMES
 
 # By name, because integrations are a layer above this one.
 _HTTP_RESPONSE = "eventbus.integrations.asgi.HttpResponseEvent"
@@ -212,7 +213,7 @@ class Tally:
         return is_recorded
 
     def _note_subject(self, event: Any) -> None:
-        kind = kind_of(event)
+        kind = kind_of(type(event))
         if kind == "tool":
             self._note(kind, event.tool.name)
         elif kind == "agent":

@@ -6,7 +6,7 @@ from typing import Any, Self
 from eventbus._core import sources
 from eventbus._core.delivery import record_event, record_quietly, run_in
 from eventbus._core.errors import Outcome, RunInterrupted, RunStopped, unreported
-from eventbus._core.event import Event
+from eventbus._core.event import Event, trusted_event
 from eventbus._core.registration import check_guards
 from eventbus._core.scope import Scope, scope_var
 from eventbus._core.span import Frame, Lifetime, Span, frame_var, live_frame
@@ -177,10 +177,11 @@ class SpanBlock:
             run_in(self._scope, record_quietly, self._end_event(fields))
 
     def _start_event(self, span: Span) -> StartSpanEvent:
-        return StartSpanEvent(name=self._name, span=span, owns_span=True)
+        return trusted_event(StartSpanEvent, {"name": self._name, "span": span, "owns_span": True})
 
     def _end_event(self, fields: dict[str, Any]) -> EndSpanEvent:
-        return EndSpanEvent(name=self._name, **fields)
+        fields["name"] = self._name
+        return trusted_event(EndSpanEvent, fields)
 
 
 def _stop_in(error: BaseException) -> RunStopped | None:

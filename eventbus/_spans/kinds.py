@@ -171,7 +171,12 @@ def context_provider_span(context_provider: events.ContextProvider | str, **opti
     return _PairBlock(provider.name, options, pair, {"context_provider": provider}, {}, "output", "")
 
 
+_COMPONENT_TYPES = {events.AgentExecutionStartedEvent: "agent", events.FlowExecutionStartedEvent: "flow"}
+
+
 def _component_block(component: Any, inputs: object, pair: Any, options: SpanOptions) -> RunSpanBlock:
+    if type(component) is str:  # or each event would make a copy with the type
+        component = events.ConversationalComponent(component, type=_COMPONENT_TYPES[pair[0]])
     component = events.ConversationalComponent._coerce(component)
     subject = {"conversational_component": component}
     return RunSpanBlock(component.name, options, pair, subject, {"inputs": inputs}, "output")

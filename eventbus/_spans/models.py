@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, Unpack
 from eventbus import events
 from eventbus._core.delivery import record_event, run_in
 from eventbus._core.event import trusted_event
+from eventbus._core.scope import scope_var
 from eventbus._core.span import Span
 from eventbus._records.converters import wrong_type
 from eventbus._spans import sizes
@@ -15,6 +16,7 @@ from eventbus._spans.lineage import SpanOptions
 from eventbus._spans.paid import PaidBlock
 
 _PromptLike: TypeAlias = events.Prompt | MessageLike | Sequence[MessageLike]
+_Chunk = events.ConversationMessageStreamChunkEvent
 
 
 class LlmSpanBlock(PaidBlock):
@@ -33,17 +35,21 @@ class LlmSpanBlock(PaidBlock):
 
     def add_chunk(self, text: str) -> None:
         """Record the next piece of the reply, unless another layer has. A guard may raise here to stop the stream."""
-        event = events.ConversationMessageStreamChunkEvent(chunk=text, span=self.span)
+        event = _Chunk(chunk=text, span=self._span or self.span)
         self._chunks.append(text)
-        self._streamed += len(text)
-        if self._host and self._host.is_muted:
-            return
+        self._streamed = streamed = self._streamed + len(text)
         if seat := self._seat:
-            seat = seat.owner or seat
-            if text and self._streamed <= seat.streamed:
+            if seat.owner:
+                if self._host and self._host.is_muted:
+                    return
+                seat = seat.owner
+            if text and streamed <= seat.streamed:
                 return
-            seat.streamed = self._streamed
-        run_in(self._scope, record_event, event)
+            seat.streamed = streamed
+        if scope_var.get() is self._scope:  # as `run_in` would find, without its call for each chunk
+            record_event(event)
+        else:
+            run_in(self._scope, record_event, event)
 
     def _hint(self) -> str | None:
         return str(self._prompt.messages[-1]) if self._prompt.messages else None

@@ -7,7 +7,7 @@ from eventbus._core.delivery import run_in
 from eventbus._core.errors import RunStopped
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import scope_var
-from eventbus._core.span import Span, live_frame, seat_var
+from eventbus._core.span import Frame, Span, frame_var, live_frame, seat_var
 from eventbus._spans.block import SpanBlock, outcome_of
 from eventbus._spans.joining import Seat, seat_here
 from eventbus._spans.lineage import SpanOptions
@@ -69,7 +69,12 @@ class PaidBlock(SpanBlock):
         super().make_current()
 
     def __enter__(self) -> Self:
-        self.start().make_current()
+        outer = live_frame()
+        self._start(outer.span)
+        if seat := self._seat:
+            seat.is_expecting, seat.outside = True, outer.span
+            seat_var.set(seat)
+        frame_var.set(Frame(self._span, self._lifetime, outer))
         return self
 
     def _start(self, parent: Span | None) -> None:

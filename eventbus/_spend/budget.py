@@ -4,7 +4,7 @@ import time
 from decimal import Decimal
 from typing import Any
 
-from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent, paid_call
+from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent
 from eventbus._spend.estimates import (
     NOTHING,
     Estimator,
@@ -15,10 +15,11 @@ from eventbus._spend.estimates import (
     warn_of_gap,
     was_rejected,
 )
+from eventbus._spend.measures import PAID_KINDS, is_pending, kind_of
 from eventbus._spend.prices import Amount, Prices, to_decimal, to_units
 from eventbus._spend.refusals import BudgetExceeded, Number, Spend
 from eventbus._spend.reservations import Reservations
-from eventbus._spend.stats import PAID_KINDS, RunStats, is_pending, kind_of
+from eventbus._spend.stats import RunStats
 from eventbus._support.log import Once
 from eventbus._text.describe import CHUNKS
 
@@ -99,19 +100,19 @@ class Budget(EventListener):
                 raise self._refusal(reached)
 
     def __call__(self, event: Event) -> None:
+        kind = kind_of(type(event))
         if isinstance(event, StartSpanEvent):
-            self._admit(event)
+            self._admit(event, kind)
         elif isinstance(event, EndSpanEvent):
-            self._end(event)
+            self._end(event, kind)
         else:
-            self._stats(event)
+            self._stats._during(event, kind)
             if "seconds" in self._limits and isinstance(event, CHUNKS) and self._check(("seconds",)):
                 raise self._refusal("seconds")
 
-    def _admit(self, start: Any) -> None:
+    def _admit(self, start: Any, kind: str | None) -> None:
         if not start._refusable:
-            return self._stats(start)
-        kind = kind_of(start)
+            return self._stats._begin(start, kind)
         estimate = self._estimate(start) if self._estimate.is_on else NOTHING
         # Checked and counted as one step, so that threads cannot share the last call.
         with self._lock:
@@ -123,13 +124,13 @@ class Budget(EventListener):
                 raise self._refusal(*self._reached)
             if estimate is not NOTHING:
                 self._reserve(start.span.span_id, estimate._replace(llm_calls=kind == "llm"))
-            self._stats(start)
+            self._stats._begin(start, kind)
 
     def _readmit(self, start: Any) -> None:
         if (estimate := self._estimate(start)) is not NOTHING:
             with self._lock:
                 self._reservations.release(start.span.span_id)
-                self._reserve(start.span.span_id, estimate._replace(llm_calls=kind_of(start) == "llm"))
+                self._reserve(start.span.span_id, estimate._replace(llm_calls=kind_of(start.__class__) == "llm"))
 
     def _reserve(self, span_id: str, estimate: Tally) -> None:
         self._reservations.expire()
@@ -142,11 +143,10 @@ class Budget(EventListener):
             raise self._refusal(*reason, temporary=lack.temporary)
         self._reservations.hold(span_id, estimate)
 
-    def _end(self, end: EndSpanEvent) -> None:
-        call = paid_call(end)
-        if call is None:
-            return self._stats(end)
-        added, reports_for = self._stats._hear(end)
+    def _end(self, end: EndSpanEvent, kind: str | None) -> None:
+        added, reports_for = self._stats._end(end, kind)
+        if kind not in PAID_KINDS:
+            return
         if self._estimate.is_on and end.owns_span and end.span:
             real = Tally(added.get("cost", 0), added.get("input_tokens", 0) + added.get("output_tokens", 0))
             with self._lock:
@@ -157,9 +157,9 @@ class Budget(EventListener):
                     self._reservations.settle_at(end.span.span_id, estimate.beyond(real))
         if "missing_usage" in added:
             if self._limits.keys() & {"tokens", "cost"} and not is_pending(end):
-                warn_of_gap(self._is_first, "Budget", "usage", call, end.outcome)
+                warn_of_gap(self._is_first, "Budget", "usage", end)
         elif "missing_price" in added and "cost" in self._limits:
-            warn_of_gap(self._is_first, "Budget", "price", call, end.outcome)
+            warn_of_gap(self._is_first, "Budget", "price", end)
 
     def _check(self, names: tuple[str, ...]) -> str | None:
         for name in names:

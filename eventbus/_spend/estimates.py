@@ -131,9 +131,10 @@ def was_rejected(end: EndSpanEvent) -> bool:
     return False
 
 
-def warn_of_gap(is_first: Once, owner: str, gap: str, call: PaidCall, outcome: str) -> None:
+def warn_of_gap(is_first: Once, owner: str, gap: str, end: EndSpanEvent) -> None:
+    call, outcome = paid_call(end), end.outcome
     # By outcome too, so that a failed call does not use up the warning for a model that never reports.
-    if is_first((call.model.model_id, gap, outcome)):
+    if call and is_first((call.model.model_id, gap, outcome)):
         advice = {
             "usage": "Have the call report its usage; a stream may need to be asked to.",
             "price": "Pass prices=, or install genai-prices for the well-known models.",

@@ -11,7 +11,7 @@ from eventbus import PaidCall, TokenUsage
 from eventbus._spend.listed import MILLION, Counts, find_listing
 from eventbus._spend.money import Amount, Cost, as_dollars, to_decimal, to_units
 
-__all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "to_decimal", "to_units"]
+__all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
 
 _FREE = Cost(0, False)
 
@@ -44,6 +44,9 @@ class PriceList:
         self._is_on = prices is not False
         self._table = {model: _rates_of(price) for model, price in table.items()}
 
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, PriceList) and vars(other) == vars(self))
+
     def cost_of(self, call: PaidCall, requested_at_ns: int) -> Cost | None:
         """None if the usage or the price is unknown."""
         if not self._is_on:
@@ -65,6 +68,13 @@ class PriceList:
         provider, tier = call.model.provider, call.service_tier
         listing = find_listing(answered, provider, tier) or find_listing(asked, provider, tier)
         return listing.cost_of(call.operation, usage, counts, requested_at_ns) if listing else None
+
+
+_LISTED = PriceList(None)
+
+
+def price_list(prices: Prices) -> PriceList:
+    return _LISTED if prices is None else PriceList(prices)
 
 
 def _rates_of(price: Price) -> tuple[int, ...]:

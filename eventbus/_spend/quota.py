@@ -18,10 +18,10 @@ from eventbus._spend.estimates import (
     warn_of_gap,
     was_rejected,
 )
+from eventbus._spend.measures import is_pending
 from eventbus._spend.periods import PERIODS, Period, window_at
-from eventbus._spend.prices import Amount, PriceList, Prices, to_decimal, to_units
+from eventbus._spend.prices import Amount, Prices, price_list, to_decimal, to_units
 from eventbus._spend.refusals import QuotaExceeded, Spend
-from eventbus._spend.stats import is_pending
 from eventbus._spend.stores.base import Account, Ask, Change, Standing
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
@@ -99,7 +99,7 @@ class Quota(EventListener):
             raise ValueError("a quota can be at most 9,000,000 dollars, or 9e15 tokens or calls")
         self._key, self._period = key, period
         self._refuses_without_store = on_store_error == "refuse"
-        self._prices = PriceList(prices)
+        self._prices = price_list(prices)
         self._estimate = Estimator(reserve, reserve_seconds, self._prices)
         self._calls: Bounded[_Call] = Bounded()
         self._ledger = ledger_for(store)
@@ -205,14 +205,14 @@ class Quota(EventListener):
         if usage and usage.total_tokens is not None:
             self._take_back_guess(call.reports_for)
             if cost is None and "cost" in self._limits:
-                warn_of_gap(_is_first, "Quota", "price", bill, end.outcome)
+                warn_of_gap(_is_first, "Quota", "price", end)
         elif not call.is_replaced and (tokens or not was_rejected(end)):
             if any(call.estimate[:2]):
                 change = change._replace(estimated=call.estimate.beyond(spent._replace(llm_calls=0)))
                 with _lock:
                     _guessed.add((self._ledger, self._key, self._period, span_id), change)
             if self._limits.keys() & {"tokens", "cost"} and not is_pending(end):
-                warn_of_gap(_is_first, "Quota", "usage", bill, end.outcome)
+                warn_of_gap(_is_first, "Quota", "usage", end)
         self._ledger.settle(change, end)
 
     def _take_back_guess(self, span_id: str | None) -> None:

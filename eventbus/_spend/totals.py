@@ -1,7 +1,6 @@
 """Totals as users read them. Underneath is one flat table of counts."""
 
 import copy
-from collections import Counter
 from decimal import Decimal
 from typing import Any
 
@@ -41,13 +40,36 @@ class CallCounts:
         return f"{self.total:,}{f' ({details})' if details else ''}{refused}"
 
 
-class Totals:
+class _Counts(dict[Any, int]):
+    def __missing__(self, key: object) -> int:
+        return 0
+
+
+class Sums:
+    """Counts, and the time from the first event to the last."""
+
+    # Later and earlier than any timestamp, until there is one.
+    _began, _ended = 1 << 128, -(1 << 128)
+
+    def __init__(self) -> None:
+        self._counts = _Counts()
+
+    def _add(self, amounts: dict[Any, Any], began: int, ended: int) -> None:
+        counts = self._counts
+        for key, amount in amounts.items():
+            counts[key] = counts.get(key, 0) + amount
+        if began < self._began:
+            self._began = began
+        if ended > self._ended:
+            self._ended = ended
+
+
+class Totals(Sums):
     """The totals of a run, or of one model, agent or tool in it. Unknown is None, never 0."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._lock = new_lock()
-        self._counts: Counter[Any] = Counter()
-        self._period: tuple[int, int] | None = None
 
     @property
     def usage(self) -> TokenUsage:
@@ -111,8 +133,7 @@ class Totals:
     @property
     def duration_ns(self) -> int | None:
         """From the first event to the last."""
-        period = self._period
-        return None if period is None else period[1] - period[0]
+        return self._ended - self._began if self._began <= self._ended else None
 
     @property
     def time_to_first_token_ns(self) -> int | None:
@@ -211,19 +232,10 @@ class Totals:
         counts = self._counts
         return sum(max(counts[kind, "started", owns], counts[kind, "ended", owns]) for owns in (True, False))
 
-    def _add(self, amounts: dict[Any, int], began: int, ended: int) -> None:
-        counts, period = self._counts, self._period
-        for key, amount in amounts.items():
-            counts[key] += amount
-        if period is None:
-            self._period = began, ended
-        elif ended > period[1] or began < period[0]:
-            self._period = min(began, period[0]), max(ended, period[1])
-
     def _copy(self) -> "Totals":
         totals = Totals()
         with self._lock:
-            totals._counts, totals._period = self._counts.copy(), self._period
+            totals._add(self._counts, self._began, self._ended)
         return totals
 
 

@@ -8,7 +8,7 @@ import attrs
 from eventbus._core.event import Event
 from eventbus._masking.marker import Withheld
 from eventbus._records.annotations import SPARSE, Accepts, Convert, Copied, Public
-from eventbus._records.bundled import bundled
+from eventbus._records.bundled import bundled, trusted
 from eventbus._records.converters import copy_sequence
 from eventbus._records.payload import Payload
 from eventbus.events._base import EndSpanEvent, StartSpanEvent
@@ -28,7 +28,9 @@ class LlmModel(Payload):
 def _as_messages(value: object) -> object:
     if isinstance(value, str):
         return value  # Prompt._complete wraps it, once it has seen that this is plain text
-    return copy_sequence([value] if isinstance(value, Message | Mapping) else value, Message._coerce)
+    return copy_sequence(
+        [value] if type(value) is not list and isinstance(value, Message | Mapping) else value, Message._coerce
+    )
 
 
 @bundled
@@ -56,6 +58,8 @@ class Prompt(Payload):
 
 
 def _as_reply(value: Any) -> Message:
+    if type(value) is str:
+        return trusted(Message, {"content": value, "role": "assistant"})
     if isinstance(value, Message):
         return value
     return (

@@ -8,7 +8,7 @@ import attrs
 from eventbus._core.event import Event
 from eventbus._masking.marker import MASK
 from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Public
-from eventbus._records.bundled import bundled
+from eventbus._records.bundled import bundled, trusted
 from eventbus._records.converters import wrong_type
 from eventbus._records.payload import Payload
 from eventbus.events._tools import ToolRequest, ToolResult
@@ -39,6 +39,8 @@ class Message(Payload):
     @classmethod
     def _coerce(cls, value: Any) -> Self:
         """Also reads a (role, content) pair."""
+        if type(value) is dict and len(value) == 2 and type(value.get("role")) is type(value.get("content")) is str:
+            return trusted(cls, value.copy()) if cls is Message else cls(**value)  # by far the most common
         if type(value) is tuple and len(value) == 2 and type(value[0]) is str and value[0] in _ROLES:
             return cls(value[1], value[0])
         return super()._coerce(value)

@@ -13,6 +13,7 @@ from typing import Any
 from eventbus import Event, MaskingPolicy, RunCancelled, RunStopped, from_tracing_info
 from eventbus._core.tracing.traceparent import SAMPLED
 from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded
+from eventbus._support.encoding import to_json
 
 # An event to hear, and the questions: a start to admit, one to estimate afresh, and `check_guards`.
 EVENT, START, READMIT, CHECK = "event", "start", "readmit", "check"
@@ -27,7 +28,9 @@ PATIENCE_SECONDS = 5.0
 _HAS_REMOTE_PARENT = 0x100
 _REFUSALS = {cls.__name__: cls for cls in (QuotaExceeded, BudgetExceeded, RunCancelled, RunStopped)}
 
-encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+def encode(value: object) -> str:
+    return to_json(value).decode()
 
 
 def decode(message: bytes) -> dict[str, Any]:

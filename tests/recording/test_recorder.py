@@ -23,6 +23,7 @@ from eventbus import (
 )
 from eventbus.recording import Recorder, read_events
 from tests.recording.runs import SECRET, failing_run, good_run, recording
+from tests.support import run_program
 
 PRELUDE = """
 import os, sys
@@ -248,3 +249,21 @@ with register_event_listeners([recorder]):
             with recording(path):
                 record_event(ProgressEvent(title="meanwhile"))
     assert b"\n\n" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("has_orjson", [False, True])
+def test_a_line_means_the_same_with_and_without_orjson(has_orjson):
+    if has_orjson:
+        pytest.importorskip("orjson")
+    values = ["é\x7f\u2028😀\0", 2**64, -(2**63) - 1, 1e16, 1e-7, 0.1, {"a": [None, True]}]
+    program = f"""
+        import json, sys
+        if not {has_orjson}:
+            sys.modules["orjson"] = None
+        import eventbus as bus, eventbus.recording
+        with bus.recording.Recorder("run.jsonl", bus.UNMASKED) as recorder:
+            for value in {values!a}:
+                recorder(bus.CustomEvent(data=value))
+        print(json.dumps([json.loads(line)["data"] for line in open("run.jsonl", encoding="ascii")]))
+    """
+    assert run_program(program) == json.dumps(values)

@@ -275,8 +275,8 @@ TRACE, PARENT = "a" * 32, "b" * 16
 @pytest.mark.parametrize(
     ("header", "flags"),
     [
-        (f"00-{TRACE}-{PARENT}-03", "01"),
-        (f"00-{TRACE}-{PARENT}-02", "00"),
+        (f"00-{TRACE}-{PARENT}-03", "03"),
+        (f"00-{TRACE}-{PARENT}-02", "02"),
         (f"01-{TRACE}-{PARENT}-01-future", "01"),
         (f"00-{TRACE}-{PARENT}-01-extra", None),
         (f"ff-{TRACE}-{PARENT}-01", None),

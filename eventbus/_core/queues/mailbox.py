@@ -85,6 +85,9 @@ class PostOffice:
                     self._mailboxes[subscription] = Mailbox(self, subscription)
         self._mailboxes[subscription].post(event, coroutine)
 
+    def has_mail(self) -> bool:
+        return bool(self._mailboxes)
+
     async def drain(self) -> None:
         self.is_draining = True
         if asyncio.get_running_loop() is not self.loop:

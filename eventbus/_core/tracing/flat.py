@@ -3,11 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from eventbus._masking.marker import MASK
 from eventbus._masking.policy import MASKED, UNMASKED, MaskingPolicy, check_masking
-from eventbus._records.flatten import SHORT, Column, Writer, columns_of, fill
+from eventbus._records.flatten import SHORT, Column, Writer, columns_of, fill, masked_keys
 from eventbus._records.layout import Field, fields_of
 
 BASE_FIELDS = ("name", "event_id", "timestamp", "span")
@@ -21,6 +21,8 @@ SPAN_KEYS = {
     "span.agent_path": "agent_path",
     "tags": "tags",
 }
+_LIST_KEYS = ("span.agent_path", "tags")
+_NO_SPAN = dict.fromkeys(_ID_KEYS), True
 
 
 def choose_policy(mask_sensitive_information: bool, masking: MaskingPolicy | None) -> MaskingPolicy:
@@ -45,56 +47,65 @@ def own_fields(cls: type) -> tuple[Field, ...]:
     return tuple(field for field in fields_of(cls) if field.name not in BASE_FIELDS)
 
 
+class _Plan(NamedTuple):
+    """What is fixed for a class."""
+
+    class_keys: dict[str, str]
+    columns: tuple[Column, ...]
+    #: Its own keys under `MASKED`, if they are all content, as a chunk's is.
+    all_masked: dict[str, str] | None
+
+
 @functools.lru_cache(maxsize=1024)
-def _plan(cls: type) -> tuple[dict[str, str], tuple[Column, ...]]:
+def _plan(cls: type) -> _Plan:
     class_keys = {"event_type": cls.__name__}
     if not is_catalogued(cls):
         class_keys["event_class"] = qualified_name(cls)
         class_keys["catalogue_class"] = next(base for base in cls.__mro__ if is_catalogued(base)).__name__
-    return class_keys, columns_of(cls, own_fields(cls))
+    columns = columns_of(cls, own_fields(cls))
+    return _Plan(class_keys, columns, masked_keys(columns))
 
 
 def to_tracing_info(event: Any, policy: MaskingPolicy) -> dict[str, Any]:
-    class_keys, columns = _plan(event.__class__)
+    class_keys, columns, all_masked = _plan(event.__class__)
+    span, event_id, name, timestamp = event.span, event.event_id, event.name, event.timestamp
+    span_keys, is_plain = _NO_SPAN if span is None else span._keys or _keys_of(span)
+    info = {**class_keys, "event_id": event_id, "name": name or class_keys["event_type"], "timestamp": timestamp}
+    info.update(span_keys)
+    for key in _LIST_KEYS:
+        if key in info:
+            info[key] = [*info[key]]
+    # The envelope nearly always holds only short, plain text.
+    text = event_id + name if name else event_id
+    is_plain = is_plain and text.isascii() and len(text) < SHORT and timestamp.bit_length() < 128
+    has_metadata, recorded = span is not None and span.metadata, event.__dict__.get("_recorded")
+    if all_masked is not None and policy is MASKED and is_plain and not (has_metadata or recorded):
+        info.update(all_masked)
+        return info
     writer = Writer(policy)
-    info: dict[str, Any] = class_keys.copy()
-    info["event_id"] = event_id = event.event_id
-    info["name"] = name = event.name or class_keys["event_type"]
-    info["timestamp"] = timestamp = event.timestamp
-    span = event.span
-    if span is None:
-        info["trace_id"] = info["span_id"] = info["parent_span_id"] = None
-        texts = event_id + name
-    else:
-        texts = event_id + name + _add_span(info, span)
-    # One check for the whole envelope, which nearly always holds only short, plain text.
-    if not (writer.has_no_rules and texts.isascii() and len(texts) < SHORT and timestamp.bit_length() < 128):
+    if not (is_plain and writer.has_no_rules):
         for key, value in info.items():
             info[key] = writer.clear(key, value) if key == "name" or key in SPAN_KEYS else UNMASKED.apply(value)
-    if span is not None and span.metadata:
+    if has_metadata:
         _add_metadata(info, span.metadata, writer)
     fill(info, columns, event, writer)
     # A rebuilt event remembers the class that it was written as, and the keys that no field took.
-    if recorded := event.__dict__.get("_recorded"):
+    if recorded:
         for key, value in recorded.items():
             info[UNMASKED.apply(key)] = UNMASKED.apply(value) if key in CLASS_KEYS else writer.content(key, value)
     return info
 
 
-def _add_span(info: dict[str, Any], span: Any) -> str:
-    """Add the span's keys, leaving out the empty ones to keep recordings small. Returns all their text."""
-    info["trace_id"] = trace_id = span.trace_id
-    info["span_id"] = span_id = span.span_id
-    info["parent_span_id"] = parent_span_id = span.parent_span_id
-    if name := span.name:
-        info["span.name"] = name
-    if conversation_id := span.conversation_id:
-        info["span.conversation_id"] = conversation_id
-    if agent_path := span.agent_path:
-        info["span.agent_path"] = list(agent_path)
-    if tags := span.tags:
-        info["tags"] = list(tags)
-    return "".join((trace_id, span_id, parent_span_id or "", name, conversation_id or "", *agent_path, *tags))
+def _keys_of(span: Any) -> tuple[dict[str, Any], bool]:
+    """The span's keys, less the empty ones to keep recordings small, and whether their text is plain and short."""
+    keys = {"trace_id": span.trace_id, "span_id": span.span_id, "parent_span_id": span.parent_span_id}
+    for key, name in SPAN_KEYS.items():
+        if value := getattr(span, name):
+            keys[key] = value
+    ids = (span.trace_id, span.span_id, span.parent_span_id or "", span.conversation_id or "")
+    text = "".join((*ids, span.name, *span.agent_path, *span.tags))
+    span.__dict__["_keys"] = found = keys, text.isascii() and len(text) < SHORT
+    return found
 
 
 def _add_metadata(info: dict[str, Any], metadata: dict[Any, Any], writer: Writer) -> None:
