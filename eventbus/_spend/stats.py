@@ -125,10 +125,9 @@ class RunStats(Totals, EventListener):
                 amounts = amounts | _negated(work.added)
             if work.is_covered:
                 amounts = _left_to_the_other_span(amounts, kind if work.is_replaced else None)
-            elif "missing_usage" not in amounts:
-                if work.reports_for:
-                    self._close_gap(work.reports_for, now)
-            elif event.outcome == "cancelled" or is_pending(event):
+            elif work.reports_for:  # if its own usage is partial, the gap is now this one's
+                self._close_gap(work.reports_for, now)
+            elif "missing_usage" in amounts and (event.outcome == "cancelled" or is_pending(event)):
                 bill = {key: amount for key, amount in amounts.items() if key in _GAPS or key in USAGE_FIELDS}
                 self._gaps = self._gaps or Bounded(limit=1000)
                 self._gaps.add(span_id, (work.rows, bill))

@@ -136,6 +136,13 @@ def test_a_stream_that_outlives_the_span_closes_the_gap_that_it_left(heard, capl
     assert (budget.spent.usage.total_tokens, caplog.records) == (220, [])
 
 
+def test_a_stream_that_outlives_the_span_and_is_cut_is_one_gap(heard):
+    with llm_span("alias", "hi"):
+        stream = begin()
+    finish(stream, TokenUsage(100))
+    assert (heard.stats.usage.input_tokens, totals(heard.stats)) == (100, (1, None, 1, 1))
+
+
 def test_bind_carries_the_model_span_and_detach_clears_it(heard):
     apart = RunStats()
 
