@@ -35,6 +35,7 @@ from eventbus._spans.kinds import (
 from eventbus._spans.models import LlmSpanBlock, ModelSpanBlock, llm_span, model_span
 from eventbus._spans.traced import traced
 from eventbus._streams.cancellation import CancellationToken
+from eventbus._support.fork import lazy_import as _lazy_import
 from eventbus._support.undo import Undo
 from eventbus.events import (
     AgentDecidedNextActionEvent,
@@ -127,10 +128,12 @@ else:
 
     def __getattr__(name):
         if name in _SUBMODULES:
-            return _importlib.import_module(f"eventbus.{name}")
+            with _lazy_import():
+                return _importlib.import_module(f"eventbus.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'eventbus' has no attribute {name!r}")
-        globals()[name] = value = getattr(_importlib.import_module(_LAZY[name]), name)
+        with _lazy_import():
+            globals()[name] = value = getattr(_importlib.import_module(_LAZY[name]), name)
         return value
 
     def __dir__():

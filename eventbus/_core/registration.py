@@ -13,6 +13,7 @@ from eventbus._core.event import Event
 from eventbus._core.listener import Listener, as_event_classes, as_listeners, is_async, listener_name
 from eventbus._core.scope import Block, Scope, TrippedGuards, scope_var
 from eventbus._core.subscription import Subscription
+from eventbus._support.fork import lazy_import
 
 if TYPE_CHECKING:
     from eventbus._core.queues.mailbox import PostOffice
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 @functools.cache
 def _post_office_class() -> "type[PostOffice]":
-    from eventbus._core.queues.mailbox import PostOffice  # it needs asyncio
+    with lazy_import():
+        from eventbus._core.queues.mailbox import PostOffice  # it needs asyncio
 
     return PostOffice
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from eventbus._files.private import logger, open_private
 from eventbus._files.rotated import shift
+from eventbus._support.fork import lazy_import
 
 _ROTATION_WAIT_SECONDS = 1
 _RETRY_SECONDS = 10
@@ -107,7 +108,8 @@ class Appender:
             self._close_file()
             yield
             return
-        import fcntl
+        with lazy_import():
+            import fcntl
 
         # Opened anew, because forked processes would share the lock of an inherited descriptor.
         with open(self._path, "ab", buffering=0, opener=lambda name, _: os.open(name, os.O_WRONLY)) as file:

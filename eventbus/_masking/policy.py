@@ -6,6 +6,7 @@ from typing import Any, Final, Literal
 
 from eventbus._masking.rules import Rules
 from eventbus._masking.values import Walker
+from eventbus._support.fork import lazy_import
 
 _Patterns = Mapping[str, str | re.Pattern[str]]
 
@@ -93,7 +94,8 @@ def _compiled(patterns: _Patterns) -> dict[str, re.Pattern[str]]:
 
 def _known_kinds(kinds: tuple[str, ...]) -> tuple[str, ...]:
     for kind in kinds:
-        from eventbus._masking.shapes import FINDERS
+        with lazy_import():
+            from eventbus._masking.shapes import FINDERS
 
         if kind not in FINDERS:
             raise ValueError(f"allow_kinds: {kind!r} is not one of {', '.join(sorted(FINDERS))}")

@@ -3,6 +3,8 @@
 import re
 from typing import TYPE_CHECKING, Literal
 
+from eventbus._support.fork import lazy_import
+
 if TYPE_CHECKING:
     from eventbus._masking.redactor import Redactor
 
@@ -46,7 +48,8 @@ class Rules:
     def _redactor(self, treatment: Treatment) -> "Redactor | None":
         if treatment not in self._redactors:
             # Compiling the patterns takes longer than the rest of the import.
-            from eventbus._masking.redactor import Redactor
+            with lazy_import():
+                from eventbus._masking.redactor import Redactor
 
             needed = treatment == "redact" or self._patterns or self._secrets or self._secret_keys
             own = self._patterns, self._secrets, self._secret_keys, self._allowed_keys, self._allowed_kinds

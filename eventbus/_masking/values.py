@@ -1,5 +1,6 @@
 """Turns any value into strict JSON data, within limits, without raising and without changing it."""
 
+import binascii
 import math
 from collections import UserString
 from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
@@ -208,9 +209,7 @@ class Walker:
             if redactor:
                 self._text_left -= error.start
                 return f"[binary, {len(data)} bytes]"
-            import base64
-
-            return self._text("base64:" + base64.b64encode(data).decode(), None)
+            return self._text("base64:" + binascii.b2a_base64(data, newline=False).decode(), None)
 
     def _text(self, text: str, redactor: "Redactor | None") -> str:
         if redactor is None and text.isascii() and len(text) <= self._text_left:

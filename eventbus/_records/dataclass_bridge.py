@@ -5,6 +5,8 @@ from typing import Any
 
 import attrs
 
+from eventbus._support.fork import lazy_import
+
 
 class DataclassFields:
     def __get__(self, instance: object, owner: type) -> Any:
@@ -18,7 +20,8 @@ class DataclassParams:
 
 @functools.lru_cache(maxsize=256)
 def _mirror(owner: type) -> Any:
-    import dataclasses
+    with lazy_import():
+        import dataclasses
 
     mirrored = []
     for field in getattr(owner, "__attrs_attrs__", ()):

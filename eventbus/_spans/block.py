@@ -138,7 +138,7 @@ class SpanBlock:
             self._end(error, refused=isinstance(error, RunStopped))
             raise
 
-    def _end(self, error: BaseException | None, *, refused: bool = False) -> None:
+    def _end(self, error: BaseException | None, refused: bool = False) -> None:
         try:
             started_at = self._started_at.pop()
         except IndexError:

@@ -1,5 +1,6 @@
 """One span block for each pair of start and end events, apart from those of paid calls."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
 
@@ -15,13 +16,18 @@ from eventbus._spans.stops import own_stop, watch_stops
 MessageLike: TypeAlias = events.Message | str | Mapping[str, Any]
 
 
+@functools.lru_cache(maxsize=256)
+def _tool_named(name: str) -> events.Tool:
+    return events.Tool(name)
+
+
 class ToolSpanBlock(SpanBlock):
     """The result is whatever the tool returned. Without one, it is the list of chunks so far, if any."""
 
     __slots__ = ("_chunks", "_request", "_tool")
 
     def __init__(self, tool: Any, args: Any, options: SpanOptions) -> None:
-        self._tool = tool = events.Tool(tool) if type(tool) is str else events.Tool._coerce(tool)
+        self._tool = tool = _tool_named(tool) if type(tool) is str else events.Tool._coerce(tool)
         is_request = isinstance(args, events.ToolRequest)
         self._request: events.ToolRequest = (
             args if is_request else events.ToolRequest(tool.name, {} if args is None else args)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from eventbus import TokenUsage
 from eventbus._spend.money import Cost, to_units
+from eventbus._support.fork import lazy_import
 
 MILLION = 1_000_000
 _MINUTE_NS = 60 * 10**9
@@ -155,8 +156,11 @@ def _is_ordinary(name: str, operation: str) -> bool:
 @functools.cache
 def _library() -> Any:
     try:
-        import genai_prices.data_snapshot
-        import genai_prices.data_units
+        with lazy_import():
+            import genai_prices.data_snapshot
+            import genai_prices.data_units
+
+            genai_prices.data_snapshot.get_snapshot()  # which imports the prices
     except ImportError:
         return None
     return genai_prices

@@ -24,7 +24,7 @@ from eventbus._spend.prices import Amount, Prices, price_list, to_decimal, to_un
 from eventbus._spend.refusals import QuotaExceeded, Spend
 from eventbus._spend.stores.base import Account, Ask, Change, Standing
 from eventbus._support.bounded import Bounded
-from eventbus._support.fork import new_lock
+from eventbus._support.fork import lazy_import, new_lock
 from eventbus._support.log import Once
 
 if TYPE_CHECKING:
@@ -82,7 +82,8 @@ class Quota(EventListener):
         reserve_seconds: float = 600.0,
         on_store_error: Literal["allow", "refuse"] = "allow",
     ) -> None:
-        from eventbus._spend.stores.ledger import ledger_for  # it registers handlers for exit and fork
+        with lazy_import():
+            from eventbus._spend.stores.ledger import ledger_for  # it registers handlers for exit and fork
 
         if not isinstance(key, str):
             raise TypeError(f"a quota's key is text, such as 'tenant:acme', not {type(key).__name__}")

@@ -6,6 +6,7 @@ from typing import Any
 from eventbus._core.errors import RunCancelled
 from eventbus._core.event import Event
 from eventbus._core.listener import EventListener
+from eventbus._support.fork import lazy_import
 from eventbus.events import (
     ConversationMessageStreamChunkEvent,
     StartSpanEvent,
@@ -47,7 +48,8 @@ class CancellationToken(EventListener):
 
     async def wait(self) -> None:
         """Return once the token is cancelled."""
-        from eventbus._core.queues.channel import Wakeup
+        with lazy_import():
+            from eventbus._core.queues.channel import Wakeup
 
         wakeup = Wakeup()
         self._waiters[id(wakeup)] = wakeup

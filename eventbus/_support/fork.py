@@ -1,8 +1,11 @@
 """What a forked child must do, since the parent's other threads do not exist there."""
 
+import contextlib
+import importlib._bootstrap
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from eventbus._support.weak import WeakBag
@@ -32,3 +35,28 @@ def _free_locks() -> None:
             lock.release()
         else:
             lock._at_fork_reinit()
+
+
+_importers: list[int] = []
+
+
+@contextlib.contextmanager
+def lazy_import() -> Iterator[None]:
+    """Around an import that happens while the program runs, which another thread may fork in the middle of."""
+    _importers.append(importer := threading.get_ident())
+    try:
+        yield
+    finally:
+        _importers.remove(importer)
+
+
+@after_fork
+def _forget_half_imports() -> None:
+    """The child would wait for ever for those imports to end, so it must do them afresh."""
+    gone = set(_importers) - {threading.get_ident()}
+    _importers[:] = [importer for importer in _importers if importer not in gone]
+    locks = getattr(importlib._bootstrap, "_module_locks", {})
+    for name in [name for name, lock in locks.items() if getattr(lock(), "owner", None) in gone]:
+        del locks[name]
+        for loaded in [loaded for loaded in sys.modules if f"{loaded}.".startswith(f"{name}.")]:
+            del sys.modules[loaded]

@@ -5,6 +5,8 @@ import sys
 import traceback
 from collections.abc import Hashable
 
+from eventbus._support.fork import lazy_import
+
 _MAX_KEYS = 1000
 _MAX_CAUSES = 5
 _MAX_FRAMES = 30
@@ -42,7 +44,8 @@ def warn_unreadable(what: str, error: Exception) -> None:
 def _log(level: str, message: str, args: tuple[object, ...], error: BaseException | None) -> None:
     if sys.is_finalizing() and "logging" not in sys.modules:
         return  # nothing can be imported any more
-    import logging  # a tenth of the import time, and most programs never have anything to log
+    with lazy_import():
+        import logging  # a tenth of the import time, and most programs never have anything to log
 
     write = getattr(logging.getLogger("eventbus"), level)
     if error is None or os.environ.get("EVENTBUS_LOG_EXCEPTION_TEXT") == "1":

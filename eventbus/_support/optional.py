@@ -3,10 +3,13 @@
 import importlib
 from typing import Any
 
+from eventbus._support.fork import lazy_import
+
 
 def require(module: str, library: str, purpose: str) -> Any:
     try:
-        return importlib.import_module(module)
+        with lazy_import():
+            return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name is None or not f"{module}.".startswith(f"{error.name}."):
             raise  # the library is there, and something that it needs is not

@@ -10,6 +10,7 @@ from eventbus._core.event import Event
 from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Copied, Key, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.payload import Payload
+from eventbus._support.fork import lazy_import
 from eventbus.events._base import EndSpanEvent, StartSpanEvent
 
 
@@ -54,7 +55,8 @@ class ToolRequest(Payload):
 
 def _parse_arguments(arguments: object) -> object:
     if isinstance(arguments, str):
-        import json
+        with lazy_import():
+            import json
 
         try:
             parsed = json.loads(arguments or "{}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, get_current_span
+from eventbus._support.fork import lazy_import
 from eventbus._text.describe import CHUNKS, TROUBLE
 from eventbus._text.masked import choose_masking
 
@@ -24,7 +25,8 @@ class StructlogListener(EventListener):
         if isinstance(logger, logging.Logger | logging.LoggerAdapter | str):
             raise TypeError("StructlogListener takes a structlog logger, such as structlog.get_logger('agents')")
         if logger is None:
-            import structlog
+            with lazy_import():
+                import structlog
 
             logger = structlog.get_logger("eventbus.events")
         self._logger = logger

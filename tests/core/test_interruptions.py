@@ -63,6 +63,28 @@ done = True
     assert run_program(FORKING + program) == "{0}"
 
 
+def test_a_fork_during_another_threads_lazy_import_does_not_hang():
+    program = """
+import time
+
+def dawdle(frame, kind, argument):
+    if frame.f_code.co_name == "<module>" and frame.f_globals["__name__"].endswith(("shapes", "futures._base")):
+        inside.set()
+        time.sleep(100)
+
+def race(work):
+    global inside
+    inside = threading.Event()
+    threading.settrace(dawdle)
+    threading.Thread(target=work).start()
+    inside.wait()
+    os._exit(bool(in_a_child(work)))
+
+print({in_a_child(lambda: race(work)) for work in (lambda: bus.REDACTED.apply("a b"), lambda: bus.ThreadPoolExecutor)})
+"""
+    assert run_program(FORKING + program) == "{0}"
+
+
 def test_an_interrupt_or_a_finalizer_at_any_point_of_the_first_span_leaves_later_spans_working():
     program = """
 def disturbed_at(step, disturb):

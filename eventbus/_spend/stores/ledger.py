@@ -14,7 +14,7 @@ from typing import Any
 from eventbus import Event, report_dropped
 from eventbus._core.signals import report_failure
 from eventbus._spend.stores.base import Account, Ask, Change, Standing, Store, StoreFormatError
-from eventbus._support.fork import new_lock
+from eventbus._support.fork import lazy_import, new_lock
 from eventbus._support.log import warn
 from eventbus._support.redis import address_of, check_client, login_of
 
@@ -150,8 +150,9 @@ def ledger_for(store: Any) -> Ledger:
     name = os.path.abspath(os.path.expanduser(store)) if is_path else address_of(store)
     key = name if is_path else (name, login_of(store))
     if key not in _ledgers:
-        from eventbus._spend.stores.redis import RedisStore
-        from eventbus._spend.stores.sqlite import SqliteStore
+        with lazy_import():
+            from eventbus._spend.stores.redis import RedisStore
+            from eventbus._spend.stores.sqlite import SqliteStore
 
         _ledgers.setdefault(key, Ledger(SqliteStore(name) if is_path else RedisStore(store)))
     return _ledgers[key]
