@@ -1,10 +1,12 @@
 """Holding a run's events back until it is known to be wanted."""
 
+import heapq
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from eventbus import EndSpanEvent, Event, StartSpanEvent
+from eventbus._text.describe import CHUNKS
 
 _Item = TypeVar("_Item")
 
@@ -20,13 +22,17 @@ class Judge(Protocol):
 
 
 class _Entry(NamedTuple, Generic[_Item]):
+    number: int
     item: _Item
     size: int
     starts_span: str | None
 
 
 class _Held(Generic[_Item]):
-    """The newest items of one trace, and the starts of its open spans, which hold the run's inputs."""
+    """The newest items of one trace, and the starts of its open spans, which hold the run's inputs.
+
+    Chunks make room first: they are most of a streamed run, and their span's end has the whole text and the usage.
+    """
 
     def __init__(self, judge: Judge) -> None:
         self.judge = judge
@@ -34,14 +40,15 @@ class _Held(Generic[_Item]):
         self.open_spans: set[str] = set()
         self.older_starts: dict[str, _Item] = {}
         self.newest: deque[_Entry[_Item]] = deque()
-        self.size = 0
-        self.lost = 0
+        self.chunks: deque[_Entry[_Item]] = deque()
+        self.count = self.size = self.lost = 0
 
-    def add(self, entry: _Entry[_Item], capacity: int) -> None:
-        self.newest.append(entry)
+    def add(self, entry: _Entry[_Item], is_chunk: bool, capacity: int) -> None:
+        (self.chunks if is_chunk else self.newest).append(entry)
+        self.count += 1
         self.size += entry.size
-        while self.size > capacity and self.newest:
-            oldest = self.newest.popleft()
+        while self.size > capacity:
+            oldest = (self.chunks or self.newest).popleft()
             self.size -= oldest.size
             if oldest.starts_span is not None and oldest.starts_span in self.open_spans:
                 self.older_starts[oldest.starts_span] = oldest.item
@@ -53,7 +60,7 @@ class _Held(Generic[_Item]):
         self.lost += self.older_starts.pop(span_id, None) is not None
 
     def items(self) -> list[_Item]:
-        return [*self.older_starts.values(), *(entry.item for entry in self.newest)]
+        return [*self.older_starts.values(), *(entry.item for entry in heapq.merge(self.newest, self.chunks))]
 
 
 class Gate(Generic[_Item]):
@@ -88,7 +95,7 @@ class Gate(Generic[_Item]):
             return [], 0
         if span and isinstance(event, EndSpanEvent) and event.owns_span:
             held.end(span.span_id)
-        held.add(_Entry(item, size, started), self._capacity)
+        held.add(_Entry(held.count, item, size, started), isinstance(event, CHUNKS), self._capacity)
         self._held[trace_id] = held
         if len(self._held) > self._max_traces:
             _, evicted = self._held.popitem(last=False)

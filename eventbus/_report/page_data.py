@@ -89,7 +89,7 @@ class RunWriter:
             None if spend.cost is None else float(spend.cost),
             summary.length_of(run),
             self._add(summary.format_spend(spend)),
-            self._add(" · ".join(summary.usage_of(run.events, self._prices))),
+            self._add(" · ".join(summary.usage_of(run, self._prices))),
             self._add(hint),
             self._add(facts),
             rows,

@@ -50,9 +50,9 @@ def spending(events: Iterable[Event]) -> list[Event]:
     return list(filter(is_spending, events))
 
 
-def spend_of(totals: Totals) -> Spend:
+def spend_of(totals: Totals, is_cut: bool = False) -> Spend:
     gaps = totals.calls_missing_price + totals.calls_partly_priced + unfinished_calls(totals)
-    return Spend(totals.cost, totals.usage.input_tokens, totals.usage.output_tokens, gaps > 0)
+    return Spend(totals.cost, totals.usage.input_tokens, totals.usage.output_tokens, gaps > 0 or is_cut)
 
 
 def unfinished_calls(totals: Totals) -> int:
@@ -60,7 +60,7 @@ def unfinished_calls(totals: Totals) -> int:
 
 
 def run_spend(run: Run, prices: Prices) -> Spend:
-    return spend_of(totals_of(spending(run.events), prices))
+    return spend_of(totals_of(spending(run.events), prices), run.is_cut)
 
 
 def own_spend(node: Node, prices: Prices) -> Spend:

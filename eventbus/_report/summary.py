@@ -1,6 +1,5 @@
 """What the terminal and the page both say about runs and their spans."""
 
-from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -73,19 +72,20 @@ def remark_on(node: Node, run: Run) -> str:
     return "parent not recorded" if node in run.orphans else "" if node.start else "start not recorded"
 
 
-def usage_of(events: Iterable[Event], prices: Prices) -> list[str]:
+def usage_of(run: Run, prices: Prices) -> list[str]:
     """Tokens and cost, with what is missing from them. Nothing where no paid call ended and nothing was charged."""
-    events = spending(events)
+    events = spending(run.events)
     totals = totals_of(events, prices)
+    cost = format_spend(spend_of(totals, run.is_cut))
     if not any(isinstance(event, EndSpanEvent) and not event.refused for event in events):
-        return [] if totals.cost is None else [format_spend(spend_of(totals))]
+        return [] if totals.cost is None else [cost]
     tokens = format_tokens(totals.usage)
     if tokens == "unknown":
-        return ["usage unknown"] + ([] if totals.cost is None else [format_spend(spend_of(totals))])
+        return ["usage unknown"] + ([] if totals.cost is None else [cost])
     if missing := totals.calls_missing_usage + unfinished_calls(totals):
         tokens += f" ({counted(missing, 'call')} without usage)"
     partly = f" ({counted(totals.calls_partly_priced, 'call')} partly priced)" if totals.calls_partly_priced else ""
-    return [tokens, (format_spend(spend_of(totals)) or "cost unknown") + partly]
+    return [tokens, (cost or "cost unknown") + partly]
 
 
 def format_spend(spend: Spend) -> str:

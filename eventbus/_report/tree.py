@@ -92,6 +92,11 @@ class Run:
     def has_failure(self) -> bool:
         return any(node.state == NEVER_ENDED for node in self.nodes) or any(map(is_failure, self.events))
 
+    @property
+    def is_cut(self) -> bool:
+        """Whoever hears a span's end has heard its start, so a rotation or a full buffer took some of the events."""
+        return any(node.is_span and node.end and not node.start for node in self.nodes)
+
     def _work_out_times(self) -> None:
         roots = self.roots
         for node in reversed(self.nodes):

@@ -43,7 +43,7 @@ class TreeText:
             for child in reversed(children):
                 fork, rail = ("└─ ", "   ") if child is children[-1] else ("├─ ", "│  ")
                 pending.append((child, indent + fork, indent + rail))
-        totals = [summary.length_of(run), *summary.usage_of(run.events, self._prices)]
+        totals = [summary.length_of(run), *summary.usage_of(run, self._prices)]
         yield " · ".join(filter(None, [self._paint(summary.verdict_of(run), _mark(run.state)[1]), *totals]))
         if run.cause:
             yield from self._cause(run.cause)

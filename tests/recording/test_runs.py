@@ -170,3 +170,14 @@ def test_version_1():
     runs = read_runs(VERSION_1)
     assert sum(len(run.events) for run in runs) == len(VERSION_1.read_text().splitlines())
     assert "error" in {run.outcome for run in runs}
+
+
+def test_a_run_whose_beginning_was_rotated_away_does_not_pass_for_whole(path):
+    with recording(path, max_bytes=4000, backups=1), span("long"):
+        for _ in range(20):
+            ask()
+    files = f"{path}*"
+    [run] = read_runs(files, prices=PRICES)
+    assert run.cost_is_partial and 0 < run.input_tokens < 20_000
+    assert " · at least $" in eventbus("show", files, "--price", "gpt-4o=2,10").out.splitlines()[-1]
+    assert "at least $" in run._repr_html_()
