@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from eventbus import EndSpanEvent, Event, ExceptionRaisedEvent, LlmGenerationResponseEvent
+from eventbus import EndSpanEvent, Event, ExceptionRaisedEvent, LlmGenerationResponseEvent, ModelCallEndEvent
 
 NEVER_ENDED = "never ended"
 STOPPED = "stopped"
@@ -27,15 +27,16 @@ class Stops:
     """The guard that stopped a run, from its end events in any order.
 
     A stop does not count if it ended no agent and a later model call was admitted: the refusal was temporary, or its
-    guard covered only a part of the work.
+    guard covered only a part of the work. Only a call for text makes up for a refused one, since a limit on
+    `llm_calls` admits embeddings.
     """
 
-    __slots__ = ("_ended_an_agent", "_first", "_last_admitted", "_last_stopped")
+    __slots__ = ("_ended_an_agent", "_first", "_last_other", "_last_stopped", "_last_text", "_stopped_text")
 
     def __init__(self) -> None:
         self._first: tuple[bool, int, str] | None = None
-        self._last_stopped = self._last_admitted = 0
-        self._ended_an_agent = False
+        self._last_stopped = self._last_text = self._last_other = 0
+        self._ended_an_agent = self._stopped_text = False
 
     def add(self, event: EndSpanEvent) -> None:
         if guard := stop_of(event):
@@ -44,12 +45,16 @@ class Stops:
             self._first = min(self._first or stop, stop)
             self._last_stopped = max(self._last_stopped, event.timestamp)
             self._ended_an_agent = self._ended_an_agent or hasattr(event, "conversational_component")
+            self._stopped_text = self._stopped_text or isinstance(event, LlmGenerationResponseEvent)
         elif isinstance(event, LlmGenerationResponseEvent):
-            self._last_admitted = max(self._last_admitted, event.timestamp - (event.duration_ns or 0))
+            self._last_text = max(self._last_text, event.timestamp - (event.duration_ns or 0))
+        elif isinstance(event, ModelCallEndEvent):
+            self._last_other = max(self._last_other, event.timestamp - (event.duration_ns or 0))
 
     @property
     def guard(self) -> str | None:
-        went_on = self._last_admitted > self._last_stopped and not self._ended_an_agent
+        last_admitted = max(self._last_text, 0 if self._stopped_text else self._last_other)
+        went_on = last_admitted > self._last_stopped and not self._ended_an_agent
         return self._first[2] if self._first and not went_on else None
 
 

@@ -122,7 +122,12 @@ def verdict_of(run: Run) -> str:
         return f"{word}, {stop}" if stop else word
     errors = count_errors(run)
     unended = sum(node.state == NEVER_ENDED for node in run.nodes)
-    remarks = [errors and f"{counted(errors, 'error')} handled", unended and f"{counted(unended, 'span')} never ended"]
+    refused = sum(node.state == "refused" for node in run.nodes)
+    remarks = [
+        errors and f"{counted(errors, 'error')} handled",
+        refused and f"{counted(refused, 'call')} refused",
+        unended and f"{counted(unended, 'span')} never ended",
+    ]
     return ", ".join(["ok", *(remark for remark in remarks if remark)])
 
 

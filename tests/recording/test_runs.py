@@ -23,7 +23,7 @@ from eventbus import (
     span,
     tool_span,
 )
-from eventbus.listeners import Budget, Price, RunStats
+from eventbus.listeners import Budget, Price, Quota, RunStats
 from eventbus.recording import read_runs
 from tests.cli.commands import eventbus
 from tests.recording.runs import VERSION_1, ask, failing_run, good_run, recording, stopped_run
@@ -134,7 +134,34 @@ def test_a_run_that_went_on_after_a_refusal_was_stopped_only_if_an_agent_was(pat
             ask()
         ask()
     assert read_runs(path)[0].outcome == outcome
-    assert eventbus("show", path, "--outcome", outcome).out.startswith("trace")
+    verdict = "ok, 1 call refused" if outcome == "ok" else "stopped by budget:llm_calls"
+    assert f"\n{verdict} · " in eventbus("show", path, "--outcome", outcome).out
+
+
+def embed():
+    with model_span("embeddings", "embedder", "text") as call:
+        call.set_result(TokenUsage(10, 0))
+
+
+def test_an_embedding_that_got_through_at_its_second_try_stopped_nothing(path):
+    budget = Budget(tokens=100, reserve=lambda start: TokenUsage(60, 0))
+    with recording(path), register_event_listeners([budget]), span("index"):
+        in_flight = model_span("embeddings", "embedder", "text").start()
+        with pytest.raises(RunStopped) as refusal:
+            embed()
+        in_flight.set_result(TokenUsage(10, 0))
+        in_flight.end()
+        embed()
+    assert (refusal.value.temporary, read_runs(path)[0].outcome) == (True, "ok")
+
+
+def test_an_embedding_does_not_make_up_for_a_refused_reply(path, tmp_path):
+    quota = Quota("acme", llm_calls=0, period="day", store=tmp_path / "quotas.db")
+    with recording(path), register_event_listeners([quota]), span("request"):
+        with suppress(RunStopped):
+            ask()
+        embed()
+    assert read_runs(path)[0].stopped_by == "quota:llm_calls"
 
 
 def test_lines_may_come_in_any_order(path):
