@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from eventbus import Event, FeedbackEvent, Span, is_masked
+from eventbus import Event, Span, is_masked
 from eventbus._report.outcomes import STOPPED
 from eventbus._report.spend import unfinished_calls
 from eventbus._report.tally import Tally
@@ -58,8 +58,6 @@ class Groups:
         self._names = [self._resolve(key, prefixes) for key in self.keys if key not in CALL_KEYS]
 
     def add(self, event: Event) -> None:
-        if isinstance(event, FeedbackEvent):
-            return
         span, run = event.span, self._runs[trace_of(event)]
         if span and self._last and self._last[0] is span:
             key = self._last[1]

@@ -10,7 +10,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-from eventbus import EndSpanEvent
+from eventbus import EndSpanEvent, FeedbackEvent
 from eventbus._report.spend import unfinished_calls
 from eventbus._text.terminal import (
     clip,
@@ -72,6 +72,8 @@ def run(args: argparse.Namespace) -> int:
     while batch := list(islice(events, _BATCH)):
         count += len(batch)
         for event in batch:
+            if isinstance(event, FeedbackEvent):  # it may come days later, and is no part of the duration
+                continue
             stats(event)
             if isinstance(event, EndSpanEvent):
                 latencies(event)

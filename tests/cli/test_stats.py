@@ -7,10 +7,10 @@ from decimal import Decimal
 
 import pytest
 
-from eventbus import RunStopped, ToolExecutionResultEvent, record_event, register_event_listeners
+from eventbus import FeedbackEvent, RunStopped, ToolExecutionResultEvent, record_event, register_event_listeners
 from eventbus.listeners import Budget
 from tests.cli.commands import eventbus
-from tests.recording.runs import ask, failing_run, good_run, recording
+from tests.recording.runs import ask, failing_run, good_run, recording, traceparent_of
 
 
 @pytest.fixture
@@ -95,3 +95,11 @@ def test_names_past_the_limit_share_a_row(path):
             tool_took(1000 if number < 2400 else 5000, f"tool {number}")
     other = report(path)["by_tool"]["(other)"]
     assert (other["tool_calls"]["total"], other["latency_ns"]["p50"], other["latency_ns"]["max"]) == (1500, 1000, 5000)
+
+
+def test_feedback_does_not_stretch_the_duration(path):
+    with recording(path):
+        trace_id = good_run()
+        before = report(path)["duration_ns"]
+        record_event(FeedbackEvent(name="helpful", score=1, traceparent=traceparent_of(trace_id)))
+    assert report(path, "--trace", trace_id)["duration_ns"] == before
