@@ -129,9 +129,12 @@ class EventBusMiddleware:
                 made: Any = function(scope)
                 options[name] = _CHECKS[name](await made if hasattr(made, "__await__") else made)
             except Exception as error:
+                is_refused = name == "listeners" and self._refuses
                 if self._is_first(name):
-                    fate = "refused" if name == "listeners" and self._refuses else "served without it"
+                    fate = "refused" if is_refused else "served without it"
                     log_failure("EventBusMiddleware's %s function failed. Requests are %s.", name, fate, error=error)
+                if is_refused:
+                    break
         return options
 
     def _record_response(self, scope: Scope, root: SpanBlock, status: int) -> None:

@@ -266,3 +266,9 @@ def test_a_tripped_budget_stops_neither_the_next_request_in_its_task_nor_the_cal
     assert asyncio.run(in_one_task()) == ([429, 200, 429], False, None)
     with serving(site.app) as url, httpx.Client(base_url=url) as client:
         assert [client.get(f"/ask?{limit}").status_code for limit in (0, 1, 0, 1)] == [429, 200, 429, 200]
+
+
+def test_a_refused_request_is_not_logged_as_served_without_its_tags(caplog):
+    site = Site(listeners=tenant, tags=tenant, on_listeners_error="refuse")
+    assert TestClient(site.app).get("/").status_code == 500
+    assert "Requests are refused" in caplog.text and "served" not in caplog.text
