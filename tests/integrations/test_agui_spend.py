@@ -7,7 +7,7 @@ import pytest
 
 import eventbus
 from eventbus import MASKED, REDACTED, UNMASKED, LlmCompletion, TokenUsage, llm_span, model_span
-from eventbus.listeners import Budget, BudgetExceeded
+from eventbus.listeners import Budget, BudgetExceeded, Quota
 from tests.integrations import paid_runs
 from tests.integrations.test_agui import KEY, run, say
 from tests.integrations.web_agui_rules import of_type, texts
@@ -105,10 +105,12 @@ def swallowed():
 
 
 @pytest.mark.parametrize("work", [refused, refused_in_a_group, swallowed])
-def test_a_stopped_run_says_why(work):
-    with eventbus.register_event_listeners([Budget(llm_calls=0)]):
+@pytest.mark.parametrize("kind", ["budget", "quota"])
+def test_a_stopped_run_says_why(work, kind, tmp_path):
+    quota = Quota("acme", llm_calls=0, period="day", store=tmp_path / "quotas.db")
+    with eventbus.register_event_listeners([quota if kind == "quota" else Budget(llm_calls=0)]):
         last = run(work, masking=UNMASKED)[-1]
-    assert (last["outcome"], last["metadata"]) == ({"type": "cancelled"}, {"stopped_by": "budget:llm_calls"})
+    assert (last["outcome"], last["metadata"]) == ({"type": "cancelled"}, {"stopped_by": f"{kind}:llm_calls"})
     assert "result" not in last
 
 
