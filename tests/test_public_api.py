@@ -14,7 +14,16 @@ from eventbus.cli import main
 from tests.offline import go_offline
 
 # Public as types and for their methods; their constructors are not.
-ONLY_RETURNED = ("SpanBlock", "EventStream", "EventIterator", "CapturedEvents", "Totals", ".Model")
+ONLY_RETURNED = (
+    "SpanBlock",
+    "EventStream",
+    "EventIterator",
+    "CapturedEvents",
+    "Totals",
+    ".Model",
+    "RecordedRun",
+    "RecordedSpan",
+)
 SPECIAL_METHODS = {"__add__", "__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "__iter__", "__len__"}
 
 
