@@ -26,6 +26,7 @@ class _Entry(NamedTuple, Generic[_Item]):
     item: _Item
     size: int
     starts_span: str | None
+    ends_span: bool
 
 
 class _Held(Generic[_Item]):
@@ -39,6 +40,8 @@ class _Held(Generic[_Item]):
         self.has_root = False
         self.open_spans: set[str] = set()
         self.older_starts: dict[str, _Item] = {}
+        #: The last end to be crowded out. It stays without its start, which tells a reader that the run was cut.
+        self.older_end: list[_Item] = []
         self.newest: deque[_Entry[_Item]] = deque()
         self.chunks: deque[_Entry[_Item]] = deque()
         self.count = self.size = self.lost = 0
@@ -52,6 +55,9 @@ class _Held(Generic[_Item]):
             self.size -= oldest.size
             if oldest.starts_span is not None and oldest.starts_span in self.open_spans:
                 self.older_starts[oldest.starts_span] = oldest.item
+            elif oldest.ends_span:
+                self.lost += len(self.older_end)
+                self.older_end = [oldest.item]
             else:
                 self.lost += 1
 
@@ -60,7 +66,8 @@ class _Held(Generic[_Item]):
         self.lost += self.older_starts.pop(span_id, None) is not None
 
     def items(self) -> list[_Item]:
-        return [*self.older_starts.values(), *(entry.item for entry in heapq.merge(self.newest, self.chunks))]
+        newest = (entry.item for entry in heapq.merge(self.newest, self.chunks))
+        return [*self.older_starts.values(), *self.older_end, *newest]
 
 
 class Gate(Generic[_Item]):
@@ -93,9 +100,10 @@ class Gate(Generic[_Item]):
             return [*held.items(), item], held.lost
         if is_quiet and held.has_root:
             return [], 0
-        if span and isinstance(event, EndSpanEvent) and event.owns_span:
+        ends_span = isinstance(event, EndSpanEvent) and event.owns_span
+        if span and ends_span:
             held.end(span.span_id)
-        held.add(_Entry(held.count, item, size, started), isinstance(event, CHUNKS), self._capacity)
+        held.add(_Entry(held.count, item, size, started, ends_span), isinstance(event, CHUNKS), self._capacity)
         self._held[trace_id] = held
         if len(self._held) > self._max_traces:
             _, evicted = self._held.popitem(last=False)

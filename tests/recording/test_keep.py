@@ -138,15 +138,24 @@ def test_keep_must_be_a_plain_function(path, keep):
 
 def test_chunks_do_not_crowd_the_calls_out_of_a_long_run(path):
     heard = []
-    with recording(path, keep=lambda run: True, buffer_bytes=20_000) as recorder:
-        with register_event_listeners([heard.append]), span("run"):
-            for _ in range(5):
-                with llm_span("gpt-4o", "hi") as call:
-                    for _ in range(100):
-                        call.add_chunk("word")
-                    call.set_result(LlmCompletion("words", TokenUsage(1000, 100)))
+    keeping = recording(path, keep=lambda run: True, buffer_bytes=20_000)
+    with keeping as recorder, register_event_listeners([heard.append]), span("run"):
+        for _ in range(5):
+            with llm_span("gpt-4o", "hi") as call:
+                for _ in range(100):
+                    call.add_chunk("word")
+                call.set_result(LlmCompletion("words", TokenUsage(1000, 100)))
     [run] = read_runs(path, prices=PRICES)
     assert (run.cost, run.cost_is_partial, len(run.spans)) == (Decimal("0.015"), False, 6)
     written = [event.event_id for event in read_events(path)]
     assert written == [event.event_id for event in heard if event.event_id in written]
     assert 12 < len(written) == len(heard) - recorder.dropped < 100
+
+
+@pytest.mark.parametrize("room", range(3000, 4500, 300))
+def test_a_run_that_lost_calls_to_a_full_buffer_says_so_wherever_it_was_cut(path, room):
+    with recording(path, keep=lambda run: True, buffer_bytes=room) as recorder, span("run"):
+        for _ in range(10):
+            ask()
+    [run] = read_runs(path, prices=PRICES)
+    assert (run.outcome, run.cost_is_partial, len(run.events) + recorder.dropped) == ("ok", True, 32)
