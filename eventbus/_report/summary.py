@@ -137,7 +137,7 @@ def cause_of(node: Node) -> tuple[str, str]:
     what = f"{escape(clip(node.exception.type_name, 100))} " if node.exception else ""
     if isinstance(node.start, eventbus.ExceptionRaisedEvent):
         return heading, what + (f"in {escape(clip(node.span.name, 100))}" if node.span else "outside any span")
-    return heading, f"{what}in {label_of(node)}"
+    return heading, f"{what}in {label_of(node)}" if what else label_of(node)
 
 
 def format_time(nanoseconds: int) -> str:

@@ -297,3 +297,9 @@ def test_an_exception_that_ends_spans_side_by_side_is_one_error_and_its_repeat_i
             except KeyError as error:
                 beside.end(error)
     assert "ok, 2 errors handled" in show(path)
+
+
+def test_a_failure_without_an_exception_is_named_by_its_span(path):
+    with recording(path), span("upload") as block:
+        block.set_outcome("error")
+    assert show(path).endswith("\nroot cause: upload\n")

@@ -116,6 +116,16 @@ def test_a_click_on_handled_errors_goes_to_each_in_turn(view, path, where):
         assert selected(page) == expected
 
 
+def test_a_click_on_a_refusal_that_the_run_outlived_goes_there(view, path):
+    with recording(path), span("whole"):
+        with register_event_listeners([Budget(llm_calls=0)]), suppress(RunStopped):
+            ask("dear")
+        ask("cheap")
+    page = view(path)
+    page.get_by_role("button", name="1 call refused").click()
+    assert selected(page) == "dear"
+
+
 def test_a_click_on_a_span_that_never_ended_goes_there(view, path):
     with recording(path), span("whole"):
         with suppress(KeyError), tool_span("handled"):

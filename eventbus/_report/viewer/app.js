@@ -90,7 +90,7 @@ const spanList = new VirtualList(byId("spans"), drawSpanRow, (node, target) => {
 });
 const runList = new VirtualList(byId("runs"), drawRunRow, (run, target) => {
   showRunList(false);
-  select(run, target.closest(".verdict") ? (run.cause ?? nextNode(run, (node) => node.isOrigin)) : undefined);
+  select(run, target.closest(".verdict") ? (run.cause ?? nextNode(run, (node) => node.isInVerdict)) : undefined);
 });
 
 setUpRunList();

@@ -53,6 +53,10 @@ class SpanNode {
     const isTrouble = this.state === "error" || this.state === "never ended";
     return isTrouble && !this.children.some((child) => child.state === this.state);
   }
+
+  get isInVerdict() {
+    return this.isOrigin || this.state === "refused";
+  }
 }
 
 class Run {

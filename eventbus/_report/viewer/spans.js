@@ -107,7 +107,7 @@ function nextNode(run, test) {
 function verdictBadge(run) {
   const label = search.marked(run.verdict);
   if (run.verdict === "ok" || !(run.cause || run.failed)) return element("span", "state", label);
-  const findIt = () => run.cause ?? nextNode(run, (node) => node.isOrigin);
+  const findIt = () => run.cause ?? nextNode(run, (node) => node.isInVerdict);
   return button("state", label, () => select(run, findIt()), "Go there");
 }
 
