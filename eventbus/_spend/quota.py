@@ -158,7 +158,8 @@ class Quota(EventListener):
         account, now = earlier.account if earlier else self._account_at(start.timestamp), sources.wall_ns() // 10**9
         hold = (earlier and earlier.hold) or (start.span.span_id if start.owns_span else "")
         limits = {name: limit for name, limit in self._limits.items() if name != "llm_calls" or needed.llm_calls}
-        ask = Ask(account, now, limits, hold, needed, now + math.ceil(min(self._estimate.seconds, 1e9)))
+        held = self._ledger.claim(start, account, needed)[0]  # the quotas of one key share a call's hold
+        ask = Ask(account, now, limits, hold, held, now + math.ceil(min(self._estimate.seconds, 1e9)))
         # Whatever happens next, the span's end gives back what the store holds for it.
         self._remember(start, _Call(account, earlier.hold if earlier else "", needed))
         try:

@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -181,6 +182,17 @@ def test_old_periods_leave_the_file(tmp_path):
         assert file.execute("SELECT count(*) FROM accounts").fetchone() == (20,)
 
 
+def test_old_periods_leave_the_file_though_each_begins_with_a_charge(tmp_path):
+    quota = Quota("acme", cost=5, prices=PRICES, store=tmp_path / "quotas.db")
+    for day in range(1, 6):
+        with at(f"2031-03-0{day}T12:00"), register_event_listeners([quota]):
+            bus.record_event(bus.ChargeEvent(name="search", cost=1))
+            assert quota.spent.cost == 1
+            call()
+    with contextlib.closing(sqlite3.connect(tmp_path / "quotas.db")) as file:
+        assert file.execute("SELECT period FROM accounts").fetchall() == [("2031-03-05",)]
+
+
 def test_redis_keys_expire_with_their_period(redis_server):
     client = redis_server.client()
     assert spend("acme", client, period="hour").spent.llm_calls == 1
@@ -336,3 +348,33 @@ def test_the_first_format_opens_whole(store):
         quota = Quota("acme é", tokens=1000, store=store)
         assert quota.spent == Spend(cost=COST, tokens=110, llm_calls=2)
         assert (quota.estimated.tokens, quota.reserved.tokens, quota.remaining.tokens) == (113, 113, 664)
+
+
+def test_two_quotas_of_one_key_count_once_however_many_calls_end_between_them(store):
+    everyone = threading.Barrier(50)
+    between = bus.GenericEventListener(bus.EndSpanEvent, lambda event: everyone.wait(30))
+    first, second = (Quota("acme", tokens=10**6, period=None, store=store) for _ in range(2))
+    with register_event_listeners([first, between, second]), bus.ThreadPoolExecutor(50) as threads:
+        list(threads.map(lambda _: call(), range(50)))
+    assert (first.spent.llm_calls, first.spent.tokens) == (50, 50 * 110)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_quota_that_reserves_nothing_leaves_the_estimates_of_another_of_its_key(store, order):
+    reserving = Quota("acme", tokens=200, period=None, store=store)
+    counting = Quota("acme", llm_calls=10, period=None, store=store, reserve=False)
+    with register_event_listeners([reserving, counting][::order]):
+        in_flight = begin()
+        with pytest.raises(QuotaExceeded, match="in flight"):
+            begin()
+        in_flight.end()
+    assert (reserving.spent.llm_calls, reserving.estimated.tokens, reserving.reserved.tokens) == (1, ESTIMATE, 0)
+
+
+def test_a_charge_counts_each_time_that_it_is_recorded(store):
+    fee = bus.ChargeEvent(name="search", cost="0.005")
+    quotas = [Quota("acme", cost=1, period=None, store=store) for _ in range(2)]
+    with register_event_listeners(quotas):
+        for _ in range(3):
+            bus.record_event(fee)
+    assert quotas[0].spent.cost == Decimal("0.015")

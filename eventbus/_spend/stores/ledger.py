@@ -12,8 +12,11 @@ from collections import deque
 from typing import Any
 
 from eventbus import Event, report_dropped
+from eventbus._core.local import current_delivery
 from eventbus._core.signals import report_failure
+from eventbus._spend.estimates import NOTHING, Tally
 from eventbus._spend.stores.base import Account, Ask, Change, Standing, Store, StoreFormatError
+from eventbus._support.bounded import Bounded
 from eventbus._support.fork import lazy_import, new_lock
 from eventbus._support.log import warn
 from eventbus._support.redis import address_of, check_client, login_of
@@ -44,7 +47,8 @@ class Ledger:
         self._next_number = 0
         # Those with no hold are summed, so that an outage takes no memory for each call.
         self._summed: dict[Account, Change] = {}
-        self._recent: deque[tuple[weakref.ref[Event], Change]] = deque(maxlen=32)
+        # By call stack: its latest event, that delivery of it, and what quotas have claimed for it.
+        self._claims: Bounded[tuple[weakref.ref[Event], object, dict[object, Tally]]] = Bounded()
 
     @property
     def has_changes(self) -> bool:
@@ -65,12 +69,24 @@ class Ledger:
     def settle(self, change: Change, cause: Event | None = None) -> None:
         """Queue a change. If two quotas of one key hear the same event, it counts once."""
         if cause is not None:
-            for earlier_cause, earlier in self._recent.copy():
-                if earlier_cause() is cause and earlier.account == change.account:
-                    change = Change(change.account, change.hold, change.spent.beyond(earlier.spent))
-            self._recent.append((weakref.ref(cause), change))
+            account, hold, spent, estimated = change
+            spent = self.claim(cause, (account, "spent"), spent)[1]
+            if any(estimated):
+                estimated = self.claim(cause, (account, "estimated"), estimated)[1]
+            change = Change(account, hold, spent, estimated)
         self._queued.append(change)
         _wake_writer()
+
+    def claim(self, cause: Event, what: object, amounts: Tally) -> tuple[Tally, Tally]:
+        """The most that any quota has claimed for the event being delivered, and how much of that is new."""
+        delivery = current_delivery()
+        known = self._claims.get(id(delivery))
+        if not (known and known[0]() is cause and known[1] is delivery.remaining):
+            self._claims.add(id(delivery), (weakref.ref(cause), delivery.remaining, {what: amounts}))
+            return amounts, amounts
+        earlier = known[2].get(what, NOTHING)
+        known[2][what] = most = earlier.plus(new := amounts.beyond(earlier))
+        return most, new
 
     def exchange(self, ask: Ask | None, sender: object, *, insist: bool = False) -> Standing | None:
         """Write what is queued, then ask. Raises `StoreError` at once, unless `insist`, after a recent failure."""

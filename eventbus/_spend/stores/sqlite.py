@@ -68,6 +68,8 @@ class SqliteStore:
         self.name = path
         self._connection: sqlite3.Connection | None = None
         self._opened: os.stat_result | None = None
+        # One for each account that was added. An admission does them, as it knows the time.
+        self._clearings_due = 0
 
     def check(self) -> None:
         if self._opened and not (os.path.exists(self.name) and os.path.samestat(self._opened, os.stat(self.name))):
@@ -95,8 +97,10 @@ class SqliteStore:
                     connection.execute(_UPDATE, (*values, row.id))
                 elif row.is_changed:
                     connection.execute(_INSERT, (*account, *values))
-            if ask and ask.hold and rows[ask.account].id is None:
+                    self._clearings_due += 1
+            if ask and ask.hold and self._clearings_due:
                 connection.execute(_CLEAR, (ask.now,))
+                self._clearings_due -= 1
         return answer
 
     def close(self) -> None:
