@@ -120,12 +120,15 @@ def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, neede
 
 
 def was_rejected(end: EndSpanEvent) -> bool:
-    """Whether a call that ended without usage is known to be free: the provider turned it down, or never got it."""
+    """Whether a call that ended without usage is known to be free: the provider turned it down, or never got it.
+
+    A worker's exception comes home without its causes, and is marked instead.
+    """
     error = end.exception if end.outcome == "error" else None
     for _ in range(_MAX_CAUSES):
         if error is None:
             break
-        if (status_code(error) or 0) >= 400 or type_name(error) in _NEVER_SENT:
+        if (status_code(error) or 0) >= 400 or type_name(error) in _NEVER_SENT or "_was_rejected" in vars(error):
             return True
         error = error.__cause__
     return False

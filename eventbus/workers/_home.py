@@ -4,7 +4,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from eventbus import MaskingPolicy, detach, report_dropped
@@ -18,6 +18,7 @@ from eventbus.workers._session import WORKER, Session
 
 #: How long a tripped guard goes on refusing jobs after its block has ended.
 MARKER_SECONDS = 3600
+_MAX_KEPT = 10_000
 _TICK_SECONDS = 0.02
 _IDLE_SECONDS = 0.5
 _is_first = Once()
@@ -38,6 +39,8 @@ class Home(ABC):
         self._sessions: set[Session] = set()
         # A block may close in a finalizer, so this takes no lock.
         self._lapsed: deque[Invitation] = deque()
+        # Those that are there only for a tripped guard, while outer blocks last, and until when.
+        self._kept: deque[tuple[float, Invitation]] = deque()
         # By secret: what a tripped guard said, and until when.
         self._markers: Bounded[tuple[dict[str, Any], float]] = Bounded()
         self._has_sessions = threading.Event()
@@ -45,17 +48,22 @@ class Home(ABC):
 
     def invitation_for(self, blocks: tuple[Block, ...], masking: MaskingPolicy) -> Invitation:
         """One for all the tickets of these blocks, so that many jobs take no more room than one."""
+        chain: list[Invitation] = []
         with self._lock:
-            known = self._by_blocks.get((masking, *blocks))
-            if known and not known.has_lapsed:
-                return known
-            invitation = self._by_blocks[masking, *blocks] = self.open(blocks, masking)
-        self._announce(invitation)
-        self.serve()
-        return invitation
+            for depth in range(1, len(blocks) + 1):
+                known = self._by_blocks.get(key := (masking, *blocks[:depth]))
+                if known is None or known.has_lapsed:
+                    known = self._by_blocks[key] = self.open(blocks[:depth], masking, chain[-1].path if chain else "")
+                chain.append(known)
+        # Perhaps beside another thread, as no ticket may leave before it is known.
+        if new := [each for each in chain if not each.is_announced]:
+            self._announce(new)
+            for each in new:
+                each.is_announced = True
+        return chain[-1]
 
-    def open(self, blocks: tuple[Block, ...], masking: MaskingPolicy) -> Invitation:
-        invitation = Invitation(blocks, masking, self._lapsed.append)
+    def open(self, blocks: tuple[Block, ...], masking: MaskingPolicy, outer_path: str = "") -> Invitation:
+        invitation = Invitation(blocks, masking, self._lapsed.append, outer_path)
         self._invitations[invitation.secret] = invitation
         return invitation
 
@@ -68,8 +76,12 @@ class Home(ABC):
             self._invitations.pop(invitation.secret, None)
         close_blocks()
 
-    def blocks_of(self, secret: str) -> tuple[Block, ...]:
-        invitation = self._invitations.get(secret)
+    def _secret_in(self, path: str) -> str:
+        return next((each for each in wire.secrets_in(path) if each in self._invitations or each in self._markers), "")
+
+    def blocks_of(self, path: str) -> tuple[Block, ...]:
+        with self._lock:
+            invitation = self._invitations.get(self._secret_in(path))
         return invitation.blocks if invitation else ()
 
     def serve(self) -> None:
@@ -81,8 +93,8 @@ class Home(ABC):
 
     def begin(self, batch: dict[str, Any], send: Callable[[bytes], None]) -> Session | None:
         """The session for a job's first batch. With none, the job has been told why."""
-        secret = str(batch.get("ticket"))
         with self._lock:
+            secret = self._secret_in(str(batch.get("ticket")))
             if invitation := self._invitations.get(secret):
                 return self.resume(Session(invitation, send))
             stop, until = self._markers.get(secret, ({}, 0.0))
@@ -132,11 +144,11 @@ class Home(ABC):
 
     def clear_lapsed(self) -> None:
         gone: dict[str, dict[str, Any]] = {}
-        while self._lapsed:
-            invitation = self._lapsed.popleft()
-            if invitation.secret not in self._invitations:
-                continue
-            gone[invitation.secret] = stop = invitation.stop()
+        for invitation in self._no_longer_needed():
+            with self._lock:  # one that lapses as it is made is listed a moment later
+                if invitation.secret not in self._invitations:
+                    continue
+            gone[invitation.secret] = stop = invitation.stop() if invitation.has_lapsed else {}
             with self._lock:
                 if stop:
                     self._markers.add(invitation.secret, (stop, time.monotonic() + MARKER_SECONDS))
@@ -145,12 +157,22 @@ class Home(ABC):
                     del self._by_blocks[key]
         self._withdraw(gone)
 
+    def _no_longer_needed(self) -> Iterator[Invitation]:
+        while self._lapsed:
+            invitation = self._lapsed.popleft()
+            if invitation.has_lapsed or invitation.blocks[-1].current() is None:
+                yield invitation
+            else:
+                self._kept.append((time.monotonic(), invitation))
+        while self._kept and (len(self._kept) > _MAX_KEPT or time.monotonic() - self._kept[0][0] > MARKER_SECONDS):
+            yield self._kept.popleft()[1]
+
     @abstractmethod
     def _listen(self) -> None:
         """Take jobs' messages, for ever."""
 
-    def _announce(self, invitation: Invitation) -> None:  # noqa: B027
-        """Make a new invitation known, if the transport keeps a list."""
+    def _announce(self, invitations: list[Invitation]) -> None:  # noqa: B027
+        """Make new invitations known, if the transport keeps a list."""
 
     def _withdraw(self, markers: dict[str, dict[str, Any]]) -> None:  # noqa: B027
         """Take these secrets off that list, leaving the markers that are not empty."""

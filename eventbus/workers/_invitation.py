@@ -15,24 +15,43 @@ from eventbus.workers import _wire as wire
 class Invitation(Scope):
     """A scope is told whenever one of its blocks closes, which is how this knows that it has lapsed."""
 
-    __slots__ = ("_on_lapse", "has_lapsed", "masking", "on_retired", "secret", "sessions")
+    __slots__ = (
+        "_is_awaiting_end",
+        "_on_end",
+        "has_lapsed",
+        "is_announced",
+        "masking",
+        "on_retired",
+        "path",
+        "secret",
+        "sessions",
+    )
 
-    def __init__(self, blocks: tuple[Block, ...], masking: MaskingPolicy, on_lapse: Callable[[Any], None]) -> None:
+    def __init__(
+        self, blocks: tuple[Block, ...], masking: MaskingPolicy, on_end: Callable[[Any], None], outer_path: str = ""
+    ) -> None:
+        """`on_end` is called when it lapses, and when its innermost block ends if outer ones can take its jobs."""
         self.secret = secrets.token_hex(16)
+        #: What a ticket holds: this secret, then those of the outer blocks, which may last much longer.
+        self.path = f"{self.secret}.{outer_path}" if outer_path else self.secret
+        self._is_awaiting_end = bool(outer_path)
         self.masking = masking
-        self.has_lapsed = False
+        self.has_lapsed = self.is_announced = False
         #: How many jobs are reporting, and for a pool's job, what to call once none is.
         self.sessions = 0
         self.on_retired: Callable[[], None] | None = None
-        self._on_lapse = on_lapse
+        self._on_end = on_end
         super().__init__(blocks)
         self.forget_routes()  # a block may have closed before it knew of this scope
 
     def forget_routes(self) -> None:
         super().forget_routes()
         if not self.has_lapsed and not any(block.is_open for block in self.live_blocks()):
-            self.has_lapsed = True
-            self._on_lapse(self)
+            self.has_lapsed, self._is_awaiting_end = True, False
+            self._on_end(self)
+        elif self._is_awaiting_end and not ((innermost := self.blocks[-1].current()) and innermost.is_open):
+            self._is_awaiting_end = False
+            self._on_end(self)
 
     def welcome(self) -> dict[str, Any]:
         """What a job must know before it begins."""

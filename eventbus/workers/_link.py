@@ -41,7 +41,7 @@ class Link:
         self._head = wire.encode({"ticket": destination.secret, "job": self._job})[:-1]
         self._line: Line | None = None
         self._lock = new_lock()
-        self._is_busy = False
+        self._is_busy = self._has_ended = False
         self._closed = threading.Event()
         # Any thread adds to this with no lock: an item, and whether it is an event.
         self._queued: deque[tuple[str, bool]] = deque()
@@ -96,6 +96,7 @@ class Link:
         self._safely(part)
         with self._lock:
             self._break("the job has ended")
+            self._has_ended = True  # no later report is due, so each further loss makes its own
         self._report_losses()
 
     def _is_reentered(self) -> bool:
@@ -117,7 +118,7 @@ class Link:
                 self._is_busy = False
             while self.broken and self._queued:
                 self._lost += self._queued.popleft()[1]
-        if self.broken and (not was_broken or self._lost >= _AHEAD_ITEMS):
+        if self.broken and (not was_broken or self._has_ended or self._lost >= _AHEAD_ITEMS):
             self._report_losses()
         return result
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import eventbus
-from eventbus import get_current_span, report_dropped
+from eventbus import report_dropped
 from eventbus._carry.binding import Binding, Lease
 from eventbus._core import sources
 from eventbus._core.errors import mark_reported, unreported
 from eventbus._support.log import Once, warn
 from eventbus._support.switch import libraries_on
 from eventbus.workers._local import LOCAL
-from eventbus.workers._seam import heard_blocks, join
+from eventbus.workers._seam import heard_blocks, join, longest_lived
 from eventbus.workers._session import WORKER
 from eventbus.workers._ticket import Destination, Ticket
 
@@ -31,9 +31,9 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
     def submit(
         self, fn: Callable[_Params, _Result], /, *args: _Params.args, **kwargs: _Params.kwargs
     ) -> concurrent.futures.Future[_Result]:
-        libraries = libraries_on()
+        libraries, blocks = libraries_on(), heard_blocks()
         try:
-            home = LOCAL._home() if heard_blocks() else None
+            home = LOCAL._home() if blocks else None
         except OSError as error:
             report_dropped(WORKER, 1, f"a whole job goes unheard: no socket could be made ({type(error).__name__})")
             home = None
@@ -42,7 +42,9 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
             return super().submit(job, *args, **kwargs)
         lease = Lease(Binding.here())
         invitation = home.open(lease.blocks, LOCAL._masking)
-        ticket = Ticket([Destination(LOCAL._kind, home.address, invitation.secret)], get_current_span())
+        # Once the job has ended, a ticket that it has passed on leads to the blocks themselves.
+        path = f"{invitation.secret}.{home.invitation_for(longest_lived(blocks), LOCAL._masking).path}"
+        ticket = Ticket.here([Destination(LOCAL._kind, home.address, path)])
         try:
             future = super().submit(_run, ticket.to_text(LOCAL._ticket_masking), libraries, fn, *args, **kwargs)
         except BaseException:

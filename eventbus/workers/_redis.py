@@ -133,8 +133,8 @@ class _RedisHome(Home):
         self.clear_lapsed()
         self._withdraw({secret: invitation.stop() for secret, invitation in self._invitations.copy().items()})
 
-    def _announce(self, invitation: Invitation) -> None:
-        self._server.try_to(("SET", _TICKET.format(invitation.secret), _OPEN, "EX", _KEY_SECONDS))
+    def _announce(self, invitations: list[Invitation]) -> None:
+        self._server.try_to(*(_opening(each.secret) for each in invitations))
         self._is_needed.set()
 
     def _withdraw(self, markers: dict[str, dict[str, Any]]) -> None:
@@ -166,7 +166,7 @@ class _RedisHome(Home):
                     clearing.append(("DEL", self._unread_lists.popleft()[1]))
                 entries = _entries(self._server.run(*clearing, reading)[-1])
             except ConnectionError:
-                renew_at, read = 0.0, []  # it may come back empty
+                renew_at = 0.0  # it may come back empty, or with what has been read
                 time.sleep(0.1)
                 continue
             read = [entry_id for entry_id, _ in entries]
@@ -175,8 +175,7 @@ class _RedisHome(Home):
 
     def _renew(self) -> None:
         with self._list_lock:
-            keys = list(map(_TICKET.format, self._invitations.copy()))
-            self._server.run(*(("SET", key, _OPEN, "EX", _KEY_SECONDS) for key in keys))
+            self._server.run(*map(_opening, self._invitations.copy()))
 
     def _sort(self, message: bytes) -> None:
         try:
@@ -225,6 +224,10 @@ class _RedisHome(Home):
                     self._silent.add(key, session)
 
 
+def _opening(secret: str) -> tuple[object, ...]:
+    return "SET", _TICKET.format(secret), _OPEN, "EX", _KEY_SECONDS
+
+
 def _expire(key: str) -> tuple[object, ...]:
     return "EXPIRE", key, _KEY_SECONDS
 
@@ -242,13 +245,13 @@ class _RedisLine:
 
     def __init__(self, server: _Server, destination: Destination, job: str) -> None:
         self._server = server
-        self._ticket = _TICKET.format(destination.secret)
+        self._tickets = list(map(_TICKET.format, wire.secrets_in(destination.secret)))
         self._inbox, self._replies = _INBOX.format(destination.home), _REPLIES.format(job)
 
     def greeting(self) -> dict[str, Any] | None:
         if self._server.has_just_failed:  # so that each job of a queue does not wait in turn
             raise ConnectionError("Redis failed a moment ago")
-        (found,) = self._server.run(("GET", self._ticket))
+        found = next(filter(None, self._server.run(("MGET", *self._tickets))[0]), None)
         return {"lapsed": True} if found is None else wire.decode(found) or None
 
     def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:

@@ -58,4 +58,5 @@ class Relay(EventListener):
         if len(item) <= wire.MAX_EVENT_BYTES:
             return item
         report_dropped(WORKER, 1, f"an event of more than {wire.MAX_EVENT_BYTES >> 20} MiB went without its content")
-        return wire.encode([kind, *wire.pack_event(event, MASKED.derive(max_text=1 << 20))])
+        hidden = [key for key, rule in self._masking._by_key.items() if rule == "mask"]
+        return wire.encode([kind, *wire.pack_event(event, MASKED.derive(hide=hidden, max_text=1 << 20))])

@@ -1,9 +1,9 @@
 """Inviting a worker, and joining as one."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from eventbus import get_current_span, register_event_listeners, report_dropped
+from eventbus import register_event_listeners, report_dropped
 from eventbus._core import sources
 from eventbus._core.errors import unreported
 from eventbus._core.scope import Block, Scope, scope_var
@@ -13,6 +13,7 @@ from eventbus.workers import _wire as wire
 from eventbus.workers._link import Link
 from eventbus.workers._local import LOCAL
 from eventbus.workers._relay import Relay
+from eventbus.workers._seats import PAID_STARTS, stand_in
 from eventbus.workers._session import WORKER
 from eventbus.workers._ticket import MAX_DESTINATIONS, Destination, Ticket
 from eventbus.workers._transport import Transport
@@ -36,16 +37,17 @@ def invite(transport: Transport | None = None) -> str | None:
             link.catch_up()  # so that home hears the cause before the effect
             destinations += [link.destination] if link.stop or not link.broken else []
         else:
-            own.append(block.origin if block.origin.is_open else block)
+            own.append(block)
     if own:
         try:
             home = transport._home()
         except OSError as error:
             report_dropped(WORKER, 1, f"a whole job goes unheard: no socket could be made ({type(error).__name__})")
         else:
-            secret = home.invitation_for(tuple(own), transport._masking).secret
-            destinations.append(Destination(transport._kind, home.address, secret))
-    return Ticket(destinations, get_current_span()).to_text(transport._ticket_masking) if destinations else None
+            path = home.invitation_for(longest_lived(own), transport._masking).path
+            home.serve()
+            destinations.append(Destination(transport._kind, home.address, path))
+    return Ticket.here(destinations).to_text(transport._ticket_masking) if destinations else None
 
 
 class Job:
@@ -85,6 +87,11 @@ def heard_blocks() -> tuple[Block, ...]:
     return tuple(block for block in scope_var.get().live_blocks() if block.subscriptions)
 
 
+def longest_lived(blocks: Iterable[Block]) -> tuple[Block, ...]:
+    """The user's own blocks while they are open, rather than those that stand for them in bound work."""
+    return tuple(block.origin if block.origin.is_open else block for block in blocks)
+
+
 def _enter(stack: contextlib.ExitStack, text: str, transport: Transport, links: list[Link]) -> None:
     try:
         ticket = Ticket.from_text(text)
@@ -97,13 +104,15 @@ def _enter(stack: contextlib.ExitStack, text: str, transport: Transport, links: 
         stack.callback((link := Link(transport, destination)).close)
         links.append(link)
         link.open()
+        if ticket.model_span:
+            link.wants |= PAID_STARTS
         _step_out_of(stack, transport._own_blocks(destination))
         stack.enter_context(register_event_listeners([Relay(link)]))
     if ticket.span:
         frame_var.set(Frame(ticket.span, lifetime := Lifetime(), live_frame()))
         stack.callback(setattr, lifetime, "is_open", False)
         stack.callback(seat_var.set, seat_var.get())
-        seat_var.set(None)
+        seat_var.set(stand_in(ticket.span, *ticket.model_span) if ticket.model_span else None)
 
 
 def _step_out_of(stack: contextlib.ExitStack, invited: tuple[Block, ...]) -> None:

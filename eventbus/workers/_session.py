@@ -14,6 +14,7 @@ from eventbus._core.signals import report_failure
 from eventbus._support.bounded import Bounded
 from eventbus.workers import _wire as wire
 from eventbus.workers._invitation import Invitation
+from eventbus.workers._seats import Requests
 from eventbus.workers._unfinished import WorkerLostError, end_of
 
 _PROGRESS_SECONDS = 0.5
@@ -39,6 +40,7 @@ class Session:
         # By span id, oldest first: each start, and when it was heard.
         self._open: Bounded[tuple[Event, int]] = Bounded()
         self._ended_for_it: set[str] = set()
+        self._requests = Requests()
 
     def hear(self, batch: dict[str, Any], size: int) -> None:
         """Deliver a batch. Raises `ValueError` if it is malformed."""
@@ -135,6 +137,7 @@ class Session:
         if not (isinstance(event, StartSpanEvent | EndSpanEvent) and event.owns_span and event.span):
             return True
         span_id = event.span.span_id
+        self._requests.note(event)
         if isinstance(event, StartSpanEvent):
             self._open.add(span_id, (event, time.monotonic_ns()))
         elif self._open.pop(span_id, None) is None and span_id in self._ended_for_it:

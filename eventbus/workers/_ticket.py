@@ -3,8 +3,9 @@
 import base64
 from typing import Any, NamedTuple
 
-from eventbus import Event, MaskingPolicy, Span
+from eventbus import Event, MaskingPolicy, Span, get_current_span
 from eventbus.workers import _wire as wire
+from eventbus.workers._seats import offer_seat
 
 _PREFIX = "eventbus1."
 _MAX_CHARACTERS = 1 << 17
@@ -16,18 +17,24 @@ class Destination(NamedTuple):
     transport: str
     #: The process that issued the invitation: its socket's path, or its name in Redis.
     home: str
+    #: An invitation's path.
     secret: str
 
 
 class Ticket(NamedTuple):
     destinations: list[Destination]
     span: Span | None
+    #: The operation and the id of a model span that may stand for the job's first request.
+    model_span: tuple[str, str] | None = None
+
+    @classmethod
+    def here(cls, destinations: list[Destination]) -> "Ticket":
+        return cls(destinations, get_current_span(), offer_seat())
 
     def to_text(self, masking: MaskingPolicy) -> str:
         span = self.span and wire.pack_event(Event(span=self.span, event_id="", timestamp=0), masking)
-        return (
-            _PREFIX + base64.urlsafe_b64encode(wire.encode({"to": self.destinations, "span": span}).encode()).decode()
-        )
+        data = {"to": self.destinations, "span": span, "model_span": self.model_span}
+        return _PREFIX + base64.urlsafe_b64encode(wire.encode(data).encode()).decode()
 
     @classmethod
     def from_text(cls, text: Any) -> "Ticket":
@@ -38,7 +45,9 @@ class Ticket(NamedTuple):
                 data = wire.decode(base64.urlsafe_b64decode(text.removeprefix(_PREFIX)))
                 destinations = [Destination(*map(str, each[:3])) for each in data["to"][:MAX_DESTINATIONS]]
                 if destinations:
-                    return cls(destinations, wire.unpack_event(*data["span"][:2]).span if data["span"] else None)
+                    span = wire.unpack_event(*data["span"][:2]).span if data["span"] else None
+                    around = data.get("model_span")
+                    return cls(destinations, span, (str(around[0]), str(around[1])) if around else None)
         except (AttributeError, LookupError, TypeError, ValueError):
             pass
         raise ValueError("its ticket is malformed")

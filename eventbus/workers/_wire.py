@@ -10,8 +10,9 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from eventbus import Event, MaskingPolicy, RunCancelled, RunStopped, from_tracing_info
+from eventbus import EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, from_tracing_info
 from eventbus._core.tracing.traceparent import SAMPLED
+from eventbus._spend.estimates import was_rejected
 from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded
 from eventbus._support.encoding import to_json
 
@@ -25,8 +26,14 @@ MAX_MESSAGE_BYTES = MAX_EVENT_BYTES + (2 << 20)
 #: How long a job waits for a home that shows no progress.
 PATIENCE_SECONDS = 5.0
 
-_HAS_REMOTE_PARENT = 0x100
+_MAX_SECRETS = 1000
+_HAS_REMOTE_PARENT, _WAS_REJECTED = 0x100, 0x200
 _REFUSALS = {cls.__name__: cls for cls in (QuotaExceeded, BudgetExceeded, RunCancelled, RunStopped)}
+
+
+def secrets_in(path: str) -> list[str]:
+    """A ticket's secrets for one home, innermost first. The first that is still known applies."""
+    return path.split(".", _MAX_SECRETS)
 
 
 def encode(value: object) -> str:
@@ -47,9 +54,11 @@ def decode(message: bytes) -> dict[str, Any]:
 
 
 def pack_event(event: Event, masking: MaskingPolicy) -> tuple[dict[str, Any], int]:
-    """Its tracing dict, and the flags of its span, which that leaves out."""
+    """Its tracing dict, and what that leaves out: the flags of its span, and what an exception's causes tell."""
     span = event.span
     flags = span._trace_flags | (_HAS_REMOTE_PARENT if span.has_remote_parent else 0) if span else SAMPLED
+    if isinstance(event, EndSpanEvent) and was_rejected(event):
+        flags |= _WAS_REJECTED
     return event.to_tracing_info(masking=masking), flags
 
 
@@ -59,6 +68,8 @@ def unpack_event(info: Any, flags: Any) -> Event:
         span = event.span._with(sampled=bool(flags & SAMPLED), has_remote_parent=bool(flags & _HAS_REMOTE_PARENT))
         span.__dict__["_random_flag"] = flags & 0xFF & ~SAMPLED
         object.__setattr__(event, "span", span)
+        if flags & _WAS_REJECTED and isinstance(event, EndSpanEvent) and event.exception:
+            vars(event.exception)["_was_rejected"] = True
     return event
 
 

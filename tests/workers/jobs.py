@@ -1,5 +1,6 @@
 """What the workers run, in a pool or as Celery tasks."""
 
+import contextlib
 import functools
 import json
 import os
@@ -85,3 +86,13 @@ def record_own_event():
 def in_a_further_pool():
     with bus.step_span("middle"), bus.ProcessPoolExecutor(1) as pool:
         pool.submit(pay).result()
+
+
+def request(tokens=10):
+    with bus.llm_span("m", "hi").as_request() as call:
+        call.set_result(bus.LlmCompletion("", bus.TokenUsage(tokens, 0)))
+
+
+def never_connect():
+    with contextlib.suppress(RuntimeError), bus.llm_span("m", "hi"):
+        raise RuntimeError("the SDK's own error") from ConnectionRefusedError()

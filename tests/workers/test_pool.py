@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import sys
 import threading
+import time
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
@@ -13,6 +14,7 @@ from eventbus import ProcessPoolExecutor, register_event_listeners
 from eventbus.cli import main
 from eventbus.listeners import Budget, BudgetExceeded, Quota, QuotaExceeded
 from eventbus.recording import Recorder
+from eventbus.workers import invite, join
 from tests.ledger import Ledger, Reply
 from tests.support import run_program, wait_until
 from tests.workers import jobs
@@ -256,3 +258,50 @@ def test_a_failing_listener_fails_no_job(pool, failures, raise_errors):
     with register_event_listeners([lambda event: 1 / 0, home := Home()], raise_errors=raise_errors):
         pool.submit(jobs.pay).result()
     assert (home.totals, len(failures)) == ((1, 10, 0), 2)
+
+
+def test_a_ticket_that_a_job_passes_on_lasts_as_long_as_the_blocks(pool):
+    def use(ticket):
+        with join(ticket):
+            jobs.pay()
+
+    with register_event_listeners([home := Home()]):
+        ticket = pool.submit(invite).result()
+        pool.shutdown()
+        time.sleep(0.1)
+        bus.detach(use)(ticket)
+    bus.detach(use)(ticket)
+    assert home.totals == (1, 10, 0)
+
+
+@pytest.mark.parametrize("requests", [1, 3])
+def test_requests_in_jobs_count_once_under_a_model_span_at_home(pool, home, requests, tmp_path):
+    quota = Quota("acme", tokens=10**6, period=None, store=tmp_path / "quotas.db")
+    with register_event_listeners([quota]), bus.llm_span("m", "hi") as outer:
+        list(pool.map(jobs.request, [10] * requests))
+        outer.set_result(bus.LlmCompletion("", bus.TokenUsage(10 * requests, 0)))
+    assert home.totals == (requests, 10 * requests, 0) and home.stats.calls_missing_usage == 0
+    assert (quota.spent.llm_calls, quota.spent.tokens, quota.reserved.tokens) == (requests, 10 * requests, 0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_span_stands_for_one_request_whether_at_home_or_in_a_job(pool, home, order):
+    with bus.llm_span("m", "hi"):
+        for make in [jobs.request, lambda: pool.submit(jobs.request).result()][::order]:
+            make()
+    assert home.totals == (2, 20, 0) and home.stats.calls_missing_usage == 0
+
+
+def test_a_listener_that_wants_only_ends_hears_a_jobs_usage_once_too(pool):
+    ends = []
+    listener = bus.GenericEventListener(bus.LlmGenerationResponseEvent, ends.append)
+    with register_event_listeners([listener]), bus.llm_span("m", "hi") as outer:
+        pool.submit(jobs.request).result()
+        outer.set_result(bus.LlmCompletion("", bus.TokenUsage(10, 0)))
+    assert [end.completion.token_usage.input_tokens for end in ends] == [10, 0]
+
+
+def test_a_call_that_never_connects_gives_its_reservation_back(pool):
+    with register_event_listeners([budget := Budget(tokens=10_000, reserve=True)]):
+        pool.submit(jobs.never_connect).result()
+    assert (budget.spent.llm_calls.total, budget.estimated.tokens, budget.reserved.tokens) == (1, 0, 0)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import socket
 import stat
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -279,3 +281,80 @@ def test_a_transport_is_checked():
         invite("redis://127.0.0.1")
     with pytest.raises(TypeError, match=r"redis\.Redis client"):
         RedisTransport("redis://127.0.0.1")
+
+
+def test_requests_under_a_lasting_block_leave_nothing_and_their_tickets_still_reach_it(way, home):
+    def invitations():
+        return sum(type(each).__name__ == "Invitation" for each in gc.get_objects())
+
+    before = invitations()
+    for _ in range(50):
+        with register_event_listeners([inner := Home()]):
+            ticket = way.invite()
+    wait_until(lambda: gc.collect() >= 0 and invitations() <= before + 3)
+    if way.server:
+        wait_until(lambda: len(way.server.client().keys("eventbus:ticket:*")) == 1)
+    assert ending(way.start("jobs.pay()", ticket)) == ("done", 0)
+    assert home.totals == (1, 10, 0) and not inner.events
+
+
+@pytest.mark.parametrize(("seconds", "how"), [(3600, "RunCancelled"), (0, "done")])
+def test_a_tripped_guard_under_a_lasting_block_refuses_for_the_stated_time(way, home, monkeypatch, seconds, how):
+    monkeypatch.setattr("eventbus.workers._home.MARKER_SECONDS", seconds)
+    with register_event_listeners([token := bus.CancellationToken()]):
+        token.cancel()
+        ticket = way.invite()
+    wait_until(lambda: ending(way.start("jobs.pay()", ticket)) == (how, 0))
+    assert home.is_balanced and home.events
+
+
+def test_work_that_a_job_has_bound_is_counted_as_lost_once_the_job_has_ended(way, home, drops):
+    with join(way.invite(), way.transport):
+        later = bus.bind(jobs.pay)
+    later()
+    assert sum(count for count, _ in drops) == 2
+
+
+def test_an_oversized_event_keeps_hidden_what_the_policy_hides(redis_server, home):
+    transport = RedisTransport(redis_server.client(), bus.UNMASKED.derive(hide=["tags"]))
+    with join(invite(transport), transport), bus.span("s", tags=["planted-zebra"]):
+        bus.record_event(bus.CustomEvent(data=["\u4e16" * 3_000_000]))
+    assert len(home.events) == 3 and not any("planted-zebra" in event.span.tags for event in home.events)
+
+
+def test_a_ticket_is_good_while_another_thread_is_still_announcing_it(redis_server, home, monkeypatch):
+    transport, is_held_up, go_on = RedisTransport(redis_server.client()), threading.Event(), threading.Event()
+    try_to = transport._server.try_to
+
+    def slow_the_first(*commands):
+        if commands and not is_held_up.is_set():
+            is_held_up.set()
+            go_on.wait(30)
+        try_to(*commands)
+
+    monkeypatch.setattr(transport._server, "try_to", slow_the_first)
+    with bus.ThreadPoolExecutor(1) as threads:
+        threads.submit(invite, transport)
+        is_held_up.wait(30)
+        with join(invite(transport), transport):
+            jobs.pay()
+        go_on.set()
+    assert home.totals == (1, 10, 0)
+
+
+def test_a_connection_that_fails_after_a_reading_repeats_no_event(redis_server, home, monkeypatch):
+    way = Way(redis_server)
+    ticket, run, failed = way.invite(), way.transport._server.run, []
+
+    def fail_once(*commands):
+        if commands and commands[0][0] == "XDEL" and not failed:
+            failed.append(True)
+            raise ConnectionError
+        return run(*commands)
+
+    monkeypatch.setattr(way.transport._server, "run", fail_once)
+    charge = ["event", bus.ChargeEvent(name="search", cost=1).to_tracing_info(), 1]
+    way.post(ticket, batch(ticket, charge, ["bye", False, 0]))
+    wait_until(lambda: failed and not redis_server.client().xlen(f"eventbus:home:{destination_of(ticket)[1]}"))
+    assert ending(way.start("pass", ticket)) == ("done", 0)
+    assert len(home.of(bus.ChargeEvent)) == 1
