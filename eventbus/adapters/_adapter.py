@@ -1,10 +1,10 @@
 """Turning an adapter on and off."""
 
-import re
 from collections.abc import Callable
 
 from eventbus import Undo, has_listeners
 from eventbus._support.patches import Patches
+from eventbus._support.releases import check_release
 from eventbus._support.switch import Switch, lock
 
 
@@ -60,9 +60,4 @@ class Adapter:
             version = metadata.version(self._library)
         except metadata.PackageNotFoundError:  # a frozen program, say; `install` still checks what it wraps
             return
-        if _numbers(version) < _numbers(self._floor):
-            raise RuntimeError(f"cannot observe {self._library} {version}: upgrade it to {self._floor} or later")
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)]
+        check_release(self._library, version, self._floor)

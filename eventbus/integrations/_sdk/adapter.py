@@ -17,6 +17,7 @@ from eventbus import (
     Undo,
     has_listeners,
 )
+from eventbus._support.releases import check_release
 from eventbus._support.switch import Switch, lock
 from eventbus.adapters import Patches, field_at, provider_of
 from eventbus.integrations._sdk import hooks
@@ -101,8 +102,7 @@ class Adapter:
 
     def _hook_sdk(self) -> None:
         sdk = self._sdk
-        if _release(sdk.__version__) < _release(self._floor):
-            raise RuntimeError(f"cannot observe {sdk.__name__} {sdk.__version__}: upgrade it to {self._floor} or later")
+        check_release(sdk.__name__, sdk.__version__, self._floor)
         base = sdk._base_client
         needed: list[tuple[type, str, Callable[[Method], Method]]] = [
             (base.BaseClient, "_build_request", hooks.build_request),
@@ -131,10 +131,6 @@ class Adapter:
         """Hooks that must stay, for a stream that is still open or under another library's patch, are inert."""
         if not (open_exchanges or any(switch.is_on for switch in self._switches)):
             self._patches.undo()
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def _switches_on(client: object) -> list[Switch]:
