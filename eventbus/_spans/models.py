@@ -17,6 +17,7 @@ from eventbus._spans.paid import PaidBlock
 
 _PromptLike: TypeAlias = events.Prompt | MessageLike | Sequence[MessageLike]
 _Chunk = events.ConversationMessageStreamChunkEvent
+_USUAL_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand", "unspecified")
 
 
 class LlmSpanBlock(PaidBlock):
@@ -56,10 +57,14 @@ class LlmSpanBlock(PaidBlock):
 
     def _own_reply(self) -> events.LlmCompletion:
         try:
-            return events.LlmCompletion._coerce("".join(self._chunks) if self._result is None else self._result)
+            reply = events.LlmCompletion._coerce("".join(self._chunks) if self._result is None else self._result)
         except Exception:
             # An SDK's own reply, say. The span must still end, so it becomes the message's one part.
             return events.LlmCompletion(events.Message([self._result], "assistant"))
+        if reply.token_usage and not reply.service_tier and (asked := _tier_asked_for(self._prompt)):
+            # A provider may serve another tier. No list has rates under this name, so totals show the doubt.
+            return reply._with(service_tier=f"unconfirmed_{asked}")
+        return reply
 
     def _report_late(self, reply: events.LlmCompletion) -> None:
         _report_late(self, reply)
@@ -133,6 +138,16 @@ class ModelSpanBlock(PaidBlock):
         for name in ("token_usage", "model_id", "service_tier", "reported_cost"):
             fields[name] = getattr(self._reply, name)
         return events.ModelCallEndEvent(operation=self._operation, model=self._model, output=self._result, **fields)
+
+
+def _tier_asked_for(prompt: events.Prompt) -> str | None:
+    """None unless it has rates of its own."""
+    settings = prompt.generation_config or {}
+    for tier in map(settings.get, ("speed", "service_tier")):
+        if isinstance(tier, str) and (tier := tier.lower()) not in _USUAL_TIERS:
+            # The tier is public and the settings are not, so only a known word passes.
+            return tier if tier in ("fast", "flex", "priority") else "tier"
+    return None
 
 
 def _report_late(request: PaidBlock, reply: events.LlmCompletion) -> None:

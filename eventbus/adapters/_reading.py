@@ -12,9 +12,11 @@ _Value = TypeVar("_Value")
 # Only these are recorded, because other request fields can hold credentials, such as an MCP server's token.
 _SETTINGS = frozenset(
     "frequency_penalty max_completion_tokens max_output_tokens max_tokens n output_config parallel_tool_calls "
-    "presence_penalty reasoning reasoning_effort response_format seed service_tier stop stop_sequences stream "
-    "temperature text thinking tool_choice top_k top_p verbosity".split()
+    "presence_penalty reasoning reasoning_effort response_format seed service_tier speed stop stop_sequences "
+    "stream temperature text thinking tool_choice top_k top_p verbosity".split()
 )
+# Frameworks pass on the settings that they have no field for in these. The tier is wanted, as it sets the price.
+_EXTRAS = ("model_kwargs", "extra_args", "extra_body")
 
 
 def read_or(fallback: _Value, what: str, read: Callable[..., _Value], *args: Any) -> _Value:
@@ -53,7 +55,11 @@ def input_only(usage: TokenUsage | None) -> TokenUsage | None:
 
 
 def settings_of(request: Mapping[str, Any]) -> dict[str, Any] | None:
-    return {key: value for key, value in request.items() if key in _SETTINGS and value is not None} or None
+    settings = {key: value for key, value in request.items() if key in _SETTINGS and value is not None}
+    for extras in filter(None, map(request.get, _EXTRAS)):
+        if isinstance(extras, Mapping):
+            settings |= {key: extras[key] for key in ("service_tier", "speed") if extras.get(key)}
+    return settings or None
 
 
 def tools_of(request: Mapping[str, Any]) -> list[Tool]:
