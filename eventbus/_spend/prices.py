@@ -1,6 +1,7 @@
 """What a model call costs: by the user's table, by the provider's own figure, or by genai-prices."""
 
 import operator
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Literal, TypeAlias
@@ -14,6 +15,9 @@ from eventbus._spend.money import Amount, Cost, as_dollars, to_decimal, to_units
 __all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
 
 _FREE = Cost(0, False)
+# These search the web for a fee, and their replies do not say how often.
+_SEARCH_MODEL = re.compile(r"\b(gpt|sonar)-.*-search\b")
+_SOME_SEARCHES = TokenUsage(details={"unreported_web_searches": 1})
 
 
 @attrs.frozen(init=False)
@@ -56,6 +60,8 @@ class PriceList:
         # The model that answered comes first: the one asked for may be an alias or a deployment's name.
         asked = call.model.model_id
         answered = call.model_id or asked
+        if "-search" in answered and usage and usage.total_tokens and _SEARCH_MODEL.search(answered):
+            usage = usage if usage.details.get("web_searches") else usage + _SOME_SEARCHES
         rates = self._table.get(answered) or self._table.get(asked)
         if usage and counts and rates and (cost := _cost_by_table(rates, counts, usage.details)):
             return cost

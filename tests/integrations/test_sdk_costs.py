@@ -277,3 +277,30 @@ def test_a_budget_and_a_printer_see_every_kind_of_spend():
     assert budget.spent.cost == heard.stats.cost
     for words in ("text-embedding-3-large", "1,000,000", "advisor", "claude-opus-4-6", "charge search", "0.005"):
         assert words in printed.getvalue()
+
+
+@pytest.mark.parametrize(
+    "model", ["gpt-4o-search-preview", "gpt-4o-mini-search-preview-2025-03-11", "gpt-5-search-api"]
+)
+@pytest.mark.parametrize("has_table", [False, True])
+def test_a_search_models_unreported_fee_shows_as_a_gap(model, has_table):
+    stats = bill(CHAT, model, tokens(CHAT, 1000, 100), prices={model: Price(1, 1)} if has_table else None).stats
+    assert stats.cost > 0 and gaps(stats) == (0, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "served", "tier", "cost", "partly"),
+    [
+        ("flex", None, "unconfirmed_flex", "0.225", 1),
+        ("hush", None, "unconfirmed_tier", "0.225", 1),
+        ("flex", "flex", "flex", "0.1125", 0),
+        ("priority", "default", "default", "0.225", 0),
+        ("auto", None, None, "0.225", 0),
+    ],
+)
+def test_a_tier_that_was_asked_for_and_not_confirmed_shows_as_a_gap(asked, served, tier, cost, partly):
+    body = {**CHAT.body(), "model": "gpt-5", "usage": tokens(CHAT, 100_000, 10_000), "service_tier": served}
+    with billing() as heard:
+        CHAT.create(client_of(CHAT, body), model="gpt-5", service_tier=asked)
+    assert heard.response.completion.service_tier == tier
+    assert (heard.stats.cost, gaps(heard.stats)) == (Decimal(cost), (0, 0, partly))

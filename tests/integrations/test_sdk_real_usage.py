@@ -54,7 +54,7 @@ def test_costs_are_right(rows):
         (row["model"], row["right_cost"], stats.cost, stats.calls_partly_priced)
         for row, stats in priced
         if stats.cost is None
-        or stats.calls_partly_priced
+        or stats.calls_partly_priced != ("-search-" in row["model"])  # the file leaves out their fee
         or abs(stats.cost - CORRECTED.get(row["model"], Decimal(row["right_cost"]))) > Decimal("1e-12")
     ]
     print(f"cost is right in {len(priced) - len(wrong)} of {len(priced)}; not in {wrong}")
