@@ -12,6 +12,7 @@ from langchain_openai import OpenAIEmbeddings
 
 import eventbus
 from eventbus import ModelCallEndEvent, TokenUsage
+from eventbus.integrations.langchain import EventBusCallbackHandler
 from eventbus.listeners import Budget, BudgetExceeded, RunStats
 from tests.integrations import sdk_samples as samples
 from tests.integrations.langchain_samples import Scripted, chat_model
@@ -19,6 +20,7 @@ from tests.integrations.sdk_samples import CHAT, MESSAGES, RESPONSES, USAGE, Ser
 
 whole_or_streamed = pytest.mark.parametrize("is_streamed", [False, True], ids=["whole", "streamed"])
 TEXT = {"type": "text", "text": "Sunny"}
+OPENROUTER = {"base_url": "https://openrouter.ai/api/v1"}  # only a name: the mock transport answers
 
 
 @pytest.fixture(params=[False, True], ids=["alone", "with the SDKs"])
@@ -109,13 +111,13 @@ def test_a_count_that_the_provider_left_out_is_a_gap(has_sdk):
     assert (stats.usage.output_tokens, stats.calls_missing_usage) == (None, 1)
 
 
-def test_an_input_count_that_only_starts_a_stream_is_read_or_is_a_gap(has_sdk):
+def test_an_input_count_that_only_starts_a_stream_is_read(has_sdk):
     pieces = MESSAGES.stream()
     pieces[-2:-1] = sse(
         [{"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 9}}]
     )
     _, stats = ask(claude_on(Server(pieces)), is_streamed=True)
-    assert (stats.usage.input_tokens, stats.calls_missing_usage) == ((23, 0) if has_sdk else (None, 1))
+    assert (stats.usage.input_tokens, stats.calls_missing_usage) == (23, 0)
 
 
 def test_the_providers_own_cost_counts_once_though_the_reply_is_cached(has_sdk):
@@ -142,10 +144,59 @@ def test_the_caches_lifetime_sets_the_price(has_sdk, is_streamed, ttl, usage, co
 
 
 @whole_or_streamed
-def test_mixed_lifetimes_are_priced_or_show_as_a_gap(has_sdk, is_streamed):
+def test_mixed_lifetimes_are_priced(has_sdk, is_streamed):
     _, stats = ask(claude(is_streamed, written(50_000, 50_000)), is_streamed, cached_for("1h", "5m"))
-    is_lost = is_streamed and not has_sdk
-    assert (stats.cost, stats.calls_partly_priced) == ((Decimal("0.375"), 1) if is_lost else (Decimal("0.4875"), 0))
+    assert (stats.cost, stats.calls_partly_priced) == (Decimal("0.4875"), 0)
+
+
+@whole_or_streamed
+def test_the_providers_own_cost_is_kept(has_sdk, is_streamed):
+    _, stats = ask(gpt(is_streamed, tokens(10, 1, cost=0.0123), options=OPENROUTER), is_streamed)
+    assert (stats.cost, stats.calls_partly_priced) == (Decimal("0.0123"), 0)
+
+
+def test_a_streams_running_totals_are_not_added_up(has_sdk):
+    chunks = [
+        samples.chat_chunk({"role": "assistant", "content": "Sun"}),
+        samples.chat_chunk({"content": "ny"}, "stop"),
+    ]
+    stream = sse([chunk | {"usage": tokens(10, count)} for count, chunk in enumerate(chunks, 1)], samples.DONE)
+    assert ask(chat_model(Server(stream)), is_streamed=True)[1].usage == TokenUsage(10, 2)
+
+
+@pytest.mark.parametrize("how", ["stream", "astream"])
+def test_the_bill_is_kept_without_changing_a_chunk(has_sdk, how):
+    def chunks():
+        model = gpt(True, tokens(10, 1, cost=0.0123))
+        return [chunk.model_dump(exclude={"id"}) for chunk in asyncio.run(read_all(getattr(model, how)("hi")))]
+
+    with listening(stats := RunStats()):
+        observed = chunks()
+    assert (observed, stats.cost) == (chunks(), Decimal("0.0123"))
+
+
+@whole_or_streamed
+def test_anthropics_tier_is_kept(has_sdk, is_streamed):
+    usage = {"input_tokens": 10, "output_tokens": 1, "service_tier": "priority"}
+    heard, stats = ask(claude(is_streamed, usage), is_streamed)
+    assert (heard.response.completion.service_tier, stats.calls_partly_priced) == ("priority", 1)
+
+
+def test_what_a_stream_hides_from_the_handler_alone_is_inferred_or_shows_as_a_gap():
+    def seen(model, prompt="hi"):
+        with listening(stats := RunStats()):
+            list(model.stream(prompt, {"callbacks": [EventBusCallbackHandler()]}))
+        return stats.cost, stats.calls_partly_priced
+
+    assert seen(claude(True, written(0, 100_000)), cached_for("1h")) == (Decimal("0.6"), 0)
+    assert seen(claude(True, written(50_000, 50_000)), cached_for("1h", "5m")) == (Decimal("0.375"), 1)
+    assert seen(gpt(True, tokens(10, 1, cost=0.0123), model="openai/gpt-5", options=OPENROUTER))[1] == 1
+    fast = claude(True, {"input_tokens": 1000, "output_tokens": 100})
+    assert seen(fast) == (Decimal("0.0045"), 0)
+    fast = claude(True, {"input_tokens": 1000, "output_tokens": 100}).bind(extra_body={"speed": "fast"})
+    assert seen(fast) == (Decimal("0.0045"), 1)
+    advice = {"type": "advisor_tool_result", "tool_use_id": "a", "content": {"type": "advisor_result", "text": "Go"}}
+    assert seen(claude(True, {"input_tokens": 1, "output_tokens": 1}, [advice, TEXT])) == (None, 0)
 
 
 @whole_or_streamed
@@ -185,16 +236,13 @@ def test_reasoning_is_kept_apart_and_masked(has_sdk, is_streamed):
 
 
 @whole_or_streamed
-def test_an_advisors_share_is_priced_or_shows_as_a_gap(has_sdk, is_streamed):
+def test_an_advisors_share_is_priced(has_sdk, is_streamed):
     own = {"input_tokens": 1000, "output_tokens": 100}
     advice = {"type": "advisor_message", "model": "claude-opus-4-6", "input_tokens": 50_000, "output_tokens": 2000}
     result = {"type": "advisor_tool_result", "tool_use_id": "a", "content": {"type": "advisor_result", "text": "Go"}}
     usage = own | {"iterations": [own | {"type": "message"}, advice]}
     _, stats = ask(claude(is_streamed, usage, [result, TEXT], "claude-haiku-4-5"), is_streamed)
-    if is_streamed and not has_sdk:
-        assert stats.calls_missing_usage == 1
-    else:
-        assert (stats.cost, len(stats.by_model), stats.llm_calls.total) == (Decimal("0.3015"), 2, 1)
+    assert (stats.cost, len(stats.by_model), stats.llm_calls.total) == (Decimal("0.3015"), 2, 1)
 
 
 @pytest.mark.parametrize("api", [CHAT, RESPONSES, MESSAGES], ids=lambda api: api.name)

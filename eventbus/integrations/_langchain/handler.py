@@ -25,7 +25,7 @@ from eventbus import (
     ToolRequest,
 )
 from eventbus.adapters import read_or, text_or_none, tool_request
-from eventbus.integrations._langchain import callers, graphs, payloads
+from eventbus.integrations._langchain import bills, callers, graphs, payloads
 from eventbus.integrations._langchain.models import ModelCall, Request, is_detached_from_model, start_model_call
 from eventbus.integrations._langchain.runs import Run, find_run, is_detached_from_run, start_run
 
@@ -112,6 +112,7 @@ class EventBusCallbackHandler(BaseCallbackHandler):
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **details: Any) -> None:
         if call := _model_call(run_id):
+            bills.add_bill(call.bill, details.get("chunk"))
             call.add_token(token, source="tokens")
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **details: Any) -> None:

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar, Token
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 from langchain_core.outputs import LLMResult
 
-from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, get_current_span, get_event_listeners
+from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, TokenUsage, get_current_span, get_event_listeners
 from eventbus.adapters import contained, input_only, read_or
 from eventbus.integrations._langchain import payloads
 from eventbus.integrations._langchain.replies import Reply
 from eventbus.integrations._langchain.runs import Run
 from eventbus.integrations._sdk.late import report_shares
 
+# These providers report what they charged, and their list prices are only a guide.
+_OWN_FIGURES = ("openrouter", "perplexity")
 # The model run that started last in this context.
 _latest: ContextVar["ModelCall | None"] = ContextVar("eventbus.langchain_model", default=None)
 
@@ -34,6 +36,8 @@ class ModelCall:
         self._request = request
         self._reply: Reply | None = None
         self._has_streamed = False
+        #: What the provider's stream has said of its bill.
+        self.bill: dict[str, Any] = {}
         self.listeners = set(map(id, get_event_listeners()))
         self.is_waiting = True
         self._is_chat = is_chat
@@ -60,7 +64,7 @@ class ModelCall:
 
     def take_result(self, result: LLMResult | None) -> None:
         if result is not None and result.generations and result.generations[0]:
-            self._reply = read_or(None, "a LangChain model's result", Reply, result, self._request.sent)
+            self._reply = read_or(None, "a LangChain model's result", Reply, result, self._request.sent, self.bill)
 
     def silent_failure(self) -> Exception | None:
         """LangChain takes a stream that stops mid-reply for a whole one. A layer nearer the wire knows for itself."""
@@ -77,6 +81,9 @@ class ModelCall:
         message, usage = given.message, given.token_usage
         if error is not None and given.finish_reason is None:
             usage = input_only(usage)
+        has_own_figure = self._request.model.provider in _OWN_FIGURES
+        if usage and has_own_figure and self._reply and self._reply.may_have_lost_its_cost:
+            usage += TokenUsage(details={"unreported_charges": 1})  # which has no rate, so totals show the doubt
         if not message.content and not message.tool_requests:
             message = Message("".join(self._chunks), "assistant")
         self.run.block.set_result(attrs.evolve(given, message=message, token_usage=usage))  # type: ignore[misc]

@@ -32,9 +32,9 @@ _EXTRA_PASSES = ("advisor_tool_result", "compaction")
 
 
 class Reply:
-    """`request` is the prompt and the parameters, which may say what the reply does not."""
+    """`request` is the prompt and the parameters, which may say what the reply does not. So may `bill`."""
 
-    def __init__(self, result: LLMResult, request: object) -> None:
+    def __init__(self, result: LLMResult, request: object, bill: Mapping[str, Any]) -> None:
         self._first, *self._others = result.generations[0]
         self._message = message = getattr(self._first, "message", None)
         self._request = request
@@ -42,6 +42,7 @@ class Reply:
             **(result.llm_output or {}),
             **(self._first.generation_info or {}),
             **getattr(message, "response_metadata", {}),
+            **bill,
         }
         # Each choice repeats the usage of the whole request.
         self._counts = getattr(message, "usage_metadata", None) or {}
@@ -58,6 +59,11 @@ class Reply:
         """For a stream. These two formats always end with a reason or with usage; other models need give neither."""
         is_known_format = self._is_anthropic or self._fields.get("model_provider") == "openai"
         return is_known_format and not self._counts and self._finish_reason() is None
+
+    @property
+    def may_have_lost_its_cost(self) -> bool:
+        """Whether LangChain's counts are all that is left of the provider's usage."""
+        return not (self._is_cached or self._wire or self._fields.get("token_usage"))
 
     def completion(self) -> LlmCompletion:
         calls = [block for block in self._blocks if block["type"] == "server_tool_call"]
@@ -102,7 +108,7 @@ class Reply:
         return None if self._is_cached else reported_cost(self._fields.get("token_usage"))
 
     def _usage(self, hosted: list[ToolRequest]) -> TokenUsage | None:
-        """The provider's own object has the most, but LangChain keeps it only for a reply that came whole."""
+        """The provider's own object has the most, but a stream has it only under `instrument()`."""
         if self._is_cached:
             return TokenUsage(0, 0)
         if field_at(raw := self._fields.get("token_usage"), "prompt_tokens") is not None:
