@@ -8,7 +8,7 @@ from typing import Any
 import eventbus as bus
 from eventbus import Undo
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, contained, openai_usage, provider_of
+from eventbus.adapters import Adapter, Patches, contained, openai_usage, provider_of, read_or
 from eventbus.integrations._wayflow import payloads
 from eventbus.integrations._wayflow.listener import Listener, set_status
 
@@ -73,6 +73,27 @@ def _read_usage(original: Any, processor: Any, data: Any) -> Any:
     return counts
 
 
+def _read_stream(original: Any, processor: Any, json_object_iterable: Any, *args: Any, **kwargs: Any) -> Any:
+    """WayFlow hands `_read_usage` a stream's counts without the reply around them, which has the tier."""
+    if not _adapter.is_heard:
+        return original(processor, json_object_iterable, *args, **kwargs)
+    reply: dict[str, Any] = {}
+
+    async def events() -> AsyncIterator[Any]:
+        async for event in json_object_iterable:
+            read_or(None, "a WayFlow model's stream", payloads.add_to_reply, reply, event)
+            yield event
+
+    async def chunks() -> AsyncIterator[Any]:
+        async with contextlib.aclosing(original(processor, events(), *args, **kwargs)) as stream:
+            async for kind, message, counts in stream:
+                if counts and "usage" in reply:
+                    read_or(None, "a WayFlow model's stream", payloads.keep_bill, counts, reply)
+                yield kind, message, counts
+
+    return chunks()
+
+
 async def _embed(original: Any, request_params: Any, **options: Any) -> Any:
     if not _adapter.is_heard:
         return await original(request_params, **options)
@@ -99,8 +120,10 @@ def _install(patches: Patches) -> None:
     wrap(_module("conversation").Conversation, "execute_async", _execute)
     wrap(_module("models.llmmodel").LlmModel, "stream_generate_async", _stream)
     wrap(_module("models.geminimodel").GeminiModel, "stream_generate_async", _stream)
-    wrap(_module("models._openaihelpers")._ChatCompletionsAPIProcessor, "_extract_usage", _read_usage)
-    wrap(_module("models._openaihelpers")._ResponsesAPIProcessor, "_extract_usage", _read_usage)
+    helpers = _module("models._openaihelpers")
+    for processor in (helpers._ChatCompletionsAPIProcessor, helpers._ResponsesAPIProcessor):
+        wrap(processor, "_extract_usage", _read_usage)
+        wrap(processor, "_tagged_chunk_iterator_from_stream_of_openai_compatible_json", _read_stream)
     wrap(_module("embeddingmodels.openaicompatiblemodel"), "request_post_with_retries", _embed)
     wrap(_module("_utils.async_helpers"), "ThreadPoolExecutor", _thread_pool)
     bus.RunInterrupted.register(_module("executors._executor").ExecutionInterruptedException)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from decimal import Decimal
 
 import pytest
 
@@ -10,6 +11,7 @@ from eventbus.listeners import Budget, BudgetExceeded, RunStats
 from tests.adapters.drivers.wayflow import model_at
 from tests.integrations.sdk_samples import listening
 from tests.ledger import Reply
+from tests.ledger_formats import FORMATS
 
 
 @pytest.fixture(autouse=True)
@@ -216,3 +218,22 @@ def test_a_users_own_wayflow_event_is_a_masked_custom_event():
         record_event(CacheHit(key="hush"))
     assert [(event.name, event.data) for event in heard] == [("CacheHit", {"key": "hush"})]
     assert "hush" not in str(heard[0].to_tracing_info())
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize(("api", "cost"), [("chat_completions", "0.1125"), ("responses", "0.1225")])
+def test_a_replys_tier_model_and_fees_set_its_price(ledger, api, cost, is_streamed):
+    from wayflowcore.models import OpenAIAPIType
+
+    def script(request):
+        whole, events = FORMATS[request.api](request, Reply(input_tokens=100_000, output_tokens=10_000, model="gpt-5"))
+        whole.get("output", []).append({"type": "web_search_call", "id": "s", "status": "completed"})
+        for body in [whole, *(event.get("response", event) for event in events if event != "[DONE]")]:
+            body["service_tier"] = "flex"
+        return Reply(raw=events if is_streamed else whole)
+
+    ledger.script, model = script, model_at(ledger.url, api_type=OpenAIAPIType(api))
+    with listening(stats := RunStats()) as heard:
+        list(model.stream_generate("hi")) if is_streamed else model.generate("hi")
+    assert (stats.cost, stats.calls_partly_priced) == (Decimal(cost), 0)
+    assert heard.response.completion.finish_reason in ("stop", "completed")

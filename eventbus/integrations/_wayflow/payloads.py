@@ -5,21 +5,31 @@ from collections.abc import Callable
 from typing import Any
 
 import eventbus as bus
-from eventbus.adapters import chat_completion, field_at, openai_usage, provider_of, reported_cost, settings_of
+from eventbus.adapters import chat_completion, field_at, openai_usage, provider_of, responses_completion, settings_of
 
 _PROVIDERS = {"OpenAIModel": "openai", "GeminiModel": "gcp.gemini", "OCIGenAIModel": "oci", "OllamaModel": "ollama"}
 _BILL = "_eventbus_bill"
+_KEPT = "token_usage reported_cost finish_reason model_id service_tier reasoning hosted_tool_calls".split()
+_BILLED_BY = ("model", "service_tier", "usage", "status", "output", "tool_usage")
 
 
 def keep_bill(counts: Any, data: dict[str, Any]) -> None:
     """WayFlow keeps only a part of a reply's usage. The rest goes along with that, to the end of the span."""
-    usage = data.get("usage", data)
-    whole = chat_completion(data)
-    vars(counts)[_BILL] = {
-        "token_usage": openai_usage(usage),
-        "reported_cost": reported_cost(usage),
-        **{name: getattr(whole, name) for name in ("finish_reason", "model_id", "service_tier", "reasoning")},
-    }
+    whole = (responses_completion if "output" in data else chat_completion)(
+        data if "usage" in data else {"usage": data}
+    )
+    vars(counts)[_BILL] = {name: getattr(whole, name) for name in _KEPT}
+
+
+def add_to_reply(reply: dict[str, Any], event: dict[str, Any]) -> None:
+    """Fold a stream's event into the body that a whole reply would have had, as far as the bill needs."""
+    body = event.get("response") or event
+    reply.update({key: body[key] for key in _BILLED_BY if body.get(key)})
+    for choice in event.get("choices") or ():
+        if choice.get("finish_reason") and not choice.get("index"):
+            reply["choices"] = [choice]
+    if "response" in event:
+        reply.setdefault("output", [])
 
 
 def completion(reply: Any) -> bus.LlmCompletion:
