@@ -4,7 +4,7 @@ import gc
 import pytest
 
 import eventbus as bus
-from eventbus.listeners import Budget, BudgetExceeded
+from eventbus.listeners import Budget, BudgetExceeded, RunStats
 from tests.adapters.driver import WEATHER, lookup
 from tests.adapters.drivers import google_genai as driver
 from tests.adapters.run import Run
@@ -244,3 +244,12 @@ def test_an_interaction_is_guarded_and_ends_when_it_is_closed_or_dropped(client,
     with bus.register_event_listeners([Budget(llm_calls=0)]), pytest.raises(BudgetExceeded):
         client.interactions.create(**ask)
     assert ledger.calls == 2
+
+
+def test_grounding_with_maps_shows_as_a_gap(client, ledger, run):
+    grounding = {"groundingChunks": [{"maps": {"title": "Lima"}}]}
+    body = piece({"text": "Sun"}, usage={"promptTokenCount": 50}, finishReason="STOP", groundingMetadata=grounding)
+    ledger.script = lambda request: Reply(raw=body)
+    with bus.register_event_listeners([stats := RunStats()]):
+        client.models.generate_content(**ASK)
+    assert (stats.usage.details, stats.calls_partly_priced) == ({"maps_groundings": 1}, 1)

@@ -4,11 +4,12 @@ from contextlib import nullcontext
 import pytest
 
 import eventbus as bus
-from eventbus.listeners import Budget, BudgetExceeded
+from eventbus.listeners import Budget, BudgetExceeded, RunStats
 from tests.adapters.driver import API_KEY, lookup
 from tests.adapters.drivers.pydantic_ai import openai_model
 from tests.adapters.run import Run
 from tests.ledger import Reply
+from tests.ledger_formats import FORMATS
 
 ai = pytest.importorskip("pydantic_ai")
 pytest.importorskip("openai")
@@ -224,3 +225,46 @@ def test_on_a_real_model_the_totals_are_the_librarys_own(llm_url, run):
     assert run.totals == (usage.requests, usage.input_tokens, usage.output_tokens)
     assert (run.stats.tool_calls.succeeded, run.stats.calls_missing_usage) == (usage.tool_calls, 0)
     assert usage.output_tokens > 0
+
+
+def totals_of(agent):
+    with bus.instrument(libraries=["pydantic-ai"]), bus.register_event_listeners([stats := RunStats()]):
+        asyncio.run(agent.run("Hi"))
+    return stats
+
+
+def test_a_hosted_tools_fee_shows_as_a_gap_without_the_sdks_adapter(ledger):
+    from pydantic_ai.models.openai import OpenAIResponsesModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    def script(request):
+        whole = FORMATS["responses"](request, Reply())[0]
+        run = {"type": "code_interpreter_call", "id": "c", "status": "completed", "code": "1", "container_id": "x"}
+        return Reply(raw=whole | {"output": [run, *whole["output"]]})
+
+    ledger.script, provider = script, OpenAIProvider(base_url=f"{ledger.url}/v1", api_key=API_KEY)
+    stats = totals_of(Agent(OpenAIResponsesModel("gpt-5", provider=provider)))
+    assert (stats.usage.details, stats.calls_partly_priced) == ({"code_executions": 1}, 1)
+
+
+COUNTS = {"input_tokens": 10, "output_tokens": 100, "cache_creation_input_tokens": 0, "cache_read_input_tokens": 0}
+
+
+@pytest.mark.above_floor
+@pytest.mark.parametrize(
+    ("usage", "settings", "partly"),
+    [
+        ({}, {}, 0),
+        ({}, {"anthropic_speed": "fast"}, 1),
+        ({"inference_geo": "us"}, {"anthropic_inference_geo": "us"}, 1),
+        ({"iterations": [COUNTS | {"type": "advisor_message", "model": "claude-opus-4-6"}]}, {}, 1),
+    ],
+)
+def test_anthropics_extra_charges_show_as_a_gap_without_the_sdks_adapter(ledger, usage, settings, partly):
+    pytest.importorskip("anthropic")
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
+    ledger.script = lambda request: Reply(raw=FORMATS["messages"](request, Reply())[0] | {"usage": COUNTS | usage})
+    model = AnthropicModel("claude-opus-4-6", provider=AnthropicProvider(base_url=ledger.url, api_key=API_KEY))
+    assert totals_of(Agent(model, model_settings={"max_tokens": 9, **settings})).calls_partly_priced == partly

@@ -82,6 +82,7 @@ class _Generation(Call):
         self._alternatives: dict[int, str] = {}
         self._counts: Mapping[str, Any] = {}
         self._queries: set[str] = set()
+        self._used_maps = False
 
     def read(self, piece: Any) -> None:
         body = json.loads(piece.body)
@@ -96,6 +97,8 @@ class _Generation(Call):
                 self._unfinished.discard(index)
                 self.is_finished = not self._unfinished
             self._queries.update(filter(None, field_at(candidate, "groundingMetadata", "webSearchQueries") or ()))
+            sources = field_at(candidate, "groundingMetadata", "groundingChunks") or ()
+            self._used_maps = self._used_maps or any(field_at(source, "maps") for source in sources)
             if index:
                 more = "".join(map(str, _messages(candidate.get("content") or {}, "assistant")))
                 self._alternatives[index] = self._alternatives.get(index, "") + more
@@ -116,6 +119,7 @@ class _Generation(Call):
         # Before Gemini 3, a grounded prompt is billed as one search.
         is_billed_once = re.match(r"gemini-[12]\b", self.fields.get("model_id") or self._asked_for)
         details = {"web_searches": min(searches, 1) if is_billed_once else searches}
+        details["maps_groundings"] = int(self._used_maps)
         for key, name in _MODALITIES.items():
             for each in counts.get(key) or ():
                 if (medium := str(field_at(each, "modality")).lower()) in MEDIA:

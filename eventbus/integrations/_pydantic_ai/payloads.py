@@ -17,6 +17,15 @@ from eventbus.adapters import (
 _PARTS = ("cache_read_tokens", "cache_write_tokens", "output_reasoning_tokens")
 # Its other counts have genai-prices' names, as our details do.
 _NOT_DETAILS = {"input_tokens", "output_tokens", "unmeasured_requests", "cost", *_PARTS}
+_OPENAI_FEES = {
+    "code_execution": "code_executions",
+    "file_search": "storage_searches",
+    "image_generation": "image_generations",
+}
+_TIER_SETTINGS = {
+    "anthropic_speed": "speed",
+    **{f"{api}_service_tier": "service_tier" for api in ("openai", "groq", "google_interactions")},
+}
 
 
 def model_of(model: Any) -> LlmModel:
@@ -36,7 +45,9 @@ def prompt_of(model: Any, history: list[Any], settings: Any, parameters: Any) ->
     definitions = [*parameters.function_tools, *parameters.output_tools]
     tools = [Tool(tool.name, tool.description, tool.parameters_json_schema) for tool in definitions]
     tools += [Tool(tool.kind) for tool in parameters.native_tools]
-    return Prompt(messages, tools, settings_of({**(model.settings or {}), **(settings or {})}))
+    given = {**(model.settings or {}), **(settings or {})}
+    given |= {name: given[key] for key, name in _TIER_SETTINGS.items() if key in given}
+    return Prompt(messages, tools, settings_of(given))
 
 
 def _messages_of(request: Any) -> Iterator[Message]:
@@ -78,10 +89,23 @@ def is_in_background(response: Any) -> bool:
     return getattr(response, "state", None) == "suspended" and bool((response.provider_details or {}).get("background"))
 
 
+def _uncounted(response: Any, usage: TokenUsage) -> dict[str, int]:
+    """What is billed and is not in the library's counts. The last two have no rate, so totals show a gap."""
+    calls = [part.tool_name for part in response.parts if part.part_kind == "builtin-tool-call"]
+    is_openai = response.provider_name in ("openai", "azure")
+    counts = {detail: calls.count(tool) for tool, detail in _OPENAI_FEES.items() if is_openai}
+    region = (response.provider_details or {}).get("inference_geo")
+    counts["regional_requests"] = int(region not in (None, "", "global", "not_available"))
+    counts["advisor_requests"] = response.usage.details.get("advisor_iterations", 0)  # whose model is not kept
+    return {name: count for name, count in counts.items() if count and name not in usage.details}
+
+
 def completion_of(response: Any, *, is_cut_short: bool = False) -> LlmCompletion:
     details, is_pending = response.provider_details or {}, is_in_background(response)
     usage = None if is_pending else usage_of(response.usage)
     hosted = [request_of(part) for part in response.parts if part.part_kind == "builtin-tool-call"]
+    if usage and (extras := _uncounted(response, usage)):
+        usage += TokenUsage(details=extras)
     return LlmCompletion(
         _reply_of(response),
         input_only(usage) if is_cut_short else usage,
