@@ -28,11 +28,17 @@ _GO_BETWEENS = {"FallbackModel", "WrapperEmbeddingModel", "WrapperModel"}
 
 
 def _request_block(
-    model: Any, messages: list[Any], model_settings: Any, model_request_parameters: Any, *others: Any, **options: Any
+    is_streamed: bool,
+    model: Any,
+    messages: list[Any],
+    model_settings: Any,
+    model_request_parameters: Any,
+    *others: Any,
+    **options: Any,
 ) -> LlmSpanBlock | None:
     with contained("a pydantic-ai request"):
         if not (messages and payloads.is_in_background(messages[-1])):  # asking after a job is no new request
-            given = model, messages, model_settings, model_request_parameters
+            given = model, messages, model_settings, model_request_parameters, is_streamed
             prompt = read_or(Prompt([]), "a request's prompt", payloads.prompt_of, *given)
             return llm_span(payloads.model_of(model), prompt).as_request()
     return None
@@ -40,7 +46,7 @@ def _request_block(
 
 def _wrap_request(request: _Function) -> _Function:
     async def observed(*args: Any, **kwargs: Any) -> Any:
-        if not (block := _adapter.is_heard and _request_block(*args, **kwargs)):
+        if not (block := _adapter.is_heard and _request_block(False, *args, **kwargs)):
             return await request(*args, **kwargs)
         with block:
             response = await request(*args, **kwargs)
@@ -54,7 +60,7 @@ def _wrap_request(request: _Function) -> _Function:
 def _wrap_request_stream(request_stream: _Function) -> _Function:
     def observed(*args: Any, **kwargs: Any) -> Any:
         opening = request_stream(*args, **kwargs)
-        block = _adapter.is_heard and _request_block(*args, **kwargs)
+        block = _adapter.is_heard and _request_block(True, *args, **kwargs)
         return _Stream(block).around(opening) if block else opening
 
     return observed

@@ -253,3 +253,12 @@ def test_grounding_with_maps_shows_as_a_gap(client, ledger, run):
     with bus.register_event_listeners([stats := RunStats()]):
         client.models.generate_content(**ASK)
     assert (stats.usage.details, stats.calls_partly_priced) == ({"maps_groundings": 1}, 1)
+
+
+def test_the_prompt_says_whether_the_call_streams(client, run):
+    client.models.generate_content(**ASK)
+    list(client.models.generate_content_stream(**ASK))
+    assert [start.prompt.generation_config for start in run.of(bus.LlmGenerationRequestEvent)] == [
+        None,
+        {"stream": True},
+    ]

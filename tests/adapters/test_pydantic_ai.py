@@ -268,3 +268,16 @@ def test_anthropics_extra_charges_show_as_a_gap_without_the_sdks_adapter(ledger,
     ledger.script = lambda request: Reply(raw=FORMATS["messages"](request, Reply())[0] | {"usage": COUNTS | usage})
     model = AnthropicModel("claude-opus-4-6", provider=AnthropicProvider(base_url=ledger.url, api_key=API_KEY))
     assert totals_of(Agent(model, model_settings={"max_tokens": 9, **settings})).calls_partly_priced == partly
+
+
+def test_the_prompt_says_whether_the_call_streams(model, run):
+    async def main():
+        await Agent(model).run("Hi")
+        async with Agent(model).run_stream("Hi") as reply:
+            await reply.get_output()
+
+    asyncio.run(main())
+    assert [start.prompt.generation_config for start in run.of(bus.LlmGenerationRequestEvent)] == [
+        None,
+        {"stream": True},
+    ]

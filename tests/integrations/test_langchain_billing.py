@@ -332,3 +332,9 @@ def test_an_embedding_class_defined_later_is_observed_if_it_names_a_model():
         FakeEmbeddings(size=2).embed_query("a")
     assert [event.model.model_id for event in heard.of(ModelCallEndEvent)] == ["own"]
     assert not hasattr(Own.embed_query, "__wrapped__")
+
+
+@whole_or_streamed
+def test_the_prompt_says_whether_the_call_streams(has_sdk, is_streamed):
+    heard, _ = ask(gpt(is_streamed, tokens(10, 1)), is_streamed)
+    assert heard[0].prompt.generation_config["stream"] is is_streamed

@@ -30,7 +30,7 @@ def start_call(provider: str, path: str, body: Mapping[str, Any]) -> Call | None
         return None
     model, method = LlmModel(match[1], provider), match[2]
     if method.endswith("enerateContent"):
-        return _Generation(model, body)
+        return _Generation(model, {**body, "stream": method.startswith("stream") or None})
     inputs = body.get("requests") or body.get("instances") or [body]
     if method == "predictLongRunning" or (method == "predict" and "embedding" not in model.model_id):
         prompts = [field_at(each, "prompt") for each in inputs]
@@ -56,7 +56,9 @@ def _prompt(body: Mapping[str, Any]) -> Prompt:
     config = body.get("generationConfig") or {}
     settings = {re.sub("(?=[A-Z])", "_", name).lower(): value for name, value in config.items()}
     settings |= {"n": config.get("candidateCount"), "thinking": config.get("thinkingConfig")}
-    return Prompt(messages, tools, settings_of(settings | {"service_tier": body.get("serviceTier")}))
+    return Prompt(
+        messages, tools, settings_of(settings | {"service_tier": body.get("serviceTier"), "stream": body["stream"]})
+    )
 
 
 def _messages(content: Mapping[str, Any], role: str) -> Iterator[Message]:

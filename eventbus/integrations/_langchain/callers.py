@@ -26,6 +26,11 @@ def tool_call_id() -> object:
     return frame and frame.f_locals.get("tool_call_id")
 
 
+def is_model_stream() -> bool:
+    frame = _caller_in("langchain_core.language_models.")
+    return frame is not None and frame.f_code.co_name in ("stream", "astream")
+
+
 class GraphCall:
     """One run of a graph."""
 

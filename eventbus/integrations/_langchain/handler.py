@@ -177,6 +177,8 @@ def _start(make_block: Callable[..., SpanBlock], run: dict[str, Any], thread_id:
 
 def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMessage], run: dict[str, Any]) -> None:
     params = run.get("invocation_params") or {}
+    if callers.is_model_stream():  # the parameters have only the model's default
+        params = {**params, "stream": True}
     llm = payloads.model_of(_name(serialized, run, "unknown"), run.get("metadata") or {}, params, serialized)
 
     def make_block(**options: Any) -> LlmSpanBlock:

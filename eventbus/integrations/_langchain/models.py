@@ -86,7 +86,9 @@ class ModelCall:
             usage += TokenUsage(details={"unreported_charges": 1})  # which has no rate, so totals show the doubt
         if not message.content and not message.tool_requests:
             message = Message("".join(self._chunks), "assistant")
-        self.run.block.set_result(attrs.evolve(given, message=message, token_usage=usage))  # type: ignore[misc]
+        if message is not given.message or usage is not given.token_usage:
+            given = attrs.evolve(given, message=message, token_usage=usage)  # type: ignore[misc]
+        self.run.block.set_result(given)
         # The context keeps this object, and must not keep the reply, or through the token every earlier call.
         self._request = self._request._replace(sent=None)
         self._reply, self._chunks, self._token = None, [], None

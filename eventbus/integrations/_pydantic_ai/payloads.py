@@ -36,7 +36,7 @@ def request_of(call: Any) -> ToolRequest:
     return tool_request(call.tool_name, call.args, call.tool_call_id)
 
 
-def prompt_of(model: Any, history: list[Any], settings: Any, parameters: Any) -> Prompt:
+def prompt_of(model: Any, history: list[Any], settings: Any, parameters: Any, is_streamed: bool) -> Prompt:
     instructions = "\n\n".join(part.content for part in parameters.instruction_parts or ())
     instructions = instructions or (history and getattr(history[-1], "instructions", None)) or ""
     messages = [Message(instructions, "system")] if instructions else []
@@ -45,7 +45,7 @@ def prompt_of(model: Any, history: list[Any], settings: Any, parameters: Any) ->
     definitions = [*parameters.function_tools, *parameters.output_tools]
     tools = [Tool(tool.name, tool.description, tool.parameters_json_schema) for tool in definitions]
     tools += [Tool(tool.kind) for tool in parameters.native_tools]
-    given = {**(model.settings or {}), **(settings or {})}
+    given = {**(model.settings or {}), **(settings or {}), "stream": is_streamed or None}
     given |= {name: given[key] for key, name in _TIER_SETTINGS.items() if key in given}
     return Prompt(messages, tools, settings_of(given))
 
