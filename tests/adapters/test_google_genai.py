@@ -4,7 +4,7 @@ import gc
 import pytest
 
 import eventbus as bus
-from eventbus.listeners import Budget, BudgetExceeded, RunStats
+from eventbus.listeners import Budget, BudgetExceeded, Price, RunStats
 from tests.adapters.driver import WEATHER, lookup
 from tests.adapters.drivers import google_genai as driver
 from tests.adapters.run import Run
@@ -250,7 +250,7 @@ def test_grounding_with_maps_shows_as_a_gap(client, ledger, run):
     grounding = {"groundingChunks": [{"maps": {"title": "Lima"}}]}
     body = piece({"text": "Sun"}, usage={"promptTokenCount": 50}, finishReason="STOP", groundingMetadata=grounding)
     ledger.script = lambda request: Reply(raw=body)
-    with bus.register_event_listeners([stats := RunStats()]):
+    with bus.register_event_listeners([stats := RunStats(prices={driver.MODEL: Price(1, 1)})]):
         client.models.generate_content(**ASK)
     assert (stats.usage.details, stats.calls_partly_priced) == ({"maps_groundings": 1}, 1)
 

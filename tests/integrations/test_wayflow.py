@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-from decimal import Decimal
 
 import pytest
 
@@ -221,19 +220,20 @@ def test_a_users_own_wayflow_event_is_a_masked_custom_event():
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
-@pytest.mark.parametrize(("api", "cost"), [("chat_completions", "0.1125"), ("responses", "0.1225")])
-def test_a_replys_tier_model_and_fees_set_its_price(ledger, api, cost, is_streamed):
+@pytest.mark.parametrize(("api", "fees"), [("chat_completions", {}), ("responses", {"web_searches": 1})])
+def test_a_replys_tier_model_and_fees_are_kept(ledger, api, fees, is_streamed):
     from wayflowcore.models import OpenAIAPIType
 
     def script(request):
-        whole, events = FORMATS[request.api](request, Reply(input_tokens=100_000, output_tokens=10_000, model="gpt-5"))
+        whole, events = FORMATS[request.api](request, Reply(model="gpt-5"))
         whole.get("output", []).append({"type": "web_search_call", "id": "s", "status": "completed"})
         for body in [whole, *(event.get("response", event) for event in events if event != "[DONE]")]:
             body["service_tier"] = "flex"
         return Reply(raw=events if is_streamed else whole)
 
     ledger.script, model = script, model_at(ledger.url, api_type=OpenAIAPIType(api))
-    with listening(stats := RunStats()) as heard:
+    with listening() as heard:
         list(model.stream_generate("hi")) if is_streamed else model.generate("hi")
-    assert (stats.cost, stats.calls_partly_priced) == (Decimal(cost), 0)
-    assert heard.response.completion.finish_reason in ("stop", "completed")
+    reply = heard.response.completion
+    assert (reply.service_tier, reply.model_id, reply.token_usage.details) == ("flex", "gpt-5", fees)
+    assert reply.finish_reason in ("stop", "completed")
