@@ -1,6 +1,7 @@
 """A job's numbered messages to one home, and that home's answers. Nothing here fails or hangs the job."""
 
 import contextlib
+import os
 import secrets
 import threading
 import time
@@ -37,6 +38,7 @@ class Link:
         self.stop: tuple[Any, bool] | None = None
         #: Why nothing more gets home.
         self.broken: str | None = None
+        self._pid = os.getpid()
         self._job = secrets.token_hex(12)
         self._head = wire.encode({"ticket": destination.secret, "job": self._job})[:-1]
         self._line: Line | None = None
@@ -92,6 +94,8 @@ class Link:
                 self._queued.append((wire.encode([wire.BYE, False, 0]), False))
                 self._flush()
 
+        if os.getpid() != self._pid:  # a forked child leaves the job's block too, but the job goes on
+            return
         self._closed.set()
         self._safely(part)
         with self._lock:

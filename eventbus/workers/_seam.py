@@ -1,7 +1,7 @@
 """Inviting a worker, and joining as one."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from eventbus import register_event_listeners, report_dropped
 from eventbus._core import sources
@@ -69,18 +69,31 @@ class Job:
             link.ask(wire.RAISED, name)
 
 
-@contextlib.contextmanager
-def join(ticket: str | None, transport: Transport | None = None) -> Iterator[Job]:
+class _Joining(contextlib.AbstractContextManager[Job]):
+    """Not a generator, which would assign to the job's exception; a frozen dataclass refuses that."""
+
+    def __init__(self, ticket: str | None, transport: Transport) -> None:
+        self._ticket, self._transport = ticket, transport
+
+    def __enter__(self) -> Job:
+        job = Job()
+        with contextlib.ExitStack() as stack:
+            if self._ticket:
+                _enter(stack, self._ticket, self._transport, job._links)
+            self._stack = stack.pop_all()
+        return job
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+
+def join(ticket: str | None, transport: Transport | None = None) -> contextlib.AbstractContextManager[Job]:
     """A `with` block whose events go to the blocks that issued `ticket`, and whose work their guards can stop.
 
     Leaving it waits until they have heard everything. If they cannot be reached, or the ticket is no good, the work
     goes on unheard, and `events_dropped` says so.
     """
-    transport, job = _checked(transport), Job()
-    with contextlib.ExitStack() as stack:
-        if ticket:
-            _enter(stack, ticket, transport, job._links)
-        yield job
+    return _Joining(ticket, _checked(transport))
 
 
 def heard_blocks() -> tuple[Block, ...]:

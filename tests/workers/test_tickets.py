@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import gc
 import json
 import os
@@ -358,3 +359,25 @@ def test_a_connection_that_fails_after_a_reading_repeats_no_event(redis_server, 
     wait_until(lambda: failed and not redis_server.client().xlen(f"eventbus:home:{destination_of(ticket)[1]}"))
     assert ending(way.start("pass", ticket)) == ("done", 0)
     assert len(home.of(bus.ChargeEvent)) == 1
+
+
+def test_a_forked_child_that_leaves_the_block_does_not_end_the_job(way, home, drops):
+    program = """
+with join(os.environ["TICKET"], transport), bus.step_span("parent"):
+    if child := os.fork():
+        os.waitpid(child, 0)
+        jobs.pay()
+if child:
+    print("done", sum(dropped))
+"""
+    assert ending(way.run(program, way.invite())) == ("done", 0)
+    assert [end.outcome for end in home.of(bus.EndSpanEvent)] == ["ok", "ok"] and not drops
+
+
+def test_a_frozen_exception_leaves_the_block_as_itself(home):
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        code: int
+
+    with pytest.raises(FrozenError), join(invite()):
+        raise FrozenError(1)
