@@ -9,6 +9,8 @@ from eventbus._masking.values import exception_text
 
 _MAX_FRAMES = 64
 _MAX_RELATED = 64
+_MAX_CAUSES = 8
+_NEVER_SENT = frozenset({"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "PoolTimeout", "gaierror"})
 
 
 class RecordedError(Exception):
@@ -60,6 +62,18 @@ def is_timeout(error: BaseException) -> bool:
         return error.is_timeout
     # By name, because the HTTP clients' and SDKs' timeouts share no base class.
     return any("Timeout" in base.__name__ for base in type(error).__mro__)
+
+
+def is_rejection(error: BaseException | None) -> bool:
+    """Whether a request is known to be free: the provider turned it down, or never got it."""
+    for _ in range(_MAX_CAUSES):
+        if error is None:
+            break
+        # A worker's exception comes home without its causes, and is marked instead.
+        if (status_code(error) or 0) >= 400 or type_name(error) in _NEVER_SENT or "_was_rejected" in vars(error):
+            return True
+        error = error.__cause__
+    return False
 
 
 def frames(error: BaseException) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from eventbus._core.errors import RunStopped
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import scope_var
 from eventbus._core.span import Frame, Span, frame_var, live_frame, seat_var
+from eventbus._masking.exceptions import is_rejection, is_timeout
 from eventbus._spans.block import SpanBlock, outcome_of
 from eventbus._spans.joining import Seat, seat_here
 from eventbus._spans.lineage import SpanOptions
@@ -144,7 +145,7 @@ class PaidBlock(SpanBlock):
                 run_in(host.scope, self._report_late, reply)
             return
         host.provider, host.failure, host.was_refused = self._model.provider, error, refused
-        was_rejected = refused or (error is not None and outcome_of(error) == "error" and not self._streamed)
+        was_rejected = refused or (error is not None and not self._streamed and _made_no_call(error))
         if was_rejected and reply.token_usage is None:
             host.vacate()
         else:
@@ -166,3 +167,8 @@ class PaidBlock(SpanBlock):
     def _report_late(self, reply: LlmCompletion) -> None:
         """Record the usage of a request that has outlived the span which it joined."""
         raise NotImplementedError
+
+
+def _made_no_call(error: BaseException) -> bool:
+    """A provider goes on with a request that its client has stopped waiting for, and bills it."""
+    return outcome_of(error) == "error" and (not is_timeout(error) or is_rejection(error))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._core.signals import report_failure
-from eventbus._masking.exceptions import status_code, type_name
+from eventbus._masking.exceptions import is_rejection
 from eventbus._spend.prices import Amount, PriceList, Prices, as_dollars
 from eventbus._spend.refusals import Number
 from eventbus._support.log import Once, warn
@@ -16,8 +16,6 @@ DEFAULT_OUTPUT_TOKENS = 4096
 # English takes about four. Code and other scripts take fewer, and an estimate should err on the high side.
 _BYTES_A_TOKEN = 3
 _OVERHEAD_TOKENS = 4
-_NEVER_SENT = frozenset({"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "PoolTimeout", "gaierror"})
-_MAX_CAUSES = 8
 
 
 class Tally(NamedTuple):
@@ -120,18 +118,8 @@ def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, neede
 
 
 def was_rejected(end: EndSpanEvent) -> bool:
-    """Whether a call that ended without usage is known to be free: the provider turned it down, or never got it.
-
-    A worker's exception comes home without its causes, and is marked instead.
-    """
-    error = end.exception if end.outcome == "error" else None
-    for _ in range(_MAX_CAUSES):
-        if error is None:
-            break
-        if (status_code(error) or 0) >= 400 or type_name(error) in _NEVER_SENT or "_was_rejected" in vars(error):
-            return True
-        error = error.__cause__
-    return False
+    """Whether a call that ended without usage is known to be free."""
+    return end.outcome == "error" and is_rejection(end.exception)
 
 
 def warn_of_gap(is_first: Once, owner: str, gap: str, end: EndSpanEvent) -> None:

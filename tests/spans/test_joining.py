@@ -100,6 +100,16 @@ def test_a_stream_that_was_cut_stays_a_gap_beside_its_retry(heard):
     assert totals(heard.stats) == (2, 110, 1, 1)
 
 
+@pytest.mark.parametrize(("cause", "expected"), [("ReadTimeout", (2, 110, 1)), ("ConnectTimeout", (1, 110, 0))])
+def test_a_request_that_timed_out_stays_a_gap_beside_its_retry_unless_it_never_connected(heard, cause, expected):
+    error = TimeoutError()
+    error.__cause__ = type(cause, (Exception,), {})()
+    with register_event_listeners([budget := Budget(tokens=10**6, reserve=True)]), llm_span("alias", "hi"):
+        begin().end(error)
+        request()
+    assert totals(heard.stats)[:3] == expected and budget.estimated.llm_calls == expected[2]
+
+
 def test_a_request_of_another_operation_does_not_join(heard):
     with llm_span("alias", "hi"):
         with model_span("embeddings", "wire-1", ["a"]).as_request() as embedding:
