@@ -165,9 +165,10 @@ def test_a_streams_running_totals_are_not_added_up(has_sdk):
 
 
 @pytest.mark.parametrize("how", ["stream", "astream"])
-def test_the_bill_is_kept_without_changing_a_chunk(has_sdk, how):
+@pytest.mark.parametrize("version", ["v0", "v1"])
+def test_the_bill_is_kept_without_changing_a_chunk(has_sdk, how, version):
     def chunks():
-        model = gpt(True, tokens(10, 1, cost=0.0123))
+        model = gpt(True, tokens(10, 1, cost=0.0123), options={"output_version": version})
         return [chunk.model_dump(exclude={"id"}) for chunk in asyncio.run(read_all(getattr(model, how)("hi")))]
 
     with listening(stats := RunStats()):
@@ -176,9 +177,12 @@ def test_the_bill_is_kept_without_changing_a_chunk(has_sdk, how):
 
 
 @whole_or_streamed
-def test_anthropics_tier_is_kept(has_sdk, is_streamed):
+@pytest.mark.parametrize("version", ["v0", "v1"])
+def test_anthropics_tier_is_kept(has_sdk, is_streamed, version):
     usage = {"input_tokens": 10, "output_tokens": 1, "service_tier": "priority"}
-    heard, stats = ask(claude(is_streamed, usage), is_streamed)
+    model = claude(is_streamed, usage)
+    model.output_version = version
+    heard, stats = ask(model, is_streamed)
     assert (heard.response.completion.service_tier, stats.calls_partly_priced) == ("priority", 1)
 
 

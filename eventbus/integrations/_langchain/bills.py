@@ -3,14 +3,15 @@
 A chunk belongs to the application and must not change, so its bill waits here for the callback that is given it.
 """
 
-import weakref
+from contextvars import ContextVar
 from typing import Any
 
 from eventbus._support.patches import Function
 from eventbus.adapters import Adapter, contained, field_at
 
-# By the id of a chunk's message, while that lives. The keys are those of a whole reply's `response_metadata`.
-_bills: dict[int, dict[str, Any]] = {}
+# The latest chunk that had a bill, and that bill, under the keys of a whole reply's `response_metadata`.
+# A chunk is known by its message's `additional_kwargs`, which the copies that LangChain makes of it share.
+_latest: ContextVar[tuple[object, dict[str, Any]] | None] = ContextVar("eventbus.langchain_bill", default=None)
 
 
 def keeping_openai(adapter: Adapter, convert: Function) -> Function:
@@ -40,14 +41,13 @@ def keeping_anthropic(adapter: Adapter, convert: Function) -> Function:
     return observed
 
 
-def _keep(message: object, bill: dict[str, Any]) -> None:
-    weakref.finalize(message, _bills.pop, id(message), None)
-    _bills[id(message)] = bill
+def _keep(message: Any, bill: dict[str, Any]) -> None:
+    _latest.set((message.additional_kwargs, bill))
 
 
 def add_bill(so_far: dict[str, Any], chunk: object) -> None:
     """A stream's counts are running totals, and one that is absent has not changed."""
-    if _bills and (bill := _bills.pop(id(getattr(chunk, "message", None)), None)):
-        for name, value in bill.items():
+    if (latest := _latest.get()) and latest[0] is field_at(chunk, "message", "additional_kwargs"):
+        for name, value in latest[1].items():
             if value:
                 so_far[name] = {**so_far.get(name, {}), **value} if name == "usage" else value
