@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from eventbus import RetryEvent, Undo
+from eventbus._reading.usage import field_at
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, around, contained, field_at, provider_of
+from eventbus.adapters import Adapter, Patches, around, contained, provider_of
 from eventbus.integrations._google_genai import tools
 from eventbus.integrations._google_genai.call import Call
 from eventbus.integrations._google_genai.interactions import Interaction

@@ -9,8 +9,9 @@ from types import CellType
 from typing import Any
 
 from eventbus import ThreadPoolExecutor, Undo
+from eventbus._reading.usage import field_at
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, around, field_at
+from eventbus.adapters import Adapter, Patches, around
 from eventbus.integrations._litellm.call import Call
 from eventbus.integrations._litellm.streams import is_stream, refusals, watched
 

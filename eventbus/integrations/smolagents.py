@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, SpanBlock, StepResult, Tool, ToolRequest, Undo, record_event
+from eventbus._reading.usage import field_at
+from eventbus._reading.values import text_or_none
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, around, contained, field_at, text_or_none, tool_request
+from eventbus.adapters import Adapter, Patches, around, contained, tool_request
 from eventbus.integrations._smolagents import models
 from eventbus.integrations._smolagents.models import refusals
 from eventbus.integrations._smolagents.stepping import in_own_context

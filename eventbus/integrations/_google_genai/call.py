@@ -14,7 +14,8 @@ from eventbus import (
     TokenUsage,
     ToolRequest,
 )
-from eventbus.adapters import contained, input_only
+from eventbus._reading.values import input_only
+from eventbus.adapters import contained
 
 
 class Call:

@@ -3,7 +3,9 @@
 from typing import Any
 
 from eventbus import LlmModel, Message, Prompt, llm_span
-from eventbus.adapters import field_at, read_or, settings_of, text_or_none, tool_request, tools_of
+from eventbus._reading.usage import field_at
+from eventbus._reading.values import text_or_none
+from eventbus.adapters import read_or, settings_of, tool_request, tools_of
 from eventbus.integrations._google_genai.call import Call
 from eventbus.integrations._google_genai.models import MEDIA, gemini_usage
 

@@ -15,7 +15,9 @@ from eventbus import (
     llm_span,
     model_span,
 )
-from eventbus.adapters import count_at, field_at, read_or, settings_of, text_or_none, tool_request, usage_or_none
+from eventbus._reading.usage import field_at
+from eventbus._reading.values import count_at, text_or_none, usage_or_none
+from eventbus.adapters import read_or, settings_of, tool_request
 from eventbus.integrations._google_genai.call import Call
 
 _PAID = re.compile(

@@ -6,7 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from eventbus import ToolNotFoundEvent, ToolRequest, record_event, tool_span
-from eventbus.adapters import field_at, refusal_in, tool_request
+from eventbus._reading.usage import field_at
+from eventbus.adapters import refusal_in, tool_request
 
 _failures: ContextVar[list[BaseException] | None] = ContextVar("eventbus_google_genai_failures", default=None)
 

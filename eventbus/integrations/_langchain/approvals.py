@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from eventbus import ToolRequest, tool_confirmation_span
+from eventbus._reading.values import text_or_none
 from eventbus._support.patches import Function
-from eventbus.adapters import Adapter, contained, read_or, text_or_none, tool_request
+from eventbus.adapters import Adapter, contained, read_or, tool_request
 from eventbus.integrations._langchain.graphs import open_calls
 from eventbus.integrations._langchain.runs import current_run
 

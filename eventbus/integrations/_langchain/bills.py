@@ -6,8 +6,9 @@ A chunk belongs to the application and must not change, so its bill waits here f
 from contextvars import ContextVar
 from typing import Any
 
+from eventbus._reading.usage import field_at
 from eventbus._support.patches import Function
-from eventbus.adapters import Adapter, contained, field_at
+from eventbus.adapters import Adapter, contained
 
 # The latest chunk that had a bill, and that bill, under the keys of a whole reply's `response_metadata`.
 # A chunk is known by its message's `additional_kwargs`, which the copies that LangChain makes of it share.

@@ -6,8 +6,9 @@ from typing import Any
 from langchain_core.embeddings import Embeddings
 
 from eventbus import LlmModel, ModelSpanBlock, model_span
+from eventbus._reading.values import text_or_none
 from eventbus._support.patches import Function
-from eventbus.adapters import Adapter, Patches, contained, text_or_none
+from eventbus.adapters import Adapter, Patches, contained
 from eventbus.integrations._langchain.payloads import provider_for
 
 _METHODS = ("embed_documents", "embed_query", "aembed_documents", "aembed_query")

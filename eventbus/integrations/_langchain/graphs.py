@@ -6,7 +6,8 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from eventbus import ToolRequest
-from eventbus.adapters import text_or_none, tool_request
+from eventbus._reading.values import text_or_none
+from eventbus.adapters import tool_request
 from eventbus.integrations._langchain.callers import GraphCall
 
 _CREATE_AGENT = "langchain_create_agent"

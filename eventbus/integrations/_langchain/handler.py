@@ -24,7 +24,8 @@ from eventbus import (
     ToolNotFoundEvent,
     ToolRequest,
 )
-from eventbus.adapters import read_or, text_or_none, tool_request
+from eventbus._reading.values import text_or_none
+from eventbus.adapters import read_or, tool_request
 from eventbus.integrations._langchain import bills, callers, graphs, payloads
 from eventbus.integrations._langchain.models import ModelCall, Request, is_detached_from_model, start_model_call
 from eventbus.integrations._langchain.runs import Run, find_run, is_detached_from_run, start_run

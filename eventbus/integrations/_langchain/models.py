@@ -8,7 +8,8 @@ import attrs
 from langchain_core.outputs import LLMResult
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, TokenUsage, get_current_span, get_event_listeners
-from eventbus.adapters import contained, input_only, read_or
+from eventbus._reading.values import input_only
+from eventbus.adapters import contained, read_or
 from eventbus.integrations._langchain import payloads
 from eventbus.integrations._langchain.replies import Reply
 from eventbus.integrations._langchain.runs import Run

@@ -10,15 +10,9 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import Generation, LLMResult
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolRequest
-from eventbus.adapters import (
-    count_at,
-    field_at,
-    openai_usage,
-    read_or,
-    reported_cost,
-    text_or_none,
-    tool_request,
-)
+from eventbus._reading.usage import field_at
+from eventbus._reading.values import count_at, text_or_none
+from eventbus.adapters import openai_usage, read_or, reported_cost, tool_request
 from eventbus.integrations._langchain.payloads import message_of
 from eventbus.integrations._sdk.messages import MessagesReply
 from eventbus.integrations._sdk.reply import Share

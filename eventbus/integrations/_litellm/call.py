@@ -7,19 +7,18 @@ from typing import Any
 import attrs
 
 from eventbus import LlmCompletion, Prompt, TokenUsage, llm_span, model_span
+from eventbus._reading.gateways import prefixed_model, unless_zero
+from eventbus._reading.usage import field_at
+from eventbus._reading.values import input_only
 from eventbus.adapters import (
     chat_completion,
     chat_messages,
-    field_at,
-    input_only,
     openai_usage,
-    prefixed_model,
     read_or,
     responses_completion,
     responses_messages,
     settings_of,
     tools_of,
-    unless_zero,
 )
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")

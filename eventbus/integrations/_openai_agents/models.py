@@ -6,10 +6,11 @@ from typing import Any
 import attrs
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool, llm_span
+from eventbus._reading.gateways import prefixed_model, unless_zero
+from eventbus._reading.usage import field_at
+from eventbus._reading.values import text_or_none
 from eventbus.adapters import (
-    field_at,
     openai_usage,
-    prefixed_model,
     provider_of,
     read_or,
     refusal_in,
@@ -17,8 +18,6 @@ from eventbus.adapters import (
     responses_completion,
     responses_messages,
     settings_of,
-    text_or_none,
-    unless_zero,
 )
 
 _ARGUMENTS = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs")

@@ -7,8 +7,10 @@ from typing import Any
 
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, RunStopped, StepResult, record_event
+from eventbus._reading.responses import responses_tool_request
+from eventbus._reading.usage import field_at
 from eventbus._support.optional import require
-from eventbus.adapters import contained, field_at, refusals_unwrapped, responses_tool_request
+from eventbus.adapters import contained, refusals_unwrapped
 from eventbus.integrations._openai_agents.tools import note_pause
 
 _agents = require("agents", "openai-agents", "eventbus.integrations.openai_agents")

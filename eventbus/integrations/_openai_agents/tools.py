@@ -6,7 +6,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from eventbus import ToolNotFoundEvent, ToolRequest, ToolSpanBlock, record_event, tool_span
-from eventbus.adapters import field_at, refusal_in, refusals_unwrapped, responses_tool_request, tool_request
+from eventbus._reading.responses import responses_tool_request
+from eventbus._reading.usage import field_at
+from eventbus.adapters import refusal_in, refusals_unwrapped, tool_request
 from eventbus.integrations._openai_agents.models import tool_of
 
 _current: ContextVar["ToolCall | None"] = ContextVar("eventbus.agents_tool", default=None)

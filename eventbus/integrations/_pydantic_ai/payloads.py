@@ -4,15 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, Tool, ToolRequest, ToolResult
-from eventbus.adapters import (
-    input_only,
-    prefixed_model,
-    reported_cost,
-    settings_of,
-    text_or_none,
-    tool_request,
-    usage_or_none,
-)
+from eventbus._reading.gateways import prefixed_model
+from eventbus._reading.values import input_only, text_or_none, usage_or_none
+from eventbus.adapters import reported_cost, settings_of, tool_request
 
 _PARTS = ("cache_read_tokens", "cache_write_tokens", "output_reasoning_tokens")
 # Its other counts have genai-prices' names, as our details do.

@@ -17,9 +17,10 @@ from eventbus import (
     Undo,
     has_listeners,
 )
+from eventbus._reading.usage import field_at
 from eventbus._support.releases import check_release
 from eventbus._support.switch import Switch, lock
-from eventbus.adapters import Patches, field_at, provider_of
+from eventbus.adapters import Patches, provider_of
 from eventbus.integrations._sdk import hooks
 from eventbus.integrations._sdk.call import Call
 from eventbus.integrations._sdk.exchange import open_exchanges

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from eventbus import LlmModel, RetryEvent, RunStopped
-from eventbus.adapters import read_or, text_or_none
+from eventbus._reading.values import text_or_none
+from eventbus.adapters import read_or
 from eventbus.integrations._sdk.body import BodyReader, watch_body
 from eventbus.integrations._sdk.exchange import Exchange
 from eventbus.integrations._sdk.late import Fetch

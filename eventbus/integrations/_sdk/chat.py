@@ -1,7 +1,8 @@
 """OpenAI's Chat Completions format, and the legacy Completions."""
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, Prompt, llm_span
-from eventbus.adapters import chat_completion, chat_messages, settings_of, text_or_none
+from eventbus._reading.values import text_or_none
+from eventbus.adapters import chat_completion, chat_messages, settings_of
 from eventbus.integrations._sdk.reply import Json, MessageDraft, Reply, ToolCallDraft
 
 _HEAD = ("id", "model", "service_tier", "usage", "x_groq")

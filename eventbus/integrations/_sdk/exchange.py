@@ -9,8 +9,9 @@ from typing import Any
 import attrs
 
 from eventbus import LlmCompletion, LlmModel
+from eventbus._reading.values import input_only
 from eventbus._support.log import warn_unreadable
-from eventbus.adapters import input_only, read_or
+from eventbus.adapters import read_or
 from eventbus.integrations._sdk.late import Fetch, expect_fetch, report_shares
 from eventbus.integrations._sdk.reply import Reply, ReplyCutOffError, Share
 from eventbus.integrations._sdk.responses import UNFINISHED

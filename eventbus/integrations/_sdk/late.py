@@ -4,9 +4,9 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, Span, TokenUsage, model_span
+from eventbus._reading.values import text_or_none
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
-from eventbus.adapters import text_or_none
 from eventbus.integrations._sdk.reply import Share
 
 _lock = new_lock()

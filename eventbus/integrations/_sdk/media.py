@@ -3,7 +3,9 @@
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, ModelSpanBlock, TokenUsage, model_span
-from eventbus.adapters import field_at, openai_usage, reported_cost, text_or_none
+from eventbus._reading.usage import field_at
+from eventbus._reading.values import text_or_none
+from eventbus.adapters import openai_usage, reported_cost
 from eventbus.integrations._sdk.reply import Json, Reply, Share
 from eventbus.integrations._sdk.responses import image_usage, svg_shares
 

@@ -3,7 +3,9 @@
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolResult
-from eventbus.adapters import anthropic_usage, field_at, reported_cost, text_or_none, tool_request
+from eventbus._reading.usage import field_at
+from eventbus._reading.values import text_or_none
+from eventbus.adapters import anthropic_usage, reported_cost, tool_request
 from eventbus.integrations._sdk.reply import Json, Reply, Share, ToolCallDraft, read_each
 
 _UNKNOWN = TokenUsage()

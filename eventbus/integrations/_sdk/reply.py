@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, Tool, ToolRequest, llm_span
-from eventbus.adapters import read_or, settings_of, text_or_none, tool_request, tools_of
+from eventbus._reading.values import text_or_none
+from eventbus.adapters import read_or, settings_of, tool_request, tools_of
 
 Json = dict[str, Any]
 

@@ -4,14 +4,10 @@ from collections import Counter
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolResult
-from eventbus.adapters import (
-    field_at,
-    hosted_tool_fees,
-    openai_usage,
-    reported_cost,
-    text_or_none,
-    tool_request,
-)
+from eventbus._reading.responses import hosted_tool_fees
+from eventbus._reading.usage import field_at
+from eventbus._reading.values import text_or_none
+from eventbus.adapters import openai_usage, reported_cost, tool_request
 from eventbus.integrations._sdk.reply import Json, MessageDraft, Reply, Share, ToolCallDraft, read_each
 
 UNFINISHED = ("queued", "in_progress")

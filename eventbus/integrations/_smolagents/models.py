@@ -6,19 +6,10 @@ from typing import Any
 import attrs
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, Prompt, Tool, llm_span
+from eventbus._reading.gateways import prefixed_model, unless_zero
+from eventbus._reading.usage import field_at
 from eventbus._support.optional import require
-from eventbus.adapters import (
-    Refusals,
-    chat_completion,
-    chat_messages,
-    field_at,
-    openai_usage,
-    prefixed_model,
-    provider_of,
-    read_or,
-    settings_of,
-    unless_zero,
-)
+from eventbus.adapters import Refusals, chat_completion, chat_messages, openai_usage, provider_of, read_or, settings_of
 
 _models = require("smolagents.models", "smolagents", "eventbus.integrations.smolagents")
 _PROVIDERS = {"AzureOpenAIModel": "azure.ai.openai", "OpenAIModel": "openai", "AmazonBedrockModel": "aws.bedrock"}

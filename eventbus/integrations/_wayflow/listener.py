@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import eventbus as bus
-from eventbus.adapters import OpenRuns, contained, field_at
+from eventbus._reading.usage import field_at
+from eventbus.adapters import OpenRuns, contained
 from eventbus.integrations._wayflow import payloads as read
 
 # For each class of span: what the names of its two events start with, and our block for it.

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import eventbus as bus
-from eventbus.adapters import chat_completion, field_at, openai_usage, provider_of, responses_completion, settings_of
+from eventbus._reading.usage import field_at
+from eventbus.adapters import chat_completion, openai_usage, provider_of, responses_completion, settings_of
 
 _PROVIDERS = {"OpenAIModel": "openai", "GeminiModel": "gcp.gemini", "OCIGenAIModel": "oci", "OllamaModel": "ollama"}
 _BILL = "_eventbus_bill"

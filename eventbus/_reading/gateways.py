@@ -1,7 +1,7 @@
 """What a gateway or a framework says of a model and its usage, which is not quite what the provider said."""
 
 from eventbus import LlmModel, TokenUsage
-from eventbus.adapters._providers import provider_of
+from eventbus._reading.providers import provider_of
 
 # LiteLLM's and pydantic-ai's prefixes, where our name for the provider differs.
 _PROVIDERS = {

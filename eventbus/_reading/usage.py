@@ -5,7 +5,7 @@ from decimal import Context, Decimal
 from typing import Any
 
 from eventbus import TokenUsage
-from eventbus.adapters._reading import sum_known, usage_or_none
+from eventbus._reading.values import sum_known, usage_or_none
 
 _MAX_COUNT = 10**15
 _MEDIA = ("audio", "image", "video")

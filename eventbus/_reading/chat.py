@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from eventbus import LlmCompletion, Message, ToolRequest, ToolResult
-from eventbus.adapters._reading import read_or, text_or_none, tool_request
-from eventbus.adapters._usage import field_at, openai_usage, reported_cost
+from eventbus._reading.usage import field_at, openai_usage, reported_cost
+from eventbus._reading.values import read_or, text_or_none, tool_request
 
 
 def chat_messages(messages: Iterable[object]) -> list[Message]:

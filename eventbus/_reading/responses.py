@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolRequest, ToolResult
-from eventbus.adapters._reading import read_or, text_or_none, tool_request
-from eventbus.adapters._usage import field_at, openai_usage, reported_cost
+from eventbus._reading.usage import field_at, openai_usage, reported_cost
+from eventbus._reading.values import read_or, text_or_none, tool_request
 
 # The calls that the client runs. The provider runs every other kind.
 _CLIENT_CALLS = "function_call custom_tool_call computer_call local_shell_call shell_call apply_patch_call".split()
