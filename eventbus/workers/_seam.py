@@ -69,11 +69,15 @@ class Job:
             link.ask(wire.RAISED, name)
 
 
-class _Joining(contextlib.AbstractContextManager[Job]):
+class _Joining(contextlib.ContextDecorator):
     """Not a generator, which would assign to the job's exception; a frozen dataclass refuses that."""
 
     def __init__(self, ticket: str | None, transport: Transport) -> None:
         self._ticket, self._transport = ticket, transport
+
+    def _recreate_cm(self) -> "_Joining":
+        """Each call of a decorated function is a job of its own."""
+        return _Joining(self._ticket, self._transport)
 
     def __enter__(self) -> Job:
         job = Job()
@@ -87,7 +91,7 @@ class _Joining(contextlib.AbstractContextManager[Job]):
         self._stack.close()
 
 
-def join(ticket: str | None, transport: Transport | None = None) -> contextlib.AbstractContextManager[Job]:
+def join(ticket: str | None, transport: Transport | None = None) -> _Joining:
     """A `with` block whose events go to the blocks that issued `ticket`, and whose work their guards can stop.
 
     Leaving it waits until they have heard everything. If they cannot be reached, or the ticket is no good, the work

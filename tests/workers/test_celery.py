@@ -165,17 +165,18 @@ def test_a_quota_holds_though_the_prompt_is_masked(app, server):
 
 
 @one_pool
-def test_no_secret_is_written_to_redis_and_cancelling_stops_a_stream(app, home):
-    secret, written = "planted-" + "zebra", bytearray()
+def test_no_secret_is_written_to_redis_and_cancelling_stops_a_stream(app):
+    secret, written, home = "planted-" + "zebra", bytearray(), Home()
     with socket.create_connection(("127.0.0.1", app.server.port)) as monitor:
         monitor.sendall(b"MONITOR\r\n")
         monitor.recv(5)
-        with register_event_listeners([token := bus.CancellationToken()]), bus.span("s", metadata={"user": secret}):
+        token, earlier = bus.CancellationToken(), set(markers(app.server.client()))
+        with register_event_listeners([home, token]), bus.span("s", metadata={"user": secret}):
             sent = app.tasks["handle_secrets"].delay()
             wait_until(lambda: len(home.of(bus.ConversationMessageStreamChunkEvent)) > 3)
             token.cancel(secret)
             assert sent.get(60) == "cancelled"
-        wait_until(lambda: markers(app.server.client()))
+        wait_until(lambda: set(markers(app.server.client())) - earlier)
         app.server.client().echo("the end")
         while b"the end" not in written:
             written += monitor.recv(1 << 20)
