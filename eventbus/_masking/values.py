@@ -157,6 +157,9 @@ class Walker:
             items = source.items() if type(source) is dict or isinstance(source, Mapping) else source
             return list(islice(items, max(self._values_left, 0) + 1))
 
+        # Without the GIL, a dict that another thread is changing can end early with no error.
+        if type(container) is dict and len(container) <= self._values_left:
+            return list(container.copy().items())
         try:
             return take(container)
         except RuntimeError:  # another thread is changing it; the built-in containers copy in one step

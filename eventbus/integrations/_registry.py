@@ -104,7 +104,11 @@ class Request:
                 warn("%s is not observed: %s", self.entry.name, reason)
 
     def _wait_for_import(self) -> None:
-        wrapt = require("wrapt", "wrapt", "Observing a library that is imported later")
+        try:
+            wrapt = require("wrapt", "wrapt", "Observing a library that is imported later")
+        except ModuleNotFoundError as error:
+            vars(error)["_library"] = self.entry.library  # for a pool's worker, which may import it itself
+            raise
         for module in (self.entry.library, self.entry.module):
             if module not in _hooked:
                 _hooked.add(module)

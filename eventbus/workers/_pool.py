@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -72,7 +73,11 @@ def _run(ticket: str | None, libraries: tuple[str, ...], function: Any, /, *args
 
 def _observe(library: str) -> None:
     try:
-        eventbus.instrument(libraries=[library])
+        try:
+            eventbus.instrument(libraries=[library])
+        except ModuleNotFoundError as error:  # without wrapt, it cannot wait for the job to import the library
+            importlib.import_module(vars(error)["_library"])
+            eventbus.instrument(libraries=[library])
     except Exception as error:
         warn("A pool's worker does not observe %s.", library, error=error)
 

@@ -1,10 +1,13 @@
 """The listener that stands for a home's blocks in a job."""
 
-from eventbus import MASKED, EndSpanEvent, Event, EventListener, StartSpanEvent, report_dropped
+from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, EventListener, StartSpanEvent, report_dropped
 from eventbus._core.event import catalogue_classes
 from eventbus.workers import _wire as wire
 from eventbus.workers._link import Link
 from eventbus.workers._session import WORKER
+
+# These do not wait for a batch, so that a worker's death loses no call and no spend.
+_URGENT = (StartSpanEvent, EndSpanEvent, ChargeEvent)
 
 
 class Relay(EventListener):
@@ -43,8 +46,7 @@ class Relay(EventListener):
             if refusal := link.ask(wire.START, item=self._item(wire.START, event)):
                 raise refusal
         elif is_wanted:
-            # Starts and ends do not wait for a batch, so that a worker's death loses no call.
-            link.send(self._item(wire.EVENT, event), at_once=isinstance(event, StartSpanEvent | EndSpanEvent))
+            link.send(self._item(wire.EVENT, event), at_once=isinstance(event, _URGENT))
         if (stop := link.stop) and event._refusable and (stop[1] or isinstance(event, StartSpanEvent)):
             raise wire.unpack_refusal(stop[0])
 

@@ -60,6 +60,7 @@ def stream(words=100_000, pause=0.005):
 
 def die():
     with bus.agent_span("doomed"), bus.tool_span("work"), bus.llm_span("m", "hi"):
+        bus.record_event(bus.ChargeEvent(name="search", cost=2))
         os.kill(os.getpid(), signal.SIGKILL)
 
 

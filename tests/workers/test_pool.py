@@ -239,6 +239,7 @@ def test_a_killed_workers_spans_end_as_errors(pool, home, drops):
         (name, "error") for name in ("m", "work", "doomed")
     ]
     assert (home.is_balanced, home.stats.calls_missing_usage, len(home.of(bus.ExceptionRaisedEvent))) == (True, 1, 1)
+    assert home.stats.charges == 2
     assert drops == [(3, "a worker was lost in the middle of a job")]
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import sys
 from typing import Any
 
 from eventbus._spend.estimates import Tally
@@ -18,6 +19,8 @@ from eventbus._spend.stores.base import (
 )
 
 _APPLICATION_ID = int.from_bytes(b"evbq")
+# Free-threaded Python frees another thread's cached statements late, which would keep a closed file open over a fork.
+_CACHED_STATEMENTS = 0 if "t" in getattr(sys, "abiflags", "") else 32
 _AMOUNTS = ("cost", "tokens", "llm_calls", "estimated_cost", "estimated_tokens", "estimated_llm_calls")
 _SCHEMA = (
     f"""CREATE TABLE accounts (key BLOB NOT NULL, period TEXT NOT NULL, kept_until INTEGER NOT NULL,
@@ -114,7 +117,13 @@ class SqliteStore:
     def _connect(self) -> sqlite3.Connection:
         if os.path.isdir(self.name) or not os.path.isdir(os.path.dirname(self.name)):
             raise StoreFormatError(f"{self.name} cannot be a quota store: it must be a file in a folder that exists")
-        connection = sqlite3.connect(self.name, TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self.name,
+            timeout=TIMEOUT_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=_CACHED_STATEMENTS,
+        )
         try:
             if self._is_new(connection):
                 with connection:
