@@ -179,9 +179,13 @@ def unheard_pools() -> Iterator[Row]:
     yield cost_over("A pool's job when nobody listens", times["ours"], "the plain executor's", times["plain"], 1.1)
 
 
+def nothing() -> None:
+    pass
+
+
 def make_app(url: str) -> Celery:
     made = Celery(broker=url, backend=url, set_as_current=False)
-    made.task(name="nothing", lazy=False, shared=False)(lambda: None)
+    made.task(name="nothing", lazy=False, shared=False)(nothing)
     if url.endswith("/1"):
         instrument(made)
     return made
