@@ -1,6 +1,8 @@
 """What a gateway or a framework says of a model and its usage, which is not quite what the provider said."""
 
-from eventbus import LlmModel, TokenUsage
+import attrs
+
+from eventbus import LlmCompletion, LlmModel, TokenUsage
 from eventbus._reading.providers import provider_of
 
 # LiteLLM's and pydantic-ai's prefixes, where our name for the provider differs.
@@ -28,6 +30,8 @@ _PROVIDERS = {
     "voyage": "voyageai",
     "xai": "x_ai",
 }
+# These providers report what they charged, and their list prices are only a guide.
+_OWN_FIGURES = ("openrouter", "perplexity")
 
 
 def prefixed_model(name: str, base_url: object = None, provider: str | None = None) -> LlmModel:
@@ -36,6 +40,15 @@ def prefixed_model(name: str, base_url: object = None, provider: str | None = No
     if rest and provider in (None, prefix):
         provider, name = prefix, rest
     return LlmModel(name, (provider_of(base_url) if base_url else None) or _PROVIDERS.get(provider or "", provider))
+
+
+def with_cost_in_doubt(reply: LlmCompletion, model: LlmModel) -> LlmCompletion:
+    """For a reply whose provider's own figure may have been dropped on the way."""
+    usage = unless_zero(reply.token_usage)
+    if usage is None or reply.reported_cost is not None or model.provider not in _OWN_FIGURES:
+        return reply
+    usage += TokenUsage(details={"unreported_charges": 1})  # which has no rate, so totals show the doubt
+    return attrs.evolve(reply, token_usage=usage)  # type: ignore[misc]
 
 
 def unless_zero(usage: TokenUsage | None) -> TokenUsage | None:

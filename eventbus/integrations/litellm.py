@@ -12,7 +12,7 @@ from eventbus import ThreadPoolExecutor, Undo
 from eventbus._reading.usage import field_at
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around
-from eventbus.integrations._litellm.call import Call
+from eventbus.integrations._litellm.call import Call, note_anthropic_usage
 from eventbus.integrations._litellm.streams import is_stream, refusals, watched
 
 __all__ = ["instrument", "uninstrument"]
@@ -106,6 +106,8 @@ def _install(patches: Patches) -> None:
             wrap(_Decorated(getattr(_litellm, name)), "function", _attempt, api, name != api)
             wrap(_litellm, name, _entry, api)
             getattr(_litellm, name).__module__ = "litellm"  # where pickle must find it
+    anthropic = importlib.import_module("litellm.llms.anthropic.chat.transformation").AnthropicConfig
+    wrap(anthropic, "calculate_usage", note_anthropic_usage)
     router = importlib.import_module(_ROUTER).RustCore
     wrap(router, "_drive", _routed)
     wrap(router, "_call_sync", _routed)

@@ -16,6 +16,7 @@ from eventbus import LlmSpanBlock, Prompt, Undo, llm_span, model_span
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, contained, read_or
 from eventbus.integrations._pydantic_ai import payloads
+from eventbus.integrations._sdk.overheard import Bills
 
 if not TYPE_CHECKING:
     require("pydantic_ai", "pydantic-ai-slim", __name__)
@@ -35,23 +36,25 @@ def _request_block(
     model_request_parameters: Any,
     *others: Any,
     **options: Any,
-) -> LlmSpanBlock | None:
+) -> tuple[LlmSpanBlock, Bills] | None:
     with contained("a pydantic-ai request"):
         if not (messages and payloads.is_in_background(messages[-1])):  # asking after a job is no new request
             given = model, messages, model_settings, model_request_parameters, is_streamed
             prompt = read_or(Prompt([]), "a request's prompt", payloads.prompt_of, *given)
-            return llm_span(payloads.model_of(model), prompt).as_request()
+            llm = payloads.model_of(model)
+            return llm_span(llm, prompt).as_request(), Bills(llm)
     return None
 
 
 def _wrap_request(request: _Function) -> _Function:
     async def observed(*args: Any, **kwargs: Any) -> Any:
-        if not (block := _adapter.is_heard and _request_block(False, *args, **kwargs)):
+        if not (call := _adapter.is_heard and _request_block(False, *args, **kwargs)):
             return await request(*args, **kwargs)
-        with block:
+        block, bills = call
+        with block, bills:
             response = await request(*args, **kwargs)
             with contained("a pydantic-ai reply"):
-                block.set_result(payloads.completion_of(response))
+                block.set_result(bills.completed(payloads.completion_of(response)))
             return response
 
     return observed
@@ -60,8 +63,8 @@ def _wrap_request(request: _Function) -> _Function:
 def _wrap_request_stream(request_stream: _Function) -> _Function:
     def observed(*args: Any, **kwargs: Any) -> Any:
         opening = request_stream(*args, **kwargs)
-        block = _adapter.is_heard and _request_block(True, *args, **kwargs)
-        return _Stream(block).around(opening) if block else opening
+        call = _adapter.is_heard and _request_block(True, *args, **kwargs)
+        return _Stream(*call).around(opening) if call else opening
 
     return observed
 
@@ -69,8 +72,8 @@ def _wrap_request_stream(request_stream: _Function) -> _Function:
 class _Stream:
     """The span is never current, as the stream's consumer runs inside it."""
 
-    def __init__(self, block: LlmSpanBlock) -> None:
-        self._block = block
+    def __init__(self, block: LlmSpanBlock, bills: Bills) -> None:
+        self._block, self._bills = block, bills
         self._response: Any = None
         #: What stopped the reply. An error of the consumer's own only leaves it early.
         self._error: BaseException | None = GeneratorExit()
@@ -79,6 +82,7 @@ class _Stream:
     async def around(self, opening: Any) -> AsyncIterator[Any]:
         self._block.start().expect_request()
         async with AsyncExitStack() as stack:
+            stack.enter_context(self._bills)
             stack.callback(self._end)
             try:
                 self._response = response = await stack.enter_async_context(opening)
@@ -94,6 +98,7 @@ class _Stream:
         block = self._block
         try:
             block.expect_request()  # a model may send its request only now
+            self._bills.listen()
             async with aclosing(events()) as stream:
                 async for event in stream:
                     block.expect_no_request()
@@ -110,7 +115,8 @@ class _Stream:
         error = GeneratorExit() if self._error and response and response.cancelled else self._error
         if response:
             with contained("a pydantic-ai reply"):
-                self._block.set_result(payloads.completion_of(response.get(), is_cut_short=error is not None))
+                reply = payloads.completion_of(response.get(), is_cut_short=error is not None)
+                self._block.set_result(self._bills.completed(reply))
         self._block.end(error)
 
 

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import attrs
 from langchain_core.outputs import LLMResult
 
-from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, TokenUsage, get_current_span, get_event_listeners
+from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, get_current_span, get_event_listeners
 from eventbus._reading.values import input_only
+from eventbus._support.switch import libraries_on
 from eventbus.adapters import contained, read_or
 from eventbus.integrations._langchain import payloads
 from eventbus.integrations._langchain.replies import Reply
 from eventbus.integrations._langchain.runs import Run
 from eventbus.integrations._sdk.late import report_shares
+from eventbus.integrations._sdk.overheard import Bills
 
-# These providers report what they charged, and their list prices are only a guide.
-_OWN_FIGURES = ("openrouter", "perplexity")
 # The model run that started last in this context.
 _latest: ContextVar["ModelCall | None"] = ContextVar("eventbus.langchain_model", default=None)
 
@@ -44,6 +44,9 @@ class ModelCall:
         self._is_chat = is_chat
         self._chunks: list[str] = []
         self._chunk_source: str | None = None
+        self._overheard: Bills = batch[0]._overheard.add_call() if batch else Bills(request.model)
+        if "langchain-core" in libraries_on():  # the handler alone patches nothing
+            self._overheard.listen()
         batch.append(self)
         run.block.expect_request(own_chunks=True)
         self._token: Token[ModelCall | None] | None = _latest.set(self)
@@ -79,12 +82,12 @@ class ModelCall:
         if self._reply:
             given = read_or(given, "a LangChain model's result", self._reply.completion)
             self._report_shares(self._reply, given)
+            if self._reply.may_have_lost_its_cost:
+                given = self._overheard.completed(given)
+        self._overheard.end_call()
         message, usage = given.message, given.token_usage
         if error is not None and given.finish_reason is None:
             usage = input_only(usage)
-        has_own_figure = self._request.model.provider in _OWN_FIGURES
-        if usage and has_own_figure and self._reply and self._reply.may_have_lost_its_cost:
-            usage += TokenUsage(details={"unreported_charges": 1})  # which has no rate, so totals show the doubt
         if not message.content and not message.tool_requests:
             message = Message("".join(self._chunks), "assistant")
         if message is not given.message or usage is not given.token_usage:

@@ -1,7 +1,8 @@
 """One attempt of a LiteLLM call: its span, and the reading of its request and reply."""
 
-from collections.abc import Mapping
-from contextvars import ContextVar
+from collections.abc import Iterator, Mapping
+from contextvars import Context, ContextVar
+from decimal import Decimal
 from typing import Any
 
 import attrs
@@ -15,15 +16,19 @@ from eventbus.adapters import (
     chat_messages,
     openai_usage,
     read_or,
+    reported_cost,
     responses_completion,
     responses_messages,
     settings_of,
     tools_of,
 )
+from eventbus.integrations._sdk.late import report_shares
+from eventbus.integrations._sdk.messages import MessagesReply
+from eventbus.integrations._sdk.overheard import Bills
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-# Elsewhere a `cost` in the usage is LiteLLM's own estimate.
-_REPORT_THEIR_COST = ("openrouter", "perplexity")
+# Where LiteLLM keeps the provider's figure, once it has written its own estimate over the usage's `cost`.
+_UPSTREAM_COST = "upstream_usage_cost"
 
 _entered: ContextVar["Call | None"] = ContextVar("eventbus.litellm_call", default=None)
 
@@ -46,11 +51,14 @@ class Call:
         self._chunks: list[Any] = []
         self._outer: Call | None = None
         self._sources: list[Call] = []
+        self._bills = Bills(self._model)
+        self._anthropic: MessagesReply | None = None
 
     def __enter__(self) -> None:
         if not self._has_started:
             self._has_started = True
             self._block.as_request().start().expect_request(own_chunks=True)
+            self._bills.listen()
         self._outer = _entered.get()
         _entered.set(self)
 
@@ -96,12 +104,21 @@ class Call:
             self._block.set_outcome("error")
         usage = input_only(reply.token_usage) if error and not reply.finish_reason else reply.token_usage
         usage = TokenUsage(0, 0) if self._is_cached else None if is_relayed else usage
-        cost = reply.reported_cost if self._model.provider in _REPORT_THEIR_COST and not self._is_cached else None
+        is_nearest = not (self._is_cached or is_relayed or self._block.saw_request)
+        cost = read_or(None, "a cost from LiteLLM", self._providers_cost) if is_nearest else None
+        reply = attrs.evolve(reply, token_usage=usage, reported_cost=cost)  # type: ignore[misc]
+        if is_nearest:
+            reply = self._bills.completed(reply)
+            if self._anthropic and (shares := read_or(None, "a reply's usage", self._anthropic.shares)):
+                # With no blocks here, they go only to those that heard the start.
+                Context().run(report_shares, shares, self._block.span, self._model, reply)
+        self._bills.end_call()
         if self._api == "embedding":
             vectors = read_or(None, "LiteLLM's embeddings", _vectors, self._reply)
+            usage, cost = reply.token_usage, reply.reported_cost
             self._block.set_result(vectors, token_usage=usage, model_id=reply.model_id, reported_cost=cost)
         else:
-            self._block.set_result(attrs.evolve(reply, token_usage=usage, reported_cost=cost))  # type: ignore[misc]
+            self._block.set_result(reply)
         self._reply, self._chunks, self._texts = None, [], []
         self._block.end(error)
 
@@ -113,7 +130,29 @@ class Call:
             reply = responses_completion(whole)
             return attrs.evolve(reply, token_usage=unless_zero(reply.token_usage))  # type: ignore[misc]
         reported = [chunk.usage for chunk in self._chunks if field_at(chunk, "usage")] or [field_at(whole, "usage")]
-        return attrs.evolve(chat_completion(whole), token_usage=_usage(reported))  # type: ignore[misc]
+        reply = chat_completion(whole)
+        if self._anthropic is None:
+            return attrs.evolve(reply, token_usage=_usage(reported))  # type: ignore[misc]
+        bill = self._anthropic.completion()
+        said = {"model_id": bill.model_id or reply.model_id, "service_tier": bill.service_tier or reply.service_tier}
+        return attrs.evolve(reply, token_usage=unless_zero(bill.token_usage), **said)  # type: ignore[misc]
+
+    def _providers_cost(self) -> Decimal | None:
+        if self._anthropic:
+            return self._anthropic.completion().reported_cost
+        billed = self._reply or next((chunk for chunk in reversed(self._chunks) if field_at(chunk, "usage")), None)
+        usage, hidden = field_at(billed, "usage"), field_at(billed, "_hidden_params") or {}
+        if _UPSTREAM_COST in hidden:
+            usage = {**dict(usage), "cost": hidden[_UPSTREAM_COST]}
+        return reported_cost(usage)
+
+
+def note_anthropic_usage(config: object, usage_object: object = None, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """Around LiteLLM's reading of Anthropic's usage, which adds other models' tokens to those of the one asked."""
+    if (call := _entered.get()) and not call._has_ended and isinstance(usage_object, Mapping):
+        call._anthropic = call._anthropic or MessagesReply()
+        call._anthropic.read_body({"usage": dict(usage_object)})
+    yield None
 
 
 def _prompt(api: str, request: Mapping[str, Any]) -> Prompt:
