@@ -16,6 +16,9 @@ from eventbus._records.payload import Payload
 from eventbus._support.fork import after_fork
 
 
+Metadata = FrozenDict  # the name in stored pickles of events
+
+
 def as_metadata(value: object) -> FrozenDict:
     if not isinstance(value, Mapping):
         raise wrong_type("a mapping for metadata", value)

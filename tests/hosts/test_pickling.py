@@ -53,3 +53,17 @@ def test_a_copy_of_run_stats_goes_on_counting_by_itself(duplicate):
     with bus.register_event_listeners([other], raise_errors=True):
         call()
     assert (stats.cost, other.cost, other.by_model["m"].cost) == (1, 2, 2)
+
+
+def test_an_event_that_the_first_release_pickled_opens():
+    stored = (
+        b"ccopy_reg\n_reconstructor\np0\n(ceventbus.events._notices\nTextEvent\np1\nc__builtin__"
+        b"\nobject\np2\nNtp3\nRp4\n(dp5\nVevent_id\np6\nVe\np7\nsVtimestamp\np8\nI1\nsVspan\np9\ng0\n(ceve"
+        b"ntbus._core.span\nSpan\np10\ng2\nNtp11\nRp12\n(dp13\nVname\np14\nVs\np15\nsVtrace_id\np16\nVt"
+        b"\np17\nsVspan_id\np18\nVi\np19\nsVparent_span_id\np20\nNsVtags\np21\n(tsVmetadata\np22\nceve"
+        b"ntbus._core.span\nMetadata\np23\n((dp24\nVa\np25\nI1\nstp26\nRp27\nsVconversation_id\np28\n"
+        b"NsVagent_path\np29\n(tsVsampled\np30\nI01\nsVhas_remote_parent\np31\nI00\nsbsVtext\np32\nV"
+        b"hi\np33\nsb."
+    )
+    span = bus.Span("s", "t", "i", metadata={"a": 1})
+    assert pickle.loads(stored) == bus.TextEvent(text="hi", event_id="e", timestamp=1, span=span)
