@@ -15,7 +15,6 @@ from eventbus._records.frozen import EMPTY, FrozenDict
 from eventbus._records.payload import Payload
 from eventbus._support.fork import after_fork
 
-
 Metadata = FrozenDict  # the name in stored pickles of events
 
 
