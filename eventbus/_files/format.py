@@ -1,4 +1,4 @@
-"""One event as one line, and back."""
+"""The format of a recording, and reading one line of it."""
 
 import json
 import re
@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from eventbus import Event, MaskingPolicy
+from eventbus import Event
 from eventbus._core.tracing.rebuild import KnownSpans, rebuild
-from eventbus._support.encoding import to_json
 
 FORMAT_VERSION = 1
 
 # How every line that we write begins, which finds a record that follows a torn one on the same line.
 _OPENING = '{"format_version":'
-_PREFIX = f"{_OPENING}{FORMAT_VERSION},".encode()
+LINE_PREFIX = f"{_OPENING}{FORMAT_VERSION},"
 _MAX_OPENINGS = 32
 # A byte order mark is mid-file where files were joined, NULs follow a power cut, and DOS tools end files with ^Z.
 _PADDING = " \t\r\n\ufeff\0\x1a"
@@ -29,10 +28,6 @@ class RecordingError(ValueError):
 
 class NoEventsError(RecordingError):
     """A file holds no events, which need not stop the reading of other files."""
-
-
-def encode_line(event: Event, masking: MaskingPolicy) -> bytes:
-    return _PREFIX + to_json(event.to_tracing_info(masking=masking))[1:] + b"\n"
 
 
 def decode_line(line: str, spans: KnownSpans) -> Iterable[Event | str]:

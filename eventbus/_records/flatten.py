@@ -11,7 +11,7 @@ from eventbus._masking.values import Walker, exception_text
 from eventbus._records.frozen import EMPTY
 from eventbus._records.layout import Field, fields_of
 
-_PUBLIC, _CONTENT, _FRAGMENT, _GROUP = range(4)
+AS_PUBLIC, AS_CONTENT, AS_FRAGMENT, AS_GROUP = range(4)
 # The key, how to read its value, which of the four kinds it is, whether None leaves it out, and a group's columns.
 # A group is an optional payload or an exception. Plain tuples, because they unpack fastest.
 Column = tuple[str, Callable[[Any], Any], int, bool, Any]
@@ -42,28 +42,28 @@ def _columns(fields: tuple[Field, ...], prefix: str, path: str, renamed: dict[st
         key, read, payload = prefix + field.key, attrgetter(path + field.name), field.payload
         if holds_exception(field):
             parts = tuple(
-                (f"{key}.{name}", read_part, _PUBLIC if is_public or field.public else _CONTENT, False, None)
+                (f"{key}.{name}", read_part, AS_PUBLIC if is_public or field.public else AS_CONTENT, False, None)
                 for name, (read_part, is_public) in EXCEPTION_PARTS.items()
             )
-            yield key, read, _GROUP, True, parts
+            yield key, read, AS_GROUP, True, parts
         elif payload is None or (field.public and field.hint.optional and not payload._always_flat):
-            kind = _PUBLIC if field.public else _FRAGMENT if field.fragment else _CONTENT
+            kind = AS_PUBLIC if field.public else AS_FRAGMENT if field.fragment else AS_CONTENT
             yield renamed.get(key, key), read, kind, field.sparse and key not in renamed, None
         else:
             inner = fields_of(payload)
             if payload._traced_whole:
-                yield key, read, _CONTENT, field.hint.optional, None
+                yield key, read, AS_CONTENT, field.hint.optional, None
                 inner = tuple(each for each in inner if each.public)
             # A user's field is not checked, so like an optional one it may hold something else.
             if field.hint.optional or field.converter is None:
-                yield key, read, _GROUP, True, tuple(_columns(inner, f"{key}.", "", renamed))
+                yield key, read, AS_GROUP, True, tuple(_columns(inner, f"{key}.", "", renamed))
             else:
                 yield from _columns(inner, f"{key}.", f"{path}{field.name}.", renamed)
 
 
 def masked_keys(columns: tuple[Column, ...]) -> dict[str, str] | None:
     """What `fill` adds under `MASKED`, if that does not depend on the source."""
-    is_fixed = all(kind != _PUBLIC and not sparse for _, _, kind, sparse, _ in columns)
+    is_fixed = all(kind != AS_PUBLIC and not sparse for _, _, kind, sparse, _ in columns)
     return {column[0]: MASK for column in columns} if is_fixed else None
 
 
@@ -88,10 +88,10 @@ def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writ
                 else (value is None or cls is bool or (cls is int and value.bit_length() < 128))
             )
             info[key] = value if is_plain else writer.clear(key, value)
-        elif kind == _GROUP and (issubclass(type(value), BaseException) or hasattr(type(value), "_coerce")):
+        elif kind == AS_GROUP and (issubclass(type(value), BaseException) or hasattr(type(value), "_coerce")):
             fill(info, parts, value, writer)
         else:
-            info[key] = MASK if masks_all else writer.content(key, value, fragment=kind == _FRAGMENT)
+            info[key] = MASK if masks_all else writer.content(key, value, fragment=kind == AS_FRAGMENT)
 
 
 class Writer:

@@ -8,20 +8,30 @@ import tracemalloc
 from collections import Counter
 from contextlib import suppress
 
+import attrs
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from eventbus import (
     UNMASKED,
+    EndSpanEvent,
     ExceptionRaisedEvent,
+    LlmCompletion,
+    LlmModel,
     ProgressEvent,
     TextEvent,
     ThreadPoolExecutor,
+    TokenUsage,
+    agent_span,
     bind,
+    llm_span,
     record_event,
     register_event_listeners,
     span,
 )
 from eventbus.recording import Recorder, read_events
+from tests.events.samples import CATALOGUE, sample
 from tests.recording.runs import SECRET, failing_run, good_run, recording
 from tests.support import run_program
 
@@ -53,6 +63,42 @@ def test_a_line_is_the_masked_tracing_dict_with_a_version_and_is_written_at_once
         assert lines(path) == [{"format_version": 1, **event.to_tracing_info()} for event in heard]
     assert len(heard) == 7
     assert SECRET not in path.read_text()
+
+
+def compact(event):
+    return json.dumps({"format_version": 1, **event.to_tracing_info()}, separators=(",", ":"))
+
+
+def test_each_class_is_written_as_its_tracing_dict_byte_for_byte(path):
+    full = [sample(cls, SECRET) for cls in CATALOGUE]
+    # An exception is unusual, and would take each end event the general way.
+    ends = [event for event in full if isinstance(event, EndSpanEvent)]
+    fields = [{name: getattr(end, name) for name in attrs.fields_dict(type(end))} for end in ends]
+    calm = [
+        type(end)(**own | {"exception": None, "event_id": attrs.NOTHING}) for end, own in zip(ends, fields, strict=True)
+    ]
+    with Recorder(path) as recorder:
+        for event in full + calm:
+            recorder(event)
+    assert path.read_text().splitlines() == list(map(compact, full + calm))
+
+
+NAMES = st.text(st.characters(exclude_categories=()), max_size=6) | st.sampled_from(['"', "\\ud", "\ud800", "x" * 5000])
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(NAMES, NAMES, st.lists(NAMES, max_size=2), st.dictionaries(NAMES, NAMES, max_size=2), st.integers(0, 2**200))
+def test_any_names_and_counts_are_written_as_the_tracing_dict_has_them(
+    tmp_path_factory, name, other, tags, keys, count
+):
+    path, heard = tmp_path_factory.mktemp("any") / "run.jsonl", []
+    with recording(path), register_event_listeners([heard.append]), agent_span(name, tags=tags, metadata=keys):
+        with llm_span(LlmModel(other, name), SECRET) as call:
+            call.add_chunk(SECRET)
+            call.set_result(LlmCompletion(SECRET, TokenUsage(count, 1), other, reasoning=SECRET))
+        with span(other, tags=["child"], metadata={"ana@example.com": SECRET}):
+            record_event(TextEvent(name=other, text=SECRET, timestamp=count))
+    assert path.read_text().splitlines() == list(map(compact, heard))
 
 
 def test_content_is_kept_on_request_and_the_file_stays_ascii(path):

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from eventbus._masking.marker import MASK
@@ -87,7 +87,7 @@ def to_tracing_info(event: Any, policy: MaskingPolicy) -> dict[str, Any]:
         for key, value in info.items():
             info[key] = writer.clear(key, value) if key == "name" or key in SPAN_KEYS else UNMASKED.apply(value)
     if has_metadata:
-        _add_metadata(info, span.metadata, writer)
+        add_metadata(info, span.metadata, writer)
     fill(info, columns, event, writer)
     # A rebuilt event remembers the class that it was written as, and the keys that no field took.
     if recorded:
@@ -108,7 +108,7 @@ def _keys_of(span: Any) -> tuple[dict[str, Any], bool]:
     return found
 
 
-def _add_metadata(info: dict[str, Any], metadata: dict[Any, Any], writer: Writer) -> None:
+def add_metadata(info: dict[str, Any], metadata: Mapping[Any, Any], writer: Writer) -> None:
     for name, value in metadata.items():
         key = "metadata." + writer.key(name)
         ruled_as = f"metadata.{name}" if type(name) is str else key
