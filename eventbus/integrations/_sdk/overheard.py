@@ -3,6 +3,7 @@
 Frameworks keep two or three counts of a reply's usage and drop the rest, such as the provider's own cost.
 """
 
+import functools
 import json
 import sys
 from collections.abc import Callable
@@ -25,13 +26,32 @@ _patches = Patches()
 _is_tapped = False
 
 
+class _Bill:
+    """Read only if it is asked for, as a framework often keeps the provider's usage itself."""
+
+    def __init__(self, body: object, usage: Any) -> None:
+        # A copy, as a framework may change it. And a dict is far quicker than a model to ask for what it lacks.
+        self.as_sent = usage.model_dump(warnings=False) if hasattr(usage, "model_dump") else usage
+        self.model_id, self.service_tier = (text_or_none(field_at(body, name)) for name in ("model", "service_tier"))
+
+    @functools.cached_property
+    def usage(self) -> TokenUsage | None:
+        return openai_usage(self.as_sent)
+
+    def is_behind(self, kept: TokenUsage) -> bool:
+        is_chat = field_at(self.as_sent, "prompt_tokens") is not None
+        names = ("prompt_tokens", "completion_tokens") if is_chat else ("input_tokens", "output_tokens")
+        as_sent = tuple(field_at(self.as_sent, name) for name in names)
+        return self.usage is not None and _counts(kept) in (as_sent, _counts(self.usage))
+
+
 class Bills:
     """Those of one call, or of a batch. A call knows its own by the counts that its framework kept."""
 
     def __init__(self, model: LlmModel) -> None:
         self._model = model
         self._open_calls = 1
-        self._bills: dict[object, tuple[tuple[object, object], LlmCompletion]] = {}
+        self._bills: dict[object, _Bill] = {}
 
     def listen(self) -> Self:
         """To the requests that are made in this context from now on."""
@@ -57,16 +77,15 @@ class Bills:
         """The reply with what its framework dropped, or None if its bill was not heard."""
         if (own := reply.token_usage) is None:
             return None
-        for key, (as_sent, bill) in self._bills.copy().items():
-            usage = bill.token_usage
-            if usage and _counts(own) in (as_sent, _counts(usage)) and self._bills.pop(key, None):
+        for key, bill in self._bills.copy().items():
+            if bill.is_behind(own) and (usage := bill.usage) and self._bills.pop(key, None):
                 parts = {name: getattr(usage, name) or getattr(own, name) for name in _PARTS}
                 return attrs.evolve(  # type: ignore[misc]
                     reply,
                     token_usage=attrs.evolve(usage, **parts, details={**usage.details, **own.details}),  # type: ignore[misc]
                     model_id=reply.model_id or bill.model_id,
                     service_tier=reply.service_tier or bill.service_tier,
-                    reported_cost=bill.reported_cost,
+                    reported_cost=reported_cost(bill.as_sent),
                 )
         return None
 
@@ -77,12 +96,7 @@ class Bills:
     def _note(self, key: object, body: object) -> None:
         body = field_at(body, "response") or body  # a Responses stream's last event
         if usage := field_at(body, "usage"):
-            is_chat = field_at(usage, "prompt_tokens") is not None
-            names = ("prompt_tokens", "completion_tokens") if is_chat else ("input_tokens", "output_tokens")
-            model_id, tier = (text_or_none(field_at(body, name)) for name in ("model", "service_tier"))
-            cost = reported_cost(usage)
-            bill = LlmCompletion("", openai_usage(usage), model_id=model_id, service_tier=tier, reported_cost=cost)
-            self._bills[key] = (field_at(usage, names[0]), field_at(usage, names[1])), bill
+            self._bills[key] = _Bill(body, usage)
 
     def _note_stream(self, decoder: Any) -> None:
         decode, key = decoder.decode, object()
