@@ -10,7 +10,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-from eventbus import EndSpanEvent, FeedbackEvent
+from eventbus import EndSpanEvent, FeedbackEvent, StartSpanEvent
 from eventbus._report.spend import unfinished_calls
 from eventbus._text.terminal import (
     clip,
@@ -23,10 +23,12 @@ from eventbus._text.terminal import (
     wants_color,
 )
 from eventbus.cli import _options as options
+from eventbus.cli._cuts import Cuts
 from eventbus.cli._filters import add_filters
 from eventbus.cli._groups import CALL_KEYS, COLUMNS, Groups
 from eventbus.cli._inputs import Selection, add_files_argument
 from eventbus.cli._latency import Latencies
+from eventbus.cli._status import say
 from eventbus.listeners import RunStats, Totals
 
 _CALLS = {"model": ("llm_calls", "model_calls"), "agent": ("agent_calls",), "tool": ("tool_calls",)}
@@ -66,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     if sum(key.lower() in CALL_KEYS for key in keys) > 1:
         raise argparse.ArgumentError(None, f"--by takes only one of model, agent and tool, not {','.join(keys)}")
     groups = Groups(keys, dict(args.price)) if keys else None
-    stats, latencies, count = RunStats(prices=dict(args.price)), Latencies(), 0
+    stats, latencies, cuts, count = RunStats(prices=dict(args.price)), Latencies(), Cuts(), 0
     events = Selection(args, groups).events()
     # Reading and counting take turns, which is quicker than switching between them at each event.
     while batch := list(islice(events, _BATCH)):
@@ -77,8 +79,13 @@ def run(args: argparse.Namespace) -> int:
             stats(event)
             if isinstance(event, EndSpanEvent):
                 latencies(event)
+                cuts.add(event)
+            elif isinstance(event, StartSpanEvent):
+                cuts.add(event)
             if groups:
                 groups.add(event)
+    if warning := cuts.warning():
+        say(warning)
     if args.json:
         print(json.dumps(_report(count, stats, latencies, groups), indent=2))
     elif groups and args.csv:

@@ -103,3 +103,16 @@ def test_feedback_does_not_stretch_the_duration(path):
         before = report(path)["duration_ns"]
         record_event(FeedbackEvent(name="helpful", score=1, traceparent=traceparent_of(trace_id)))
     assert report(path, "--trace", trace_id)["duration_ns"] == before
+
+
+@pytest.mark.parametrize("options", [[], ["--json"], ["--csv"], ["--by", "day"]])
+def test_totals_say_when_the_files_lack_the_beginning_of_a_run(path, tmp_path, options):
+    with recording(path):
+        good_run()
+        good_run()
+    lines = path.read_text().splitlines(keepends=True)
+    (older := tmp_path / "older").write_text("".join(lines[:4]))
+    path.write_text("".join(lines[4:]))
+    code, _, err = eventbus("stats", *options, path)
+    assert (code, err) == (0, "eventbus: the totals may be too low: these files lack the beginning of 1 run\n")
+    assert eventbus("stats", *options, older, path).err == eventbus("stats", *options, path, older).err == ""
