@@ -7,7 +7,7 @@ from types import CoroutineType
 from typing import Any
 
 from eventbus._core import signals
-from eventbus._core.errors import RunStopped
+from eventbus._core.errors import RunStopped, interruptions
 from eventbus._core.event import Event
 from eventbus._core.listener import listener_name
 from eventbus._core.local import GREENLET, Delivery, Receipt, current_delivery, per_thread
@@ -167,7 +167,8 @@ async def _awaiting(awaitable: Awaitable[object]) -> None:
 
 
 def reaches_producer(subscription: Subscription, error: BaseException) -> bool:
-    return subscription.raises or isinstance(error, RunStopped) or not isinstance(error, Exception)
+    is_interruption = not isinstance(error, Exception) or type(error) in interruptions
+    return subscription.raises or isinstance(error, RunStopped) or is_interruption
 
 
 def _note_failure(delivery: Delivery, subscription: Subscription, event: Event, error: BaseException) -> None:

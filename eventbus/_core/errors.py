@@ -8,6 +8,9 @@ Outcome = Literal["ok", "error", "cancelled", "interrupted"]
 # When an exception was last reported. Kept on the exception, so that nothing else keeps it alive.
 _REPORTED_AT = "_eventbus_reported_at"
 
+#: What a host's signal handlers raise at the application, wherever it is. Like a Ctrl-C, these are no listener's own.
+interruptions: set[type[Exception]] = set()
+
 
 class RunStopped(Exception):  # noqa: N818
     """Raised by a guard to stop a run. It always reaches the producer, and spans end as cancelled."""

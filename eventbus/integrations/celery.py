@@ -6,6 +6,7 @@ from typing import Any
 
 from eventbus import MASKED, MaskingPolicy, Undo, report_dropped
 from eventbus._carry.reported import mark_if_reported
+from eventbus._core.errors import interruptions
 from eventbus._masking.policy import check_masking
 from eventbus._spend.stores.ledger import flush_all
 from eventbus._support.optional import require
@@ -54,6 +55,8 @@ def instrument(app: Any, transport: RedisTransport | None = None, *, masking: Ma
         observed.transport, observed.masking = transport, check_masking(masking)
         _patches.wrap(_celery.Celery, "send_task", _with_ticket)
         _patches.wrap(require("celery.backends.base", "celery", __name__).Backend, "meta_from_decoded", _marking)
+        # A task that reports home spends much of its time in a listener, where this would be taken for a bug.
+        interruptions.add(require("celery.exceptions", "celery", __name__).SoftTimeLimitExceeded)
         _signals.task_prerun.connect(_begin_job, weak=False)
         _signals.task_postrun.connect(_end_job, weak=False)
         return observed.switch.turn_on()

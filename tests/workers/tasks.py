@@ -43,7 +43,12 @@ def make_app(url, masking=bus.MASKED):
         except bus.RunCancelled:
             return "cancelled"
 
-    task(flaky, bind=True), task(delegate), task(handle_secrets)
+    def search_often():
+        for _ in range(10):
+            with bus.tool_span("search"):
+                pass
+
+    task(search_often), task(flaky, bind=True), task(delegate), task(handle_secrets)
     return app
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import gc
 import json
 import os
 import re
@@ -55,6 +56,7 @@ def running(folder, options, masking="MASKED"):
             app.server = server
             app.tasks["pay"].delay().get(100)
             yield app
+            gc.collect()  # a result that is freed needs its Redis, and one that raised is in a cycle
             app.close()
         finally:
             os.killpg(worker.pid, signal.SIGKILL)
@@ -249,6 +251,19 @@ def test_a_workers_tokens_reach_a_browser_while_it_runs_and_leaving_stops_it(tmp
         with pytest.raises(bus.RunCancelled):
             sent[0].get(60)
     assert words == ["0 ", "1 ", "2 "]
+
+
+@one_pool
+def test_a_soft_time_limit_stops_a_task_that_is_waiting_for_its_home(app, home):
+    class SlowGuard(bus.EventListener):
+        event_classes, refuses_starts = [bus.StartSpanEvent], True
+
+        def __call__(self, event):
+            threading.Event().wait(1)
+
+    with register_event_listeners([SlowGuard()]), pytest.raises(celery.exceptions.SoftTimeLimitExceeded):
+        app.tasks["search_often"].apply_async(soft_time_limit=0.5).get(60)
+    assert home.is_balanced
 
 
 def test_the_manuals_example_runs_by_its_own_commands(redis_server, tmp_path):
