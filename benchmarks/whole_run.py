@@ -61,12 +61,30 @@ def heard_by(*makers: Callable[[], eventbus.Listener]) -> Contender:
     return runs
 
 
-def bare_writes(path: Path) -> Contender:
+def ready_dicts() -> list[dict[str, object]]:
     events: list[eventbus.Event] = []
     with eventbus.register_event_listeners([events.append]):
         agent_run()
-    dicts, file = [event.to_tracing_info() for event in events], path.open("ab", buffering=0)
-    assert len(dicts) == 44
+    assert len(events) == 44
+    return [event.to_tracing_info() for event in events]
+
+
+def system_calls(path: Path) -> Contender:
+    """What a recorder needs to follow its path, and to lose nothing to `kill -9`."""
+    lines, file, name = [json.dumps(info).encode() for info in ready_dicts()], path.open("ab", buffering=0), str(path)
+
+    def runs(count: int) -> None:
+        os.truncate(path, 0)
+        for _ in range(count):
+            for line in lines:
+                os.stat(name)
+                file.write(line)
+
+    return runs
+
+
+def bare_writes(path: Path) -> Contender:
+    dicts, file = ready_dicts(), path.open("ab", buffering=0)
 
     def runs(count: int) -> None:
         os.truncate(path, 0)
@@ -87,6 +105,7 @@ def run() -> Iterator[Row]:
             "ours": observed(folder / "masked.jsonl"),
             "with content": observed(folder / "content.jsonl", masking=eventbus.UNMASKED),
             "bare": bare_writes(folder / "bare.jsonl"),
+            "system calls": system_calls(folder / "ready.jsonl"),
             "Langfuse": with_langfuse(),
             "Logfire": with_logfire(),
             "a listener that does nothing": heard_by(lambda: id),
@@ -100,7 +119,10 @@ def run() -> Iterator[Row]:
     yield cost_over("The same", times["ours"], "Langfuse recording the 7 spans with content", times["Langfuse"], 0.6)
     yield cost_over("The same", times["ours"], "Logfire doing that", times["Logfire"])
     yield cost_over("The same, recording content too", times["with content"], "Langfuse", times["Langfuse"])
-    for part in list(contenders)[5:]:
+    for part in list(contenders)[6:]:
         yield cost_over(f"The run, with only {part}", times[part], bare, times["bare"])
+    yield cost_over(
+        "Of the recorder's part, a `stat` and a write for each line", times["system calls"], bare, times["bare"]
+    )
     versions = [f"{name} {metadata.version(name)}" for name in ("langfuse", "logfire")]
     yield Row("Versions", ", ".join([*versions, "with orjson" if find_spec("orjson") else "without orjson"]))
