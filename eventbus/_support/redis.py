@@ -1,5 +1,8 @@
 """Our own connections to the server of a user's Redis client, so that our timeouts hold whatever theirs are."""
 
+import functools
+import sys
+import threading
 from typing import Any
 
 from eventbus._support.optional import require
@@ -38,5 +41,14 @@ def impatient_twin(client: Any, timeout: float) -> Any:
     )
     if "path" not in options:
         options["socket_connect_timeout"] = timeout
-    twin = redis.ConnectionPool(connection_class=pool.connection_class, max_connections=2**16, **options)
-    return redis.Redis(connection_pool=twin)
+
+    @functools.lru_cache(maxsize=16)
+    def pool_of(thread: int) -> Any:
+        return redis.ConnectionPool(connection_class=pool.connection_class, max_connections=2**16, **options)
+
+    def pool_here(twin: object) -> Any:
+        # One of gevent's sockets works only in the thread that opened it.
+        return pool_of(threading.get_native_id() if "gevent.monkey" in sys.modules else 0)
+
+    members = {"connection_pool": property(pool_here, lambda twin, pool: None)}
+    return type("Redis", (redis.Redis,), members)(connection_pool=pool_here(None))

@@ -46,3 +46,29 @@ def test_greenlets_that_switch_inside_listeners_keep_their_own_events_and_guards
         print(results.count(True), len(failures), request(0))
     """
     assert run_program(program) == "400 400 True"
+
+
+@pytest.mark.parametrize("set_up", SET_UPS.values(), ids=SET_UPS)
+def test_a_quota_in_redis_holds_across_greenlets_and_loses_no_spend(set_up, redis_server):
+    program = f"""
+        {set_up}
+        import gevent, redis
+        from eventbus.listeners import Quota, QuotaExceeded
+
+        def quota():
+            return Quota("acme", llm_calls=50, period=None, store=redis.Redis.from_url({redis_server.url!r}))
+
+        def request(number):
+            gevent.sleep(number // 10 * 0.02)
+            try:
+                with bus.register_event_listeners([quota()]), bus.llm_span("m", "hi") as call:
+                    gevent.sleep(0.001 * (number % 10))
+                    call.set_result(bus.LlmCompletion("", bus.TokenUsage(1, 2)))
+            except QuotaExceeded:
+                return False
+            return True
+
+        results = [job.get() for job in [gevent.spawn(request, number) for number in range(200)]]
+        print(results.count(True), quota().spent.tokens, quota().reserved.tokens)
+    """
+    assert run_program(program) == "50 150 0"

@@ -5,6 +5,7 @@ An admission takes the queued settlements with it, so it sees this process's own
 
 import atexit
 import os
+import sys
 import threading
 import time
 import weakref
@@ -75,7 +76,10 @@ class Ledger:
                 estimated = self.claim(cause, (account, "estimated"), estimated)[1]
             change = Change(account, hold, spent, estimated)
         self._queued.append(change)
-        _wake_writer()
+        if _may_be_terminated() and not self._lock._is_owned():  # type: ignore[attr-defined]
+            self.flush()
+        if self.has_changes:
+            _wake_writer()
 
     def claim(self, cause: Event, what: object, amounts: Tally) -> tuple[Tally, Tally]:
         """The most that any quota has claimed for the event being delivered, and how much of that is new."""
@@ -120,10 +124,12 @@ class Ledger:
                 self._summed[change.account] = change
 
     def _send(self, ask: Ask | None) -> Standing | None:
-        batch = self._numbered[:_BATCH]
-        answer = self._store.exchange(batch, self._next_number, ask)
-        del self._numbered[: len(batch)]
-        self._next_number += len(batch)
+        batch, first = self._numbered[:_BATCH], self._next_number
+        answer = self._store.exchange(batch, first, ask)
+        # The lock lets in another greenlet of this thread, which may have sent some of these too.
+        made = max(first + len(batch) - self._next_number, 0)
+        del self._numbered[:made]
+        self._next_number += made
         return answer
 
     def _failed(self, error: Exception, sender: object) -> None:
@@ -178,6 +184,12 @@ def flush_all() -> None:
     """For a process that may end without running its exit handlers."""
     for ledger in list(_ledgers.values()):
         ledger.flush()
+
+
+def _may_be_terminated() -> bool:
+    """A `multiprocessing.Pool` ends its workers with a signal as soon as it has their results."""
+    processes = sys.modules.get("multiprocessing.process")
+    return bool(processes and processes.current_process().daemon)
 
 
 def _wake_writer() -> None:
