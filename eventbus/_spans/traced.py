@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import CoroutineType
 from typing import Any, Literal, TypeVar, overload
 
 from eventbus._carry.stepping import Unstarted, private_async_generator, private_generator
 from eventbus._core import scope, signals, span
-from eventbus._spans import kinds, models
+from eventbus._spans import kinds, lazy, models
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions, check_options
 from eventbus.events import Message, Prompt
@@ -152,23 +152,16 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
         if type(result) is CoroutineType:  # an async function under a plain decorator: the work is yet to come
             span.frame_var.set(outer)
             return _await_within(block, Unstarted(result, lambda: block.end(GeneratorExit())))
+        if hides_lazy_work and (rest := lazy.rest_of(block, result, function, around_generator)):
+            span.frame_var.set(outer)
+            return rest(*args, **kwargs)
         block._keep_result(result)
         block.end()
         return result
 
-    def managed(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        with around_generator(args, kwargs), function(*args, **kwargs) as value:
-            yield value
-
-    async def managed_async(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        with around_generator(args, kwargs):
-            async with function(*args, **kwargs) as value:
-                yield value
-
-    # All that one of contextlib's decorators returns shares its code. The span then covers the `with` block.
-    for decorated in (contextlib.contextmanager(managed), contextlib.asynccontextmanager(managed_async)):
-        if getattr(function, "__code__", None) is decorated.__code__:
-            return decorated
+    hides_lazy_work = lazy.is_inside(function)
+    if as_manager := lazy.manager_wrapper_for(function):
+        return as_manager(function, around_generator)
     # An instance with a __call__ method is of that method's kind.
     candidates = (function, type(function).__call__)
     if any(map(inspect.isasyncgenfunction, candidates)):
