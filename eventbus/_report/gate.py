@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from eventbus import EndSpanEvent, Event, StartSpanEvent
+from eventbus._support.bounded import Bounded
 from eventbus._text.describe import CHUNKS
 
 _Item = TypeVar("_Item")
+_Value = TypeVar("_Value")
 
 
 class Judge(Protocol):
@@ -70,58 +72,91 @@ class _Held(Generic[_Item]):
         return [*self.older_starts.values(), *self.older_end, *newest]
 
 
-class Gate(Generic[_Item]):
-    """Lets through the items of runs that are wanted: what was held until then, and the rest as it comes."""
+class _Traces(Generic[_Value]):
+    """At most `limit`. One with no open span makes room before any that is still running, and then the least recent."""
 
-    def __init__(self, new_judge: Callable[[str | None], Judge], capacity: int, max_traces: int) -> None:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.running: OrderedDict[str | None, _Value] = OrderedDict()
+        self._idle: OrderedDict[str | None, _Value] = OrderedDict()
+
+    def take(self, trace_id: str | None) -> _Value | None:
+        return (self.running if trace_id in self.running else self._idle).pop(trace_id, None)
+
+    def put(self, trace_id: str | None, value: _Value, *, is_running: bool) -> _Value | None:
+        """Returns the running trace that had to make room, if any."""
+        (self.running if is_running else self._idle)[trace_id] = value
+        if len(self.running) + len(self._idle) > self._limit:
+            if not self._idle:
+                return self.running.popitem(last=False)[1]
+            self._idle.popitem(last=False)
+        return None
+
+
+class Gate(Generic[_Item]):
+    """Lets through the items of runs that are wanted: what was held until then, and the rest as it comes.
+
+    `new_judge` gets a trace's id, and whether the beginning of that run was thrown away.
+    """
+
+    def __init__(self, new_judge: Callable[[str | None, bool], Judge], capacity: int, max_traces: int) -> None:
         self._new_judge = new_judge
         self._capacity = capacity
         self._max_traces = max_traces
-        # Both are in order of last use. Events outside any span are held under None.
-        self._held: OrderedDict[str | None, _Held[_Item]] = OrderedDict()
-        self._wanted: OrderedDict[str, None] = OrderedDict()
+        # Events outside any span are held under None.
+        self._held: _Traces[_Held[_Item]] = _Traces(max_traces)
+        # With the ids of their open spans.
+        self._wanted: _Traces[set[str]] = _Traces(max_traces)
+        # The last end of each run that was not wanted, in case work that was bound to it goes on.
+        self._discarded: Bounded[_Item] = Bounded(limit=max_traces)
 
     def offer(self, event: Event, item: _Item, size: int) -> tuple[list[_Item], int]:
         """Return the items to let through now, and how many were lost for want of room."""
         span = event.span
         trace_id = span.trace_id if span else None
-        if trace_id is not None and trace_id in self._wanted:
-            self._wanted.move_to_end(trace_id)
-            return [item], 0
-        held = self._held.pop(trace_id, None) or _Held(self._new_judge(trace_id))
-        started, is_quiet = None, False
-        if span and isinstance(event, StartSpanEvent) and event.owns_span:
-            held.open_spans.add(started := span.span_id)
-        elif span and isinstance(event, EndSpanEvent) and event.owns_span:
-            held.has_root = held.has_root or span.parent_span_id is None or span.has_remote_parent
-            is_quiet = len(held.open_spans) <= (span.span_id in held.open_spans)
+        started = span.span_id if span and isinstance(event, StartSpanEvent) and event.owns_span else None
+        ended = span.span_id if span and isinstance(event, EndSpanEvent) and event.owns_span else None
+        is_root = bool(span and (span.parent_span_id is None or span.has_remote_parent))
+        if (open_spans := self._wanted.take(trace_id)) is not None:
+            if started:
+                open_spans.add(started)
+            return [item], self._want(trace_id, open_spans, ended)
+        held = self._held.take(trace_id) or self._hold(trace_id, is_new=bool(started and is_root))
+        if started:
+            held.open_spans.add(started)
+        held.has_root = held.has_root or bool(ended and is_root)
+        is_quiet = bool(ended) and len(held.open_spans) <= (ended in held.open_spans)
         if held.judge.hear(event) or (is_quiet and held.judge.decide()):
-            self._remember(trace_id)
-            return [*held.items(), item], held.lost
+            return [*held.items(), item], held.lost + self._want(trace_id, held.open_spans, ended)
         if is_quiet and held.has_root:
+            self._discarded.add(trace_id, item)
             return [], 0
-        ends_span = isinstance(event, EndSpanEvent) and event.owns_span
-        if span and ends_span:
-            held.end(span.span_id)
-        held.add(_Entry(held.count, item, size, started, ends_span), isinstance(event, CHUNKS), self._capacity)
-        self._held[trace_id] = held
-        if len(self._held) > self._max_traces:
-            _, evicted = self._held.popitem(last=False)
-            if evicted.open_spans:  # it may yet be wanted
-                return [], len(evicted.items()) + evicted.lost
-        return [], 0
+        if ended:
+            held.end(ended)
+        held.add(_Entry(held.count, item, size, started, bool(ended)), isinstance(event, CHUNKS), self._capacity)
+        evicted = self._held.put(trace_id, held, is_running=bool(held.open_spans))
+        return [], len(evicted.items()) + evicted.lost if evicted else 0
 
     def finish(self) -> tuple[list[_Item], int]:
         """As `offer`, for the runs that are still open."""
-        runs, self._held = self._held.values(), OrderedDict()
-        wanted = [held for held in runs if held.open_spans and held.judge.decide()]
+        runs = self._held.running.values()
+        self.clear()
+        wanted = [held for held in runs if held.judge.decide()]
         return [item for held in wanted for item in held.items()], sum(held.lost for held in wanted)
 
     def clear(self) -> None:
-        self._held.clear()
+        self._held = _Traces(self._max_traces)
 
-    def _remember(self, trace_id: str | None) -> None:
-        if trace_id is not None:
-            self._wanted[trace_id] = None
-            if len(self._wanted) > self._max_traces:
-                self._wanted.popitem(last=False)
+    def _hold(self, trace_id: str | None, *, is_new: bool) -> _Held[_Item]:
+        last_end = self._discarded.pop(trace_id, None)
+        earlier = [] if last_end is None or is_new else [last_end]
+        held: _Held[_Item] = _Held(self._new_judge(trace_id, bool(earlier)))
+        held.older_end = earlier
+        return held
+
+    def _want(self, trace_id: str | None, open_spans: set[str], ended: str | None) -> int:
+        """Returns how many ends may be lost, as a wanted run that is still open had to be forgotten."""
+        if trace_id is None:
+            return 0
+        open_spans.discard(ended or "")
+        return len(self._wanted.put(trace_id, open_spans, is_running=bool(open_spans)) or ())

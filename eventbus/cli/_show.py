@@ -103,7 +103,7 @@ class _LiveJudge:
 
 def _print_live(classes: _ClassFilter, args: argparse.Namespace) -> None:
     filters, printer = Filters(args), Printer(masking=options.POLICIES[args.masking])
-    gate = Gate[Event](lambda trace_id: _LiveJudge(filters, trace_id), _FOLLOWED_EVENTS_A_TRACE, _FOLLOWED_TRACES)
+    gate = Gate[Event](lambda trace, _: _LiveJudge(filters, trace), _FOLLOWED_EVENTS_A_TRACE, _FOLLOWED_TRACES)
 
     def show(events: list[Event], lost: int) -> None:
         if lost:

@@ -24,8 +24,8 @@ class Keeping:
         self.on_error = on_error
         self.is_first = Once()
 
-    def new_judge(self, trace_id: str | None) -> Judge:
-        return _OnError() if self.keep is None else _ByFunction(self, self.keep, trace_id)
+    def new_judge(self, trace_id: str | None, is_cut: bool) -> Judge:
+        return _OnError() if self.keep is None else _ByFunction(self, self.keep, trace_id, is_cut)
 
 
 class _OnError:
@@ -37,9 +37,12 @@ class _OnError:
 
 
 class _ByFunction:
-    def __init__(self, keeping: Keeping, keep: Callable[[RunSummary], object], trace_id: str | None) -> None:
+    def __init__(
+        self, keeping: Keeping, keep: Callable[[RunSummary], object], trace_id: str | None, is_cut: bool
+    ) -> None:
         self._keeping = keeping
         self._keep = keep
+        self._is_cut = is_cut
         self._run = Tally(trace_id, live=True)
         self._totals = RunStats(prices=keeping.prices)
 
@@ -55,7 +58,7 @@ class _ByFunction:
 
     def decide(self) -> bool:
         try:
-            return bool(self._keep(RunSummary(**summary_fields(self._run, spend_of(self._totals)))))
+            return bool(self._keep(RunSummary(**summary_fields(self._run, spend_of(self._totals, self._is_cut)))))
         except Exception as error:
             if self._keeping.is_first("keep"):
                 log_failure("A Recorder's keep function failed. Runs for which it fails are kept.", error=error)

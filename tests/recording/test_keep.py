@@ -1,4 +1,5 @@
 import tracemalloc
+import uuid
 from contextlib import suppress
 from decimal import Decimal
 
@@ -13,6 +14,7 @@ from eventbus import (
     ProgressEvent,
     RunStopped,
     TokenUsage,
+    bind,
     llm_span,
     record_event,
     register_event_listeners,
@@ -159,3 +161,40 @@ def test_a_run_that_lost_calls_to_a_full_buffer_says_so_wherever_it_was_cut(path
             ask()
     [run] = read_runs(path, prices=PRICES)
     assert (run.outcome, run.cost_is_partial, len(run.events) + recorder.dropped) == ("ok", True, 32)
+
+
+def test_a_failed_run_that_is_still_open_outlasts_those_that_have_ended(path, drops):
+    with recording(path, only_on_error=True, max_traces=3), span("long") as long:
+        with suppress(KeyError), tool_span("fails"):
+            raise KeyError
+        for _ in range(10):
+            span("other", traceparent=traceparent_of(uuid.uuid4().hex)).start().end(KeyError())
+        ask()
+    [run] = (run for run in read_runs(path) if run.trace_id == long.span.trace_id)
+    assert (run.outcome, run.input_tokens, drops) == ("ok", 1000, [])
+
+
+def test_an_open_run_outlasts_late_events_of_those_that_have_ended(path, drops):
+    with recording(path, keep=lambda run: run.name == "long", max_traces=3), span("long"):
+        for _ in range(10):
+            (other := span("other", traceparent=traceparent_of(uuid.uuid4().hex)).start()).end()
+            other.record(ProgressEvent, title="late")
+        ask()
+    assert ([(run.name, run.outcome) for run in read_runs(path)], drops) == ([("long", "ok")], [])
+
+
+def test_work_that_outlives_a_discarded_run_is_marked_as_a_part(path):
+    def fail():
+        with suppress(KeyError), tool_span("late"):
+            ask()
+            raise KeyError
+
+    seen = []
+    with recording(path, keep=lambda run: seen.append(run) or run.failed, prices=PRICES):
+        with span("request"):
+            ask()
+            later = bind(fail)
+        later()
+    [run] = read_runs(path, prices=PRICES)
+    assert [each.cost_is_partial for each in (*seen, run)] == [False, True, True]
+    assert (run.name, run.cost) == ("request", Decimal("0.003"))
