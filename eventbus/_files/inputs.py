@@ -13,7 +13,7 @@ from typing import IO, Self, TypeAlias, cast
 from eventbus import Event
 from eventbus._files.format import NoEventsError
 from eventbus._files.reading import Source, chunks_of, logger, name_of, parse_events
-from eventbus._files.rotated import identity_of, in_sets, members_of, split_name
+from eventbus._files.rotated import behind_link, identity_of, in_sets, members_of, split_name
 
 Sources: TypeAlias = Source | Iterable[Source]
 _Watch = Callable[[Iterator[bytes]], Iterable[bytes]]
@@ -113,10 +113,11 @@ class Inputs:
         read = {part.identity for part in self._parts}
         for part in self._parts:
             if part.identity and not split_name(part.name)[1]:
-                older = [path for path, one in members_of(part.name).items() if one not in read and path != part.name]
+                newest = behind_link(part.name)
+                older = [path for path, one in members_of(newest).items() if one not in read and path != newest]
                 if older:
                     message = "%s has rotated files that are not read, such as %s; name them all with %s*"
-                    logger.warning(message, part.name, older[-1], part.name)
+                    logger.warning(message, part.name, older[-1], newest)
 
     def events(self, watch: _Watch = iter) -> Iterator[Event]:
         """An empty file among others is only a warning: not every worker has something to record."""

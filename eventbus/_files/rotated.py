@@ -21,17 +21,22 @@ def split_name(path: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else (path, 0)
 
 
+def behind_link(path: str) -> str:
+    """A recording rotates beside the file that its link points to."""
+    return os.path.realpath(path) if os.path.islink(path) else path
+
+
 def in_sets(paths: Iterable[str]) -> dict[str, list[str]]:
     """Each set's paths, oldest first, under its newest file's name."""
     sets: dict[str, list[str]] = {}
     for path in paths:
-        sets.setdefault(split_name(os.path.abspath(path))[0], []).append(path)
+        sets.setdefault(split_name(os.path.realpath(path))[0], []).append(path)
     return {base: sorted(members, key=lambda path: -split_name(path)[1]) for base, members in sets.items()}
 
 
 def members_of(base: str) -> dict[str, Identity]:
     """The files of a set, oldest first, as they were at one moment."""
-    members = _list(base)
+    members = _list(base := behind_link(base))
     while members != (members := _list(base)):
         pass
     return members

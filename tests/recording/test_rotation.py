@@ -176,3 +176,14 @@ def test_a_bad_limit_fails_at_once(path, options, message):
     with pytest.raises(ValueError, match=message):
         Recorder(path, **options)
     assert not path.exists()
+
+
+def test_a_link_to_a_rotated_recording_leads_to_its_set(tmp_path):
+    (tmp_path / "disk").mkdir()
+    (link := tmp_path / "current.jsonl").symlink_to(real := tmp_path / "disk" / "run.jsonl")
+    with recording(link, max_bytes=2000, backups=100):
+        for number in range(40):
+            record_event(ProgressEvent(name=str(number), title=""))
+
+    assert f"name them all with {real}*" in eventbus("stats", link)[2]
+    assert [event.name for event in read_events([link, f"{real}.*"])] == list(map(str, range(40)))
