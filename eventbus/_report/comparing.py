@@ -16,7 +16,7 @@ from eventbus._report.tree import Node, Run
 # How many siblings ahead a match is looked for. One further on shows as a move.
 _WINDOW = 200
 _NOT_CONTENT = ("exception.traceback", "metadata.")
-_CALL_IDS = frozenset("tool_request_id tool_call_id tool_use_id call_id".split())
+_CALL_IDS = frozenset("tool_request_id tool_call_id tool_use_id".split())
 # A message, a reply or a tool call is known by one of these sets of keys. Another dict's `id` is the user's data.
 _ENVELOPES = [
     set(keys.split(","))
@@ -156,6 +156,8 @@ def _without_stamps(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     ignored = _CALL_IDS | _STAMPS if any(keys <= value.keys() for keys in _ENVELOPES) else _CALL_IDS
+    if "type" in value:  # an item of the Responses API
+        ignored |= {"call_id"}
     return {key: _without_stamps(item) for key, item in value.items() if key not in ignored}
 
 

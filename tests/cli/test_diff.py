@@ -157,3 +157,8 @@ def test_picking_two_runs(tmp_path):
     ]:
         result = eventbus("diff", path, *arguments)
         assert result.code == code and message in result.err
+
+
+def test_an_argument_named_like_an_id_is_content(diff):
+    old, new = (lambda number=number: tool("transcript", {"call_id": number}) for number in (1, 2))
+    assert "call_id" in "".join(diff(old, new, masking=(UNMASKED, UNMASKED)))
