@@ -27,6 +27,8 @@ def refusals_unwrapped() -> Iterator[None]:
 class _Escape(asyncio.CancelledError):
     """No library retries a cancellation or blames a provider for one, and each cleans up after it."""
 
+    refusal: RunStopped
+
 
 @dataclass
 class _Level:
@@ -54,15 +56,17 @@ class Refusals:
             with block or contextlib.nullcontext(), refusals_unwrapped():
                 try:
                     yield
-                except asyncio.CancelledError:  # not always ours by now, as asyncio makes new ones
-                    if level.refusal is None:
+                except asyncio.CancelledError as error:  # not always ours by now, as asyncio makes new ones
+                    # The level that it was left with may be that of a generator, which is suspended.
+                    if (escaped := level.refusal or getattr(error, "refusal", None)) is None:
                         raise
-                    raise level.refusal from None
+                    raise escaped from None
         except RunStopped as refusal:
             if not (outer and outer.catches):
                 raise
-            outer.refusal = refusal
-            raise _Escape from None
+            escape = _Escape()
+            outer.refusal = escape.refusal = refusal
+            raise escape from None
         finally:
             level.catches, level.refusal = False, None  # a task that inherited this level may outlive it
             if self._level.get() is level:  # not so when a dropped generator is closed somewhere else

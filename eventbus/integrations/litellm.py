@@ -111,6 +111,8 @@ def _install(patches: Patches) -> None:
     router = importlib.import_module(_ROUTER).RustCore
     wrap(router, "_drive", _routed)
     wrap(router, "_call_sync", _routed)
+    endpoints = importlib.import_module("litellm.router_rust.invoke.endpoints").RustEndpoints
+    wrap(endpoints, "abatch_completion_fastest_response", _routed)
     patches.wrap(importlib.import_module("litellm.batch_completion.main"), "ThreadPoolExecutor", _binding_pool)
 
 

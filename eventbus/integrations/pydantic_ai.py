@@ -8,11 +8,11 @@ and would count a reply that came from a cache.
 """
 
 import functools
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from eventbus import LlmSpanBlock, Prompt, Undo, llm_span, model_span
+from eventbus import LlmSpanBlock, Prompt, RunStopped, Undo, llm_span, model_span
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, contained, read_or
 from eventbus.integrations._pydantic_ai import payloads
@@ -134,6 +134,36 @@ def _wrap_embed(embed: _Function) -> _Function:
     return observed
 
 
+@contextmanager
+def _last_refusal() -> Iterator[None]:
+    """A `FallbackModel` that falls back on any error tries each model after a refusal, and raises them as a group."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        if isinstance(last := group.exceptions[-1], RunStopped):
+            raise last from None
+        raise
+
+
+def _wrap_fallback(request: _Function) -> _Function:
+    async def observed(*args: Any, **kwargs: Any) -> Any:
+        with _last_refusal():
+            return await request(*args, **kwargs)
+
+    return observed
+
+
+def _wrap_fallback_stream(request_stream: _Function) -> _Function:
+    @asynccontextmanager
+    async def observed(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        async with AsyncExitStack() as stack:
+            with _last_refusal():
+                response = await stack.enter_async_context(request_stream(*args, **kwargs))
+            yield response
+
+    return observed
+
+
 def _wrap_subclasses(patches: Patches, base: type, wrappers: dict[str, Callable[[_Function], _Function]]) -> None:
     """Those that exist, and those to come: each provider's model is imported when it is first named."""
 
@@ -170,12 +200,15 @@ def _install(patches: Patches) -> None:
     from pydantic_ai.capabilities import CombinedCapability
     from pydantic_ai.embeddings import EmbeddingModel
     from pydantic_ai.models import Model
+    from pydantic_ai.models.fallback import FallbackModel
 
     from eventbus.integrations._pydantic_ai import runs
 
     for observe in (runs.wrap_run, runs.wrap_tool_execute, runs.before_node_run):
         patches.wrap(CombinedCapability, observe.__name__, functools.partial(_wrap_hook, observe))
     _wrap_subclasses(patches, Model, {"request": _wrap_request, "request_stream": _wrap_request_stream})
+    patches.wrap(FallbackModel, "request", _wrap_fallback)
+    patches.wrap(FallbackModel, "request_stream", _wrap_fallback_stream)
     _wrap_subclasses(patches, EmbeddingModel, {"embed": _wrap_embed})
 
 

@@ -273,3 +273,18 @@ def test_a_hosted_search_is_counted(litellm, ledger, searching):
 
     reply = reply_in(run)
     assert ([call.name for call in reply.hosted_tool_calls], reply.token_usage.details) == (["web_search"], searching)
+
+
+def test_a_race_of_models_passes_a_refusal_on(litellm, ledger):
+    racing = litellm.Router([{"model_name": name, "litellm_params": route(ledger.url, GPT)} for name in "ab"])
+    with Run().listening(Budget(llm_calls=0)), pytest.raises(BudgetExceeded):
+        finish(racing.abatch_completion_fastest_response("a, b", ask("hi")))
+    with Run().listening() as run:
+        assert finish(racing.abatch_completion_fastest_response("a", ask("hi"))).choices
+    assert run.totals == ledger.totals == (1, 10, 100)
+
+
+def test_the_pool_that_asks_all_models_reports_once_threads_inherit(litellm, ledger):
+    with bus.propagate_to_threads(), Run().listening() as run:
+        litellm.batch_completion_models_all_responses(models=[GPT, GPT], messages=ask("a"), **route(ledger.url, GPT))
+    assert run.totals == ledger.totals == (2, 20, 200)

@@ -144,6 +144,18 @@ def test_each_try_of_a_fallback_is_a_call_of_its_own_model(model, ledger, run):
         agent.run_sync("Hi")
     assert run.stats.llm_calls.refused == 1
 
+    stubborn = Agent(FallbackModel(model, openai_model(ledger.url, "gpt-4o-mini"), fallback_on=(Exception,)))
+    with bus.register_event_listeners([Budget(llm_calls=0)]), pytest.raises(BudgetExceeded):
+        stubborn.run_sync("Hi")
+
+    async def stream():
+        async with stubborn.run_stream("Hi") as reply:
+            return await reply.get_output()
+
+    assert asyncio.run(stream())
+    with bus.register_event_listeners([Budget(llm_calls=0)]), pytest.raises(BudgetExceeded):
+        asyncio.run(stream())
+
 
 def test_a_model_class_that_is_defined_later_counts_once_through_the_direct_api(model, ledger, run):
     from pydantic_ai.direct import model_request_sync

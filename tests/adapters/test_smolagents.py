@@ -209,3 +209,23 @@ def test_a_refusal_that_mentions_429_is_not_retried(ledger):
         ToolCalling().agent(ledger.url).run(QUESTION)
 
     assert (run.stats.llm_calls.refused, ledger.requests) == (1, [])
+
+
+def test_a_reply_that_is_taken_for_a_call_does_not_show_in_a_masked_trace(scripted):
+    driver, record = ToolCalling(), Reply('{"name": "Ada Lovelace", "arguments": {}}')
+    with Run().listening() as run:
+        scripted(driver, record, driver.answer(ANSWER)).run(QUESTION)
+
+    assert len(run.of(bus.ToolNotFoundEvent)) == 1
+    assert "Lovelace" not in str([event.to_tracing_info() for event in run.of(bus.Event)])
+
+
+@both_kinds
+def test_a_refusal_in_a_check_of_the_answer_reaches_the_caller(scripted, driver):
+    def ask_a_judge(answer, memory, agent):
+        return agent.model.generate([{"role": "user", "content": "Is it right?"}])
+
+    agent = scripted(driver, driver.answer(ANSWER), final_answer_checks=[ask_a_judge])
+    with Run().listening(Budget(llm_calls=1)) as run, pytest.raises(BudgetExceeded):
+        agent.run(QUESTION)
+    run.assert_each_span_ended_once()
