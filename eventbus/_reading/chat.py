@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from eventbus import LlmCompletion, Message, ToolRequest, ToolResult
+from eventbus import LlmCompletion, Message, TokenUsage, ToolRequest, ToolResult
 from eventbus._reading.usage import field_at, openai_usage, reported_cost
 from eventbus._reading.values import read_or, text_or_none, tool_request
 
@@ -37,9 +37,11 @@ def chat_completion(reply: object) -> LlmCompletion:
     first, *others = field_at(reply, "choices") or [None]
     usage = field_at(reply, "usage") or field_at(reply, "x_groq", "usage")
     message = field_at(first, "message")
+    counts, hosted = openai_usage(usage), read_or(None, "a reply's hosted tool calls", _hosted_calls, message)
     return LlmCompletion(
         _reply_of(first),
-        openai_usage(usage),
+        # Hosted tools have fees that no list has, so totals show the doubt.
+        counts + TokenUsage(details={"executed_tools": len(hosted)}) if counts and hosted else counts,
         text_or_none(field_at(first, "finish_reason")),
         text_or_none(field_at(reply, "model")),
         text_or_none(field_at(reply, "id")),
@@ -47,7 +49,7 @@ def chat_completion(reply: object) -> LlmCompletion:
         service_tier=text_or_none(field_at(reply, "service_tier")),
         reported_cost=reported_cost(usage),
         reasoning=read_or(None, "a reply's reasoning", _reasoning, message),
-        hosted_tool_calls=read_or(None, "a reply's hosted tool calls", _hosted_calls, message),
+        hosted_tool_calls=hosted,
         alternative_finish_reasons=[text_or_none(field_at(each, "finish_reason")) or "unknown" for each in others]
         or None,
     )

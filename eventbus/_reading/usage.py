@@ -112,7 +112,9 @@ def anthropic_usage(usage: object) -> TokenUsage | None:
 
 
 def reported_cost(usage: object) -> Decimal | None:
-    """The US dollars that a usage object says were charged, as OpenRouter's does."""
+    """The US dollars that a usage object says were charged, as OpenRouter's and xAI's do."""
+    if _is_amount(ticks := field_at(usage, "cost_in_usd_ticks")):
+        return Decimal(f"{int(ticks)}e-10")
     cost = field_at(usage, "cost")
     amounts = [field_at(cost, "total_cost") if isinstance(cost, Mapping) else cost]
     if field_at(usage, "is_byok") is True:  # `cost` is only the router's fee, and the user's own key pays the rest

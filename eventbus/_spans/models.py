@@ -73,7 +73,7 @@ class LlmSpanBlock(PaidBlock):
         prompt = self._prompt
         fields = {"llm": self._model, "prompt": prompt, "span": span, "owns_span": True, "replaces": self._replaces}
         fields["input_size"] = sizes.prompt_size(prompt)
-        fields["max_output_tokens"] = sizes.output_cap(prompt.generation_config)
+        fields["max_output_tokens"] = sizes.output_cap(prompt)
         return trusted_event(events.LlmGenerationRequestEvent, fields)
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
@@ -85,6 +85,7 @@ class ModelSpanBlock(PaidBlock):
     """The block of a paid call that generates no text."""
 
     _bill: events.LlmCompletion | None = None
+    _max_output_tokens: int | None = None
 
     def __init__(
         self, operation: str, model: events.LlmModel, input: object, already_spent: bool, options: SpanOptions
@@ -128,6 +129,7 @@ class ModelSpanBlock(PaidBlock):
             model=self._model,
             input=self._input,
             input_size=sizes.size_of(self._input),
+            max_output_tokens=self._max_output_tokens,
             replaces=self._replaces,
             already_spent=self._already_spent,
             span=span,
@@ -167,17 +169,18 @@ def model_span(
     model: events.LlmModel | str,
     input: object = None,
     *,
+    max_output_tokens: int | None = None,
     already_spent: bool = False,
     replaces: str | None = None,
     **options: Unpack[SpanOptions],
 ) -> ModelSpanBlock:
     """A paid call that generates no text: "embeddings", "image", "speech", "transcription", or a word of your own.
 
-    `already_spent` is for spend that is learned of afterwards, which no guard can refuse. `replaces` is then the id
-    of the span that ended without this usage, if there was one.
+    `max_output_tokens` is what a limit reserves for the output. `already_spent` is for spend that is learned of
+    afterwards, which no guard can refuse. `replaces` is then the id of the span that ended without this usage, if any.
     """
     if not isinstance(operation, str):
         raise wrong_type("str for the operation", operation)
     block = ModelSpanBlock(operation, events.LlmModel._coerce(model), input, already_spent, options)
-    block._replaces = replaces
+    block._replaces, block._max_output_tokens = replaces, max_output_tokens
     return block

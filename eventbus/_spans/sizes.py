@@ -9,6 +9,8 @@ from eventbus.events import Prompt
 _FRAMING, _MEDIA = 12, 4800
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document")
 _MAX_VALUES = 20_000
+# The settings that can hold a schema for the reply, which the model reads as input.
+_SCHEMAS = ("response_format", "text", "output_config")
 _OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
@@ -26,6 +28,8 @@ def prompt_size(prompt: Prompt) -> int:
             others.append(message.tool_result.content)
     if prompt.tools:
         others += [[tool.name, tool.description, tool.parameters] for tool in prompt.tools]
+    if settings := prompt.generation_config:
+        others += filter(None, map(settings.get, _SCHEMAS))
     return size + size_of(others) if others else size
 
 
@@ -39,13 +43,21 @@ def size_of(value: object) -> int:
         if issubclass(kind, str):
             size += len(item) if item.isascii() else len(item.encode(errors="surrogatepass"))
         elif kind is list or kind is tuple:
-            pending += item
+            if item and type(item[0]) is type(item[-1]) is int:  # tokens
+                size += 4 * len(item)
+            else:
+                pending += item
         elif kind is dict and not _is_media(item):
             size += 4 * len(item)
             pending += (*item, *item.values())
         elif item is not None:
             size += _MEDIA if kind is dict or kind is bytes else 4
-    return size + 4 * len(pending)
+    return size + sum(map(_size_at_a_glance, pending))
+
+
+def _size_at_a_glance(value: Any) -> int:
+    kind = type(value)
+    return len(value) if kind is str else 4 * len(value) if kind in (list, tuple, dict) else 4
 
 
 def _is_media(part: dict[Any, Any]) -> bool:
@@ -53,10 +65,11 @@ def _is_media(part: dict[Any, Any]) -> bool:
     return type(kind) is str and any(word in kind for word in _MEDIA_WORDS)
 
 
-def output_cap(settings: Mapping[str, Any] | None) -> int | None:
-    """The most that all the choices together may generate."""
+def output_cap(prompt: Prompt) -> int | None:
+    """The most that all the choices together may generate. Each text of a plain prompt has its own choices."""
+    settings, texts = prompt.generation_config, 1 if prompt.is_chat else len(prompt.messages) or 1
     for name in _OUTPUT_CAPS if isinstance(settings, Mapping) else ():
         if settings and type(cap := settings.get(name)) is int and cap >= 0:
             choices = settings.get("n")
-            return cap * choices if type(choices) is int and choices > 1 else cap
+            return cap * texts * (choices if type(choices) is int and choices > 1 else 1)
     return None

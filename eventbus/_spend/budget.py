@@ -11,6 +11,7 @@ from eventbus._spend.estimates import (
     Reserve,
     Tally,
     checked_limits,
+    is_abandoned,
     shortfall,
     warn_of_gap,
     was_rejected,
@@ -148,9 +149,12 @@ class Budget(EventListener):
         if kind not in PAID_KINDS:
             return
         if self._estimate.is_on and end.owns_span and end.span:
+            self._estimate.learn(end, "Budget" if "cost" in self._limits else None)
             real = Tally(added.get("cost", 0), added.get("input_tokens", 0) + added.get("output_tokens", 0))
             with self._lock:
                 estimate = self._reservations.release(end.span.span_id)
+                if is_abandoned(end):
+                    estimate = self._reservations.held_for(end.span.parent_span_id)
                 if "missing_usage" not in added:
                     self._reservations.release(reports_for or "")
                 elif any(estimate) and (any(real) or not was_rejected(end)):

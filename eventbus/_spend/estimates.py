@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._core.signals import report_failure
 from eventbus._masking.exceptions import is_rejection
-from eventbus._spend.prices import Amount, PriceList, Prices, as_dollars
+from eventbus._spend.prices import Amount, Cost, PriceList, Prices, as_dollars
 from eventbus._spend.refusals import Number
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import new_lock
 from eventbus._support.log import Once, warn
 
 Reserve: TypeAlias = bool | Callable[[Any], TokenUsage]
@@ -16,6 +18,10 @@ DEFAULT_OUTPUT_TOKENS = 4096
 # English takes about four. Code and other scripts take fewer, and an estimate should err on the high side.
 _BYTES_A_TOKEN = 3
 _OVERHEAD_TOKENS = 4
+_lock = new_lock()
+# By operation and model, where a request does not tell the price: a deployment's name, or audio billed by the second.
+# They are the process's, as a guard may be made for each request.
+_latest_bills: Bounded[PaidCall | None] = Bounded(limit=1000)
 
 
 class Tally(NamedTuple):
@@ -75,7 +81,32 @@ class Estimator:
             return NOTHING
         usage = self._ask_the_user(start) or _usual_estimate(start, call)
         cost = self._prices.cost_of(PaidCall(call.operation, call.model, usage), start.timestamp)
+        if cost is None and self._prices.is_on:
+            cost = self._cost_by_latest_bill(call, usage, start.timestamp)
         return Tally(cost.units if cost else 0, usage.total_tokens or 0)
+
+    def _cost_by_latest_bill(self, call: PaidCall, usage: TokenUsage, now: int) -> Cost | None:
+        with _lock:
+            _latest_bills.add(call[:2], bill := _latest_bills.get(call[:2]))
+        if bill is None:
+            return None
+        at_its_rates = bill._replace(token_usage=usage, reported_cost=None)
+        return self._prices.cost_of(at_its_rates, now) or self._prices.cost_of(bill, now)
+
+    def learn(self, end: EndSpanEvent, owner: str | None) -> None:
+        """Keep the bill of a call whose estimate had no price. `owner` is the guard's name, if it limits cost."""
+        bill = paid_call(end) if _latest_bills and owner else None
+        if not (bill and bill[:2] in _latest_bills and (cost := self._prices.cost_of(bill, end.timestamp)) and cost[0]):
+            return
+        with _lock:
+            is_first = _latest_bills.get(bill[:2]) is None
+            _latest_bills.add(bill[:2], bill)
+        if is_first:
+            warn(
+                "A %s reserved no cost for the first calls to %r, as only a reply gives its price. "
+                "Later calls are estimated from the latest reply. To cover every call, pass prices= or reserve=.",
+                *(owner, bill.model.model_id),
+            )
 
     def _ask_the_user(self, start: Any) -> TokenUsage | None:
         if self._function is None:
@@ -93,7 +124,8 @@ class Estimator:
 def _usual_estimate(start: Any, call: PaidCall) -> TokenUsage:
     cap = 0 if call.operation == "embeddings" else getattr(start, "max_output_tokens", None)
     inputs = -(-max(start.input_size or 0, 0) // _BYTES_A_TOKEN) + _OVERHEAD_TOKENS
-    return TokenUsage(inputs, DEFAULT_OUTPUT_TOKENS if cap is None or cap < 0 else cap)
+    details = {"input_characters": start.input_size} if call.operation == "speech" and start.input_size else {}
+    return TokenUsage(inputs, DEFAULT_OUTPUT_TOKENS if cap is None or cap < 0 else cap, details=details)
 
 
 class Shortfall(NamedTuple):
@@ -120,6 +152,11 @@ def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, neede
 def was_rejected(end: EndSpanEvent) -> bool:
     """Whether a call that ended without usage is known to be free."""
     return end.outcome == "error" and is_rejection(end.exception)
+
+
+def is_abandoned(end: EndSpanEvent) -> bool:
+    """Whether it is a further try of its parent's request, whose estimate is therefore its own too."""
+    return getattr(end, "operation", None) == "abandoned_attempt"
 
 
 def warn_of_gap(is_first: Once, owner: str, gap: str, end: EndSpanEvent) -> None:

@@ -45,7 +45,7 @@ class PriceList:
         table = {} if prices is None or prices is False else prices
         if not isinstance(table, Mapping) or not all(isinstance(price, Price) for price in table.values()):
             raise TypeError("prices maps a model id to a Price, as in {'my-model': Price(input=0.5, output=1.5)}")
-        self._is_on = prices is not False
+        self.is_on = prices is not False
         self._table = {model: _rates_of(price) for model, price in table.items()}
 
     def __eq__(self, other: object) -> bool:
@@ -53,7 +53,7 @@ class PriceList:
 
     def cost_of(self, call: PaidCall, requested_at_ns: int) -> Cost | None:
         """None if the usage or the price is unknown."""
-        if not self._is_on:
+        if not self.is_on:
             return None
         usage = call.token_usage
         counts = usage and _split(usage)

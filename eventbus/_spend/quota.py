@@ -14,6 +14,7 @@ from eventbus._spend.estimates import (
     Reserve,
     Tally,
     checked_limits,
+    is_abandoned,
     shortfall,
     warn_of_gap,
     was_rejected,
@@ -195,6 +196,8 @@ class Quota(EventListener):
         with _lock:
             # A call belongs to the period in which it began.
             call = self._calls.pop(span_id, None) or _Call(self._account_at(began))
+            if is_abandoned(end) and end.span and (retried := self._calls.get(end.span.parent_span_id)):
+                call = call._replace(estimate=retried.estimate._replace(llm_calls=0))
         if end.refused:
             if call.hold:
                 self._ledger.settle(Change(call.account, call.hold))
@@ -206,6 +209,7 @@ class Quota(EventListener):
         change = Change(call.account, call.hold, spent)
         if usage and usage.total_tokens is not None:
             self._take_back_guess(call.reports_for)
+            self._estimate.learn(end, "Quota" if "cost" in self._limits else None)
             if cost is None and "cost" in self._limits:
                 warn_of_gap(_is_first, "Quota", "price", end)
         elif not call.is_replaced and (tokens or not was_rejected(end)):

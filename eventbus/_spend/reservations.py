@@ -21,6 +21,9 @@ class Reservations:
         self._held[span_id] = estimate, time.monotonic() + self._seconds
         self.in_flight = self.in_flight.plus(estimate)
 
+    def held_for(self, span_id: str | None) -> Tally:
+        return self._held.get(span_id or "", (NOTHING,))[0]
+
     def release(self, span_id: str) -> Tally:
         """Take a span's estimate back, wherever it counts now, and return it."""
         if held := self._held.pop(span_id, None):

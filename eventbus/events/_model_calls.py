@@ -46,6 +46,7 @@ class ModelCallStartEvent(StartSpanEvent):
     model: Accepts[LlmModel]
     input: _Content = None
     input_size: Annotated[Public[int | None], SPARSE] = None
+    max_output_tokens: Annotated[Public[int | None], SPARSE] = None
     replaces: Annotated[Public[str | None], SPARSE] = None
     already_spent: Public[bool] = False
 

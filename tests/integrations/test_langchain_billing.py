@@ -342,3 +342,10 @@ def test_an_embedding_class_defined_later_is_observed_if_it_names_a_model():
 def test_the_prompt_says_whether_the_call_streams(has_sdk, is_streamed):
     heard, _ = ask(gpt(is_streamed, tokens(10, 1)), is_streamed)
     assert heard[0].prompt.generation_config["stream"] is is_streamed
+
+
+@whole_or_streamed
+@pytest.mark.parametrize("usage", [dict.fromkeys(["prompt_tokens", "completion_tokens"]), {"words": 7}])
+def test_the_zeros_that_langchain_makes_of_unreadable_usage_are_a_gap(has_sdk, is_streamed, usage):
+    _, stats = ask(gpt(is_streamed, usage), is_streamed)
+    assert (stats.usage.total_tokens, stats.cost, stats.calls_missing_usage) == (None, None, 1)

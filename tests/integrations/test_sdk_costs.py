@@ -304,3 +304,15 @@ def test_a_tier_that_was_asked_for_and_not_confirmed_shows_as_a_gap(asked, serve
         CHAT.create(client_of(CHAT, body), model="gpt-5", service_tier=asked)
     assert heard.response.completion.service_tier == tier
     assert (heard.stats.cost, gaps(heard.stats)) == (Decimal(cost), (0, 0, partly))
+
+
+def test_xais_own_figure_is_the_cost():
+    usage = tokens(CHAT, 100, 10, cost_in_usd_ticks=123_456_789)
+    exactly(bill(CHAT, "grok-4", usage, base_url="https://api.x.ai/v1").stats, "0.0123456789")
+
+
+def test_a_tool_that_groq_ran_leaves_the_call_partly_priced():
+    choice = {"message": {"content": "Sunny", "executed_tools": [{"type": "search", "arguments": "{}"}]}}
+    groq = "https://api.groq.com/openai/v1"
+    stats = bill(CHAT, "openai/gpt-oss-120b", tokens(CHAT, 100, 10), base_url=groq, choices=[choice]).stats
+    assert (stats.cost > 0, gaps(stats)) == (True, (0, 0, 1))

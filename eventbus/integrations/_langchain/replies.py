@@ -10,6 +10,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import Generation, LLMResult
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolRequest
+from eventbus._reading.gateways import unless_zero
 from eventbus._reading.usage import field_at
 from eventbus._reading.values import count_at, text_or_none
 from eventbus.adapters import openai_usage, read_or, reported_cost, tool_request
@@ -108,7 +109,7 @@ class Reply:
         if field_at(raw := self._fields.get("token_usage"), "prompt_tokens") is not None:
             is_plain = self._fields.get("model_provider") == "openai"
             return openai_usage(raw) if is_plain else _filled_in(openai_usage(raw), _standard_usage(self._counts))
-        if (standard := _standard_usage(self._counts)) is None:
+        if (standard := unless_zero(_standard_usage(self._counts))) is None:
             return None
         if standard.input_tokens == 0 and standard.output_tokens:  # LangChain's 0 for a count that it did not get
             standard = attrs.evolve(standard, input_tokens=None)  # type: ignore[misc]

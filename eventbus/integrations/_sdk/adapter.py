@@ -81,7 +81,7 @@ class Adapter:
     def _begin(self, client: object, options: Any) -> Call | None:
         if not (self._everywhere.is_on or _switches_on(client)):
             return None
-        path = str(options.url).partition("?")[0]
+        path = "/" + str(options.url).partition("?")[0].removeprefix("/")
         reply_class = self._replies.get(_VIDEO_ID.sub("*", path)) if options.method.lower() == "post" else None
         if reply_class:
             # A block that fetches a background response hears what it cost, even if none heard it queued.

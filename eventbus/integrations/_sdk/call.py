@@ -30,13 +30,18 @@ class Call:
         self._exchange: Exchange | None = None
         self._is_answered = False
         self._is_still_arriving = False
+        self._was_abandoned = False
         self._failed_attempt: tuple[int, BaseException | None] | None = None
 
     def sending(self, request: Any) -> None:
         """An attempt is about to be sent. Raises what a guard raises, where the SDK does not wrap or retry it."""
         self.waiting(None)
         if self._exchange and not self._is_answered:
-            return self._check_guards()
+            self._check_guards()
+            if self._was_abandoned:
+                self._was_abandoned = False
+                self._exchange.report_abandoned_attempt()
+            return
         self.returned()  # middleware may follow a reply with a further request, which is billed too
         self._exchange, self._is_answered, self._is_still_arriving = None, False, False
         try:
@@ -66,10 +71,10 @@ class Call:
         # From the bytes, as the arguments can hold iterators that only the SDK may consume.
         return dict(json.loads(request.content))
 
-    def attempt_failed(self, attempt: int, error: BaseException | None) -> None:
+    def attempt_failed(self, attempt: int, error: BaseException | None, *, was_abandoned: bool) -> None:
         """The SDK is about to wait and retry. Raises what a guard raises, which spares that wait."""
         self._check_guards()
-        self._failed_attempt = attempt, error
+        self._failed_attempt, self._was_abandoned = (attempt, error), was_abandoned
 
     def waiting(self, seconds: float | None) -> None:
         failed, self._failed_attempt = self._failed_attempt, None

@@ -12,7 +12,7 @@ from eventbus import LlmCompletion, LlmModel
 from eventbus._reading.values import input_only
 from eventbus._support.log import warn_unreadable
 from eventbus.adapters import read_or
-from eventbus.integrations._sdk.late import Fetch, expect_fetch, report_shares
+from eventbus.integrations._sdk.late import Fetch, expect_fetch, report_abandoned, report_shares
 from eventbus.integrations._sdk.reply import Reply, ReplyCutOffError, Share
 from eventbus.integrations._sdk.responses import UNFINISHED
 
@@ -91,6 +91,10 @@ class Exchange:
         self._is_readable = False
         if self._reply.failure is None:
             warn_unreadable("a model's reply", error)
+
+    def report_abandoned_attempt(self) -> None:
+        if not isinstance(self.block, Fetch):
+            Context().run(report_abandoned, self.block.span, self._model)
 
     def end_of_data(self) -> None:
         is_cut = self.may_be_cut_off and self._is_readable and not self._reply.is_complete()

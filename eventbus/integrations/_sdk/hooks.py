@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from eventbus._masking.exceptions import is_rejection
 from eventbus.adapters import read_or
 from eventbus.integrations._sdk.call import EXCHANGE, Call
 from eventbus.integrations._sdk.exchange import Exchange
@@ -76,7 +77,8 @@ def sleep_for_retry(sdk: Any, original: Method) -> Method:
     def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
         if call := _call_of(client):
             error = read_or(None, "a failed attempt", _attempt_error, sdk, client, kwargs.get("response"))
-            call.attempt_failed(kwargs.get("retries_taken", 0) + 1, error)
+            was_abandoned = isinstance(error, sdk.APITimeoutError) and not is_rejection(sys.exception())
+            call.attempt_failed(kwargs.get("retries_taken", 0) + 1, error, was_abandoned=was_abandoned)
         return original(client, *args, **kwargs)
 
     return observed

@@ -1,4 +1,4 @@
-"""Spend that is learned of afterwards: another model's share of a reply, and a background response."""
+"""Spend that is learned of afterwards: another model's share, an abandoned attempt and a background response."""
 
 from contextvars import Context, copy_context
 from typing import Any
@@ -24,6 +24,13 @@ def report_shares(shares: list[Share], parent: Span, model: LlmModel, whole: Llm
         tier = whole.service_tier if share.operation == "fallback" else None
         block.set_result(token_usage=share.usage, service_tier=tier, reported_cost=cost)
         block.start().end()
+
+
+def report_abandoned(parent: Span, model: LlmModel) -> None:
+    """A provider goes on with a request that its client has stopped waiting for, and bills it."""
+    block = model_span("abandoned_attempt", model, already_spent=True, parent=parent)
+    block.set_outcome("cancelled")
+    block.start().end()
 
 
 def expect_fetch(response_id: str, span: Span, model: LlmModel) -> None:

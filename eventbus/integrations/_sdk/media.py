@@ -11,6 +11,8 @@ from eventbus.integrations._sdk.responses import image_usage, svg_shares
 
 # Speech models that are billed by the token. Others are billed by the character.
 _BY_TOKEN = ("gpt-", "gemini")
+# What gpt-image-1 bills for its largest image, at high quality.
+_IMAGE_TOKENS = 6240
 
 
 class MediaReply(Reply):
@@ -70,6 +72,10 @@ class ImagesReply(MediaReply):
         super().__init__()
         self._images = 0
         self._shares: list[Share] = []
+
+    def open_block(self, model: LlmModel, request: Json) -> ModelSpanBlock:
+        most = _IMAGE_TOKENS * int(request.get("n") or 1)
+        return model_span(self.operation, model, request.get(self.input_field), max_output_tokens=most)
 
     def read_body(self, body: Json) -> None:
         """A stream comes here once for each image."""
