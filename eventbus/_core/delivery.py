@@ -7,7 +7,7 @@ from types import CoroutineType
 from typing import Any
 
 from eventbus._core import signals
-from eventbus._core.errors import RunStopped, interruptions
+from eventbus._core.errors import RunStopped, is_interruption
 from eventbus._core.event import Event
 from eventbus._core.listener import listener_name
 from eventbus._core.local import GREENLET, Delivery, Receipt, current_delivery, per_thread
@@ -167,8 +167,7 @@ async def _awaiting(awaitable: Awaitable[object]) -> None:
 
 
 def reaches_producer(subscription: Subscription, error: BaseException) -> bool:
-    is_interruption = not isinstance(error, Exception) or type(error) in interruptions
-    return subscription.raises or isinstance(error, RunStopped) or is_interruption
+    return subscription.raises or isinstance(error, RunStopped) or is_interruption(error)
 
 
 def _note_failure(delivery: Delivery, subscription: Subscription, event: Event, error: BaseException) -> None:
@@ -176,7 +175,7 @@ def _note_failure(delivery: Delivery, subscription: Subscription, event: Event, 
         error._guard_id = id(subscription.listener)
     # A guard that refuses a listener's own span has not refused the event which that listener was hearing.
     is_second_hand = isinstance(error, RunStopped) and not event._refusable and error._refused_an_effect
-    is_quiet = is_second_hand or (event is delivery.quiet_event and isinstance(error, Exception))
+    is_quiet = is_second_hand or (event is delivery.quiet_event and not is_interruption(error))
     if reaches_producer(subscription, error) and not is_quiet:
         delivery.failures = [*(delivery.failures or ()), (subscription, error)]
     else:
@@ -185,7 +184,7 @@ def _note_failure(delivery: Delivery, subscription: Subscription, event: Event, 
 
 def raise_gravest(event: Event, failures: list[tuple[Subscription, BaseException]]) -> None:
     """Raise one error, an interrupt before a stop before a bug, and report those that it displaces."""
-    failures.sort(key=lambda failure: (isinstance(failure[1], Exception), not isinstance(failure[1], RunStopped)))
+    failures.sort(key=lambda failure: (not is_interruption(failure[1]), not isinstance(failure[1], RunStopped)))
     for subscription, error in failures[1:]:
         if not isinstance(error, RunStopped):
             signals.report_failure(subscription.listener, event, error)

@@ -12,6 +12,10 @@ _REPORTED_AT = "_eventbus_reported_at"
 interruptions: set[type[Exception]] = set()
 
 
+def is_interruption(error: BaseException) -> bool:
+    return not isinstance(error, Exception) or type(error) in interruptions
+
+
 class RunStopped(Exception):  # noqa: N818
     """Raised by a guard to stop a run. It always reaches the producer, and spans end as cancelled."""
 

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from eventbus._core import signals
-from eventbus._core.errors import RunStopped, interruptions
+from eventbus._core.errors import RunStopped, is_interruption
 from eventbus._core.event import Event
 from eventbus._core.listener import Listener, as_event_classes, as_listeners, is_async, listener_name
 from eventbus._core.scope import Block, Scope, TrippedGuards, scope_var
@@ -128,6 +128,6 @@ def ask_guards(method: str, *args: Event) -> None:
             stop._guard_id = id(subscription.listener)
             raise
         except Exception as error:
-            if type(error) in interruptions:
+            if is_interruption(error):
                 raise
             signals.report_failure(subscription.listener, args[0] if args else Event(name="check_guards"), error)

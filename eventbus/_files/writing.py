@@ -9,6 +9,7 @@ from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from eventbus import MASK, MASKED, Event, MaskingPolicy, Span
+from eventbus._core.errors import is_interruption
 from eventbus._core.event import catalogue_classes
 from eventbus._core.sources import format_uuid
 from eventbus._core.tracing.flat import SPAN_KEYS, add_metadata, own_fields
@@ -43,8 +44,9 @@ def encode_line(event: Event, masking: MaskingPolicy) -> bytes:
             name = quote(values["name"]) if values.get("name") else class_name
             own_keys = _own_keys(steps, event)
             rest = f'"name":{name},"timestamp":{int(values["timestamp"])}{span._json or _span_keys(span)}{own_keys}'
-        except Exception:
-            pass
+        except Exception as error:
+            if is_interruption(error):
+                raise
         else:
             if len(rest) < 4 * SHORT and "\\ud" not in rest:  # the latter may be a lone surrogate
                 return f'{opening}{format_uuid(values["_id_bits"])}",{rest}}}\n'.encode()

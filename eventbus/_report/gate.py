@@ -44,6 +44,7 @@ class _Held(Generic[_Item]):
         self.older_starts: dict[str, _Item] = {}
         #: The last end to be crowded out. It stays without its start, which tells a reader that the run was cut.
         self.older_end: list[_Item] = []
+        self.last_end: _Item | None = None
         self.newest: deque[_Entry[_Item]] = deque()
         self.chunks: deque[_Entry[_Item]] = deque()
         self.count = self.size = self.lost = 0
@@ -63,7 +64,8 @@ class _Held(Generic[_Item]):
             else:
                 self.lost += 1
 
-    def end(self, span_id: str) -> None:
+    def end(self, span_id: str, item: _Item) -> None:
+        self.last_end = item
         self.open_spans.discard(span_id)
         self.lost += self.older_starts.pop(span_id, None) is not None
 
@@ -83,14 +85,11 @@ class _Traces(Generic[_Value]):
     def take(self, trace_id: str | None) -> _Value | None:
         return (self.running if trace_id in self.running else self._idle).pop(trace_id, None)
 
-    def put(self, trace_id: str | None, value: _Value, *, is_running: bool) -> _Value | None:
-        """Returns the running trace that had to make room, if any."""
+    def put(self, trace_id: str | None, value: _Value, *, is_running: bool) -> tuple[str | None, _Value] | None:
+        """Returns the trace that had to make room, if any."""
         (self.running if is_running else self._idle)[trace_id] = value
-        if len(self.running) + len(self._idle) > self._limit:
-            if not self._idle:
-                return self.running.popitem(last=False)[1]
-            self._idle.popitem(last=False)
-        return None
+        is_full = len(self.running) + len(self._idle) > self._limit
+        return (self._idle or self.running).popitem(last=False) if is_full else None
 
 
 class Gate(Generic[_Item]):
@@ -107,7 +106,7 @@ class Gate(Generic[_Item]):
         self._held: _Traces[_Held[_Item]] = _Traces(max_traces)
         # With the ids of their open spans.
         self._wanted: _Traces[set[str]] = _Traces(max_traces)
-        # The last end of each run that was not wanted, in case work that was bound to it goes on.
+        # The last end of each run that was let go, in case more of its work is heard.
         self._discarded: Bounded[_Item] = Bounded(limit=max_traces)
 
     def offer(self, event: Event, item: _Item, size: int) -> tuple[list[_Item], int]:
@@ -132,10 +131,10 @@ class Gate(Generic[_Item]):
             self._discarded.add(trace_id, item)
             return [], 0
         if ended:
-            held.end(ended)
+            held.end(ended, item)
         held.add(_Entry(held.count, item, size, started, bool(ended)), isinstance(event, CHUNKS), self._capacity)
         evicted = self._held.put(trace_id, held, is_running=bool(held.open_spans))
-        return [], len(evicted.items()) + evicted.lost if evicted else 0
+        return [], self._let_go(*evicted) if evicted else 0
 
     def finish(self) -> tuple[list[_Item], int]:
         """As `offer`, for the runs that are still open."""
@@ -154,9 +153,16 @@ class Gate(Generic[_Item]):
         held.older_end = earlier
         return held
 
+    def _let_go(self, trace_id: str | None, held: _Held[_Item]) -> int:
+        """Returns how many items are lost of a run that may yet be wanted."""
+        if held.last_end is not None:
+            self._discarded.add(trace_id, held.last_end)
+        return len(held.items()) + held.lost if held.open_spans else 0
+
     def _want(self, trace_id: str | None, open_spans: set[str], ended: str | None) -> int:
         """Returns how many ends may be lost, as a wanted run that is still open had to be forgotten."""
         if trace_id is None:
             return 0
         open_spans.discard(ended or "")
-        return len(self._wanted.put(trace_id, open_spans, is_running=bool(open_spans)) or ())
+        forgotten = self._wanted.put(trace_id, open_spans, is_running=bool(open_spans))
+        return len(forgotten[1]) if forgotten else 0

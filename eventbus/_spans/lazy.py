@@ -72,9 +72,14 @@ class _Rest:
         self._block.end(GeneratorExit())  # if it was dropped before its first step
 
 
+def _has_begun(result: object) -> bool:
+    """A decorator may have primed a generator, so that its caller can `send` at once."""
+    return type(result) is GeneratorType and inspect.getgeneratorstate(result) != inspect.GEN_CREATED
+
+
 def rest_of(block: SpanBlock, result: object, function: _Function, surround: Surround) -> _Function | None:
     """A function that goes on with `result` inside the span, or None if its work is done."""
-    if (wrapper := _WRAPPERS.get(type(result))) is None:
+    if (wrapper := _WRAPPERS.get(type(result))) is None or _has_begun(result):
         return None
     # A context manager that is used as a decorator calls its function again for each use.
     results, rests = [result], [_Rest(block)]

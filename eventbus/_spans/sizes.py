@@ -43,7 +43,7 @@ def size_of(value: object) -> int:
         if issubclass(kind, str):
             size += len(item) if item.isascii() else len(item.encode(errors="surrogatepass"))
         elif kind is list or kind is tuple:
-            if item and type(item[0]) is type(item[-1]) is int:  # tokens
+            if item and type(item[0]) is int and set(map(type, item)) == {int}:  # tokens
                 size += 4 * len(item)
             else:
                 pending += item

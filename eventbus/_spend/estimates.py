@@ -19,9 +19,9 @@ DEFAULT_OUTPUT_TOKENS = 4096
 _BYTES_A_TOKEN = 3
 _OVERHEAD_TOKENS = 4
 _lock = new_lock()
-# By operation and model, where a request does not tell the price: a deployment's name, or audio billed by the second.
-# They are the process's, as a guard may be made for each request.
-_latest_bills: Bounded[PaidCall | None] = Bounded(limit=1000)
+# By operation and model, where a request does not tell the price, as with a deployment's name: who last answered.
+# It is the process's, as a guard may be made for each request.
+_answered_as: Bounded[str | None] = Bounded(limit=1000)
 
 
 class Tally(NamedTuple):
@@ -80,31 +80,27 @@ class Estimator:
         if call is None or not (self.is_on and start.owns_span):
             return NOTHING
         usage = self._ask_the_user(start) or _usual_estimate(start, call)
-        cost = self._prices.cost_of(PaidCall(call.operation, call.model, usage), start.timestamp)
+        cost = self._prices.cost_of(call := PaidCall(call.operation, call.model, usage), start.timestamp)
         if cost is None and self._prices.is_on:
-            cost = self._cost_by_latest_bill(call, usage, start.timestamp)
+            cost = self._cost_as_last_answered(call, start.timestamp)
         return Tally(cost.units if cost else 0, usage.total_tokens or 0)
 
-    def _cost_by_latest_bill(self, call: PaidCall, usage: TokenUsage, now: int) -> Cost | None:
+    def _cost_as_last_answered(self, call: PaidCall, now: int) -> Cost | None:
         with _lock:
-            _latest_bills.add(call[:2], bill := _latest_bills.get(call[:2]))
-        if bill is None:
-            return None
-        at_its_rates = bill._replace(token_usage=usage, reported_cost=None)
-        return self._prices.cost_of(at_its_rates, now) or self._prices.cost_of(bill, now)
+            _answered_as.add(call[:2], model_id := _answered_as.get(call[:2]))
+        return self._prices.cost_of(call._replace(model_id=model_id), now) if model_id else None
 
     def learn(self, end: EndSpanEvent, owner: str | None) -> None:
-        """Keep the bill of a call whose estimate had no price. `owner` is the guard's name, if it limits cost."""
-        bill = paid_call(end) if _latest_bills and owner else None
-        if not (bill and bill[:2] in _latest_bills and (cost := self._prices.cost_of(bill, end.timestamp)) and cost[0]):
+        """Note who answered a call whose estimate had no price. `owner` is the guard's name, if it limits cost."""
+        bill = paid_call(end) if _answered_as and owner else None
+        if not (bill and bill[:2] in _answered_as and (cost := self._prices.cost_of(bill, end.timestamp)) and cost[0]):
             return
         with _lock:
-            is_first = _latest_bills.get(bill[:2]) is None
-            _latest_bills.add(bill[:2], bill)
+            is_first = _answered_as.get(bill[:2]) is None
+            _answered_as.add(bill[:2], bill.model_id or "")
         if is_first:
             warn(
-                "A %s reserved no cost for the first calls to %r, as only a reply gives its price. "
-                "Later calls are estimated from the latest reply. To cover every call, pass prices= or reserve=.",
+                "A %s reserved no cost for a call to %r, as only the reply told its price. Name that model in prices=.",
                 *(owner, bill.model.model_id),
             )
 

@@ -171,6 +171,9 @@ class Quota(EventListener):
             if self._refuses_without_store:
                 raise RunStopped(f"{error}, and on_store_error is 'refuse'") from None
             return
+        except BaseException:  # an interruption
+            self._remember(start, _Call(account, hold, needed))
+            raise
         if standing is not None:
             raise self._refusal(ask, standing, start.timestamp)
         self._remember(start, _Call(account, hold, needed))

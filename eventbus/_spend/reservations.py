@@ -22,7 +22,8 @@ class Reservations:
         self.in_flight = self.in_flight.plus(estimate)
 
     def held_for(self, span_id: str | None) -> Tally:
-        return self._held.get(span_id or "", (NOTHING,))[0]
+        held = self._held.get(span_id or "")
+        return held[0] if held else self._guessed.get(span_id, NOTHING)
 
     def release(self, span_id: str) -> Tally:
         """Take a span's estimate back, wherever it counts now, and return it."""

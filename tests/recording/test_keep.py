@@ -198,3 +198,12 @@ def test_work_that_outlives_a_discarded_run_is_marked_as_a_part(path):
     [run] = read_runs(path, prices=PRICES)
     assert [each.cost_is_partial for each in (*seen, run)] == [False, True, True]
     assert (run.name, run.cost) == ("request", Decimal("0.003"))
+
+
+def test_a_run_that_was_let_go_between_two_spans_is_marked_as_a_part(path):
+    with span("unheard"), recording(path, only_on_error=True, max_traces=1):
+        ask()
+        span("other", traceparent=traceparent_of("b" * 32)).start()
+        with suppress(KeyError), tool_span("fails"):
+            raise KeyError
+    assert [run.cost_is_partial for run in read_runs(path, prices=PRICES)] == [True]

@@ -111,3 +111,15 @@ def test_a_hidden_manager_still_decorates():
         work()
         work()
     assert heard.texts == ["open", "work", "close"] * 2
+
+
+def test_a_primed_generator_can_be_sent_to_at_once():
+    def echo():
+        yield (yield)
+
+    def primed():
+        next(generator := echo())
+        return generator
+
+    with bus.register_event_listeners([Heard()]):
+        assert bus.traced(functools.wraps(echo)(primed))().send(7) == 7

@@ -57,6 +57,11 @@ def test_a_large_batch_is_estimated_whole(inputs, least):
     assert least <= reserved_for(model_span("embeddings", "m", inputs), Budget(tokens=10**9, reserve=True)).tokens
 
 
+def test_a_row_between_two_numbers_is_no_list_of_tokens():
+    block = model_span("embeddings", "m", [(17, "x" * 30_000, 3)])
+    assert reserved_for(block, Budget(tokens=10**9, reserve=True)).tokens > 10_000
+
+
 def test_each_image_and_each_prompt_has_its_output():
     assert estimate_of(lambda client: client.images.generate(model="gpt-image-1", prompt="", n=4)) == 4 * 6240 + 4
     several = {"model": "m", "prompt": ["a", "b", "c"], "max_tokens": 1000, "n": 2}
@@ -80,21 +85,23 @@ def test_a_deployment_is_estimated_as_the_model_that_last_answered(guard_of, cap
             call.set_result(LlmCompletion("", TokenUsage(1, 1), model_id="real"))
 
     assert reserved_for(llm_span(deployment, PROMPT), guard).cost == Decimal(ESTIMATE) / 10**6
-    assert caplog.text.count(f"reserved no cost for the first calls to '{deployment}'") == 1
+    assert caplog.text.count(f"reserved no cost for a call to '{deployment}'") == 1
 
 
-def test_a_call_that_only_the_provider_prices_is_estimated_as_the_last_one(guard_of):
+def test_a_dear_call_that_only_the_provider_prices_is_warned_of_and_locks_nobody_out(guard_of, caplog):
     model, guard = str(uuid.uuid4()), guard_of(cost=1)
     with bus.register_event_listeners([guard]), llm_span(model, Prompt("hi")) as call:
-        call.set_result(LlmCompletion("", TokenUsage(1, 1), reported_cost="0.25"))
-    assert reserved_for(llm_span(model, PROMPT), guard).cost == Decimal("0.25")
+        call.set_result(LlmCompletion("", TokenUsage(1, 1), reported_cost="0.75"))
+    assert reserved_for(llm_span(model, PROMPT), guard).cost == 0
+    assert f"reserved no cost for a call to '{model}'" in caplog.text
 
 
-def test_an_attempt_that_timed_out_is_a_gap_and_counts_at_its_estimate(guard_of, monkeypatch):
+@pytest.mark.parametrize("reserve_seconds", [600, 0])
+def test_an_attempt_that_timed_out_is_a_gap_and_counts_at_its_estimate(guard_of, reserve_seconds, monkeypatch):
     monkeypatch.setattr(openai._base_client, "INITIAL_RETRY_DELAY", 0.001)
     replies = [Reply(delay=60), Reply(status=500), Reply(delay=60), Reply()]
-    guard, stats = guard_of(tokens=1000), RunStats()
-    with Ledger(lambda request: replies.pop(0)) as ledger:
+    guard, stats = guard_of(tokens=1000, reserve_seconds=reserve_seconds), RunStats()
+    with Ledger(lambda request: guard.reserved and replies.pop(0)) as ledger:
         client = openai.OpenAI(base_url=ledger.url + "/v1", api_key="none", timeout=1, max_retries=3)
         with bus.instrument(client), bus.register_event_listeners([guard, stats]):
             client.chat.completions.create(**QUESTION)

@@ -21,7 +21,7 @@ from eventbus import register_event_listeners
 from eventbus.listeners import Budget, BudgetExceeded, Quota, QuotaExceeded
 from tests.ledger import Ledger, Reply
 from tests.redis_server import RedisServer
-from tests.support import wait_until
+from tests.support import run_program, wait_until
 from tests.workers.checks import Home, requests_hear_only_their_own
 
 celery = pytest.importorskip("celery")
@@ -278,3 +278,32 @@ def test_the_manuals_example_runs_by_its_own_commands(redis_server, tmp_path):
         os.killpg(worker.pid, signal.SIGKILL)
         worker.wait()
     assert f"# prints: {printed}" in page
+
+
+def test_a_soft_time_limit_is_taken_for_no_failure_of_a_listener_or_a_store(redis_server):
+    program = f"""
+        import signal, celery, redis
+        import eventbus as bus
+        from celery.exceptions import SoftTimeLimitExceeded
+        from eventbus.integrations.celery import instrument
+        from eventbus.listeners import Quota
+
+        def limit(*details):
+            raise SoftTimeLimitExceeded
+
+        def attempt(listener, block, error=None):
+            try:
+                with bus.register_event_listeners([listener]), block:
+                    raise error
+            except Exception as raised:
+                print(type(raised).__name__)
+
+        instrument(celery.Celery(broker={redis_server.url!r}))
+        attempt(bus.GenericEventListener(bus.EndSpanEvent, limit), bus.span("fails"), KeyError())
+        quota = Quota("acme", llm_calls=9, store=(client := redis.Redis.from_url({redis_server.url!r})))
+        signal.signal(signal.SIGALRM, limit)
+        client.client_pause(700)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        attempt(quota, bus.llm_span("m", "hi"), KeyError())
+    """
+    assert run_program(program).split() == ["SoftTimeLimitExceeded"] * 2

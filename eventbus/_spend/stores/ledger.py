@@ -13,6 +13,7 @@ from collections import deque
 from typing import Any
 
 from eventbus import Event, report_dropped
+from eventbus._core.errors import is_interruption
 from eventbus._core.local import current_delivery
 from eventbus._core.signals import report_failure
 from eventbus._spend.estimates import NOTHING, Tally
@@ -133,6 +134,9 @@ class Ledger:
         return answer
 
     def _failed(self, error: Exception, sender: object) -> None:
+        if is_interruption(error):
+            self._store.close()
+            raise error
         if not self._retry_at:
             reason = error if isinstance(error, StoreFormatError) else type(error).__name__
             warn("The quota store %s failed (%s). Spend is kept until it is back.", self._store.name, reason)

@@ -58,6 +58,7 @@ def _prompt(body: Mapping[str, Any]) -> Prompt:
     config = body.get("generationConfig") or {}
     settings = {re.sub("(?=[A-Z])", "_", name).lower(): value for name, value in config.items()}
     settings |= {"n": config.get("candidateCount"), "thinking": config.get("thinkingConfig")}
+    settings["response_format"] = settings.get("response_json_schema") or settings.get("response_schema")
     return Prompt(
         messages, tools, settings_of(settings | {"service_tier": body.get("serviceTier"), "stream": body["stream"]})
     )
