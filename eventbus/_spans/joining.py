@@ -8,7 +8,6 @@ from eventbus._core.scope import Scope
 from eventbus._core.span import Span, seat_var
 from eventbus.events import LlmCompletion, TokenUsage
 
-NO_TOKENS = TokenUsage(0, 0)
 _BILL = ("token_usage", "model_id", "service_tier", "reported_cost")
 _OFTEN_LEFT_OUT = ("finish_reason", "response_id", "reasoning", "hosted_tool_calls", "alternative_finish_reasons")
 
@@ -105,7 +104,7 @@ class Seat:
             reason = own.finish_reason if is_cut_short else "in_progress"
             return own._with(token_usage=None, reported_cost=None, finish_reason=reason)
         if self.has_inner_usage or (self._open_requests and not self.is_joined):
-            return own._with(token_usage=NO_TOKENS, reported_cost=None)
+            return own._with(token_usage=TokenUsage(0, 0), reported_cost=None)
         return own
 
 

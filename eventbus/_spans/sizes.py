@@ -1,13 +1,15 @@
 """What a request says of its own size, from which a limit estimates its cost."""
 
+import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from eventbus.events import Prompt
 
 # In bytes of text. Chat formats put a few tokens around each message, and a large image costs about 1,600.
 _FRAMING, _MEDIA = 12, 4800
-_MEDIA_WORDS = ("image", "audio", "video", "file", "document")
+_MEDIA_WORD = re.compile("image|audio|video|file|document")
 _MAX_VALUES = 20_000
 # The settings that can hold a schema for the reply, which the model reads as input.
 _SCHEMAS = ("response_format", "text", "output_config")
@@ -35,24 +37,23 @@ def prompt_size(prompt: Prompt) -> int:
 
 def size_of(value: object) -> int:
     """About how many bytes the value takes as text. Only plain containers are looked into."""
-    size, pending = 0, list[Any]([value])
-    for _ in range(_MAX_VALUES):
-        if not pending:
-            break
-        kind = type(item := pending.pop())
-        if issubclass(kind, str):
+    size, values = 0, list[Any]([value])
+    for item in islice(values, _MAX_VALUES):  # it grows as it is read
+        kind = type(item)
+        if kind is str or issubclass(kind, str):
             size += len(item) if item.isascii() else len(item.encode(errors="surrogatepass"))
+        elif kind is dict and not ("type" in item and _is_media(item["type"])):
+            size += 4 * len(item)
+            values += item
+            values += item.values()
         elif kind is list or kind is tuple:
             if item and type(item[0]) is int and set(map(type, item)) == {int}:  # tokens
                 size += 4 * len(item)
             else:
-                pending += item
-        elif kind is dict and not _is_media(item):
-            size += 4 * len(item)
-            pending += (*item, *item.values())
+                values += item
         elif item is not None:
             size += _MEDIA if kind is dict or kind is bytes else 4
-    return size + sum(map(_size_at_a_glance, pending))
+    return size + sum(map(_size_at_a_glance, values[_MAX_VALUES:]))
 
 
 def _size_at_a_glance(value: Any) -> int:
@@ -60,9 +61,8 @@ def _size_at_a_glance(value: Any) -> int:
     return len(value) if kind is str else 4 * len(value) if kind in (list, tuple, dict) else 4
 
 
-def _is_media(part: dict[Any, Any]) -> bool:
-    kind = part.get("type")
-    return type(kind) is str and any(word in kind for word in _MEDIA_WORDS)
+def _is_media(kind: object) -> bool:
+    return type(kind) is str and _MEDIA_WORD.search(kind) is not None
 
 
 def output_cap(prompt: Prompt) -> int | None:

@@ -61,8 +61,9 @@ def unknown_tool_requests(inputs: object, outputs: object) -> list[ToolRequest]:
 
 def _items(value: object, depth: int = 3) -> Iterator[Any]:
     """The tool calls, and the messages that make or answer them, in each shape that `ToolNode` takes or gives."""
-    if isinstance(value, BaseMessage):
-        if isinstance(value, AIMessage | ToolMessage):
+    bases = type(value).__mro__  # `isinstance` is slow for a Pydantic model
+    if BaseMessage in bases:
+        if AIMessage in bases or ToolMessage in bases:
             yield value
     elif isinstance(value, dict) and value.get("type") == "tool_call":
         yield value
