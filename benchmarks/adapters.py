@@ -20,6 +20,8 @@ from tests.offline import go_offline
 
 ROUNDS = 300
 SECONDS = 20
+# In each round. The best counts, as patching a class empties the interpreter's caches, which take some runs to fill.
+RUNS = 5
 # The target is for frameworks. These are shown beside them, and have their own in sdk.py.
 SDKS = ("openai", "anthropic")
 IDLE = "no adapter, and a callback handler that does nothing"
@@ -69,10 +71,12 @@ def cpu_time(driver: Driver, url: str, case: str) -> float:
             stack.enter_context(eventbus.instrument(libraries=[driver.adapter]))
         if case == "one listener":
             stack.enter_context(eventbus.register_event_listeners([lambda event: None]))
-        driver.tell(url)  # patching a class empties the interpreter's caches
-        started = time.process_time()
-        driver.tell(url)
-        return time.process_time() - started
+        times = []
+        for _ in range(RUNS):
+            started = time.process_time()
+            driver.tell(url)
+            times.append(time.process_time() - started)
+        return min(times)
 
 
 def measure(name: str, driver: Driver) -> Iterator[Row]:
@@ -84,7 +88,7 @@ def measure(name: str, driver: Driver) -> Iterator[Row]:
     with server_for(name) as url, contextlib.closing(driver):
         cpu_time(driver, url, "one listener")
         deadline = time.monotonic() + SECONDS
-        while len(rounds) < 30 or (len(rounds) < ROUNDS and time.monotonic() < deadline):
+        while len(rounds) < 15 or (len(rounds) < ROUNDS and time.monotonic() < deadline):
             cases.append(cases.pop(0))
             rounds.append({case: cpu_time(driver, url, case) for case in cases})
     own = duration(statistics.median(times["off"] for times in rounds))

@@ -17,7 +17,7 @@ FLAT = 1000
 def series(
     work: str, sizes: list[int], make: Callable[[int], Contender], per: Callable[[int], int] = lambda _: 1
 ) -> Row:
-    times = compare({str(size): make(size) for size in sizes}, rounds=7)
+    times = compare({str(size): make(size) for size in sizes}, rounds=7, round_seconds=0.2)
     return Row(work, "; ".join(f"{size:,}: {duration(times[str(size)] / per(size))}" for size in sizes))
 
 
