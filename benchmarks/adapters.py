@@ -21,10 +21,9 @@ from tests.offline import go_offline
 ROUNDS = 300
 SECONDS = 20
 # In each round. The best counts, as patching a class empties the interpreter's caches, which take some runs to fill.
-RUNS = 5
+RUNS = 3
 # The target is for frameworks. These are shown beside them, and have their own in sdk.py.
 SDKS = ("openai", "anthropic")
-IDLE = "no adapter, and a callback handler that does nothing"
 
 
 def serve(name: str, pipe: Connection) -> None:
@@ -46,28 +45,9 @@ def server_for(name: str) -> Iterator[str]:
         process.join()
 
 
-@contextlib.contextmanager
-def idle_handler() -> Iterator[None]:
-    """What LangChain spends on calling any handler at all."""
-    from langchain_core.callbacks import BaseCallbackHandler
-    from langchain_core.runnables.config import var_child_runnable_config
-
-    class Idle(BaseCallbackHandler):
-        run_inline = True
-
-        def on_chat_model_start(self, *args: object, **kwargs: object) -> None:
-            pass
-
-    token = var_child_runnable_config.set({"callbacks": [Idle()]})
-    yield
-    var_child_runnable_config.reset(token)
-
-
 def cpu_time(driver: Driver, url: str, case: str) -> float:
     with contextlib.ExitStack() as stack:
-        if case == IDLE:
-            stack.enter_context(idle_handler())
-        elif case != "off":
+        if case != "off":
             stack.enter_context(eventbus.instrument(libraries=[driver.adapter]))
         if case == "one listener":
             stack.enter_context(eventbus.register_event_listeners([lambda event: None]))
@@ -82,21 +62,20 @@ def cpu_time(driver: Driver, url: str, case: str) -> float:
 def measure(name: str, driver: Driver) -> Iterator[Row]:
     for module in driver.needs:
         importlib.import_module(module)
-    limits = {"one listener": 0.15, "no listener": 0.02} | ({IDLE: None} if driver.adapter == "langchain" else {})
+    limits = {"one listener": 0.15, "no listener": 0.02}
     cases = ["off", *limits]
     rounds: list[dict[str, float]] = []
     with server_for(name) as url, contextlib.closing(driver):
         cpu_time(driver, url, "one listener")
         deadline = time.monotonic() + SECONDS
-        while len(rounds) < 15 or (len(rounds) < ROUNDS and time.monotonic() < deadline):
+        while len(rounds) < 40 or (len(rounds) < ROUNDS and time.monotonic() < deadline):
             cases.append(cases.pop(0))
             rounds.append({case: cpu_time(driver, url, case) for case in cases})
     own = duration(statistics.median(times["off"] for times in rounds))
     for case, limit in limits.items():
         added = statistics.median(times[case] / times["off"] for times in rounds) - 1
         row = Row(f"{name}, {case}", f"{added:+.1%} on {own}")
-        has_target = limit is not None and driver.adapter not in SDKS
-        yield row._replace(target=f"≤ {limit:.0%}", met=added <= limit) if has_target else row
+        yield row._replace(target=f"≤ {limit:.0%}", met=added <= limit) if driver.adapter not in SDKS else row
 
 
 def run(*prefixes: str) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Measures contenders side by side, in interleaved rounds, so that a noisy machine hits all alike."""
 
 import gc
+import operator
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -24,13 +25,15 @@ def compare(
     round_seconds: float = 0.03,
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
-    """Return each contender's median seconds for one unit of work."""
+    """Return each contender's median seconds for one unit of work, with each round scaled to the usual pace."""
     counts = {name: _calibrate(contender, round_seconds, clock) for name, contender in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():
             samples[name].append(_time(contender, counts[name], clock) / counts[name])
-    return {name: statistics.median(times) for name, times in samples.items()}
+    paces = [statistics.geometric_mean(times) for times in zip(*samples.values(), strict=True)]
+    usual = statistics.median(paces)
+    return {name: usual * statistics.median(map(operator.truediv, times, paces)) for name, times in samples.items()}
 
 
 def _time(contender: Contender, count: int, clock: Callable[[], float]) -> float:

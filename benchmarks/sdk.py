@@ -46,6 +46,6 @@ def run() -> Iterator[Row]:
             assert sum(isinstance(event, ConversationMessageStreamChunkEvent) for event in heard) == CHUNKS
             contenders = {"plain": read, "observed": observed(client, read, [lambda event: None])}
             # Several streams to a round, so that turning the adapter on is not counted against each.
-            times = compare(contenders, rounds=15, round_seconds=0.15, clock=time.process_time)
+            times = compare(contenders, rounds=41, round_seconds=0.1, clock=time.process_time)
             work = f"A {CHUNKS:,}-chunk {api.name} stream, {mode}"
             yield cost_over(work, times["observed"], "the SDK alone", times["plain"], at_most=1.10)
