@@ -7,12 +7,10 @@ from eventbus._carry.binding import bind, detach
 from eventbus._core.delivery import arecord_event, record_event
 from eventbus._core.errors import RunCancelled, RunInterrupted, RunStopped
 from eventbus._core.event import Event
-from eventbus._core.fanout import Fanout
 from eventbus._core.listener import EventListener, GenericEventListener, Listener
 from eventbus._core.registration import check_guards, get_event_listeners, has_listeners, register_event_listeners
 from eventbus._core.signals import events_dropped, listener_failed, report_dropped, signal_for
 from eventbus._core.span import Span, get_current_span
-from eventbus._core.tracing.rebuild import from_tracing_info
 from eventbus._masking.exceptions import RecordedError
 from eventbus._masking.marker import MASK
 from eventbus._masking.policy import MASKED, REDACTED, UNMASKED, MaskingPolicy
@@ -33,8 +31,6 @@ from eventbus._spans.kinds import (
     tool_span,
 )
 from eventbus._spans.models import LlmSpanBlock, ModelSpanBlock, llm_span, model_span
-from eventbus._spans.traced import traced
-from eventbus._streams.cancellation import CancellationToken
 from eventbus._support.fork import lazy_import as _lazy_import
 from eventbus._support.undo import Undo
 from eventbus.events import (
@@ -105,8 +101,12 @@ from eventbus.events import (
     paid_call,
 )
 
-# These need asyncio, thread pools or an SDK, so they load on first use.
+# These load on first use, which keeps the import quick. Most need asyncio, thread pools or an SDK.
 _LAZY = {
+    "CancellationToken": "eventbus._streams.cancellation",
+    "traced": "eventbus._spans.traced",
+    "from_tracing_info": "eventbus._core.tracing.rebuild",
+    "Fanout": "eventbus._core.fanout",
     "instrument": "eventbus.integrations",
     "uninstrument": "eventbus.integrations",
     "ProcessPoolExecutor": "eventbus.workers._pool",
@@ -121,6 +121,10 @@ _SUBMODULES = ("adapters", "integrations", "listeners", "recording", "workers")
 
 if _typing.TYPE_CHECKING:
     from eventbus._carry.threads import ThreadPoolExecutor, propagate_to_threads
+    from eventbus._core.fanout import Fanout
+    from eventbus._core.tracing.rebuild import from_tracing_info
+    from eventbus._spans.traced import traced
+    from eventbus._streams.cancellation import CancellationToken
     from eventbus._streams.readers import EventIterator, EventStream, iter_events, stream_events
     from eventbus.integrations import instrument, uninstrument
     from eventbus.workers._pool import ProcessPoolExecutor
