@@ -12,12 +12,12 @@ from eventbus import MASK, MASKED, Event, MaskingPolicy, Span
 from eventbus._core.errors import is_interruption
 from eventbus._core.event import catalogue_classes
 from eventbus._core.sources import format_uuid
-from eventbus._core.tracing.flat import SPAN_KEYS, add_metadata, own_fields
+from eventbus._core.tracing.flat import add_metadata, keys_of_span, own_fields
 from eventbus._files.format import LINE_PREFIX
 from eventbus._records.flatten import AS_GROUP, AS_PUBLIC, SHORT, Column, Writer, columns_of
 from eventbus._records.frozen import EMPTY
 from eventbus._records.payload import Payload
-from eventbus._support.encoding import to_json
+from eventbus._support.encoding import to_json, to_json_text
 
 _PREFIX, _MASK = LINE_PREFIX.encode(), quote(MASK)
 # A column as text: its key, how to read its value (None for content), whether None leaves it out, and a group's steps.
@@ -101,13 +101,8 @@ def _own_keys(steps: tuple[_Step, ...], source: object) -> str:
 
 
 def _span_keys(span: Span) -> str:
-    parent = "null" if span.parent_span_id is None else quote(span.parent_span_id)
-    text = f',"trace_id":{quote(span.trace_id)},"span_id":{quote(span.span_id)},"parent_span_id":{parent}'
-    for key, name in SPAN_KEYS.items():
-        if value := getattr(span, name):
-            text += f',"{key}":[{",".join(map(quote, value))}]' if type(value) is tuple else f',"{key}":{quote(value)}'
+    keys, _ = span._keys or keys_of_span(span)
     if span.metadata:
-        add_metadata(masked := dict[str, Any](), span.metadata, Writer(MASKED))
-        text += f",{to_json(masked)[1:-1].decode()}"
-    span.__dict__["_json"] = text
+        add_metadata(keys := dict(keys), span.metadata, Writer(MASKED))
+    span.__dict__["_json"] = text = f",{to_json_text(keys)[1:-1]}"
     return text

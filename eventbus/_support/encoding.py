@@ -20,7 +20,7 @@ def _reusable_encoder() -> Callable[[Any], str]:
     return lambda value: "".join(encoder(value, 0))
 
 
-_encode = _reusable_encoder()
+to_json_text = _reusable_encoder()
 
 
 def to_json(value: object) -> bytes:
@@ -30,4 +30,4 @@ def to_json(value: object) -> bytes:
                 return encoded
         except TypeError:  # an integer of more than 64 bits, say
             pass
-    return _encode(value).encode()
+    return to_json_text(value).encode()

@@ -69,7 +69,7 @@ def _plan(cls: type) -> _Plan:
 def to_tracing_info(event: Any, policy: MaskingPolicy) -> dict[str, Any]:
     class_keys, columns, all_masked = _plan(event.__class__)
     span, event_id, name, timestamp = event.span, event.event_id, event.name, event.timestamp
-    span_keys, is_plain = _NO_SPAN if span is None else span._keys or _keys_of(span)
+    span_keys, is_plain = _NO_SPAN if span is None else span._keys or keys_of_span(span)
     info = {**class_keys, "event_id": event_id, "name": name or class_keys["event_type"], "timestamp": timestamp}
     info.update(span_keys)
     for key in _LIST_KEYS:
@@ -96,7 +96,7 @@ def to_tracing_info(event: Any, policy: MaskingPolicy) -> dict[str, Any]:
     return info
 
 
-def _keys_of(span: Any) -> tuple[dict[str, Any], bool]:
+def keys_of_span(span: Any) -> tuple[dict[str, Any], bool]:
     """The span's keys, less the empty ones to keep recordings small, and whether their text is plain and short."""
     keys = {"trace_id": span.trace_id, "span_id": span.span_id, "parent_span_id": span.parent_span_id}
     for key, name in SPAN_KEYS.items():
