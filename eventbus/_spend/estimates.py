@@ -80,28 +80,35 @@ class Estimator:
         if call is None or not (self.is_on and start.owns_span):
             return NOTHING
         usage = self._ask_the_user(start) or _usual_estimate(start, call)
-        cost = self._prices.cost_of(call := PaidCall(call.operation, call.model, usage), start.timestamp)
+        call = PaidCall(call.operation, call.model, usage)
+        cost = self._prices.cost_of(call, start.timestamp)
         if cost is None and self._prices.is_on:
             cost = self._cost_as_last_answered(call, start.timestamp)
         return Tally(cost.units if cost else 0, usage.total_tokens or 0)
 
     def _cost_as_last_answered(self, call: PaidCall, now: int) -> Cost | None:
+        asked_for = call.operation, call.model
         with _lock:
-            _answered_as.add(call[:2], model_id := _answered_as.get(call[:2]))
+            model_id = _answered_as.get(asked_for)
+            _answered_as.add(asked_for, model_id)  # `learn` fills in only what was asked about
         return self._prices.cost_of(call._replace(model_id=model_id), now) if model_id else None
 
     def learn(self, end: EndSpanEvent, owner: str | None) -> None:
         """Note who answered a call whose estimate had no price. `owner` is the guard's name, if it limits cost."""
         bill = paid_call(end) if _answered_as and owner else None
-        if not (bill and bill[:2] in _answered_as and (cost := self._prices.cost_of(bill, end.timestamp)) and cost[0]):
+        if bill is None or (asked_for := (bill.operation, bill.model)) not in _answered_as:
+            return
+        cost = self._prices.cost_of(bill, end.timestamp)
+        if not (cost and cost.units):
             return
         with _lock:
-            is_first = _answered_as.get(bill[:2]) is None
-            _answered_as.add(bill[:2], bill.model_id or "")
+            is_first = _answered_as.get(asked_for) is None
+            _answered_as.add(asked_for, bill.model_id or "")
         if is_first:
             warn(
                 "A %s reserved no cost for a call to %r, as only the reply told its price. Name that model in prices=.",
-                *(owner, bill.model.model_id),
+                owner,
+                bill.model.model_id,
             )
 
     def _ask_the_user(self, start: Any) -> TokenUsage | None:
