@@ -14,6 +14,12 @@ def make_app(url, masking=bus.MASKED):
     app.conf.update(worker_prefetch_multiplier=1, broker_connection_retry_on_startup=True)
     instrument(app, masking=masking)
 
+    class Result(app.AsyncResult):
+        def __del__(self):
+            """Celery's finalizer unsubscribes from the task's id, which strands a `get()` on another handle of it."""
+
+    app.AsyncResult = Result
+
     def task(function, **options):
         return app.task(name=function.__name__, shared=False, lazy=False, **options)(function)
 

@@ -56,7 +56,6 @@ def running(folder, options, masking="MASKED"):
             app.server = server
             app.tasks["pay"].delay().get(100)
             yield app
-            gc.collect()  # a result that is freed needs its Redis, and one that raised is in a cycle
             app.close()
         finally:
             os.killpg(worker.pid, signal.SIGKILL)
@@ -92,15 +91,17 @@ def server():
         yield ledger
 
 
+def delegated(tasks, url):
+    # The first result leaves a second handle of the inner task as garbage. Collect it at the worst time, not by chance.
+    return tasks["ask"].AsyncResult(tasks["delegate"].delay(url).get(60)).get(60, on_interval=gc.collect)
+
+
 SHAPES = {
     "one task": (1, lambda tasks, url: tasks["ask"].delay(url).get(60)),
     "a chain": (3, lambda tasks, url: celery.chain(*(tasks["ask"].si(url) for _ in range(3))).delay().get(60)),
     "a chord": (5, lambda tasks, url: celery.chord([tasks["ask"].si(url)] * 4)(tasks["ask"].si(url)).get(60)),
     "a retry": (3, lambda tasks, url: tasks["flaky"].delay(url).get(60)),
-    "a task that sends a task": (
-        1,
-        lambda tasks, url: tasks["ask"].AsyncResult(tasks["delegate"].delay(url).get(60)).get(60),
-    ),
+    "a task that sends a task": (1, delegated),
 }
 
 
