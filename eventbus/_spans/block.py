@@ -10,6 +10,7 @@ from eventbus._core.event import Event, trusted_event
 from eventbus._core.registration import check_guards
 from eventbus._core.scope import Scope, scope_var
 from eventbus._core.span import Frame, Lifetime, Span, frame_var, live_frame
+from eventbus._core.waiting import Waits, await_all, collecting
 from eventbus._spans.lineage import SpanOptions, check_options, make_span, scope_under
 from eventbus._spans.stops import note_stop
 from eventbus.events import EndSpanEvent, ExceptionRaisedEvent, StartSpanEvent
@@ -84,6 +85,18 @@ class SpanBlock:
         self._start(live_frame().span)
         return self
 
+    async def astart(self) -> Self:
+        """Like `start`, but a guard that must wait, for a store or an approval, does not block the event loop."""
+        waits: Waits = []
+        self._start(live_frame().span, waits)
+        if waits:
+            try:
+                await await_all(waits)
+            except BaseException as error:  # a cancellation too: the work never began
+                self._end(error, refused=True)
+                raise
+        return self
+
     def make_current(self) -> None:
         """Make a started span the current one in this context, until it ends. `with` does this itself."""
         frame_var.set(Frame(self.span, self._lifetime, live_frame()))
@@ -114,12 +127,14 @@ class SpanBlock:
         self._end(error)
 
     async def __aenter__(self) -> Self:
-        return self.__enter__()
+        await self.astart()
+        self.make_current()
+        return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._end(error)
 
-    def _start(self, parent: Span | None) -> None:
+    def _start(self, parent: Span | None, waits: Waits | None = None) -> None:
         if self._span is not None:
             raise RuntimeError("this span has already started; make a new one for each use")
         scope = here = scope_var.get()
@@ -130,10 +145,12 @@ class SpanBlock:
         event = self._start_event(span)
         self._started_at.append(sources.monotonic_ns())
         try:
-            if scope is here and event._refusable:
+            if not event._refusable:
+                run_in(scope, record_quietly, event)
+            elif scope is here and waits is None:
                 record_event(event)
             else:
-                run_in(scope, record_event if event._refusable else record_quietly, event)
+                run_in(scope, record_event if waits is None else collecting(waits, record_event), event)
         except BaseException as error:
             self._end(error, refused=isinstance(error, RunStopped))
             raise

@@ -1,5 +1,6 @@
 """What the span blocks of paid calls share: being a request, and expecting one."""
 
+import functools
 from typing import Any, Self
 
 from eventbus._core import sources
@@ -8,6 +9,7 @@ from eventbus._core.errors import RunStopped
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import scope_var
 from eventbus._core.span import Frame, Span, frame_var, live_frame, seat_var
+from eventbus._core.waiting import Waits, collecting
 from eventbus._masking.exceptions import is_rejection, is_timeout
 from eventbus._spans.block import SpanBlock, outcome_of
 from eventbus._spans.joining import Seat, seat_here
@@ -78,7 +80,7 @@ class PaidBlock(SpanBlock):
         frame_var.set(Frame(self._span, self._lifetime, outer))
         return self
 
-    def _start(self, parent: Span | None) -> None:
+    def _start(self, parent: Span | None, waits: Waits | None = None) -> None:
         first, self._first_of_batch = self._first_of_batch, None
         beside = first._seat if first else None
         enclosing = beside.around if beside else seat_here()
@@ -90,11 +92,11 @@ class PaidBlock(SpanBlock):
             if parent is self._around.outside:  # that span is not current, and is this one's parent all the same
                 parent = self._around.span
         if host and self._may_join and host.has_blocks_of(scope_var.get()):
-            self._join(host)
+            self._join(host, waits)
         else:
             self._replaces = host.span.span_id if host else self._replaces
             try:
-                super()._start(parent)
+                super()._start(parent, waits)
             except RunStopped:
                 for sibling in (beside.batch or [beside]) if beside else ():  # none of them will be sent
                     sibling.was_refused = True
@@ -105,14 +107,17 @@ class PaidBlock(SpanBlock):
             beside.hint, seat.hint = first._hint(), self._hint()
             seat.batch.append(seat)
 
-    def _join(self, host: Seat) -> None:
+    def _join(self, host: Seat, waits: Waits | None) -> None:
         self._host, self._span, self._scope = host, host.span, host.scope
         host.is_joined, host.was_refused, host.failure = True, False, None
         self._started_at.append(sources.monotonic_ns())
         try:
             self.check_guards()  # that span may have started long ago, as in a batch
             if self._scope.defining("_readmit"):
-                run_in(self._scope, lambda start: ask_guards("_readmit", start), self._start_event(self.span))
+                readmit = functools.partial(ask_guards, "_readmit")
+                run_in(
+                    self._scope, readmit if waits is None else collecting(waits, readmit), self._start_event(self.span)
+                )
         except BaseException as error:
             self._end(error, refused=isinstance(error, RunStopped))
             raise

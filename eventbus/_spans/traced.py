@@ -135,7 +135,7 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
         if (scope.scope_var.get().is_silent and not signals.connected) or not _is_heard():
             return await function(*args, **kwargs)
-        with open_span(args, kwargs) as block:
+        async with open_span(args, kwargs) as block:
             block._keep_result(result := await function(*args, **kwargs))
             return result
 
