@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from benchmarks.harness import Contender, Row, compare, cost_over
 from eventbus import ConversationMessageStreamChunkEvent, Event, register_event_listeners
 from eventbus.integrations import instrument
-from tests.integrations.sdk_samples import APIS, Api, Server
+from tests.adapters.sdk_samples import APIS, Api, Server
 
 CHUNKS = 1000
 

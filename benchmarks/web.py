@@ -22,7 +22,7 @@ from eventbus.integrations.asgi import EventBusMiddleware
 from eventbus.integrations.otel import OpenTelemetryListener
 from eventbus.listeners import RunStats
 from eventbus.recording import Recorder
-from tests.integrations.web_servers import serving
+from tests.web.servers import serving
 
 WARM_UP, REQUESTS = 1000, 10_000
 

@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -74,3 +75,12 @@ def redis_server(tmp_path):
         pytest.skip("redis-server is not on the path")
     with RedisServer(tmp_path) as server:
         yield server
+
+
+@pytest.fixture
+def eager_threads():
+    """Makes threads switch often enough to expose a missing lock."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)

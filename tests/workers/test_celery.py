@@ -231,7 +231,7 @@ def test_an_app_without_redis_is_told_what_to_pass():
 def test_a_workers_tokens_reach_a_browser_while_it_runs_and_leaving_stops_it(tmp_path):
     httpx, fastapi = pytest.importorskip("httpx"), pytest.importorskip("fastapi")
     from eventbus.integrations.agui import agui_response
-    from tests.integrations.web_servers import serving
+    from tests.web.servers import serving
 
     service, sent, words = fastapi.FastAPI(), [], []
 
