@@ -55,7 +55,7 @@ def instrument(app: Any, transport: RedisTransport | None = None, *, masking: Ma
         observed.transport, observed.masking = transport, check_masking(masking)
         _patches.wrap(_celery.Celery, "send_task", _with_ticket)
         _patches.wrap(require("celery.backends.base", "celery", __name__).Backend, "meta_from_decoded", _marking)
-        # A task that reports home spends much of its time in a listener, where this would be taken for a bug.
+        # A soft time limit often strikes inside a listener, where it must not be taken for that listener's bug.
         interruptions.add(require("celery.exceptions", "celery", __name__).SoftTimeLimitExceeded)
         _signals.task_prerun.connect(_begin_job, weak=False)
         _signals.task_postrun.connect(_end_job, weak=False)
@@ -120,7 +120,7 @@ def _begin_job(task: Any, **details: object) -> None:
 def _end_job(task: Any, **details: object) -> None:
     if joined := vars(task.request).pop(_JOB, None):
         joined[0].close()
-    flush_all()  # a quota that the task has registered itself; a recycled child runs no exit handlers
+    flush_all()  # the task may have a quota of its own, and a recycled child runs no exit handlers
 
 
 def _after_catching_up(store: Function) -> Function:

@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from eventbus import MaskingPolicy, detach, report_dropped
 from eventbus._core.scope import Block
@@ -15,6 +14,7 @@ from eventbus._support.log import Once, log_failure
 from eventbus.workers import _wire as wire
 from eventbus.workers._invitation import Invitation
 from eventbus.workers._session import WORKER, Session
+from eventbus.workers._wire import Batch, News
 
 #: How long a tripped guard goes on refusing jobs after its block has ended.
 MARKER_SECONDS = 3600
@@ -37,17 +37,17 @@ class Home(ABC):
         self._invitations: dict[str, Invitation] = {}
         self._by_blocks: dict[tuple[object, ...], Invitation] = {}
         self._sessions: set[Session] = set()
-        # A block may close in a finalizer, so this takes no lock.
+        # Invitations whose blocks have ended. A block may close in a finalizer, so adding one takes no lock.
         self._lapsed: deque[Invitation] = deque()
-        # Those that are there only for a tripped guard, while outer blocks last, and until when.
+        # Invitations that are kept only for a tripped guard while their outer blocks last, and since when.
         self._kept: deque[tuple[float, Invitation]] = deque()
-        # By secret: what a tripped guard said, and until when.
-        self._markers: Bounded[tuple[dict[str, Any], float]] = Bounded()
+        # By a lapsed invitation's secret: the news of its tripped guard, and until when jobs are told it.
+        self._markers: Bounded[tuple[News, float]] = Bounded()
         self._has_sessions = threading.Event()
         self._is_serving = False
 
     def invitation_for(self, blocks: tuple[Block, ...], masking: MaskingPolicy) -> Invitation:
-        """One for all the tickets of these blocks, so that many jobs take no more room than one."""
+        """All tickets for the same blocks share an invitation, so that many jobs take no more room than one."""
         chain: list[Invitation] = []
         with self._lock:
             for depth in range(1, len(blocks) + 1):
@@ -55,7 +55,7 @@ class Home(ABC):
                 if known is None or known.has_lapsed:
                     known = self._by_blocks[key] = self.open(blocks[:depth], masking, chain[-1].path if chain else "")
                 chain.append(known)
-        # Perhaps beside another thread, as no ticket may leave before it is known.
+        # A ticket must not be given out before its invitation is announced, so two threads may both announce one.
         if new := [each for each in chain if not each.is_announced]:
             self._announce(new)
             for each in new:
@@ -91,14 +91,14 @@ class Home(ABC):
             start_thread(self._listen)
             start_thread(self._keep_house)
 
-    def begin(self, batch: dict[str, Any], send: Callable[[bytes], None]) -> Session | None:
-        """The session for a job's first batch. With none, the job has been told why."""
+    def begin(self, batch: Batch, send: Callable[[News], None]) -> Session | None:
+        """Begin a session for a job's first batch. If its ticket has lapsed, tell the job so and return None."""
         with self._lock:
-            secret = self._secret_in(str(batch.get("ticket")))
+            secret = self._secret_in(batch.ticket)
             if invitation := self._invitations.get(secret):
                 return self.resume(Session(invitation, send))
-            stop, until = self._markers.get(secret, ({}, 0.0))
-        send(wire.encode({"lapsed": True} | (stop if time.monotonic() < until else {})).encode())
+            stop, until = self._markers.get(secret, (News(), 0.0))
+        send(News(lapsed=True) | (stop if time.monotonic() < until else News()))
         return None
 
     def resume(self, session: Session) -> Session:
@@ -109,7 +109,7 @@ class Home(ABC):
         return session
 
     def finish(self, session: Session) -> None:
-        """The job has said its last, or has fallen silent."""
+        """End the session of a job that has said goodbye, or has fallen silent."""
         invitation = session.invitation
         try:
             if not session.is_over:
@@ -131,7 +131,7 @@ class Home(ABC):
             try:
                 self.clear_lapsed()
                 self._push_news()
-            except Exception as error:  # a guard of the user's; the other requests must go on being served
+            except Exception as error:  # a user's guard failed, and the other jobs must still be served
                 if _is_first(type(error).__name__):
                     log_failure("Could not tell a worker of its guards. This is logged once.", error=error)
 
@@ -143,12 +143,12 @@ class Home(ABC):
             session.push_news()
 
     def clear_lapsed(self) -> None:
-        gone: dict[str, dict[str, Any]] = {}
+        gone: dict[str, News] = {}
         for invitation in self._no_longer_needed():
-            with self._lock:  # one that lapses as it is made is listed a moment later
+            with self._lock:  # an invitation can lapse while `open` is still adding it
                 if invitation.secret not in self._invitations:
                     continue
-            gone[invitation.secret] = stop = invitation.stop() if invitation.has_lapsed else {}
+            gone[invitation.secret] = stop = invitation.stop() if invitation.has_lapsed else News()
             with self._lock:
                 if stop:
                     self._markers.add(invitation.secret, (stop, time.monotonic() + MARKER_SECONDS))
@@ -174,5 +174,5 @@ class Home(ABC):
     def _announce(self, invitations: list[Invitation]) -> None:  # noqa: B027
         """Make new invitations known, if the transport keeps a list."""
 
-    def _withdraw(self, markers: dict[str, dict[str, Any]]) -> None:  # noqa: B027
-        """Take these secrets off that list, leaving the markers that are not empty."""
+    def _withdraw(self, markers: dict[str, News]) -> None:  # noqa: B027
+        """Take these secrets off the transport's list. A secret with news of a tripped guard leaves a marker."""

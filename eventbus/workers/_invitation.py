@@ -10,10 +10,11 @@ from eventbus._core.scope import Block, Scope
 from eventbus._core.subscription import Subscription, declared
 from eventbus._core.tracing.flat import is_catalogued
 from eventbus.workers import _wire as wire
+from eventbus.workers._wire import News, Stop
 
 
 class Invitation(Scope):
-    """A scope is told whenever one of its blocks closes, which is how this knows that it has lapsed."""
+    """An invitation lapses once all its blocks have ended. It is a scope because a closing block tells its scopes."""
 
     __slots__ = (
         "_is_awaiting_end",
@@ -30,15 +31,16 @@ class Invitation(Scope):
     def __init__(
         self, blocks: tuple[Block, ...], masking: MaskingPolicy, on_end: Callable[[Any], None], outer_path: str = ""
     ) -> None:
-        """`on_end` is called when it lapses, and when its innermost block ends if outer ones can take its jobs."""
+        """`on_end` is called at the lapse. With an `outer_path`, it is also called when the innermost block ends."""
         self.secret = secrets.token_hex(16)
         #: What a ticket holds: this secret, then those of the outer blocks, which may last much longer.
         self.path = f"{self.secret}.{outer_path}" if outer_path else self.secret
         self._is_awaiting_end = bool(outer_path)
         self.masking = masking
         self.has_lapsed = self.is_announced = False
-        #: How many jobs are reporting, and for a pool's job, what to call once none is.
+        #: How many jobs are reporting to this invitation.
         self.sessions = 0
+        #: For a pool's job: closes its leased blocks, once no job is reporting.
         self.on_retired: Callable[[], None] | None = None
         self._on_end = on_end
         super().__init__(blocks)
@@ -53,19 +55,19 @@ class Invitation(Scope):
             self._is_awaiting_end = False
             self._on_end(self)
 
-    def welcome(self) -> dict[str, Any]:
+    def welcome(self) -> News:
         """What a job must know before it begins."""
         everyone = self.subscribers()
         asking = [each for each in everyone if _refuses_starts(each)]
-        return {"wants": _class_names(everyone), "asks": _class_names(asking)} | self.stop()
+        return News(wants=_class_names(everyone), asks=_class_names(asking)) | self.stop()
 
-    def stop(self) -> dict[str, Any]:
+    def stop(self) -> News:
         """The refusal of a guard that has tripped, unless jobs learn of it by asking."""
         # A budget lets the calls in flight finish, so its refusal stops no chunk and comes last.
         for each in sorted(self.subscribers(), key=_refuses_starts):
             is_asked = _refuses_starts(each)
             if getattr(each.listener, "tripped", False) is True and (self.has_lapsed or not is_asked):
-                return {"stop": [wire.pack_refusal(_refusal_of(each.listener), self.masking), not is_asked]}
+                return News(stop=Stop(wire.pack_refusal(_refusal_of(each.listener), self.masking), not is_asked))
         return {}
 
 
@@ -74,7 +76,7 @@ def _refuses_starts(subscription: Subscription) -> bool:
 
 
 def _class_names(subscriptions: Any) -> dict[str, str]:
-    """Each class's name, with that of its nearest catalogue class, which a job knows even if it lacks the other."""
+    """Map each wanted class's name to that of its nearest bundled base, since a job may lack a user's own class."""
     classes: set[type[Event]] = {cls for each in subscriptions for cls in each.classes}
     return {
         cls.__name__: next(
@@ -91,6 +93,6 @@ def _refusal_of(guard: Any) -> RunStopped:
         guard(StartSpanEvent(name="a worker's job", span=None))  # a tripped guard refuses every start
     except RunStopped as stop:
         return stop
-    except Exception:  # it is tripped all the same
+    except Exception:  # a tripped guard that fails still stops the run
         pass
     return RunStopped("a guard has stopped the run")

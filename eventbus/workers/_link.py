@@ -16,6 +16,7 @@ from eventbus.workers._home import start_thread
 from eventbus.workers._session import WORKER
 from eventbus.workers._ticket import Destination
 from eventbus.workers._transport import Line, Transport
+from eventbus.workers._wire import Item, News, Refused, Stop
 
 # The longest that one wait may take, however steadily home gets on.
 _DEADLINE_SECONDS = 30.0
@@ -34,8 +35,8 @@ class Link:
         self.destination = destination
         self.wants: dict[str, str] = {"Event": "Event"}
         self.asks: dict[str, str] = {}
-        #: A refusal that home has pushed, and whether it stops chunks too.
-        self.stop: tuple[Any, bool] | None = None
+        #: The refusal that home has pushed, if a guard has tripped.
+        self.stop: Stop | None = None
         #: Why nothing more gets home.
         self.broken: str | None = None
         self._pid = os.getpid()
@@ -51,7 +52,7 @@ class Link:
         # For each item that home has not confirmed: its size, and whether it is an event.
         self._unconfirmed: deque[tuple[int, bool]] = deque()
         self._bytes_ahead = self._lost = 0
-        self._refused: Any = None
+        self._refused: Refused | None = None
         self._sent_at = self._polled_at = time.monotonic()
 
     def open(self) -> None:
@@ -91,7 +92,7 @@ class Link:
             if self._queued or self._unconfirmed:
                 self._ask(wire.BYE, True)
             else:  # there is nothing to wait for
-                self._queued.append((wire.encode([wire.BYE, False, 0]), False))
+                self._queued.append((Item(wire.BYE, False).to_text(), False))
                 self._flush()
 
         if os.getpid() != self._pid:  # a forked child leaves the job's block too, but the job goes on
@@ -147,11 +148,11 @@ class Link:
                 self._safely(self._flush)
 
     def _ask(self, kind: str, data: object, item: str | None = None) -> Any:
-        question = item or wire.encode([kind, data, 0]), kind == wire.START
+        question = item or Item(kind, data).to_text(), kind == wire.START
         outgoing = self._batches(question)
         number, self._refused = self._sent - 1, None
         self._wait(lambda: self._heard > number, outgoing)
-        return self._refused[1] if self._refused and self._refused[0] == number else None
+        return self._refused.refusal if self._refused and self._refused.item_number == number else None
 
     def _flush(self) -> None:
         outgoing = self._batches()
@@ -194,20 +195,15 @@ class Link:
         assert self._line
         self._polled_at = time.monotonic()
         for message in self._line.exchange(outgoing, wait_seconds):
-            self._take_in(wire.decode(message))
+            self._take_in(wire.decode_news(message))
 
-    def _take_in(self, news: dict[str, Any]) -> None:
-        try:
-            while self._heard < news.get("heard", 0) and self._unconfirmed:
-                self._heard += 1
-                self._bytes_ahead -= self._unconfirmed.popleft()[0]
-            if "wants" in news:
-                self.wants, self.asks = dict(news["wants"]), dict(news["asks"])
-            if "refused" in news:
-                self._refused = news["refused"][0], news["refused"][1]
-            if "stop" in news and not (self.stop and self.stop[1]):
-                self.stop = news["stop"][0], bool(news["stop"][1])
-        except (LookupError, TypeError):
-            raise ValueError("home's answer is malformed") from None
+    def _take_in(self, news: News) -> None:
+        while self._heard < news.get("heard", 0) and self._unconfirmed:
+            self._heard += 1
+            self._bytes_ahead -= self._unconfirmed.popleft()[0]
+        self.wants, self.asks = news.get("wants", self.wants), news.get("asks", self.asks)
+        self._refused = news.get("refused", self._refused)
+        if not (self.stop and self.stop.stops_chunks):
+            self.stop = news.get("stop", self.stop)
         if news.get("lapsed"):
             self._break(_LAPSED)

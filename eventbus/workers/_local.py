@@ -8,7 +8,6 @@ import socket
 import tempfile
 import time
 from multiprocessing.util import Finalize
-from typing import Any
 
 from eventbus import UNMASKED
 from eventbus._core.scope import Block
@@ -19,6 +18,7 @@ from eventbus.workers._home import Home, start_thread
 from eventbus.workers._session import Session
 from eventbus.workers._ticket import Destination
 from eventbus.workers._transport import Line, Transport
+from eventbus.workers._wire import Batch, News
 
 _READ_BYTES = 1 << 16
 # A socket's path can have about a hundred bytes.
@@ -59,7 +59,7 @@ def _new_socket() -> socket.socket:
 
 @after_fork
 def _disown() -> None:
-    """While a child holds a socket, the other end cannot tell that its owner has died."""
+    """Close inherited sockets: while a forked child holds one, its other end cannot tell that the parent died."""
     _homes.clear()
     for inherited in _sockets.members():
         if (descriptor := inherited.detach()) >= 0:
@@ -72,7 +72,7 @@ class LocalHome(Home):
         self._server = _new_socket()
         is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_BYTES
         folder = tempfile.mkdtemp(prefix="eventbus-", dir=None if is_short else "/tmp")
-        # Unlike an exit handler, this also runs in a multiprocessing child, and never in a fork of this process.
+        # Unlike an exit handler, a Finalize also runs in a multiprocessing child, and never in a fork of this process.
         Finalize(None, shutil.rmtree, (folder, True), exitpriority=-100)
         self.address = os.path.join(folder, "home")
         self._server.bind(self.address)
@@ -88,9 +88,9 @@ class LocalHome(Home):
                 time.sleep(0.1)
 
     def _converse(self, connection: socket.socket) -> None:
-        def send(message: bytes) -> None:
+        def send(news: News) -> None:
             with contextlib.suppress(OSError):  # a job that has gone, or that reads nothing, needs no answer
-                connection.send(message + b"\n", socket.MSG_DONTWAIT)
+                connection.send(wire.encode_news(news) + b"\n", socket.MSG_DONTWAIT)
 
         session: Session | None = None
         with connection, connection.makefile("rb", _READ_BYTES) as messages:
@@ -98,19 +98,19 @@ class LocalHome(Home):
             try:
                 while message := messages.readline(wire.MAX_MESSAGE_BYTES + 1):
                     if not message.endswith(b"\n") and len(message) <= wire.MAX_MESSAGE_BYTES:
-                        break  # its sender died while writing it
-                    batch = wire.decode(message)
+                        break  # the job died while it was writing this message
+                    batch = Batch.from_bytes(message)
                     if session is None:
                         connection.settimeout(None)
                         if (session := self.begin(batch, send)) is None:
                             break
-                    session.hear(batch, len(message))
+                    session.hear(batch)
                     if session.is_over:
                         break
             except ValueError as error:
                 self.refuse(error)
             except OSError:
-                pass  # the same as an end of data
+                pass  # a broken connection means the same as a closed one
             finally:
                 if session:
                     self.finish(session)
@@ -131,7 +131,7 @@ class LocalLine:
         self._poll = select.poll()
         self._unsent, self._unread = bytearray(), b""
 
-    def greeting(self) -> dict[str, Any] | None:
+    def greeting(self) -> News | None:
         return None
 
     def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:
@@ -141,7 +141,7 @@ class LocalLine:
             if self._unsent:
                 del self._unsent[: self._socket.send(self._unsent)]
         except (BlockingIOError, BrokenPipeError):
-            pass  # if home has gone, its last words come first
+            pass  # if home has gone, what it sent before that must still be read
         if wait_seconds:
             self._poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
             self._poll.poll(wait_seconds * 1000)

@@ -51,7 +51,7 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
         except BaseException:
             home.retire(invitation, lease.__exit__)
             raise
-        home.serve()  # only now, so that the pool forks before we have threads
+        home.serve()  # home's threads start only now, after the pool has forked its workers
         future.add_done_callback(lambda _: home.retire(invitation, lease.__exit__))
         return future
 
@@ -75,7 +75,7 @@ def _observe(library: str) -> None:
     try:
         try:
             eventbus.instrument(libraries=[library])
-        except ModuleNotFoundError as error:  # without wrapt, it cannot wait for the job to import the library
+        except ModuleNotFoundError as error:  # without wrapt, `instrument` needs the library to be imported first
             importlib.import_module(vars(error)["_library"])
             eventbus.instrument(libraries=[library])
     except Exception as error:
@@ -83,7 +83,7 @@ def _observe(library: str) -> None:
 
 
 class _ReportedError(Exception):
-    """Unpickles as the exception in it, marked as reported."""
+    """A wrapper that unpickles as the exception in it, marked as reported."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _as_reported, self.args

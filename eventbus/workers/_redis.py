@@ -22,6 +22,7 @@ from eventbus.workers._invitation import Invitation
 from eventbus.workers._session import Session
 from eventbus.workers._ticket import Destination
 from eventbus.workers._transport import Line, Transport
+from eventbus.workers._wire import Batch, Item, News
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -82,7 +83,7 @@ class _Server:
         return time.monotonic() - self._failed_at < _TIMEOUT_SECONDS
 
     def run(self, *commands: tuple[object, ...]) -> list[Any]:
-        """In one round trip. Raises `ConnectionError`."""
+        """Run the commands in one round trip. Raises `ConnectionError`."""
         try:
             pipeline = self._client.pipeline(transaction=False)
             for command in commands:
@@ -95,7 +96,7 @@ class _Server:
         return answers
 
     def try_to(self, *commands: tuple[object, ...]) -> None:
-        """For what is sent again later, or whose loss the job notices."""
+        """Run commands whose failure does no harm, since they are repeated later or their keys expire."""
         if commands and not self.has_just_failed:
             with contextlib.suppress(ConnectionError):
                 self.run(*commands)
@@ -119,17 +120,17 @@ class _RedisHome(Home):
         super().__init__()
         self.address = secrets.token_hex(16)
         self._server = server
-        self._inboxes: dict[str, queue.SimpleQueue[tuple[dict[str, Any], int]]] = {}
-        # A worker that holds the GIL seems dead, and may come back.
+        self._inboxes: dict[str, queue.SimpleQueue[Batch]] = {}
+        # The sessions of jobs that fell silent. A worker that holds the GIL seems dead, and may come back.
         self._silent: Bounded[Session] = Bounded(limit=100)
-        # The lists of jobs that have gone, and when our last answers will have been added to them.
+        # The reply lists of jobs that left without reading them, each with the time at which to delete it.
         self._unread_lists: deque[tuple[float, str]] = deque()
         self._is_needed = threading.Event()
-        # So that a renewal cannot overwrite a later withdrawal.
+        # This lock keeps a renewal of the tickets from overwriting a later withdrawal.
         self._list_lock = new_lock()
 
     def leave(self) -> None:
-        """So that jobs which are still queued do not wait for this process."""
+        """Withdraw every ticket at exit, so that jobs which are still queued do not wait for this process."""
         self.clear_lapsed()
         self._withdraw({secret: invitation.stop() for secret, invitation in self._invitations.copy().items()})
 
@@ -137,9 +138,9 @@ class _RedisHome(Home):
         self._server.try_to(*(_opening(each.secret) for each in invitations))
         self._is_needed.set()
 
-    def _withdraw(self, markers: dict[str, dict[str, Any]]) -> None:
+    def _withdraw(self, markers: dict[str, News]) -> None:
         commands = [
-            ("SET", key, wire.encode({"lapsed": True} | stop), "EX", MARKER_SECONDS) if stop else ("DEL", key)
+            ("SET", key, wire.encode(News(lapsed=True) | stop), "EX", MARKER_SECONDS) if stop else ("DEL", key)
             for key, stop in zip(map(_TICKET.format, markers), markers.values(), strict=True)
         ]
         with self._list_lock:
@@ -152,7 +153,7 @@ class _RedisHome(Home):
             self._is_needed.clear()
             if self._invitations or self._inboxes:
                 needed_at = time.monotonic()
-            elif time.monotonic() - needed_at > wire.PATIENCE_SECONDS:  # long enough for a job that was on its way
+            elif time.monotonic() - needed_at > wire.PATIENCE_SECONDS:  # no job is still on its way
                 self._is_needed.wait()
                 continue
             try:
@@ -166,7 +167,7 @@ class _RedisHome(Home):
                     clearing.append(("DEL", self._unread_lists.popleft()[1]))
                 entries = _entries(self._server.run(*clearing, reading)[-1])
             except ConnectionError:
-                renew_at = 0.0  # it may come back empty, or with what has been read
+                renew_at = 0.0  # Redis may come back without the tickets
                 time.sleep(0.1)
                 continue
             read = [entry_id for entry_id, _ in entries]
@@ -179,26 +180,25 @@ class _RedisHome(Home):
 
     def _sort(self, message: bytes) -> None:
         try:
-            batch = wire.decode(message)
-            if not (isinstance(job := batch.get("job"), str) and 0 < len(job) <= 64):
-                raise ValueError("it named no job")
+            batch = Batch.from_bytes(message)
         except ValueError as error:
             return self.refuse(error)
-        if isinstance(items := batch.get("items"), list) and items[-1:] == [[wire.BYE, False, 0]]:
-            self._unread_lists.append((time.monotonic() + 1, _REPLIES.format(job)))
-        # With its ticket, so that no message can reach a job of another.
-        key = f"{job} {batch.get('ticket')}"
+        if batch.items[-1:] == [list(Item(wire.BYE, False))]:
+            self._unread_lists.append((time.monotonic() + 1, _REPLIES.format(batch.job)))
+        # The key includes the ticket, so that a message with another ticket cannot pass for this job's.
+        key = f"{batch.job} {batch.ticket}"
         with self._lock:
             is_new = key not in self._inboxes
-            self._inboxes.setdefault(key, queue.SimpleQueue()).put((batch, len(message)))
+            self._inboxes.setdefault(key, queue.SimpleQueue()).put(batch)
         try:
             if is_new:
-                start_thread(self._converse, key, _REPLIES.format(job))
+                start_thread(self._converse, key, _REPLIES.format(batch.job))
         except RuntimeError:  # out of threads; the job says that it went unheard
             del self._inboxes[key]
 
     def _converse(self, key: str, replies: str) -> None:
-        def send(message: bytes) -> None:
+        def send(news: News) -> None:
+            message = wire.encode_news(news)
             with contextlib.suppress(ConnectionError):  # the job asks again, or gives up and says so
                 self._server.run(("RPUSH", replies, message), ("LTRIM", replies, -1000, -1), _expire(replies))
 
@@ -207,12 +207,10 @@ class _RedisHome(Home):
             session = self.resume(self._silent.pop(key)) if key in self._silent else None
         try:
             while not (session and session.is_over):
-                batch, size = inbox.get(timeout=_SILENCE_SECONDS)
+                batch = inbox.get(timeout=_SILENCE_SECONDS)
                 if (session := session or self.begin(batch, send)) is None:
                     break
-                session.hear(batch, size)
-        except ValueError as error:
-            self.refuse(error)
+                session.hear(batch)
         except queue.Empty:
             pass
         finally:
@@ -248,11 +246,11 @@ class _RedisLine:
         self._tickets = list(map(_TICKET.format, wire.secrets_in(destination.secret)))
         self._inbox, self._replies = _INBOX.format(destination.home), _REPLIES.format(job)
 
-    def greeting(self) -> dict[str, Any] | None:
+    def greeting(self) -> News | None:
         if self._server.has_just_failed:  # so that each job of a queue does not wait in turn
             raise ConnectionError("Redis failed a moment ago")
         found = next(filter(None, self._server.run(("MGET", *self._tickets))[0]), None)
-        return {"lapsed": True} if found is None else wire.decode(found) or None
+        return News(lapsed=True) if found is None else wire.decode_news(found) or None
 
     def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:
         commands: list[tuple[object, ...]] = [
@@ -265,4 +263,4 @@ class _RedisLine:
         return list(self._server.run(*commands, ("LPOP", self._replies, 100))[-1] or ())
 
     def close(self) -> None:
-        """Its list is empty by now, or expires."""
+        """There is nothing to close: the job's reply list is empty by now, or expires."""

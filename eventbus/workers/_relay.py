@@ -5,8 +5,9 @@ from eventbus._core.event import catalogue_classes
 from eventbus.workers import _wire as wire
 from eventbus.workers._link import Link
 from eventbus.workers._session import WORKER
+from eventbus.workers._wire import Item
 
-# These do not wait for a batch, so that a worker's death loses no call and no spend.
+# These events do not wait for a batch, so that a worker's death loses no call and no spend.
 _URGENT = (StartSpanEvent, EndSpanEvent, ChargeEvent)
 
 
@@ -14,7 +15,7 @@ class Relay(EventListener):
     def __init__(self, link: Link) -> None:
         self.link = link
         self.event_classes = [catalogue_classes.get(str(base), Event) for base in link.wants.values()]
-        # A stop that home pushes must find a start or a chunk to be raised at, wanted or not.
+        # A pushed stop is raised at a start or a chunk, so the relay hears those even if home does not want them.
         self.event_classes += [cls for cls in catalogue_classes.values() if cls._refusable]
         self.refuses_starts = bool(link.asks)
         self._masking = link.transport._masking
@@ -28,8 +29,8 @@ class Relay(EventListener):
     def raise_if_stopped(self) -> None:
         if self.link.asks and (refusal := self.link.ask(wire.CHECK)):
             raise refusal
-        if (stop := self.link.stop) and stop[1]:
-            raise wire.unpack_refusal(stop[0])
+        if (stop := self.link.stop) and stop.stops_chunks:
+            raise wire.unpack_refusal(stop.refusal)
 
     def _readmit(self, start: Event) -> None:
         if self._interest_in(type(start))[1] and (
@@ -41,14 +42,14 @@ class Relay(EventListener):
         link = self.link
         is_wanted, is_asked = self._interest.get(type(event)) or self._interest_in(type(event))
         if is_wanted and link.broken:
-            link.send("", at_once=True)  # it is only counted
+            link.send("", at_once=True)  # a broken link only counts the event as lost
         elif is_asked and event._refusable:
             if refusal := link.ask(wire.START, item=self._item(wire.START, event)):
                 raise refusal
         elif is_wanted:
             link.send(self._item(wire.EVENT, event), at_once=isinstance(event, _URGENT))
-        if (stop := link.stop) and event._refusable and (stop[1] or isinstance(event, StartSpanEvent)):
-            raise wire.unpack_refusal(stop[0])
+        if (stop := link.stop) and event._refusable and (stop.stops_chunks or isinstance(event, StartSpanEvent)):
+            raise wire.unpack_refusal(stop.refusal)
 
     def _interest_in(self, event_class: type[Event]) -> tuple[bool, bool]:
         names = {base.__name__ for base in event_class.__mro__}
@@ -56,9 +57,9 @@ class Relay(EventListener):
         return self._interest.setdefault(event_class, (not names.isdisjoint(self.link.wants), is_asked))
 
     def _item(self, kind: str, event: Event) -> str:
-        item = wire.encode([kind, *wire.pack_event(event, self._masking)])
+        item = Item(kind, *wire.pack_event(event, self._masking)).to_text()
         if len(item) <= wire.MAX_EVENT_BYTES:
             return item
         report_dropped(WORKER, 1, f"an event of more than {wire.MAX_EVENT_BYTES >> 20} MiB went without its content")
         hidden = [key for key, rule in self._masking._by_key.items() if rule == "mask"]
-        return wire.encode([kind, *wire.pack_event(event, MASKED.derive(hide=hidden, max_text=1 << 20))])
+        return Item(kind, *wire.pack_event(event, MASKED.derive(hide=hidden, max_text=1 << 20))).to_text()

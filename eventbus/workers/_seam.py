@@ -70,7 +70,7 @@ class Job:
 
 
 class _Joining(contextlib.ContextDecorator):
-    """Not a generator, which would assign to the job's exception; a frozen dataclass refuses that."""
+    """This is a class because `contextmanager` assigns to the job's exception, which a frozen dataclass refuses."""
 
     def __init__(self, ticket: str | None, transport: Transport) -> None:
         self._ticket, self._transport = ticket, transport
@@ -133,7 +133,7 @@ def _enter(stack: contextlib.ExitStack, text: str, transport: Transport, links: 
 
 
 def _step_out_of(stack: contextlib.ExitStack, invited: tuple[Block, ...]) -> None:
-    """A process that joins its own ticket would otherwise be heard twice."""
+    """Leave the ticket's blocks if they are open here too, or a process that joins its own ticket is heard twice."""
     origins, scope = {block.origin for block in invited}, scope_var.get()
     if any(block.origin in origins for block in scope.blocks):
         stack.callback(scope_var.set, scope)

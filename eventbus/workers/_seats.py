@@ -1,4 +1,4 @@
-"""A job's requests count once under a model span at home. They have spans of their own, as under a block in between."""
+"""Makes a job's request count once when a model span at home stands for it. The request keeps a span of its own."""
 
 import weakref
 from typing import Any
@@ -7,9 +7,9 @@ from eventbus import EndSpanEvent, Span, paid_call
 from eventbus._core.scope import NO_SCOPE
 from eventbus._spans.joining import Seat, seat_here
 
-#: Home needs these to tell which request a seat is for, whether or not a listener wants them.
+#: Home needs these starts to tell which request a seat is for, whether or not a listener wants them.
 PAID_STARTS = {name: name for name in ("LlmGenerationRequestEvent", "ModelCallStartEvent")}
-# By span id. A seat lives as long as its span's block does.
+# The seats that tickets have offered to jobs, by span id. Each is dropped with its span.
 _offered: "weakref.WeakValueDictionary[str, Seat]" = weakref.WeakValueDictionary()
 
 
@@ -22,14 +22,14 @@ def offer_seat() -> tuple[str, str] | None:
 
 
 def stand_in(current: Span, operation: str, span_id: str) -> Seat:
-    """In the job. It has none of the job's blocks, so the request that takes it names that span in `replaces`."""
+    """The job's copy of home's seat. It has no blocks, so the request that takes it names the span in `replaces`."""
     seat = Seat(operation, current._with(span_id=span_id), NO_SCOPE, None, None)
     seat.is_expecting = True
     return seat
 
 
-class Requests:
-    """At home: tells the real seat of one job's requests."""
+class SeatKeeper:
+    """Runs at home, and tells the seat that a job was offered when each of that job's requests begins and ends."""
 
     _seat: Seat | None = None
 
@@ -40,7 +40,7 @@ class Requests:
         key, is_end = hash(event.span.span_id), isinstance(event, EndSpanEvent)
         if event._refusable and (seat := _offered.get(event.replaces)):
             self._seat = seat
-            if not seat.take(None):  # by a request at home, or by another job's
+            if not seat.take(None):  # a request at home, or another job's, has taken the seat
                 object.__setattr__(event, "replaces", None)
         if (seat := self._seat) and seat.operation == call.operation:
             if is_end:

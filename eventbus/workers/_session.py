@@ -1,4 +1,4 @@
-"""One job, as its home hears it. Each has a thread of its own, so a slow listener holds up no other request."""
+"""One job, as its home hears it. Each session has its own thread, so a slow listener holds up no other job."""
 
 import time
 from collections.abc import Callable
@@ -14,8 +14,9 @@ from eventbus._core.signals import report_failure
 from eventbus._support.bounded import Bounded
 from eventbus.workers import _wire as wire
 from eventbus.workers._invitation import Invitation
-from eventbus.workers._seats import Requests
+from eventbus.workers._seats import SeatKeeper
 from eventbus.workers._unfinished import WorkerLostError, end_of
+from eventbus.workers._wire import Batch, Item, News, Refused, Stop
 
 _PROGRESS_SECONDS = 0.5
 _ITEMS_BETWEEN_ANSWERS = 1000
@@ -30,57 +31,54 @@ WORKER = Worker()
 
 
 class Session:
-    def __init__(self, invitation: Invitation, send: Callable[[bytes], None]) -> None:
+    def __init__(self, invitation: Invitation, send: Callable[[News], None]) -> None:
         self.invitation = invitation
         self.is_over = False
         self._send = send
         self._heard = self._answered = self._unanswered_bytes = 0
         self._answered_at = time.monotonic()
         self._has_stopped = False
-        # By span id, oldest first: each start, and when it was heard.
+        # The job's open spans by id, oldest first: each one's start, and when that was heard.
         self._open: Bounded[tuple[Event, int]] = Bounded()
         self._ended_for_it: set[str] = set()
-        self._requests = Requests()
+        self._seat_keeper = SeatKeeper()
 
-    def hear(self, batch: dict[str, Any], size: int) -> None:
-        """Deliver a batch. Raises `ValueError` if it is malformed."""
-        first, items = batch.get("first"), batch.get("items")
-        if type(first) is not int or type(items) is not list:
-            raise ValueError("it had no numbered items")
+    def hear(self, batch: Batch) -> None:
+        first = batch.first
         scope_var.set(self.invitation)
         if first > self._heard:
             report_dropped(WORKER, first - self._heard, "they were lost on their way from a worker")
             self._heard = first
-        news: dict[str, Any] | None = None
-        for item in items[self._heard - first :]:  # a batch may be sent twice
+        news: News | None = None
+        for item in batch.items[self._heard - first :]:  # a batch may be sent twice
             if self.invitation.has_lapsed:
                 break
             answer = self._hear(item)
             self._heard += 1
             if answer is not None:
-                news = (news or {}) | answer
+                news = (news or News()) | answer
             if time.monotonic() - self._answered_at > _PROGRESS_SECONDS:
                 self._answer(news or {})
                 news = None
-        self._unanswered_bytes += size
+        self._unanswered_bytes += batch.size
         if self.invitation.has_lapsed:
             self.is_over = True
-            news = (news or {}) | self.lapse()
+            news = (news or News()) | self.lapse()
         is_far = self._heard - self._answered >= _ITEMS_BETWEEN_ANSWERS
         if news is not None or is_far or self._unanswered_bytes >= _BYTES_BETWEEN_ANSWERS:
             self._answer(news or {})
 
-    def lapse(self) -> dict[str, Any]:
-        return {"lapsed": True} | self.invitation.stop()
+    def lapse(self) -> News:
+        return News(lapsed=True) | self.invitation.stop()
 
     def push_news(self) -> None:
         """Tell the job, from another thread, if a guard has tripped or the blocks have ended."""
         if not self._has_stopped and (news := self.lapse() if self.invitation.has_lapsed else self.invitation.stop()):
             self._has_stopped = True
-            self._send(wire.encode(news | {"heard": self._heard} if "lapsed" in news else news).encode())
+            self._send(news | News(heard=self._heard) if "lapsed" in news else news)
 
     def end_open_spans(self, *, is_lost: bool) -> None:
-        """Each start gets an end, innermost first."""
+        """Give each span that the job has left open an end, innermost first."""
         scope_var.set(self.invitation)
         error = WorkerLostError("the worker died, or can no longer be reached") if is_lost else None
         if is_lost and not self.invitation.has_lapsed:
@@ -92,14 +90,14 @@ class Session:
             self._ended_for_it.add(str(span_id))
             self._deliver(end_of(start, "error" if is_lost else "cancelled", error, time.monotonic_ns() - heard_at))
 
-    def _answer(self, news: dict[str, Any]) -> None:
+    def _answer(self, news: News) -> None:
         self._answered, self._unanswered_bytes, self._answered_at = self._heard, 0, time.monotonic()
-        self._send(wire.encode(news | {"heard": self._heard}).encode())
+        self._send(news | News(heard=self._heard))
 
-    def _hear(self, item: Any) -> dict[str, Any] | None:
-        """Returns what the job must be told at once, if it must."""
+    def _hear(self, fields: Any) -> News | None:
+        """Hear one item. Returns the news that the job must get at once, or None if the item needs no answer."""
         try:
-            kind, data, flags = item[:3]
+            kind, data, flags = Item(*fields[:3])
             event = wire.unpack_event(data, flags) if kind in (wire.EVENT, wire.START, wire.READMIT) else None
         except (LookupError, TypeError, ValueError, RecursionError):
             report_dropped(WORKER, 1, "a worker sent an event that is malformed")
@@ -110,10 +108,10 @@ class Session:
                 return self._verdict(stop)
             if stop is None or self._has_stopped or getattr(stop, "temporary", False):
                 return None
-            # Only a budget's time limit stops chunks.
+            # A limit that refuses a start lets the streams in flight finish. Any other refusal stops them.
             stops_chunks = not hasattr(stop, "limit") or not isinstance(event, StartSpanEvent)
             self._has_stopped = stops_chunks
-            return {"stop": [wire.pack_refusal(stop, self.invitation.masking), stops_chunks]}
+            return News(stop=Stop(wire.pack_refusal(stop, self.invitation.masking), stops_chunks))
         if kind in (wire.READMIT, wire.CHECK):
             try:
                 ask_guards("_readmit", event) if event else ask_guards("raise_if_stopped")
@@ -129,15 +127,15 @@ class Session:
             return {} if data else None
         return {}
 
-    def _verdict(self, stop: RunStopped | None) -> dict[str, Any]:
-        return {"refused": [self._heard, wire.pack_refusal(stop, self.invitation.masking)]} if stop else {}
+    def _verdict(self, stop: RunStopped | None) -> News:
+        return News(refused=Refused(self._heard, wire.pack_refusal(stop, self.invitation.masking))) if stop else {}
 
     def _track(self, event: Any) -> bool:
-        """Note which spans are open. False for the end of one that was ended for the job, which seemed lost."""
+        """Note which spans are open. Returns False for a second end: home ended the span when the job seemed dead."""
         if not (isinstance(event, StartSpanEvent | EndSpanEvent) and event.owns_span and event.span):
             return True
         span_id = event.span.span_id
-        self._requests.note(event)
+        self._seat_keeper.note(event)
         if isinstance(event, StartSpanEvent):
             self._open.add(span_id, (event, time.monotonic_ns()))
         elif self._open.pop(span_id, None) is None and span_id in self._ended_for_it:
@@ -155,6 +153,6 @@ class Session:
             deliver_to_blocks(event)
         except RunStopped as stop:
             return stop
-        except BaseException as error:  # it was meant for the producer, which is out of reach
+        except BaseException as error:  # a listener's error cannot be raised in the worker
             report_failure(WORKER, event, error)
         return None

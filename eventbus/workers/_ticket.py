@@ -21,15 +21,22 @@ class Destination(NamedTuple):
     secret: str
 
 
+class OfferedSeat(NamedTuple):
+    """A model span at home that may stand for the job's first request."""
+
+    operation: str
+    span_id: str
+
+
 class Ticket(NamedTuple):
     destinations: list[Destination]
     span: Span | None
-    #: The operation and the id of a model span that may stand for the job's first request.
-    model_span: tuple[str, str] | None = None
+    model_span: OfferedSeat | None = None
 
     @classmethod
     def here(cls, destinations: list[Destination]) -> "Ticket":
-        return cls(destinations, get_current_span(), offer_seat())
+        offered = offer_seat()
+        return cls(destinations, get_current_span(), offered and OfferedSeat(*offered))
 
     def to_text(self, masking: MaskingPolicy) -> str:
         span = self.span and wire.pack_event(Event(span=self.span, event_id="", timestamp=0), masking)
@@ -47,7 +54,7 @@ class Ticket(NamedTuple):
                 if destinations:
                     span = wire.unpack_event(*data["span"][:2]).span if data["span"] else None
                     around = data.get("model_span")
-                    return cls(destinations, span, (str(around[0]), str(around[1])) if around else None)
+                    return cls(destinations, span, OfferedSeat(*map(str, around[:2])) if around else None)
         except (AttributeError, LookupError, TypeError, ValueError):
             pass
         raise ValueError("its ticket is malformed")

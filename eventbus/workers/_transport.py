@@ -1,25 +1,26 @@
 """What a transport provides."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from typing import Protocol
 
 from eventbus import MaskingPolicy
 from eventbus._core.scope import Block
 from eventbus.workers._home import Home
 from eventbus.workers._ticket import Destination
+from eventbus.workers._wire import News
 
 
 class Line(Protocol):
-    """A job's end of the way to its home. Its methods raise `OSError` if that is gone."""
+    """A job's connection to its home. Its methods raise `OSError` if home cannot be reached."""
 
     #: How often an idle job looks for news from home.
     poll_seconds: float
 
-    def greeting(self) -> dict[str, Any] | None:
-        """The answer to a hello, if the transport knows it without home: the ticket has lapsed."""
+    def greeting(self) -> News | None:
+        """The news that the ticket has lapsed, if the transport knows that without asking home."""
 
     def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:
-        """Send these, and return what home has sent, waiting about that long for the first."""
+        """Send the batches, and return home's messages, waiting about `wait_seconds` for the first."""
 
     def close(self) -> None: ...
 
@@ -45,4 +46,4 @@ class Transport(ABC):
 
     @abstractmethod
     def _route(self) -> object:
-        """Equal for transports that reach the same homes."""
+        """A value that is equal for transports that reach the same homes."""

@@ -5,7 +5,7 @@ from typing import Any
 import eventbus as bus
 from eventbus._records.layout import fields_of
 
-# Subclasses come before their bases. Each has its end's class, and the result of a span that got none.
+# By a start's class, subclasses before their bases: the class of its end, and the fields that stand for no result.
 _ENDS: dict[type[bus.Event], tuple[type[bus.EndSpanEvent], dict[str, Any]]] = {
     # "in_progress" lets the usage follow, should the worker turn out to be alive.
     bus.LlmGenerationRequestEvent: (

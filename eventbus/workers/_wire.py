@@ -1,14 +1,14 @@
 """What passes between a job and its home. All of it is JSON, and none of it names code to import or run.
 
-A job sends batches: {"ticket", "job", "first", "items"}. Items are numbered from 0, and each is [kind, data, flags].
-Home answers with any of: "heard" (how many items), "refused" ([an item's number, a refusal]), "wants" and "asks"
-(class names), "stop" ([a refusal, whether it stops chunks too]) and "lapsed". Unknown keys and kinds are passed over.
+A job sends a `Batch` of `Item`s, and home answers with `News`. Unknown keys and kinds are passed over, so that a worker
+and its home may run different releases.
 """
 
 import json
+from collections.abc import Callable
 from datetime import datetime
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple, TypedDict, cast
 
 from eventbus import EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, from_tracing_info
 from eventbus._core.tracing.traceparent import SAMPLED
@@ -16,19 +16,79 @@ from eventbus._spend.estimates import was_rejected
 from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded
 from eventbus._support.encoding import to_json
 
-# An event to hear, and the questions: a start to admit, one to estimate afresh, and `check_guards`.
-EVENT, START, READMIT, CHECK = "event", "start", "readmit", "check"
-# The first item, a wish to hear how far home has come, the last item, and a name for the job's reported exception.
-HELLO, SYNC, BYE, RAISED = "hello", "sync", "bye", "raised"
+EVENT = "event"  # an event, which needs no answer
+START = "start"  # a start, which home's guards admit or refuse
+READMIT = "readmit"  # a start that a request has joined, for the guards to estimate afresh
+CHECK = "check"  # the job has called `check_guards`
+HELLO = "hello"  # the job's first item, which home answers with the classes that it wants
+SYNC = "sync"  # the job waits for home to catch up; its data says whether the job is in the middle of its work
+RAISED = "raised"  # the name under which a queue will raise the job's reported exception again
+BYE = "bye"  # the job's last item; its data says whether the job waits for an answer
 
 MAX_EVENT_BYTES = 16 << 20
 MAX_MESSAGE_BYTES = MAX_EVENT_BYTES + (2 << 20)
-#: How long a job waits for a home that shows no progress.
+#: How long a job waits for a home that shows no sign of life.
 PATIENCE_SECONDS = 5.0
 
 _MAX_SECRETS = 1000
+_MAX_ITEM_NUMBER = 1 << 53
 _HAS_REMOTE_PARENT, _WAS_REJECTED = 0x100, 0x200
 _REFUSALS = {cls.__name__: cls for cls in (QuotaExceeded, BudgetExceeded, RunCancelled, RunStopped)}
+
+
+class Item(NamedTuple):
+    kind: str
+    data: Any = None
+    #: For an event, what `pack_event` gives beside its tracing dict.
+    flags: int = 0
+
+    def to_text(self) -> str:
+        return encode(list(self))
+
+
+class Batch(NamedTuple):
+    #: The path of secrets in the job's ticket.
+    ticket: str
+    #: The random id that the job has given itself.
+    job: str
+    #: The number of the first item. A job numbers its items from 0.
+    first: int
+    items: list[Any]
+    #: The message's length in bytes, which is not sent.
+    size: int
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "Batch":
+        """Raises `ValueError`, whose text does not quote the message."""
+        match decode(message):
+            case {"ticket": str(ticket), "job": str(job), "first": int(first), "items": list(items)}:
+                if job.isascii() and 0 < len(job) <= 64 and 0 <= first < _MAX_ITEM_NUMBER:
+                    return cls(ticket, job, first, items, len(message))
+        raise ValueError("it was not a job's batch of numbered items")
+
+
+class Refused(NamedTuple):
+    item_number: int
+    refusal: dict[str, Any]
+
+
+class Stop(NamedTuple):
+    """The refusal of a guard that has tripped. It applies to every later start."""
+
+    refusal: dict[str, Any]
+    stops_chunks: bool
+
+
+class News(TypedDict, total=False):
+    #: How many of the job's items home has heard.
+    heard: int
+    #: The event classes that home's listeners want, and those that its guards must be asked about.
+    wants: dict[str, str]
+    asks: dict[str, str]
+    refused: Refused
+    stop: Stop
+    #: The ticket's blocks have ended, so home hears no more.
+    lapsed: bool
 
 
 def secrets_in(path: str) -> list[str]:
@@ -38,6 +98,31 @@ def secrets_in(path: str) -> list[str]:
 
 def encode(value: object) -> str:
     return to_json(value).decode()
+
+
+def encode_news(news: News) -> bytes:
+    return to_json(news)
+
+
+def decode_news(message: bytes) -> News:
+    """Raises `ValueError`."""
+    news: Any = decode(message)
+    try:
+        for key, convert in _NEWS_FIELDS.items():
+            if key in news:
+                news[key] = convert(news[key])
+    except (LookupError, TypeError, OverflowError):
+        raise ValueError("home's answer is malformed") from None
+    return cast(News, news)
+
+
+_NEWS_FIELDS: dict[str, Callable[[Any], object]] = {
+    "heard": int,
+    "wants": dict,
+    "asks": dict,
+    "refused": lambda fields: Refused(*fields[:2]),
+    "stop": lambda fields: Stop(*fields[:2]),
+}
 
 
 def decode(message: bytes) -> dict[str, Any]:
@@ -54,7 +139,7 @@ def decode(message: bytes) -> dict[str, Any]:
 
 
 def pack_event(event: Event, masking: MaskingPolicy) -> tuple[dict[str, Any], int]:
-    """Its tracing dict, and what that leaves out: the flags of its span, and what an exception's causes tell."""
+    """The event's tracing dict, and flags for what that omits: its span's trace flags, and a provider's rejection."""
     span = event.span
     flags = span._trace_flags | (_HAS_REMOTE_PARENT if span.has_remote_parent else 0) if span else SAMPLED
     if isinstance(event, EndSpanEvent) and was_rejected(event):
@@ -74,7 +159,7 @@ def unpack_event(info: Any, flags: Any) -> Event:
 
 
 def pack_refusal(stop: RunStopped, masking: MaskingPolicy) -> dict[str, Any]:
-    """As its nearest bundled class. The amounts of a limit are public, and the text of any other is content."""
+    """A refusal travels as its nearest bundled class. A limit's amounts are public; any other text is masked."""
     name = next(name for name, cls in _REFUSALS.items() if isinstance(stop, cls))
     arguments: list[Any] = [masking.apply(str(stop), "exception.message")]
     if isinstance(stop, BudgetExceeded):
@@ -95,6 +180,6 @@ def unpack_refusal(packed: Any) -> RunStopped:
         stop = _REFUSALS[packed["class"]](*map(revive, packed["arguments"]))
         if stop._stopped_by != packed["stopped_by"]:
             stop._foreign_class = str(packed["stopped_by"])
-    except (LookupError, TypeError, ValueError, ArithmeticError):  # from another release, say; it is still a refusal
+    except (LookupError, TypeError, ValueError, ArithmeticError):  # a refusal that we cannot read still refuses
         return RunStopped("a guard has stopped the run")
     return stop
