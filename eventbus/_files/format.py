@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from eventbus import Event
+from eventbus import ChargeEvent, Event, ModelCallEndEvent, is_masked
 from eventbus._core.tracing.rebuild import KnownSpans, rebuild
 
 FORMAT_VERSION = 1
@@ -19,6 +19,9 @@ _MAX_OPENINGS = 32
 _PADDING = " \t\r\n\ufeff\0\x1a"
 _UP_TO_LAST_BAD_BYTE = re.compile(".*[\udc80-\udcff]")
 
+# Nanoseconds since 1970 fill 63 bits in the year 2262.
+_END_OF_TIME = 1 << 63
+
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -30,7 +33,15 @@ class NoEventsError(RecordingError):
     """A file holds no events, which need not stop the reading of other files."""
 
 
-def decode_line(line: str, spans: KnownSpans) -> Iterable[Event | str]:
+class Damaged(NamedTuple):
+    """An event that is read without some numbers, as no real event could have them."""
+
+    event: Event
+    #: If "timestamp" is among them, the event's own is 0.
+    keys: list[str]
+
+
+def decode_line(line: str, spans: KnownSpans) -> Iterable[Event | Damaged | str]:
     """The events on a line, and the reason for each part of it that is none. No reason quotes the line."""
     if line.isascii():
         try:
@@ -42,7 +53,7 @@ def decode_line(line: str, spans: KnownSpans) -> Iterable[Event | str]:
     return _decode_unusual(line)
 
 
-def _decode_unusual(line: str) -> Iterator[Event | str]:
+def _decode_unusual(line: str) -> Iterator[Event | Damaged | str]:
     line = line.strip(_PADDING)
     if not line.isascii() and (undecodable := _UP_TO_LAST_BAD_BYTE.match(line)):
         yield from _salvage(line[undecodable.end() :], "it is not UTF-8 text")
@@ -65,7 +76,7 @@ def _decode_unusual(line: str) -> Iterator[Event | str]:
             position += 1
 
 
-def _salvage(text: str, reason: str) -> Iterator[Event | str]:
+def _salvage(text: str, reason: str) -> Iterator[Event | Damaged | str]:
     for start in islice(_openings_from_the_end(text), _MAX_OPENINGS):
         try:
             value, end = _decode(text, start)
@@ -84,7 +95,7 @@ def _openings_from_the_end(text: str) -> Iterator[int]:
         yield start
 
 
-def _as_event(value: Any, spans: KnownSpans) -> Event | str:
+def _as_event(value: Any, spans: KnownSpans) -> Event | Damaged | str:
     if not isinstance(value, dict):
         return "it is not a JSON object"
     version = value.get("format_version", FORMAT_VERSION)
@@ -94,13 +105,22 @@ def _as_event(value: Any, spans: KnownSpans) -> Event | str:
         if type(time := value.get("timestamp")) is float:  # a tool that holds every number as a double rewrote the line
             value = json.loads(json.dumps(value), parse_float=_whole_if_possible)
             time = value["timestamp"]
-        if type(time) is int and time.bit_length() > 128:
-            return "its timestamp is out of range"
-        if "duration_ns" in value and type(time := value["duration_ns"]) is int and time.bit_length() > 128:
-            return "its duration_ns is out of range"
-        return rebuild(value, spans)
+        is_timeless = type(time) in (int, float) and not 0 <= time < _END_OF_TIME
+        if is_timeless:
+            value["timestamp"] = 0
+        impossible: list[str] = []
+        event = rebuild(value, spans, impossible)
     except (ValueError, TypeError, RecursionError) as error:
         return str(error)
+    if isinstance(event, ChargeEvent) and is_masked(event.cost):
+        event = _as_gap(event)
+    return Damaged(event, impossible + ["timestamp"] * is_timeless) if impossible or is_timeless else event
+
+
+def _as_gap(charge: ChargeEvent) -> Event:
+    """A charge has no way to be unknown. As a paid call without usage, it shows in every total that lacks it."""
+    envelope: dict[str, Any] = {"event_id": charge.event_id, "timestamp": charge.timestamp, "span": charge.span}
+    return ModelCallEndEvent(operation="charge", model=charge.name or "charge", **envelope)
 
 
 def _check_version(version: Any) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 from eventbus._core.event import Event, catalogue_classes, user_classes
 from eventbus._core.span import Span
 from eventbus._core.tracing import flat
+from eventbus._core.tracing.numbers import Number, forget_impossible, numbers_of
 from eventbus._masking.marker import MASK, WITHHELD
 from eventbus._records.frozen import FrozenDict
 from eventbus._records.unflatten import Step, assemble, steps_for, take_fields
@@ -23,15 +24,18 @@ _IF_MISSING = (None, None, None, *[_ABSENT] * len(flat.SPAN_KEYS))
 def from_tracing_info(info: Mapping[str, Any]) -> Event:
     """Rebuild an event. A masked field comes back as a marker, for which `is_masked` is true.
 
-    Raises `ValueError` if the mapping is not a tracing dict.
+    An impossible count, cost or duration comes back unknown. Raises `ValueError` if the mapping is not a tracing dict.
     """
     if not isinstance(info, Mapping):
         raise TypeError(f"from_tracing_info takes a mapping, not {type(info).__name__}")
-    return rebuild(dict(info), {})
+    return rebuild(dict(info), {}, [])
 
 
-def rebuild(keys: dict[str, Any], spans: KnownSpans) -> Event:
-    """`keys` is used up. A reader of many events passes the same `spans` each time, so that each is built once."""
+def rebuild(keys: dict[str, Any], spans: KnownSpans, impossible: list[str]) -> Event:
+    """`keys` is used up. A reader of many events passes the same `spans` each time, so that each is built once.
+
+    `impossible` gets the keys whose numbers were made unknown.
+    """
     event_type = keys.get("event_type")
     if not (type(event_type) is type(keys.get("event_id")) is str and type(keys.get("timestamp")) is int):
         for key, kind in (("event_type", str), ("event_id", str), ("timestamp", int)):
@@ -40,27 +44,30 @@ def rebuild(keys: dict[str, Any], spans: KnownSpans) -> Event:
     keys.pop("format_version", None)
     # An unknown name, from a newer version perhaps, gives a plain `Event` that keeps every key.
     if "event_class" not in keys:
-        return _build(catalogue_classes.get(keys["event_type"], Event), keys, spans)
+        return _build(catalogue_classes.get(keys["event_type"], Event), keys, spans, impossible)
     own_class = _find_user_class(str(keys["event_class"]))
     for cls in (own_class, catalogue_classes.get(str(keys.get("catalogue_class")))):
         try:
             if cls:
-                return _build(cls, keys.copy(), spans)
+                return _build(cls, keys.copy(), spans, impossible)
         except ValueError:
             continue  # the class has changed since, or its own to_tracing_info left a field out
-    return _build(Event, keys, spans)
+    return _build(Event, keys, spans, impossible)
 
 
 @functools.lru_cache(maxsize=1024)
-def _steps_of(cls: Any) -> tuple[Step, ...]:
-    return steps_for(flat.own_fields(cls), "", cls._tracing_keys)
+def _plan_of(cls: Any) -> tuple[tuple[Step, ...], tuple[Number, ...]]:
+    return steps_for(flat.own_fields(cls), "", cls._tracing_keys), numbers_of(cls)
 
 
-def _build(cls: Any, keys: dict[str, Any], spans: KnownSpans) -> Event:
+def _build(cls: Any, keys: dict[str, Any], spans: KnownSpans, impossible: list[str]) -> Event:
+    steps, numbers = _plan_of(cls)
+    if numbers:
+        impossible[:] = forget_impossible(keys, numbers)
     take, class_name = keys.pop, cls.__name__
     event_type, name = take("event_type"), take("name", None)
     span_values = tuple(map(take, _SPAN_KEYS, _IF_MISSING))
-    values = take_fields(_steps_of(cls), keys)
+    values = take_fields(steps, keys)
     values["name"] = None if name is None or name == class_name else str(name)
     values["event_id"] = take("event_id")
     values["timestamp"] = take("timestamp")
