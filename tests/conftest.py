@@ -1,7 +1,12 @@
+import collections
+import compileall
+import gc
 import os
+import re
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,7 +16,11 @@ from tests.ledger import Ledger
 from tests.offline import go_offline
 from tests.redis_server import RedisServer
 
+HERE = Path(__file__).parent
+
 go_offline()
+# Each new HTTP client would parse every public authority's certificate, though tests reach only loopback.
+os.environ["SSL_CERT_FILE"] = str(HERE / "unused-authority.pem")
 # A background job starts with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -19,6 +28,39 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    # Where Python writes no bytecode by itself, each interpreter that a test starts would compile the package anew.
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(HERE.parent / "eventbus", quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports large libraries, whose objects the garbage collector would scan again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Hides what is already loaded from the garbage collector, so that `gc.collect()` in a test is quick."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Gives one line to the missing libraries and one to each other reason to skip. `-rs` lists every place."""
+    reasons = [report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())]
+    modules = {reason: found[1] for reason in reasons if (found := re.match(r"could not import '(.+?)'", reason))}
+    missing = "not installed: " + ", ".join(sorted(set(modules.values())))
+    counts = collections.Counter(missing if reason in modules else reason for reason in reasons)
+    for reason, count in counts.most_common():
+        terminalreporter.write_line(f"{count:5} skipped, {reason}", yellow=True)
 
 
 def _fail_if_skipped(report):

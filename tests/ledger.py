@@ -118,7 +118,8 @@ class Ledger:
         self.reset()
         self._server = _Server(("127.0.0.1", 0), functools.partial(_Handler, self))
         self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), name="ledger", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="ledger", daemon=True)
+        self._thread.start()
 
     def reset(self):
         with self._lock:
@@ -131,7 +132,10 @@ class Ledger:
 
     def close(self):
         self._closed.set()
-        self._server.shutdown()
+        if self._thread.is_alive():
+            # A connection wakes the serving thread at once, where `serve_forever` would have to poll.
+            socket.create_connection(self._server.server_address).close()
+            self._thread.join()
         self._server.server_close()
         for connection in self._connections.copy():
             with contextlib.suppress(OSError):
@@ -142,6 +146,10 @@ class Ledger:
 
     def __exit__(self, *exception):
         self.close()
+
+    def _serve(self):
+        while not self._closed.is_set():
+            self._server.handle_request()
 
     def _answer(self, request):
         with self._lock:
