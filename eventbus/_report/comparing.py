@@ -56,7 +56,7 @@ def _pair(olds: list[Node], news: list[Node], depth: int, named: Callable[[Node]
         return [*(Pair(node, None, depth) for node in olds), *(Pair(None, node, depth) for node in news)]
     parallel: set[Node] = set()
     olds, news = (_in_fixed_order(nodes, named, parallel) for nodes in (olds, news))
-    gaps = _match([(olds, news)], lambda node: (named(node), _input_of(node)))
+    gaps = _match([(olds, news)], lambda node: (named(node), input_of(node)))
     pairs = _flatten(_match(gaps, named))
     # What is dropped in one place and added in another has moved.
     added: defaultdict[Hashable, deque[Node]] = defaultdict(deque)
@@ -88,12 +88,12 @@ def _match(parts: list[Any], key: Callable[[Node], Hashable]) -> list[Any]:
             matched.append(part)
             continue
         olds, news = part
-        for is_equal, ours, theirs in _blocks(list(map(key, olds)), list(map(key, news))):
+        for is_equal, ours, theirs in blocks(list(map(key, olds)), list(map(key, news))):
             matched += zip(olds[ours], news[theirs], strict=True) if is_equal else [(olds[ours], news[theirs])]
     return matched
 
 
-def _blocks(ours: list[Hashable], theirs: list[Hashable]) -> Iterator[tuple[bool, slice, slice]]:
+def blocks(ours: list[Hashable], theirs: list[Hashable]) -> Iterator[tuple[bool, slice, slice]]:
     """A common beginning is matched first, even where a longer match lies elsewhere: it says where runs part."""
     at = their_at = 0
     while at < len(ours) or their_at < len(theirs):
@@ -115,7 +115,8 @@ def _flatten(parts: list[Any]) -> list[Any]:
     return pairs
 
 
-def _in_fixed_order(nodes: list[Node], named: Callable[[Node], tuple[str, str]], parallel: set[Node]) -> list[Node]:
+def waves_of(nodes: list[Node]) -> list[list[Node]]:
+    """Siblings, in groups that ran side by side."""
     waves: list[list[Node]] = []
     ended = 0
     for node in nodes:
@@ -123,15 +124,22 @@ def _in_fixed_order(nodes: list[Node], named: Callable[[Node], tuple[str, str]],
             waves.append([])
         waves[-1].append(node)
         ended = max(ended, node.ended)
+    return waves
+
+
+def _in_fixed_order(nodes: list[Node], named: Callable[[Node], tuple[str, str]], parallel: set[Node]) -> list[Node]:
+    waves = waves_of(nodes)
     for wave in waves:
         if len(wave) > 1:
-            wave.sort(key=lambda node: (named(node), _input_of(node)))
+            wave.sort(key=lambda node: (named(node), input_of(node)))
             parallel.update(wave)
     return [node for wave in waves for node in wave]
 
 
-def _input_of(node: Node) -> str:
-    return json.dumps(_content(node.start, UNMASKED), sort_keys=True)
+def input_of(node: Node, key: str | None = None) -> str:
+    """The content of its start, or one field of that, as text to compare."""
+    content = _content(node.start, UNMASKED)
+    return json.dumps(content.get(key) if key else content, sort_keys=True)
 
 
 def content_of(node: Node, masking: MaskingPolicy = UNMASKED) -> dict[str, Any]:

@@ -10,10 +10,13 @@ _LENGTH = 100
 
 
 def hint_in(info: dict[str, Any]) -> str:
-    """Takes a tracing dict, so that masking holds."""
-    text = next(filter(None, (_gist(info.get(key)) for key in _INPUT_KEYS)), "")
-    words = " ".join(text[: 10 * _LENGTH].split())
+    words = " ".join(question_in(info)[: 10 * _LENGTH].split())
     return words if len(words) <= _LENGTH else words[:_LENGTH] + "…"
+
+
+def question_in(info: dict[str, Any]) -> str:
+    """Takes a tracing dict, so that masking holds."""
+    return next(filter(None, (_gist(info.get(key)) for key in _INPUT_KEYS)), "")
 
 
 def _gist(value: Any) -> str:

@@ -131,6 +131,13 @@ def verdict_of(run: Run) -> str:
     return ", ".join(["ok", *(remark for remark in remarks if remark)])
 
 
+def ending_of(node: Node) -> str:
+    """As in "failed (KeyError)"."""
+    word = "failed" if node.state == "error" else node.state
+    reason = (node.end and node.end.stopped_by) or (node.exception and node.exception.type_name)
+    return f"{word} ({escape(clip(reason, 100))})" if reason else word
+
+
 def cause_of(node: Node) -> tuple[str, str]:
     """A heading for a run's cause, and what happened where."""
     heading = {"error": "root cause", NEVER_ENDED: "last seen"}.get(node.state, "stopped")

@@ -1,4 +1,4 @@
-"""Totals in rows that add up: by a tag's prefix, a metadata key, day, route, model, agent or tool."""
+"""Totals in rows that add up: by a tag's prefix, a metadata key, day, hour, route, model, agent or tool."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -20,7 +20,8 @@ NONE = "(none)"
 MASKED_VALUE = "(masked)"
 #: `RunStats` has rows for these.
 CALL_KEYS = ("model", "agent", "tool")
-_BUILT_IN = ("day", "route", *CALL_KEYS)
+_PERIODS = {"day": "%Y-%m-%d", "hour": "%Y-%m-%d %H:00"}
+_BUILT_IN = (*_PERIODS, "route", *CALL_KEYS)
 _RUN_COUNTS = ("runs", "failed_runs", "stopped_runs")
 _GAPS = ("calls_missing_usage", "calls_missing_price", "calls_partly_priced", "calls_unfinished")
 COLUMNS = (*_RUN_COUNTS, "llm_calls", "model_calls", "tool_calls", "input_tokens", "output_tokens", "cost", *_GAPS)
@@ -70,10 +71,10 @@ class Groups:
         self._stats[key](event)
 
     def rows(self) -> list[tuple[Key, dict[str, Any]]]:
-        """By day where that comes first, and else the costliest first. Rows without a key come last."""
+        """By time where that comes first, and else the costliest first. Rows without a key come last."""
         rows = [row for key in self._stats for row in self._rows_of(key)]
-        is_by_day = self.keys[0] == "day"
-        rows.sort(key=lambda row: (row[0][0] * is_by_day, NONE in row[0], -row[1]["cost"], -row[1]["runs"], row[0]))
+        is_by_time = self.keys[0] in _PERIODS
+        rows.sort(key=lambda row: (row[0][0] * is_by_time, NONE in row[0], -row[1]["cost"], -row[1]["runs"], row[0]))
         return [(key, _with_unknowns(counts)) for key, counts in rows]
 
     def _resolve(self, key: str, prefixes: Collection[str]) -> str:
@@ -91,8 +92,9 @@ class Groups:
     def _value(self, name: str, event: Event, run: Tally) -> str:
         """A span's own value comes first, so that a job which serves several tenants is split among them."""
         span = event.span
-        if name == "day":
-            return _day(run.began if span and run.began is not None else event.timestamp)
+        if name in _PERIODS:
+            began = run.began if span and run.began is not None else event.timestamp
+            return datetime.fromtimestamp(began // 10**9, UTC).strftime(_PERIODS[name])
         if name == "route":
             return (span and run.route) or NONE
         if span is None:
@@ -126,13 +128,6 @@ class Groups:
 
 def _after(prefix: str, tags: Collection[str]) -> list[str]:
     return [tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix)]
-
-
-def _day(nanoseconds: int) -> str:
-    try:
-        return datetime.fromtimestamp(nanoseconds // 10**9, UTC).date().isoformat()
-    except (OverflowError, OSError, ValueError):
-        return NONE
 
 
 def _run_counts(runs: list[Tally]) -> dict[str, int]:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 from eventbus.cli._status import say
 
-# Each module has `add_arguments(parser)` and `run(args)`, and the first line of its docstring is its help.
-_COMMANDS = {"demo": "_demo", "show": "_show", "stats": "_stats", "diff": "_diff", "view": "_view"}
+# The command NAME is the module `_NAME`, which has `add_arguments(parser)` and `run(args)`. The first line of its
+# docstring is its help.
+_COMMANDS = ("demo", "show", "stats", "diff", "view", "extract")
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -51,7 +52,7 @@ def _run(argv: Sequence[str] | None) -> int:
     parser.add_argument("--version", action="version", version="" if chosen else f"eventbus {_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     for name in chosen or _COMMANDS:
-        module = importlib.import_module(f"eventbus.cli.{_COMMANDS[name]}")
+        module = importlib.import_module(f"eventbus.cli._{name}")
         summary = (module.__doc__ or name).splitlines()[0]
         command = commands.add_parser(name, help=summary, description=summary)
         module.add_arguments(command)

@@ -8,6 +8,10 @@ from eventbus.listeners import Price
 POLICIES = {"masked": MASKED, "redacted": REDACTED, "unmasked": UNMASKED}
 
 
+def add_masking_option(parser: argparse.ArgumentParser, purpose: str, default: str = "redacted") -> None:
+    parser.add_argument("--masking", choices=POLICIES, default=default, help=f"{purpose} (default: {default})")
+
+
 def add_price_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--price",

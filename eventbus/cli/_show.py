@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="only events of this class or a subclass, such as RetryEvent, and the spans around them; repeatable",
     )
     parser.add_argument("-f", "--follow", action="store_true", help="print events as they are written, until Ctrl-C")
-    parser.add_argument("--masking", choices=options.POLICIES, default="masked", help="for content (default: masked)")
+    options.add_masking_option(parser, "for content", "masked")
     parser.add_argument(
         "-v",
         "--verbose",

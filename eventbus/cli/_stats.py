@@ -1,4 +1,4 @@
-"""Print the totals of recordings by model, agent and tool, or by tenant, day or route."""
+"""Print the totals of recordings by model, agent and tool, or by tenant, day, hour or route."""
 
 import argparse
 import csv
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_keys,
         metavar="KEY",
-        help="one table, by a tag's prefix, a metadata key, day, route, model, agent or tool; several as in day,tenant",
+        help="one table, by a tag's prefix, a metadata key, day, hour, route, model, agent or tool; as in day,tenant",
     )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print one JSON object, for scripts")

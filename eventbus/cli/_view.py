@@ -25,12 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", default="trace.html", metavar="PAGE", help="default: trace.html; - is standard output"
     )
-    parser.add_argument(
-        "--masking",
-        choices=options.POLICIES,
-        default="redacted",
-        help="for the content that the files hold (default: redacted)",
-    )
+    options.add_masking_option(parser, "for the content that the files hold")
     parser.add_argument(
         "--max-size",
         type=_parse_megabytes,

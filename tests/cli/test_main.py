@@ -15,7 +15,7 @@ from eventbus.recording import read_runs
 from tests.cli.commands import eventbus, start
 from tests.recording.runs import VERSION_1, failing_run, good_run, recording
 
-READERS = ["show", "stats", "view"]
+READERS = ["show", "stats", "view", "extract"]
 
 
 @pytest.fixture(autouse=True)

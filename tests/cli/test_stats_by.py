@@ -9,6 +9,7 @@ import pytest
 from eventbus import MASKED, ChargeEvent, ProgressEvent, record_event, span, tool_span
 from tests.cli.commands import eventbus
 from tests.recording.runs import ask, failing_run, good_run, recording, stopped_run
+from tests.viewer.timing import retime
 
 PRICE = ["--price", "gpt-4o=2,10"]
 
@@ -56,7 +57,9 @@ def test_by_a_tags_prefix(traffic):
     ]
 
 
-@pytest.mark.parametrize("key", ["tenant", "tenant:", "day", "model", "Agent", "tool", "route", "day,model,tenant"])
+@pytest.mark.parametrize(
+    "key", ["tenant", "tenant:", "day", "hour", "model", "Agent", "tool", "route", "day,model,tenant"]
+)
 def test_the_rows_add_up(traffic, key):
     report = json.loads(eventbus("stats", "--json", traffic, "--by", key, *PRICE).out)
     rows = report["rows"]
@@ -69,6 +72,20 @@ def test_the_rows_add_up(traffic, key):
 def test_by_day_is_in_order_and_the_default_csv_is_by_model(traffic):
     assert columns(table(traffic, "--by", "day"), "day", "cost")[0] == ("1970-01-01", "1")
     assert columns(table(traffic), "model", "runs", "cost") == [("gpt-4o", "4", "0.012"), ("(none)", "0", "1.5")]
+
+
+def test_by_hour_is_in_order_and_a_run_counts_where_it_began(path):
+    with recording(path):
+        for name, calls in (("late", 3), ("crossing", 1), ("next", 2)):
+            with span(name):
+                for _ in range(calls):
+                    ask()
+    retime(path, {"late": (25 * 3600, 1), "crossing": (9 * 3600 - 1, 60), "next": (9 * 3600, 1)})
+    assert columns(table(path, "--by", "hour"), "hour", "cost") == [
+        ("1970-01-01 08:00", "0.003"),
+        ("1970-01-01 09:00", "0.006"),
+        ("1970-01-02 01:00", "0.009"),
+    ]
 
 
 def test_a_job_for_several_tenants_is_split_among_them(path):

@@ -1,0 +1,59 @@
+"""Copy the runs that the filters pick to a recording of their own, for a test or a bug report."""
+
+import argparse
+import io
+import os
+import shutil
+import sys
+import tempfile
+from typing import IO
+
+from eventbus import MaskingPolicy
+from eventbus._files.private import open_private
+from eventbus._files.writing import encode_line
+from eventbus._text.terminal import counted
+from eventbus.cli import _options as options
+from eventbus.cli._filters import add_filters
+from eventbus.cli._inputs import Selection, add_files_argument, trace_of
+from eventbus.cli._status import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_files_argument(parser)
+    parser.add_argument("-o", "--output", default="-", metavar="FILE", help="default: standard output")
+    parser.add_argument("--force", action="store_true", help="replace that file if it exists")
+    options.add_masking_option(parser, "for the content that the files hold")
+    add_filters(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    output = args.output
+    if output.endswith(".gz"):
+        raise argparse.ArgumentError(None, "extract writes plain text; compress the file later")
+    # `eventbus extract -o *.jsonl` is an easy slip, and a recording cannot be made again.
+    if output != "-" and not args.force and os.path.isfile(output) and os.path.getsize(output):
+        raise ValueError(f"{output} exists, so it was left alone; give -o another name, or add --force")
+    # The output is opened last, so that a failure leaves it as it was and it may be one of the inputs.
+    with tempfile.TemporaryFile() as lines:
+        runs, events = _write(Selection(args), options.POLICIES[args.masking], lines)
+        if not events:
+            raise ValueError("no run was picked, so nothing was written")
+        lines.seek(0)
+        if output == "-":
+            sys.stdout.writelines(map(bytes.decode, lines))
+        else:
+            with io.BufferedWriter(open_private(output, "wb")) as file:
+                shutil.copyfileobj(lines, file)
+            say(f"wrote {counted(runs, 'run')} ({counted(events, 'event')}) to {output}")
+    return 0
+
+
+def _write(selection: Selection, masking: MaskingPolicy, file: IO[bytes]) -> tuple[int, int]:
+    """Returns the numbers of runs and events. An event that is in two files is written once."""
+    runs, seen = set(), set()
+    for event in selection.events():
+        if (identity := (event.event_id, event.timestamp, type(event))) not in seen:
+            seen.add(identity)
+            runs.add(trace_of(event))
+            file.write(encode_line(event, masking))
+    return len(runs), len(seen)
