@@ -1,5 +1,6 @@
 import collections
 import compileall
+import contextlib
 import gc
 import os
 import re
@@ -20,7 +21,11 @@ HERE = Path(__file__).parent
 
 go_offline()
 # Each new HTTP client would parse every public authority's certificate, though tests reach only loopback.
-os.environ["SSL_CERT_FILE"] = str(HERE / "unused-authority.pem")
+os.environ["SSL_CERT_FILE"] = AUTHORITIES = str(HERE / "unused-authority.pem")
+with contextlib.suppress(ModuleNotFoundError):
+    import certifi
+
+    certifi.where = lambda: AUTHORITIES  # Some clients ignore the environment.
 # A background job starts with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
