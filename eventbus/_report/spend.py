@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
 
-from eventbus import ChargeEvent, EndSpanEvent, Event, paid_call
-from eventbus._report.tree import Node, Run
+from eventbus import ChargeEvent, Event, paid_call
+from eventbus._report.tree import Node, Run, in_order_heard
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import Totals
@@ -37,7 +37,7 @@ def _known_sum(one: int | None, other: int | None) -> int | None:
 def totals_of(events: Iterable[Event], prices: Prices) -> RunStats:
     """The totals that a live listener had. It heard the events in order, and the starts say what replaces what."""
     stats = RunStats(prices=prices)
-    for event in sorted(events, key=lambda event: (event.timestamp, isinstance(event, EndSpanEvent))):
+    for event in sorted(events, key=in_order_heard):
         stats(event)
     return stats
 
@@ -68,7 +68,7 @@ def own_spend(node: Node, prices: Prices) -> Spend:
     if not (events := spending(node.events)) or not (node.is_span or node.end or isinstance(node.start, ChargeEvent)):
         return Spend()
     totals = totals_of(events, prices)
-    return Spend() if node.is_replaced and totals.calls_missing_usage and totals.cost is None else spend_of(totals)
+    return Spend() if node.is_covered and totals.calls_missing_usage else spend_of(totals)
 
 
 def spend_by_node(run: Run, prices: Prices) -> dict[Node, Spend]:

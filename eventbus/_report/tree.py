@@ -18,13 +18,14 @@ from eventbus._report.outcomes import NEVER_ENDED as NEVER_ENDED
 from eventbus._report.outcomes import STOPPED as STOPPED
 from eventbus._report.outcomes import UNKNOWN as UNKNOWN
 from eventbus._report.outcomes import Stops, is_failure, state_of, stop_of, worst
+from eventbus._spend.calls import CallReader, CallState
 from eventbus._text.describe import CHUNKS
 
 
 class Node:
     """A span, one event that has a row of its own, or consecutive chunks outside any span."""
 
-    __slots__ = ("began", "children", "end", "ended", "events", "is_replaced", "is_span", "span", "start")
+    __slots__ = ("began", "children", "end", "ended", "events", "is_covered", "is_span", "span", "start")
 
     def __init__(self, span: Span | None, *, is_span: bool) -> None:
         self.span = span
@@ -35,7 +36,7 @@ class Node:
         self.children: list[Node] = []
         self.began = self.ended = 0
         #: Another span reports this model call's usage.
-        self.is_replaced = False
+        self.is_covered = False
 
     @property
     def subject(self) -> Event | None:
@@ -82,7 +83,7 @@ class Run:
         #: Of all its spans, outermost first.
         self.tags = tuple(dict.fromkeys(tag for node in self.nodes if node.span for tag in node.span.tags))
         self.cause = _find_cause(self)
-        _mark_replaced(self.nodes)
+        _mark_covered(self.nodes)
 
     @property
     def events(self) -> Iterator[Event]:
@@ -137,10 +138,18 @@ def _tops(roots: list[Node]) -> list[Node]:
     return tops
 
 
-def _mark_replaced(nodes: list[Node]) -> None:
-    replaced = {getattr(node.start, "replaces", None) for node in nodes if node.start and paid_call(node.start)}
-    for node in nodes:
-        node.is_replaced = node.is_span and node.span is not None and node.span.span_id in replaced
+def _mark_covered(nodes: list[Node]) -> None:
+    reader, calls = CallReader[None](), []
+    paid = [(event, node) for node in nodes for event in (node.start, node.end) if event and paid_call(event)]
+    for event, node in sorted(paid, key=lambda pair: in_order_heard(pair[0])):
+        calls.append((node, reader.close(event) if isinstance(event, EndSpanEvent) else reader.open(event)))
+    for node, call in calls:
+        node.is_covered = call.state in (CallState.COVERED, CallState.CORRECTED)
+
+
+def in_order_heard(event: Event) -> tuple[int, bool]:
+    """The sort key that gives events back the order in which a live listener heard them."""
+    return event.timestamp, isinstance(event, EndSpanEvent)
 
 
 _BEGAN = attrgetter("began")

@@ -5,18 +5,17 @@ from decimal import Decimal
 from typing import Any
 
 from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent
+from eventbus._spend.calls import CallEntry, CallState
 from eventbus._spend.estimates import (
     NOTHING,
     Estimator,
     Reserve,
     Tally,
     checked_limits,
-    is_abandoned,
     shortfall,
     warn_of_gap,
-    was_rejected,
 )
-from eventbus._spend.measures import PAID_KINDS, is_pending, kind_of
+from eventbus._spend.measures import PAID_KINDS, kind_of
 from eventbus._spend.prices import Amount, Prices, to_decimal, to_units
 from eventbus._spend.refusals import BudgetExceeded, Number, Spend
 from eventbus._spend.reservations import Reservations
@@ -117,15 +116,15 @@ class Budget(EventListener):
         estimate = self._estimate(start) if self._estimate.is_on else NOTHING
         # Checked and counted as one step, so that threads cannot share the last call.
         with self._lock:
-            if kind in PAID_KINDS and start.replaces:
-                self._stats._withdraw(start.replaces, start.timestamp)
-                self._reservations.release(start.replaces)
+            call = self._stats._open_call(start) if kind in PAID_KINDS else None
+            if call and call.withdraws:
+                self._reservations.release(call.withdraws.id)
             self._check(_LIMITS_FOR[kind])
             if self._reached:
                 raise self._refusal(*self._reached)
             if estimate is not NOTHING:
                 self._reserve(start.span.span_id, estimate._replace(llm_calls=kind == "llm"))
-            self._stats._begin(start, kind)
+            self._stats._count_start(start, kind, call)
 
     def _readmit(self, start: Any) -> None:
         if (estimate := self._estimate(start)) is not NOTHING:
@@ -145,25 +144,28 @@ class Budget(EventListener):
         self._reservations.hold(span_id, estimate)
 
     def _end(self, end: EndSpanEvent, kind: str | None) -> None:
-        added, reports_for = self._stats._end(end, kind)
-        if kind not in PAID_KINDS:
+        added, call = self._stats._end(end, kind)
+        if call is None:
             return
-        if self._estimate.is_on and end.owns_span and end.span:
+        if self._estimate.is_on and end.owns_span:
             self._estimate.learn(end, "Budget" if "cost" in self._limits else None)
-            real = Tally(added.get("cost", 0), added.get("input_tokens", 0) + added.get("output_tokens", 0))
             with self._lock:
-                estimate = self._reservations.release(end.span.span_id)
-                if is_abandoned(end):
-                    estimate = self._reservations.held_for(end.span.parent_span_id)
-                if "missing_usage" not in added:
-                    self._reservations.release(reports_for or "")
-                elif any(estimate) and (any(real) or not was_rejected(end)):
-                    self._reservations.settle_at(end.span.span_id, estimate.beyond(real))
-        if "missing_usage" in added:
-            if self._limits.keys() & {"tokens", "cost"} and not is_pending(end):
+                self._settle(call, Tally(added.get("cost", 0), call.tokens))
+        if call.state is CallState.UNBILLED:
+            if self._limits.keys() & {"tokens", "cost"} and not call.is_pending:
                 warn_of_gap(self._is_first, "Budget", "usage", end)
         elif "missing_price" in added and "cost" in self._limits:
             warn_of_gap(self._is_first, "Budget", "price", end)
+
+    def _settle(self, call: CallEntry[Any], real: Tally) -> None:
+        """Give back the call's hold. If the call leaves a gap, its estimate counts in place of its bill."""
+        estimate = self._reservations.release(call.id)
+        if call.retried_as:
+            estimate = self._reservations.held_for(call.retried_as.id)
+        elif call.completes:
+            estimate = self._reservations.release(call.completes)
+        if call.state is CallState.UNBILLED and any(estimate) and not call.was_rejected:
+            self._reservations.settle_at(call.id, estimate.beyond(real))
 
     def _check(self, names: tuple[str, ...]) -> str | None:
         for name in names:

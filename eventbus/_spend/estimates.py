@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._core.signals import report_failure
-from eventbus._masking.exceptions import is_rejection
 from eventbus._spend.prices import Amount, Cost, PriceList, Prices, as_dollars
 from eventbus._spend.refusals import Number
 from eventbus._support.bounded import Bounded
@@ -19,8 +18,8 @@ DEFAULT_OUTPUT_TOKENS = 4096
 _BYTES_A_TOKEN = 3
 _OVERHEAD_TOKENS = 4
 _lock = new_lock()
-# By operation and model, where a request does not tell the price, as with a deployment's name: who last answered.
-# It is the process's, as a guard may be made for each request.
+# The model that last answered, by the operation and model asked for, where that name has no price.
+# The whole process shares this table, because a guard may be made anew for each request.
 _answered_as: Bounded[str | None] = Bounded(limit=1000)
 
 
@@ -150,16 +149,6 @@ def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, neede
         if spent + held + max(need, 1) > limit:
             passing = passing or Shortfall(name, True, need > 0)
     return passing
-
-
-def was_rejected(end: EndSpanEvent) -> bool:
-    """Whether a call that ended without usage is known to be free."""
-    return end.outcome == "error" and is_rejection(end.exception)
-
-
-def is_abandoned(end: EndSpanEvent) -> bool:
-    """Whether it is a further try of its parent's request, whose estimate is therefore its own too."""
-    return getattr(end, "operation", None) == "abandoned_attempt"
 
 
 def warn_of_gap(is_first: Once, owner: str, gap: str, end: EndSpanEvent) -> None:

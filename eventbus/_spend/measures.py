@@ -42,11 +42,6 @@ def _kind_of(event_class: type) -> str | None:
 kind_of: Callable[[type], str | None] = _kind_of
 
 
-def is_pending(event: EndSpanEvent) -> bool:
-    """Whether the call goes on after its span, as a background response does, so that its usage may yet come."""
-    return getattr(getattr(event, "completion", None), "finish_reason", None) in ("queued", "in_progress")
-
-
 def measure(event: Any, kind: str, prices: PriceList) -> Amounts:
     global _latest
     if kind not in PAID_KINDS:

@@ -6,20 +6,18 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import eventbus
-from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, PaidCall, RunStopped, paid_call
+from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, paid_call
 from eventbus._core import sources
+from eventbus._spend.calls import CallEntry, CallReader, CallState
 from eventbus._spend.estimates import (
     NOTHING,
     Estimator,
     Reserve,
     Tally,
     checked_limits,
-    is_abandoned,
     shortfall,
     warn_of_gap,
-    was_rejected,
 )
-from eventbus._spend.measures import is_pending
 from eventbus._spend.periods import PERIODS, Period, window_at
 from eventbus._spend.prices import Amount, Prices, price_list, to_decimal, to_units
 from eventbus._spend.refusals import QuotaExceeded, Spend
@@ -34,23 +32,23 @@ if TYPE_CHECKING:
 _NANODOLLAR = to_units(Decimal("1e-9"))
 # Redis's scripts count in doubles, which are exact up to here: nine million dollars.
 _MOST = 9 * 10**15
-# These are the process's, as a quota may be made for each request.
-_is_first = Once()
-_lock = new_lock()
-# What calls that ended without usage were settled at, by key, period and span id, in case it is learned after all.
-_guessed: Bounded[Change] = Bounded()
 
 
-class _Call(NamedTuple):
-    """A paid call in flight."""
+class _Hold(NamedTuple):
+    """What a quota keeps about a paid call."""
 
     account: Account
-    #: Its hold's name in the store, or "" if it has none there.
-    hold: str = ""
+    #: The hold's name in the store, or "" if the call has none there.
+    name: str = ""
     estimate: Tally = NOTHING
-    #: Whether another span counts as this call, and for late spend the span that ended without it.
-    is_replaced: bool = False
-    reports_for: str | None = None
+    #: What an unbilled call was settled at, to take back if its usage is learned after all.
+    settled: Change | None = None
+
+
+# The whole process shares these, because a quota may be made anew for each request.
+_is_first = Once()
+_lock = new_lock()
+_unbilled: Bounded[CallEntry[_Hold]] = Bounded()
 
 
 class Quota(EventListener):
@@ -103,8 +101,8 @@ class Quota(EventListener):
         self._refuses_without_store = on_store_error == "refuse"
         self._prices = price_list(prices)
         self._estimate = Estimator(reserve, reserve_seconds, self._prices)
-        self._calls: Bounded[_Call] = Bounded()
         self._ledger = ledger_for(store)
+        self._calls: CallReader[_Hold] = CallReader(_unbilled, (self._ledger, key, period))
         self._ledger.check(self)
 
     @property
@@ -133,55 +131,51 @@ class Quota(EventListener):
         if isinstance(event, ChargeEvent):
             cost = _in_nanodollars(Tally(to_units(event.cost)))
             self._ledger.settle(Change(self._account_at(event.timestamp), "", cost), event)
-        elif (call := paid_call(event)) is None:
-            return
-        elif isinstance(event, EndSpanEvent):
-            self._settle(event, call)
-        elif not event._refusable:
-            self._remember(event, _Call(self._account_at(event.timestamp), reports_for=event.replaces))
-        else:
-            if outer := self._calls.get(event.replaces):  # this request takes over its hold
-                self._calls[event.replaces] = _Call(outer.account, is_replaced=True)
-            self._admit(event, outer, self._needs(event))
+        elif isinstance(event, EndSpanEvent) and paid_call(event):
+            self._settle(event)
+        elif paid_call(event):
+            with _lock:
+                call = self._calls.open(event)
+            call.note = _Hold(self._account_at(event.timestamp))
+            if (outer := call.withdraws) and outer.note:  # this request takes over the hold of the span around it
+                call.note, outer.note = outer.note, _Hold(outer.note.account)
+            if not call.is_afterwards:
+                self._admit(event, call, self._needs(event))
 
     def _readmit(self, start: Any) -> None:
-        earlier, needed = self._calls.get(start.span.span_id), self._needs(start)
+        call, needed = self._calls.find(start.span.span_id), self._needs(start)
         # An estimate that still covers the call, and not by far, is not worth another round trip.
-        if not (earlier and all(need <= held <= need * 1.25 for need, held in zip(needed, earlier.estimate))):  # noqa: B905
-            self._admit(start, earlier, needed)
+        if call and call.note and not all(n <= held <= n * 1.25 for n, held in zip(needed, call.note.estimate)):  # noqa: B905
+            self._admit(start, call, needed)
 
     def _needs(self, start: Event) -> Tally:
         is_text = isinstance(start, eventbus.LlmGenerationRequestEvent)
         cost, tokens, _ = self._estimate(start)
         return Tally(min(-(-cost // _NANODOLLAR), _MOST), min(tokens, _MOST), int(is_text))
 
-    def _admit(self, start: Any, earlier: _Call | None, needed: Tally) -> None:
-        account, now = earlier.account if earlier else self._account_at(start.timestamp), sources.wall_ns() // 10**9
-        hold = (earlier and earlier.hold) or (start.span.span_id if start.owns_span else "")
+    def _admit(self, start: Any, call: CallEntry[_Hold], needed: Tally) -> None:
+        assert call.note is not None
+        account, earlier, now = call.note.account, call.note.name, sources.wall_ns() // 10**9
+        hold = earlier or (call.id if start.owns_span else "")
         limits = {name: limit for name, limit in self._limits.items() if name != "llm_calls" or needed.llm_calls}
         held = self._ledger.claim(start, account, needed)[0]  # the quotas of one key share a call's hold
         ask = Ask(account, now, limits, hold, held, now + math.ceil(min(self._estimate.seconds, 1e9)))
         # Whatever happens next, the span's end gives back what the store holds for it.
-        self._remember(start, _Call(account, earlier.hold if earlier else "", needed))
+        call.note = _Hold(account, earlier, needed)
         try:
             standing = self._ledger.exchange(ask, self)
         except ConnectionError as error:
             if error.__cause__:  # it was sent, and may have been granted
-                self._remember(start, _Call(account, hold, needed))
+                call.note = _Hold(account, hold, needed)
             if self._refuses_without_store:
                 raise RunStopped(f"{error}, and on_store_error is 'refuse'") from None
             return
         except BaseException:  # an interruption
-            self._remember(start, _Call(account, hold, needed))
+            call.note = _Hold(account, hold, needed)
             raise
         if standing is not None:
             raise self._refusal(ask, standing, start.timestamp)
-        self._remember(start, _Call(account, hold, needed))
-
-    def _remember(self, start: Any, call: _Call) -> None:
-        if start.owns_span:
-            with _lock:
-                self._calls.add(start.span.span_id, call)
+        call.note = _Hold(account, hold, needed)
 
     def _refusal(self, ask: Ask, standing: Standing, timestamp: int) -> QuotaExceeded:
         settled = _settled(standing)
@@ -193,46 +187,35 @@ class Quota(EventListener):
         resets_at = window_at(self._period, timestamp).ends
         return QuotaExceeded(name, self._allowed[name], spent, lack.temporary, estimate, self._key, resets_at)
 
-    def _settle(self, end: EndSpanEvent, bill: PaidCall) -> None:
-        span_id = end.span.span_id if end.span and end.owns_span else None
-        began = end.timestamp - (end.duration_ns or 0)
+    def _settle(self, end: EndSpanEvent) -> None:
         with _lock:
-            # A call belongs to the period in which it began.
-            call = self._calls.pop(span_id, None) or _Call(self._account_at(began))
-            if is_abandoned(end) and end.span and (retried := self._calls.get(end.span.parent_span_id)):
-                call = call._replace(estimate=retried.estimate._replace(llm_calls=0))
-        if end.refused:
-            if call.hold:
-                self._ledger.settle(Change(call.account, call.hold))
+            call = self._calls.close(end)
+        began = end.timestamp - (end.duration_ns or 0)
+        hold = call.note or _Hold(self._account_at(began))  # a call belongs to the period in which it began
+        if call.state is CallState.REFUSED:
+            if hold.name:
+                self._ledger.settle(Change(hold.account, hold.name))
             return
-        usage, cost = bill.token_usage, self._prices.cost_of(bill, began)
-        tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0) if usage else 0
-        is_a_call = isinstance(end, eventbus.LlmGenerationResponseEvent) and not call.is_replaced
-        spent = _in_nanodollars(Tally(cost.units if cost else 0, tokens, int(is_a_call)))
-        change = Change(call.account, call.hold, spent)
-        if usage and usage.total_tokens is not None:
-            self._take_back_guess(call.reports_for)
+        cost = self._prices.cost_of(call.bill, began)
+        is_a_call = isinstance(end, eventbus.LlmGenerationResponseEvent) and not call.is_withdrawn
+        spent = _in_nanodollars(Tally(cost.units if cost else 0, call.tokens, int(is_a_call)))
+        change, estimate = Change(hold.account, hold.name, spent), hold.estimate
+        if (other := call.retried_as or call.corrects) and other.note:
+            estimate = other.note.estimate._replace(llm_calls=0)
+            if wrong := other.note.settled:
+                billed = wrong.spent._replace(llm_calls=0)
+                self._ledger.settle(Change(wrong.account, "", NOTHING.minus(billed), NOTHING.minus(wrong.estimated)))
+        if call.state is CallState.SETTLED:
             self._estimate.learn(end, "Quota" if "cost" in self._limits else None)
             if cost is None and "cost" in self._limits:
                 warn_of_gap(_is_first, "Quota", "price", end)
-        elif not call.is_replaced and (tokens or not was_rejected(end)):
-            if any(call.estimate[:2]):
-                change = change._replace(estimated=call.estimate.beyond(spent._replace(llm_calls=0)))
-                with _lock:
-                    _guessed.add((self._ledger, self._key, self._period, span_id), change)
-            if self._limits.keys() & {"tokens", "cost"} and not is_pending(end):
+        elif call.state is CallState.UNBILLED and not call.was_rejected:
+            if any(estimate[:2]):
+                change = change._replace(estimated=estimate.beyond(spent._replace(llm_calls=0)))
+            call.note = _Hold(hold.account, "", estimate, change)
+            if self._limits.keys() & {"tokens", "cost"} and not call.is_pending:
                 warn_of_gap(_is_first, "Quota", "usage", end)
         self._ledger.settle(change, end)
-
-    def _take_back_guess(self, span_id: str | None) -> None:
-        if span_id is None:
-            return
-        with _lock:
-            guess = _guessed.pop((self._ledger, self._key, self._period, span_id), None)
-            if still_open := self._calls.get(span_id):
-                self._calls[span_id] = still_open._replace(estimate=NOTHING)
-        if guess:
-            self._ledger.settle(Change(guess.account, "", NOTHING, NOTHING.minus(guess.estimated)))
 
     def _account_at(self, nanoseconds: int) -> Account:
         window = window_at(self._period, nanoseconds)

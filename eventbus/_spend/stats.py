@@ -3,7 +3,8 @@
 from typing import Any
 
 from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent
-from eventbus._spend.measures import PAID_KINDS, Amounts, is_pending, kind_of, measure
+from eventbus._spend.calls import CallEntry, CallReader, CallState
+from eventbus._spend.measures import PAID_KINDS, Amounts, kind_of, measure
 from eventbus._spend.prices import Prices, price_list
 from eventbus._spend.totals import Sums, Totals
 from eventbus._support.bounded import Bounded
@@ -24,14 +25,10 @@ class _Work:
 
     #: When a model call began, until its first chunk.
     waiting_since: int | None = None
-    #: For late spend, the span that ended without it.
-    reports_for: str | None = None
-    #: Another span reports this one's usage, and perhaps counts as its call too.
-    is_covered = is_replaced = False
 
     def __init__(self, rows: _Rows, added: Amounts) -> None:
         self.rows = rows
-        #: What its start added, to take back if a guard refuses it.
+        #: What its latest event added: to take back if the call is refused, withdrawn or corrected.
         self.added = added
 
 
@@ -45,10 +42,9 @@ class RunStats(Totals, EventListener):
         super().__init__()
         self._prices = price_list(prices)
         self._open: Bounded[_Work] = Bounded()
-        # Made when first needed. Requests that were recorded by hand, by the span around them; and calls that
-        # ended without usage which may yet come, with what their ends added.
+        self._paid: CallReader[_Work] = CallReader()
+        # Requests that were recorded by hand, by the span around them. Made when first needed.
         self._by_hand: Bounded[_Work] | None = None
-        self._gaps: Bounded[tuple[_Rows, Amounts]] | None = None
         # Most rows are never read, so an event is added once here, and to its rows only later.
         self._unfiled: dict[_Rows, Sums] = {}
         self._models: dict[str, Totals] = {}
@@ -85,60 +81,64 @@ class RunStats(Totals, EventListener):
         else:
             self._during(event, kind)
 
-    def _begin(self, event: Any, kind: str | None) -> None:
-        amounts, now = measure(event, kind, self._prices) if kind else _NOTHING, event.timestamp
+    def _begin(self, start: Any, kind: str | None) -> None:
         with self._lock:
-            work = _Work(self._locate(event, kind, event.owns_span), amounts)
-            if kind in PAID_KINDS:
-                work.waiting_since = now if kind == "llm" else None
-                if event.replaces and event._refusable:
-                    self._withdraw(event.replaces, now)
-                elif event.replaces:
-                    work.reports_for = event.replaces
-            if event.owns_span:
-                self._open.add(_span_id(event), work)
-            elif kind == "llm":
-                self._by_hand = self._by_hand or Bounded()
-                self._by_hand.add(_span_id(event), work)
-            self._count(work.rows, amounts, now, now)
+            self._count_start(start, kind, self._open_call(start) if kind in PAID_KINDS else None)
 
-    def _withdraw(self, span_id: str, now: int) -> None:
-        """A request inside this model span has a span of its own, so this one is no call."""
-        if (work := self._open.get(span_id)) and work.added and not work.is_replaced:
-            self._count(work.rows, _negated(work.added), now, now)
-            work.added, work.is_covered, work.is_replaced = _NOTHING, True, True
+    def _open_call(self, start: Any) -> CallEntry[_Work]:
+        """Apart from `_count_start`, so that a budget can judge a call after the one it replaces is withdrawn."""
+        call = self._paid.open(start)
+        if call.withdraws:
+            self._take_back(call.withdraws.note, start.timestamp)
+        return call
 
-    def _end(self, event: EndSpanEvent, kind: str | None) -> tuple[Amounts, str | None]:
-        """Returns what the event added, and the span whose usage it reports late."""
+    def _count_start(self, start: Any, kind: str | None, call: CallEntry[_Work] | None) -> None:
+        amounts, now = measure(start, kind, self._prices) if kind else _NOTHING, start.timestamp
+        work = _Work(self._locate(start, kind, start.owns_span), amounts)
+        if call:
+            call.note, work.waiting_since = work, now if kind == "llm" else None
+        if start.owns_span:
+            self._open.add(_span_id(start), work)
+        elif kind == "llm":
+            self._by_hand = self._by_hand or Bounded()
+            self._by_hand.add(_span_id(start), work)
+        self._count(work.rows, amounts, now, now)
+
+    def _take_back(self, work: _Work | None, now: int) -> None:
+        if work:
+            self._count(work.rows, {key: -amount for key, amount in work.added.items()}, now, now)
+            work.added = _NOTHING
+
+    def _end(self, end: EndSpanEvent, kind: str | None) -> tuple[Amounts, CallEntry[_Work] | None]:
+        """Returns what the event added, and its paid call if it has one."""
         # Outside the lock, because the first price loads a library.
-        amounts, now = measure(event, kind, self._prices) if kind else _NOTHING, event.timestamp
-        span_id = _span_id(event)
+        amounts, now = measure(end, kind, self._prices) if kind else _NOTHING, end.timestamp
+        span_id = _span_id(end)
         with self._lock:
-            if self._by_hand and (event.owns_span or kind == "llm"):
+            if self._by_hand and (end.owns_span or kind == "llm"):
                 # A request recorded by hand is over at its response, or else with the span around it.
                 self._by_hand.pop(span_id, None)
-            work = self._open.pop(span_id, None) if event.owns_span else None
-            if work is None:
-                self._count(self._locate(event, kind, event.owns_span), amounts, now - (event.duration_ns or 0), now)
-                return amounts, None
-            if event.refused:
-                amounts = amounts | _negated(work.added)
-            if work.is_covered:
-                amounts = _left_to_the_other_span(amounts, kind if work.is_replaced else None)
-            elif work.reports_for:  # if its own usage is partial, the gap is now this one's
-                self._close_gap(work.reports_for, now)
-            elif "missing_usage" in amounts and (event.outcome == "cancelled" or is_pending(event)):
-                bill = {key: amount for key, amount in amounts.items() if key in _GAPS or key in USAGE_FIELDS}
-                self._gaps = self._gaps or Bounded(limit=1000)
-                self._gaps.add(span_id, (work.rows, bill))
-            self._count(work.rows, amounts, now, now)
-        return amounts, work.reports_for
+            work = self._open.pop(span_id, None) if end.owns_span else None
+            began = now if work else now - (end.duration_ns or 0)
+            work = work or _Work(self._locate(end, kind, end.owns_span), _NOTHING)
+            if end.refused:
+                self._take_back(work, now)
+            if call := self._paid.close(end) if kind in PAID_KINDS else None:
+                amounts = self._settle(call, work, amounts, kind, now)
+            self._count(work.rows, amounts, began, now)
+        return amounts, call
 
-    def _close_gap(self, span_id: str, now: int) -> None:
-        if still_open := self._open.get(span_id):
-            still_open.is_covered = True
-        elif self._gaps and (gap := self._gaps.pop(span_id, None)):
-            self._count(gap[0], _negated(gap[1]), now, now)
+    def _settle(self, call: CallEntry[_Work], work: _Work, amounts: Amounts, kind: str | None, now: int) -> Amounts:
+        """Return the part of an end's amounts that counts."""
+        if call.corrects:
+            self._take_back(call.corrects.note, now)
+        if call.state is CallState.COVERED:
+            amounts = {key: amount for key, amount in amounts.items() if key not in _GAPS}
+        elif call.state is CallState.UNBILLED:
+            call.note, work.added = work, {key: amount for key, amount in amounts.items() if _is_of_the_bill(key)}
+        if call.is_withdrawn:
+            amounts = {key: amount for key, amount in amounts.items() if key != "bytes_received" and key[0] != kind}
+        return amounts
 
     def _during(self, event: Event, kind: str | None) -> None:
         span_id, now = event.span.span_id if event.span else "", event.timestamp
@@ -188,18 +188,8 @@ def _span_id(event: Event) -> str:
     return event.span.span_id if event.span else ""
 
 
-def _negated(amounts: Amounts) -> Amounts:
-    return {key: -amount for key, amount in amounts.items()}
-
-
-def _left_to_the_other_span(amounts: Amounts, kind: str | None) -> Amounts:
-    """Without a call's gaps, and with `kind` without its count as a call too. Usage that only it knows of stays."""
-    has_usage = bool(amounts.get("input_tokens") or amounts.get("output_tokens"))
-    return {
-        key: amount
-        for key, amount in amounts.items()
-        if (has_usage or key not in _GAPS) and not (kind and (key == "bytes_received" or key[0] == kind))
-    }
+def _is_of_the_bill(key: Any) -> bool:
+    return key in _GAPS or key in USAGE_FIELDS or key in ("cost", "partly_priced") or key[0] == "details"
 
 
 def _new_row(rows: dict[str, Totals], name: str) -> Totals:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 
 from eventbus import EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, from_tracing_info
 from eventbus._core.tracing.traceparent import SAMPLED
-from eventbus._spend.estimates import was_rejected
+from eventbus._masking.exceptions import is_rejection
 from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded
 from eventbus._support.encoding import to_json
 
@@ -142,7 +142,7 @@ def pack_event(event: Event, masking: MaskingPolicy) -> tuple[dict[str, Any], in
     """The event's tracing dict, and flags for what that omits: its span's trace flags, and a provider's rejection."""
     span = event.span
     flags = span._trace_flags | (_HAS_REMOTE_PARENT if span.has_remote_parent else 0) if span else SAMPLED
-    if isinstance(event, EndSpanEvent) and was_rejected(event):
+    if isinstance(event, EndSpanEvent) and is_rejection(event.exception):
         flags |= _WAS_REJECTED
     return event.to_tracing_info(masking=masking), flags
 

@@ -58,8 +58,13 @@ class Translator:
     def add(self, event: Event) -> None:
         self._wire.timestamp = event.timestamp // 1_000_000
         span_id = event.span.span_id if event.span else None
-        if call := eventbus.paid_call(event):
-            self.usage.add(event, call)
+        paid = self.usage.add(event) if eventbus.paid_call(event) else None
+        if paid and isinstance(event, eventbus.ModelCallStartEvent) and (paid.is_afterwards or paid.withdraws):
+            if paid.completes:
+                self._speech.end_stream(paid.completes, "call")  # a stream that outlived that span is over
+            if event.owns_span and event.span:  # it gets no step, as it only restates the spend of another span
+                self._places[span_id] = self._place_of(event.span.parent_span_id)
+            return
         if isinstance(event, StartSpanEvent) and event.owns_span and event.span:
             self._places[span_id] = self._start(event, self._place_of(event.span.parent_span_id), span_id)
             return
@@ -89,10 +94,6 @@ class Translator:
         if isinstance(event, eventbus.LlmGenerationRequestEvent):
             return dataclasses.replace(place, speaker=place.speaker or span_id, depth=place.depth + 1)
         if isinstance(event, _CONVERSATIONS):
-            return place
-        if isinstance(event, eventbus.ModelCallStartEvent) and (event.already_spent or event.replaces):
-            if event.replaces:
-                self._speech.end_stream(event.replaces, "call")  # a stream that outlived that span is over
             return place
         info, lane = event.to_tracing_info(masking=self._masking), place.lane
         if isinstance(event, eventbus.ToolExecutionStartEvent):

@@ -3,6 +3,7 @@
 from ag_ui import core as ag
 
 from eventbus import UNMASKED, EndSpanEvent, Event, LlmModel, PaidCall, TokenUsage
+from eventbus._spend.calls import CallEntry, CallReader, CallState
 
 # The protocol's name for each count, and ours.
 _COUNTS = {
@@ -17,21 +18,15 @@ _COUNTS = {
 
 class Usage:
     def __init__(self) -> None:
-        #: Each paid call as last heard of, so that an unfinished one has no usage.
-        self._calls: dict[str, PaidCall] = {}
-        #: The spans whose request has a span of its own, or whose usage came later, by the id of that other span.
-        self._replaced: dict[str, str] = {}
-        self._late: dict[str, str] = {}
+        self._reader: CallReader[None] = CallReader()
+        self._calls: dict[str, CallEntry[None]] = {}
 
-    def add(self, event: Event, call: PaidCall) -> None:
-        span = event.span if getattr(event, "owns_span", False) else None
-        key = span.span_id if span else event.event_id
-        if isinstance(event, EndSpanEvent) and event.refused:
-            self._calls.pop(key, None)
-        elif span or isinstance(event, EndSpanEvent):
-            self._calls[key] = call
-        if replaces := getattr(event, "replaces", None):
-            (self._late if getattr(event, "already_spent", False) else self._replaced)[key] = replaces
+    def add(self, event: Event) -> CallEntry[None]:
+        """Takes the start or the end of a paid call."""
+        call = self._reader.close(event) if isinstance(event, EndSpanEvent) else self._reader.open(event)
+        if isinstance(event, EndSpanEvent) or getattr(event, "owns_span", False):  # a start by hand never ends
+            self._calls[call.id] = call
+        return call
 
     def describe(self) -> list[ag.TokenUsage] | None:
         exact: dict[LlmModel, dict[str, int]] = {}
@@ -55,12 +50,12 @@ class Usage:
 
     def _counted(self) -> list[PaidCall]:
         """Without the spans that stand for a request which another span reports."""
-        totals = {key: _total(call.token_usage) for key, call in self._calls.items()}
-        left_out = {key for key in self._replaced.values() if not totals.get(key)}
-        left_out |= {
-            key for late, key in self._late.items() if totals.get(key) is None and totals.get(late) is not None
-        }
-        calls = [call for key, call in self._calls.items() if key not in left_out]
+        calls = [
+            call.bill
+            for call in self._calls.values()
+            if call.state in (CallState.SETTLED, CallState.UNBILLED)
+            or (call.state is CallState.OPEN and not call.is_covered)
+        ]
         # A call that used nothing names no parts, which must not make those of the model's other calls unknown.
         in_use = {call.model for call in calls if _total(call.token_usage) != 0}
         return [call for call in calls if _total(call.token_usage) != 0 or call.model not in in_use]

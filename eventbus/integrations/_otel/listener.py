@@ -11,8 +11,8 @@ from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, 
 from eventbus._masking.policy import check_masking
 from eventbus._text.describe import CHUNKS
 from eventbus.integrations._otel import conventions
-from eventbus.integrations._otel.calls import Call, Settlements
-from eventbus.integrations._otel.conventions import OPERATION, PROVIDER, UNKNOWN_PROVIDER, Description
+from eventbus.integrations._otel.calls import Settlements
+from eventbus.integrations._otel.conventions import PROVIDER, UNKNOWN_PROVIDER, Description
 from eventbus.integrations._otel.metrics import ModelMetrics
 from eventbus.integrations._otel.table import OpenSpan, SpanTable
 from eventbus.integrations._otel.tracer import BusTracer, context_of
@@ -82,21 +82,18 @@ class OpenTelemetryListener(EventListener):
         if self._spans.touch(key, now):
             return  # this listener is in two blocks
         description = conventions.describe_span(event, event.to_tracing_info(masking=self._masking))
-        call, is_agent = None, isinstance(event, eventbus.AgentExecutionStartedEvent)
+        times, is_agent = None, isinstance(event, eventbus.AgentExecutionStartedEvent)
         if is_agent:
             # The conventions require an agent's provider, which only its model calls can tell.
             description.attributes[PROVIDER] = UNKNOWN_PROVIDER
         elif paid_call(event):
-            call = Call(event, now)
-            description = call.named(description)
+            times, description = [now], self._settlements.open(event, description)
         parent = self._spans.touch((span.trace_id, span.parent_span_id or ""), now)
         opened = OpenSpan(
-            self._export(description, span, now, parent), now, now, description.attributes, call, is_agent
+            self._export(description, span, now, parent), now, now, description.attributes, times, is_agent
         )
         if parent:
             opened.agent = parent if parent.is_agent else parent.agent
-        if call and call.replaces and (outer := self._spans.touch((span.trace_id, call.replaces), now)) and outer.call:
-            outer.call.is_covered, outer.call.is_replaced = True, outer.call.is_replaced or not call.is_afterwards
         if count := self._spans.add(key, opened):
             eventbus.report_dropped(self, count, "max_open_spans was reached, so a span was exported as unfinished")
 
@@ -109,8 +106,8 @@ class OpenTelemetryListener(EventListener):
             return  # this listener is in two blocks
         info = event.to_tracing_info(masking=self._masking)
         description = conventions.describe_span(event, info)
-        if call := opened.call if opened else paid_call(event) and Call(event, event.timestamp):
-            description = self._settle(call, event, span, description, opened)
+        if paid_call(event):
+            description = self._settle(event, description, opened)
         if earlier:
             return
         if opened:
@@ -126,26 +123,21 @@ class OpenTelemetryListener(EventListener):
             exported.set_status(trace.StatusCode.ERROR, None if message in (None, eventbus.MASK) else str(message))
         exported.end(max(started_at, event.timestamp))
 
-    def _settle(
-        self, call: Call, event: EndSpanEvent, span: Span, ending: Description, opened: OpenSpan | None
-    ) -> Description:
-        if event.refused:
-            return ending
-        agent = opened and opened.agent
-        if agent and ending.attributes[OPERATION] == "chat" and not (call.is_replaced or call.is_afterwards):
-            agent.update({PROVIDER: ending.attributes[PROVIDER]})
-        settled = self._settlements.settle(call, span.span_id, ending, event.duration_ns)
-        if opened and call.is_replaced:
+    def _settle(self, end: EndSpanEvent, ending: Description, opened: OpenSpan | None) -> Description:
+        call, settled = self._settlements.close(end, ending, (opened and opened.times) or ())
+        if opened and call.is_withdrawn:
             opened.exported.update_name(settled.name)
+        elif opened and opened.agent and call.bill.operation == "chat" and not (end.refused or call.is_afterwards):
+            opened.agent.update({PROVIDER: ending.attributes[PROVIDER]})
         return settled
 
     def _time_chunk(self, event: Event) -> None:
         span, now = event.span, event.timestamp
-        if span and (opened := self._spans.touch((span.trace_id, span.span_id), now)) and opened.call:
-            times = opened.call.times
-            # The same time again means that this listener is in two blocks.
-            if len(times) == 1 or (times[-1] != now and len(times) <= _MAX_CHUNKS):
-                times.append(now)
+        opened = span and self._spans.touch((span.trace_id, span.span_id), now)
+        times = opened.times if opened else None
+        # The same time again means that this listener is in two blocks.
+        if times and (len(times) == 1 or (times[-1] != now and len(times) <= _MAX_CHUNKS)):
+            times.append(now)
 
     def _add_charge(self, event: Event) -> None:
         """As a span, because a span's events are capped, and a sum must have them all."""

@@ -9,7 +9,6 @@ from opentelemetry.context import Context
 
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
-from eventbus.integrations._otel.calls import Call
 from eventbus.integrations._otel.conventions import Attributes
 from eventbus.integrations._otel.tracer import context_of
 
@@ -26,7 +25,8 @@ class OpenSpan:
     last_heard_at: int
     #: What has been set on it, so that its end need set only what is new.
     attributes: Attributes
-    call: Call | None = None
+    #: For a paid call: the times of its start and of each chunk. Metrics wait for the end, which names the provider.
+    times: list[int] | None = None
     is_agent: bool = False
     #: The innermost agent around it.
     agent: "OpenSpan | None" = None
