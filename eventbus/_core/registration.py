@@ -74,6 +74,8 @@ class register_event_listeners:  # noqa: N801
         in_generator = traceback is not None and traceback.tb_frame.f_code.co_flags & inspect.CO_ASYNC_GENERATOR
         post_office = self._post_office
         try:
+            if self._block:
+                self._block.deliver_last_events()  # before the drain, so that async listeners hear them too
             if post_office and post_office.has_mail() and (in_generator or not isinstance(error, GeneratorExit)):
                 await post_office.drain()
         finally:

@@ -5,6 +5,7 @@ resets the variable, so it takes effect in every copy of the context and disturb
 """
 
 import functools
+from collections.abc import Callable
 from contextvars import ContextVar, Token
 from typing import Any
 
@@ -23,7 +24,16 @@ _process_generation = 0
 class Block:
     """The subscriptions of one `with` block."""
 
-    __slots__ = ("_generation", "_stands_for", "is_open", "left_behind", "scopes", "subscriptions", "token")
+    __slots__ = (
+        "_generation",
+        "_stands_for",
+        "before_close",
+        "is_open",
+        "left_behind",
+        "scopes",
+        "subscriptions",
+        "token",
+    )
 
     def __init__(self, subscriptions: Route, stands_for: "Block | None" = None) -> None:
         self.subscriptions = subscriptions
@@ -32,6 +42,8 @@ class Block:
         #: The scopes whose routes lead here.
         self.scopes: WeakBag[Scope] = WeakBag()
         self.token: Token[Scope] | None = None
+        #: By their owners: functions that may have a last event for the listeners, such as that a job was lost.
+        self.before_close: dict[object, Callable[[Block], None]] | None = None
         self._stands_for = stands_for
         self._generation = _process_generation
 
@@ -49,7 +61,17 @@ class Block:
     def _successor(self) -> "Block | None":
         return self.left_behind
 
+    def deliver_last_events(self) -> None:
+        while self.before_close:
+            try:
+                _, deliver = self.before_close.popitem()
+            except KeyError:  # another thread has just removed the last one
+                return
+            deliver(self)
+
     def close(self) -> None:
+        if self.before_close:
+            self.deliver_last_events()
         if guards := [
             member
             for subscription in self.subscriptions

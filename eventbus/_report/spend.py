@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
 
-from eventbus import ChargeEvent, Event, paid_call
+from eventbus import ChargeEvent, Event, JobLostEvent, paid_call
 from eventbus._report.tree import Node, Run, in_order_heard
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import RunStats
@@ -43,7 +43,7 @@ def totals_of(events: Iterable[Event], prices: Prices) -> RunStats:
 
 
 def is_spending(event: Event) -> bool:
-    return isinstance(event, ChargeEvent) or paid_call(event) is not None
+    return isinstance(event, ChargeEvent | JobLostEvent) or paid_call(event) is not None
 
 
 def spending(events: Iterable[Event]) -> list[Event]:
@@ -65,7 +65,8 @@ def run_spend(run: Run, prices: Prices) -> Spend:
 
 def own_spend(node: Node, prices: Prices) -> Spend:
     """Without its children's, so that the nodes of a run add up to it."""
-    if not (events := spending(node.events)) or not (node.is_span or node.end or isinstance(node.start, ChargeEvent)):
+    is_own = node.is_span or node.end or isinstance(node.start, ChargeEvent | JobLostEvent)
+    if not (is_own and (events := spending(node.events))):
         return Spend()
     totals = totals_of(events, prices)
     return Spend() if node.is_covered and totals.calls_missing_usage else spend_of(totals)

@@ -17,6 +17,7 @@ _NOTABLE = (
     eventbus.CustomEvent,
     eventbus.ExceptionRaisedEvent,
     eventbus.FeedbackEvent,
+    eventbus.JobLostEvent,
     eventbus.LlmOutputParseErrorEvent,
     eventbus.ProgressEvent,
     eventbus.RetryEvent,
@@ -78,7 +79,7 @@ def usage_of(run: Run, prices: Prices) -> list[str]:
     totals = totals_of(events, prices)
     cost = format_spend(spend_of(totals, run.is_cut))
     if not any(isinstance(event, EndSpanEvent) and not event.refused for event in events):
-        return [] if totals.cost is None else [cost]
+        return [] if totals.cost is None and not totals.jobs_lost else [cost]
     tokens = format_tokens(totals.usage)
     if tokens == "unknown":
         return ["usage unknown"] + ([] if totals.cost is None else [cost])

@@ -26,6 +26,7 @@ _KINDS: dict[type[Event], str] = {
     eventbus.AgentExecutionFinishedEvent: "agent",
     eventbus.ConversationMessageStreamChunkEvent: "chunk",
     eventbus.ConversationMessageAddedEvent: "messages_added",
+    eventbus.JobLostEvent: "jobs_lost",
     eventbus.RetryEvent: "retries",
     eventbus.ToolNotFoundEvent: "tools_not_found",
 }
@@ -60,6 +61,8 @@ def _measure(event: Any, kind: str, prices: PriceList) -> Amounts:
         if kind == "llm":
             _add_prompt(amounts, event)
         return amounts
+    if kind == "jobs_lost":
+        return {kind: -1 if event.is_withdrawn else 1}
     if not isinstance(event, EndSpanEvent):
         return dict.fromkeys(("cost", "charges"), to_units(event.cost)) if kind == "charge" else {kind: 1}
     if event.refused:

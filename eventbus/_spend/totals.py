@@ -14,7 +14,7 @@ from eventbus._text.terminal import USAGE_FIELDS, counted, format_cost, format_c
 _OUTCOMES = ("succeeded", "failed", "timed_out", "cancelled", "interrupted")
 _PLAIN_TOTALS = (
     "calls_missing_usage calls_missing_price calls_partly_priced duration_ns time_to_first_token_ns "
-    "messages_sent messages_added bytes_sent bytes_received tools_not_found retries"
+    "messages_sent messages_added bytes_sent bytes_received tools_not_found retries jobs_lost"
 ).split()
 
 
@@ -87,18 +87,23 @@ class Totals(Sums):
 
     @property
     def calls_missing_usage(self) -> int:
-        """Model calls that ended without both an input and an output count."""
-        return self._counts["missing_usage"]
+        """Model calls that ended without both an input and an output count. Never less than `jobs_lost`."""
+        return max(self._counts["missing_usage"], self.jobs_lost)
 
     @property
     def calls_missing_price(self) -> int:
-        """Model calls that ended and are not in `cost`, for want of a price or of usage."""
-        return self._counts["missing_price"]
+        """Model calls that ended and are not in `cost`, for want of a price or of usage. At least `jobs_lost`."""
+        return max(self._counts["missing_price"], self.jobs_lost)
 
     @property
     def calls_partly_priced(self) -> int:
         """Model calls that are in `cost` with only a part of theirs, as a billed quantity or tier had no rate."""
         return self._counts["partly_priced"]
+
+    @property
+    def jobs_lost(self) -> int:
+        """Jobs in other processes that were not heard to their end. Each may have made any number of calls."""
+        return max(self._counts["jobs_lost"], 0)
 
     @property
     def charges(self) -> Decimal:
@@ -197,7 +202,7 @@ class Totals(Sums):
             tokens = f"{usage.total_tokens:,} = {tokens}"
         sent, received = format_count(self.bytes_sent), format_count(self.bytes_received)
         models = self.model_calls
-        has_model = self.llm_calls.total + models.total > 0
+        has_model = self.llm_calls.total + models.total + self.jobs_lost > 0
         cost = format_cost(self.cost) + _gap(self.calls_missing_price, "without a price")
         cost += _gap(self.calls_partly_priced, "partly priced")
         return [
@@ -208,6 +213,7 @@ class Totals(Sums):
             ("tool calls", self.tool_calls),
             ("not found", self.tools_not_found and counted(self.tools_not_found, "tool")),
             ("retries", self.retries),
+            ("lost", self.jobs_lost and f"{counted(self.jobs_lost, 'job')}, whose calls may be missing here"),
             ("tokens", has_model and tokens + _gap(self.calls_missing_usage, "without usage")),
             ("cost", (has_model or self.cost is not None) and cost),
             ("charges", self.charges and f"{format_cost(self.charges)} of that"),

@@ -13,6 +13,7 @@ CHUNKS = (eventbus.ConversationMessageStreamChunkEvent, eventbus.ToolExecutionSt
 TROUBLE = (
     eventbus.ExceptionRaisedEvent,
     eventbus.RetryEvent,
+    eventbus.JobLostEvent,
     eventbus.ToolNotFoundEvent,
     eventbus.LlmOutputParseErrorEvent,
 )
@@ -33,6 +34,7 @@ _CONFIRMATIONS = (eventbus.ToolConfirmationRequestStartEvent, eventbus.ToolConfi
 _NOTICES: dict[type[Event], str] = {
     eventbus.ExceptionRaisedEvent: "raised",
     eventbus.RetryEvent: "retry",
+    eventbus.JobLostEvent: "job lost",
     eventbus.ToolNotFoundEvent: "tool not found",
     eventbus.LlmOutputParseErrorEvent: "parse error",
     eventbus.ProgressEvent: "progress",

@@ -14,7 +14,7 @@ from eventbus.events._conversations import (
     FlowExecutionFinishedEvent,
     FlowExecutionStartedEvent,
 )
-from eventbus.events._failures import ExceptionRaisedEvent, RetryEvent
+from eventbus.events._failures import ExceptionRaisedEvent, JobLostEvent, RetryEvent
 from eventbus.events._iterations import (
     AgentDecidedNextActionEvent,
     AgentExecutionIterationFinishedEvent,
@@ -97,6 +97,7 @@ __all__ = [
     "FlowExecutionIterationStartedEvent",
     "FlowExecutionStartedEvent",
     "FlowExecutionState",
+    "JobLostEvent",
     "LlmCompletion",
     "LlmGenerationRequestEvent",
     "LlmGenerationResponseEvent",

@@ -1,4 +1,4 @@
-"""Exceptions and retries."""
+"""Exceptions, retries and lost work."""
 
 from typing import Any, ClassVar
 
@@ -29,3 +29,14 @@ class RetryEvent(Event):
     attempt: Public[int]
     exception: BaseException | None = None
     wait_seconds: Public[float | None] = None
+
+
+@bundled
+class JobLostEvent(Event):
+    """A job in another process was not heard to its end, so totals may lack its calls.
+
+    With `is_withdrawn`, it takes back an earlier event: the worker only seemed dead.
+    """
+
+    reason: Public[str]
+    is_withdrawn: Public[bool] = False

@@ -1,19 +1,20 @@
 """A Celery task inherits the blocks that were open where it was sent, as an asyncio task does."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from eventbus import MASKED, MaskingPolicy, Undo, report_dropped
+from eventbus import MASKED, JobLostEvent, MaskingPolicy, Undo, has_listeners, record_event, report_dropped
 from eventbus._carry.reported import mark_if_reported
-from eventbus._core.errors import interruptions
+from eventbus._core.errors import interruptions, is_interruption
 from eventbus._masking.policy import check_masking
 from eventbus._spend.stores.ledger import flush_all
 from eventbus._support.optional import require
 from eventbus._support.patches import Function
 from eventbus._support.switch import Switch, lock
 from eventbus.adapters import Patches
-from eventbus.workers import RedisTransport, invite, join
+from eventbus.workers import RedisTransport, invite, join, settle
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -21,6 +22,8 @@ _celery = require("celery", "celery", "eventbus.integrations.celery")
 _signals = require("celery.signals", "celery", "eventbus.integrations.celery")
 _HEADER = "eventbus_ticket"
 _JOB = "_eventbus_job"
+# Where `send_task` takes a task's id among its positional arguments.
+_TASK_ID_POSITION = 5
 
 
 class _ObservedApp:
@@ -49,7 +52,7 @@ def instrument(app: Any, transport: RedisTransport | None = None, *, masking: Ma
     app = _unwrapped(app)
     # An app with no broker may yet be configured.
     if transport is None and app.conf.broker_url:
-        transport = _transport_of(app, masking)
+        _choose_redis(app)
     with lock:
         observed = _apps.setdefault(app, _ObservedApp())
         observed.transport, observed.masking = transport, check_masking(masking)
@@ -73,24 +76,40 @@ def _unwrapped(app: Any) -> Any:
     return app._get_current_object() if type(app).__module__ == "celery.local" else app
 
 
-def _transport_of(app: Any, masking: MaskingPolicy) -> RedisTransport:
-    redis, urls = require("redis", "redis", "eventbus.integrations.celery"), app.conf.broker_url
-    broker = str(urls[0] if isinstance(urls, list | tuple) else urls).partition(";")[0]
-    if broker.startswith("redis://") and not app.conf.broker_use_ssl:
-        return RedisTransport(redis.Redis.from_url(broker.partition("?")[0]), masking)
-    if str(app.conf.result_backend).startswith("redis"):
-        return RedisTransport(app.backend.client, masking)
-    raise ValueError("this app has no redis:// broker and no Redis result backend; pass RedisTransport(client)")
+def _choose_redis(app: Any) -> Callable[[Any], Any]:
+    """The function that gives a client of this app's Redis. Raises `ValueError` if it has none."""
+    require("redis", "redis", "eventbus.integrations.celery")
+    broker = app.connection_for_write(app.conf.broker_url)
+    # Workers and their homes must choose alike, also while they run different releases, so this order is fixed.
+    if broker.transport_cls == "redis" and not broker.ssl and "://" not in (broker.hostname or ""):
+        return _client_of_broker
+    if str(app.conf.result_backend).startswith(("redis", "sentinel")):
+        return lambda app: app.backend.client
+    if broker.transport_cls in ("redis", "rediss", "sentinel"):
+        return _client_of_broker
+    raise ValueError("this app has no Redis broker and no Redis result backend; pass RedisTransport(client)")
+
+
+def _client_of_broker(app: Any) -> Any:
+    """Only a channel of kombu's knows every setting, such as the login. Opening one needs the broker to answer."""
+    kombu_transport = app.connection_for_write(app.conf.broker_url).transport
+    with kombu_transport.create_channel(kombu_transport) as channel:
+        return require("redis", "redis", "eventbus.integrations.celery").Redis(connection_pool=channel.pool)
 
 
 def _transport_for(app: Any) -> RedisTransport | None:
+    """The app's transport, made at its first use. None if the app is not observed, or its Redis cannot be had."""
     observed = _apps.get(_unwrapped(app))
     if observed is None or not observed.switch.is_on:
         return None
     try:
-        observed.transport = observed.transport or _transport_of(app, observed.masking)
-    except ValueError as error:
-        report_dropped(observed, 1, f"a whole task goes unheard: {error}")
+        observed.transport = observed.transport or RedisTransport(_choose_redis(app)(app), observed.masking)
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        cause = f"the app's Redis could not be had ({type(error).__name__}); pass RedisTransport(client) if it has none"
+        report_dropped(observed, 1, f"a whole task goes unheard: {cause}")
+        record_event(JobLostEvent(reason=cause))
     return observed.transport
 
 
@@ -100,9 +119,18 @@ def _with_ticket(send_task: Function) -> Function:
         # A retry brings the headers of the attempt before it.
         if _HEADER in headers:
             options["headers"] = headers = {name: value for name, value in headers.items() if name != _HEADER}
-        if (transport := _transport_for(app)) and (ticket := invite(transport)):
+        if not (has_listeners() and (transport := _transport_for(app))):
+            return send_task(app, *args, **options)
+        if len(args) <= _TASK_ID_POSITION:
+            options["task_id"] = options.get("task_id") or _celery.uuid()
+        task_id = options.get("task_id") or args[_TASK_ID_POSITION] or _celery.uuid()
+        if ticket := invite(transport, job_id=task_id):
             options["headers"] = {**headers, _HEADER: ticket}
-        return send_task(app, *args, **options)
+        try:
+            return send_task(app, *args, **options)
+        except BaseException:
+            settle(task_id, has_run=False)
+            raise
 
     return send
 
@@ -139,6 +167,8 @@ def _marking(meta_from_decoded: Function) -> Function:
         meta = meta_from_decoded(backend, meta)
         if isinstance(error := meta.get("result"), BaseException):
             mark_if_reported(error, str(meta.get("task_id")))
+        if meta.get("status") in ("SUCCESS", "FAILURE", "REVOKED"):
+            settle(str(meta.get("task_id")), has_run=meta["status"] != "REVOKED")
         return meta
 
     return decoded

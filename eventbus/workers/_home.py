@@ -13,7 +13,8 @@ from eventbus._support.fork import new_lock
 from eventbus._support.log import Once, log_failure
 from eventbus.workers import _wire as wire
 from eventbus.workers._invitation import Invitation
-from eventbus.workers._session import WORKER, Session
+from eventbus.workers._roster import WORKER
+from eventbus.workers._session import Session
 from eventbus.workers._wire import Batch, News
 
 #: How long a tripped guard goes on refusing jobs after its block has ended.
@@ -31,6 +32,8 @@ def start_thread(work: Callable[..., object], *args: object) -> None:
 class Home(ABC):
     #: What a ticket calls this home.
     address: str
+    #: Whether the transport is known to be failing, so that a ticket given out now may be of no use.
+    is_cut_off = False
 
     def __init__(self) -> None:
         self._lock = new_lock()
@@ -96,7 +99,8 @@ class Home(ABC):
         with self._lock:
             secret = self._secret_in(batch.ticket)
             if invitation := self._invitations.get(secret):
-                return self.resume(Session(invitation, send))
+                invitation.has_had_a_job = True
+                return self.resume(Session(invitation, send, wire.job_name_in(batch.ticket)))
             stop, until = self._markers.get(secret, (News(), 0.0))
         send(News(lapsed=True) | (stop if time.monotonic() < until else News()))
         return None
@@ -114,6 +118,8 @@ class Home(ABC):
         try:
             if not session.is_over:
                 session.end_open_spans(is_lost=True)
+        except Exception as error:  # a start that the job sent may be one that no end can be made of
+            self.refuse(error)
         finally:
             with self._lock:
                 self._sessions.discard(session)
@@ -121,8 +127,23 @@ class Home(ABC):
             if invitation.on_retired:
                 self.retire(invitation, invitation.on_retired)
 
-    def refuse(self, error: ValueError) -> None:
-        report_dropped(WORKER, 1, f"a worker's message was refused: {error}")
+    def refuse(self, error: Exception, session: Session | None = None) -> None:
+        """Report a message that could not be heard. Only our own errors are known not to quote it."""
+        cause = error if isinstance(error, wire.BadMessageError) else f"it caused a {type(error).__name__}"
+        reason = f"a worker's message was refused: {cause}"
+        if session:
+            session.note_gap(1, reason)
+        else:
+            report_dropped(WORKER, 1, reason)
+
+    def sessions_kept_waiting(self) -> list[Session]:
+        """The jobs that must be told that home is alive, or they would go on without its guards.
+
+        `_listen` tells them, because its thread runs no listener and so is never held up by one.
+        """
+        with self._lock:
+            sessions = list(self._sessions)
+        return [each for each in sessions if each.is_hearing and each.invitation.has_guards_to_ask]
 
     def _keep_house(self) -> None:
         while True:
@@ -169,7 +190,7 @@ class Home(ABC):
 
     @abstractmethod
     def _listen(self) -> None:
-        """Take jobs' messages, for ever."""
+        """Take jobs' messages for ever, and tell `sessions_kept_waiting` to wait every `PULSE_SECONDS`."""
 
     def _announce(self, invitations: list[Invitation]) -> None:  # noqa: B027
         """Make new invitations known, if the transport keeps a list."""

@@ -1,7 +1,7 @@
 """The blocks that a ticket reaches."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from eventbus import Event, MaskingPolicy, RunStopped, StartSpanEvent
@@ -10,6 +10,7 @@ from eventbus._core.scope import Block, Scope
 from eventbus._core.subscription import Subscription, declared
 from eventbus._core.tracing.flat import is_catalogued
 from eventbus.workers import _wire as wire
+from eventbus.workers._unfinished import starts_needed_for
 from eventbus.workers._wire import News, Stop
 
 
@@ -19,6 +20,7 @@ class Invitation(Scope):
     __slots__ = (
         "_is_awaiting_end",
         "_on_end",
+        "has_had_a_job",
         "has_lapsed",
         "is_announced",
         "masking",
@@ -37,7 +39,7 @@ class Invitation(Scope):
         self.path = f"{self.secret}.{outer_path}" if outer_path else self.secret
         self._is_awaiting_end = bool(outer_path)
         self.masking = masking
-        self.has_lapsed = self.is_announced = False
+        self.has_lapsed = self.has_had_a_job = self.is_announced = False
         #: How many jobs are reporting to this invitation.
         self.sessions = 0
         #: For a pool's job: closes its leased blocks, once no job is reporting.
@@ -57,9 +59,14 @@ class Invitation(Scope):
 
     def welcome(self) -> News:
         """What a job must know before it begins."""
-        everyone = self.subscribers()
-        asking = [each for each in everyone if _refuses_starts(each)]
-        return News(wants=_class_names(everyone), asks=_class_names(asking)) | self.stop()
+        wanted = {cls for each in self.subscribers() for cls in each.classes}
+        wanted |= {start for cls in wanted for start in starts_needed_for(cls)}
+        asked = {cls for each in self.subscribers() if _refuses_starts(each) for cls in each.classes}
+        return News(wants=_class_names(wanted), asks=_class_names(asked)) | self.stop()
+
+    @property
+    def has_guards_to_ask(self) -> bool:
+        return any(map(_refuses_starts, self.subscribers()))
 
     def stop(self) -> News:
         """The refusal of a guard that has tripped, unless jobs learn of it by asking."""
@@ -71,13 +78,17 @@ class Invitation(Scope):
         return {}
 
 
+def longest_lived(blocks: Iterable[Block]) -> tuple[Block, ...]:
+    """The user's own blocks while they are open, rather than those that stand for them in bound work."""
+    return tuple(block.origin if block.origin.is_open else block for block in blocks)
+
+
 def _refuses_starts(subscription: Subscription) -> bool:
     return any(declared(each, "refuses_starts") is True for each in (subscription.listener, subscription.call))
 
 
-def _class_names(subscriptions: Any) -> dict[str, str]:
+def _class_names(classes: Iterable[type[Event]]) -> dict[str, str]:
     """Map each wanted class's name to that of its nearest bundled base, since a job may lack a user's own class."""
-    classes: set[type[Event]] = {cls for each in subscriptions for cls in each.classes}
     return {
         cls.__name__: next(
             (base.__name__ for base in cls.__mro__ if is_catalogued(base) and base.__name__ in catalogue_classes),

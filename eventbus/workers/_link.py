@@ -1,4 +1,4 @@
-"""A job's numbered messages to one home, and that home's answers. Nothing here fails or hangs the job."""
+"""A job's numbered messages to one home, and that home's answers. A failure here never fails the job."""
 
 import contextlib
 import os
@@ -7,18 +7,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import NamedTuple
 
 from eventbus import RunStopped, report_dropped
 from eventbus._support.fork import new_lock
 from eventbus.workers import _wire as wire
 from eventbus.workers._home import start_thread
-from eventbus.workers._session import WORKER
+from eventbus.workers._roster import WORKER
 from eventbus.workers._ticket import Destination
 from eventbus.workers._transport import Line, Transport
-from eventbus.workers._wire import Item, News, Refused, Stop
+from eventbus.workers._wire import Item, News, Stop
 
-# The longest that one wait may take, however steadily home gets on.
+# The longest that one wait for a home without guards may take, however steadily that home gets on.
 _DEADLINE_SECONDS = 30.0
 _TICK_SECONDS = 0.01
 _HEARTBEAT_SECONDS = 2.0
@@ -27,6 +28,13 @@ _BATCH_ITEMS, _BATCH_BYTES = 200, 1 << 20
 _AHEAD_ITEMS, _AHEAD_BYTES = 5000, 8 << 20
 
 _LAPSED = "the blocks that invited the job have ended, or its ticket is not theirs"
+
+
+class _Outgoing(NamedTuple):
+    text: str
+    is_event: bool
+    #: For a question: called with home's refusal, or with None if home admits the item or is gone.
+    on_answer: Callable[[RunStopped | None], object] | None = None
 
 
 class Link:
@@ -39,101 +47,124 @@ class Link:
         self.stop: Stop | None = None
         #: Why nothing more gets home.
         self.broken: str | None = None
+        #: Whether a thread of the link's own sends what is queued. `ask_later` needs it.
+        self.has_pump = False
+        self.was_welcomed = False
         self._pid = os.getpid()
         self._job = secrets.token_hex(12)
         self._head = wire.encode({"ticket": destination.secret, "job": self._job})[:-1]
         self._line: Line | None = None
         self._lock = new_lock()
-        self._is_busy = self._has_ended = False
-        self._closed = threading.Event()
-        # Any thread adds to this with no lock: an item, and whether it is an event.
-        self._queued: deque[tuple[str, bool]] = deque()
-        self._sent = self._heard = 0
-        # For each item that home has not confirmed: its size, and whether it is an event.
-        self._unconfirmed: deque[tuple[int, bool]] = deque()
-        self._bytes_ahead = self._lost = 0
-        self._refused: Refused | None = None
-        self._sent_at = self._polled_at = time.monotonic()
+        self._is_busy = self._has_ended = self._has_flushed = False
+        self._wake_pump = threading.Event()
+        # Any thread may add to this queue without the lock.
+        self._queued: deque[_Outgoing] = deque()
+        # The items that have been sent, and that home has yet to say it heard.
+        self._unconfirmed: deque[_Outgoing] = deque()
+        # The answers that async code is waiting for.
+        self._awaited: set[Future[RunStopped | None]] = set()
+        self._sent = self._heard = self._bytes_ahead = self._lost = 0
+        self._sent_at = self._polled_at = self._told_to_wait_at = time.monotonic()
 
     def open(self) -> None:
-        def greet() -> None:
+        def connect() -> None:
             self._line = self.transport._connect(self.destination, self._job)
-            if greeting := self._line.greeting():
-                self._take_in(greeting)
-            else:
-                self._ask(wire.HELLO, None)
+            self._take_in(self._line.greeting() or News())
 
-        self._safely(greet)
+        self._safely(connect)
+        self.ask(Item(wire.HELLO).to_text())
         if self.broken:
             report_dropped(WORKER, 1, f"a whole job goes unheard: {self.broken}")
             return
+        self.was_welcomed = True
         with contextlib.suppress(RuntimeError):  # with no thread, events go at the next start or end
             start_thread(self._pump)
+            self.has_pump = True
 
-    def send(self, item: str, *, at_once: bool) -> None:
-        self._queued.append((item, True))
+    def send(self, item: str, *, at_once: bool, is_event: bool = True) -> None:
+        self._has_flushed = self._has_flushed and not is_event
+        self._queued.append(_Outgoing(item, is_event))
+        if self._awaited and len(self._queued) < _AHEAD_ITEMS:
+            return  # the pump holds the lock until home answers, and the event loop must not wait for that
         if at_once or self.broken or len(self._queued) >= _BATCH_ITEMS or len(item) > _BATCH_BYTES:
             self._safely(self._flush)
 
-    def ask(self, kind: str, data: object = None, item: str | None = None) -> RunStopped | None:
+    def ask(self, item: str, *, is_event: bool = False) -> RunStopped | None:
         """Send an item, and wait until home has heard it and all before it. Returns its refusal, if any."""
-        if kind == wire.START and item and (self.broken or self._is_reentered()):
-            self.send(item, at_once=True)
-            return None
-        refusal = self._safely(lambda: self._ask(kind, data, item))
-        return wire.unpack_refusal(refusal) if refusal else None
+        answers: list[RunStopped | None] = []
+        self._has_flushed = self._has_flushed and not is_event
+        self._queued.append(_Outgoing(item, is_event, answers.append))
+        self._safely(lambda: self._wait(lambda: bool(answers)))
+        return answers[0] if answers else None
+
+    def ask_later(self, item: str, *, is_event: bool) -> Future[RunStopped | None]:
+        """Like `ask`, but the pump does the waiting."""
+        answer: Future[RunStopped | None] = Future()
+        answer.set_running_or_notify_cancel()  # a cancelled task must not cancel what the pump will complete
+        self._awaited.add(answer)
+        answer.add_done_callback(self._awaited.discard)
+        self._has_flushed = self._has_flushed and not is_event
+        self._queued.append(_Outgoing(item, is_event, answer.set_result))
+        self._wake_pump.set()
+        if self.broken:
+            self._safely(self._flush)
+        return answer
 
     def catch_up(self) -> None:
+        """Wait until home has heard everything so far, in the middle of the job."""
         if self._queued or self._unconfirmed:
-            self.ask(wire.SYNC)
+            self.ask(Item(wire.SYNC, True).to_text())
+
+    def flush(self) -> None:
+        """Wait until home has heard everything so far, and knows that the job's result may arrive next."""
+        if not self._has_flushed:
+            self._has_flushed = True
+            self.ask(Item(wire.SYNC).to_text())
 
     def close(self) -> None:
-        def part() -> None:
-            if self._queued or self._unconfirmed:
-                self._ask(wire.BYE, True)
-            else:  # there is nothing to wait for
-                self._queued.append((Item(wire.BYE, False).to_text(), False))
-                self._flush()
-
         if os.getpid() != self._pid:  # a forked child leaves the job's block too, but the job goes on
             return
-        self._closed.set()
-        self._safely(part)
+        if self._has_flushed and not (self._queued or self._unconfirmed):
+            self.send(Item(wire.BYE, False).to_text(), at_once=True, is_event=False)
+        else:
+            self.ask(Item(wire.BYE, True).to_text())
         with self._lock:
             self._break("the job has ended")
-            self._has_ended = True  # no later report is due, so each further loss makes its own
+            self._has_ended = True  # from now on, each lost event is reported at once
         self._report_losses()
 
-    def _is_reentered(self) -> bool:
-        with self._lock:
-            return self._is_busy
-
-    def _safely(self, talk: Callable[[], Any]) -> Any:
-        """One thread talks at a time. A finalizer that interrupts it leaves its event in the queue."""
+    def _safely(self, talk: Callable[[], None]) -> None:
+        """One thread talks to home at a time. A finalizer that interrupts it leaves its event in the queue."""
         with self._lock:
             if self._is_busy:
-                return None
+                return
             was_broken, self._is_busy = self.broken, True
             try:
-                result = None if was_broken else talk()
+                if not was_broken:
+                    talk()
             except (OSError, ValueError) as error:
-                result = None
                 self._break(f"its home cannot be reached ({type(error).__name__})")
             finally:
                 self._is_busy = False
-            while self.broken and self._queued:
-                self._lost += self._queued.popleft()[1]
+            if self.broken:
+                self._abandon(self._queued)
         if self.broken and (not was_broken or self._has_ended or self._lost >= _AHEAD_ITEMS):
             self._report_losses()
-        return result
 
     def _break(self, reason: str) -> None:
         self.broken = self.broken or reason
-        self._closed.set()
-        self._lost += sum(is_event for _, is_event in self._unconfirmed)
-        self._unconfirmed.clear()
+        self._wake_pump.set()
+        self._abandon(self._unconfirmed)
+        self._abandon(self._queued)
         if self._line:
             self._line.close()
+
+    def _abandon(self, items: deque[_Outgoing]) -> None:
+        while items:
+            item = items.popleft()
+            self._lost += item.is_event
+            if item.on_answer:
+                item.on_answer(None)
 
     def _report_losses(self) -> None:
         with self._lock:
@@ -142,68 +173,76 @@ class Link:
             report_dropped(WORKER, lost, f"a job goes on unheard: {self.broken}")
 
     def _pump(self) -> None:
-        while not self._closed.wait(_TICK_SECONDS):
-            assert self._line
-            if self._queued or time.monotonic() - self._polled_at >= self._line.poll_seconds:
+        assert self._line
+        while not self.broken:
+            if self._wake_pump.wait(_TICK_SECONDS):
+                self._wake_pump.clear()
+            if self._awaited:
+                self._safely(lambda: self._wait(lambda: not self._awaited))
+            elif self._queued or time.monotonic() - self._polled_at >= self._line.poll_seconds:
                 self._safely(self._flush)
 
-    def _ask(self, kind: str, data: object, item: str | None = None) -> Any:
-        question = item or Item(kind, data).to_text(), kind == wire.START
-        outgoing = self._batches(question)
-        number, self._refused = self._sent - 1, None
-        self._wait(lambda: self._heard > number, outgoing)
-        return self._refused.refusal if self._refused and self._refused.item_number == number else None
-
     def _flush(self) -> None:
-        outgoing = self._batches()
-        if not outgoing and time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
-            outgoing = [self._batch([])]
-        self._exchange(outgoing, 0)
-        self._wait(lambda: len(self._unconfirmed) < _AHEAD_ITEMS and self._bytes_ahead < _AHEAD_BYTES, [])
+        self._exchange(self._batches(), 0)
+        self._wait(self._has_room)
 
-    def _batches(self, last: tuple[str, bool] | None = None) -> list[bytes]:
-        taken = [self._queued.popleft() for _ in range(len(self._queued))] + ([last] if last else [])
-        batches, items, size = [], list[str](), 0
-        for item, is_event in taken:
-            if items and size + len(item) > _BATCH_BYTES:
+    def _has_room(self) -> bool:
+        return len(self._unconfirmed) < _AHEAD_ITEMS and self._bytes_ahead < _AHEAD_BYTES
+
+    def _batches(self) -> list[bytes]:
+        """Take all that is queued. A question ends its batch, since home sends one refusal for a batch at most."""
+        batches, items, size, is_after_question = [], list[str](), 0, False
+        for _ in range(len(self._queued)):
+            item = self._queued.popleft()
+            if items and (is_after_question or size + len(item.text) > _BATCH_BYTES):
                 batches.append(self._batch(items))
                 items, size = [], 0
-            items.append(item)
-            size += len(item)
-            self._unconfirmed.append((len(item), is_event))
-            self._bytes_ahead += len(item)
+            items.append(item.text)
+            size += len(item.text)
+            is_after_question = item.on_answer is not None
+            self._unconfirmed.append(item)
+            self._bytes_ahead += len(item.text)
         return [*batches, self._batch(items)] if items else batches
 
     def _batch(self, items: list[str]) -> bytes:
         first, self._sent, self._sent_at = self._sent, self._sent + len(items), time.monotonic()
         return f'{self._head},"first":{first},"items":[{",".join(items)}]}}'.encode()
 
-    def _wait(self, is_done: Callable[[], bool], outgoing: list[bytes]) -> None:
+    def _wait(self, is_done: Callable[[], bool]) -> None:
+        """Raises `TimeoutError` if home is taken for gone. A home that tells the job to wait is never that."""
         began = progressed_at = time.monotonic()
+        is_first = True
         while not (is_done() or self.broken):
-            heard, now = self._heard, time.monotonic()
-            if now - progressed_at > wire.PATIENCE_SECONDS or now - began > _DEADLINE_SECONDS:
+            heard = self._heard
+            self._exchange(self._batches() if is_first or self._has_room() else [], 0.5)
+            is_first, now = False, time.monotonic()
+            began = max(began, self._told_to_wait_at)
+            progressed_at = now if self._heard > heard else max(progressed_at, began)
+            is_late = now - progressed_at > wire.PATIENCE_SECONDS or (now - began > _DEADLINE_SECONDS and not self.asks)
+            if is_late and not is_done():
                 raise TimeoutError
-            if not outgoing and now - self._sent_at > _HEARTBEAT_SECONDS:
-                outgoing = [self._batch([])]
-            self._exchange(outgoing, 0.5)
-            outgoing = []
-            if self._heard > heard:
-                progressed_at = time.monotonic()
 
     def _exchange(self, outgoing: list[bytes], wait_seconds: float) -> None:
         assert self._line
         self._polled_at = time.monotonic()
+        if not outgoing and self._polled_at - self._sent_at > _HEARTBEAT_SECONDS:
+            outgoing = [self._batch([])]
         for message in self._line.exchange(outgoing, wait_seconds):
             self._take_in(wire.decode_news(message))
 
     def _take_in(self, news: News) -> None:
-        while self._heard < news.get("heard", 0) and self._unconfirmed:
-            self._heard += 1
-            self._bytes_ahead -= self._unconfirmed.popleft()[0]
         self.wants, self.asks = news.get("wants", self.wants), news.get("asks", self.asks)
-        self._refused = news.get("refused", self._refused)
         if not (self.stop and self.stop.stops_chunks):
             self.stop = news.get("stop", self.stop)
+        if news.get("keep_waiting"):
+            self._told_to_wait_at = time.monotonic()
+        refused = news.get("refused")
+        while self._heard < news.get("heard", 0) and self._unconfirmed:
+            item = self._unconfirmed.popleft()
+            number, self._heard = self._heard, self._heard + 1
+            self._bytes_ahead -= len(item.text)
+            if item.on_answer:
+                is_refused = refused and refused.item_number == number
+                item.on_answer(wire.unpack_refusal(refused.refusal) if refused and is_refused else None)
         if news.get("lapsed"):
             self._break(_LAPSED)

@@ -79,13 +79,21 @@ class LocalHome(Home):
         self._server.listen(socket.SOMAXCONN)
 
     def _listen(self) -> None:
+        self._server.settimeout(wire.PULSE_SECONDS)
+        pulsed_at = time.monotonic()
         while True:
             try:
                 connection, _ = self._server.accept()
                 _sockets.add(connection)
                 start_thread(self._converse, connection)
+            except TimeoutError:
+                pass
             except (OSError, RuntimeError):  # out of descriptors or threads; the job says that it went unheard
                 time.sleep(0.1)
+            if time.monotonic() - pulsed_at >= wire.PULSE_SECONDS:
+                pulsed_at = time.monotonic()
+                for session in self.sessions_kept_waiting():
+                    session.send(News(keep_waiting=True))
 
     def _converse(self, connection: socket.socket) -> None:
         def send(news: News) -> None:
@@ -107,10 +115,10 @@ class LocalHome(Home):
                     session.hear(batch)
                     if session.is_over:
                         break
-            except ValueError as error:
-                self.refuse(error)
             except OSError:
                 pass  # a broken connection means the same as a closed one
+            except Exception as error:
+                self.refuse(error, session)
             finally:
                 if session:
                     self.finish(session)

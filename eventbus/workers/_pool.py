@@ -3,24 +3,28 @@
 import concurrent.futures
 import functools
 import importlib
+import pickle
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import eventbus
-from eventbus import report_dropped
+from eventbus import get_current_span
 from eventbus._carry.binding import Binding, Lease
 from eventbus._core import sources
 from eventbus._core.errors import mark_reported, unreported
 from eventbus._support.log import Once, warn
 from eventbus._support.switch import libraries_on
+from eventbus.workers._invitation import longest_lived
 from eventbus.workers._local import LOCAL
-from eventbus.workers._seam import heard_blocks, join, longest_lived
-from eventbus.workers._session import WORKER
+from eventbus.workers._roster import report_unheard
+from eventbus.workers._seam import heard_blocks, join
 from eventbus.workers._ticket import Destination, Ticket
 
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
 _is_first = Once()
+# A job that fails with one of these may never have run: its pool broke, or it could not be pickled.
+_NEVER_RAN = (concurrent.futures.BrokenExecutor, pickle.PicklingError, AttributeError, TypeError)
 
 
 class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
@@ -36,7 +40,7 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
         try:
             home = LOCAL._home() if blocks else None
         except OSError as error:
-            report_dropped(WORKER, 1, f"a whole job goes unheard: no socket could be made ({type(error).__name__})")
+            report_unheard(blocks, get_current_span(), f"no socket could be made ({type(error).__name__})")
             home = None
         if home is None:
             job = functools.partial(_run, None, libraries, fn) if libraries else fn
@@ -52,7 +56,13 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
             home.retire(invitation, lease.__exit__)
             raise
         home.serve()  # home's threads start only now, after the pool has forked its workers
-        future.add_done_callback(lambda _: home.retire(invitation, lease.__exit__))
+
+        def on_done(_: object) -> None:
+            if not (invitation.has_had_a_job or future.cancelled() or isinstance(future.exception(), _NEVER_RAN)):
+                report_unheard(lease.blocks, ticket.span, "its worker could not reach this process")
+            home.retire(invitation, lease.__exit__)
+
+        future.add_done_callback(on_done)
         return future
 
 

@@ -6,6 +6,7 @@ import queue
 import secrets
 import threading
 import time
+import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
@@ -28,12 +29,14 @@ if TYPE_CHECKING:
     from redis import Redis
 
 _TICKET, _INBOX, _REPLIES = "eventbus:ticket:{}", "eventbus:home:{}", "eventbus:job:{}"
+# While this key exists, Redis has all of a home's tickets. Without it, a missing ticket may have been flushed away.
+_COMPLETE = "eventbus:complete:{}"
 _TIMEOUT_SECONDS = 2.0
 _BLOCK_SECONDS = 0.5
 # Every key but a marker expires this long after its last use, and home renews its tickets well before that.
 _KEY_SECONDS = 30
 _RENEW_SECONDS = 5.0
-_MAX_BATCHES = 100_000
+_MAX_BATCHES, _MAX_REPLIES = 100_000, 10_000
 #: A job that says nothing for this long is taken for dead. A live one speaks every two seconds.
 _SILENCE_SECONDS = 10.0
 _OPEN = b"{}"
@@ -77,6 +80,8 @@ class _Server:
         self._client = impatient_twin(client, _TIMEOUT_SECONDS)
         self._error = require("redis", "redis", "RedisTransport").RedisError
         self._failed_at = -_TIMEOUT_SECONDS
+        #: The homes that a job here has asked in vain about a missing ticket, so that later jobs need not wait too.
+        self.asked_in_vain: Bounded[bool] = Bounded(limit=1000)
 
     @property
     def has_just_failed(self) -> bool:
@@ -95,11 +100,13 @@ class _Server:
         self._failed_at = -_TIMEOUT_SECONDS
         return answers
 
-    def try_to(self, *commands: tuple[object, ...]) -> None:
-        """Run commands whose failure does no harm, since they are repeated later or their keys expire."""
+    def try_to(self, *commands: tuple[object, ...]) -> bool:
+        """Run commands that are repeated later, or whose keys expire. Returns whether they ran."""
         if commands and not self.has_just_failed:
             with contextlib.suppress(ConnectionError):
                 self.run(*commands)
+                return True
+        return False
 
 
 @after_fork
@@ -125,6 +132,9 @@ class _RedisHome(Home):
         self._silent: Bounded[Session] = Bounded(limit=100)
         # The reply lists of jobs that left without reading them, each with the time at which to delete it.
         self._unread_lists: deque[tuple[float, str]] = deque()
+        # By session: the list that its job reads.
+        self._reply_lists: weakref.WeakKeyDictionary[Session, str] = weakref.WeakKeyDictionary()
+        self._renew_at = self._pulse_at = 0.0
         self._is_needed = threading.Event()
         # This lock keeps a renewal of the tickets from overwriting a later withdrawal.
         self._list_lock = new_lock()
@@ -133,9 +143,11 @@ class _RedisHome(Home):
         """Withdraw every ticket at exit, so that jobs which are still queued do not wait for this process."""
         self.clear_lapsed()
         self._withdraw({secret: invitation.stop() for secret, invitation in self._invitations.copy().items()})
+        self._server.try_to(self._completion())
 
     def _announce(self, invitations: list[Invitation]) -> None:
-        self._server.try_to(*(_opening(each.secret) for each in invitations))
+        if not self._server.try_to(*(_opening(each.secret) for each in invitations)):
+            self.is_cut_off, self._renew_at = True, 0.0
         self._is_needed.set()
 
     def _withdraw(self, markers: dict[str, News]) -> None:
@@ -147,7 +159,7 @@ class _RedisHome(Home):
             self._server.try_to(*commands)
 
     def _listen(self) -> None:
-        inbox, renew_at, needed_at = _INBOX.format(self.address), 0.0, time.monotonic()
+        inbox, needed_at = _INBOX.format(self.address), time.monotonic()
         read: list[bytes] = []
         while True:
             self._is_needed.clear()
@@ -157,32 +169,42 @@ class _RedisHome(Home):
                 self._is_needed.wait()
                 continue
             try:
-                if time.monotonic() >= renew_at:
+                if time.monotonic() >= self._renew_at:
                     self._renew()
-                    renew_at = time.monotonic() + _RENEW_SECONDS
                 # What has been read is deleted, so reading from the start holds across a restart of Redis.
                 reading = ("XREAD", "COUNT", 100, "BLOCK", int(_BLOCK_SECONDS * 1000), "STREAMS", inbox, 0)
                 clearing: list[tuple[object, ...]] = [("XDEL", inbox, *read)] if read else []
                 while self._unread_lists and self._unread_lists[0][0] < time.monotonic():
                     clearing.append(("DEL", self._unread_lists.popleft()[1]))
-                entries = _entries(self._server.run(*clearing, reading)[-1])
+                entries = _entries(self._server.run(*clearing, *self._pulses(), reading)[-1])
             except ConnectionError:
-                renew_at = 0.0  # Redis may come back without the tickets
+                self.is_cut_off, self._renew_at = True, 0.0  # Redis may come back without the tickets
                 time.sleep(0.1)
                 continue
             read = [entry_id for entry_id, _ in entries]
             for _, fields in entries:
-                self._sort(fields.get(b"batch", b""))
+                try:
+                    self._sort(Batch.from_bytes(fields.get(b"batch", b"")))
+                except Exception as error:  # this thread reads for every job, so no message may end it
+                    self.refuse(error)
+
+    def _pulses(self) -> list[tuple[object, ...]]:
+        if time.monotonic() < self._pulse_at:
+            return []
+        self._pulse_at = time.monotonic() + wire.PULSE_SECONDS
+        lists = filter(None, map(self._reply_lists.get, self.sessions_kept_waiting()))
+        return [command for replies in lists for command in _reply(replies, News(keep_waiting=True))]
 
     def _renew(self) -> None:
+        self._renew_at = time.monotonic() + _RENEW_SECONDS
         with self._list_lock:
-            self._server.run(*map(_opening, self._invitations.copy()))
+            self._server.run(*map(_opening, self._invitations.copy()), self._completion())
+        self.is_cut_off = not self._renew_at
 
-    def _sort(self, message: bytes) -> None:
-        try:
-            batch = Batch.from_bytes(message)
-        except ValueError as error:
-            return self.refuse(error)
+    def _completion(self) -> tuple[object, ...]:
+        return "SET", _COMPLETE.format(self.address), 1, "EX", MARKER_SECONDS
+
+    def _sort(self, batch: Batch) -> None:
         if batch.items[-1:] == [list(Item(wire.BYE, False))]:
             self._unread_lists.append((time.monotonic() + 1, _REPLIES.format(batch.job)))
         # The key includes the ticket, so that a message with another ticket cannot pass for this job's.
@@ -198,21 +220,25 @@ class _RedisHome(Home):
 
     def _converse(self, key: str, replies: str) -> None:
         def send(news: News) -> None:
-            message = wire.encode_news(news)
             with contextlib.suppress(ConnectionError):  # the job asks again, or gives up and says so
-                self._server.run(("RPUSH", replies, message), ("LTRIM", replies, -1000, -1), _expire(replies))
+                self._server.run(*_reply(replies, news))
 
         inbox = self._inboxes[key]
         with self._lock:
             session = self.resume(self._silent.pop(key)) if key in self._silent else None
         try:
+            if session:
+                session.come_back()
             while not (session and session.is_over):
-                batch = inbox.get(timeout=_SILENCE_SECONDS)
+                batch = _next_batch(inbox)
                 if (session := session or self.begin(batch, send)) is None:
                     break
+                self._reply_lists[session] = replies
                 session.hear(batch)
         except queue.Empty:
             pass
+        except Exception as error:
+            self.refuse(error, session)
         finally:
             if session:
                 self.finish(session)
@@ -222,8 +248,21 @@ class _RedisHome(Home):
                     self._silent.add(key, session)
 
 
+def _next_batch(inbox: queue.SimpleQueue[Batch]) -> Batch:
+    """Raises `queue.Empty` once the job has been silent for too long."""
+    began = time.monotonic()
+    while time.monotonic() - began < _SILENCE_SECONDS:
+        with contextlib.suppress(queue.Empty):
+            return inbox.get(timeout=_BLOCK_SECONDS)
+    return inbox.get_nowait()
+
+
 def _opening(secret: str) -> tuple[object, ...]:
     return "SET", _TICKET.format(secret), _OPEN, "EX", _KEY_SECONDS
+
+
+def _reply(replies: str, news: News) -> list[tuple[object, ...]]:
+    return [("RPUSH", replies, wire.encode_news(news)), ("LTRIM", replies, -_MAX_REPLIES, -1), _expire(replies)]
 
 
 def _expire(key: str) -> tuple[object, ...]:
@@ -243,14 +282,23 @@ class _RedisLine:
 
     def __init__(self, server: _Server, destination: Destination, job: str) -> None:
         self._server = server
+        self._home = destination.home
+        self._is_in_doubt = False
         self._tickets = list(map(_TICKET.format, wire.secrets_in(destination.secret)))
         self._inbox, self._replies = _INBOX.format(destination.home), _REPLIES.format(job)
 
     def greeting(self) -> News | None:
         if self._server.has_just_failed:  # so that each job of a queue does not wait in turn
             raise ConnectionError("Redis failed a moment ago")
-        found = next(filter(None, self._server.run(("MGET", *self._tickets))[0]), None)
-        return News(lapsed=True) if found is None else wire.decode_news(found) or None
+        is_complete, *tickets = self._server.run(("MGET", _COMPLETE.format(self._home), *self._tickets))[0]
+        if found := next(filter(None, tickets), None):
+            return wire.decode_news(found)
+        if is_complete:
+            return News(lapsed=True)
+        if self._home in self._server.asked_in_vain:
+            raise ConnectionError("Redis has no trace of the home")
+        self._is_in_doubt = True  # Redis has lost its data, so only home can say whether the ticket is good
+        return None
 
     def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:
         commands: list[tuple[object, ...]] = [
@@ -259,8 +307,10 @@ class _RedisLine:
         commands += [_expire(self._inbox)] if outgoing else []
         if wait_seconds:
             popped = self._server.run(*commands, ("BLPOP", self._replies, min(wait_seconds, _BLOCK_SECONDS)))[-1]
+            self._is_in_doubt = self._is_in_doubt and not popped
             return [popped[1]] if popped else []
         return list(self._server.run(*commands, ("LPOP", self._replies, 100))[-1] or ())
 
     def close(self) -> None:
-        """There is nothing to close: the job's reply list is empty by now, or expires."""
+        if self._is_in_doubt:
+            self._server.asked_in_vain.add(self._home, True)

@@ -1,10 +1,13 @@
 """The listener that stands for a home's blocks in a job."""
 
+import sys
+
 from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, EventListener, StartSpanEvent, report_dropped
 from eventbus._core.event import catalogue_classes
+from eventbus._core.waiting import defer
 from eventbus.workers import _wire as wire
 from eventbus.workers._link import Link
-from eventbus.workers._session import WORKER
+from eventbus.workers._roster import WORKER
 from eventbus.workers._wire import Item
 
 # These events do not wait for a batch, so that a worker's death loses no call and no spend.
@@ -27,15 +30,26 @@ class Relay(EventListener):
         return self.link.stop is not None
 
     def raise_if_stopped(self) -> None:
-        if self.link.asks and (refusal := self.link.ask(wire.CHECK)):
+        if self.link.asks and (refusal := self.link.ask(Item(wire.CHECK).to_text())):
             raise refusal
         if (stop := self.link.stop) and stop.stops_chunks:
             raise wire.unpack_refusal(stop.refusal)
 
     def _readmit(self, start: Event) -> None:
-        if self._interest_in(type(start))[1] and (
-            refusal := self.link.ask(wire.READMIT, item=self._item(wire.READMIT, start))
-        ):
+        if self._interest_in(type(start))[1]:
+            self._ask_about(start, wire.READMIT)
+
+    def _ask_about(self, start: Event, kind: str) -> None:
+        """Raise home's refusal of a start: now, or when an async producer awaits it."""
+        item, is_event, asyncio = self._item(kind, start), kind == wire.START, sys.modules.get("asyncio")
+
+        async def wait() -> None:
+            if refusal := await sys.modules["asyncio"].wrap_future(answer):
+                raise refusal
+
+        if self.link.has_pump and asyncio and asyncio._get_running_loop() and defer(self, start, wait):
+            answer = self.link.ask_later(item, is_event=is_event)
+        elif refusal := self.link.ask(item, is_event=is_event):
             raise refusal
 
     def __call__(self, event: Event) -> None:
@@ -44,8 +58,7 @@ class Relay(EventListener):
         if is_wanted and link.broken:
             link.send("", at_once=True)  # a broken link only counts the event as lost
         elif is_asked and event._refusable:
-            if refusal := link.ask(wire.START, item=self._item(wire.START, event)):
-                raise refusal
+            self._ask_about(event, wire.START)
         elif is_wanted:
             link.send(self._item(wire.EVENT, event), at_once=isinstance(event, _URGENT))
         if (stop := link.stop) and event._refusable and (stop.stops_chunks or isinstance(event, StartSpanEvent)):

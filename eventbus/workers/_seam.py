@@ -1,31 +1,40 @@
 """Inviting a worker, and joining as one."""
 
 import contextlib
-from collections.abc import Iterable
+import hashlib
+import secrets
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
 
-from eventbus import register_event_listeners, report_dropped
+from eventbus import get_current_span, register_event_listeners, report_dropped
 from eventbus._core import sources
 from eventbus._core.errors import unreported
 from eventbus._core.scope import Block, Scope, scope_var
 from eventbus._core.span import Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._spend.stores.ledger import flush_all
+from eventbus.workers import _roster as roster
 from eventbus.workers import _wire as wire
+from eventbus.workers._home import start_thread
+from eventbus.workers._invitation import longest_lived
 from eventbus.workers._link import Link
 from eventbus.workers._local import LOCAL
 from eventbus.workers._relay import Relay
+from eventbus.workers._roster import WORKER
 from eventbus.workers._seats import PAID_STARTS, stand_in
-from eventbus.workers._session import WORKER
 from eventbus.workers._ticket import MAX_DESTINATIONS, Destination, Ticket
 from eventbus.workers._transport import Transport
+from eventbus.workers._wire import Item
 
 
-def invite(transport: Transport | None = None) -> str | None:
+def invite(transport: Transport | None = None, *, job_id: str | None = None) -> str | None:
     """Return a ticket with which another process reports to the blocks and the span that are current now.
 
     It lapses when those blocks end. If nobody listens there is none, and `join` takes that None too. The default
-    transport reaches this user's processes on this machine.
+    transport reaches this user's processes on this machine. With a `job_id`, the blocks expect one job to
+    join with the ticket, and are told that it was lost if none has by the time of `settle`, or of their own end.
     """
-    transport = _checked(transport)
+    transport, job_name = _checked(transport), None if job_id is None else _name_of(job_id)
     blocks = heard_blocks()
     if not blocks:
         return None
@@ -34,20 +43,46 @@ def invite(transport: Transport | None = None) -> str | None:
         link = _link_of(block)
         # A job passes its own ticket on, so that the next one is heard after this one has ended.
         if link and link.transport._route() == transport._route() and len(destinations) < MAX_DESTINATIONS - 1:
+            if job_name:
+                link.send(Item(wire.EXPECT, job_name).to_text(), at_once=False, is_event=False)
             link.catch_up()  # so that home hears the cause before the effect
-            destinations += [link.destination] if link.stop or not link.broken else []
+            if link.stop or not link.broken:
+                path = wire.with_job_name(link.destination.secret, job_name)
+                destinations.append(link.destination._replace(secret=path))
         else:
             own.append(block)
-    if own:
-        try:
-            home = transport._home()
-        except OSError as error:
-            report_dropped(WORKER, 1, f"a whole job goes unheard: no socket could be made ({type(error).__name__})")
-        else:
-            path = home.invitation_for(longest_lived(own), transport._masking).path
-            home.serve()
-            destinations.append(Destination(transport._kind, home.address, path))
+    if own and (destination := _destination_here(transport, longest_lived(own), job_name)):
+        destinations.append(destination)
     return Ticket.here(destinations).to_text(transport._ticket_masking) if destinations else None
+
+
+def settle(job_id: str, *, has_run: bool = True) -> None:
+    """Say that an expected job's result has arrived, so that it is lost unless it was heard, or that it never ran."""
+    job_name = _name_of(job_id)
+    if has_run:
+        return roster.note_finished(job_name)
+    roster.forget(job_name)
+    for link in filter(None, map(_link_of, heard_blocks())):
+        link.send(Item(wire.FORGET, job_name).to_text(), at_once=True, is_event=False)
+
+
+def _name_of(job_id: str) -> str:
+    """A job's id may be any text, and its name in a ticket must be short and have no dots."""
+    return hashlib.sha256(str(job_id).encode(errors="replace")).hexdigest()[:24]
+
+
+def _destination_here(transport: Transport, blocks: tuple[Block, ...], job_name: str | None) -> Destination | None:
+    try:
+        home = transport._home()
+    except OSError as error:
+        roster.report_unheard(blocks, get_current_span(), f"no socket could be made ({type(error).__name__})")
+        return None
+    path = home.invitation_for(blocks, transport._masking).path
+    home.serve()
+    # While the transport fails, a ticket that nobody seems to use may well have been used.
+    if job_name := job_name or (secrets.token_hex(8) if home.is_cut_off else None):
+        roster.expect(job_name, blocks, get_current_span())
+    return Destination(transport._kind, home.address, wire.with_job_name(path, job_name))
 
 
 class Job:
@@ -55,18 +90,34 @@ class Job:
 
     def __init__(self) -> None:
         self._links: list[Link] = []
+        self._has_bad_ticket = False
         self._began = sources.monotonic_ns()
+
+    @property
+    def _never_reached_home(self) -> bool:
+        """Home cannot know of such a job, unless it expects it or is told in some other way."""
+        return self._has_bad_ticket or not all(link.was_welcomed for link in self._links)
 
     def flush(self) -> None:
         """Wait until the inviting blocks have heard everything so far, as leaving the block does."""
         flush_all()
         for link in self._links:
-            link.catch_up()
+            link.flush()
+
+    def _open(self) -> None:
+        for link in self._links:
+            link.open()
+
+    def _close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(flush_all)
+            for link in self._links:
+                stack.callback(link.close)
 
     def _name_failure(self, error: BaseException, name: str) -> None:
         """If this exception has been reported, tell home the name under which the queue will raise it again."""
         for link in self._links if not unreported(error, self._began) else ():
-            link.ask(wire.RAISED, name)
+            link.ask(Item(wire.RAISED, name).to_text())
 
 
 class _Joining(contextlib.ContextDecorator):
@@ -80,22 +131,77 @@ class _Joining(contextlib.ContextDecorator):
         return _Joining(self._ticket, self._transport)
 
     def __enter__(self) -> Job:
-        job = Job()
-        with contextlib.ExitStack() as stack:
-            if self._ticket:
-                _enter(stack, self._ticket, self._transport, job._links)
-            self._stack = stack.pop_all()
-        return job
+        if ticket := self._prepare():
+            try:
+                self._job._open()
+                self._step_in(ticket)
+            except BaseException:
+                self.__exit__()
+                raise
+        return self._job
 
     def __exit__(self, *exception: object) -> None:
+        try:
+            self._stack.close()
+        finally:
+            if self._job._links:
+                self._job._close()
+
+    async def __aenter__(self) -> Job:
+        if not _is_in_asyncio():
+            return self.__enter__()
+        if ticket := self._prepare():
+            opening = _in_a_thread(self._job._open)
+            try:
+                await sys.modules["asyncio"].wrap_future(opening)
+            except BaseException:
+                opening.add_done_callback(lambda _: _in_a_thread(self._job._close))
+                raise
+            self._step_in(ticket)
+        return self._job
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # A coroutine that is being closed may not await.
+        if isinstance(error, GeneratorExit) or not (self._job._links and _is_in_asyncio()):
+            return self.__exit__()
         self._stack.close()
+        await sys.modules["asyncio"].wrap_future(_in_a_thread(self._job._close))
+
+    def _prepare(self) -> Ticket | None:
+        """Read the ticket, and give the job a link to each home. No ticket, or a bad one, gives None."""
+        self._job, self._stack = Job(), contextlib.ExitStack()
+        if not self._ticket:
+            return None
+        try:
+            ticket = Ticket.from_text(self._ticket)
+            if any(destination.transport != self._transport._kind for destination in ticket.destinations):
+                raise ValueError("its ticket is for another transport; pass join() the same kind as invite()")
+        except ValueError as error:
+            report_dropped(WORKER, 1, f"a whole job goes unheard: {error}")
+            self._job._has_bad_ticket = True
+            return None
+        self._job._links += [Link(self._transport, destination) for destination in ticket.destinations]
+        return ticket
+
+    def _step_in(self, ticket: Ticket) -> None:
+        stack = self._stack
+        for link in self._job._links:
+            if ticket.model_span:
+                link.wants |= PAID_STARTS
+            _step_out_of(stack, self._transport._own_blocks(link.destination))
+            stack.enter_context(register_event_listeners([Relay(link)]))
+        if ticket.span:
+            frame_var.set(Frame(ticket.span, lifetime := Lifetime(), live_frame()))
+            stack.callback(setattr, lifetime, "is_open", False)
+            stack.callback(seat_var.set, seat_var.get())
+            seat_var.set(stand_in(ticket.span, *ticket.model_span) if ticket.model_span else None)
 
 
 def join(ticket: str | None, transport: Transport | None = None) -> _Joining:
-    """A `with` block whose events go to the blocks that issued `ticket`, and whose work their guards can stop.
+    """A block whose events go to the blocks that issued `ticket`, and whose work their guards can stop.
 
-    Leaving it waits until they have heard everything. If they cannot be reached, or the ticket is no good, the work
-    goes on unheard, and `events_dropped` says so.
+    Leaving it waits until they have heard everything; `async with` does so without blocking the event loop. If they
+    cannot be reached, or the ticket is no good, the work goes on unheard, and `events_dropped` says so.
     """
     return _Joining(ticket, _checked(transport))
 
@@ -104,32 +210,26 @@ def heard_blocks() -> tuple[Block, ...]:
     return tuple(block for block in scope_var.get().live_blocks() if block.subscriptions)
 
 
-def longest_lived(blocks: Iterable[Block]) -> tuple[Block, ...]:
-    """The user's own blocks while they are open, rather than those that stand for them in bound work."""
-    return tuple(block.origin if block.origin.is_open else block for block in blocks)
+def _is_in_asyncio() -> bool:
+    return "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop() is not None
 
 
-def _enter(stack: contextlib.ExitStack, text: str, transport: Transport, links: list[Link]) -> None:
+def _in_a_thread(work: Callable[[], None]) -> Future[None]:
+    """A thread of its own runs `work` to its end, even if the task that awaits it is cancelled."""
+
+    def run() -> None:
+        try:
+            work()
+            done.set_result(None)
+        except BaseException as error:
+            done.set_exception(error)
+
+    (done := Future[None]()).set_running_or_notify_cancel()
     try:
-        ticket = Ticket.from_text(text)
-        if any(destination.transport != transport._kind for destination in ticket.destinations):
-            raise ValueError("its ticket is for another transport; pass join() the same kind as invite()")
-    except ValueError as error:
-        return report_dropped(WORKER, 1, f"a whole job goes unheard: {error}")
-    stack.callback(flush_all)
-    for destination in ticket.destinations:
-        stack.callback((link := Link(transport, destination)).close)
-        links.append(link)
-        link.open()
-        if ticket.model_span:
-            link.wants |= PAID_STARTS
-        _step_out_of(stack, transport._own_blocks(destination))
-        stack.enter_context(register_event_listeners([Relay(link)]))
-    if ticket.span:
-        frame_var.set(Frame(ticket.span, lifetime := Lifetime(), live_frame()))
-        stack.callback(setattr, lifetime, "is_open", False)
-        stack.callback(seat_var.set, seat_var.get())
-        seat_var.set(stand_in(ticket.span, *ticket.model_span) if ticket.model_span else None)
+        start_thread(run)
+    except RuntimeError:  # the process is out of threads
+        run()
+    return done
 
 
 def _step_out_of(stack: contextlib.ExitStack, invited: tuple[Block, ...]) -> None:

@@ -12,8 +12,10 @@ from eventbus._core.registration import ask_guards
 from eventbus._core.scope import scope_var
 from eventbus._core.signals import report_failure
 from eventbus._support.bounded import Bounded
+from eventbus.workers import _roster as roster
 from eventbus.workers import _wire as wire
-from eventbus.workers._invitation import Invitation
+from eventbus.workers._invitation import Invitation, longest_lived
+from eventbus.workers._roster import WORKER
 from eventbus.workers._seats import SeatKeeper
 from eventbus.workers._unfinished import WorkerLostError, end_of
 from eventbus.workers._wire import Batch, Item, News, Refused, Stop
@@ -23,18 +25,15 @@ _ITEMS_BETWEEN_ANSWERS = 1000
 _BYTES_BETWEEN_ANSWERS = 1 << 20
 
 
-class Worker:
-    """The sender on `events_dropped` for what goes wrong between processes."""
-
-
-WORKER = Worker()
-
-
 class Session:
-    def __init__(self, invitation: Invitation, send: Callable[[News], None]) -> None:
+    def __init__(self, invitation: Invitation, send: Callable[[News], None], job_name: str | None) -> None:
         self.invitation = invitation
         self.is_over = False
-        self._send = send
+        #: Whether a batch is being delivered, which may take as long as the slowest listener does.
+        self.is_hearing = False
+        self.send = send
+        self._job = roster.begin(job_name, invitation.blocks)
+        self._has_gaps = False
         self._heard = self._answered = self._unanswered_bytes = 0
         self._answered_at = time.monotonic()
         self._has_stopped = False
@@ -44,10 +43,28 @@ class Session:
         self._seat_keeper = SeatKeeper()
 
     def hear(self, batch: Batch) -> None:
+        self.is_hearing = True
+        try:
+            self._hear_batch(batch)
+        finally:
+            self.is_hearing = False
+
+    def come_back(self) -> None:
+        """The job had fallen silent, and speaks again."""
+        if not self._has_gaps:
+            self._job.withdraw_loss()
+
+    def note_gap(self, count: int, reason: str) -> None:
+        """Some of the job's events will never be heard, whatever it does from now on."""
+        self._has_gaps = True
+        self._job.lose(reason)
+        report_dropped(WORKER, count, reason)
+
+    def _hear_batch(self, batch: Batch) -> None:
         first = batch.first
         scope_var.set(self.invitation)
         if first > self._heard:
-            report_dropped(WORKER, first - self._heard, "they were lost on their way from a worker")
+            self.note_gap(first - self._heard, "events were lost on their way from a worker")
             self._heard = first
         news: News | None = None
         for item in batch.items[self._heard - first :]:  # a batch may be sent twice
@@ -75,16 +92,18 @@ class Session:
         """Tell the job, from another thread, if a guard has tripped or the blocks have ended."""
         if not self._has_stopped and (news := self.lapse() if self.invitation.has_lapsed else self.invitation.stop()):
             self._has_stopped = True
-            self._send(news | News(heard=self._heard) if "lapsed" in news else news)
+            self.send(news | News(heard=self._heard) if "lapsed" in news else news)
 
     def end_open_spans(self, *, is_lost: bool) -> None:
         """Give each span that the job has left open an end, innermost first."""
         scope_var.set(self.invitation)
         error = WorkerLostError("the worker died, or can no longer be reached") if is_lost else None
-        if is_lost and not self.invitation.has_lapsed:
-            report_dropped(WORKER, max(len(self._open), 1), "a worker was lost in the middle of a job")
-        if error and self._open:
-            self._deliver(bus.ExceptionRaisedEvent(exception=error, span=next(reversed(self._open.values()))[0].span))
+        if error and not self.invitation.has_lapsed:
+            self._job.lose(reason := "a worker was lost in the middle of a job")
+            report_dropped(WORKER, max(len(self._open), 1), reason)
+            innermost = next(reversed(self._open.values()))[0].span if self._open else self._job.span
+            self._deliver(bus.ExceptionRaisedEvent(exception=error, span=innermost))
+        self._job.release()
         while self._open:
             span_id, (start, heard_at) = self._open.popitem()
             self._ended_for_it.add(str(span_id))
@@ -92,17 +111,18 @@ class Session:
 
     def _answer(self, news: News) -> None:
         self._answered, self._unanswered_bytes, self._answered_at = self._heard, 0, time.monotonic()
-        self._send(news | News(heard=self._heard))
+        self.send(news | News(heard=self._heard))
 
     def _hear(self, fields: Any) -> News | None:
         """Hear one item. Returns the news that the job must get at once, or None if the item needs no answer."""
         try:
             kind, data, flags = Item(*fields[:3])
             event = wire.unpack_event(data, flags) if kind in (wire.EVENT, wire.START, wire.READMIT) else None
-        except (LookupError, TypeError, ValueError, RecursionError):
-            report_dropped(WORKER, 1, "a worker sent an event that is malformed")
+        except Exception:  # the job's later items are still heard
+            self.note_gap(1, "a worker sent an event that is malformed")
             return {}
         if event is not None and kind != wire.READMIT:
+            self._job.has_flushed, self._job.span = False, self._job.span or event.span
             stop = self._deliver(event) if self._track(event) else None
             if kind == wire.START:
                 return self._verdict(stop)
@@ -119,6 +139,12 @@ class Session:
                 return self._verdict(refusal)
         elif kind == wire.HELLO:
             return self.invitation.welcome()
+        elif kind == wire.SYNC:
+            self._job.has_flushed = self._job.has_flushed or not data
+        elif kind == wire.EXPECT:
+            roster.expect(str(data)[:256], longest_lived(self.invitation.blocks), self._job.span)
+        elif kind == wire.FORGET:
+            roster.forget(str(data)[:256])
         elif kind == wire.RAISED:
             note_reported(str(data)[:256])
         elif kind == wire.BYE:

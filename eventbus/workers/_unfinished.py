@@ -29,6 +29,11 @@ class WorkerLostError(ConnectionError):
     """The worker died, or can no longer be reached."""
 
 
+def starts_needed_for(wanted: type[bus.Event]) -> list[type[bus.Event]]:
+    """The starts that home must hear in order to make the ends of this class, should the worker die."""
+    return [start for start, (end, _) in _ENDS.items() if issubclass(end, wanted) and not issubclass(start, wanted)]
+
+
 def end_of(start: Any, outcome: str, error: BaseException | None, duration_ns: int) -> bus.EndSpanEvent:
     end_class, result = next(ending for cls, ending in _ENDS.items() if isinstance(start, cls))
     own = {"outcome": outcome, "exception": error, "duration_ns": duration_ns, "execution_status": outcome, **result}

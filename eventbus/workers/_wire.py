@@ -22,6 +22,8 @@ READMIT = "readmit"  # a start that a request has joined, for the guards to esti
 CHECK = "check"  # the job has called `check_guards`
 HELLO = "hello"  # the job's first item, which home answers with the classes that it wants
 SYNC = "sync"  # the job waits for home to catch up; its data says whether the job is in the middle of its work
+EXPECT = "expect"  # the name of a job that this one has sent, and which home must hear too
+FORGET = "forget"  # the name of an expected job that could not be sent after all
 RAISED = "raised"  # the name under which a queue will raise the job's reported exception again
 BYE = "bye"  # the job's last item; its data says whether the job waits for an answer
 
@@ -29,11 +31,19 @@ MAX_EVENT_BYTES = 16 << 20
 MAX_MESSAGE_BYTES = MAX_EVENT_BYTES + (2 << 20)
 #: How long a job waits for a home that shows no sign of life.
 PATIENCE_SECONDS = 5.0
+#: How often a home with guards tells a job that waits for it to keep waiting.
+PULSE_SECONDS = 0.5
 
 _MAX_SECRETS = 1000
+# A path of secrets may begin with the name of the job that home expects. An older release takes that for a secret.
+_NAME_PREFIX = "job-"
 _MAX_ITEM_NUMBER = 1 << 53
 _HAS_REMOTE_PARENT, _WAS_REJECTED = 0x100, 0x200
 _REFUSALS = {cls.__name__: cls for cls in (QuotaExceeded, BudgetExceeded, RunCancelled, RunStopped)}
+
+
+class BadMessageError(ValueError):
+    """Its text never quotes the message."""
 
 
 class Item(NamedTuple):
@@ -59,12 +69,12 @@ class Batch(NamedTuple):
 
     @classmethod
     def from_bytes(cls, message: bytes) -> "Batch":
-        """Raises `ValueError`, whose text does not quote the message."""
+        """Raises `BadMessageError`."""
         match decode(message):
             case {"ticket": str(ticket), "job": str(job), "first": int(first), "items": list(items)}:
                 if job.isascii() and 0 < len(job) <= 64 and 0 <= first < _MAX_ITEM_NUMBER:
                     return cls(ticket, job, first, items, len(message))
-        raise ValueError("it was not a job's batch of numbered items")
+        raise BadMessageError("it was not a job's batch of numbered items")
 
 
 class Refused(NamedTuple):
@@ -87,13 +97,25 @@ class News(TypedDict, total=False):
     asks: dict[str, str]
     refused: Refused
     stop: Stop
+    #: Home is slow but alive, and has guards that the job must not go on without.
+    keep_waiting: bool
     #: The ticket's blocks have ended, so home hears no more.
     lapsed: bool
 
 
 def secrets_in(path: str) -> list[str]:
     """A ticket's secrets for one home, innermost first. The first that is still known applies."""
-    return path.split(".", _MAX_SECRETS)
+    return with_job_name(path, None).split(".", _MAX_SECRETS)
+
+
+def job_name_in(path: str) -> str | None:
+    return path.partition(".")[0].removeprefix(_NAME_PREFIX) if path.startswith(_NAME_PREFIX) else None
+
+
+def with_job_name(path: str, name: str | None) -> str:
+    """The path with this name, which has no dots, in place of any that it had."""
+    path = path.partition(".")[2] if path.startswith(_NAME_PREFIX) else path
+    return f"{_NAME_PREFIX}{name}.{path}" if name else path
 
 
 def encode(value: object) -> str:
@@ -126,15 +148,15 @@ _NEWS_FIELDS: dict[str, Callable[[Any], object]] = {
 
 
 def decode(message: bytes) -> dict[str, Any]:
-    """Raises `ValueError`, whose text does not quote the message."""
+    """Raises `BadMessageError`."""
     if len(message) > MAX_MESSAGE_BYTES:
-        raise ValueError(f"it was larger than {MAX_MESSAGE_BYTES >> 20} MiB")
+        raise BadMessageError(f"it was larger than {MAX_MESSAGE_BYTES >> 20} MiB")
     try:
         data = json.loads(message)
     except (ValueError, RecursionError):
         data = None
     if not isinstance(data, dict):
-        raise ValueError("it was not a JSON object")
+        raise BadMessageError("it was not a JSON object")
     return data
 
 

@@ -52,6 +52,7 @@ def sample(cls, secret):
         "attempt": 1,
         "wait_seconds": 0.5,
         "title": "title",
+        "reason": "a worker was lost",
         **dict.fromkeys(["chunk", "content", "output", "query", "text", "data", "input", "comment"], secret),
     }
     return cls(**{name: values[name] for name in inspect.signature(cls).parameters if name in values})

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import eventbus as bus
+from eventbus.workers import _wire as wire
 from tests.support import say, wait_until
 
 
@@ -73,9 +74,13 @@ def around_a_pause(folder):
             wait_until(Path(folder, "go").exists, 60)
             say("after")
         pay()
-        time.sleep(0.3)
     Path(folder, "done").write_text(str(sum(dropped)))
     return sum(dropped)
+
+
+def lose_patience(seconds=0.5):
+    """From now on, this process takes a home for gone after so long without a sign of life."""
+    wire.PATIENCE_SECONDS = seconds
 
 
 def record_own_event():

@@ -62,3 +62,4 @@ if url := os.environ.get("EVENTBUS_TEST_BROKER"):
     app = make_app(url, getattr(bus, os.environ["EVENTBUS_TEST_MASKING"]))
     app.set_default()
     bus.instrument(libraries=["openai"])
+    import openai.resources.chat  # noqa: F401  (once, rather than in each child of the pool)

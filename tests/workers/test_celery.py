@@ -19,9 +19,11 @@ import pytest
 import eventbus as bus
 from eventbus import register_event_listeners
 from eventbus.listeners import Budget, BudgetExceeded, Quota, QuotaExceeded
+from eventbus.workers import RedisTransport, join
 from tests.ledger import Ledger, Reply
 from tests.redis_server import RedisServer
 from tests.support import run_program, wait_until
+from tests.workers import jobs
 from tests.workers.checks import Home, requests_hear_only_their_own
 
 celery = pytest.importorskip("celery")
@@ -36,7 +38,7 @@ ROOT = Path(__file__).parents[2]
 POOLS = {
     "prefork": ["--pool=prefork", "--concurrency=4"],
     "threads": ["--pool=threads", "--concurrency=4"],
-    "recycled": ["--pool=prefork", "--concurrency=2", "--max-tasks-per-child=1", "--include=openai"],
+    "recycled": ["--pool=prefork", "--concurrency=2", "--max-tasks-per-child=1"],
 }
 both_pools = pytest.mark.parametrize("app", ["prefork", "threads"], indirect=True)
 one_pool = pytest.mark.parametrize("app", ["prefork"], indirect=True)
@@ -80,12 +82,6 @@ def app(apps, request):
 
 
 @pytest.fixture
-def home():
-    with register_event_listeners([home := Home()]):
-        yield home
-
-
-@pytest.fixture
 def server():
     with Ledger(lambda request: Reply(delay=0.02)) as ledger:
         yield ledger
@@ -107,9 +103,9 @@ SHAPES = {
 
 @pytest.mark.parametrize("app", POOLS, indirect=True)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_totals_equal_the_ledger_when_the_result_arrives_and_the_run_is_one_tree(app, shape, home, server, drops):
+def test_totals_equal_the_ledger_when_the_result_arrives_and_the_run_is_one_tree(app, shape, server, drops):
     calls, run = SHAPES[shape]
-    with bus.agent_span("caller", tags=["tenant:acme"]):
+    with register_event_listeners([home := Home()]), bus.agent_span("caller", tags=["tenant:acme"]):
         assert run(app.tasks, server.url) == "It is sunny in Lima."
         assert home.totals == server.totals == (calls, calls * 10, calls * 100)
     assert home.is_one_tree and home.is_balanced and not drops
@@ -131,12 +127,13 @@ def test_concurrent_requests_share_the_workers_and_leave_no_keys(app):
 
     client = app.server.client(max_connections=300)
     assert requests_hear_only_their_own(run)
-    wait_until(lambda: len(client.keys("eventbus:*")) <= 1 + len(markers(client)), 15)
+    # The home's own two keys stay.
+    wait_until(lambda: len(client.keys("eventbus:*")) <= 2 + len(markers(client)), 15)
     assert all(client.ttl(key) != -1 for key in client.scan_iter("eventbus:*"))
 
 
 def markers(client):
-    return [key for key in client.scan_iter("eventbus:*") if client.ttl(key) > 60]
+    return [key for key in client.scan_iter("eventbus:ticket:*") if client.ttl(key) > 60]
 
 
 @one_pool
@@ -191,16 +188,18 @@ def test_no_secret_is_written_to_redis_and_cancelling_stops_a_stream(app):
 @one_pool
 def test_a_queued_task_is_refused_after_its_cancelled_block_has_ended(app):
     with register_event_listeners([token := bus.CancellationToken()]):
-        sent = app.tasks["pay"].apply_async(countdown=2)
+        sent = app.tasks["pay"].apply_async(queue="held back")
         token.cancel()
+    app.server.client().rpoplpush("held back", "celery")
     with pytest.raises(bus.RunCancelled):
         sent.get(60)
 
 
 @one_pool
-def test_a_killed_workers_spans_end_as_errors(app, home, monkeypatch):
-    monkeypatch.setattr("eventbus.workers._redis._SILENCE_SECONDS", 3)
+def test_a_killed_workers_spans_end_as_errors(app, home, skip_the_silence):
     app.tasks["die"].delay()
+    wait_until(lambda: home.of(bus.ChargeEvent))
+    skip_the_silence()
     wait_until(lambda: len(home.of(bus.EndSpanEvent)) == 3)
     assert (home.is_balanced, {end.outcome for end in home.of(bus.EndSpanEvent)}) == (True, {"error"})
 
@@ -223,6 +222,109 @@ def test_nothing_is_added_with_no_listeners_or_once_undone(app):
     assert (headers, len(home.events)) == ([False, False, True], 2)
 
 
+@one_pool
+def test_a_task_that_is_sent_after_redis_was_flushed_is_heard_and_guarded(app, drops):
+    with register_event_listeners([home := Home(), Budget(llm_calls=1)]):
+        app.tasks["pay"].delay().get(60)
+        client = app.server.client()
+        client.delete(*client.keys("eventbus:*"))  # all of ours that FLUSHALL takes
+        with pytest.raises(BudgetExceeded):
+            app.tasks["pay"].delay().get(60)
+    assert (home.totals, home.of(bus.JobLostEvent), drops) == ((1, 10, 0), [], [])
+
+
+@one_pool
+@pytest.mark.parametrize("is_awaited", [True, False])
+def test_a_task_that_goes_unheard_is_reported_at_its_result_or_else_at_the_blocks_end(app, tmp_path, drops, is_awaited):
+    (tmp_path / "other").mkdir()
+    with RedisServer(tmp_path / "other") as other:
+        transport = RedisTransport(other.client())
+    instrument(app, transport)
+    try:
+        with register_event_listeners([home := Home()]), bus.agent_span("caller") as caller:
+            sent = app.tasks["pay"].apply_async(queue="celery" if is_awaited else "held back for good")
+            if is_awaited:
+                sent.get(60)
+            assert len(home.of(bus.JobLostEvent)) == is_awaited
+    finally:
+        instrument(app)
+    assert ([event.span.span_id for event in home.of(bus.JobLostEvent)], len(drops)) == ([caller.span.span_id], 1)
+
+
+@one_pool
+def test_a_task_that_cannot_be_sent_or_that_fails_is_not_lost(app, drops):
+    with register_event_listeners([home := Home()]):
+        with pytest.raises(Exception, match="not JSON serializable"):
+            app.tasks["pay"].delay(object())
+        app.send_task("fail", ["x"]).get(60, propagate=False)
+    assert (home.of(bus.JobLostEvent), drops, home.stats.tool_calls.failed) == ([], [], 1)
+
+
+class Login:
+    """A credential provider, which a broker's URL can name."""
+
+    def get_credentials(self):
+        return "default", "planted-password"
+
+
+def sentinel_for(server, folder, stack):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    lines = [
+        f"port {port}",
+        "bind 127.0.0.1",
+        f"dir {folder}",
+        f"sentinel monitor m{server.port} 127.0.0.1 {server.port} 1",
+    ]
+    (folder / "sentinel.conf").write_text("\n".join([*lines, f"sentinel auth-pass m{server.port} planted-password"]))
+    command = ["redis-server", folder / "sentinel.conf", "--sentinel"]
+    stack.callback(stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL)).kill)
+
+    def answers():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    wait_until(answers)
+    return f"sentinel://:planted-password@127.0.0.1:{port}/0"
+
+
+@pytest.mark.parametrize("login", ["broker_password", "credential_provider", "sentinel backend", "sentinel broker"])
+def test_the_connection_has_celerys_own_login(redis_server, tmp_path, drops, login, monkeypatch):
+    import redis
+
+    redis_server.client().config_set("requirepass", "planted-password")
+    monkeypatch.setattr(redis, "TestLogin", type("TestLogin", (Login, redis.CredentialProvider), {}), raising=False)
+    with contextlib.ExitStack() as stack:
+        app = stack.enter_context(celery.Celery(broker=redis_server.url, set_as_current=False))
+        if login == "broker_password":
+            app.conf.update(broker_url=None, broker_transport="redis", broker_password="planted-password")
+            app.conf.update(broker_port=redis_server.port)
+        elif login == "credential_provider":
+            app.conf.broker_url += "?credential_provider=redis.TestLogin"
+        else:
+            url, options = sentinel_for(redis_server, tmp_path, stack), {"master_name": f"m{redis_server.port}"}
+            app.conf.update(broker_url=url, broker_transport_options=options)
+            if login == "sentinel backend":
+                app.conf.update(broker_url="memory://", result_backend=url, result_backend_transport_options=options)
+        instrument(app)
+        headers = {}
+        stack.enter_context(
+            connected(celery.signals.before_task_publish, lambda **sent: headers.update(sent["headers"]))
+        )
+        with register_event_listeners([home := Home()]):
+            app.send_task("pay", ignore_result=True)
+            transport = RedisTransport(redis_server.client(password="planted-password"))
+            bus.detach(lambda: join(headers["eventbus_ticket"], transport)(jobs.pay)())()
+    assert (home.totals, drops) == ((1, 10, 0), [])
+
+
+@contextlib.contextmanager
+def connected(signal, receiver):
+    signal.connect(receiver)
+    yield
+    signal.disconnect(receiver)
+
+
 def test_an_app_without_redis_is_told_what_to_pass():
     with pytest.raises(ValueError, match=r"pass RedisTransport\(client\)"):
         instrument(celery.Celery(broker="memory://", set_as_current=False))
@@ -233,11 +335,11 @@ def test_a_workers_tokens_reach_a_browser_while_it_runs_and_leaving_stops_it(tmp
     from eventbus.integrations.agui import agui_response
     from tests.web.servers import serving
 
-    service, sent, words = fastapi.FastAPI(), [], []
+    service, sent, words, has_left = fastapi.FastAPI(), [], [], threading.Event()
 
     def work():
         sent.append(app.tasks["stream"].delay())
-        threading.Event().wait(5)
+        has_left.wait(60)
 
     @service.get("/")
     async def chat():
@@ -251,6 +353,7 @@ def test_a_workers_tokens_reach_a_browser_while_it_runs_and_leaving_stops_it(tmp
                     break
         with pytest.raises(bus.RunCancelled):
             sent[0].get(60)
+        has_left.set()
     assert words == ["0 ", "1 ", "2 "]
 
 

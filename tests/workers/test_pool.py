@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import sys
 import threading
-import time
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
@@ -31,12 +30,6 @@ def new_pool(workers=4, method="fork"):
 def pool():
     with new_pool() as pool:
         yield pool
-
-
-@pytest.fixture
-def home():
-    with register_event_listeners([home := Home()]):
-        yield home
 
 
 @pytest.fixture
@@ -243,10 +236,15 @@ def test_a_killed_workers_spans_end_as_errors(pool, home, drops):
     assert drops == [(3, "a worker was lost in the middle of a job")]
 
 
+def count_impatiently(*arguments):
+    jobs.lose_patience()
+    return jobs.count(*arguments)
+
+
 def test_a_stuck_listener_holds_up_no_other_request_and_hangs_no_job(pool):
     release = threading.Event()
     with register_event_listeners([lambda event: release.wait(60)]):
-        stuck = pool.submit(jobs.count, "stuck", 3)
+        stuck = pool.submit(count_impatiently, "stuck", 3)
     with register_event_listeners([home := Home()]):
         pool.submit(jobs.pay).result()
     assert home.totals == (1, 10, 0)
@@ -269,7 +267,6 @@ def test_a_ticket_that_a_job_passes_on_lasts_as_long_as_the_blocks(pool):
     with register_event_listeners([home := Home()]):
         ticket = pool.submit(invite).result()
         pool.shutdown()
-        time.sleep(0.1)
         bus.detach(use)(ticket)
     bus.detach(use)(ticket)
     assert home.totals == (1, 10, 0)

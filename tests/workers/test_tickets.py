@@ -7,10 +7,7 @@ import gc
 import json
 import os
 import signal
-import socket
 import stat
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -23,80 +20,10 @@ from eventbus.workers import RedisTransport, invite, join
 from tests.support import wait_until
 from tests.workers import jobs
 from tests.workers.checks import Home
-
-HEAD = """
-import logging, os, sys, eventbus as bus
-from eventbus.workers import RedisTransport, invite, join
-from tests.workers import jobs
-logging.disable()
-url = os.environ["REDIS"]
-transport = RedisTransport(__import__("redis").Redis.from_url(url)) if url else None
-dropped = []
-bus.events_dropped.connect(lambda sender, count, reason: dropped.append(count), weak=False)
-"""
-
+from tests.workers.ways import Way, batch, destination_of, ending
 
 # What `around_a_pause` records after its pause, and its first start if home had yet to confirm that.
 LOST_THE_REST = [("done", 4), ("done", 5)]
-
-
-class Way:
-    def __init__(self, server):
-        self.server = server
-        self.transport = server and RedisTransport(server.client())
-
-    def invite(self):
-        return invite(self.transport)
-
-    def run(self, program, ticket=""):
-        environment = {**os.environ, "TICKET": ticket, "REDIS": self.server.url if self.server else ""}
-        command, root = [sys.executable, "-c", HEAD + program], Path(__file__).parents[2]
-        return subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE, text=True)
-
-    def start(self, job, ticket=None):
-        """The process prints how the job ended, and how many events it was told were dropped."""
-        program = f"""
-try:
-    with join(os.environ["TICKET"], transport):
-        {job}
-    print("done", sum(dropped))
-except bus.RunStopped as stop:
-    print(type(stop).__name__, sum(dropped))
-"""
-        return self.run(program, self.invite() if ticket is None else ticket)
-
-    def post(self, ticket, *messages):
-        """Send raw messages to a ticket's home."""
-        _, address, _ = destination_of(ticket)
-        if self.server:
-            return [self.server.client().xadd(f"eventbus:home:{address}", {"batch": each}) for each in messages]
-        with socket.socket(socket.AF_UNIX) as line, contextlib.suppress(ConnectionError):
-            line.connect(address)
-            line.sendall(b"\n".join(messages) + b"\n")
-
-
-def destination_of(ticket):
-    return json.loads(base64.urlsafe_b64decode(ticket.partition(".")[2]))["to"][0]
-
-
-def batch(ticket, *items, first=0, job="j1"):
-    return json.dumps({"ticket": destination_of(ticket)[2], "job": job, "first": first, "items": items}).encode()
-
-
-def ending(process):
-    how, dropped = process.communicate(timeout=60)[0].split()
-    return how, int(dropped)
-
-
-@pytest.fixture(params=["local", "redis"])
-def way(request):
-    return Way(request.getfixturevalue("redis_server") if request.param == "redis" else None)
-
-
-@pytest.fixture
-def home():
-    with register_event_listeners([home := Home()]):
-        yield home
 
 
 def test_a_subprocess_reports_home_and_is_guarded(way, home):
@@ -158,7 +85,10 @@ def test_a_block_that_ends_before_the_job_is_deaf_and_the_loss_is_counted(way, t
         process = way.start(f"jobs.around_a_pause({str(tmp_path)!r})")
         wait_until(lambda: home.events)
     (tmp_path / "go").touch()
-    assert (ending(process), len(home.events)) == (("done", 4), 1)
+    assert (ending(process), [type(event) for event in home.events]) == (
+        ("done", 4),
+        [bus.StepInvocationStartEvent, bus.JobLostEvent],
+    )
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -171,7 +101,9 @@ with bus.register_event_listeners([Budget(llm_calls=0)]):
 """
     with way.run(program) as caller:
         try:
-            process = way.start(f"jobs.around_a_pause({str(tmp_path)!r})", caller.stdout.readline())
+            process = way.start(
+                f"jobs.lose_patience(), jobs.around_a_pause({str(tmp_path)!r})", caller.stdout.readline()
+            )
             wait_until((tmp_path / "paused").exists)
             caller.send_signal(how)
             (tmp_path / "go").touch()
@@ -180,25 +112,32 @@ with bus.register_event_listeners([Budget(llm_calls=0)]):
             caller.kill()
 
 
-def test_a_killed_workers_spans_end_as_errors(way, home, drops):
+def test_a_killed_workers_spans_end_as_errors(way, home, drops, skip_the_silence):
     assert way.start("jobs.die()").wait() == -signal.SIGKILL
+    wait_until(lambda: home.of(bus.ChargeEvent))
+    skip_the_silence()
     wait_until(lambda: len(home.of(bus.EndSpanEvent)) == 3)
     assert (home.is_balanced, home.stats.llm_calls.failed, drops[0][0]) == (True, 1, 3)
 
 
-def test_a_worker_that_only_seemed_dead_gets_one_end_and_its_usage_counts(redis_server, home, monkeypatch):
-    monkeypatch.setattr("eventbus.workers._redis._SILENCE_SECONDS", 0.5)
+def test_a_worker_that_only_seemed_dead_gets_one_end_and_its_usage_counts(redis_server, home, skip_the_silence):
     job = """with bus.llm_span("m", "hi") as call: os.kill(os.getpid(), 19); call.set_result(bus.LlmCompletion("", bus.TokenUsage(1, 2)))"""  # noqa: E501
     process = Way(redis_server).start(job)
-    wait_until(lambda: home.stats.calls_missing_usage)
+    wait_until(lambda: home.events)
+    skip_the_silence()
+    wait_until(lambda: home.of(bus.EndSpanEvent))
+    assert home.stats.calls_missing_usage == 1
+    skip_the_silence(60)
+    os.waitpid(process.pid, os.WUNTRACED)
     process.send_signal(signal.SIGCONT)
     assert ending(process) == ("done", 0)
     assert (home.totals, home.stats.calls_missing_usage, home.is_balanced) == ((1, 1, 2), 0, True)
+    assert [event.is_withdrawn for event in home.of(bus.JobLostEvent)] == [False, True]
+    assert home.stats.jobs_lost == 0
 
 
 @pytest.mark.parametrize("comes_back", [False, True])
-def test_a_job_outlives_redis(redis_server, home, tmp_path, drops, comes_back, monkeypatch):
-    monkeypatch.setattr("eventbus.workers._redis._SILENCE_SECONDS", 3)
+def test_a_job_outlives_redis(redis_server, home, tmp_path, drops, comes_back, skip_the_silence):
     way = Way(redis_server)
     process = way.start(f"jobs.around_a_pause({str(tmp_path)!r})")
     wait_until(lambda: home.events)
@@ -207,7 +146,9 @@ def test_a_job_outlives_redis(redis_server, home, tmp_path, drops, comes_back, m
         redis_server.start()
     (tmp_path / "go").touch()
     how, dropped = ending(process)
+    skip_the_silence()
     wait_until(lambda: home.is_balanced)
+    skip_the_silence(60)
     assert (how, dropped) in LOST_THE_REST or (how, home.totals) == ("done", (1, 10, 0))
     if not comes_back:
         redis_server.start()
@@ -266,7 +207,8 @@ def test_a_worker_of_another_release_gets_through_once_and_gaps_are_counted(way,
     ticket = way.invite()
     way.post(ticket, batch(ticket, *items), batch(ticket, *items), batch(ticket, ["bye", False, 0], first=6))
     wait_until(lambda: len(drops) == 2)
-    assert [event.to_tracing_info()["event_type"] for event in home.events] == ["FutureEvent", "TextEvent"]
+    heard = [event.to_tracing_info()["event_type"] for event in home.events]
+    assert heard == ["FutureEvent", "JobLostEvent", "TextEvent"]
     assert [count for count, _ in drops] == [1, 2]
 
 
@@ -331,7 +273,7 @@ def test_a_ticket_is_good_while_another_thread_is_still_announcing_it(redis_serv
         if commands and not is_held_up.is_set():
             is_held_up.set()
             go_on.wait(30)
-        try_to(*commands)
+        return try_to(*commands)
 
     monkeypatch.setattr(transport._server, "try_to", slow_the_first)
     with bus.ThreadPoolExecutor(1) as threads:
