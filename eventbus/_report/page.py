@@ -14,8 +14,10 @@ from eventbus._report.spend import Spend, run_spend
 from eventbus._report.tree import Run
 from eventbus._spend.prices import Prices
 
-_STYLES = "base runs spans details layout".split()
-_SCRIPTS = "dom list recording describe search details runs spans address keys app".split()
+_STYLES = "base runs spans details overview layout".split()
+_SCRIPTS = (
+    "theme dom money list recording describe search details filters runs spans chart overview address keys app".split()
+)
 # Room for the title and for the note on what was left out.
 _SPARE_BYTES = 2000
 

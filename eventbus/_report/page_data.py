@@ -19,8 +19,9 @@ from eventbus import (
 from eventbus._report import summary
 from eventbus._report.page_hint import hint_in
 from eventbus._report.page_pool import Pool
+from eventbus._report.page_shares import Owner, leads_of, shares_of
 from eventbus._report.page_timeline import bars_of
-from eventbus._report.spend import Spend, spend_by_node
+from eventbus._report.spend import Spend, own_spend, spend_by_node
 from eventbus._report.tree import Node, Run, walk
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS, Description
@@ -43,6 +44,8 @@ class RunWriter:
 
     def write(self, run: Run, spend: Spend) -> list[Any]:
         bars, spends = bars_of(run), spend_by_node(run, self._prices)
+        own_spends = {node: own_spend(node, self._prices) for node in run.nodes}
+        shares = shares_of(run, spend, own_spends)
         hint, name = "", "outside any span"
         rows: list[list[Any]] = []
         tags: dict[str, None] = {}
@@ -75,7 +78,9 @@ class RunWriter:
             "state": run.state,
             "verdict": summary.verdict_of(run),
             "failed": run.has_failure,
+            "isPartial": spend.is_partial,
             "tags": list(tags),
+            "models": list(dict.fromkeys(owner.model for owner in shares if owner.model)),
             "feedback": feedback,
             "cause": run.cause and [run.nodes.index(run.cause), *summary.cause_of(run.cause)],
         }
@@ -86,14 +91,19 @@ class RunWriter:
             str(run.began),
             max(ends, default=0),
             run.duration_ns,
-            None if spend.cost is None else float(spend.cost),
+            _dollars(spend),
             summary.length_of(run),
             self._add(summary.format_spend(spend)),
             self._add(" · ".join(summary.usage_of(run, self._prices))),
             self._add(hint),
             self._add(facts),
+            [[self._owner(owner, part), _dollars(part)] for owner, part in shares.items()],
+            {lead: [run.nodes.index(node), figure] for lead, node, figure in leads_of(run, own_spends, bars)},
             rows,
         ]
+
+    def _owner(self, owner: Owner, part: Spend) -> int:
+        return self._add({"model": owner.model, "tags": list(owner.tags), "isPartial": part.is_partial})
 
     def _facts(self, node: Node, run: Run) -> dict[str, Any]:
         kind, name = _kind_and_name(node)
@@ -111,6 +121,10 @@ class RunWriter:
     def _event(self, info: dict[str, Any], offset: int) -> list[Any]:
         unique = [info.pop(key, None) for key in _UNIQUE_KEYS]
         return [offset, self._add(info), *(unique if unique[-1] is not None else unique[:-1])]
+
+
+def _dollars(spend: Spend) -> str | None:
+    return None if spend.cost is None else f"{spend.cost:f}"
 
 
 def _traced(node: Node, masking: MaskingPolicy) -> Iterator[tuple[Event, dict[str, Any]]]:

@@ -8,6 +8,7 @@ from typing import Any
 from eventbus import Event, Span, is_masked
 from eventbus._report.outcomes import STOPPED
 from eventbus._report.spend import unfinished_calls
+from eventbus._report.tags import value_under
 from eventbus._report.tally import Tally
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import OTHER
@@ -99,12 +100,12 @@ class Groups:
             return (span and run.route) or NONE
         if span is None:
             return NONE
-        if name.startswith("."):
-            if (value := span.metadata.get(name[1:])) is not None:
-                return MASKED_VALUE if is_masked(value) else as_text(value)
-            values = [text for key, text in self._metadata.get(span.trace_id, ()) if key == name[1:] and text]
-        else:
-            values = _after(name, span.tags)[-1:] or _after(name, run.named("tag"))
+        if not name.startswith("."):
+            tagged = value_under(name, span.tags, run.named("tag"))
+            return NONE if tagged is None else tagged
+        if (value := span.metadata.get(name[1:])) is not None:
+            return MASKED_VALUE if is_masked(value) else as_text(value)
+        values = [text for key, text in self._metadata.get(span.trace_id, ()) if key == name[1:] and text]
         return values[0] if len(values) == 1 else NONE
 
     def _rows_of(self, key: Key) -> Iterator[tuple[Key, Counter[str]]]:
@@ -124,10 +125,6 @@ class Groups:
                 rows[name].update(_run_counts([run]))
         place = self.keys.index(self._call_key)
         yield from (((*key[:place], name, *key[place:]), row) for name, row in rows.items() if any(row.values()))
-
-
-def _after(prefix: str, tags: Collection[str]) -> list[str]:
-    return [tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix)]
 
 
 def _run_counts(runs: list[Tally]) -> dict[str, int]:

@@ -11,6 +11,7 @@ FLAGS = (
     "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
     " --disable-sync"
 ).split()
+WINDOW = {"width": 1300, "height": 700}
 
 
 @pytest.fixture
@@ -18,29 +19,43 @@ def path(tmp_path):
     return tmp_path / "run.jsonl"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 
 
+@pytest.fixture(scope="package")
+def tab(browser):
+    """A new tab would start a process for each test."""
+    return browser.new_page(viewport=WINDOW, color_scheme="light", offline=True)
+
+
 @pytest.fixture
-def view(browser, tmp_path):
+def view(tab, tmp_path):
     """Opens a recording's page. Fails the test on any script error, blocked resource or second request."""
-    page = browser.new_page(viewport={"width": 1300, "height": 700}, color_scheme="light", offline=True)
     output, problems, requests = tmp_path / "page.html", [], set()
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda request: requests.add(request.url))
+    watchers = {
+        "pageerror": lambda error: problems.append(error),
+        "console": lambda message: problems.append(message.text),
+        "request": lambda request: requests.add(request.url),
+    }
+    for name, watcher in watchers.items():
+        tab.on(name, watcher)
 
     def open_page(*arguments):
         assert eventbus("view", *arguments, "-o", output).code == 0
-        page.goto(output.as_uri())
-        return page
+        tab.goto(output.as_uri())
+        return tab
 
     yield open_page
-    page.close()
+    tab.evaluate("location.protocol === 'file:' && localStorage.clear()")
+    for name, watcher in watchers.items():
+        tab.remove_listener(name, watcher)
+    tab.emulate_media(color_scheme="light")
+    if tab.viewport_size != WINDOW:
+        tab.set_viewport_size(WINDOW)
     assert (problems, requests) == ([], {output.as_uri()})
 
 

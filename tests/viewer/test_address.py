@@ -5,10 +5,11 @@ import html
 import pytest
 from playwright.sync_api import expect
 
-from eventbus import UNMASKED, tool_span
+from eventbus import UNMASKED, llm_span, tool_span
+from eventbus.recording import read_runs
 from tests.cli.commands import eventbus
 from tests.recording.runs import failing_run, good_run, recording
-from tests.viewer.reading import names, pick, section, selected
+from tests.viewer.reading import follow, names, pick, section, selected
 
 
 def paste(page, into="#search"):
@@ -67,6 +68,48 @@ def test_a_link_to_what_is_not_there_says_so(page):
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
+@pytest.mark.parametrize("hiding", ["failures=1", "outcome=failed", "q=bank", "until=2001-01-01"])
+def test_a_link_whose_filter_hides_its_run_still_lands_there(page, path, hiding):
+    run = read_runs(path)[0]
+    follow(page, f"run={run.trace_id}&span={run.spans[-1].span_id}&{hiding}")
+    assert (selected(page), names(page, "runs")) == ("search", ["helper", "booker"])
+    expect(page.get_by_role("alert")).to_contain_text("filters hid its run")
+
+
+@pytest.mark.parametrize("name", ["tag", "outcome", "model", "since", "sort"])
+def test_a_link_with_an_unknown_filter_says_so(page, name):
+    follow(page, f"{name}=nope")
+    expect(page.get_by_role("alert")).to_have_text(f"The link's {name} “nope” is not in this page.")
+
+
+def test_a_spans_id_is_enough_for_a_link(page, path):
+    good, bad = read_runs(path)
+    for rest in ("", f"&run={bad.trace_id}"):
+        follow(page, f"span={good.spans[-1].span_id.upper()}{rest}")
+        assert selected(page) == "search"
+        expect(page.get_by_role("alert")).to_be_hidden()
+    follow(page, "span=0123")
+    expect(page.get_by_role("alert")).to_contain_text("a span that is not in this page")
+
+
+def test_a_reload_keeps_a_search_that_finds_nothing(page):
+    page.fill("#search", "no such thing")
+    page.reload()
+    assert (page.input_value("#search"), names(page, "runs")) == ("no such thing", [])
+
+
+def test_a_whole_prompt_is_copied_with_its_roles(view, path):
+    chat = [{"role": ("user", "assistant")[number % 2], "content": f"line {number}"} for number in range(120)]
+    with recording(path, UNMASKED), llm_span("m", chat):
+        pass
+    page = view(path)
+    section(page, "Prompt").get_by_role("button", name="Copy all").click()
+    expect(section(page, "Prompt")).to_contain_text("Copied")
+    page.evaluate("document.body.append(document.createElement('textarea'))")
+    assert paste(page, "textarea") == "\n\n".join(f"{one['role']}:\n{one['content']}" for one in chat)
+    assert view(path, "--masking", "masked").get_by_role("button", name="Copy all").count() == 0
+
+
 def test_copy_takes_all_of_a_long_text(view, path):
     with recording(path, UNMASKED), tool_span("t") as tool:
         tool.set_result(text := "word " * 1000 + "end")
@@ -92,4 +135,9 @@ def test_in_a_notebooks_frame_it_works_and_leaves_the_history_alone(browser, pat
         section(frame, "Result").get_by_role("button", name="Copy").click()
         expect(section(frame, "Result")).to_contain_text("Copied")
         assert frame.get_by_role("button", name="Copy link").count() == 0
+        frame.locator("#theme").click()
+        expect(frame.locator("html")).to_have_attribute("data-theme", "dark")
+        frame.locator("#open-overview").click()
+        frame.get_by_title("List the runs with gpt-4o").click()
+        expect(frame.locator("#overview .filter")).to_have_text("gpt-4o")
         assert (paste(page, "input"), page.evaluate("history.length"), problems) == ("nothing", before, [])

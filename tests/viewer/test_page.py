@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from eventbus import UNMASKED, CustomEvent, agent_span, llm_span, record_event, span, tool_span
 from tests.cli.commands import eventbus
 from tests.recording.runs import SECRET, VERSION_1, recording
-from tests.viewer.reading import names, selected
+from tests.viewer.reading import names, search, selected
 
 
 def test_it_opens_on_the_root_cause(page):
@@ -82,6 +82,24 @@ def test_light_and_dark_follow_the_system_until_switched(page):
     assert not is_dark()
 
 
+def test_the_theme_outlives_a_reload(page):
+    for expected in ("dark", "light"):
+        page.click("#theme")
+        page.reload()
+        assert page.evaluate("getComputedStyle(document.documentElement).colorScheme") == expected
+
+
+def test_enter_on_a_fresh_page_goes_to_the_details(page):
+    page.keyboard.press("Enter")
+    expect(page.locator("#details")).to_be_focused()
+
+
+def test_slash_reaches_the_search_from_a_dropdown(page):
+    page.focus("#outcome")
+    page.keyboard.type("/bank")
+    assert (page.input_value("#search"), names(page, "runs")) == ("bank", ["booker"])
+
+
 def test_users_text_stays_text(view, tmp_path):
     text = "</script><!--<script><img src=x onerror=alert(1)>$data"
     path = tmp_path / "<img src=x>"
@@ -95,7 +113,10 @@ def test_users_text_stays_text(view, tmp_path):
         page.locator("summary").last.click()
         assert selected(page) == text
         assert page.locator("img").count() == 0
-    assert page.locator("script").count() == 2
+    page.click("#open-overview")
+    page.get_by_title(f"List the runs with {text}").last.click()
+    assert page.locator("#overview .filter").all_inner_texts() == [text]
+    assert (page.locator("script").count(), page.locator("img").count()) == (2, 0)
 
 
 def test_the_page_allows_no_script_but_its_own(browser, tmp_path):
@@ -142,5 +163,5 @@ def test_50_000_events_put_only_a_screenful_in_the_document(view, path):
     assert selected(page) == "talker"
     expect(page.locator("#details")).to_contain_text("20,002 events")
     assert page.locator("*").count() < 1500
-    page.fill("#search", "part 12345")
+    search(page, "part 12345")
     assert names(page, "spans") == ["big", "part 12345"]

@@ -92,6 +92,31 @@ def test_filters_combine_and_are_counted(day):
     assert names(day, "runs") == ["dear"]
 
 
+def choices(page, name):
+    return page.locator(f"#{name} option").all_text_contents()[1:]
+
+
+def test_each_choice_counts_what_it_would_list(day):
+    day.select_option("#tag", "tenant:acme")
+    assert choices(day, "outcome") == ["failed (0)", "ok (2)", "stopped (0)"]
+    assert choices(day, "tag") == ["plan:pro (1)", "tenant:acme (2)", "tenant:globex (1)"]
+    day.fill("#search", "parcel")
+    assert choices(day, "outcome")[1] == "ok (1)"
+    assert choices(day, "tag") == ["plan:pro (0)", "tenant:acme (1)", "tenant:globex (0)"]
+
+
+def test_a_chosen_tag_can_be_read_whole(view, path):
+    tags = ["tenant:northwind-traders", "tenant:" + "a-very-long-name-" * 5]
+    with recording(path), span("job", tags=tags):
+        pass
+    page = view(path)
+    page.select_option("#tag", tags[0])
+    assert page.locator("#tag").bounding_box()["width"] > 250
+    page.select_option("#tag", tags[1])
+    chip = page.locator("#chosen .chip")
+    assert chip.inner_text() == tags[1] and chip.evaluate("chip => chip.scrollWidth <= chip.clientWidth")
+
+
 def test_a_stopped_run_shows_its_limit_and_is_easy_to_list(day):
     day.keyboard.press("f")
     assert names(day, "runs") == ["greedy", "broken"]

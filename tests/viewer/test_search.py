@@ -1,9 +1,11 @@
+from contextlib import suppress
+
 import pytest
 from playwright.sync_api import expect
 
 from eventbus import UNMASKED, llm_span, span, tool_span
 from tests.recording.runs import recording
-from tests.viewer.reading import marks, names, pick, selected
+from tests.viewer.reading import marks, names, pick, search, selected
 
 
 def test_hidden_spans_are_counted_and_escape_keeps_the_selection(page):
@@ -26,6 +28,57 @@ def test_the_selection_outlives_a_search_that_finds_nothing_and_a_filter(page):
 def test_folded_spans_are_counted(page):
     page.locator("#spans .fold").first.click()
     expect(page.locator("#spans .row")).to_contain_text("5 folded")
+
+
+@pytest.mark.parametrize(
+    "fold", [lambda page: page.click("#spans .fold"), lambda page: page.press("#spans", "ArrowLeft")]
+)
+def test_a_span_folds_during_a_search_and_only_for_that_search(page, fold):
+    page.fill("#search", "lookup")
+    pick(page, "booker")
+    fold(page)
+    assert names(page, "spans") == ["booker"]
+    page.keyboard.press("Escape")
+    assert len(names(page, "spans")) == 6
+
+
+def test_an_earlier_fold_hides_no_match(page):
+    page.click("#spans .fold")
+    page.fill("#search", "lookup")
+    assert names(page, "spans") == ["booker", "lookup"]
+
+
+@pytest.mark.parametrize("word", ["failed", "error"])
+def test_a_span_whose_error_was_handled_is_found(view, path, word):
+    with recording(path), span("job"):
+        with span("fine"):
+            pass
+        with suppress(StopIteration), tool_span("lookup"):
+            raise StopIteration
+    page = view(path)
+    page.fill("#search", word)
+    assert (names(page, "spans"), selected(page)) == (["job", "lookup"], "lookup")
+
+
+def test_a_long_run_takes_letters_while_it_is_searched_and_enter_lands_on_the_match(view, path):
+    with recording(path), span("big"):
+        for number in range(600):
+            with span(f"part {number}"):
+                pass
+    page = view(path)
+    # With a clock that races, every slice is as short as it may be.
+    page.evaluate("() => { let now = 0; performance.now = () => (now += 100); }")
+    type_and_look = """text => {
+        const box = document.getElementById("search");
+        box.value = text;
+        box.dispatchEvent(new Event("input"));
+        const isBusy = document.body.ariaBusy;
+        box.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", bubbles: true }));
+        return [isBusy, document.querySelector("#details h2").textContent];
+    }"""
+    assert page.evaluate(type_and_look, "part 599") == ["true", "part 599"]
+    search(page, "part 59")
+    assert names(page, "spans") == ["big", "part 59", *(f"part 59{digit}" for digit in range(10))]
 
 
 @pytest.mark.parametrize("go", [lambda page: page.click("#cause"), lambda page: page.click("#run-summary .state")])

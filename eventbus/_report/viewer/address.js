@@ -1,24 +1,28 @@
 // The address names what is on the page, so that a link, a reload and Back all land there.
 
-const NO_FILTERS = { q: "", failures: false, outcome: "", tag: "" };
 // In a notebook the page is a frame's text. It has no address, and the history is the notebook's.
 const hasAddress = /^(file|https?):$/.test(location.protocol);
 let lastStep = null;
 let retry;
 
 function currentLink() {
-  const { run, node, q, failures, outcome, tag, sort } = view;
-  const named = {
-    run: run?.id,
-    span: node?.id,
-    q,
-    failures: failures && "1",
-    outcome,
-    tag,
-    sort: sort !== "oldest" && sort,
-  };
+  const { q, failures, outcome, tags, model, since, until, sort, isOverview } = view;
+  const moment = (time) => time !== null && new Date(time).toISOString().replace(".000", "");
+  const named = [
+    ["view", isOverview && "overview"],
+    ["run", drawn.run?.id],
+    ["span", drawn.node?.id],
+    ["q", q],
+    ["failures", failures && "1"],
+    ["outcome", outcome],
+    ...tags.map((tag) => ["tag", tag]),
+    ["model", model],
+    ["since", moment(since)],
+    ["until", moment(until)],
+    ["sort", sort !== "oldest" && sort],
+  ];
   const link = new URL(location.href);
-  link.hash = new URLSearchParams(Object.entries(named).filter(([, value]) => value));
+  link.hash = new URLSearchParams(named.filter(([, value]) => value));
   return link.href;
 }
 
@@ -35,24 +39,44 @@ function writeAddress(step) {
   else retry = setTimeout(writeAddress, 1000, step);
 }
 
+// `notices` say what in the address could not be followed.
 function readAddress() {
   clearTimeout(retry);
   lastStep = null;
   const named = new URLSearchParams(hasAddress ? location.hash.slice(1) : "");
-  const text = (name) => named.get(name) ?? "";
-  const offered = (name) => ([...byId(name).options].some((option) => option.value === text(name)) ? text(name) : "");
-  const run = text("run") ? allRuns.find((one) => one.id.startsWith(text("run"))) : undefined;
-  const node = run?.nodes.find((one) => one.id === text("span"));
-  return {
-    filters: {
-      q: text("q"),
-      failures: named.has("failures"),
-      outcome: offered("outcome"),
-      tag: offered("tag"),
-      sort: offered("sort") || "oldest",
-    },
-    run,
-    node,
-    missing: text("run") && !run ? "run" : run && text("span") && !node ? "span" : "",
+  const notices = [];
+  const known = (name, isKnown) =>
+    named.getAll(name).filter((value) => {
+      if (value && !isKnown(value)) notices.push(`The link's ${name} “${value.slice(0, 100)}” is not in this page.`);
+      return value && isKnown(value);
+    });
+  const moment = (name) => known(name, (text) => !isNaN(parseMoment(text))).map(parseMoment)[0] ?? null;
+  const filters = {
+    q: named.get("q") ?? "",
+    failures: named.has("failures"),
+    outcome: known("outcome", (outcome) => knownOutcomes.has(outcome))[0] ?? "",
+    tags: [...new Set(known("tag", (tag) => knownTags.has(tag)))],
+    model: known("model", (model) => knownModels.has(model))[0] ?? "",
+    since: moment("since"),
+    until: moment("until"),
+    sort: known("sort", (sort) => Object.hasOwn(ORDERS, sort))[0] ?? "oldest",
+    isOverview: named.get("view") === "overview",
   };
+  return { filters, ...findLinked(named.get("run") ?? "", named.get("span") ?? "", notices), notices };
+}
+
+// A time with no offset is in UTC, as on the command line.
+const parseMoment = (text) => (/^\d{4}-\d\d-\d\d/.test(text) ? Date.parse(text.replace(/T[\d:.]+$/, "$&Z")) : NaN);
+
+// A span's id is enough to find it, whatever the link says of its run.
+function findLinked(runId, spanId, notices) {
+  const named = runId ? allRuns.filter(({ id }) => id.toLowerCase().startsWith(runId.toLowerCase())) : [];
+  for (const run of spanId ? [...named, ...allRuns] : []) {
+    const node = run.find(spanId) ?? run.find(spanId.toLowerCase());
+    if (node) return { run, node };
+  }
+  if (runId && !named.length) notices.push("The link names a run that is not in this page.");
+  else if (spanId) notices.push("The link names a span that is not in this page.");
+  if (named.length > 1) notices.push(`The link's id fits ${counted(named.length, "run")}, and this is the first.`);
+  return { run: named[0] };
 }

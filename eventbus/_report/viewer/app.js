@@ -1,9 +1,12 @@
 // What is selected and filtered, and the two ways to change that: select() and filter().
 
 // The run and the span are remembered while a filter leaves nothing to show.
-const view = { ...NO_FILTERS, sort: "oldest", run: undefined, node: undefined };
+const view = { ...NO_FILTERS, sort: "oldest", isOverview: false, run: undefined, node: undefined };
 let drawn = {};
-let nextSlice;
+// Ends the search that is under way, at once.
+let finishListing = null;
+// Unlike a timer, a message has no least delay, and still lets a key press in first.
+const slices = new MessageChannel();
 
 function firstNode(run) {
   if (!isNarrowed(run) || (run.cause && search.inNode(run.cause))) return run.cause ?? run.nodes[0];
@@ -12,50 +15,77 @@ function firstNode(run) {
 
 function draw(run, node) {
   if (run) Object.assign(view, { run, node: (node ??= run === view.run ? view.node : firstNode(run)) });
-  const isNewSearch = drawn.search !== search;
-  if (isNewSearch || drawn.run !== run) {
-    drawSummary(run);
-    drawAxis(run);
+  const { isOverview } = view;
+  const [isNewSearch, isNewView] = [drawn.search !== search, drawn.isOverview !== isOverview];
+  document.body.classList.toggle("overview", isOverview);
+  byId("open-overview").ariaPressed = String(isOverview);
+  runList.select(isOverview ? undefined : run);
+  if (isOverview) {
+    if (isNewView || drawn.runs !== runList.items) drawOverview(runList.items);
+  } else {
+    if (isNewView || isNewSearch || drawn.run !== run) drawSummary(run);
+    if (isNewView || drawn.run !== run) drawAxis(run);
+    drawSpans(run, node);
+    if (isNewView || isNewSearch || drawn.node !== node) drawDetails(node);
   }
-  runList.select(run);
-  drawSpans(run, node);
-  if (isNewSearch || drawn.node !== node) drawDetails(node);
-  drawn = { run, node, search };
+  drawn = { run, node, search, isOverview, runs: runList.items };
 }
 
 // `step` names the kind of change, for the history.
-function select(run, node, step) {
-  byId("missing").hidden = true;
+function show(run, node, step) {
+  showNotices([]);
   draw(run, node);
   writeAddress(step);
 }
 
-function setFolded(node, folded) {
-  node.folded = folded && node.children.length > 0;
+function select(run, node, step) {
+  view.isOverview = false;
+  show(run, node, step);
+}
+
+function showOverview(isOverview) {
+  view.isOverview = isOverview;
+  showRunList(false);
+  show(drawn.run, drawn.node);
+  byId(isOverview ? "overview" : "spans").focus();
+}
+
+function showNotices(notices) {
+  byId("missing").hidden = !notices.length;
+  byId("missing").textContent = notices.join(" ");
+}
+
+function setFolded(node, isFolded) {
+  search.folded[isFolded && node.children.length ? "add" : "delete"](node);
   select(node.run, node, "spans");
 }
 
 // A long search goes on in slices, and the next change of the filters ends it.
 function listRuns(changes, done) {
   Object.assign(view, changes);
-  if (byId("search").value !== view.q) byId("search").value = view.q;
-  byId("failures").checked = view.failures;
-  for (const name of ["outcome", "tag", "sort"]) byId(name).value = view[name];
-  const earlier = search;
-  if (view.q.trim() !== search.text) search = new Search(view.q.trim());
-  const finding = search.findRuns(filteredRuns(view), earlier);
-  clearTimeout(nextSlice);
-  (function slice() {
+  drawControls();
+  const text = view.q.trim();
+  const next = text === search.text ? search : text ? new Search(text) : NO_SEARCH;
+  const finding = next === search ? [].values() : next.findRuns();
+  const finish = () => {
+    slices.port1.onmessage = finishListing = null;
+    while (!finding.next().done);
+    search = next;
+    runList.items = search.runs.filter((run) => passes(run, view)).sort(ORDERS[view.sort]);
+    document.body.ariaBusy = "false";
+    drawCounts(runList.items);
+    done(runList.items);
+  };
+  const slice = () => {
     const { done: isDone, value } = finding.next();
-    if (!isDone) {
-      byId("run-count").textContent = `Searching… ${Math.round(100 * value)}%`;
-      nextSlice = setTimeout(slice);
-      return;
-    }
-    runList.items = value;
-    drawRunCount(value);
-    done(value);
-  })();
+    if (isDone) return finish();
+    document.body.ariaBusy = "true";
+    byId("run-count").textContent = byId("open-runs").textContent = `Searching… ${Math.round(100 * value)}%`;
+    slices.port1.onmessage = slice;
+    finishListing = finish;
+    slices.port2.postMessage(null);
+  };
+  slice();
 }
 
 const firstRun = (runs) => (view.sort === "oldest" && runs.find((run) => run.causeTitle)) || runs[0];
@@ -64,17 +94,22 @@ function filter(changes, step) {
   listRuns(changes, (runs) => {
     const run = runs.includes(view.run) && !changes.sort ? view.run : changes.sort ? runs[0] : firstRun(runs);
     const staysPut = run === view.run && (!changes.q || !isNarrowed(run) || search.inNode(view.node));
-    select(run, run && (staysPut ? view.node : firstNode(run)), step);
+    show(run, run && (staysPut ? view.node : firstNode(run)), step);
   });
 }
 
+// A link's run or span matters more than its filters.
 function followAddress() {
-  const { filters, run, node, missing } = readAddress();
-  byId("missing").hidden = !missing;
-  byId("missing").textContent = missing && `The link names a ${missing} that is not in this page.`;
+  const { filters, run, node, notices } = readAddress();
+  const land = (runs) => {
+    const shown = run ?? firstRun(runs);
+    showNotices(notices);
+    draw(shown, shown && (node ?? firstNode(shown)));
+  };
   listRuns(filters, (runs) => {
-    const shown = runs.includes(run) ? run : firstRun(runs);
-    draw(shown, shown && ((shown === run && node) || firstNode(shown)));
+    if (!run || runs.includes(run)) return land(runs);
+    notices.push("The link's filters hid its run, so they were cleared.");
+    listRuns(NO_FILTERS, land);
   });
 }
 
@@ -85,7 +120,7 @@ function showRunList(isShown) {
 }
 
 const spanList = new VirtualList(byId("spans"), drawSpanRow, (node, target) => {
-  if (target.matches(".fold") && node.children.length) setFolded(node, !node.folded);
+  if (target.matches(".fold") && node.children.length) setFolded(node, !search.folded.has(node));
   else select(node.run, node);
 });
 const runList = new VirtualList(byId("runs"), drawRunRow, (run, target) => {
@@ -93,14 +128,8 @@ const runList = new VirtualList(byId("runs"), drawRunRow, (run, target) => {
   select(run, target.closest(".verdict") ? (run.cause ?? nextNode(run, (node) => node.isInVerdict)) : undefined);
 });
 
-setUpRunList();
-byId("search").oninput = ({ target }) => filter({ q: target.value }, "typing");
-byId("failures").onchange = ({ target }) => filter({ failures: target.checked });
-for (const name of ["outcome", "tag", "sort"]) byId(name).onchange = ({ target }) => filter({ [name]: target.value });
-byId("clear").onclick = () => {
-  filter(NO_FILTERS);
-  byId("runs").focus();
-};
+setUpFilters();
+byId("open-overview").onclick = () => showOverview(!view.isOverview || document.body.classList.contains("listing"));
 byId("unhide").onclick = clearSearch;
 byId("theme").onclick = switchTheme;
 byId("open-runs").onclick = () => showRunList(!document.body.classList.contains("listing"));
@@ -109,5 +138,5 @@ byId("left-out").hidden = !about.leftOut;
 byId("left-out").prepend(about.leftOut);
 document.title = `${about.title} · eventbus`;
 addEventListener("popstate", followAddress);
-addEventListener("resize", () => drawAxis(drawn.run));
+addEventListener("resize", () => (view.isOverview ? drawOverview(runList.items) : drawAxis(drawn.run)));
 followAddress();

@@ -46,6 +46,7 @@ function table(rows) {
 }
 
 const section = (label, ...items) => group("section", items.flat(), { label });
+const chat = (label, messages) => group("section", messages.map(messageCard), { label, isChat: true });
 const card = (value, title) => group("card", [valuePart(value)], { title });
 const callPart = (call) =>
   isObject(call) ? group("call", [valuePart(call.inputs ?? {})], { title: call.name }) : null;
@@ -114,7 +115,7 @@ function chatSections(node, fields) {
   const replies = completion === MASK ? [MASK] : [completion?.message, ...asList(completion?.alternatives)];
   const tools = asList(prompt?.tools).map((tool) => tool?.name ?? tool);
   return [
-    section("Prompt", asList(prompt?.messages ?? prompt).map(messageCard)),
+    chat("Prompt", asList(prompt?.messages ?? prompt)),
     section("Request", table([labelled("Tools", tools.join(", ")), ...titled(entriesOf(prompt?.generation_config))])),
     section("Reasoning", completion?.reasoning && card(completion.reasoning)),
     section(
@@ -191,7 +192,7 @@ function describe(node) {
     ...chatSections(node, fields),
     ...contentSections(node, fields),
     streamSection(node, fields),
-    section("Messages", (isEmpty(fields.messages) ? added : asList(fields.messages)).map(messageCard)),
+    chat("Messages", isEmpty(fields.messages) ? added : asList(fields.messages)),
     section(
       counted(
         events.reduce((sum, event) => sum + chunksIn(event), 0),

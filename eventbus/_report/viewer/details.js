@@ -3,12 +3,6 @@
 const TEXT_LIMIT = 4000;
 const BATCH = 100;
 
-// The button that was pressed is gone, and the keys must go on working from where it was.
-function takeFocus(target) {
-  target.tabIndex = -1;
-  target.focus({ preventScroll: true });
-}
-
 function valueView({ value, isCode }) {
   if (value === MASK) return element("div", "masked", search.marked("masked"));
   if (value === "") return element("div", "masked", "empty text");
@@ -35,18 +29,9 @@ function tableView({ rows }) {
   return element("dl", "", cells);
 }
 
-function batched(items, from = 0) {
-  const to = Math.max(from + BATCH, items.findIndex((item) => search.inPart(item)) + 1);
-  const views = items.slice(from, to).map(partView);
-  if (to < items.length) {
-    const more = button("", `Show more (${formatCount(items.length - to)} left)`, () => {
-      const next = batched(items, to);
-      more.replaceWith(...next);
-      takeFocus(next[0]);
-    });
-    views.push(more);
-  }
-  return views;
+// Far enough to show the first match of the search.
+function partViews(items) {
+  return batched(items, partView, Math.max(BATCH, items.findIndex((item) => search.inPart(item)) + 1), BATCH);
 }
 
 function wholeText(part) {
@@ -59,7 +44,16 @@ function cardView(part) {
   const isMasked = part.items.every((item) => item.value === MASK) && !part.tone;
   const copy = !isMasked && copyButton("Copy", () => wholeText(part), "Copy all of it");
   const title = part.title != null && element("b", "", titleOf(part));
-  return element("div", `card ${part.tone ?? ""}`, copy, title, batched(part.items));
+  return element("div", `card ${part.tone ?? ""}`, copy, title, partViews(part.items));
+}
+
+function sectionView(part) {
+  const withRole = (card) => (card.title == null ? "" : `${asText(card.title)}:\n`) + wholeText(card);
+  const hasText = part.isChat && part.items.some((card) => card.items.some((item) => item.value !== MASK));
+  const all = () => part.items.map(withRole).join("\n\n");
+  const copy = hasText && copyButton("Copy all", all, "Copy every message, with its role");
+  const heading = element("div", "heading", element("h3", "", part.label), copy);
+  return element("section", "", heading, partViews(part.items));
 }
 
 function foldView(part) {
@@ -80,7 +74,7 @@ const VIEWS = {
   card: cardView,
   fold: foldView,
   call: (part) => element("div", "call", element("b", "code", titleOf(part)), part.items.map(partView)),
-  section: (part) => element("section", "", element("h3", "", part.label), batched(part.items)),
+  section: sectionView,
 };
 const partView = (part) => VIEWS[part.type](part);
 

@@ -20,6 +20,26 @@ function withData(target, data) {
   return target;
 }
 
+// The button that was pressed is gone, and the keys must go on working from where it was.
+function takeFocus(target) {
+  if (target.tabIndex < 0) target.tabIndex = -1;
+  target.focus({ preventScroll: true });
+}
+
+// The views of the first items, and a button that adds those of the next `step`.
+function batched(items, draw, first, step) {
+  const views = items.slice(0, first).map((item) => draw(item)).filter(Boolean);
+  if (first < items.length) {
+    const more = button("more", `Show more (${formatCount(items.length - first)} left)`, () => {
+      const next = batched(items.slice(first), draw, step, step);
+      more.replaceWith(...next);
+      takeFocus(next[0]);
+    });
+    views.push(more);
+  }
+  return views;
+}
+
 function copyButton(label, getText, title) {
   const made = button("copy", label, copy, title);
   async function copy() {
@@ -63,9 +83,19 @@ function formatOffset(nanoseconds) {
 }
 
 // As in "2026-03-01 09:30:00 UTC".
-function formatTime(nanoseconds) {
-  const iso = new Date(Number(nanoseconds / 1000000n)).toJSON();
+function formatTime(milliseconds) {
+  const iso = new Date(milliseconds).toJSON();
   return iso?.length === 24 ? `${iso.slice(0, 10)} ${iso.slice(11, 19)} UTC` : "unknown time";
+}
+
+// As in "2026-03-01 09:00 – 10:00 UTC". Either end may be null.
+function formatPeriod(since, until) {
+  const isWhole = (size) => since % size === 0 && until % size === 0;
+  const length = isWhole(8.64e7) ? 10 : isWhole(6e4) ? 16 : 19;
+  // A period of whole days ends with its last one.
+  const [from, to] = [since, until - (length === 10)].map((time) => formatTime(time).slice(0, length));
+  if (since === null || until === null) return since === null ? `until ${to} UTC` : `since ${from} UTC`;
+  return from === to ? `${from} UTC` : `${from} – ${to.replace(from.slice(0, 11), "")} UTC`;
 }
 
 const exactNumber = (digits) => JSON.rawJSON?.(digits) ?? digits;

@@ -1,17 +1,21 @@
 // The keyboard.
 
-const focusSpans = () => byId("spans").focus();
-
-function switchTheme() {
-  const { dataset } = document.documentElement;
-  const isDark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  dataset.theme = isDark ? "light" : "dark";
+// What is in front gets the focus, which in a narrow window may first have to come out from behind the list of runs.
+function focusContent() {
+  showRunList(false);
+  byId(view.isOverview ? "overview" : "spans").focus();
 }
 
 function clearSearch() {
   if (view.q) filter({ q: "" });
-  showRunList(false);
-  focusSpans();
+  else if (view.isOverview) showOverview(false);
+  focusContent();
+}
+
+function leaveSearch() {
+  finishListing?.();
+  if (view.isOverview) showOverview(false);
+  focusContent();
 }
 
 const moveInRuns = (rows) => runList.items.length && select(runList.neighbour(rows), undefined, "runs");
@@ -24,7 +28,10 @@ const ANYWHERE = new Map(
     "]": () => moveInRuns(1),
     f: () => byId("failures").click(),
     t: switchTheme,
-    e: () => spanList.items.length && moveTo(nextNode(view.run, (node) => node.state === "error")),
+    o: () => showOverview(!view.isOverview),
+    e: () => drawn.run && moveTo(nextNode(drawn.run, (node) => node.state === "error")),
+    c: () => moveTo(drawn.run?.lead("costliest")),
+    s: () => moveTo(drawn.run?.lead("slowest")),
   }),
 );
 
@@ -45,10 +52,7 @@ function actionInRuns(key) {
   const rows = rowsFor(key, runList);
   if (rows) return () => moveInRuns(rows);
   if (key !== "ArrowRight" && key !== "Enter") return null;
-  return () => {
-    showRunList(false);
-    focusSpans();
-  };
+  return focusContent;
 }
 
 function actionInSpans(key, target) {
@@ -56,21 +60,23 @@ function actionInSpans(key, target) {
   if (!spanList.items.length) return null;
   const rows = rowsFor(key, spanList);
   if (rows) return () => moveTo(spanList.neighbour(rows));
-  const isOpen = node.children.length && !node.folded;
+  const isOpen = node.children.length && !search.folded.has(node);
   return {
     ArrowLeft: () =>
-      isOpen && !search.text ? setFolded(node, true) : node.parent ? moveTo(node.parent) : byId("runs").focus(),
+      isOpen ? setFolded(node, true) : node.parent ? moveTo(node.parent) : byId("runs").focus(),
     ArrowRight: () => (isOpen ? moveTo(spanList.neighbour(1)) : setFolded(node, false)),
-    Enter: target === byId("spans") && (() => byId("details").focus()),
+    Enter: (target === byId("spans") || target === document.body) && (() => byId("details").focus()),
   }[key];
 }
 
 function actionFor(key, target) {
   if (key === "Escape") return clearSearch;
-  if (target === byId("search")) return key === "Enter" || key === "ArrowDown" ? focusSpans : null;
-  if (target instanceof HTMLSelectElement) return null;
+  if (target === byId("search")) return key === "Enter" || key === "ArrowDown" ? leaveSearch : null;
+  // A dropdown takes letters, to pick a choice by its name.
+  if (target instanceof HTMLSelectElement) return /^[/[\]]$/.test(key) && ANYWHERE.get(key);
   if (ANYWHERE.has(key) || byId("details").contains(target)) return ANYWHERE.get(key);
-  return target === byId("runs") ? actionInRuns(key) : actionInSpans(key, target);
+  if (target === byId("runs")) return actionInRuns(key);
+  return !view.isOverview && actionInSpans(key, target);
 }
 
 document.addEventListener("keydown", (press) => {

@@ -2,6 +2,7 @@
 
 const MASK = "** MASKED **";
 const { about, pool, runs: runRows } = JSON.parse(byId("data").textContent);
+const FIRST_EVENT = 7;
 const unpacked = new Map();
 
 function unpack(place) {
@@ -45,6 +46,7 @@ class SpanNode {
     const { run, state } = this;
     if (this === run.cause && state === "error") return "root cause";
     if (state === "cancelled" && this.fields.stopped_by) return "stopped";
+    if (state === "error") return "failed";
     return state === "ok" || state === "unknown" ? "" : state;
   }
 
@@ -61,29 +63,50 @@ class SpanNode {
 
 class Run {
   #rows;
-  #nodes;
+  #nodes = [];
+  #path = [];
 
-  constructor([traceId, began, length, durationNs, dollars, duration, cost, usage, hint, facts, rows]) {
+  constructor([traceId, began, length, durationNs, dollars, duration, cost, usage, hint, facts, shares, leads, rows]) {
     const { cause, ...rest } = unpack(facts);
-    Object.assign(this, rest, { traceId, length, durationNs, dollars, duration, id: traceId ?? "none" });
+    Object.assign(this, rest, { traceId, length, durationNs, duration, leads, id: traceId ?? "none" });
     Object.assign(this, { began: BigInt(began), cost: unpack(cost), usage: unpack(usage), hint: unpack(hint) });
     [this.causeIndex, this.causeTitle, this.causeText] = cause ?? [];
-    this.started = formatTime(this.began);
+    this.units = toUnits(dollars);
+    this.time = Number(this.began / 1000000n);
+    this.started = formatTime(this.time);
     this.outcome = this.state === "error" ? "failed" : this.state;
     this.look = this.state === "ok" && this.verdict !== "ok" ? "recovered" : this.state;
+    this.size = rows.length;
+    this.shares = shares.map(([owner, part]) => ({ ...unpack(owner), units: toUnits(part ?? null) }));
     this.#rows = rows;
   }
 
-  get nodes() {
-    // Nodes come depth first, so a node's parent is the latest one a level up.
-    const path = [];
-    return (this.#nodes ??= this.#rows.map((row) => {
-      const node = new SpanNode(this, row);
-      path[node.depth] = node;
-      node.parent = path[node.depth - 1];
+  // Nodes come depth first, so a node's parent is the latest one a level up.
+  nodeAt(index) {
+    while (this.#nodes.length <= index) {
+      const node = new SpanNode(this, this.#rows[this.#nodes.length]);
+      this.#path[node.depth] = node;
+      node.parent = this.#path[node.depth - 1];
       node.parent?.children.push(node);
-      return node;
-    }));
+      this.#nodes.push(node);
+    }
+    return this.#nodes[index];
+  }
+
+  get nodes() {
+    this.nodeAt(this.size - 1);
+    return this.#nodes;
+  }
+
+  // By the id of its span, or else of its event.
+  find(id) {
+    const index = this.#rows.findIndex((row) => (row[0] ?? row[FIRST_EVENT][2]) === id);
+    return index < 0 ? undefined : this.nodes[index];
+  }
+
+  // `name` is "costliest" or "slowest".
+  lead(name) {
+    return this.leads[name] && this.nodes[this.leads[name][0]];
   }
 
   get cause() {

@@ -1,12 +1,6 @@
-// The list of runs, and the controls that filter and sort it.
+// The list of runs.
 
 const MARKS = { ok: "✓", error: "✕", stopped: "■", unknown: "·" };
-const ORDERS = {
-  oldest: () => 0,
-  newest: (one, other) => Number(other.began - one.began),
-  slowest: (one, other) => other.durationNs - one.durationNs,
-  costliest: (one, other) => (other.dollars ?? -1) - (one.dollars ?? -1),
-};
 const spansDays = new Set(allRuns.map((run) => run.started.slice(0, 10))).size > 1;
 const hasHints = allRuns.some((run) => run.hint);
 const hasChips = allRuns.some((run) => run.tags.length || run.feedback.length);
@@ -34,35 +28,4 @@ function drawRunRow(run) {
   return withData(row, { state });
 }
 
-function fillChoices(select, values) {
-  const counts = new Map();
-  for (const value of values) counts.set(value, (counts.get(value) ?? 0) + 1);
-  for (const value of [...counts.keys()].sort())
-    select.add(new Option(`${value} (${formatCount(counts.get(value))})`, value));
-  select.hidden = !counts.size;
-}
-
-function setUpRunList() {
-  fillChoices(
-    byId("outcome"),
-    allRuns.map((run) => run.outcome),
-  );
-  fillChoices(
-    byId("tag"),
-    allRuns.flatMap((run) => run.tags),
-  );
-  byId("runs").style.setProperty("--row", `${52 + 19 * hasHints + 22 * hasChips}px`);
-}
-
-function filteredRuns({ failures, outcome, tag, sort }) {
-  const isWanted = (run) =>
-    (!failures || run.failed) && (!outcome || run.outcome === outcome) && (!tag || run.tags.includes(tag));
-  return allRuns.filter(isWanted).sort(ORDERS[sort]);
-}
-
-function drawRunCount(runs) {
-  const total = counted(allRuns.length, "run");
-  const count = runs.length < allRuns.length ? `${formatCount(runs.length)} of ${total}` : total;
-  byId("run-count").textContent = byId("open-runs").textContent = count;
-  byId("clear").hidden = runs.length === allRuns.length;
-}
+byId("runs").style.setProperty("--row", `${52 + 19 * hasHints + 22 * hasChips}px`);

@@ -1,10 +1,18 @@
 // Finding text in what the page shows, and marking it there.
 
 const MAX_MARKS = 500;
-const SPANS_A_SLICE = 2000;
+// A search works for so long, or on so few spans, before it lets the page take the next letter.
+const SLICE_MS = 8;
+const MIN_SLICE = 25;
+// A run with more spans is searched to its end, in slices, so that showing it is quick.
+const LONG_RUN = 200;
 
 class Search {
   #known = new Map();
+  // Each search has folds of its own, so that an earlier one hides no match.
+  folded = new Set();
+  // Those that match, once findRuns has ended.
+  runs = allRuns;
 
   constructor(text) {
     this.text = text;
@@ -46,24 +54,37 @@ class Search {
 
   inPart(part) {
     if (!this.pattern) return false;
-    return (
+    const look = () =>
       this.inValue(part.title) ||
       this.inValue(part.value) ||
-      (part.items ?? part.rows ?? []).some((item) => this.inPart(item))
-    );
+      (part.items ?? part.rows ?? []).some((item) => this.inPart(item));
+    // The calls of a conversation share the cards of its history.
+    return part.type === "card" ? this.#once(part, look) : look();
   }
 
   inNode(node) {
+    if (!this.pattern || this.#cannotMatch(node)) return false;
+    const isFound = this.#once(node, () => this.#inRow(node) || describe(node).some((part) => this.inPart(part)));
+    if (!isFound) node.lacks = this.text;
+    return isFound;
+  }
+
+  // More letters can only narrow a search.
+  #cannotMatch({ lacks }) {
+    return lacks !== undefined && this.text.includes(lacks);
+  }
+
+  #inRow(node) {
     const row = [
       node.kind,
       node.name,
       node.badge,
-      node.state === "error" ? "error" : "",
+      node.state === "error" ? "failed error" : "",
       node.note,
       node.cost,
       shortCost(node.cost),
     ];
-    return this.#once(node, () => this.#inLine(row) || describe(node).some((part) => this.inPart(part)));
+    return this.#inLine(row);
   }
 
   inSummary(run) {
@@ -81,23 +102,33 @@ class Search {
     return this.#known.get(subject);
   }
 
-  // Yields how far it is now and then, so that the caller can let the page breathe. Returns the runs that match.
-  *findRuns(runs, earlier) {
-    // One more letter can only narrow a search.
-    this.misses = earlier.text && this.text.includes(earlier.text) ? new Set(earlier.misses) : new Set();
-    if (!this.pattern) return runs;
-    let spans = 0;
-    for (const [index, run] of runs.entries()) {
-      if (this.misses.has(run) || this.inSummary(run)) continue;
-      if (spans > SPANS_A_SLICE) {
-        spans = 0;
-        yield index / runs.length;
+  // Yields how far it is now and then, so that the caller can let the page breathe.
+  *findRuns() {
+    if (!this.pattern) return;
+    const found = [];
+    const all = allRuns.reduce((sum, run) => sum + run.size, 0);
+    let [before, steps, began] = [0, 0, performance.now()];
+    for (const run of allRuns) {
+      let isFound = !this.#cannotMatch(run) && this.inSummary(run);
+      for (let index = 0; index < run.size && !this.#cannotMatch(run); index++) {
+        if (++steps > MIN_SLICE && performance.now() - began > SLICE_MS) {
+          yield (before + index) / all;
+          [steps, began] = [0, performance.now()];
+        }
+        if (isFound && run.size <= LONG_RUN) break;
+        // A node's details speak of its children, so the first of those must be unpacked too.
+        run.nodeAt(Math.min(index + 1, run.size - 1));
+        isFound = this.inNode(run.nodeAt(index)) || isFound;
       }
-      if (!run.nodes.some((node) => ++spans && this.inNode(node))) this.misses.add(run);
+      before += run.size;
+      if (isFound) found.push(run);
+      else if (!this.#cannotMatch(run)) run.lacks = this.text;
     }
-    return runs.filter((run) => !this.misses.has(run));
+    this.runs = found;
   }
 }
 
-let search = new Search("");
+const NO_SEARCH = new Search("");
+// The search that the page shows. The next takes its place only when it has ended.
+let search = NO_SEARCH;
 const markedSpan = (className, text) => text && element("span", className, search.marked(text));

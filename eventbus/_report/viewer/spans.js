@@ -1,6 +1,8 @@
 // The selected run: its summary, and the waterfall of its spans.
 
 const MAX_INDENT = 12;
+// In a shorter run, the costliest and the slowest span are plain to see.
+const MIN_SPANS_FOR_LEADS = 10;
 
 const colouring = (node) => ({ kind: node.isPaid ? "llm" : node.kind, state: node.state });
 const kindBadge = (node) => markedSpan("kind", node.kind);
@@ -11,7 +13,7 @@ const isNarrowed = (run) => Boolean(search.text) && run.nodes.some((node) => sea
 
 function drawSpanRow(node) {
   const { run, children } = node;
-  const isFolded = node.folded && !search.text;
+  const isFolded = search.folded.has(node);
   const fold = element("span", "fold", children.length && (isFolded ? "▸" : "▾"));
   const note = isFolded ? `${formatCount(countInside(node))} folded` : node.badge !== "root cause" && node.note;
   const label = element("div", "line", fold, kindBadge(node), markedSpan("name", node.name), stateBadge(node));
@@ -52,8 +54,7 @@ function countInside(node) {
 }
 
 // The selected span is among them whether it matches or not.
-function visibleNodes(run, selected) {
-  if (!search.text) return run.nodes.filter((node) => !(node.hidden = node.parent?.hidden || node.parent?.folded));
+function matchingNodes(run, selected) {
   if (!isNarrowed(run)) return run.nodes;
   const wanted = new Set();
   for (let node of [selected, ...run.nodes.filter((one) => search.inNode(one))]) {
@@ -62,16 +63,23 @@ function visibleNodes(run, selected) {
   return run.nodes.filter((node) => wanted.has(node));
 }
 
+function outsideFolds(nodes) {
+  let foldedDepth = Infinity;
+  return nodes.filter((node) => {
+    if (node.depth > foldedDepth) return false;
+    foldedDepth = search.folded.has(node) ? node.depth : Infinity;
+    return true;
+  });
+}
+
 function drawSpans(run, selected) {
-  for (let above = selected?.parent; above; above = above.parent) above.folded = false;
-  const nodes = run ? visibleNodes(run, selected) : [];
-  const hidden = run && search.text ? run.nodes.length - nodes.length : 0;
+  for (let above = selected?.parent; above; above = above.parent) search.folded.delete(above);
+  const nodes = run ? matchingNodes(run, selected) : [];
+  const hidden = run ? run.size - nodes.length : 0;
   byId("hidden").hidden = !hidden;
-  if (hidden)
-    byId("hidden-count").textContent =
-      `The search hides ${formatCount(hidden)} of ${counted(run.nodes.length, "span")}.`;
+  if (hidden) byId("hidden-count").textContent = `The search hides ${formatCount(hidden)} of ${counted(run.size, "span")}.`;
   byId("spans").toggleAttribute("data-narrowed", Boolean(run) && isNarrowed(run));
-  spanList.show(nodes, selected);
+  spanList.show(outsideFolds(nodes), selected);
 }
 
 function drawAxis(run) {
@@ -127,23 +135,31 @@ function feedbackButton(run, feedback) {
   return button("chip feedback", [markedSpan("", feedbackLabel(feedback)), said], () => select(run, node), "Feedback");
 }
 
+function leadButton(run, name) {
+  const node = run.lead(name);
+  const label = [element("b", "", name), element("span", "name", node.name), element("span", "", run.leads[name][1])];
+  return button("lead", label, () => select(run, node), `Go to the ${name} span (${name[0]})`);
+}
+
+const emptyView = () => element("div", "empty", allRuns.length ? "No run matches." : "There are no runs.");
+
 function drawSummary(run) {
   const panel = byId("run-summary");
   if (panel.contains(document.activeElement)) byId("spans").focus();
-  if (!run)
-    return panel.replaceChildren(element("div", "empty", allRuns.length ? "No run matches." : "There are no runs."));
+  if (!run) return panel.replaceChildren(emptyView());
   const link = hasAddress && copyButton("Copy link", currentLink, "Copy the address of this run, span and search");
   const title = element("div", "title", element("h2", "", search.marked(run.name)), verdictBadge(run), link);
   const chips = [
     ...run.tags
       .slice(0, 30)
-      .map((tag) => button("chip", search.marked(tag), () => filter({ tag }), "List the runs with this tag")),
+      .map((tag) => button("chip", search.marked(tag), () => filterByTag(tag), "List the runs with this tag")),
     ...run.feedback.slice(0, 10).map((feedback) => feedbackButton(run, feedback)),
   ];
+  const leads = run.size < MIN_SPANS_FOR_LEADS ? [] : Object.keys(run.leads).map((name) => leadButton(run, name));
   const parts = [
     withData(title, { state: run.look }),
     element("div", "facts", search.marked([run.started, run.duration, run.usage].filter(Boolean).join(" · "))),
-    chips.length && element("div", "chips", chips),
+    chips.length + leads.length && element("div", "chips", chips, leads.length && element("div", "leads", leads)),
     run.cause && causeButton(run),
   ];
   panel.replaceChildren(...parts.filter(Boolean));
