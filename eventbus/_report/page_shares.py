@@ -12,7 +12,7 @@ from eventbus._text.terminal import format_cost, format_duration
 
 
 class Owner(NamedTuple):
-    #: None for a charge.
+    #: None for a charge or a lost job.
     model: str | None
     #: At most one for each prefix.
     tags: tuple[str, ...]

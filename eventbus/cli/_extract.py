@@ -11,6 +11,7 @@ from typing import IO
 from eventbus import MaskingPolicy
 from eventbus._files.private import open_private
 from eventbus._files.writing import encode_line
+from eventbus._report.tree import identity_of
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
 from eventbus.cli._filters import add_filters
@@ -52,7 +53,7 @@ def _write(selection: Selection, masking: MaskingPolicy, file: IO[bytes]) -> tup
     """Returns the numbers of runs and events. An event that is in two files is written once."""
     runs, seen = set(), set()
     for event in selection.events():
-        if (identity := (event.event_id, event.timestamp, type(event))) not in seen:
+        if (identity := identity_of(event)) not in seen:
             seen.add(identity)
             runs.add(trace_of(event))
             file.write(encode_line(event, masking))

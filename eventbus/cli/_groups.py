@@ -95,7 +95,7 @@ class Groups:
         span = event.span
         if name in _PERIODS:
             began = run.began if span and run.began is not None else event.timestamp
-            return datetime.fromtimestamp(began // 10**9, UTC).strftime(_PERIODS[name])
+            return datetime.fromtimestamp(max(began, 0) // 10**9, UTC).strftime(_PERIODS[name])
         if name == "route":
             return (span and run.route) or NONE
         if span is None:

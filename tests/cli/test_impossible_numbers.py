@@ -139,6 +139,16 @@ def test_a_file_with_no_possible_time_is_read_whole_with_few_warnings(path):
     assert report["cost"] == "1500" and len(err.splitlines()) == 21 and "1480 more lines" in err
 
 
+def test_an_end_before_its_start_gives_no_negative_time(path):
+    with recording(path), span("job"):
+        pass
+    change(path, "timestamp", 5, "duration_ns")
+    change(path, "duration_ns", None)
+    change(path, "timestamp", 10**9)
+    [run] = read_runs(path)
+    assert run.duration_ns >= 0 and totals(path)[0]["duration_ns"] >= 0
+
+
 def with_numbers(value, number):
     if isinstance(value, dict):
         return {key: item if key == "format_version" else with_numbers(item, number) for key, item in value.items()}

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 from playwright.sync_api import expect
 
-from eventbus import ChargeEvent, record_event, span, tool_span
+from eventbus import ChargeEvent, JobLostEvent, record_event, span, tool_span
 from eventbus._text.terminal import format_cost
 from tests.cli.commands import eventbus
 from tests.recording.runs import ask, recording
@@ -64,7 +64,7 @@ def test_cost_by_model_and_by_tag(overview):
         "gpt-4o": "$0.015",
         "small": "$0.001",
         "home-made": "$ ?",
-        "other charges": "$0.50",
+        "other costs": "$0.50",
     }
     assert table(overview, "plan") == {"pro": "≥ $0.007", "free": "$0.003", "none": "$0.506"}
     assert table(overview, "tag") == {"beta": "$0.004"}
@@ -94,6 +94,15 @@ def test_a_run_that_lacks_its_beginning_makes_its_rows_partial(view, path):
     with recording(path), span("job", tags=["tenant:acme"]):
         ask()
     path.write_text("".join(path.read_text().splitlines(keepends=True)[1:]))
+    page = view(path, *PRICES)
+    page.keyboard.press("o")
+    assert (page.inner_text("#total"), table(page, "tenant")) == ("≥ $0.003", {"acme": "≥ $0.003"})
+
+
+def test_a_lost_job_makes_its_tenants_cost_partial(view, path):
+    with recording(path), span("job", tags=["tenant:acme"]):
+        ask()
+        record_event(JobLostEvent(reason="its worker died"))
     page = view(path, *PRICES)
     page.keyboard.press("o")
     assert (page.inner_text("#total"), table(page, "tenant")) == ("≥ $0.003", {"acme": "≥ $0.003"})

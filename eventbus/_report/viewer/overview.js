@@ -2,7 +2,7 @@
 
 const TOP_ROWS = 8;
 const MORE_ROWS = 100;
-const [CHARGES, NO_TAG] = ["other charges", "none"];
+const [NO_MODEL, NO_TAG] = ["other costs", "none"];
 
 // The rows of one table. A row with no `pick` stands for what has no model, or no such tag.
 class Breakdown {
@@ -36,7 +36,7 @@ function byModel(runs) {
   for (const run of runs) {
     for (const share of run.shares) {
       const { model } = share;
-      table.add(table.row(model, model ?? CHARGES, model && (() => filter({ model }))), run, share);
+      table.add(table.row(model, model ?? NO_MODEL, model && (() => filter({ model }))), run, share);
     }
   }
   return table;
