@@ -23,5 +23,6 @@ def go_offline():
         GOOGLE_GENAI_USE_VERTEXAI="false",
         LOGFIRE_SEND_TO_LOGFIRE="false",
         PYDANTIC_AI_NO_VERSION_CHECK="1",
+        FASTMCP_CHECK_FOR_UPDATES="off",
         DO_NOT_TRACK="1",
     )

@@ -68,6 +68,8 @@ class Lifetime:
     """Ending is a mark and not a reset of the variable, so it holds in every copy of the context."""
 
     is_open = True
+    #: For a tool span: a weak reference to its request, since contexts keep this object after the span's end.
+    tool_request: Any = None
 
 
 class Frame:

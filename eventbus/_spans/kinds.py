@@ -1,13 +1,14 @@
 """One span block for each pair of start and end events, apart from those of paid calls."""
 
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
 
 from eventbus import events
 from eventbus._core import sources
 from eventbus._core.event import trusted_event
-from eventbus._core.span import Span
+from eventbus._core.span import Span, live_frame
 from eventbus._records.converters import wrong_type
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions
@@ -34,6 +35,7 @@ class ToolSpanBlock(SpanBlock):
         )
         self._chunks: list[object] | None = None
         SpanBlock.__init__(self, tool.name, options)
+        self._lifetime.tool_request = weakref.ref(self._request)
 
     def add_chunk(self, content: object) -> None:
         """Record part of the result. A guard may raise here to stop the tool."""
@@ -53,6 +55,15 @@ class ToolSpanBlock(SpanBlock):
         fields["tool"] = self._tool
         fields["tool_result"] = events.ToolResult(content, self._request.tool_request_id)
         return trusted_event(events.ToolExecutionResultEvent, fields)
+
+
+def current_tool_request() -> events.ToolRequest | None:
+    """The call that the current span stands for, if that is a tool span."""
+    frame = live_frame()
+    # In bound work, the span's own frame lies behind that of the binding.
+    while frame.span and frame.lifetime.tool_request is None and frame.outer.span is frame.span:
+        frame = frame.outer
+    return frame.lifetime.tool_request() if frame.lifetime.tool_request else None
 
 
 class _ConfirmationBlock(ToolSpanBlock):

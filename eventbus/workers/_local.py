@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import shutil
 import socket
@@ -23,6 +24,7 @@ from eventbus.workers._wire import Batch, News
 _READ_BYTES = 1 << 16
 # A socket's path can have about a hundred bytes.
 _MAX_FOLDER_BYTES = 60
+_HOME_PATH = re.compile(r"/eventbus-\w+/home\Z")
 _sockets: WeakBag[socket.socket] = WeakBag()
 _homes: list["LocalHome"] = []
 _lock = new_lock()
@@ -128,6 +130,9 @@ class LocalLine:
     poll_seconds = 0.01
 
     def __init__(self, path: str) -> None:
+        # A ticket may come from a remote client, which must not aim this process at some other program's socket.
+        if not _HOME_PATH.search(path):
+            raise OSError("that is not the address of a home")
         self._socket = _new_socket()
         try:
             self._socket.settimeout(wire.PATIENCE_SECONDS)

@@ -1,10 +1,12 @@
 """A slow home, lost work and bad messages, on each transport."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
 import signal
+import socket
 import threading
 
 import pytest
@@ -202,6 +204,16 @@ def test_a_pools_job_that_cannot_reach_home_is_lost_and_one_that_never_ran_is_no
         finally:
             os.rename(path + ".away", path)
     assert [type(event) for event in home.events] == [bus.JobLostEvent] and "could not reach" in drops[0][1]
+
+
+def test_a_ticket_leads_to_no_socket_but_a_homes(tmp_path_factory, drops):
+    path = str(tmp_path_factory.mktemp("s") / "other")
+    data = json.dumps({"to": [["local", path, "secret"]], "span": None}).encode()
+    with socket.socket(socket.AF_UNIX) as other:
+        other.bind(path), other.listen(), other.setblocking(False)
+        with join("eventbus1." + base64.urlsafe_b64encode(data).decode()), pytest.raises(BlockingIOError):
+            other.accept()
+    assert "goes unheard" in drops[0][1]
 
 
 def sample_items():
