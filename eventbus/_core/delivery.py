@@ -50,7 +50,7 @@ def record_event(event: Event) -> None:
                 _note_failure(delivery, subscription, event, error)
     finally:
         failures = delivery.failures
-        delivery.event = delivery.remaining = delivery.failures = None
+        delivery.event = delivery.remaining = delivery.failures = delivery.notes = None
         delivery.is_cut = False
     if failures:
         raise_gravest(event, failures)
@@ -137,13 +137,14 @@ def _deliver_effect(delivery: Delivery, event: Event, scope: Scope, route: Route
 
 def _deliver_in_turn(delivery: Delivery, event: Event, scope: Scope, route: Route) -> None:
     """Deliver an event, and then go back to the delivery that was under way, if one was."""
-    outer = delivery.event, delivery.scope, delivery.remaining, delivery.failures
-    delivery.event, delivery.scope, delivery.remaining, delivery.failures = event, scope, iter(route), None
+    outer = delivery.event, delivery.scope, delivery.remaining, delivery.failures, delivery.notes
+    delivery.event, delivery.scope, delivery.remaining = event, scope, iter(route)
+    delivery.failures = delivery.notes = None
     try:
         finish_delivery(delivery)
     finally:
         failures = delivery.failures
-        delivery.event, delivery.scope, delivery.remaining, delivery.failures = outer
+        delivery.event, delivery.scope, delivery.remaining, delivery.failures, delivery.notes = outer
         delivery.is_cut = delivery.is_cut and delivery.event is not None
     if failures:
         raise_gravest(event, failures)

@@ -19,6 +19,7 @@ class Delivery:
         "failures",
         "held",
         "is_cut",
+        "notes",
         "quiet_event",
         "receipts",
         "remaining",
@@ -32,6 +33,8 @@ class Delivery:
         self.scope: Any = None
         self.remaining: Iterator[Any] | None = None
         self.failures: list[tuple[Any, BaseException]] | None = None
+        #: What the listeners of this one delivery tell each other, such as which spend a quota has counted.
+        self.notes: dict[object, Any] | None = None
         #: How deep listeners have recorded events of their own, and whether that was cut.
         self.depth = 0
         self.is_cut = False
