@@ -1,11 +1,18 @@
 """Our own connections to the server of a user's Redis client, so that our timeouts hold whatever theirs are."""
 
+import copy
 import functools
+import inspect
 import sys
 import threading
 from typing import Any
 
 from eventbus._support.optional import require
+
+# Beside these, every option that begins with "ssl" may say who connects.
+_LOGIN_OPTIONS = ("username", "password", "credential_provider", "redis_connect_func")
+# A pool adds these options for its own connections, or they need a protocol that ours do not speak.
+_POOL_OPTIONS = ("maint", "orig_", "cache", "connection_pool", "lib_", "driver_info")
 
 
 def check_client(client: object, argument: str) -> None:
@@ -18,33 +25,50 @@ def check_client(client: object, argument: str) -> None:
 def address_of(client: Any) -> str:
     """What tells one database from another. It holds no credentials."""
     pool = client.connection_pool
-    options = pool.connection_kwargs
-    server = (
-        options.get("path") or getattr(pool, "service_name", None) or f"{options.get('host')}:{options.get('port')}"
-    )
-    return f"Redis at {server}/{options.get('db') or 0}"
+    server = _server_of(client)
+    if sentinels := _sentinels_of(client):
+        role = "" if pool.is_master else "a replica of "
+        server = f"{role}{pool.service_name}@{','.join(sorted(map(_server_of, sentinels)))}"
+    return f"Redis at {server}/{pool.connection_kwargs.get('db') or 0}"
 
 
-def login_of(client: Any) -> int:
-    """Differs for clients whose user or password does."""
-    return hash(tuple(map(client.connection_pool.connection_kwargs.get, ("username", "password"))))
+def login_of(client: Any) -> object:
+    """A key that is equal only for clients which log in alike. It keeps their credentials, so never show it."""
+    pool = client.connection_pool
+    options = {
+        name: _as_key(value)
+        for name, value in pool.connection_kwargs.items()
+        if value is not None and (name in _LOGIN_OPTIONS or name.startswith("ssl"))
+    }
+    return pool.connection_class, frozenset(options.items()), frozenset(map(login_of, _sentinels_of(client)))
 
 
 def impatient_twin(client: Any, timeout: float) -> Any:
     """A client that answers in bytes, gives up after `timeout`, and never repeats a command by itself."""
     redis = require("redis", "redis", "A Redis store or transport")
     pool = client.connection_pool
-    # The pool adds these, for connections of its own.
-    options = {name: value for name, value in pool.connection_kwargs.items() if not name.startswith(("maint", "orig_"))}
+    options = {name: value for name, value in pool.connection_kwargs.items() if not name.startswith(_POOL_OPTIONS)}
     options.update(
         socket_timeout=timeout, decode_responses=False, retry=None, retry_on_error=[], retry_on_timeout=False
     )
     if "path" not in options:
         options["socket_connect_timeout"] = timeout
+    # Each greeting costs a round trip, and on a slow network a few of them would use up the caller's deadline.
+    options.update(protocol=2, client_name=None, health_check_interval=0)
+    has_driver_info = "driver_info" in inspect.signature(redis.connection.AbstractConnection).parameters
+    options.update({"driver_info": None} if has_driver_info else {"lib_name": None, "lib_version": None})
+    # A large command goes in one write too, and not in one for each long argument.
+    options["command_packer"] = redis.connection.PythonRespSerializer(sys.maxsize, client.get_encoder().encode)
+    new_pool = redis.ConnectionPool
+    if sentinels := _sentinels_of(client):
+        # A hung sentinel gets only half of the time, so that the next can still answer.
+        finder = copy.copy(pool.sentinel_manager)
+        finder.sentinels = [impatient_twin(sentinel, timeout / 2) for sentinel in sentinels]
+        new_pool = functools.partial(redis.SentinelConnectionPool, pool.service_name, finder, is_master=pool.is_master)
 
     @functools.lru_cache(maxsize=16)
     def pool_of(thread: int) -> Any:
-        return redis.ConnectionPool(connection_class=pool.connection_class, max_connections=2**16, **options)
+        return new_pool(connection_class=pool.connection_class, max_connections=2**16, **options)
 
     def pool_here(twin: object) -> Any:
         # One of gevent's sockets works only in the thread that opened it.
@@ -52,3 +76,20 @@ def impatient_twin(client: Any, timeout: float) -> Any:
 
     members = {"connection_pool": property(pool_here, lambda twin, pool: None)}
     return type("Redis", (redis.Redis,), members)(connection_pool=pool_here(None))
+
+
+def _server_of(client: Any) -> str:
+    options = client.connection_pool.connection_kwargs
+    return options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
+
+
+def _sentinels_of(client: Any) -> list[Any]:
+    manager = getattr(client.connection_pool, "sentinel_manager", None)
+    return list(manager.sentinels) if manager else []
+
+
+def _as_key(value: Any) -> object:
+    if type(value).__name__ == "UsernamePasswordCredentialProvider":
+        return value.username, value.password
+    # The twin that is kept under this key keeps the object alive, so no other can take its id.
+    return value if isinstance(value, str | bytes | int) else id(value)
