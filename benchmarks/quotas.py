@@ -3,19 +3,23 @@
 One unit is a model span under a new `Quota`, less the same span under a listener that does nothing.
 """
 
+import asyncio
 import contextlib
 import itertools
 import socket
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import eventbus
 from benchmarks.harness import Contender, Row, compare, cost_over, duration
 from eventbus.listeners import Price, Quota
 from tests.redis_server import RedisServer
+from tests.spend.slow_proxy import SlowProxy
 
 PRICES = {"m": Price(1, 10)}
 PROMPT = eventbus.Prompt("hi", generation_config={"max_tokens": 100})
@@ -64,12 +68,12 @@ def transactions(path: Path, *pragmas: str) -> Contender:
 
 def round_trips(server: RedisServer) -> Iterator[Row]:
     """Counted at the socket, for calls far enough apart that no settlement rides with the next admission."""
-    senders: list[str] = []
+    sent: list[bytes] = []
     sendall = socket.socket.sendall
 
-    def counting(self: socket.socket, *args: object) -> None:
-        senders.append(threading.current_thread().name)
-        sendall(self, *args)
+    def counting(self: socket.socket, data: bytes) -> None:
+        sent.append(data)
+        sendall(self, data)
 
     with eventbus.register_event_listeners([Quota("counted", cost=1, store=server.client(), prices=PRICES)]):
         call()
@@ -79,9 +83,48 @@ def round_trips(server: RedisServer) -> Iterator[Row]:
             call()
             threading.Event().wait(0.03)
         socket.socket.sendall = sendall
-    total, waited = len(senders) / 50, senders.count("MainThread") / 50
+    total, waited = len(sent) / 50, sum(b"limits" in request for request in sent) / 50
     result = f"{total:.2f} round trips, of which the caller waits for {waited:.2f}"
     yield Row("Admit and settle a call on Redis", result, "≤ 2, and 1", total <= 2 and waited <= 1)
+
+
+def slow_store(server: RedisServer) -> Iterator[Row]:
+    """Forty callers with a key each, on a Redis whose every request is delayed."""
+
+    def timed(quota: Quota) -> float:
+        began = time.perf_counter()
+        with eventbus.register_event_listeners([quota]):
+            call()
+        return time.perf_counter() - began
+
+    async def awaiting(quota: Quota) -> None:
+        with eventbus.register_event_listeners([quota]):
+            async with eventbus.llm_span("m", PROMPT) as block:
+                block.set_result(REPLY)
+
+    async def blocking(quota: Quota) -> None:
+        timed(quota)
+
+    async def longest_stall(request: Callable[[Quota], Awaitable[None]]) -> float:
+        tasks, longest = asyncio.gather(*map(request, quotas)), 0.0
+        while not tasks.done():
+            began = time.perf_counter()
+            await asyncio.sleep(0.001)
+            longest = max(longest, time.perf_counter() - began)
+        return longest
+
+    with SlowProxy(server.port) as proxy, ThreadPoolExecutor(40) as threads:
+        quotas = [Quota(f"slow {number}", cost=1, store=proxy.client(), prices=PRICES) for number in range(40)]
+        proxy.delay = 0.3
+        rows = [
+            ("the longest wait of 40 threads", max(threads.map(timed, quotas)), 1.0),
+            ("a loop's longest stall under 40 tasks that await", asyncio.run(longest_stall(awaiting)), 0.1),
+            ("a loop's stall under 40 tasks that cannot", asyncio.run(longest_stall(blocking)), 1.2),
+        ]
+        proxy.delay = 0
+        assert quotas[-1].spent.llm_calls == 3
+    for what, seconds, most in rows:
+        yield Row(f"With Redis 0.3 s away, {what}", duration(seconds), f"≤ {most} s", seconds <= most)
 
 
 def run() -> Iterator[Row]:
@@ -89,6 +132,7 @@ def run() -> Iterator[Row]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server = stack.enter_context(RedisServer(folder))
         yield from round_trips(server)
+        yield from slow_store(server)
         client = server.client()
         times = compare(
             {

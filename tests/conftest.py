@@ -13,6 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from eventbus import events_dropped, listener_failed
+from eventbus._spend.stores.ledger import flush_all
 from tests.ledger import Ledger
 from tests.offline import go_offline
 from tests.redis_server import RedisServer
@@ -122,6 +123,7 @@ def redis_server(tmp_path):
         pytest.skip("redis-server is not on the path")
     with RedisServer(tmp_path) as server:
         yield server
+        flush_all()  # spend that was left unwritten would be reported as a failure during a later test
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ _NOTABLE = (
     eventbus.ExceptionRaisedEvent,
     eventbus.FeedbackEvent,
     eventbus.JobLostEvent,
+    eventbus.LimitWarningEvent,
     eventbus.LlmOutputParseErrorEvent,
     eventbus.ProgressEvent,
     eventbus.RetryEvent,

@@ -2,23 +2,26 @@
 
 import time
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
-from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent
+from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent, record_event
 from eventbus._spend.calls import CallEntry, CallState
 from eventbus._spend.estimates import (
     NOTHING,
     Estimator,
+    OnUnknown,
     Reserve,
     Tally,
     checked_limits,
+    says_refuse,
     shortfall,
     warn_of_gap,
 )
 from eventbus._spend.measures import PAID_KINDS, kind_of
 from eventbus._spend.prices import Amount, Prices, to_decimal, to_units
-from eventbus._spend.refusals import BudgetExceeded, Number, Spend
+from eventbus._spend.refusals import BudgetExceeded, Number, Spend, Unknown
 from eventbus._spend.reservations import Reservations
+from eventbus._spend.shares import WarnAt, amount_at, checked_shares, warning
 from eventbus._spend.stats import RunStats
 from eventbus._support.log import Once
 from eventbus._text.describe import CHUNKS
@@ -33,11 +36,21 @@ _LIMITS_FOR = {
 }
 
 
+class _Reason(NamedTuple):
+    """Why a budget refuses."""
+
+    limit: str
+    #: The estimate that did not fit, if that was why.
+    estimate: int | None = None
+    unknown: Unknown = None
+
+
 class Budget(EventListener):
     """Once a limit is reached, raises `BudgetExceeded` at the next call, and at every start after that.
 
     `cost` is in US dollars, with `prices` as for `RunStats`. `seconds` count from when the budget is made. With
     `reserve`, a paid call must also fit beside the estimates of those in flight, each held for `reserve_seconds`.
+    Each share in `warn_at` gives a `LimitWarningEvent`. `on_unknown="refuse"` stops at spend that it cannot count.
     """
 
     refuses_starts = True
@@ -53,6 +66,8 @@ class Budget(EventListener):
         prices: Prices = None,
         reserve: Reserve = False,
         reserve_seconds: float = 600.0,
+        warn_at: WarnAt = None,
+        on_unknown: OnUnknown = "allow",
     ) -> None:
         counts = {"tokens": tokens, "llm_calls": llm_calls, "tool_calls": tool_calls, "seconds": seconds}
         self._allowed = checked_limits("Budget", cost, prices, **counts)
@@ -65,8 +80,14 @@ class Budget(EventListener):
         self._reservations = Reservations(self._estimate.seconds)
         self._made_at = time.monotonic()
         self._lock = self._stats._lock
-        #: The limit that tripped it, and the estimate that did not fit if that was why.
-        self._reached: tuple[str, int | None] | None = None
+        self._reached: _Reason | None = None
+        self._refuses_unknown = says_refuse("on_unknown", on_unknown)
+        # The warnings that are still to come: the limit's name, the share, and the amount that it comes to.
+        self._thresholds = [
+            (name, share, share * limit if name == "seconds" else amount_at(share, limit))
+            for share in checked_shares(warn_at)
+            for name, limit in self._limits.items()
+        ]
         self._is_first = Once()
 
     @property
@@ -108,25 +129,46 @@ class Budget(EventListener):
         else:
             self._stats._during(event, kind)
             if "seconds" in self._limits and isinstance(event, CHUNKS) and self._check(("seconds",)):
-                raise self._refusal("seconds")
+                raise self._refusal(_Reason("seconds"))
+        if self._thresholds:
+            self._warn()
+
+    def _warn(self) -> None:
+        with self._lock:
+            due = [(name, share, amount) for name, share, amount in self._thresholds if self._spend(name) >= amount]
+            if not due:
+                return
+            self._thresholds = [threshold for threshold in self._thresholds if threshold not in due]
+            warnings = [warning(name, share, self._shown(name), self._allowed[name]) for name, share, _ in due]
+        for event in warnings:
+            record_event(event)
 
     def _admit(self, start: Any, kind: str | None) -> None:
         if not start._refusable:
             return self._stats._begin(start, kind)
         estimate = self._estimate(start) if self._estimate.is_on else NOTHING
-        # Checked and counted as one step, so that threads cannot share the last call.
+        lacks_price = self._refuses_price_of(start)
+        # A call is checked and counted as one step, so that threads cannot share the last call.
         with self._lock:
             call = self._stats._open_call(start) if kind in PAID_KINDS else None
             if call and call.withdraws:
                 self._reservations.release(call.withdraws.id)
             self._check(_LIMITS_FOR[kind])
+            if lacks_price:
+                self._reached = self._reached or _Reason("cost", unknown="price")
             if self._reached:
-                raise self._refusal(*self._reached)
+                raise self._refusal(self._reached)
             if estimate is not NOTHING:
                 self._reserve(start.span.span_id, estimate._replace(llm_calls=kind == "llm"))
             self._stats._count_start(start, kind, call)
 
+    def _refuses_price_of(self, start: Any) -> bool:
+        return self._refuses_unknown and "cost" in self._limits and self._estimate.lacks_price(start)
+
     def _readmit(self, start: Any) -> None:
+        if self._refuses_price_of(start):
+            self._reached = self._reached or _Reason("cost", unknown="price")
+            raise self._refusal(self._reached)
         if (estimate := self._estimate(start)) is not NOTHING:
             with self._lock:
                 self._reservations.release(start.span.span_id)
@@ -137,28 +179,33 @@ class Budget(EventListener):
         limits = {name: limit for name, limit in self._limits.items() if name in ("tokens", "cost")}
         settled = Tally(self._spend("cost"), self._spend("tokens"))
         if lack := shortfall(limits, settled, self._reservations.in_flight, estimate):
-            reason = lack.limit, getattr(estimate, lack.limit) if lack.is_by_estimate else None
+            reason = _Reason(lack.limit, getattr(estimate, lack.limit) if lack.is_by_estimate else None)
             if not lack.temporary:
                 self._reached = self._reached or reason
-            raise self._refusal(*reason, temporary=lack.temporary)
+            raise self._refusal(reason, temporary=lack.temporary)
         self._reservations.hold(span_id, estimate)
 
     def _end(self, end: EndSpanEvent, kind: str | None) -> None:
         added, call = self._stats._end(end, kind)
         if call is None:
             return
+        estimate = NOTHING
         if self._estimate.is_on and end.owns_span:
             self._estimate.learn(end, "Budget" if "cost" in self._limits else None)
             with self._lock:
-                self._settle(call, Tally(added.get("cost", 0), call.tokens))
+                estimate = self._settle(call, Tally(added.get("cost", 0), call.tokens))
+        if self._refuses_unknown:
+            unknown = self._estimate.unknown_spend(call, estimate, end.timestamp)
+            with self._lock:
+                self._reservations.note_unknown(call.id, unknown, call.corrects.id if call.corrects else None)
         if call.state is CallState.UNBILLED:
             if self._limits.keys() & {"tokens", "cost"} and not call.is_pending:
                 warn_of_gap(self._is_first, "Budget", "usage", end)
         elif "missing_price" in added and "cost" in self._limits:
             warn_of_gap(self._is_first, "Budget", "price", end)
 
-    def _settle(self, call: CallEntry[Any], real: Tally) -> None:
-        """Give back the call's hold. If the call leaves a gap, its estimate counts in place of its bill."""
+    def _settle(self, call: CallEntry[Any], real: Tally) -> Tally:
+        """Give back the call's hold, and return it. If the call leaves a gap, the hold counts in place of its bill."""
         estimate = self._reservations.release(call.id)
         if call.retried_as:
             estimate = self._reservations.held_for(call.retried_as.id)
@@ -166,12 +213,17 @@ class Budget(EventListener):
             estimate = self._reservations.release(call.completes)
         if call.state is CallState.UNBILLED and any(estimate) and not call.was_rejected:
             self._reservations.settle_at(call.id, estimate.beyond(real))
+        return estimate
 
-    def _check(self, names: tuple[str, ...]) -> str | None:
+    def _check(self, names: tuple[str, ...]) -> _Reason | None:
         for name in names:
-            if name in self._limits and self._spend(name) >= self._limits[name]:
-                self._reached = self._reached or (name, None)
-                return name
+            if name not in self._limits:
+                continue
+            is_reached = self._spend(name) >= self._limits[name]
+            if is_reached or (self._refuses_unknown and getattr(self._reservations.unknown, name, 0)):
+                reason = _Reason(name, unknown=None if is_reached else "spend")
+                self._reached = self._reached or reason
+                return reason
         return None
 
     def _spend(self, name: str) -> Any:
@@ -184,12 +236,15 @@ class Budget(EventListener):
             return time.monotonic() - self._made_at
         return self._stats._call_total(name.removesuffix("_calls"))
 
-    def _refusal(self, name: str, estimate: int | None = None, *, temporary: bool = False) -> BudgetExceeded:
-        def shown(amount: Any) -> Number:
-            return to_decimal(amount) if name == "cost" else amount
+    def _shown(self, name: str, amount: int | None = None) -> Number:
+        """An amount in the unit of its limit. By default, what is spent."""
+        amount = self._spend(name) if amount is None else amount
+        return to_decimal(amount) if name == "cost" else amount
 
-        needed = None if estimate is None else shown(estimate)
-        return BudgetExceeded(name, self._allowed[name], shown(self._spend(name)), temporary, needed)
+    def _refusal(self, reason: _Reason, *, temporary: bool = False) -> BudgetExceeded:
+        name, estimate, unknown = reason
+        needed = None if estimate is None else self._shown(name, estimate)
+        return BudgetExceeded(name, self._allowed[name], self._shown(name), temporary, needed, unknown)
 
 
 def _as_spend(tally: Tally) -> Spend:

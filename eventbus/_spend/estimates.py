@@ -1,10 +1,11 @@
 """What budgets and quotas share: their arguments, a call's estimate, and whether it fits."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._core.signals import report_failure
+from eventbus._spend.calls import CallEntry, CallState
 from eventbus._spend.prices import Amount, Cost, PriceList, Prices, as_dollars
 from eventbus._spend.refusals import Number
 from eventbus._support.bounded import Bounded
@@ -12,6 +13,7 @@ from eventbus._support.fork import new_lock
 from eventbus._support.log import Once, warn
 
 Reserve: TypeAlias = bool | Callable[[Any], TokenUsage]
+OnUnknown: TypeAlias = Literal["allow", "refuse"]
 
 DEFAULT_OUTPUT_TOKENS = 4096
 # English takes about four. Code and other scripts take fewer, and an estimate should err on the high side.
@@ -55,6 +57,12 @@ def checked_limits(owner: str, cost: Amount | None, prices: Prices, **counts: fl
     return limits
 
 
+def says_refuse(name: str, choice: str) -> bool:
+    if choice not in ("allow", "refuse"):
+        raise ValueError(f"{name} must be 'allow' or 'refuse', not {choice!r}")
+    return choice == "refuse"
+
+
 def _checked(name: str, limit: object) -> Number:
     is_time = name.endswith("seconds")
     if isinstance(limit, bool) or not isinstance(limit, int | float) or not (is_time or isinstance(limit, int)):
@@ -84,6 +92,22 @@ class Estimator:
         if cost is None and self._prices.is_on:
             cost = self._cost_as_last_answered(call, start.timestamp)
         return Tally(cost.units if cost else 0, usage.total_tokens or 0)
+
+    def lacks_price(self, start: Any) -> bool:
+        """Whether this starts a paid call to a model that has no rates."""
+        call = paid_call(start)
+        return call is not None and not self._prices.knows(call.model.model_id, call.model.provider)
+
+    def unknown_spend(self, call: CallEntry[Any], estimate: Tally, now: int) -> Tally:
+        """1 for the cost of a call that has ended, and 1 for its tokens, if that is neither known nor estimated."""
+        is_unbilled = call.state is CallState.UNBILLED and not call.was_rejected
+        if not (is_unbilled or call.state is CallState.SETTLED):
+            return NOTHING
+        lacks_cost = self._prices.cost_of(call.bill, now) is None
+        if lacks_cost and is_unbilled:
+            rate = self._prices.cost_of(call.bill._replace(token_usage=TokenUsage(1, 1)), now)
+            lacks_cost = not estimate.cost and (rate is None or rate.units > 0)  # a free model costs nothing anyhow
+        return Tally(int(lacks_cost), int(is_unbilled and not estimate.tokens))
 
     def _cost_as_last_answered(self, call: PaidCall, now: int) -> Cost | None:
         asked_for = call.operation, call.model

@@ -1,35 +1,83 @@
-"""The periods of a quota, in UTC."""
+"""The periods of a quota. Each is a window of time, whose name is that of its accounts in a store."""
 
 import functools
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from typing import Literal, NamedTuple
 
-Period = Literal["hour", "day", "month"] | None
-PERIODS = ("hour", "day", "month", None)
-# Long enough for the calls that straddle a period's end, and for clocks that differ.
+from eventbus._support.fork import lazy_import
+
+Period = Literal["minute", "hour", "day", "week", "month"] | None
+# The names of the windows of UTC. None has a colon, which in Redis ends the name.
+_NAMES = {"minute": "%Y-%m-%dT%H%M", "hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
+# An account outlives its period by this much, for the calls that straddle the end, and for clocks that differ.
 _KEPT_SECONDS = 3600
 
 
 class Window(NamedTuple):
     name: str
+    #: In UTC.
     ends: datetime | None
-    #: When a store may forget it, in seconds since the epoch, or 0 for never.
+    #: When a store may forget the window's accounts, in seconds since the epoch, or 0 for never.
     kept_until: int
 
 
-def window_at(period: Period, nanoseconds: int) -> Window:
-    return _window(period, nanoseconds // (3600 * 10**9))
+def check_period(period: Period) -> None:
+    if period not in (*_NAMES, None):
+        raise ValueError(f"period must be {', '.join(map(repr, _NAMES))} or None, not {period!r}")
 
 
-@functools.lru_cache(maxsize=16)
-def _window(period: Period, hour: int) -> Window:
+def zone_named(name: str) -> tzinfo:
+    if not isinstance(name, str):
+        raise TypeError(f"timezone is an IANA name, such as 'America/New_York', not {type(name).__name__}")
+    if name == "UTC":  # this needs no database of zones
+        return UTC
+    with lazy_import():
+        from zoneinfo import ZoneInfo
+
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(
+            f"timezone must be an IANA name, such as 'America/New_York', and {name!r} is none that this machine knows;"
+            " if the name is right, install tzdata"
+        ) from None
+
+
+def window_at(period: Period, nanoseconds: int, zone: tzinfo = UTC) -> Window:
+    return _window(period, nanoseconds // (60 * 10**9), zone)
+
+
+@functools.lru_cache(maxsize=1024)
+def _window(period: Period, minute: int, zone: tzinfo) -> Window:
     if period is None:
         return Window("always", None, 0)
-    now = datetime.fromtimestamp(hour * 3600, UTC)
-    if period == "hour":
-        name, ends = f"{now:%Y-%m-%dT%H}", now + timedelta(hours=1)
-    elif period == "day":
-        name, ends = f"{now:%Y-%m-%d}", now.replace(hour=0) + timedelta(days=1)
-    else:
-        name, ends = f"{now:%Y-%m}", (now.replace(day=1, hour=0) + timedelta(days=32)).replace(day=1)
+    now = datetime.fromtimestamp(minute * 60, UTC)
+    begins, ends = _bounds(period, now, zone)
+    # Another zone's window is named by its bounds, so that two names of one zone share their accounts.
+    is_as_in_utc = (begins, ends) == _bounds(period, now, UTC)
+    name = f"{begins:{_NAMES[period]}}" if is_as_in_utc else f"{begins:%Y-%m-%dT%H%M}/{ends:%Y-%m-%dT%H%M}"
     return Window(name, ends, int(ends.timestamp()) + _KEPT_SECONDS)
+
+
+def _bounds(period: str, now: datetime, zone: tzinfo) -> tuple[datetime, datetime]:
+    local = now.astimezone(zone)
+    if period == "minute":
+        return now, now + timedelta(minutes=1)
+    if period == "hour":
+        begins = now - timedelta(minutes=local.minute)
+        return begins, begins + timedelta(hours=1)
+    if period == "day":
+        first = local.date()
+        following = first + timedelta(days=1)
+    elif period == "week":
+        first = local.date() - timedelta(days=local.weekday())
+        following = first + timedelta(days=7)
+    else:
+        first = local.date().replace(day=1)
+        following = (first + timedelta(days=32)).replace(day=1)
+    return _midnight(first, zone), _midnight(following, zone)
+
+
+def _midnight(day: date, zone: tzinfo) -> datetime:
+    """Where a clock change skips midnight, this is the moment of the change. Where it repeats it, the first."""
+    return datetime.combine(day, time(), zone).astimezone(UTC)

@@ -51,6 +51,10 @@ class PriceList:
     def __eq__(self, other: object) -> bool:
         return other is self or (isinstance(other, PriceList) and vars(other) == vars(self))
 
+    def knows(self, model_id: str, provider: str | None) -> bool:
+        """Whether there are rates for this model."""
+        return self.is_on and (model_id in self._table or find_listing(model_id, provider, None) is not None)
+
     def cost_of(self, call: PaidCall, requested_at_ns: int) -> Cost | None:
         """None if the usage or the price is unknown."""
         if not self.is_on:

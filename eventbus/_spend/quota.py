@@ -1,27 +1,32 @@
 """A guard for spend that outlives a run: across requests, processes and restarts."""
 
+import contextvars
 import math
 import os
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import eventbus
-from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, paid_call
+from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, paid_call, record_event
 from eventbus._core import sources
+from eventbus._core.waiting import defer
 from eventbus._spend.calls import CallEntry, CallReader, CallState
 from eventbus._spend.estimates import (
     NOTHING,
     Estimator,
+    OnUnknown,
     Reserve,
     Tally,
     checked_limits,
+    says_refuse,
     shortfall,
     warn_of_gap,
 )
-from eventbus._spend.periods import PERIODS, Period, window_at
+from eventbus._spend.periods import Period, Window, check_period, window_at, zone_named
 from eventbus._spend.prices import Amount, Prices, price_list, to_decimal, to_units
-from eventbus._spend.refusals import QuotaExceeded, Spend
-from eventbus._spend.stores.base import Account, Ask, Change, Standing
+from eventbus._spend.refusals import Number, QuotaExceeded, Spend, Unknown
+from eventbus._spend.shares import WarnAt, amount_at, checked_shares, warning
+from eventbus._spend.stores.base import Account, Ask, Change, Standing, Threshold, Verdict
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import lazy_import, new_lock
 from eventbus._support.log import Once
@@ -54,8 +59,9 @@ _unbilled: Bounded[CallEntry[_Hold]] = Bounded()
 class Quota(EventListener):
     """Limits what `key` may spend in each `period`, in every process that shares `store`. Raises `QuotaExceeded`.
 
-    `store` is the path of a SQLite file, or a Redis client. If it fails, calls go ahead and their spend is written
-    when it is back, unless `on_store_error` is "refuse". The other arguments are as for `Budget`.
+    `store` is the path of a SQLite file, or a Redis client. If it fails, a call goes ahead unless this process knows
+    that it does not fit, or `on_store_error` is "refuse". Periods follow the clock of `timezone`, an IANA name. The
+    other arguments are as for `Budget`.
     """
 
     event_classes = (
@@ -80,16 +86,16 @@ class Quota(EventListener):
         reserve: Reserve = True,
         reserve_seconds: float = 600.0,
         on_store_error: Literal["allow", "refuse"] = "allow",
+        timezone: str = "UTC",
+        warn_at: WarnAt = None,
+        on_unknown: OnUnknown = "allow",
     ) -> None:
         with lazy_import():
             from eventbus._spend.stores.ledger import ledger_for  # it registers handlers for exit and fork
 
         if not isinstance(key, str):
             raise TypeError(f"a quota's key is text, such as 'tenant:acme', not {type(key).__name__}")
-        if period not in PERIODS:
-            raise ValueError(f"period must be 'hour', 'day', 'month' or None, not {period!r}")
-        if on_store_error not in ("allow", "refuse"):
-            raise ValueError(f"on_store_error must be 'allow' or 'refuse', not {on_store_error!r}")
+        check_period(period)
         self._allowed = checked_limits("Quota", cost, prices, tokens=tokens, llm_calls=llm_calls)
         self._limits = {
             name: to_units(limit) // _NANODOLLAR if isinstance(limit, Decimal) else int(limit)
@@ -97,12 +103,20 @@ class Quota(EventListener):
         }
         if max(self._limits.values()) > _MOST:
             raise ValueError("a quota can be at most 9,000,000 dollars, or 9e15 tokens or calls")
-        self._key, self._period = key, period
-        self._refuses_without_store = on_store_error == "refuse"
+        self._key, self._period, self._zone = key, period, zone_named(timezone)
+        self._refuses_without_store = says_refuse("on_store_error", on_store_error)
+        self._refuses_unknown = says_refuse("on_unknown", on_unknown)
+        shares = checked_shares(warn_at)
+        # By the name under which the store remembers each warning: its limit's name and its share.
+        self._warnings = {f"{name}:{share}": (name, share) for share in shares for name in self._limits}
+        self._thresholds = [
+            Threshold(warned, name, amount_at(share, self._limits[name]))
+            for warned, (name, share) in self._warnings.items()
+        ]
         self._prices = price_list(prices)
         self._estimate = Estimator(reserve, reserve_seconds, self._prices)
         self._ledger = ledger_for(store)
-        self._calls: CallReader[_Hold] = CallReader(_unbilled, (self._ledger, key, period))
+        self._calls: CallReader[_Hold] = CallReader(_unbilled, (self._ledger, key, period, self._zone))
         self._ledger.check(self)
 
     @property
@@ -124,13 +138,14 @@ class Quota(EventListener):
     def remaining(self) -> Spend:
         """The limits, less what is spent, estimated and reserved."""
         standing = self._standing()
-        left = _as_spend(Tally(**self._limits).beyond(_settled(standing).plus(standing.reserved)))
+        left = _as_spend(Tally(**self._limits).beyond(standing.settled.plus(standing.reserved)))
         return Spend(**{name: getattr(left, name) if name in self._limits else None for name in Tally._fields})
 
     def __call__(self, event: Any) -> None:
         if isinstance(event, ChargeEvent):
             cost = _in_nanodollars(Tally(to_units(event.cost)))
-            self._ledger.settle(Change(self._account_at(event.timestamp), "", cost), event)
+            self._ledger.settle(Change(account := self._account_at(event.timestamp), "", cost), event)
+            self._warn_if_due(account)
         elif isinstance(event, EndSpanEvent) and paid_call(event):
             self._settle(event)
         elif paid_call(event):
@@ -140,10 +155,12 @@ class Quota(EventListener):
             if (outer := call.withdraws) and outer.note:  # this request takes over the hold of the span around it
                 call.note, outer.note = outer.note, _Hold(outer.note.account)
             if not call.is_afterwards:
+                self._check_price(event)
                 self._admit(event, call, self._needs(event))
 
     def _readmit(self, start: Any) -> None:
         call, needed = self._calls.find(start.span.span_id), self._needs(start)
+        self._check_price(start)
         # An estimate that still covers the call, and not by far, is not worth another round trip.
         if call and call.note and not all(n <= held <= n * 1.25 for n, held in zip(needed, call.note.estimate)):  # noqa: B905
             self._admit(start, call, needed)
@@ -153,39 +170,59 @@ class Quota(EventListener):
         cost, tokens, _ = self._estimate(start)
         return Tally(min(-(-cost // _NANODOLLAR), _MOST), min(tokens, _MOST), int(is_text))
 
+    def _check_price(self, start: Any) -> None:
+        if self._refuses_unknown and "cost" in self._limits and self._estimate.lacks_price(start):
+            account, now = self._account_at(start.timestamp), start.timestamp // 10**9
+            raise self._refusal("cost", self._ledger.last_known(account, now), start, unknown="price")
+
     def _admit(self, start: Any, call: CallEntry[_Hold], needed: Tally) -> None:
         assert call.note is not None
-        account, earlier, now = call.note.account, call.note.name, sources.wall_ns() // 10**9
-        hold = earlier or (call.id if start.owns_span else "")
+        account, now = call.note.account, sources.wall_ns() // 10**9
+        hold = call.note.name or (call.id if start.owns_span else "")
         limits = {name: limit for name, limit in self._limits.items() if name != "llm_calls" or needed.llm_calls}
-        held = self._ledger.claim(start, account, needed)[0]  # the quotas of one key share a call's hold
-        ask = Ask(account, now, limits, hold, held, now + math.ceil(min(self._estimate.seconds, 1e9)))
+        held = self._ledger.shared_hold(start, account, hold, needed)
+        expires = now + math.ceil(min(self._estimate.seconds, 1e9))
+        ask = Ask(account, now, limits, hold, held, expires, self._refuses_unknown, self._thresholds)
         # Whatever happens next, the span's end gives back what the store holds for it.
-        call.note = _Hold(account, earlier, needed)
-        try:
-            standing = self._ledger.exchange(ask, self)
-        except ConnectionError as error:
-            if error.__cause__:  # it was sent, and may have been granted
-                call.note = _Hold(account, hold, needed)
-            if self._refuses_without_store:
-                raise RunStopped(f"{error}, and on_store_error is 'refuse'") from None
-            return
-        except BaseException:  # an interruption
-            call.note = _Hold(account, hold, needed)
-            raise
-        if standing is not None:
-            raise self._refusal(ask, standing, start.timestamp)
         call.note = _Hold(account, hold, needed)
+        context = contextvars.copy_context()  # a warning goes to the blocks that heard the start
 
-    def _refusal(self, ask: Ask, standing: Standing, timestamp: int) -> QuotaExceeded:
-        settled = _settled(standing)
-        lack = shortfall(ask.limits or {}, settled, standing.reserved, ask.needed)
+        async def wait() -> None:
+            context.run(self._decide, ask, await self._ledger.aadmit(ask, self), start)
+
+        if not defer(self, start, wait):
+            self._decide(ask, self._ledger.admit(ask, self), start)
+
+    def _decide(self, ask: Ask, verdict: Verdict, start: Event) -> None:
+        if self._thresholds:
+            self._warn(ask)
+        if not verdict.answer.is_granted:
+            raise self._explain(ask, verdict.answer.standing, start)
+        if verdict.error and self._refuses_without_store:
+            raise RunStopped(f"{verdict.error}, and on_store_error is 'refuse'")
+
+    def _explain(self, ask: Ask, standing: Standing, start: Event) -> QuotaExceeded:
+        limits = ask.limits or {}
+        lack = shortfall(limits, standing.settled, standing.reserved, ask.needed)
+        unknown = [name for name in limits if ask.refuses_unknown and getattr(standing.unknown, name)]
+        if unknown and (lack is None or lack.temporary):
+            return self._refusal(unknown[0], standing, start, unknown="spend")
         assert lack is not None
-        name = lack.limit
-        spent = getattr(_as_spend(settled.plus(Tally(llm_calls=standing.reserved.llm_calls))), name)
-        estimate = getattr(_as_spend(ask.needed), name) if lack.is_by_estimate else None
-        resets_at = window_at(self._period, timestamp).ends
-        return QuotaExceeded(name, self._allowed[name], spent, lack.temporary, estimate, self._key, resets_at)
+        estimate = _shown(lack.limit, getattr(ask.needed, lack.limit)) if lack.is_by_estimate else None
+        return self._refusal(lack.limit, standing, start, lack.temporary, estimate)
+
+    def _refusal(
+        self,
+        name: str,
+        standing: Standing,
+        start: Event,
+        temporary: bool = False,
+        estimate: Number | None = None,
+        unknown: Unknown = None,
+    ) -> QuotaExceeded:
+        spent = _shown(name, getattr(standing.settled.plus(Tally(llm_calls=standing.reserved.llm_calls)), name))
+        resets_at = self._window_at(start.timestamp).ends
+        return QuotaExceeded(name, self._allowed[name], spent, temporary, estimate, self._key, resets_at, unknown)
 
     def _settle(self, end: EndSpanEvent) -> None:
         with _lock:
@@ -204,7 +241,10 @@ class Quota(EventListener):
             estimate = other.note.estimate._replace(llm_calls=0)
             if wrong := other.note.settled:
                 billed = wrong.spent._replace(llm_calls=0)
-                self._ledger.settle(Change(wrong.account, "", NOTHING.minus(billed), NOTHING.minus(wrong.estimated)))
+                taken_back = map(NOTHING.minus, (billed, wrong.estimated, wrong.unknown))
+                self._ledger.settle(Change(wrong.account, "", *taken_back))
+        if self._refuses_unknown:
+            change = change._replace(unknown=self._estimate.unknown_spend(call, estimate, began))
         if call.state is CallState.SETTLED:
             self._estimate.learn(end, "Quota" if "cost" in self._limits else None)
             if cost is None and "cost" in self._limits:
@@ -212,25 +252,38 @@ class Quota(EventListener):
         elif call.state is CallState.UNBILLED and not call.was_rejected:
             if any(estimate[:2]):
                 change = change._replace(estimated=estimate.beyond(spent._replace(llm_calls=0)))
-            call.note = _Hold(hold.account, "", estimate, change)
             if self._limits.keys() & {"tokens", "cost"} and not call.is_pending:
                 warn_of_gap(_is_first, "Quota", "usage", end)
-        self._ledger.settle(change, end)
+        settled = self._ledger.settle(change, end)
+        if call.state is CallState.UNBILLED:
+            call.note = _Hold(hold.account, "", estimate, settled)
+        self._warn_if_due(hold.account)
+
+    def _warn_if_due(self, account: Account) -> None:
+        if self._thresholds:
+            ask = Ask(account, sources.wall_ns() // 10**9, {}, thresholds=self._thresholds)
+            self._ledger.ask_if_warning_is_due(ask)
+            self._warn(ask)
+
+    def _warn(self, ask: Ask) -> None:
+        for reached in self._ledger.take_warnings(ask):
+            name, share = self._warnings[reached.name]
+            record_event(warning(name, share, _shown(name, reached.amount), self._allowed[name], self._key))
+
+    def _window_at(self, nanoseconds: int) -> Window:
+        return window_at(self._period, nanoseconds, self._zone)
 
     def _account_at(self, nanoseconds: int) -> Account:
-        window = window_at(self._period, nanoseconds)
+        window = self._window_at(nanoseconds)
         return Account(self._key.encode(errors="surrogatepass"), window.name, window.kept_until)
 
     def _standing(self) -> Standing:
         now = sources.wall_ns()
-        standing = self._ledger.exchange(Ask(self._account_at(now), now // 10**9), self, insist=True)
-        assert standing is not None
-        return standing
+        return self._ledger.read(self._account_at(now), now // 10**9, self)
 
 
-def _settled(standing: Standing) -> Tally:
-    """Every call that was made is in `spent`, so only its tokens and cost can be estimates."""
-    return standing.spent.plus(standing.estimated._replace(llm_calls=0))
+def _shown(name: str, amount: int) -> Number:
+    return to_decimal(amount * _NANODOLLAR) if name == "cost" else amount
 
 
 def _in_nanodollars(tally: Tally) -> Tally:

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from decimal import Decimal
+from typing import Literal
 
 import attrs
 
@@ -9,6 +10,7 @@ from eventbus import RunStopped
 from eventbus._text.terminal import clip, format_cost
 
 Number = int | float | Decimal
+Unknown = Literal["price", "spend"] | None
 
 
 @attrs.frozen(kw_only=True)
@@ -24,19 +26,29 @@ class BudgetExceeded(RunStopped):
     """A call was refused. `limit` is the name of the argument whose `allowed` amount was reached.
 
     If it was the call's `estimate` that did not fit, that is set. `temporary` means that only calls in flight stood
-    in its way, so that it may fit once they have ended.
+    in its way, so that it may fit once they have ended. With `on_unknown="refuse"`, `unknown` says what the limit
+    could not see: this call's "price", or an earlier call's "spend".
     """
 
     def __init__(
-        self, limit: str, allowed: Number, spent: Number, temporary: bool = False, estimate: Number | None = None
+        self,
+        limit: str,
+        allowed: Number,
+        spent: Number,
+        temporary: bool = False,
+        estimate: Number | None = None,
+        unknown: Unknown = None,
     ) -> None:
         # Every field is an argument, which is what pickle and Celery keep.
         super().__init__(limit, allowed, spent, *((temporary, estimate) if temporary or estimate is not None else ()))
+        if unknown:
+            self.args = limit, allowed, spent, temporary, estimate, unknown
         self.limit = limit
         self.allowed = allowed
         self.spent = spent
         self.temporary = temporary
         self.estimate = estimate
+        self.unknown = unknown
 
     @property
     def _stopped_by(self) -> str:
@@ -48,6 +60,10 @@ class BudgetExceeded(RunStopped):
     def _explain(self, limit: str) -> str:
         spent = f"{_shown(self.spent)} spent"
         call = "this call" if self.estimate is None else f"this call's estimate of {_shown(self.estimate)}"
+        if self.unknown == "price":
+            return f"{limit} cannot count this call, as its model has no price; name the model in prices="
+        if self.unknown:
+            return f"{limit} cannot be kept, as an earlier call's spend is unknown: at least {spent}"
         if self.temporary:
             return f"{limit} has no room for {call} while other calls are in flight: {spent}"
         if self.estimate is None:
@@ -69,9 +85,10 @@ class QuotaExceeded(BudgetExceeded):
         estimate: Number | None = None,
         key: str = "",
         resets_at: datetime | None = None,
+        unknown: Unknown = None,
     ) -> None:
-        super().__init__(limit, allowed, spent, temporary, estimate)
-        self.args = limit, allowed, spent, temporary, estimate, key, resets_at
+        super().__init__(limit, allowed, spent, temporary, estimate, unknown)
+        self.args = limit, allowed, spent, temporary, estimate, key, resets_at, *([unknown] if unknown else [])
         self.key = key
         self.resets_at = resets_at
 

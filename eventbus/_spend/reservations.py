@@ -1,4 +1,4 @@
-"""One budget's reservations. Its lock guards them."""
+"""One budget's reservations, and the spend that it cannot see. The budget's lock guards them."""
 
 import time
 
@@ -15,6 +15,9 @@ class Reservations:
         self._held: dict[str, tuple[Tally, float]] = {}
         # What each span added to `estimated`, in case its usage is learned after all.
         self._guessed: Bounded[Tally] = Bounded(limit=1000)
+        #: The numbers of calls whose cost, and whose tokens, are neither known nor estimated.
+        self.unknown = NOTHING
+        self._unknown_by_span: Bounded[Tally] = Bounded(limit=1000)
 
     def hold(self, span_id: str, estimate: Tally) -> None:
         self.release(span_id)
@@ -37,6 +40,12 @@ class Reservations:
     def settle_at(self, span_id: str, estimate: Tally) -> None:
         self._guessed.add(span_id, estimate)
         self.estimated = self.estimated.plus(estimate)
+
+    def note_unknown(self, span_id: str, unknown: Tally, corrected_id: str | None) -> None:
+        """Count what a call leaves unknown, in the place of what the call that it corrects had left."""
+        self.unknown = self.unknown.plus(unknown).minus(self._unknown_by_span.pop(corrected_id, NOTHING))
+        if any(unknown):
+            self._unknown_by_span.add(span_id, unknown)
 
     def expire(self) -> None:
         now = time.monotonic()

@@ -14,6 +14,7 @@ TROUBLE = (
     eventbus.ExceptionRaisedEvent,
     eventbus.RetryEvent,
     eventbus.JobLostEvent,
+    eventbus.LimitWarningEvent,
     eventbus.ToolNotFoundEvent,
     eventbus.LlmOutputParseErrorEvent,
 )
@@ -35,6 +36,7 @@ _NOTICES: dict[type[Event], str] = {
     eventbus.ExceptionRaisedEvent: "raised",
     eventbus.RetryEvent: "retry",
     eventbus.JobLostEvent: "job lost",
+    eventbus.LimitWarningEvent: "limit warning",
     eventbus.ToolNotFoundEvent: "tool not found",
     eventbus.LlmOutputParseErrorEvent: "parse error",
     eventbus.ProgressEvent: "progress",

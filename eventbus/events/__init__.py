@@ -14,7 +14,7 @@ from eventbus.events._conversations import (
     FlowExecutionFinishedEvent,
     FlowExecutionStartedEvent,
 )
-from eventbus.events._failures import ExceptionRaisedEvent, JobLostEvent, RetryEvent
+from eventbus.events._failures import ExceptionRaisedEvent, JobLostEvent, LimitWarningEvent, RetryEvent
 from eventbus.events._iterations import (
     AgentDecidedNextActionEvent,
     AgentExecutionIterationFinishedEvent,
@@ -98,6 +98,7 @@ __all__ = [
     "FlowExecutionStartedEvent",
     "FlowExecutionState",
     "JobLostEvent",
+    "LimitWarningEvent",
     "LlmCompletion",
     "LlmGenerationRequestEvent",
     "LlmGenerationResponseEvent",

@@ -1,4 +1,4 @@
-"""Exceptions, retries and lost work."""
+"""Exceptions, retries, lost work and warnings."""
 
 from typing import Any, ClassVar
 
@@ -40,3 +40,15 @@ class JobLostEvent(Event):
 
     reason: Public[str]
     is_withdrawn: Public[bool] = False
+
+
+@bundled
+class LimitWarningEvent(Event):
+    """A budget's or a quota's spend has reached a `share` of one `limit`, such as "cost". Only a quota has a `key`."""
+
+    limit: Public[str]
+    share: Public[float]
+    #: In US dollars, tokens, calls or seconds, as the limit is.
+    spent: Public[float]
+    allowed: Public[float]
+    key: str | None = None

@@ -5,10 +5,7 @@ import os
 import shutil
 import signal
 import sqlite3
-import subprocess
-import sys
 import threading
-import time
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
@@ -18,68 +15,36 @@ import pytest
 import eventbus as bus
 from eventbus import RunStopped, register_event_listeners
 from eventbus.listeners import Quota, QuotaExceeded, Spend
-from eventbus.testing import fixed_clock_and_ids
 from tests.ledger import Ledger, Reply
 from tests.spend.calls import ESTIMATE, PRICES, begin, call, finish
+from tests.spend.quotas import COST, HERE, OPEN, at, spec, spend, start
 from tests.support import run_program, wait_until
-
-HERE = Path(__file__).parent
-COST = Decimal("0.00019267")
-
-
-def spec(store):
-    """How another process opens the same store."""
-    return str(store) if isinstance(store, Path) else str(store.connection_pool.connection_kwargs["port"])
-
-
-OPEN = """
-import sys, eventbus as bus
-from eventbus.listeners import Quota, QuotaExceeded
-from tests.spend.calls import PRICES, begin, call
-store = __import__("redis").Redis(port=int(sys.argv[1]), host="127.0.0.1") if sys.argv[1].isdigit() else sys.argv[1]
-"""
-
-
-def start(program, *arguments):
-    command = [sys.executable, "-c", OPEN + program, *arguments]
-    return subprocess.Popen(command, cwd=HERE.parent.parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-@contextlib.contextmanager
-def at(moment):
-    with fixed_clock_and_ids(start_ns=int(datetime.fromisoformat(moment + "Z").timestamp()) * 10**9):
-        yield
-
-
-def spend(key, store, calls=1, **options):
-    quota = Quota(key, store=store, prices=PRICES, **{"tokens": 10**6, **options})
-    with register_event_listeners([quota], raise_errors=True):
-        for _ in range(calls):
-            call()
-    return quota
 
 
 def test_four_processes_share_one_quota(store):
     pytest.importorskip("openai")
+    # The four are forked from one, because importing the SDK takes far longer than the calls.
     program = """
-import openai
-client = openai.OpenAI(base_url=sys.argv[2] + "/v1", api_key="none")
-bus.instrument(client)
+import multiprocessing, openai, openai.resources.chat
 messages = [{"role": "user", "content": "What is up now?"}]
-def request():
-    with bus.register_event_listeners([Quota("acme", cost="0.01", period=None, store=store, prices=PRICES)]):
-        client.chat.completions.create(model="m", messages=messages, max_tokens=100)
-print(flush=True), input()
-with bus.ThreadPoolExecutor(25) as pool:
-    print(sum(isinstance(job.exception(), QuotaExceeded) for job in [pool.submit(request) for _ in range(25)]))
+def work():
+    client = openai.OpenAI(base_url=sys.argv[2] + "/v1", api_key="none")
+    bus.instrument(client)
+    def request():
+        with bus.register_event_listeners([Quota("acme", cost="0.01", period=None, store=store, prices=PRICES)]):
+            client.chat.completions.create(model="m", messages=messages, max_tokens=100)
+    ready.wait()
+    with bus.ThreadPoolExecutor(25) as pool:
+        jobs = [pool.submit(request) for _ in range(25)]
+    refused.put(sum(isinstance(job.exception(), QuotaExceeded) for job in jobs))
+context = multiprocessing.get_context("fork")
+ready, refused = context.Barrier(4), context.SimpleQueue()
+for process in [context.Process(target=work) for _ in range(4)]:
+    process.start()
+print(sum(refused.get() for _ in range(4)))
 """
     with Ledger(lambda request: Reply(delay=0.05)) as ledger:
-        processes = [start(program, spec(store), ledger.url) for _ in range(4)]
-        for process in processes:
-            process.stdout.readline()
-        for process in processes:
-            print(file=process.stdin, flush=True)
-        refused = sum(int(process.communicate()[0]) for process in processes)
+        refused = int(start(program, spec(store), ledger.url).communicate()[0])
     quota = Quota("acme", cost="0.01", period=None, store=store)
     assert (ledger.calls, refused) == (51, 49)
     assert quota.spent == Spend(cost=51 * COST, tokens=51 * 110, llm_calls=51)
@@ -183,7 +148,8 @@ def test_old_periods_leave_the_file(tmp_path):
 
 
 def test_old_periods_leave_the_file_though_each_begins_with_a_charge(tmp_path):
-    quota = Quota("acme", cost=5, prices=PRICES, store=tmp_path / "quotas.db")
+    with at("2031-03-01T12:00"):
+        quota = Quota("acme", cost=5, prices=PRICES, store=tmp_path / "quotas.db")
     for day in range(1, 6):
         with at(f"2031-03-0{day}T12:00"), register_event_listeners([quota]):
             bus.record_event(bus.ChargeEvent(name="search", cost=1))
@@ -202,28 +168,6 @@ def test_redis_keys_expire_with_their_period(redis_server):
         True,
         True,
     )
-
-
-@pytest.fixture(params=["locked", "stopped", "frozen"])
-def failing(request, tmp_path):
-    """A store, and a block within which it fails."""
-
-    @contextlib.contextmanager
-    def locked():
-        with contextlib.closing(sqlite3.connect(tmp_path / "q.db")) as other:
-            other.execute("BEGIN EXCLUSIVE")
-            yield
-
-    @contextlib.contextmanager
-    def stopped():
-        server.stop(keep_data=True)
-        yield
-        server.start()
-
-    if request.param == "locked":
-        return tmp_path / "q.db", locked
-    server = request.getfixturevalue("redis_server")
-    return server.client(), stopped if request.param == "stopped" else server.frozen
 
 
 def test_calls_go_ahead_while_the_store_fails_and_are_written_once_when_it_is_back(failing, failures, caplog):
@@ -251,7 +195,7 @@ def test_a_quota_can_refuse_while_the_store_fails(failing):
         for _ in range(2):
             with pytest.raises(RunStopped, match="on_store_error is 'refuse'"):
                 call()
-    time.sleep(0.1)  # a frozen server now runs what it was sent
+    wait_until(lambda: not quota.reserved.tokens)  # a frozen server now runs what it was sent
     assert (quota.spent.llm_calls, quota.reserved.tokens) == (1, 0)
 
 
@@ -277,7 +221,16 @@ with bus.register_event_listeners([Quota("acme", tokens=400, store=store)]):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"period": "week"}, "period must be 'hour', 'day', 'month' or None, not 'week'"),
+        ({"period": "year"}, "period must be 'minute', 'hour', 'day', 'week', 'month' or None, not 'year'"),
+        ({"period": ["day"]}, "period must be"),
+        *[
+            ({"timezone": zone}, "must be an IANA name")
+            for zone in ("New York", "", "America", "../x", "+02:00", "a\0")
+        ],
+        ({"timezone": -5}, "timezone is an IANA name"),
+        *[({"warn_at": share}, "above 0 and at most 1") for share in (80, 0, -0.1, float("nan"), [0.5, 2])],
+        *[({"warn_at": share}, "warn_at is a share") for share in ("80%", True, [None])],
+        ({"on_unknown": "warn"}, "on_unknown must be 'allow' or 'refuse'"),
         ({"tokens": -1}, "tokens must be 0 or more"),
         ({"cost": -1}, "cost must be a number of US dollars"),
         ({"cost": 10**8}, "at most 9,000,000 dollars"),
@@ -378,3 +331,21 @@ def test_a_charge_counts_each_time_that_it_is_recorded(store):
         for _ in range(3):
             bus.record_event(fee)
     assert quotas[0].spent.cost == Decimal("0.015")
+
+
+def test_a_charge_counts_under_each_of_the_quotas_that_requests_make(store):
+    fee = bus.ChargeEvent(name="search", cost="0.005")
+    for _ in range(3):
+        with register_event_listeners([quota := Quota("acme", cost=1, period=None, store=store)]):
+            bus.record_event(fee)
+    quota(fee), quota(fee)  # as when a listener is called by hand
+    assert quota.spent.cost == Decimal("0.025")
+
+
+def test_two_quotas_count_once_though_a_listener_between_them_records_spend(store):
+    fee = bus.ChargeEvent(name="search", cost=1)
+    first, second = (Quota("acme", cost=9, period=None, store=store, prices=PRICES) for _ in range(2))
+    between = bus.GenericEventListener(bus.EndSpanEvent, lambda event: bus.record_event(fee))
+    with register_event_listeners([first, between, second]):
+        call()
+    assert first.spent == Spend(cost=1 + COST, tokens=110, llm_calls=1)

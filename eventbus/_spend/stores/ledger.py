@@ -1,6 +1,6 @@
 """This process's dealings with one store: admissions wait for it, and settlements are queued.
 
-An admission takes the queued settlements with it, so it sees this process's own spend. A thread writes the rest.
+An admission takes the queued settlements with it, so it sees this process's own spend. A thread sees to the rest.
 """
 
 import atexit
@@ -9,161 +9,206 @@ import sys
 import threading
 import time
 import weakref
-from collections import deque
 from typing import Any
 
-from eventbus import Event, report_dropped
+from eventbus import Event, detach, report_dropped
 from eventbus._core.errors import is_interruption
 from eventbus._core.local import current_delivery
-from eventbus._core.signals import report_failure
 from eventbus._spend.estimates import NOTHING, Tally
-from eventbus._spend.stores.base import Account, Ask, Change, Standing, Store, StoreFormatError
+from eventbus._spend.stores.base import (
+    TIMEOUT_SECONDS,
+    Account,
+    Ask,
+    Change,
+    Reached,
+    Standing,
+    Store,
+    StoreBusyError,
+    StoreError,
+    StoreFormatError,
+    Verdict,
+)
+from eventbus._spend.stores.courier import Request, StoreCourier
+from eventbus._spend.stores.waits import QUICK_SECONDS, is_on_a_loop, loop_allowance
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import lazy_import, new_lock
-from eventbus._support.log import warn
 from eventbus._support.redis import address_of, check_client, login_of
 
-#: How long a store that has failed is left alone.
-RETRY_SECONDS = 5.0
-_BATCH = 500
 _TICK_SECONDS = 0.01
 _IDLE_TICKS = 100
-
-
-class StoreError(ConnectionError):
-    """The store did not answer."""
+# Spend is lost if it is not written at exit, so a store that is only busy or slow gets longer then.
+_EXIT_SECONDS = 5.0
 
 
 class Ledger:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._lock = new_lock()
-        self._retry_at = 0.0
-        self._forget_changes()
-
-    def _forget_changes(self) -> None:
-        # Any thread or finalizer may add to this, with no lock.
-        self._queued: deque[Change] = deque()
-        # Numbered, and perhaps made already by an exchange whose answer was lost.
-        self._numbered: list[Change] = []
-        self._next_number = 0
-        # Those with no hold are summed, so that an outage takes no memory for each call.
-        self._summed: dict[Account, Change] = {}
-        # By call stack: its latest event, that delivery of it, and what quotas have claimed for it.
-        self._claims: Bounded[tuple[weakref.ref[Event], object, dict[object, Tally]]] = Bounded()
-
-    @property
-    def has_changes(self) -> bool:
-        return bool(self._queued or self._numbered or self._summed)
+        self._courier = StoreCourier(store)
+        self._books = self._courier.books
+        self._is_checking = False
+        # By account and hold: the id of the start that was last heard, and the most that any quota wants held for it.
+        self._wanted: Bounded[tuple[str, Tally]] = Bounded()
 
     def check(self, sender: object) -> None:
-        """Raise if this is no quota store. One that is busy or down is checked when it is next used."""
-        if time.monotonic() >= self._retry_at and self._lock.acquire(blocking=False):
-            try:
-                self._store.check()
-            except StoreFormatError:
-                raise
-            except Exception as error:
-                self._failed(error, sender)
-            finally:
-                self._lock.release()
-
-    def settle(self, change: Change, cause: Event | None = None) -> None:
-        """Queue a change. If two quotas of one key hear the same event, it counts once."""
-        if cause is not None:
-            account, hold, spent, estimated = change
-            spent = self.claim(cause, (account, "spent"), spent)[1]
-            if any(estimated):
-                estimated = self.claim(cause, (account, "estimated"), estimated)[1]
-            change = Change(account, hold, spent, estimated)
-        self._queued.append(change)
-        if _may_be_terminated() and not self._lock._is_owned():  # type: ignore[attr-defined]
-            self.flush()
-        if self.has_changes:
-            _wake_writer()
-
-    def claim(self, cause: Event, what: object, amounts: Tally) -> tuple[Tally, Tally]:
-        """The most that any quota has claimed for the event being delivered, and how much of that is new."""
-        delivery = current_delivery()
-        known = self._claims.get(id(delivery))
-        if not (known and known[0]() is cause and known[1] is delivery.remaining):
-            self._claims.add(id(delivery), (weakref.ref(cause), delivery.remaining, {what: amounts}))
-            return amounts, amounts
-        earlier = known[2].get(what, NOTHING)
-        known[2][what] = most = earlier.plus(new := amounts.beyond(earlier))
-        return most, new
-
-    def exchange(self, ask: Ask | None, sender: object, *, insist: bool = False) -> Standing | None:
-        """Write what is queued, then ask. Raises `StoreError` at once, unless `insist`, after a recent failure."""
-        with self._lock:
-            self._collect()
-            if not insist and time.monotonic() < self._retry_at:
-                raise StoreError(f"the quota store {self._store.name} is not answering")
-            try:
-                self._numbered += self._summed.values()
-                self._summed.clear()
-                while len(self._numbered) > _BATCH:
-                    self._send(None)
-                answer = self._send(ask)
-            except Exception as error:
-                self._failed(error, sender)
-                if isinstance(error, StoreFormatError) and insist:
-                    raise
-                raise StoreError(f"the quota store {self._store.name} failed: {type(error).__name__}") from error
-            self._retry_at = 0.0
-            return answer
-
-    def _collect(self) -> None:
-        while self._queued:
-            change = self._queued.popleft()
-            if change.hold:
-                self._numbered.append(change)
-            elif earlier := self._summed.get(change.account):
-                spent, estimated = earlier.spent.plus(change.spent), earlier.estimated.plus(change.estimated)
-                self._summed[change.account] = Change(change.account, "", spent, estimated)
-            else:
-                self._summed[change.account] = change
-
-    def _send(self, ask: Ask | None) -> Standing | None:
-        batch, first = self._numbered[:_BATCH], self._next_number
-        answer = self._store.exchange(batch, first, ask)
-        # The lock lets in another greenlet of this thread, which may have sent some of these too.
-        made = max(first + len(batch) - self._next_number, 0)
-        del self._numbered[:made]
-        self._next_number += made
-        return answer
-
-    def _failed(self, error: Exception, sender: object) -> None:
-        if is_interruption(error):
-            self._store.close()
+        """Raise if this is no quota store. One that is busy, slow or down is checked when it is next used."""
+        error = None
+        if self._store.is_local:
+            error = self._check_here()
+        elif not (self._courier.has_answered or self._is_checking):
+            self._is_checking = True  # of the quotas that are made at once, only the first waits
+            error = self._wait_for(Request(None)).error
+            self._is_checking = isinstance(error, TimeoutError)
+        if isinstance(error, StoreFormatError):
             raise error
-        if not self._retry_at:
-            reason = error if isinstance(error, StoreFormatError) else type(error).__name__
-            warn("The quota store %s failed (%s). Spend is kept until it is back.", self._store.name, reason)
-        self._retry_at = time.monotonic() + RETRY_SECONDS
-        self._store.close()
-        report_failure(sender, Event(name="quota store"), error)
+        if error and not isinstance(error, StoreBusyError | TimeoutError):
+            self._courier.report(error, sender)
 
-    def flush(self, *, insist: bool = False) -> None:
+    def _check_here(self) -> Exception | None:
+        if self._courier.is_in_use_here or not self._courier.store_lock.acquire(blocking=False):
+            return None
         try:
-            if self.has_changes:
-                self.exchange(None, self, insist=insist)
-        except (StoreError, StoreFormatError):
-            return  # it has been reported, and the changes are kept
+            self._store.check()
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            return error
+        finally:
+            self._courier.store_lock.release()
+        return None
+
+    def shared_hold(self, start: Event, account: Account, hold: str, needed: Tally) -> Tally:
+        """The quotas of one key share a call's hold, so it is the most that any of them needs for this start."""
+        with self._courier.lock:
+            event_id, most = self._wanted.get((account, hold), ("", NOTHING))
+            most = most.plus(needed.beyond(most)) if event_id == start.event_id else needed
+            self._wanted.add((account, hold), (start.event_id, most))
+        return most
+
+    def admit(self, ask: Ask, sender: object) -> Verdict:
+        return self._verdict(self._wait_for(Request(ask)), ask, sender)
+
+    async def aadmit(self, ask: Ask, sender: object) -> Verdict:
+        self._courier.post(request := Request(ask))
+        try:
+            if not request.is_set and not self._courier.wake():
+                self._courier.serve(time.monotonic() + TIMEOUT_SECONDS)
+            await request.await_set(TIMEOUT_SECONDS)
+        finally:
+            self._courier.withdraw(request)
+        return self._verdict(request, ask, sender)
+
+    def read(self, account: Account, now: int, sender: object) -> Standing:
+        """Write what is queued, then read an account, even from a store that has just failed."""
+        request = self._wait_for(Request(Ask(account, now), insists=True))
+        if request.answer:
+            return request.answer.standing
+        error = self._reported(request, sender)
+        raise request.error if isinstance(request.error, StoreFormatError) else error
+
+    def last_known(self, account: Account, now: int) -> Standing:
+        """The least that an account can stand at, by what this process knows without asking."""
+        with self._courier.lock:
+            return self._books.judge(Ask(account, now)).standing
+
+    def settle(self, change: Change, cause: Event | None = None) -> Change:
+        """Queue a change. Of the quotas of one key that hear its cause, the most counts once, and is returned."""
+        whole, new = self._claim(change, cause) if cause else (change, change)
+        self._wanted.pop((change.account, change.hold), None)
+        self._books.queued.append(new)
+        if _may_be_terminated():
+            self.flush()
+        self._keep_writing()
+        return whole
+
+    def take_warnings(self, ask: Ask) -> list[Reached]:
+        """The warnings that the store has left to this process to give. Each is returned once."""
+        with self._courier.lock:
+            return self._books.take_news(ask)
+
+    def ask_if_warning_is_due(self, ask: Ask) -> None:
+        """After a settlement, ask the store about the thresholds, if this process can tell that one is reached."""
+        if not self._courier.is_in_use_here:
+            with self._courier.lock:
+                is_due = any(threshold.is_news for threshold in self._books.judge(ask).reached)
+            if is_due:
+                self._wait_for(Request(ask), QUICK_SECONDS if is_on_a_loop() else TIMEOUT_SECONDS)
+
+    def flush(self) -> None:
+        if self._books.has_changes and (error := self._wait_for(Request(None)).error):
+            self._courier.report(error, self)
 
     def flush_at_exit(self) -> None:
-        self.flush(insist=True)
-        with self._lock:
-            self._collect()
-            lost = len(self._numbered) + len(self._summed)
-            self._numbered, self._summed = [], {}
-        if lost:
-            report_dropped(self, lost, "the process ended while its quota store was down")
+        if self._books.has_changes and (error := self._wait_for(Request(None, insists=True), _EXIT_SECONDS).error):
+            self._courier.report(error, self)
+            with self._courier.lock:
+                lost = self._books.count_changes()
+                self._books.forget_changes()
+            if lost:
+                report_dropped(self, lost, "the process ended while its quota store was down")
+
+    def _claim(self, change: Change, cause: Event) -> tuple[Change, Change]:
+        """The most that any quota has settled during this delivery of `cause`, and how much of that is new."""
+        delivery = current_delivery()
+        if delivery.event is None:
+            return change, change
+        notes = delivery.notes = delivery.notes or {}
+        key, whole, new = (self._store.name, change.account, cause.event_id), change, change
+        if earlier := notes.get(key):
+            spent, estimated = change.spent.beyond(earlier.spent), change.estimated.beyond(earlier.estimated)
+            new = Change(change.account, change.hold, spent, estimated, change.unknown.beyond(earlier.unknown))
+            whole = earlier.then(new)
+        notes[key] = whole
+        return whole, new
+
+    def _wait_for(self, request: Request, seconds: float = TIMEOUT_SECONDS) -> Request:
+        """Block until the request has an outcome, which after `seconds` is a timeout."""
+        courier, began, on_a_loop = self._courier, time.monotonic(), is_on_a_loop()
+        if on_a_loop:
+            seconds = min(seconds, loop_allowance.left())
+        try:
+            if not courier.is_in_use_here:
+                courier.post(request)
+                if self._store.is_local and seconds and not request.is_set:
+                    courier.take_turn()  # this saves two switches of thread, and never waits for a lock
+                if not request.is_set and not courier.wake():
+                    courier.serve(began + seconds)
+                if not request.is_set:
+                    request.wait(began + seconds - time.monotonic())
+        finally:
+            courier.withdraw(request)
+        if on_a_loop and ((waited := time.monotonic() - began) > QUICK_SECONDS or request.error):
+            loop_allowance.use(waited)
+        return request
+
+    def _verdict(self, request: Request, ask: Ask, sender: object) -> Verdict:
+        if request.answer:
+            return Verdict(request.answer, None)
+        with self._courier.lock:
+            answer = self._books.admit(ask)
+        self._keep_writing()
+        return Verdict(answer, self._reported(request, sender))
+
+    def _reported(self, request: Request, sender: object) -> StoreError:
+        assert request.error is not None
+        self._courier.report(request.error, sender)
+        error = StoreError(f"the quota store {self._store.name} failed: {type(request.error).__name__}")
+        error.__cause__ = request.error
+        return error
+
+    def _keep_writing(self) -> None:
+        if self._courier.has_work:
+            _with_work.add(self)
+            _wake_writer()
 
 
-_ledgers: dict[object, Ledger] = {}
+# A ledger lives while a quota uses it, while it has work, or while it is among the latest. So clients that are made
+# for each request, each with a login object of its own, leave no connections behind.
+_ledgers: "weakref.WeakValueDictionary[object, Ledger]" = weakref.WeakValueDictionary()
+_with_work: set[Ledger] = set()
+_latest_servers: Bounded[Ledger] = Bounded(limit=64)
+_files: list[Ledger] = []
 _writer: list[threading.Thread] = []
-_writer_lock = new_lock()
+_lock = new_lock()
 _held_for_fork: list[Ledger] = []
 
 
@@ -175,19 +220,28 @@ def ledger_for(store: Any) -> Ledger:
         raise ValueError("store is the path of a file, or a client such as redis.Redis.from_url(url)")
     name = os.path.abspath(os.path.expanduser(store)) if is_path else address_of(store)
     key = name if is_path else (name, login_of(store))
-    if key not in _ledgers:
-        with lazy_import():
-            from eventbus._spend.stores.redis import RedisStore
-            from eventbus._spend.stores.sqlite import SqliteStore
+    if ledger := _ledgers.get(key):
+        return ledger
+    with lazy_import():
+        from eventbus._spend.stores.redis import RedisStore
+        from eventbus._spend.stores.sqlite import SqliteStore
 
-        _ledgers.setdefault(key, Ledger(SqliteStore(name) if is_path else RedisStore(store)))
-    return _ledgers[key]
+    new = Ledger(SqliteStore(name) if is_path else RedisStore(store))
+    with _lock:
+        if (ledger := _ledgers.setdefault(key, new)) is new:
+            _files.append(new) if is_path else _latest_servers.add(key, new)
+    return ledger
 
 
 def flush_all() -> None:
     """For a process that may end without running its exit handlers."""
-    for ledger in list(_ledgers.values()):
+    for ledger in _all_ledgers():
         ledger.flush()
+
+
+def _all_ledgers() -> list[Ledger]:
+    with _lock:
+        return list(_ledgers.values())
 
 
 def _may_be_terminated() -> bool:
@@ -197,13 +251,13 @@ def _may_be_terminated() -> bool:
 
 
 def _wake_writer() -> None:
-    with _writer_lock:
+    with _lock:
         if _writer:
             return
-        # Not a daemon: a multiprocessing child runs no exit handlers, but it does wait for its threads.
+        # The writer is no daemon: a multiprocessing child runs no exit handlers, but it does wait for its threads.
         _writer.append(thread := threading.Thread(target=_write, name="eventbus quotas", daemon=False))
     try:
-        thread.start()
+        detach(thread.start)()
     except RuntimeError:  # the interpreter is shutting down
         _writer.clear()
         flush_all()
@@ -213,14 +267,20 @@ def _write() -> None:
     idle_ticks = 0
     while threading.main_thread().is_alive():
         time.sleep(_TICK_SECONDS)
-        with _writer_lock:
-            idle_ticks = 0 if any(ledger.has_changes for ledger in list(_ledgers.values())) else idle_ticks + 1
+        with _lock:
+            for ledger in _with_work.copy():
+                # A ledger is taken out first, so that a change which is queued meanwhile puts it back.
+                _with_work.discard(ledger)
+                if ledger._courier.has_work:
+                    _with_work.add(ledger)
+            idle_ticks = 0 if _with_work else idle_ticks + 1
             if idle_ticks > _IDLE_TICKS:
                 return _writer.clear()
-        flush_all()
+        for ledger in _with_work.copy():
+            ledger._courier.nudge()
     _writer.clear()
     if any(not thread.daemon and thread.is_alive() for thread in set(threading.enumerate()) - _ending_threads()):
-        return flush_all()  # others are still at work, and the exit handler has the last word
+        return flush_all()  # other threads are still at work, and the exit handler has the last word
     _flush_at_exit()
 
 
@@ -230,28 +290,29 @@ def _ending_threads() -> set[threading.Thread]:
 
 @atexit.register
 def _flush_at_exit() -> None:
-    for ledger in list(_ledgers.values()):
+    for ledger in _all_ledgers():
         ledger.flush_at_exit()
 
 
 def _close_for_fork() -> None:
     """SQLite's locks go wrong in a child that inherits a connection."""
-    for ledger in list(_ledgers.values()):
-        ledger._lock.acquire()
+    for ledger in _files.copy():
+        ledger._courier.store_lock.acquire()
         _held_for_fork.append(ledger)
         ledger._store.close()
 
 
 def _resume_in_parent() -> None:
-    for ledger in [each for each in _held_for_fork if each._lock._is_owned()]:  # type: ignore[attr-defined]
+    for ledger in [each for each in _held_for_fork if each._courier.store_lock._is_owned()]:  # type: ignore[attr-defined]
         _held_for_fork.remove(ledger)
-        ledger._lock.release()
+        ledger._courier.store_lock.release()
 
 
 def _resume_in_child() -> None:
     _writer.clear()
     for ledger in _ledgers.values():
-        ledger._forget_changes()  # they are the parent's to write
+        ledger._courier.reset()  # the queued changes are the parent's to write
+        ledger._is_checking = False
     _resume_in_parent()
 
 

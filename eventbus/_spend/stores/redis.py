@@ -1,5 +1,7 @@
 """A quota store in Redis, for many machines. Each account is one hash, which expires with its period."""
 
+import contextlib
+import hashlib
 import json
 import os
 from typing import Any
@@ -10,19 +12,23 @@ from eventbus._spend.stores.base import (
     FORMAT_VERSION,
     TIMEOUT_SECONDS,
     Account,
+    Answer,
     Ask,
     Change,
+    Reached,
     Standing,
     StoreFormatError,
     check_version,
 )
+from eventbus._support.optional import require
 from eventbus._support.redis import address_of, impatient_twin
 
 _PREFIX = b"eventbus:quota:"
 _FORMAT_KEY = _PREFIX + b"format"
-# KEYS: the format, the number of this writer's last change, each change's account, then the ask's.
+# KEYS: the format, the number of this writer's last change, each change's account, then each ask's.
+# The rules are those of `Row`. Each account also keeps the sum of its holds, so that a grant need not read them all.
 _SCRIPT = """
-local format, changes, number, ask = ARGV[1], cjson.decode(ARGV[2]), tonumber(ARGV[3]), cjson.decode(ARGV[4])
+local format, changes, number, asks = ARGV[1], cjson.decode(ARGV[2]), tonumber(ARGV[3]), cjson.decode(ARGV[4])
 local names = {'cost', 'tokens', 'llm_calls'}
 local found = redis.call('GET', KEYS[1])
 if not found then redis.call('SET', KEYS[1], format) elseif found ~= format then return found end
@@ -45,8 +51,13 @@ local function drop(account, name, hold)
     add(account, 'held_', hold, -1)
   end
 end
+local function put(account, name, text)
+  redis.call('HSET', account, 'hold:' .. name, text)
+  add(account, 'held_', cjson.decode(text), 1)
+end
+-- A life is only ever made longer, so that a writer whose clock is ahead cannot end it.
 local function keep(account, seconds)
-  if seconds > 0 then redis.call('EXPIRE', account, seconds) end
+  if seconds > 0 and redis.call('TTL', account) < seconds then redis.call('EXPIRE', account, seconds) end
 end
 
 if #changes > 0 then
@@ -55,78 +66,96 @@ if #changes > 0 then
     if number + at - 1 > made then
       local account = KEYS[at + 2]
       drop(account, change.hold, hold_in(account, change.hold))
+      if change.held ~= cjson.null then put(account, change.hold, change.held) end
       add(account, '', change.spent, 1)
       add(account, 'estimated_', change.estimated, 1)
+      add(account, 'unknown_', change.unknown, 1)
       keep(account, change.seconds)
     end
   end
   redis.call('SET', KEYS[2], math.max(made, number + #changes - 1), 'EX', 86400)
 end
-if ask == cjson.null then return nil end
 
-local account = KEYS[#KEYS]
-if ask.limits == cjson.null then return redis.call('HGETALL', account) end
-local earlier = hold_in(account, ask.hold)
-for at, name in ipairs(names) do
-  if ask.limits[name] then
-    local parts = redis.call('HMGET', account, name, 'held_' .. name, 'estimated_' .. name)
-    local taken = (parts[1] or 0) + (parts[2] or 0) + (at < 3 and parts[3] or 0) - (earlier and earlier[at] or 0)
-    if taken + math.max(ask.needed[at], 1) > ask.limits[name] then return redis.call('HGETALL', account) end
+local function answer(account, ask)
+  if ask.limits == cjson.null then return {0, redis.call('HGETALL', account), {}} end
+  local earlier, fits, totals, used, reached = hold_in(account, ask.hold), true, {}, {}, {}
+  for at, name in ipairs(names) do
+    local parts = redis.call('HMGET', account, name, 'estimated_' .. name, 'held_' .. name, 'unknown_' .. name)
+    local spent, estimated, unknown = tonumber(parts[1] or 0), tonumber(parts[2] or 0), tonumber(parts[4] or 0)
+    local held = (parts[3] or 0) - (earlier and earlier[at] or 0)
+    totals[at], totals[at + 3], totals[at + 6], totals[at + 9] = spent, estimated, held, unknown
+    used[name] = spent + (at < 3 and estimated or held)
+    if ask.limits[name] then
+      local taken = used[name] + (at < 3 and held or 0)
+      if taken + math.max(ask.needed[at], 1) > ask.limits[name] then fits = false end
+      if ask.refuses_unknown and unknown > 0 then fits = false end
+    end
   end
+  if fits and ask.hold ~= '' then
+    drop(account, ask.hold, earlier)
+    put(account, ask.hold, ask.text)
+    used.llm_calls = used.llm_calls + ask.needed[3]
+    keep(account, ask.seconds)
+  end
+  for _, threshold in ipairs(ask.thresholds) do
+    local name, amount = threshold[1], used[threshold[2]]
+    if amount >= threshold[3] then
+      table.insert(reached, {name, amount, redis.call('HSETNX', account, 'warned:' .. name, 1)})
+    end
+  end
+  return {fits and 1 or 0, fits and totals or redis.call('HGETALL', account), reached}
 end
-if ask.hold ~= '' then
-  drop(account, ask.hold, earlier)
-  redis.call('HSET', account, 'hold:' .. ask.hold, ask.text)
-  add(account, 'held_', ask.needed, 1)
-  keep(account, ask.seconds)
-end
-return nil
+
+local answers = {found and 1 or 0}
+for at, ask in ipairs(asks) do answers[at + 1] = answer(KEYS[2 + #changes + at], ask) end
+return answers
 """
+_SCRIPT_ID = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
 
 class RedisStore:
+    is_local = False
+
     def __init__(self, client: Any) -> None:
         self.name = address_of(client)
+        self.was_emptied = False
         self._client = impatient_twin(client, TIMEOUT_SECONDS)
-        self._script = self._client.register_script(_SCRIPT)
+        self._no_script = require("redis.exceptions", "redis", "A Redis store").NoScriptError
         self._writer = 0, b""
-        self._is_checked = False
+        self._has_answered = False
 
     def check(self) -> None:
-        if not self._is_checked:
-            self._check_format(self._client.get(_FORMAT_KEY))
-            self._is_checked = True
+        """Nothing can be told without the network. Each exchange checks the format."""
 
-    def exchange(self, changes: list[Change], first_number: int, ask: Ask | None) -> Standing | None:
+    def lock(self) -> None:
+        """Redis runs one script at a time."""
+
+    def exchange(self, changes: list[Change], first_number: int, asks: list[Ask]) -> list[Answer]:
         now = sources.wall_ns() // 10**9
-        accounts = [change.account for change in changes] + ([ask.account] if ask else [])
-        made = [
-            {"hold": hold, "spent": spent, "estimated": estimated, "seconds": _seconds_left(account, now)}
-            for account, hold, spent, estimated in changes
-        ]
-        asked = ask and {
-            "limits": ask.limits,
-            "hold": ask.hold,
-            "needed": ask.needed,
-            "text": json.dumps([*ask.needed, ask.expires]),
-            "seconds": _seconds_left(ask.account, now),
-        }
         if self._writer[0] != os.getpid():  # a forked child numbers its changes anew
             self._writer = os.getpid(), _PREFIX + b"writer:" + os.urandom(16).hex().encode()
+        accounts = [change.account for change in changes] + [ask.account for ask in asks]
         keys = [_FORMAT_KEY, self._writer[1], *map(_key_of, accounts)]
-        answer = self._script(keys, [FORMAT_VERSION, json.dumps(made), first_number, json.dumps(asked)])
-        if isinstance(answer, bytes):
-            self._is_checked = False
-            self._check_format(answer)
-        return _standing(dict(zip(answer[::2], answer[1::2], strict=True)), ask) if ask and answer is not None else None
+        made = json.dumps([_written_change(change, now) for change in changes])
+        asked = json.dumps([_written_ask(ask, now) for ask in asks])
+        reply = self._run(len(keys), *keys, FORMAT_VERSION, made, first_number, asked)
+        if isinstance(reply, bytes):
+            check_version(int(reply) if reply.isdigit() else 0, self.name)
+            raise StoreFormatError(f"{self.name} is no quota store: its key {_FORMAT_KEY.decode()} holds other data")
+        had_format, *answers = reply
+        self.was_emptied |= self._has_answered and not had_format
+        self._has_answered = True
+        return [_read_answer(ask, *answer) for ask, answer in zip(asks, answers, strict=True)]
 
     def close(self) -> None:
         """redis-py looks after its connections, across a fork too."""
 
-    def _check_format(self, found: bytes | None) -> None:
-        if found not in (None, b"%d" % FORMAT_VERSION):
-            check_version(int(found) if found and found.isdigit() else 0, self.name)
-            raise StoreFormatError(f"{self.name} is no quota store: its key {_FORMAT_KEY.decode()} holds other data")
+    def _run(self, *arguments: object) -> Any:
+        # redis-py's own `Script` takes three round trips to load one, which on a slow network is the whole deadline.
+        if self._has_answered:
+            with contextlib.suppress(self._no_script):
+                return self._client.evalsha(_SCRIPT_ID, *arguments)
+        return self._client.eval(_SCRIPT, *arguments)
 
 
 def _key_of(account: Account) -> bytes:
@@ -138,10 +167,43 @@ def _seconds_left(account: Account, now: int) -> int:
     return account.kept_until and max(account.kept_until - now, 1)
 
 
+def _written_change(change: Change, now: int) -> dict[str, object]:
+    return {
+        "hold": change.hold,
+        "spent": change.spent,
+        "estimated": change.estimated,
+        "unknown": change.unknown,
+        "held": change.held and json.dumps(change.held),
+        "seconds": _seconds_left(change.account, now),
+    }
+
+
+def _written_ask(ask: Ask, now: int) -> dict[str, object]:
+    return {
+        "limits": ask.limits,
+        "hold": ask.hold,
+        "needed": ask.needed,
+        "text": json.dumps([*ask.needed, ask.expires]),
+        "refuses_unknown": ask.refuses_unknown,
+        "thresholds": ask.thresholds,
+        "seconds": _seconds_left(ask.account, now),
+    }
+
+
+def _read_answer(ask: Ask, is_granted: int, values: list[Any], reached: list[Any]) -> Answer:
+    """A grant comes with the account's twelve totals, and any other answer with its whole hash."""
+    if is_granted:
+        standing = Standing(Tally(*values[:3]), Tally(*values[3:6]), Tally(*values[6:9]), Tally(*values[9:]))
+    else:
+        standing = _standing(dict(zip(values[::2], values[1::2], strict=True)), ask)
+    thresholds = [Reached(name.decode(), amount, bool(is_news)) for name, amount, is_news in reached]
+    return Answer(bool(is_granted), standing, thresholds)
+
+
 def _standing(fields: dict[bytes, bytes], ask: Ask) -> Standing:
     def tally(prefix: str) -> Tally:
         return Tally(*(int(fields.get(f"{prefix}{name}".encode(), 0)) for name in Tally._fields))
 
     fields.pop(f"hold:{ask.hold}".encode(), None)
     holds = [json.loads(hold) for name, hold in fields.items() if name.startswith(b"hold:")]
-    return Standing.of(tally(""), tally("estimated_"), holds, ask.now)
+    return Standing.of(tally(""), tally("estimated_"), tally("unknown_"), holds, ask.now)
