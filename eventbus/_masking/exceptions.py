@@ -10,7 +10,16 @@ from eventbus._masking.values import exception_text
 _MAX_FRAMES = 64
 _MAX_RELATED = 64
 _MAX_CAUSES = 8
-_NEVER_SENT = frozenset({"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "PoolTimeout", "gaierror"})
+# The HTTP clients' errors share no base class, so they are known by name.
+_NEVER_SENT = frozenset(
+    "ClientConnectorDNSError ClientConnectorError ConnectError ConnectTimeout ConnectTimeoutError "
+    "ConnectionRefusedError ConnectionTimeoutError EndpointConnectionError NameResolutionError NewConnectionError "
+    "PoolTimeout gaierror".split()
+)
+_LOST_ON_THE_WAY = frozenset(
+    "ChunkedEncodingError ClientPayloadError ConnectionClosedError ConnectionResetError IncompleteReadError "
+    "ProtocolError ReadError RemoteProtocolError ReplyCutOffError ServerDisconnectedError".split()
+)
 
 
 class RecordedError(Exception):
@@ -66,14 +75,29 @@ def is_timeout(error: BaseException) -> bool:
 
 def is_rejection(error: BaseException | None) -> bool:
     """Whether a request is known to be free: the provider turned it down, or never got it."""
+    # An exception that has lost its causes, as a worker's has, is marked instead.
+    return any(
+        (status_code(each) or 0) >= 400 or type_name(each) in _NEVER_SENT or "_was_rejected" in vars(each)
+        for each in _causes(error)
+    )
+
+
+def was_abandoned(error: BaseException | None) -> bool:
+    """Whether a request timed out or lost its connection. Its provider may then go on with it, and bill it."""
+    causes = list(_causes(error))
+    is_lost = any(
+        is_timeout(each) or type_name(each) in _LOST_ON_THE_WAY or "_was_abandoned" in vars(each) for each in causes
+    )
+    return is_lost and not is_rejection(error)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those behind it. requests passes the cause as an argument, and urllib3 as the `reason`."""
     for _ in range(_MAX_CAUSES):
-        if error is None:
-            break
-        # A worker's exception comes home without its causes, and is marked instead.
-        if (status_code(error) or 0) >= 400 or type_name(error) in _NEVER_SENT or "_was_rejected" in vars(error):
-            return True
-        error = error.__cause__
-    return False
+        if not isinstance(error, BaseException):
+            return
+        yield error
+        error = error.__cause__ or vars(error).get("reason") or next(iter(error.args), None)
 
 
 def frames(error: BaseException) -> list[dict[str, Any]]:

@@ -48,6 +48,7 @@ class SpanBlock:
         "_scope",
         "_span",
         "_started_at",
+        "_waits",
     )
 
     def __init__(self, name: str, options: SpanOptions) -> None:
@@ -59,6 +60,8 @@ class SpanBlock:
         # Holds the start time while the span is open. Popping it lets exactly one thread end the span.
         self._started_at: list[int] = []
         self._lifetime = Lifetime()
+        # A list if the producer will await what guards defer at the start.
+        self._waits: Waits | None = None
 
     @property
     def span(self) -> Span:
@@ -87,15 +90,19 @@ class SpanBlock:
 
     async def astart(self) -> Self:
         """Like `start`, but a guard that must wait, for a store or an approval, does not block the event loop."""
-        waits: Waits = []
-        self._start(live_frame().span, waits)
-        if waits:
-            try:
-                await await_all(waits)
-            except BaseException as error:  # a cancellation too: the work never began
-                self._end(error, refused=True)
-                raise
+        self._waits = []
+        self._start(live_frame().span)
+        if self._waits:
+            await self._await_guards()
         return self
+
+    async def _await_guards(self) -> None:
+        waits, self._waits = self._waits, None
+        try:
+            await await_all(waits or [])
+        except BaseException as error:  # a cancellation too: the work never began
+            self._end(error, refused=True)
+            raise
 
     def make_current(self) -> None:
         """Make a started span the current one in this context, until it ends. `with` does this itself."""
@@ -134,7 +141,7 @@ class SpanBlock:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._end(error)
 
-    def _start(self, parent: Span | None, waits: Waits | None = None) -> None:
+    def _start(self, parent: Span | None) -> None:
         if self._span is not None:
             raise RuntimeError("this span has already started; make a new one for each use")
         scope = here = scope_var.get()
@@ -142,7 +149,7 @@ class SpanBlock:
             parent, scope = given, scope_under(given, scope)
         self._scope = scope
         self._span = span = make_span(self._name, parent, self._options, scope)
-        event = self._start_event(span)
+        event, waits = self._start_event(span), self._waits
         self._started_at.append(sources.monotonic_ns())
         try:
             if not event._refusable:

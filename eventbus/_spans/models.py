@@ -20,7 +20,21 @@ _Chunk = events.ConversationMessageStreamChunkEvent
 _USUAL_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand", "unspecified")
 
 
-class LlmSpanBlock(PaidBlock):
+class _ModelBlock(PaidBlock):
+    """Spend that is learned of afterwards becomes a model span of its own."""
+
+    def _report_late(self, reply: events.LlmCompletion) -> None:
+        late = model_span(
+            self._operation, self._model, already_spent=True, replaces=self.span.span_id, parent=self.span
+        )
+        late.set_result(reply)
+        late.start().end()
+
+    def _report_abandoned(self) -> None:
+        report_abandoned(self.span, self._model)
+
+
+class LlmSpanBlock(_ModelBlock):
     """The result is an `LlmCompletion`, a message or text. Without one, it is the chunks so far."""
 
     def __init__(self, llm: events.LlmModel, prompt: events.Prompt, options: SpanOptions) -> None:
@@ -40,10 +54,10 @@ class LlmSpanBlock(PaidBlock):
         self._chunks.append(text)
         self._streamed = streamed = self._streamed + len(text)
         if seat := self._seat:
-            if seat.owner:
-                if self._host and self._host.is_muted:
+            if seat.root:
+                if self._host and self._host.owner_records_chunks:
                     return
-                seat = seat.owner
+                seat = seat.root
             if text and streamed <= seat.streamed:
                 return
             seat.streamed = streamed
@@ -66,9 +80,6 @@ class LlmSpanBlock(PaidBlock):
             return reply._with(service_tier=f"unconfirmed_{asked}")
         return reply
 
-    def _report_late(self, reply: events.LlmCompletion) -> None:
-        _report_late(self, reply)
-
     def _start_event(self, span: Span) -> events.StartSpanEvent:
         prompt = self._prompt
         fields = {"llm": self._model, "prompt": prompt, "span": span, "owns_span": True, "replaces": self._replaces}
@@ -77,11 +88,11 @@ class LlmSpanBlock(PaidBlock):
         return trusted_event(events.LlmGenerationRequestEvent, fields)
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
-        fields["llm"], fields["completion"] = self._model, self._reply
+        fields["llm"], fields["completion"] = self._model, self._report.reply
         return trusted_event(events.LlmGenerationResponseEvent, fields)
 
 
-class ModelSpanBlock(PaidBlock):
+class ModelSpanBlock(_ModelBlock):
     """The block of a paid call that generates no text."""
 
     _bill: events.LlmCompletion | None = None
@@ -113,15 +124,8 @@ class ModelSpanBlock(PaidBlock):
     def _output(self) -> Any:
         return self._result
 
-    def _take_output(self, output: object) -> None:
-        if self._result is None:
-            self._result = output
-
     def _own_reply(self) -> events.LlmCompletion:
         return self._bill or events.LlmCompletion("")
-
-    def _report_late(self, reply: events.LlmCompletion) -> None:
-        _report_late(self, reply)
 
     def _start_event(self, span: Span) -> events.StartSpanEvent:
         return events.ModelCallStartEvent(
@@ -138,12 +142,13 @@ class ModelSpanBlock(PaidBlock):
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         for name in ("token_usage", "model_id", "service_tier", "reported_cost"):
-            fields[name] = getattr(self._reply, name)
-        return events.ModelCallEndEvent(operation=self._operation, model=self._model, output=self._result, **fields)
+            fields[name] = getattr(self._report.reply, name)
+        fields["output"] = self._report.output
+        return events.ModelCallEndEvent(operation=self._operation, model=self._model, **fields)
 
 
 def _tier_asked_for(prompt: events.Prompt) -> str | None:
-    """None unless it has rates of its own."""
+    """The tier that a prompt asks for, if that tier has rates of its own."""
     settings = prompt.generation_config or {}
     for tier in map(settings.get, ("speed", "service_tier")):
         if isinstance(tier, str) and (tier := tier.lower()) not in _USUAL_TIERS:
@@ -152,11 +157,11 @@ def _tier_asked_for(prompt: events.Prompt) -> str | None:
     return None
 
 
-def _report_late(request: PaidBlock, reply: events.LlmCompletion) -> None:
-    span = request.span
-    late = model_span(request._operation, request._model, already_spent=True, replaces=span.span_id, parent=span)
-    late.set_result(reply)
-    late.start().end()
+def report_abandoned(parent: Span, model: events.LlmModel) -> None:
+    """Record a gap: a provider goes on with a request that its client has stopped waiting for, and bills it."""
+    block = model_span("abandoned_attempt", model, already_spent=True, parent=parent)
+    block.set_outcome("cancelled")
+    block.start().end()
 
 
 def llm_span(llm: events.LlmModel | str, prompt: _PromptLike, **options: Unpack[SpanOptions]) -> LlmSpanBlock:

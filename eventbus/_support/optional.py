@@ -1,9 +1,15 @@
-"""Imports an optional library, or says which one is missing."""
+"""Optional libraries: importing one or saying that it is missing, and acting when the program imports one."""
 
+import functools
 import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from eventbus._support.fork import lazy_import
+
+_awaited: set[tuple[str, object]] = set()
 
 
 def require(module: str, library: str, purpose: str) -> Any:
@@ -16,3 +22,23 @@ def require(module: str, library: str, purpose: str) -> Any:
         raise ModuleNotFoundError(
             f"{purpose} needs the {library} library: pip install {library}", name=module
         ) from None
+
+
+def when_imported(module: str, action: Callable[[Any], None]) -> None:
+    """Call `action` with a module now, or else once when the program imports it. That cannot be taken back."""
+
+    def act(imported: Any) -> None:
+        _awaited.discard((module, action))
+        action(imported)
+
+    if imported := sys.modules.get(module):
+        action(imported)
+    elif (module, action) not in _awaited and _is_installed(module.partition(".")[0]):
+        wrapt = require("wrapt", "wrapt", "Observing a library that is imported later")
+        _awaited.add((module, action))
+        wrapt.register_post_import_hook(act, module)
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    return package in sys.modules or importlib.util.find_spec(package) is not None

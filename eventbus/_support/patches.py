@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from eventbus._support.undo import Undo
+
 Function = Callable[..., Any]
 
 
@@ -13,6 +15,8 @@ class Patches:
 
     def __init__(self) -> None:
         self._applied: dict[tuple[Any, str], tuple[object, object]] = {}
+        #: Other changes that last as long as these patches do.
+        self._undos: list[Undo] = []
 
     def wrap(self, owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> None:
         """Replace a function with `make_wrapper(function)`, once. An inherited method is wrapped where it is defined.
@@ -35,6 +39,8 @@ class Patches:
 
     def undo(self) -> None:
         """Put the originals back. A wrapper under another library's patch stays, so it must be able to lie idle."""
+        while self._undos:
+            self._undos.pop().undo()
         for (holder, name), (original, wrapper) in self._applied.copy().items():
             if vars(holder).get(name) is wrapper:
                 setattr(holder, name, original)

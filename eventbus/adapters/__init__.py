@@ -1,18 +1,19 @@
 """What every adapter shares: on and off, patching, runs by a foreign id, reading, and never raising into the host."""
 
-from eventbus._reading.chat import chat_completion, chat_messages
-from eventbus._reading.providers import provider_of
-from eventbus._reading.responses import (
+from eventbus._formats.chat import chat_completion, chat_messages
+from eventbus._formats.providers import provider_of
+from eventbus._formats.responses import (
     responses_completion,
     responses_messages,
 )
-from eventbus._reading.usage import anthropic_usage, openai_usage, reported_cost
-from eventbus._reading.values import (
+from eventbus._formats.usage import anthropic_usage, openai_usage, reported_cost
+from eventbus._formats.values import (
     read_or,
     settings_of,
     tool_request,
     tools_of,
 )
+from eventbus._spans.awaited import AwaitedStarts, deferrable
 from eventbus._support.patches import Patches
 from eventbus.adapters._adapter import Adapter
 from eventbus.adapters._errors import contained, refusal_in
@@ -22,6 +23,7 @@ from eventbus.adapters._wrapping import around
 
 __all__ = [
     "Adapter",
+    "AwaitedStarts",
     "OpenRuns",
     "Patches",
     "Refusals",
@@ -30,6 +32,7 @@ __all__ = [
     "chat_completion",
     "chat_messages",
     "contained",
+    "deferrable",
     "openai_usage",
     "provider_of",
     "read_or",

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from eventbus._spans.awaited import AwaitedStarts
+
 _Function = Callable[..., Any]
 
 
@@ -12,6 +14,7 @@ def around(hook: Callable[..., Iterator[Any]], when: Callable[[], object]) -> Ca
     """For `Patches.wrap`: while `when()` holds, run each call at the one `yield` of the generator function `hook`.
 
     The hook gets the call's arguments. It may yield a function, which gets the result and may return a stand-in for it.
+    Around an async function, a `deferrable` span that the hook starts waits for its guards without blocking.
     A library's function that lacks one of the hook's required keywords cannot be wrapped: that raises `AttributeError`.
     """
     manager = contextlib.contextmanager(hook)
@@ -31,7 +34,10 @@ def around(hook: Callable[..., Iterator[Any]], when: Callable[[], object]) -> Ca
         async def observed_async(*args: Any, **kwargs: Any) -> Any:
             if not when():
                 return await original(*args, **kwargs)
-            with manager(*args, **kwargs) as take:
+            with contextlib.ExitStack() as stack:
+                with AwaitedStarts() as starts:
+                    take = stack.enter_context(manager(*args, **kwargs))
+                await starts.wait()
                 return _handed_to(take, await original(*args, **kwargs))
 
         return observed_async if inspect.iscoroutinefunction(original) else observed

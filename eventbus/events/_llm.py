@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 import attrs
 
+from eventbus._core.by_hand import note_end, note_start
 from eventbus._core.event import Event
 from eventbus._masking.marker import Withheld
 from eventbus._records.annotations import SPARSE, Accepts, Convert, Copied, Public
@@ -109,6 +110,8 @@ class LlmGenerationRequestEvent(StartSpanEvent):
     max_output_tokens: Annotated[Public[int | None], SPARSE] = None
     replaces: Annotated[Public[str | None], SPARSE] = None
 
+    _on_record: ClassVar[Any] = note_start
+
 
 @bundled
 class LlmGenerationResponseEvent(EndSpanEvent):
@@ -116,6 +119,8 @@ class LlmGenerationResponseEvent(EndSpanEvent):
 
     llm: Accepts[LlmModel]
     completion: Accepts[LlmCompletion]
+
+    _on_record: ClassVar[Any] = note_end
 
 
 @bundled

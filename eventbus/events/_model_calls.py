@@ -1,10 +1,11 @@
 """Paid calls that generate no text, and one view of every paid call."""
 
 from decimal import Decimal
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
 
 import attrs
 
+from eventbus._core.by_hand import note_end, note_start
 from eventbus._core.event import Event
 from eventbus._records.annotations import SPARSE, Accepts, Convert, Public, copy_container
 from eventbus._records.bundled import bundled
@@ -50,6 +51,8 @@ class ModelCallStartEvent(StartSpanEvent):
     replaces: Annotated[Public[str | None], SPARSE] = None
     already_spent: Public[bool] = False
 
+    _on_record: ClassVar[Any] = note_start
+
     @property
     def _refusable(self) -> bool:  # type: ignore[override]
         return not self.already_spent
@@ -66,6 +69,8 @@ class ModelCallEndEvent(EndSpanEvent):
     model_id: Annotated[Public[str | None], SPARSE] = None
     service_tier: Annotated[Public[str | None], SPARSE] = None
     reported_cost: OptionalDollars = attrs.field(default=None)
+
+    _on_record: ClassVar[Any] = note_end
 
     def _complete(self) -> None:
         usage = self.token_usage

@@ -28,6 +28,7 @@ _BUNDLED = {
     "openai-agents": "agents",
     "smolagents": "smolagents",
     "wayflow": "wayflowcore",
+    "http": "eventbus",  # it waits for each HTTP client's import itself
 }
 # Many programs have an `agents` package of their own, which no adapter may look into.
 _COMMON_NAMES = {"agents": "openai-agents"}

@@ -1,26 +1,31 @@
 """Records the calls of the `google-genai` SDK. It has no hooks, so this wraps what sends each paid request."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from eventbus import RetryEvent, Undo
-from eventbus._reading.usage import field_at
+from eventbus import LlmModel, Undo
+from eventbus._formats.interactions import InteractionReply
+from eventbus._formats.routes import Route, route_of
+from eventbus._formats.usage import field_at
+from eventbus._formats.values import plain
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around, contained, provider_of
+from eventbus.integrations._beneath import hear_requests_beneath
 from eventbus.integrations._google_genai import tools
-from eventbus.integrations._google_genai.call import Call
-from eventbus.integrations._google_genai.interactions import Interaction
-from eventbus.integrations._google_genai.models import start_call
+from eventbus.integrations._google_genai.exchange import GenaiExchange, start_exchange
 
 __all__ = ["instrument", "uninstrument"]
 
 _genai = require("google.genai", "google-genai", __name__)
+# The library gives only a path, and it is a path of this API wherever the client sends it.
+_HOST = "generativelanguage.googleapis.com"
 _Function = Callable[..., Any]
 _Hook = Iterator[_Function | None]
 #: By the id of a request's body, or of an interaction's stream.
-_open: weakref.WeakValueDictionary[int, Call] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[int, GenaiExchange] = weakref.WeakValueDictionary()
 
 
 def _provider(client: Any) -> str:
@@ -30,8 +35,9 @@ def _provider(client: Any) -> str:
 def _request(client: Any, http_method: str, path: str, request_dict: Any, *others: Any, **options: Any) -> _Hook:
     call = None
     with contained("a google-genai request"):
-        if call := start_call(_provider(client), path, request_dict):
-            _open[id(request_dict)] = call
+        path = "/" + path.partition("?")[0]
+        if http_method.upper() == "POST" and (route := route_of(_HOST, path, lambda: request_dict)):
+            _open[id(request_dict)] = call = start_exchange(route, _provider(client))
     yield from _until_answered(call)
 
 
@@ -40,11 +46,13 @@ def _interaction(resource: Any, prepared: Any, *others: Any, **options: Any) -> 
     with contained("a google-genai request"):
         # Older releases keep no client here.
         provider = provider_of(resource.sdk_configuration.server_url) or _provider(field_at(resource, "_api_client"))
-        call = Interaction(provider, field_at(prepared.request, "body") or prepared.body)
+        body = plain(field_at(prepared.request, "body") or prepared.body)
+        model = LlmModel(str(field_at(body, "model") or field_at(body, "agent") or "unknown"))
+        call = start_exchange(Route(InteractionReply(), model, body), provider)
     yield from _until_answered(call)
 
 
-def _until_answered(call: Call | None) -> _Hook:
+def _until_answered(call: GenaiExchange | None) -> _Hook:
     try:
         yield functools.partial(_answered, call) if call else None
     except BaseException as error:
@@ -53,21 +61,22 @@ def _until_answered(call: Call | None) -> _Hook:
         raise
 
 
-def _answered(call: Call, reply: Any) -> Any:
+def _answered(call: GenaiExchange, reply: Any) -> Any:
+    if not inspect.isgenerator(reply):  # a generator sends its request at its first step
+        call.block.expect_no_request()
     if hasattr(reply, "generator"):  # an interaction's stream
         reply.generator, _open[id(reply)] = call.watch(reply.generator), call
     elif hasattr(reply, "__next__") or hasattr(reply, "__anext__"):
         return call.watch(reply)
     else:
-        call.take(reply)
-        call.end()
+        call.take_whole(reply)
     return reply
 
 
 def _attempt(client: Any, http_request: Any, *others: Any, **options: Any) -> _Hook:
     call = _open.get(id(http_request.data))
     if call and call.failure:
-        call.block.record(RetryEvent, attempt=call.failure[0], exception=call.failure[1])
+        call.retry(*call.failure)
         call.block.check_guards()
     try:
         yield None
@@ -118,7 +127,7 @@ def _wrap_tools_async(run: _Function) -> _Function:
 
 def _closing(stream: Any) -> _Hook:
     if call := _open.pop(id(stream), None):
-        call.abandon()
+        call.closed()
     yield None
 
 
@@ -140,6 +149,7 @@ def _observe_interactions_when_loaded() -> None:
 
 
 def _install(patches: Patches) -> None:
+    hear_requests_beneath(patches)
     client, functions = _genai._api_client.BaseApiClient, _genai._extra_utils
     patches.wrap(client, "request_streamed", _wrap_generator)
     for name in ("request", "async_request", "async_request_streamed"):

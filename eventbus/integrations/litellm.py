@@ -9,10 +9,11 @@ from types import CellType
 from typing import Any
 
 from eventbus import ThreadPoolExecutor, Undo
-from eventbus._reading.usage import field_at
+from eventbus._formats.usage import field_at
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around
-from eventbus.integrations._litellm.call import Call, note_anthropic_usage
+from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations._litellm.call import Attempt
 from eventbus.integrations._litellm.streams import is_stream, refusals, watched
 
 __all__ = ["instrument", "uninstrument"]
@@ -43,16 +44,16 @@ class _Decorated:
         vars(self)[name] = self._cell.cell_contents = function
 
 
-def _call(api: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_cached: bool = False) -> Call:
+def _call(api: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_cached: bool = False) -> Attempt:
     request = dict(zip(_APIS[api], args, strict=False)) | kwargs
     provider, name = request.get("custom_llm_provider"), str(request.get("model"))
     if not provider and "/" not in name:
         # The table has kinds of a provider's models, such as "vertex_ai-language-models".
         provider = re.sub("-.*models$", "", field_at(_litellm.model_cost, name, "litellm_provider") or "")
-    return Call(api, request, getattr(provider, "value", provider) or None, is_cached=is_cached)
+    return Attempt(api, request, getattr(provider, "value", provider) or None, is_cached=is_cached)
 
 
-def _deliver(call: Call, result: Any) -> Any:
+def _deliver(call: Attempt, result: Any) -> Any:
     return watched(result, call) if is_stream(result) else call.finish(result)
 
 
@@ -98,6 +99,8 @@ def _binding_pool(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _install(patches: Patches) -> None:
+    hear_requests_beneath(patches)
+
     def wrap(owner: object, name: str, hook: Callable[..., Iterator[Any]], *details: object) -> None:
         patches.wrap(owner, name, around(functools.partial(hook, *details), lambda: _adapter.is_heard))
 
@@ -106,8 +109,6 @@ def _install(patches: Patches) -> None:
             wrap(_Decorated(getattr(_litellm, name)), "function", _attempt, api, name != api)
             wrap(_litellm, name, _entry, api)
             getattr(_litellm, name).__module__ = "litellm"  # where pickle must find it
-    anthropic = importlib.import_module("litellm.llms.anthropic.chat.transformation").AnthropicConfig
-    wrap(anthropic, "calculate_usage", note_anthropic_usage)
     router = importlib.import_module(_ROUTER).RustCore
     wrap(router, "_drive", _routed)
     wrap(router, "_call_sync", _routed)

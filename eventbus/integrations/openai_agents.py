@@ -11,6 +11,7 @@ from typing import Any
 from eventbus import Undo
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around, contained
+from eventbus.integrations._beneath import hear_requests_beneath
 from eventbus.integrations._openai_agents import models, runs, tools
 
 __all__ = ["instrument", "uninstrument"]
@@ -64,6 +65,8 @@ def _action_failed(message: str, error: BaseException, *args: Any, **details: An
 
 
 def _install(patches: Patches) -> None:
+    hear_requests_beneath(patches)
+
     def wrap(owner: object, name: str, hook: Callable[..., Iterator[Any]]) -> None:
         patches.wrap(owner, name, around(hook, _is_in_run))
 

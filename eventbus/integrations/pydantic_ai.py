@@ -13,10 +13,11 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextman
 from typing import TYPE_CHECKING, Any
 
 from eventbus import LlmSpanBlock, Prompt, RunStopped, Undo, llm_span, model_span
+from eventbus._formats.values import cut_short
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, contained, read_or
+from eventbus.integrations._beneath import hear_requests_beneath
 from eventbus.integrations._pydantic_ai import payloads
-from eventbus.integrations._sdk.overheard import Bills
 
 if not TYPE_CHECKING:
     require("pydantic_ai", "pydantic-ai-slim", __name__)
@@ -36,25 +37,24 @@ def _request_block(
     model_request_parameters: Any,
     *others: Any,
     **options: Any,
-) -> tuple[LlmSpanBlock, Bills] | None:
+) -> LlmSpanBlock | None:
     with contained("a pydantic-ai request"):
         if not (messages and payloads.is_in_background(messages[-1])):  # asking after a job is no new request
             given = model, messages, model_settings, model_request_parameters, is_streamed
             prompt = read_or(Prompt([]), "a request's prompt", payloads.prompt_of, *given)
             llm = payloads.model_of(model)
-            return llm_span(llm, prompt).as_request(), Bills(llm)
+            return llm_span(llm, prompt).as_request()
     return None
 
 
 def _wrap_request(request: _Function) -> _Function:
     async def observed(*args: Any, **kwargs: Any) -> Any:
-        if not (call := _adapter.is_heard and _request_block(False, *args, **kwargs)):
+        if not (block := _adapter.is_heard and _request_block(False, *args, **kwargs)):
             return await request(*args, **kwargs)
-        block, bills = call
-        with block, bills:
+        async with block:
             response = await request(*args, **kwargs)
             with contained("a pydantic-ai reply"):
-                block.set_result(bills.completed(payloads.completion_of(response)))
+                block.set_result(payloads.completion_of(response))
             return response
 
     return observed
@@ -63,8 +63,8 @@ def _wrap_request(request: _Function) -> _Function:
 def _wrap_request_stream(request_stream: _Function) -> _Function:
     def observed(*args: Any, **kwargs: Any) -> Any:
         opening = request_stream(*args, **kwargs)
-        call = _adapter.is_heard and _request_block(True, *args, **kwargs)
-        return _Stream(*call).around(opening) if call else opening
+        block = _adapter.is_heard and _request_block(True, *args, **kwargs)
+        return _Stream(block).around(opening) if block else opening
 
     return observed
 
@@ -72,17 +72,16 @@ def _wrap_request_stream(request_stream: _Function) -> _Function:
 class _Stream:
     """The span is never current, as the stream's consumer runs inside it."""
 
-    def __init__(self, block: LlmSpanBlock, bills: Bills) -> None:
-        self._block, self._bills = block, bills
+    def __init__(self, block: LlmSpanBlock) -> None:
+        self._block = block
         self._response: Any = None
         #: What stopped the reply. An error of the consumer's own only leaves it early.
         self._error: BaseException | None = GeneratorExit()
 
     @asynccontextmanager
     async def around(self, opening: Any) -> AsyncIterator[Any]:
-        self._block.start().expect_request()
+        (await self._block.astart()).expect_request()
         async with AsyncExitStack() as stack:
-            stack.enter_context(self._bills)
             stack.callback(self._end)
             try:
                 self._response = response = await stack.enter_async_context(opening)
@@ -98,7 +97,6 @@ class _Stream:
         block = self._block
         try:
             block.expect_request()  # a model may send its request only now
-            self._bills.listen()
             async with aclosing(events()) as stream:
                 async for event in stream:
                     block.expect_no_request()
@@ -115,8 +113,8 @@ class _Stream:
         error = GeneratorExit() if self._error and response and response.cancelled else self._error
         if response:
             with contained("a pydantic-ai reply"):
-                reply = payloads.completion_of(response.get(), is_cut_short=error is not None)
-                self._block.set_result(self._bills.completed(reply))
+                reply = payloads.completion_of(response.get())
+                self._block.set_result(cut_short(reply) if error else reply)
         self._block.end(error)
 
 
@@ -124,7 +122,7 @@ def _wrap_embed(embed: _Function) -> _Function:
     async def observed(model: Any, inputs: Any, **options: Any) -> Any:
         if not (called := _adapter.is_heard and read_or(None, "an embedding model", payloads.model_of, model)):
             return await embed(model, inputs, **options)
-        with model_span("embeddings", called, inputs).as_request() as block:
+        async with model_span("embeddings", called, inputs).as_request() as block:
             result = await embed(model, inputs, **options)
             with contained("a pydantic-ai embedding"):
                 usage = payloads.usage_of(result.usage)
@@ -197,6 +195,7 @@ def _wrap_hook(observe: _Function, hook: _Function) -> _Function:
 
 
 def _install(patches: Patches) -> None:
+    hear_requests_beneath(patches)
     from pydantic_ai.capabilities import CombinedCapability
     from pydantic_ai.embeddings import EmbeddingModel
     from pydantic_ai.models import Model

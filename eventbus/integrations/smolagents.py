@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, SpanBlock, StepResult, Tool, ToolRequest, Undo, record_event
-from eventbus._reading.usage import field_at
-from eventbus._reading.values import text_or_none
+from eventbus._formats.usage import field_at
+from eventbus._formats.values import text_or_none
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around, contained, tool_request
+from eventbus.integrations._beneath import hear_requests_beneath
 from eventbus.integrations._smolagents import models
 from eventbus.integrations._smolagents.models import refusals
 from eventbus.integrations._smolagents.stepping import in_own_context
@@ -218,6 +219,7 @@ def _is_heard() -> bool:
 
 
 def _install(patches: Patches) -> None:
+    hear_requests_beneath(patches)
     patches.wrap(_smolagents.MultiStepAgent, "run", functools.partial(_run, patches))
     patches.wrap(_smolagents.local_python_executor, "timeout", _timeout)
     patches.wrap(_smolagents.utils.Retrying, "__call__", models.retrying)

@@ -8,8 +8,8 @@ from typing import Any
 import eventbus as bus
 from eventbus import Undo
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, contained, openai_usage, provider_of, read_or
-from eventbus.integrations._wayflow import payloads
+from eventbus.adapters import Adapter, Patches, contained, openai_usage, provider_of
+from eventbus.integrations._beneath import hear_requests_beneath
 from eventbus.integrations._wayflow.listener import Listener, set_status
 
 __all__ = ["instrument", "uninstrument"]
@@ -64,41 +64,15 @@ async def _with_chunks(stream: Any) -> AsyncIterator[Any]:
                         call.end(stop)
                         raise
             yield kind, message
-
-
-def _read_usage(original: Any, processor: Any, data: Any) -> Any:
-    if (counts := original(processor, data)) and _adapter.is_heard:
-        with contained("the usage of a WayFlow model's reply"):
-            payloads.keep_bill(counts, data)
-    return counts
-
-
-def _read_stream(original: Any, processor: Any, json_object_iterable: Any, *args: Any, **kwargs: Any) -> Any:
-    """WayFlow hands `_read_usage` a stream's counts without the reply around them, which has the tier."""
-    if not _adapter.is_heard:
-        return original(processor, json_object_iterable, *args, **kwargs)
-    reply: dict[str, Any] = {}
-
-    async def events() -> AsyncIterator[Any]:
-        async for event in json_object_iterable:
-            read_or(None, "a WayFlow model's stream", payloads.add_to_reply, reply, event)
-            yield event
-
-    async def chunks() -> AsyncIterator[Any]:
-        async with contextlib.aclosing(original(processor, events(), *args, **kwargs)) as stream:
-            async for kind, message, counts in stream:
-                if counts and "usage" in reply:
-                    read_or(None, "a WayFlow model's stream", payloads.keep_bill, counts, reply)
-                yield kind, message, counts
-
-    return chunks()
+            if call and not call.saw_request:  # WayFlow announces a stream before it sends the request
+                call.expect_request(own_chunks=True)
 
 
 async def _embed(original: Any, request_params: Any, **options: Any) -> Any:
     if not _adapter.is_heard:
         return await original(request_params, **options)
     model = bus.LlmModel(request_params["json"]["model"], provider_of(request_params["url"]))
-    with bus.model_span("embeddings", model, request_params["json"]["input"]).as_request() as block:
+    async with bus.model_span("embeddings", model, request_params["json"]["input"]).as_request() as block:
         reply = await original(request_params, **options)
         with contained("a WayFlow embedding's reply"):
             usage = openai_usage({**(reply.get("usage") or {}), "completion_tokens": 0})
@@ -112,6 +86,8 @@ def _thread_pool(original: Any, **options: Any) -> Any:
 
 
 def _install(patches: Patches) -> None:
+    hear_requests_beneath(patches)
+
     def wrap(owner: Any, name: str, wrapper: Any, using: Patches = patches) -> None:
         using.wrap(owner, name, lambda original: _in_place_of(original, wrapper))
 
@@ -120,10 +96,6 @@ def _install(patches: Patches) -> None:
     wrap(_module("conversation").Conversation, "execute_async", _execute)
     wrap(_module("models.llmmodel").LlmModel, "stream_generate_async", _stream)
     wrap(_module("models.geminimodel").GeminiModel, "stream_generate_async", _stream)
-    helpers = _module("models._openaihelpers")
-    for processor in (helpers._ChatCompletionsAPIProcessor, helpers._ResponsesAPIProcessor):
-        wrap(processor, "_extract_usage", _read_usage)
-        wrap(processor, "_tagged_chunk_iterator_from_stream_of_openai_compatible_json", _read_stream)
     wrap(_module("embeddingmodels.openaicompatiblemodel"), "request_post_with_retries", _embed)
     wrap(_module("_utils.async_helpers"), "ThreadPoolExecutor", _thread_pool)
     bus.RunInterrupted.register(_module("executors._executor").ExecutionInterruptedException)

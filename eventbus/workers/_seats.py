@@ -24,7 +24,7 @@ def offer_seat() -> tuple[str, str] | None:
 def stand_in(current: Span, operation: str, span_id: str) -> Seat:
     """The job's copy of home's seat. It has no blocks, so the request that takes it names the span in `replaces`."""
     seat = Seat(operation, current._with(span_id=span_id), NO_SCOPE, None, None)
-    seat.is_expecting = True
+    seat.expect(None)
     return seat
 
 

@@ -259,9 +259,9 @@ def test_a_stream_that_ends_mid_reply_is_an_error(has_sdk, api):
     assert (stats.calls_missing_usage, len(heard.of(eventbus.ExceptionRaisedEvent))) == (1, 1)
 
 
-def test_only_the_sdk_sees_the_end_of_a_stream_with_no_reason_or_usage(has_sdk):
+def test_a_stream_with_its_end_marker_is_whole_without_a_reason_or_usage(has_sdk):
     model = chat_model(Server([*CHAT.stream()[: CHAT.to_first_word], samples.DONE.encode()]))
-    assert ask(model, is_streamed=True)[0].response.outcome == ("ok" if has_sdk else "error")
+    assert ask(model, is_streamed=True)[0].response.outcome == "ok"
 
 
 @pytest.mark.parametrize("how", ["invoke", "ainvoke", "stream", "astream"])
@@ -304,12 +304,12 @@ def embedder(**options):
 
 
 @pytest.mark.parametrize("how", ["embed_query", "aembed_query", "embed_documents", "aembed_documents"])
-def test_embeddings_are_priced_or_show_as_a_gap(has_sdk, how):
+def test_embeddings_are_priced(has_sdk, how):
     server, model = embedder(chunk_size=1)
     with listening(stats := RunStats()):
         asyncio.run(samples.result(getattr(model, how)("a" if "query" in how else ["a", "b"])))
     requests = len(server.requests)
-    expected = (requests, 0, Decimal("0.13") * requests) if has_sdk else (1, 1, 0)
+    expected = (requests, 0, Decimal("0.13") * requests)
     assert (stats.model_calls.total, stats.calls_missing_usage, stats.cost or 0) == expected
 
 

@@ -269,10 +269,10 @@ COUNTS = {"input_tokens": 10, "output_tokens": 100, "cache_creation_input_tokens
         ({}, {}, 0),
         ({}, {"anthropic_speed": "fast"}, 1),
         ({"inference_geo": "us"}, {"anthropic_inference_geo": "us"}, 1),
-        ({"iterations": [COUNTS | {"type": "advisor_message", "model": "claude-opus-4-6"}]}, {}, 1),
+        ({"iterations": [COUNTS | {"type": "advisor_message", "model": "claude-opus-4-6"}]}, {}, 0),
     ],
 )
-def test_anthropics_extra_charges_show_as_a_gap_without_the_sdks_adapter(ledger, usage, settings, partly):
+def test_anthropics_extra_charges_are_priced_or_a_gap_without_the_sdks_adapter(ledger, usage, settings, partly):
     pytest.importorskip("anthropic")
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider

@@ -126,14 +126,14 @@ def test_the_providers_cost_and_total_are_kept(ledger, add_to_usage, library, mo
 def test_litellms_estimate_is_not_taken_for_openrouters_figure(ledger, add_to_usage, style, fields, stream):
     add_to_usage(**fields)
     stats = totals(["litellm"], "litellm", by_litellm, style, ledger.url, stream, "openrouter/openai/gpt-4o")
-    assert (stats.cost, stats.calls_partly_priced) == ((Decimal("0.0123"), 0) if fields else (Decimal("0.001025"), 1))
+    assert (stats.cost, stats.calls_partly_priced) == ((Decimal("0.0123"), 0) if fields else (Decimal("0.001025"), 0))
 
 
-def test_a_figure_that_cannot_be_had_shows_as_a_gap(ledger, add_to_usage, stream):
+def test_a_figure_that_two_frameworks_drop_is_kept(ledger, add_to_usage, stream):
     pytest.importorskip("litellm")
     add_to_usage(cost=0.0123)
     stats = totals(["smolagents"], "smolagents", by_smolagents, "openrouter/openai/gpt-4o", ledger.url, stream)
-    assert (stats.cost, stats.calls_partly_priced) == ((Decimal("0.001025"), 1) if stream else (Decimal("0.0123"), 0))
+    assert (stats.cost, stats.calls_partly_priced) == (Decimal("0.0123"), 0)
 
 
 @pytest.mark.parametrize("style", LITELLM_STYLES)

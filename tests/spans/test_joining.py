@@ -100,7 +100,7 @@ def test_a_stream_that_was_cut_stays_a_gap_beside_its_retry(heard):
     assert totals(heard.stats) == (2, 110, 1, 1)
 
 
-@pytest.mark.parametrize(("cause", "expected"), [("ReadTimeout", (2, 110, 1)), ("ConnectTimeout", (1, 110, 0))])
+@pytest.mark.parametrize(("cause", "expected"), [("ReadTimeout", (1, 110, 1)), ("ConnectTimeout", (1, 110, 0))])
 def test_a_request_that_timed_out_stays_a_gap_beside_its_retry_unless_it_never_connected(heard, cause, expected):
     error = TimeoutError()
     error.__cause__ = type(cause, (Exception,), {})()
@@ -108,6 +108,7 @@ def test_a_request_that_timed_out_stays_a_gap_beside_its_retry_unless_it_never_c
         begin().end(error)
         request()
     assert totals(heard.stats)[:3] == expected and budget.estimated.llm_calls == expected[2]
+    assert [end.operation for end in heard.of(bus.ModelCallEndEvent)] == ["abandoned_attempt"] * expected[2]
 
 
 def test_a_request_of_another_operation_does_not_join(heard):

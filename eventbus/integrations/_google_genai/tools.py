@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from eventbus import ToolNotFoundEvent, ToolRequest, record_event, tool_span
-from eventbus._reading.usage import field_at
+from eventbus._formats.usage import field_at
 from eventbus.adapters import refusal_in, tool_request
 
 _failures: ContextVar[list[BaseException] | None] = ContextVar("eventbus_google_genai_failures", default=None)

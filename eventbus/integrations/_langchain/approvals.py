@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from eventbus import ToolRequest, tool_confirmation_span
-from eventbus._reading.values import text_or_none
+from eventbus._formats.values import text_or_none
 from eventbus._support.patches import Function
 from eventbus.adapters import Adapter, contained, read_or, tool_request
 from eventbus.integrations._langchain.graphs import open_calls

@@ -7,7 +7,7 @@ Where a version's code looks otherwise, these find nothing, and the run's metada
 import sys
 from types import FrameType
 
-from eventbus._reading.usage import field_at
+from eventbus._formats.usage import field_at
 
 _DISPATCHERS = ("eventbus.integrations._langchain.", "langchain_core.callbacks.")
 _AGENT_FACTORIES = ("create_agent.", "create_react_agent.")

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.embeddings import Embeddings
 
 from eventbus import LlmModel, ModelSpanBlock, model_span
-from eventbus._reading.values import text_or_none
+from eventbus._formats.values import text_or_none
 from eventbus._support.patches import Function
 from eventbus.adapters import Adapter, Patches, contained
 from eventbus.integrations._langchain.payloads import provider_for
@@ -34,7 +34,7 @@ def _observed(adapter: Adapter, method: Function) -> Function:
     async def acall(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not adapter.is_heard or not (block := _block(self, args, kwargs)):
             return await method(self, *args, **kwargs)
-        with block:
+        async with block:
             block.set_result(vectors := await method(self, *args, **kwargs))
             return vectors
 

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from eventbus import ToolRequest
-from eventbus._reading.values import text_or_none
+from eventbus._formats.values import text_or_none
 from eventbus.adapters import tool_request
 from eventbus.integrations._langchain.callers import GraphCall
 

@@ -24,11 +24,11 @@ from eventbus import (
     ToolNotFoundEvent,
     ToolRequest,
 )
-from eventbus._reading.values import text_or_none
+from eventbus._formats.values import text_or_none
 from eventbus.adapters import read_or, tool_request
-from eventbus.integrations._langchain import bills, callers, graphs, payloads
+from eventbus.integrations._langchain import callers, graphs, payloads
 from eventbus.integrations._langchain.models import ModelCall, Request, is_detached_from_model, start_model_call
-from eventbus.integrations._langchain.runs import Run, find_run, is_detached_from_run, start_run
+from eventbus.integrations._langchain.runs import LangChainRun, find_run, is_detached_from_run, start_run
 
 _RETRY_TAG = "retry:attempt:"
 # These give a run's place in its parent. A span's tags are inherited, so they would be wrong for its children.
@@ -113,7 +113,6 @@ class EventBusCallbackHandler(BaseCallbackHandler):
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, **details: Any) -> None:
         if call := _model_call(run_id):
-            bills.add_bill(call.bill, details.get("chunk"))
             call.add_token(token, source="tokens")
 
     def on_stream_event(self, event: Any, *, run_id: UUID, **details: Any) -> None:
@@ -151,7 +150,9 @@ def _plain(value: object) -> object:
     return read_or(value, "a LangChain run's input or output", payloads.plain, value)
 
 
-def _start(make_block: Callable[..., SpanBlock], run: dict[str, Any], thread_id: str | None = None) -> Run | None:
+def _start(
+    make_block: Callable[..., SpanBlock], run: dict[str, Any], thread_id: str | None = None
+) -> LangChainRun | None:
     tags, metadata = list(map(str, run.get("tags") or ())), run.get("metadata") or {}
     options = {"tags": [tag for tag in tags if not tag.startswith(_PLACE_TAGS)], "metadata": metadata}
     # LangGraph runs a node again under the same namespace, and `with_retry` tags each further attempt.
@@ -186,7 +187,7 @@ def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMess
         prompt = read_or(Prompt([]), "a LangChain prompt", payloads.prompt_of, content, params)
         return eventbus.llm_span(llm, prompt, **options)
 
-    def start(as_request: Callable[[LlmSpanBlock], LlmSpanBlock]) -> Run | None:
+    def start(as_request: Callable[[LlmSpanBlock], LlmSpanBlock]) -> LangChainRun | None:
         return _start(lambda **options: as_request(make_block(**options)), run)
 
     request = Request(llm, (content, params))
@@ -204,7 +205,7 @@ def _end(run_id: UUID, output: object) -> None:
         run.end()
 
 
-def _report_unknown_tools(run: Run, outputs: object) -> None:
+def _report_unknown_tools(run: LangChainRun, outputs: object) -> None:
     """The runs around a `ToolNode` can have the same input and output, so only the innermost reports."""
     requests: list[ToolRequest] = read_or([], "a tool's answer", graphs.unknown_tool_requests, run.inputs, outputs)
     for request in requests:

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar, Token
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 from langchain_core.outputs import LLMResult
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, get_current_span, get_event_listeners
-from eventbus._reading.values import input_only
-from eventbus._support.switch import libraries_on
+from eventbus._formats.gateways import with_cost_in_doubt
+from eventbus._formats.values import cut_short
+from eventbus._wire.late import report_shares
 from eventbus.adapters import contained, read_or
 from eventbus.integrations._langchain import payloads
 from eventbus.integrations._langchain.replies import Reply
-from eventbus.integrations._langchain.runs import Run
-from eventbus.integrations._sdk.late import report_shares
-from eventbus.integrations._sdk.overheard import Bills
+from eventbus.integrations._langchain.runs import LangChainRun
 
 # The model run that started last in this context.
 _latest: ContextVar["ModelCall | None"] = ContextVar("eventbus.langchain_model", default=None)
@@ -30,23 +29,20 @@ class Request(NamedTuple):
 class ModelCall:
     """`batch` holds the calls that one `generate` starts together, this one included."""
 
-    def __init__(self, run: Run, batch: list["ModelCall"], batch_size: int, request: Request, is_chat: bool) -> None:
+    def __init__(
+        self, run: LangChainRun, batch: list["ModelCall"], batch_size: int, request: Request, is_chat: bool
+    ) -> None:
         self.run = run
         self.batch = batch
         self.batch_size = batch_size
         self._request = request
         self._reply: Reply | None = None
         self._has_streamed = False
-        #: What the provider's stream has said of its bill.
-        self.bill: dict[str, Any] = {}
         self.listeners = set(map(id, get_event_listeners()))
         self.is_waiting = True
         self._is_chat = is_chat
         self._chunks: list[str] = []
         self._chunk_source: str | None = None
-        self._overheard: Bills = batch[0]._overheard.add_call() if batch else Bills(request.model)
-        if "langchain-core" in libraries_on():  # the handler alone patches nothing
-            self._overheard.listen()
         batch.append(self)
         run.block.expect_request(own_chunks=True)
         self._token: Token[ModelCall | None] | None = _latest.set(self)
@@ -68,7 +64,7 @@ class ModelCall:
 
     def take_result(self, result: LLMResult | None) -> None:
         if result is not None and result.generations and result.generations[0]:
-            self._reply = read_or(None, "a LangChain model's result", Reply, result, self._request.sent, self.bill)
+            self._reply = read_or(None, "a LangChain model's result", Reply, result, self._request.sent)
 
     def silent_failure(self) -> Exception | None:
         """LangChain takes a stream that stops mid-reply for a whole one. A layer nearer the wire knows for itself."""
@@ -83,15 +79,11 @@ class ModelCall:
             given = read_or(given, "a LangChain model's result", self._reply.completion)
             self._report_shares(self._reply, given)
             if self._reply.may_have_lost_its_cost:
-                given = self._overheard.completed(given)
-        self._overheard.end_call()
-        message, usage = given.message, given.token_usage
+                given = with_cost_in_doubt(given, self._request.model)
         if error is not None and given.finish_reason is None:
-            usage = input_only(usage)
-        if not message.content and not message.tool_requests:
-            message = Message("".join(self._chunks), "assistant")
-        if message is not given.message or usage is not given.token_usage:
-            given = attrs.evolve(given, message=message, token_usage=usage)  # type: ignore[misc]
+            given = cut_short(given)
+        if not given.message.content and not given.message.tool_requests:
+            given = attrs.evolve(given, message=Message("".join(self._chunks), "assistant"))  # type: ignore[misc]
         self.run.block.set_result(given)
         # The context keeps this object, and must not keep the reply, or through the token every earlier call.
         self._request = self._request._replace(sent=None)
@@ -129,7 +121,7 @@ def is_detached_from_model() -> bool:
 
 
 def start_model_call(
-    start: Callable[[Callable[[LlmSpanBlock], LlmSpanBlock]], Run | None],
+    start: Callable[[Callable[[LlmSpanBlock], LlmSpanBlock]], LangChainRun | None],
     batch_size: int,
     request: Request,
     *,

@@ -10,10 +10,10 @@ from langchain_core.embeddings import Embeddings
 from eventbus._support.patches import Function
 from eventbus._support.switch import lock
 from eventbus.adapters import Adapter, Patches, contained
-from eventbus.integrations._langchain import approvals, bills, embeddings, retries
+from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations._langchain import approvals, embeddings, retries
 
 _MIDDLEWARE = "langchain.agents.middleware"
-_ANTHROPIC_CHUNK = "_make_message_chunk_from_anthropic_event"
 # Each is looked up when it is called, so agents that were built before `instrument()` are covered.
 _SEAMS: dict[str, dict[str, Callable[[Adapter, Function], Function]]] = {
     "langchain_core.runnables.retry": {
@@ -29,8 +29,6 @@ _SEAMS: dict[str, dict[str, Callable[[Adapter, Function], Function]]] = {
         }
         for name in ("model_retry", "tool_retry")
     },
-    "langchain_openai.chat_models.base": {"BaseChatOpenAI._convert_chunk_to_generation_chunk": bills.keeping_openai},
-    "langchain_anthropic.chat_models": {f"ChatAnthropic.{_ANTHROPIC_CHUNK}": bills.keeping_anthropic},
 }
 
 
@@ -43,6 +41,7 @@ class Patcher:
         self._waiting: tuple[str, ...] = ()
 
     def _install(self, patches: Patches) -> None:
+        hear_requests_beneath(patches)
         if self._patches is None:
             self._watch_new_embeddings(patches)
         self._patches, self._waiting = patches, tuple(_SEAMS)
@@ -73,7 +72,5 @@ class Patcher:
     def _patch(self, patches: Patches, module: Any) -> None:
         for path, wrap in _SEAMS[module.__name__].items():
             *owners, name = path.split(".")
-            if name == _ANTHROPIC_CHUNK and hasattr(module, name):  # a function in early releases
-                owners = []
             with contained(f"{module.__name__}.{path} in this version"):
                 patches.wrap(functools.reduce(getattr, owners, module), name, functools.partial(wrap, self.adapter))

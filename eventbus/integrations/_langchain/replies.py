@@ -10,13 +10,13 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import Generation, LLMResult
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolRequest
-from eventbus._reading.gateways import unless_zero
-from eventbus._reading.usage import field_at
-from eventbus._reading.values import count_at, text_or_none
+from eventbus._formats.gateways import unless_zero
+from eventbus._formats.messages import MessagesReply
+from eventbus._formats.reply import Share
+from eventbus._formats.usage import field_at
+from eventbus._formats.values import count_at, text_or_none
 from eventbus.adapters import openai_usage, read_or, reported_cost, tool_request
 from eventbus.integrations._langchain.payloads import message_of
-from eventbus.integrations._sdk.messages import MessagesReply
-from eventbus.integrations._sdk.reply import Share
 
 _TIERS = ("priority", "flex")
 # The hosted tools that have a fee, by LangChain's names. Anthropic bills code by the hour, and reports none of it.
@@ -27,9 +27,9 @@ _EXTRA_PASSES = ("advisor_tool_result", "compaction")
 
 
 class Reply:
-    """`request` is the prompt and the parameters, which may say what the reply does not. So may `bill`."""
+    """`request` is the prompt and the parameters, which may say what the reply does not."""
 
-    def __init__(self, result: LLMResult, request: object, bill: Mapping[str, Any]) -> None:
+    def __init__(self, result: LLMResult, request: object) -> None:
         self._first, *self._others = result.generations[0]
         self._message = message = getattr(self._first, "message", None)
         self._request = request
@@ -37,7 +37,6 @@ class Reply:
             **(result.llm_output or {}),
             **(self._first.generation_info or {}),
             **getattr(message, "response_metadata", {}),
-            **bill,
         }
         # Each choice repeats the usage of the whole request.
         self._counts = getattr(message, "usage_metadata", None) or {}
@@ -103,7 +102,7 @@ class Reply:
         return None if self._is_cached else reported_cost(self._fields.get("token_usage"))
 
     def _usage(self, hosted: list[ToolRequest]) -> TokenUsage | None:
-        """The provider's own object has the most, but a stream has it only under `instrument()`."""
+        """The provider's own object has the most, but LangChain drops it from a stream."""
         if self._is_cached:
             return TokenUsage(0, 0)
         if field_at(raw := self._fields.get("token_usage"), "prompt_tokens") is not None:

@@ -25,14 +25,14 @@ MakeBlock = Callable[[Span | None], SpanBlock]
 _Blocks = tuple[SpanBlock, SpanBlock | None]
 _Start = Callable[[Span | None], _Blocks]
 
-_runs: dict[object, "Run"] = {}
+_runs: dict[object, "LangChainRun"] = {}
 _place_var: ContextVar["_Place | None"] = ContextVar("eventbus.langchain_run", default=None)
 
 
-class Run:
+class LangChainRun:
     """An open span, and what the callbacks must remember about it."""
 
-    def __init__(self, block: Any, conversation: SpanBlock | None, run_id: UUID, parent: "Run | None") -> None:
+    def __init__(self, block: Any, conversation: SpanBlock | None, run_id: UUID, parent: "LangChainRun | None") -> None:
         self.block = block
         self._conversation = conversation
         self.parent = parent
@@ -114,11 +114,11 @@ def _key(run_id: object) -> object:
     return run_id.int if isinstance(run_id, UUID) else run_id
 
 
-def find_run(run_id: UUID | None) -> Run | None:
+def find_run(run_id: UUID | None) -> LangChainRun | None:
     return _runs.get(_key(run_id))
 
 
-def current_run() -> Run | None:
+def current_run() -> LangChainRun | None:
     """The run whose own code this is."""
     callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
     return find_run(getattr(callbacks, "parent_run_id", None))
@@ -129,12 +129,14 @@ def is_detached_from_run() -> bool:
     return get_current_span() is None and _open_place(_place_var.get()) is not None
 
 
-def start_run(make_block: MakeBlock, run_id: UUID, parent: Run | None, thread_id: str | None) -> Run | None:
+def start_run(
+    make_block: MakeBlock, run_id: UUID, parent: LangChainRun | None, thread_id: str | None
+) -> LangChainRun | None:
     """Start a run's span, unless nobody listens. Raises what a guard raises."""
     if parent is None and not has_listeners():
         return None
     start = functools.partial(_start_blocks, make_block, thread_id)
-    return Run(*(_start_child(start, parent.block.span) if parent else _start_root(start)), run_id, parent)
+    return LangChainRun(*(_start_child(start, parent.block.span) if parent else _start_root(start)), run_id, parent)
 
 
 def _start_blocks(make_block: MakeBlock, thread_id: str | None, parent: Span | None) -> _Blocks:

@@ -1,39 +1,33 @@
 """One attempt of a LiteLLM call: its span, and the reading of its request and reply."""
 
-from collections.abc import Iterator, Mapping
-from contextvars import Context, ContextVar
-from decimal import Decimal
+from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
 
 from eventbus import LlmCompletion, Prompt, TokenUsage, llm_span, model_span
-from eventbus._reading.gateways import prefixed_model, unless_zero
-from eventbus._reading.usage import field_at
-from eventbus._reading.values import input_only
+from eventbus._formats.chat import ChatReply
+from eventbus._formats.gateways import prefixed_model, unless_zero, with_cost_in_doubt
+from eventbus._formats.responses import LAST_EVENTS
+from eventbus._formats.usage import field_at
+from eventbus._formats.values import cut_short, plain
 from eventbus.adapters import (
     chat_completion,
     chat_messages,
+    deferrable,
     openai_usage,
     read_or,
-    reported_cost,
     responses_completion,
     responses_messages,
     settings_of,
     tools_of,
 )
-from eventbus.integrations._sdk.late import report_shares
-from eventbus.integrations._sdk.messages import MessagesReply
-from eventbus.integrations._sdk.overheard import Bills
 
-_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-# Where LiteLLM keeps the provider's figure, once it has written its own estimate over the usage's `cost`.
-_UPSTREAM_COST = "upstream_usage_cost"
-
-_entered: ContextVar["Call | None"] = ContextVar("eventbus.litellm_call", default=None)
+_entered: ContextVar["Attempt | None"] = ContextVar("eventbus.litellm_call", default=None)
 
 
-class Call:
+class Attempt:
     """`api` is "completion", "responses" or "embedding". In `with`, an error ends it, and nothing else does."""
 
     def __init__(self, api: str, request: Mapping[str, Any], provider: str | None, *, is_cached: bool = False) -> None:
@@ -49,16 +43,13 @@ class Call:
         self._reply: object = None
         self._texts: list[str] = []
         self._chunks: list[Any] = []
-        self._outer: Call | None = None
-        self._sources: list[Call] = []
-        self._bills = Bills(self._model)
-        self._anthropic: MessagesReply | None = None
+        self._outer: Attempt | None = None
+        self._sources: list[Attempt] = []
 
     def __enter__(self) -> None:
         if not self._has_started:
             self._has_started = True
-            self._block.as_request().start().expect_request(own_chunks=True)
-            self._bills.listen()
+            deferrable(self._block.as_request()).start().expect_request(own_chunks=True)
         self._outer = _entered.get()
         _entered.set(self)
 
@@ -84,7 +75,7 @@ class Call:
         """Take the next item of a stream. Raises what a guard raises."""
         if self._has_ended:
             return
-        if field_at(item, "type") in _LAST_EVENTS:
+        if field_at(item, "type") in LAST_EVENTS:
             self.finish(field_at(item, "response"))
         elif text := read_or(None, "a chunk from LiteLLM", _text_in, item):
             self._texts.append(text)
@@ -102,17 +93,11 @@ class Call:
             error = None  # the caller stopped reading at the last chunk
         if error is None and reply.finish_reason == "failed":
             self._block.set_outcome("error")
-        usage = input_only(reply.token_usage) if error and not reply.finish_reason else reply.token_usage
-        usage = TokenUsage(0, 0) if self._is_cached else None if is_relayed else usage
-        is_nearest = not (self._is_cached or is_relayed or self._block.saw_request)
-        cost = read_or(None, "a cost from LiteLLM", self._providers_cost) if is_nearest else None
-        reply = attrs.evolve(reply, token_usage=usage, reported_cost=cost)  # type: ignore[misc]
-        if is_nearest:
-            reply = self._bills.completed(reply)
-            if self._anthropic and (shares := read_or(None, "a reply's usage", self._anthropic.shares)):
-                # With no blocks here, they go only to those that heard the start.
-                Context().run(report_shares, shares, self._block.span, self._model, reply)
-        self._bills.end_call()
+        # LiteLLM writes its own estimate over a provider's cost. The request beneath the span gives the real one.
+        usage = TokenUsage(0, 0) if self._is_cached else None if is_relayed else reply.token_usage
+        reply = with_cost_in_doubt(attrs.evolve(reply, token_usage=usage, reported_cost=None), self._model)  # type: ignore[misc]
+        if error and not reply.finish_reason and not self._is_cached:
+            reply = cut_short(reply)
         if self._api == "embedding":
             vectors = read_or(None, "LiteLLM's embeddings", _vectors, self._reply)
             usage, cost = reply.token_usage, reply.reported_cost
@@ -125,34 +110,14 @@ class Call:
     def _completion(self) -> LlmCompletion:
         if self._reply is None and not self._chunks:
             return LlmCompletion("".join(self._texts))
-        whole = self._reply or _joined(self._chunks)
         if self._api == "responses":
-            reply = responses_completion(whole)
+            reply = responses_completion(self._reply)
             return attrs.evolve(reply, token_usage=unless_zero(reply.token_usage))  # type: ignore[misc]
-        reported = [chunk.usage for chunk in self._chunks if field_at(chunk, "usage")] or [field_at(whole, "usage")]
-        reply = chat_completion(whole)
-        if self._anthropic is None:
-            return attrs.evolve(reply, token_usage=_usage(reported))  # type: ignore[misc]
-        bill = self._anthropic.completion()
-        said = {"model_id": bill.model_id or reply.model_id, "service_tier": bill.service_tier or reply.service_tier}
-        return attrs.evolve(reply, token_usage=unless_zero(bill.token_usage), **said)  # type: ignore[misc]
-
-    def _providers_cost(self) -> Decimal | None:
-        if self._anthropic:
-            return self._anthropic.completion().reported_cost
-        billed = self._reply or next((chunk for chunk in reversed(self._chunks) if field_at(chunk, "usage")), None)
-        usage, hidden = field_at(billed, "usage"), field_at(billed, "_hidden_params") or {}
-        if _UPSTREAM_COST in hidden:
-            usage = {**dict(usage), "cost": hidden[_UPSTREAM_COST]}
-        return reported_cost(usage)
-
-
-def note_anthropic_usage(config: object, usage_object: object = None, *args: Any, **kwargs: Any) -> Iterator[None]:
-    """Around LiteLLM's reading of Anthropic's usage, which adds other models' tokens to those of the one asked."""
-    if (call := _entered.get()) and not call._has_ended and isinstance(usage_object, Mapping):
-        call._anthropic = call._anthropic or MessagesReply()
-        call._anthropic.read_body({"usage": dict(usage_object)})
-    yield None
+        reported = [chunk.usage for chunk in self._chunks if field_at(chunk, "usage")] or [
+            field_at(self._reply, "usage")
+        ]
+        reply = chat_completion(self._reply) if self._reply else _folded(self._chunks)
+        return attrs.evolve(reply, token_usage=_usage(reported))  # type: ignore[misc]
 
 
 def _prompt(api: str, request: Mapping[str, Any]) -> Prompt:
@@ -191,25 +156,8 @@ def _usage(reports: list[Any]) -> TokenUsage | None:
     return unless_zero(TokenUsage(**counts))
 
 
-def _joined(chunks: list[Any]) -> dict[str, Any]:
-    """A stream's chunks as one reply. LiteLLM's own builder would count the tokens, which is slow."""
-    whole: dict[str, Any] = {}
-    choices: dict[int, list[Any]] = {}
+def _folded(chunks: list[Any]) -> LlmCompletion:
+    reply = ChatReply()
     for chunk in chunks:
-        whole |= {name: value for name in ("id", "model", "service_tier", "usage") if (value := field_at(chunk, name))}
-        for choice in chunk.choices:
-            choices.setdefault(choice.index or 0, []).append(choice)
-    return whole | {"choices": [_joined_choice(choices[index]) for index in sorted(choices)]}
-
-
-def _joined_choice(parts: list[Any]) -> dict[str, Any]:
-    calls: dict[int, dict[str, Any]] = {}
-    for fragment in (fragment for part in parts for fragment in field_at(part, "delta", "tool_calls") or ()):
-        call = calls.setdefault(fragment.index, {"id": None, "function": {"name": None, "arguments": ""}})
-        call["id"] = call["id"] or fragment.id
-        call["function"]["name"] = call["function"]["name"] or field_at(fragment, "function", "name")
-        call["function"]["arguments"] += field_at(fragment, "function", "arguments") or ""
-    message: dict[str, Any] = {"tool_calls": list(calls.values())}
-    for name in ("content", "reasoning_content"):
-        message[name] = "".join(field_at(part, "delta", name) or "" for part in parts)
-    return {"message": message, "finish_reason": next(filter(None, (part.finish_reason for part in parts)), None)}
+        reply.read_event(plain(chunk))
+    return reply.completion()

@@ -7,7 +7,7 @@ from typing import Any
 from eventbus import RunStopped
 from eventbus._support.optional import require
 from eventbus.adapters import Refusals
-from eventbus.integrations._litellm.call import Call
+from eventbus.integrations._litellm.call import Attempt
 
 _wrapt = require("wrapt", "wrapt", "eventbus.integrations.litellm")
 _Proxy = getattr(_wrapt, "BaseObjectProxy", _wrapt.ObjectProxy)
@@ -20,7 +20,7 @@ def is_stream(result: object) -> bool:
     return hasattr(type(result), "__next__") or hasattr(type(result), "__anext__")
 
 
-def watched(stream: Any, call: Call | None) -> Any:
+def watched(stream: Any, call: Attempt | None) -> Any:
     """With no call, it only brings out the refusals from the streams inside it, as a Router's needs."""
     proxy = _proxy_class(stream.__class__)(stream)
     proxy._self_call = call
@@ -36,7 +36,7 @@ def _proxy_class(kind: Any) -> Any:
     return type(kind.__name__, (_Proxy,), {name: method for name, method in _METHODS.items() if hasattr(kind, name)})
 
 
-def _take(call: Call | None, item: object) -> None:
+def _take(call: Attempt | None, item: object) -> None:
     if call:
         call.end() if item is _END else call.read(item)
 

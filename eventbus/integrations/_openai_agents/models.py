@@ -6,10 +6,12 @@ from typing import Any
 import attrs
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool, llm_span
-from eventbus._reading.gateways import prefixed_model, unless_zero
-from eventbus._reading.usage import field_at
-from eventbus._reading.values import text_or_none
+from eventbus._formats.gateways import prefixed_model, unless_zero
+from eventbus._formats.responses import LAST_EVENTS
+from eventbus._formats.usage import field_at
+from eventbus._formats.values import text_or_none
 from eventbus.adapters import (
+    deferrable,
     openai_usage,
     provider_of,
     read_or,
@@ -19,33 +21,31 @@ from eventbus.adapters import (
     responses_messages,
     settings_of,
 )
-from eventbus.integrations._sdk.overheard import Bills
 
 _ARGUMENTS = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs")
-_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _NO_ID = "__fake_id__"
 
 
 def responding(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    block, bills = _span(model, args, kwargs)
-    with block, bills, refusals_unwrapped():
+    block = _span(model, args, kwargs)
+    with deferrable(block), refusals_unwrapped():
         try:
-            yield lambda response: _set_reply(block, bills, response)
+            yield lambda response: _set_reply(block, response)
         except Exception as error:
             # A reply that was cut short or refused is an error to the SDK, and is billed all the same.
             if usage := unless_zero(openai_usage(getattr(error, "_terminal_usage", None))):
-                block.set_result(bills.completed(LlmCompletion("", usage)))
+                block.set_result(LlmCompletion("", usage))
             raise
 
 
 async def streamed(events: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AsyncIterator[Any]:
-    block, bills = _span(model, args, kwargs)
-    block.start().expect_request(own_chunks=True)
+    block = _span(model, args, kwargs)
+    (await block.astart()).expect_request(own_chunks=True)
     try:
-        with bills, refusals_unwrapped():
+        with refusals_unwrapped():
             try:
                 async for event in events:
-                    _read(block, bills, event)
+                    _read(block, event)
                     yield event
             finally:
                 if aclose := getattr(events, "aclose", None):
@@ -63,23 +63,22 @@ def deciding_on_retry(*, error: Exception, **details: Any) -> Iterator[None]:
     yield None
 
 
-def _read(block: LlmSpanBlock, bills: Bills, event: Any) -> None:
+def _read(block: LlmSpanBlock, event: Any) -> None:
     kind = field_at(event, "type")
     if kind == "response.output_text.delta":
         block.expect_no_request()
         block.add_chunk(str(event.delta))
-    elif kind in _LAST_EVENTS or kind in ("error", "response.error"):
+    elif kind in LAST_EVENTS or kind in ("error", "response.error"):
         # The runner raises on all but the first of these, and then closes the stream.
         if reply := field_at(event, "response"):
-            _set_reply(block, bills, reply)
+            _set_reply(block, reply)
         if kind != "response.completed":
             block.set_outcome("error")
         block.end()
 
 
-def _set_reply(block: LlmSpanBlock, bills: Bills, response: object) -> None:
-    reply = read_or(None, "an Agents SDK model's reply", _completion, response)
-    block.set_result(reply and bills.completed(reply))
+def _set_reply(block: LlmSpanBlock, response: object) -> None:
+    block.set_result(read_or(None, "an Agents SDK model's reply", _completion, response))
 
 
 def _completion(response: object) -> LlmCompletion:
@@ -89,10 +88,10 @@ def _completion(response: object) -> LlmCompletion:
     return attrs.evolve(reply, token_usage=usage, response_id=None if response_id == _NO_ID else response_id)  # type: ignore[misc]
 
 
-def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[LlmSpanBlock, Bills]:
+def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LlmSpanBlock:
     request = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
     llm = read_or(LlmModel(type(model).__name__), "an Agents SDK model's name", _model_of, model)
-    return llm_span(llm, read_or(Prompt([]), "an Agents SDK prompt", _prompt, request)).as_request(), Bills(llm)
+    return llm_span(llm, read_or(Prompt([]), "an Agents SDK prompt", _prompt, request)).as_request()
 
 
 def _model_of(model: Any) -> LlmModel:

@@ -7,17 +7,16 @@ from typing import Any
 
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, RunStopped, StepResult, record_event
-from eventbus._reading.responses import responses_tool_request
-from eventbus._reading.usage import field_at
+from eventbus._formats.usage import field_at
 from eventbus._support.optional import require
 from eventbus.adapters import contained, refusals_unwrapped
-from eventbus.integrations._openai_agents.tools import note_pause
+from eventbus.integrations._openai_agents.tools import note_pause, request_in
 
 _agents = require("agents", "openai-agents", "eventbus.integrations.openai_agents")
-_current: ContextVar["Run | None"] = ContextVar("eventbus.agents_run", default=None)
+_current: ContextVar["AgentsRun | None"] = ContextVar("eventbus.agents_run", default=None)
 
 
-class Run:
+class AgentsRun:
     """An agent that is handed to is inside the one that handed over, so that a run is one tree."""
 
     def __init__(self) -> None:
@@ -60,14 +59,14 @@ class Run:
                 ends.callback(block.end, error)
 
 
-def current_run() -> Run | None:
+def current_run() -> AgentsRun | None:
     run = _current.get()
     return run if run and (run.blocks or run.refusal) else None
 
 
 @contextlib.contextmanager
-def _observing(agent: Any, inputs: Any, state: Any) -> Iterator[Run]:
-    run, outer = Run(), _current.get()
+def _observing(agent: Any, inputs: Any, state: Any) -> Iterator[AgentsRun]:
+    run, outer = AgentsRun(), _current.get()
     _current.set(run)
     try:
         try:
@@ -149,7 +148,7 @@ def checking_approval(context: Any, tool_name: Any, call_id: Any, **details: Any
 
 
 def _confirmation(item: Any, **options: Any) -> eventbus.SpanBlock:
-    request = responses_tool_request(item.raw_item, item.name)
+    request = request_in(item.raw_item, item.name)
     return eventbus.tool_confirmation_span(request.name, request, **options)
 
 

@@ -1,17 +1,25 @@
 """The tools of an Agents SDK run. The SDK turns their errors into text for the model."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 from eventbus import ToolNotFoundEvent, ToolRequest, ToolSpanBlock, record_event, tool_span
-from eventbus._reading.responses import responses_tool_request
-from eventbus._reading.usage import field_at
+from eventbus._formats.responses import responses_tool_request
+from eventbus._formats.usage import field_at
 from eventbus.adapters import refusal_in, refusals_unwrapped, tool_request
 from eventbus.integrations._openai_agents.models import tool_of
 
 _current: ContextVar["ToolCall | None"] = ContextVar("eventbus.agents_tool", default=None)
+
+
+def request_in(item: object, name: str | None) -> ToolRequest:
+    """The call in a reply's item. A built-in tool's arguments are its action."""
+    request = responses_tool_request(item)
+    action = request.args.get("action") or request.args.get("operation")
+    is_built_in = isinstance(action, Mapping) and not field_at(item, "arguments")
+    return ToolRequest(name or request.name, action if is_built_in else request.args, request.tool_request_id)  # type: ignore[arg-type]
 
 
 class ToolCall:
@@ -96,7 +104,7 @@ class _Hooks:
 
     # These are not async, so that they run in the tool's context and not in a task of their own.
     def on_tool_start(self, context: Any, agent: Any, tool: Any) -> Any:
-        self._call.start(tool, responses_tool_request(self._item, tool.name))
+        self._call.start(tool, request_in(self._item, tool.name))
         return self._hooks.on_tool_start(context, agent, tool)
 
     def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> Any:

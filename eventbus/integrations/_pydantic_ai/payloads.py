@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, Tool, ToolRequest, ToolResult
-from eventbus._reading.gateways import prefixed_model
-from eventbus._reading.values import input_only, text_or_none, usage_or_none
+from eventbus._formats.gateways import prefixed_model
+from eventbus._formats.values import text_or_none, usage_or_none
 from eventbus.adapters import reported_cost, settings_of, tool_request
 
 _PARTS = ("cache_read_tokens", "cache_write_tokens", "output_reasoning_tokens")
@@ -94,7 +94,7 @@ def _uncounted(response: Any, usage: TokenUsage) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count and name not in usage.details}
 
 
-def completion_of(response: Any, *, is_cut_short: bool = False) -> LlmCompletion:
+def completion_of(response: Any) -> LlmCompletion:
     details, is_pending = response.provider_details or {}, is_in_background(response)
     usage = None if is_pending else usage_of(response.usage)
     hosted = [request_of(part) for part in response.parts if part.part_kind == "builtin-tool-call"]
@@ -102,7 +102,7 @@ def completion_of(response: Any, *, is_cut_short: bool = False) -> LlmCompletion
         usage += TokenUsage(details=extras)
     return LlmCompletion(
         _reply_of(response),
-        input_only(usage) if is_cut_short else usage,
+        usage,
         "in_progress" if is_pending else text_or_none(details.get("finish_reason")) or response.finish_reason,
         text_or_none(response.model_name),
         text_or_none(response.provider_response_id),

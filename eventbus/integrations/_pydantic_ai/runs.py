@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_ai import Agent, DeferredToolRequests, ToolReturn, exceptions
 
 import eventbus
-from eventbus._reading.usage import field_at
+from eventbus._formats.usage import field_at
 from eventbus.adapters import contained
 from eventbus.integrations._pydantic_ai.payloads import request_of
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,16 +18,23 @@ from eventbus import (
     Undo,
     has_listeners,
 )
-from eventbus._reading.usage import field_at
+from eventbus._formats import media
+from eventbus._formats.chat import ChatReply, CompletionsReply
+from eventbus._formats.messages import MessagesReply, TextCompletionReply
+from eventbus._formats.reply import Reply
+from eventbus._formats.responses import DecisionsReply, ResponsesReply
+from eventbus._formats.usage import field_at
+from eventbus._support.optional import when_imported
 from eventbus._support.releases import check_release
 from eventbus._support.switch import Switch, lock
-from eventbus.adapters import Patches, provider_of
+from eventbus._wire.late import fetch_at
+from eventbus._wire.outside import check_inside_a_block
+from eventbus._wire.switches import is_beneath_an_adapter
+from eventbus.adapters import AwaitedStarts, Patches, contained, provider_of
 from eventbus.integrations._sdk import hooks
-from eventbus.integrations._sdk.call import Call
-from eventbus.integrations._sdk.exchange import open_exchanges
+from eventbus.integrations._sdk.call import SdkCall
 from eventbus.integrations._sdk.hooks import Method
-from eventbus.integrations._sdk.late import is_queued
-from eventbus.integrations._sdk.reply import Reply
+from eventbus.integrations._sdk.streams import open_exchanges
 
 _RECORDED = (
     LlmGenerationResponseEvent,
@@ -37,23 +45,38 @@ _RECORDED = (
     RetryEvent,
     ExceptionRaisedEvent,
 )
-_FETCH = re.compile(r"/responses/([^/]+)(/cancel)?")
 _VIDEO_ID = re.compile(r"(?<=^/videos/)[^/]+(?=/)")
 # Attributes of a client: its own switch, and those of the clients that it was copied from.
 _OWN, _INHERITED = "_eventbus_switch", "_eventbus_inherited_switches"
 
 
-class Adapter:
+class SdkAdapter:
     """`replies` is by URL path. `providers`, for an unknown host, is by a word in the name of the client's class."""
 
-    def __init__(self, sdk: Any, replies: Mapping[str, type[Reply]], providers: Mapping[str, str], floor: str) -> None:
-        self._sdk = sdk
+    def __init__(self, name: str, replies: Mapping[str, type[Reply]], providers: Mapping[str, str], floor: str) -> None:
+        self._name = name
         self._replies = replies
         self._providers = providers
         self._floor = floor
-        self._everywhere = Switch(self._unhook_if_idle, sdk.__name__)
+        self._everywhere = Switch(self._unhook_if_idle, name)
+        self._standing_by = Switch(self._unhook_if_idle)
         self._switches = weakref.WeakSet([self._everywhere])
         self._patches = Patches()
+
+    @property
+    def _sdk(self) -> Any:
+        return sys.modules[self._name]
+
+    def stand_by(self) -> Undo:
+        """Observe only the requests inside another adapter's model span, from when the SDK is imported."""
+        handle = self._standing_by.turn_on()
+        when_imported(self._name, self._hook_if_standing_by)
+        return handle
+
+    def _hook_if_standing_by(self, sdk: Any) -> None:
+        with lock, contained(f"this version of {self._name}"):
+            if self._standing_by.is_on:
+                self._hook_sdk()
 
     def instrument(self, client: object) -> Undo:
         with lock:
@@ -78,22 +101,26 @@ class Adapter:
         self._switches.add(switch)
         return switch
 
-    def _begin(self, client: object, options: Any) -> Call | None:
-        if not (self._everywhere.is_on or _switches_on(client)):
+    def _begin(self, client: object, options: Any) -> SdkCall | None:
+        if not (self._everywhere.is_on or _switches_on(client) or is_beneath_an_adapter()):
             return None
         path = "/" + str(options.url).partition("?")[0].removeprefix("/")
         reply_class = self._replies.get(_VIDEO_ID.sub("*", path)) if options.method.lower() == "post" else None
         if reply_class:
+            check_inside_a_block()
             # A block that fetches a background response hears what it cost, even if none heard it queued.
             is_heard = any(map(has_listeners, _RECORDED)) or any(
                 field_at(fields, "background") is True for fields in (options.json_data, options.extra_json)
             )
-            return Call(client, self._provider_of(client), reply_class, options) if is_heard else None
-        # Whether or not anybody listens here: the blocks that heard it queued may still be open.
-        fetch = _FETCH.fullmatch(path) if "/responses" in self._replies else None
-        if fetch and is_queued(provider := self._provider_of(client), fetch[1]):
-            return Call(client, provider, self._replies["/responses"], options, fetch[1])
-        return None
+            call = SdkCall(client, self._provider_of(client), reply_class, options) if is_heard else None
+        else:
+            # Whether or not anybody listens here, because the blocks that heard it queued may still be open.
+            fetch = "/responses/" in path and fetch_at(provider := self._provider_of(client), path)
+            call = SdkCall(client, provider, ResponsesReply, options, fetch) if fetch else None
+        if call and isinstance(client, self._sdk._base_client.AsyncAPIClient):
+            self._hook(type(client), "_prepare_request", hooks.prepare_request)  # a cloud's client has its own
+            call.starts = AwaitedStarts()
+        return call
 
     def _provider_of(self, client: Any) -> str:
         if known := provider_of(client.base_url):
@@ -107,6 +134,7 @@ class Adapter:
         base = sdk._base_client
         needed: list[tuple[type, str, Callable[[Method], Method]]] = [
             (base.BaseClient, "_build_request", hooks.build_request),
+            (base.AsyncAPIClient, "_prepare_request", hooks.prepare_request),
             (base.BaseClient, "_process_response_data", hooks.process_response_data),
             (sdk.Stream, "__stream__", hooks.stream_items),
             (sdk.AsyncStream, "__stream__", hooks.stream_items),
@@ -125,12 +153,13 @@ class Adapter:
             self._hook(cls, name, wrap)
 
     def _hook(self, cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
-        if hasattr(cls, name):
-            self._patches.wrap(cls, name, wrap)
+        with lock:
+            if hasattr(cls, name):
+                self._patches.wrap(cls, name, wrap)
 
     def _unhook_if_idle(self) -> None:
         """Hooks that must stay, for a stream that is still open or under another library's patch, are inert."""
-        if not (open_exchanges or any(switch.is_on for switch in self._switches)):
+        if not (open_exchanges or self._standing_by.is_on or any(switch.is_on for switch in self._switches)):
             self._patches.undo()
 
 
@@ -147,3 +176,36 @@ def _pass_on_switches(original: Method) -> Method:
         return copied
 
     return copy
+
+
+OPENAI = SdkAdapter(
+    "openai",
+    replies={
+        "/chat/completions": ChatReply,
+        "/completions": CompletionsReply,
+        "/responses": ResponsesReply,
+        "/responses/compact": ResponsesReply,
+        "/decisions": DecisionsReply,
+        "/embeddings": media.EmbeddingsReply,
+        "/images/generations": media.ImagesReply,
+        "/images/edits": media.ImagesReply,
+        "/images/variations": media.ImagesReply,
+        "/audio/speech": media.SpeechReply,
+        "/audio/transcriptions": media.TranscriptionReply,
+        "/audio/translations": media.TranscriptionReply,
+        "/videos": media.VideoReply,
+        "/videos/edits": media.VideoReply,
+        "/videos/extensions": media.VideoReply,
+        "/videos/*/remix": media.VideoReply,
+    },
+    providers={"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock"},
+    floor="1.76",
+)
+
+
+ANTHROPIC = SdkAdapter(
+    "anthropic",
+    replies={"/v1/messages": MessagesReply, "/v1/complete": TextCompletionReply},
+    providers={"Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"},
+    floor="0.50",
+)

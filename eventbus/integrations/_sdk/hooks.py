@@ -2,40 +2,42 @@
 
 import inspect
 import sys
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from eventbus._masking.exceptions import is_rejection
-from eventbus.adapters import read_or
-from eventbus.integrations._sdk.call import EXCHANGE, Call
-from eventbus.integrations._sdk.exchange import Exchange
+from eventbus._masking.exceptions import was_abandoned
+from eventbus.adapters import read_or, refusal_in, refusals_unwrapped
+from eventbus.integrations._sdk.call import EXCHANGE, SdkCall
+from eventbus.integrations._sdk.streams import Decoding, SdkExchange
 
 Method = Callable[..., Any]
 
-_call_var: ContextVar[Call | None] = ContextVar("eventbus.sdk_call", default=None)
+_BY_US = Decoding.BY_US
+_call_var: ContextVar[SdkCall | None] = ContextVar("eventbus.sdk_call", default=None)
 
 
-def _call_of(client: object) -> Call | None:
+def _call_of(client: object) -> SdkCall | None:
     call = _call_var.get()
     return call if call and call.client is client else None
 
 
-def _exchange_of(response: object) -> Exchange | None:
+def _exchange_of(response: object) -> SdkExchange | None:
     try:
         exchange = response.extensions.get(EXCHANGE)  # type: ignore[attr-defined]
     except AttributeError:
         return None
-    return exchange if type(exchange) is Exchange else None
+    return exchange if type(exchange) is SdkExchange else None
 
 
 @contextmanager
-def _observing(call: Call | None) -> Iterator[None]:
+def _observing(call: SdkCall | None) -> Iterator[None]:
     outer = _call_var.get()
     _call_var.set(call)
     try:
-        yield
+        with refusals_unwrapped() if call else nullcontext():
+            yield
     except BaseException as error:
         if call:
             call.raised(error)
@@ -49,7 +51,7 @@ def _observing(call: Call | None) -> Iterator[None]:
             _call_var.set(outer)
 
 
-def request(begin: Callable[[Any, Any], Call | None], original: Method) -> Method:
+def request(begin: Callable[[Any, Any], SdkCall | None], original: Method) -> Method:
     """Around the retry loop."""
 
     def observed(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,12 +75,24 @@ def build_request(original: Method) -> Method:
     return observed
 
 
+def prepare_request(original: Method) -> Method:
+    """The first point after `build_request` where an async client can await."""
+
+    async def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
+        if (call := _call_of(client)) and call.starts:
+            await call.starts.wait()
+        return await original(client, *args, **kwargs)
+
+    return observed
+
+
 def sleep_for_retry(sdk: Any, original: Method) -> Method:
     def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
         if call := _call_of(client):
+            if (refusal := refusal_in(sys.exception())) and refusal is not call.handled_refusal:
+                raise refusal from None  # a tap has refused the request, and the SDK takes that for a lost connection
             error = read_or(None, "a failed attempt", _attempt_error, sdk, client, kwargs.get("response"))
-            was_abandoned = isinstance(error, sdk.APITimeoutError) and not is_rejection(sys.exception())
-            call.attempt_failed(kwargs.get("retries_taken", 0) + 1, error, was_abandoned=was_abandoned)
+            call.attempt_failed(kwargs.get("retries_taken", 0) + 1, error, was_abandoned=was_abandoned(sys.exception()))
         return original(client, *args, **kwargs)
 
     return observed
@@ -125,7 +139,7 @@ def process_response_data(original: Method) -> Method:
             exchange = response.extensions.get(EXCHANGE)
         except AttributeError:
             exchange = None
-        if type(exchange) is Exchange and exchange.is_parsed_by_sdk:
+        if type(exchange) is SdkExchange and exchange.decoding is not _BY_US:
             exchange.read_event(data)
         if kwargs:
             return original(client, data=data, cast_to=cast_to, response=response, **kwargs)
@@ -142,36 +156,6 @@ def stream_items(original: Method) -> Method:
         exchange = _exchange_of(stream.response)
         if exchange is None:
             return items
-        return _watch_async(items, exchange) if inspect.isasyncgen(items) else _watch(items, exchange)
+        return exchange.watch_async(items) if inspect.isasyncgen(items) else exchange.watch(items)
 
     return observed
-
-
-def _watch(items: Any, exchange: Exchange) -> Iterator[object]:
-    exchange.is_parsed_by_sdk = exchange.is_inside_stream = True
-    try:
-        for item in items:
-            exchange.is_inside_stream = False
-            yield item
-            exchange.is_inside_stream = True
-    except BaseException as error:
-        exchange.end(error)
-        raise
-    finally:
-        items.close()
-    exchange.end_of_data()
-
-
-async def _watch_async(items: AsyncGenerator[object, Any], exchange: Exchange) -> AsyncIterator[object]:
-    exchange.is_parsed_by_sdk = exchange.is_inside_stream = True
-    try:
-        async for item in items:
-            exchange.is_inside_stream = False
-            yield item
-            exchange.is_inside_stream = True
-    except BaseException as error:
-        exchange.end(error)
-        raise
-    finally:
-        await items.aclose()
-    exchange.end_of_data()

@@ -14,10 +14,10 @@ from eventbus import (
     Tool,
     ToolRequest,
 )
+from eventbus._formats.chat import ChatReply
+from eventbus._formats.reply import ReplyCutOffError
 from eventbus._support.optional import require
 from eventbus.adapters import provider_of
-from eventbus.integrations._sdk.chat import ChatReply
-from eventbus.integrations._sdk.reply import ReplyCutOffError
 
 _openai = require("openai", "openai", "eventbus.integrations.openai")
 

@@ -6,11 +6,10 @@ from typing import Any
 import attrs
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, Prompt, Tool, llm_span
-from eventbus._reading.gateways import prefixed_model, unless_zero
-from eventbus._reading.usage import field_at
+from eventbus._formats.gateways import prefixed_model, unless_zero
+from eventbus._formats.usage import field_at
 from eventbus._support.optional import require
 from eventbus.adapters import Refusals, chat_completion, chat_messages, openai_usage, provider_of, read_or, settings_of
-from eventbus.integrations._sdk.overheard import Bills
 
 _models = require("smolagents.models", "smolagents", "eventbus.integrations.smolagents")
 _PROVIDERS = {"AzureOpenAIModel": "azure.ai.openai", "OpenAIModel": "openai", "AmazonBedrockModel": "aws.bedrock"}
@@ -20,14 +19,14 @@ refusals = Refusals()
 
 
 def generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    block, bills = _span(model, args, kwargs)
-    with refusals.carried(block, catches=False), bills:
-        yield lambda reply: block.set_result(read_or(None, "a smolagents model's reply", _completion, reply, bills))
+    block = _span(model, args, kwargs)
+    with refusals.carried(block, catches=False):
+        yield lambda reply: block.set_result(read_or(None, "a smolagents model's reply", _completion, reply))
 
 
 def streamed(deltas: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Generator[Any, None, None]:
-    (block, bills), seen = _span(model, args, kwargs), []
-    with refusals.carried(block, catches=False), bills:
+    block, seen = _span(model, args, kwargs), []
+    with refusals.carried(block, catches=False):
         block.expect_request(own_chunks=True)
         try:
             for delta in deltas:
@@ -39,7 +38,7 @@ def streamed(deltas: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, A
             if close := getattr(deltas, "close", None):
                 close()
             whole = read_or(None, "a smolagents model's stream", _models.agglomerate_stream_deltas, seen)
-            block.set_result(whole and read_or(None, "a smolagents model's reply", _completion, whole, bills))
+            block.set_result(whole and read_or(None, "a smolagents model's reply", _completion, whole))
 
 
 def retrying(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,10 +56,10 @@ def retrying(original: Callable[..., Any]) -> Callable[..., Any]:
     return observed
 
 
-def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[LlmSpanBlock, Bills]:
+def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LlmSpanBlock:
     request = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
     llm = read_or(LlmModel(type(model).__name__), "a smolagents model's name", _model_of, model)
-    return llm_span(llm, read_or(Prompt([]), "a smolagents prompt", _prompt, model, request)).as_request(), Bills(llm)
+    return llm_span(llm, read_or(Prompt([]), "a smolagents prompt", _prompt, model, request)).as_request()
 
 
 def _model_of(model: Any) -> LlmModel:
@@ -88,10 +87,10 @@ def _as_sent(message: object) -> dict[str, Any]:
     return fields | {"role": getattr(role, "value", role)}
 
 
-def _completion(reply: Any, bills: Bills) -> LlmCompletion:
+def _completion(reply: Any) -> LlmCompletion:
     # The provider's own reply has what smolagents drops, such as cached tokens.
     raw = chat_completion(reply.raw) if field_at(reply, "raw", "choices") else LlmCompletion("")
     [said] = chat_messages([_as_sent(reply)])
     usage = unless_zero(raw.token_usage or openai_usage(reply.token_usage))
     message = Message(said.content, "assistant", said.tool_requests)
-    return bills.completed(attrs.evolve(raw, message=message, token_usage=usage))  # type: ignore[misc]
+    return attrs.evolve(raw, message=message, token_usage=usage)  # type: ignore[misc]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import eventbus as bus
-from eventbus._reading.usage import field_at
+from eventbus._formats.usage import field_at
 from eventbus.adapters import OpenRuns, contained
 from eventbus.integrations._wayflow import payloads as read
 

@@ -5,40 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 import eventbus as bus
-from eventbus._reading.usage import field_at
-from eventbus.adapters import chat_completion, openai_usage, provider_of, responses_completion, settings_of
+from eventbus._formats.usage import field_at
+from eventbus.adapters import openai_usage, provider_of, settings_of
 
 _PROVIDERS = {"OpenAIModel": "openai", "GeminiModel": "gcp.gemini", "OCIGenAIModel": "oci", "OllamaModel": "ollama"}
-_BILL = "_eventbus_bill"
-_KEPT = "token_usage reported_cost finish_reason model_id service_tier reasoning hosted_tool_calls".split()
-_BILLED_BY = ("model", "service_tier", "usage", "status", "output", "tool_usage")
-
-
-def keep_bill(counts: Any, data: dict[str, Any]) -> None:
-    """WayFlow keeps only a part of a reply's usage. The rest goes along with that, to the end of the span."""
-    whole = (responses_completion if "output" in data else chat_completion)(
-        data if "usage" in data else {"usage": data}
-    )
-    vars(counts)[_BILL] = {name: getattr(whole, name) for name in _KEPT}
-
-
-def add_to_reply(reply: dict[str, Any], event: dict[str, Any]) -> None:
-    """Fold a stream's event into the body that a whole reply would have had, as far as the bill needs."""
-    body = event.get("response") or event
-    reply.update({key: body[key] for key in _BILLED_BY if body.get(key)})
-    for choice in event.get("choices") or ():
-        if choice.get("finish_reason") and not choice.get("index"):
-            reply["choices"] = [choice]
-    if "response" in event:
-        reply.setdefault("output", [])
 
 
 def completion(reply: Any) -> bus.LlmCompletion:
-    counts, bill = reply.token_usage, dict[str, Any]()
+    """WayFlow keeps only a part of a reply's usage. The request beneath its span gives the rest."""
+    counts, usage = reply.token_usage, None
     if counts is not None and counts.exact_count:  # otherwise it is WayFlow's guess from the text's length
-        details = {"input_tokens_details": vars(counts), "output_tokens_details": vars(counts)}
-        bill = vars(counts).pop(_BILL, None) or {"token_usage": openai_usage(vars(counts) | details)}
-    return bus.LlmCompletion(message(reply.message), **bill)
+        usage = openai_usage(
+            vars(counts) | {"input_tokens_details": vars(counts), "output_tokens_details": vars(counts)}
+        )
+    return bus.LlmCompletion(message(reply.message), usage)
 
 
 def model(llm: Any) -> bus.LlmModel:

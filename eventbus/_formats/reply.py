@@ -1,13 +1,13 @@
-"""Assembles a reply from a whole body or from stream events. Each API has a subclass."""
+"""The base of every format: it reads a request, assembles the reply from a body or from events, and writes one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, Tool, ToolRequest, llm_span
-from eventbus._reading.values import text_or_none
-from eventbus.adapters import read_or, settings_of, tool_request, tools_of
+from eventbus._formats.framing import Framing, ServerSentEvents
+from eventbus._formats.values import read_or, settings_of, text_or_none, tool_request, tools_of
 
 Json = dict[str, Any]
 
@@ -61,8 +61,12 @@ class MessageDraft:
 
 
 class Reply(ABC):
-    """The data that it is given is shared with the SDK, and must not be changed."""
+    """One request's reply. The data that it is given may be an SDK's own, so it changes none of it."""
 
+    #: The word for the call in its events.
+    operation = "chat"
+    #: How a stream of this format divides into events.
+    framing: type[Framing] = ServerSentEvents
     #: Whether `[DONE]`, rather than an event, ends a stream.
     has_done_marker = False
     #: Whether a body that is not a stream of events is wanted only for its size.
@@ -78,20 +82,32 @@ class Reply(ABC):
 
     def open_block(self, model: LlmModel, request: Json) -> Any:
         """The span block for this request, not yet started."""
+        return llm_span(model, self.read_prompt(request))
+
+    def read_prompt(self, request: Json) -> Prompt:
         messages: list[Message] = read_or([], "a request's messages", self.read_messages, request)
-        tools: list[Tool] = read_or([], "a request's tools", tools_of, request)
-        return llm_span(model, Prompt(messages, tools, settings_of(request)))
+        tools: list[Tool] = read_or([], "a request's tools", self.read_tools, request)
+        return Prompt(messages, tools, read_or(None, "a request's settings", self.read_settings, request))
+
+    def read_tools(self, request: Json) -> list[Tool]:
+        return tools_of(request)
+
+    def read_settings(self, request: Json) -> Json | None:
+        return settings_of(request)
 
     def read_messages(self, request: Json) -> list[Message]:
         """The prompt's messages, from a request's body."""
         return []
+
+    def read_headers(self, headers: Mapping[str, str]) -> None:  # noqa: B027
+        """Take what a response's headers say of the bill."""
 
     def read_plain(self, content: bytes) -> bool:
         """Read a body that is not JSON, or return False if this API gives none."""
         return False
 
     def read_size(self, size: int) -> None:  # noqa: B027
-        """In place of an opaque body."""
+        """Take the size of an opaque body."""
 
     @abstractmethod
     def read_body(self, body: Json) -> None: ...
@@ -102,7 +118,18 @@ class Reply(ABC):
 
     @abstractmethod
     def completion(self) -> LlmCompletion:
-        """What has arrived so far."""
+        """The reply, as far as it has arrived."""
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        """The whole body that answers a request. Raises `NotImplementedError` in a format that has no writer."""
+        raise NotImplementedError
+
+    def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
+        """The same answer as the documents of a stream."""
+        raise NotImplementedError
+
+    def write_headers(self, reply: LlmCompletion) -> dict[str, str]:
+        return {}
 
     def shares(self) -> list[Share]:
         return []
@@ -117,6 +144,11 @@ class Reply(ABC):
     def fail(self, error: object) -> None:
         details = [error.get(key) for key in ("code", "type", "message")] if isinstance(error, dict) else [error]
         self.failure = ReplyFailedError(": ".join(str(detail) for detail in details if detail) or "the reply failed")
+
+    def _add_text(self, text: str | None) -> str | None:
+        if text:
+            self.draft.texts.append("" + text)  # which raises now for what is no text, rather than at the end
+        return text
 
     def _drafted(self, usage: TokenUsage | None, **fields: Any) -> LlmCompletion:
         drafted: dict[str, Any] = {

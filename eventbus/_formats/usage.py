@@ -5,7 +5,7 @@ from decimal import Context, Decimal
 from typing import Any
 
 from eventbus import TokenUsage
-from eventbus._reading.values import sum_known, usage_or_none
+from eventbus._formats.values import sum_known, usage_or_none
 
 _MAX_COUNT = 10**15
 _MEDIA = ("audio", "image", "video")
@@ -124,3 +124,12 @@ def reported_cost(usage: object) -> Decimal | None:
     first, *others = (Decimal(str(amount)) for amount in amounts)
     total = Context().add(first, *others) if others else first
     return total if total < _MAX_COUNT else None
+
+
+def cost_in_headers(headers: Mapping[str, str]) -> Decimal | None:
+    """What LiteLLM's proxy says that it charged. It says 0 for a model that it has no price for."""
+    try:
+        cost = Decimal(headers.get("x-litellm-response-cost") or 0)
+        return cost if 0 < cost < _MAX_COUNT else None
+    except ArithmeticError:
+        return None

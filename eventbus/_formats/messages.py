@@ -1,12 +1,13 @@
 """Anthropic's Messages format, and the legacy Text Completions."""
 
+import json
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolResult
-from eventbus._reading.usage import field_at
-from eventbus._reading.values import text_or_none
-from eventbus.adapters import anthropic_usage, reported_cost, tool_request
-from eventbus.integrations._sdk.reply import Json, Reply, Share, ToolCallDraft, read_each
+from eventbus._formats.reply import Json, Reply, Share, ToolCallDraft, read_each
+from eventbus._formats.usage import anthropic_usage, field_at, reported_cost
+from eventbus._formats.values import text_or_none, tool_request
+from eventbus._formats.writing import finish_word, known, pieces_of, uncached_tokens
 
 _UNKNOWN = TokenUsage()
 
@@ -82,6 +83,42 @@ class MessagesReply(Reply):
         cost = reported_cost(self._usage)
         return self._drafted(usage, model_id=text_or_none(model_id), service_tier=tier, reported_cost=cost)
 
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        blocks: list[Json] = (
+            [{"type": "thinking", "thinking": reply.reasoning, "signature": ""}] if reply.reasoning else []
+        )
+        blocks += [{"type": "text", "text": str(reply)}] if str(reply) else []
+        blocks += [
+            {"type": "tool_use", "id": call.tool_request_id, "name": call.name, "input": dict(call.args)}
+            for call in reply.message.tool_requests
+        ]
+        usage = reply.token_usage or _UNKNOWN
+        counts = known(  # the SDK requires the first two
+            input_tokens=uncached_tokens(usage),
+            output_tokens=usage.output_tokens or 0,
+            cache_read_input_tokens=usage.cached_tokens,
+            cache_creation_input_tokens=usage.cache_write_tokens,
+            output_tokens_details=known(thinking_tokens=usage.reasoning_tokens),
+        )
+        head = {"id": reply.response_id, "type": "message", "role": "assistant", "model": reply.model_id}
+        ending = {"stop_reason": finish_word(reply, "messages"), "stop_sequence": None}
+        return head | ending | {"content": blocks, "usage": counts}
+
+    def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
+        whole = self.write_body(request, reply)
+        events: list[Json] = [{"type": "message_start", "message": whole | {"content": [], "stop_reason": None}}]
+        for index, block in enumerate(whole["content"]):
+            if (kind := block["type"]) == "tool_use":
+                empty: Json = {"input": {}}
+                deltas = [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+            else:
+                empty, deltas = {kind: ""}, [{"type": f"{kind}_delta", kind: piece} for piece in pieces_of(block[kind])]
+            events.append({"type": "content_block_start", "index": index, "content_block": block | empty})
+            events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
+            events.append({"type": "content_block_stop", "index": index})
+        ending = {"stop_reason": whole["stop_reason"], "stop_sequence": None}
+        return [*events, {"type": "message_delta", "delta": ending, "usage": whole["usage"]}, {"type": "message_stop"}]
+
     def shares(self) -> list[Share]:
         return [
             Share(
@@ -137,7 +174,7 @@ def _messages(turn: Json) -> list[Message]:
 
 
 class TextCompletionReply(Reply):
-    """It reports no usage."""
+    """The provider reports no usage in this format."""
 
     def read_messages(self, request: Json) -> list[Message]:
         return [Message(request["prompt"])]
@@ -154,3 +191,10 @@ class TextCompletionReply(Reply):
 
     def completion(self) -> LlmCompletion:
         return self._drafted(None)
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        head = {"type": "completion", "id": reply.response_id, "model": reply.model_id}
+        return head | {"completion": str(reply), "stop_reason": finish_word(reply, "messages")}
+
+    def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
+        return [self.write_body(request, reply)]

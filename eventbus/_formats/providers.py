@@ -64,15 +64,22 @@ def provider_of(base_url: object) -> str | None:
     """The provider at a client's base URL, such as "openai" or "groq", or None for a host that is not known."""
     try:
         url = urlsplit(str(base_url))
-        return _provider_at((url.hostname or "").rstrip("."), url.path)
+        return provider_at(url.hostname or "", url.path)
     except ValueError:
         return None
 
 
-@functools.lru_cache(maxsize=256)
-def _provider_at(host: str, path: str) -> str | None:
-    for pattern, name in _PATTERNS.items():
-        if match := re.match(pattern, f"{host}{path}/"):
+def provider_at(host: str, path: str) -> str | None:
+    by_domain, may_depend_on_path = _provider_of_host(host)
+    for pattern, name in _PATTERNS.items() if may_depend_on_path else ():
+        if match := re.match(pattern, f"{host.rstrip('.')}{path}/"):
             return match.expand(name)
-    labels = host.split(".")
-    return next(filter(None, (_BY_DOMAIN.get(".".join(labels[start:])) for start in range(len(labels)))), None)
+    return by_domain
+
+
+@functools.lru_cache(maxsize=1024)
+def _provider_of_host(host: str) -> tuple[str | None, bool]:
+    """Cached by the host alone, since paths hold ids and most traffic goes to no provider."""
+    labels = host.rstrip(".").split(".")
+    by_domain = next(filter(None, (_BY_DOMAIN.get(".".join(labels[start:])) for start in range(len(labels)))), None)
+    return by_domain, bool(re.search("bedrock|aiplatform|azure|huggingface", host))

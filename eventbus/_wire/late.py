@@ -1,14 +1,16 @@
-"""Spend that is learned of afterwards: another model's share, an abandoned attempt and a background response."""
+"""Spend that is learned of afterwards: another model's share of a reply, and a background response."""
 
+import re
 from contextvars import Context, copy_context
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, Span, TokenUsage, model_span
-from eventbus._reading.values import text_or_none
+from eventbus._formats.reply import Share
+from eventbus._formats.values import text_or_none
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
-from eventbus.integrations._sdk.reply import Share
 
+_FETCH = re.compile(r"/responses/([^/]+)(/cancel)?$")
 _lock = new_lock()
 #: The background responses that this process has queued and not yet fetched finished, by provider and id.
 _queued: Bounded[tuple[Span, LlmModel]] = Bounded()
@@ -26,26 +28,22 @@ def report_shares(shares: list[Share], parent: Span, model: LlmModel, whole: Llm
         block.start().end()
 
 
-def report_abandoned(parent: Span, model: LlmModel) -> None:
-    """A provider goes on with a request that its client has stopped waiting for, and bills it."""
-    block = model_span("abandoned_attempt", model, already_spent=True, parent=parent)
-    block.set_outcome("cancelled")
-    block.start().end()
-
-
 def expect_fetch(response_id: str, span: Span, model: LlmModel) -> None:
     with _lock:
         _queued.add((model.provider, response_id), (span, model))
 
 
-def is_queued(provider: str, response_id: str) -> bool:
-    return (provider, response_id) in _queued
+def fetch_at(provider: str | None, path: str) -> "Fetch | None":
+    """The stand-in for a request that asks after a queued response, or None for any other request."""
+    asked = _FETCH.search(path) if _queued else None
+    return Fetch(provider, asked[1], queued[1]) if asked and (queued := _queued.get((provider, asked[1]))) else None
 
 
 class Fetch:
     """Stands in for a span block while a queued response is fetched, which is no call of its own."""
 
-    def __init__(self, provider: str, response_id: str) -> None:
+    def __init__(self, provider: str | None, response_id: str, model: LlmModel) -> None:
+        self.model = model
         self._key = provider, response_id
         self._context: Context = copy_context()  # a stream may end anywhere
 
@@ -60,7 +58,7 @@ class Fetch:
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    add_chunk = check_guards = record = _ignore
+    add_chunk = check_guards = expect_no_request = expect_request = record = _ignore
 
 
 def _report_fetched(span: Span, model: LlmModel, completion: LlmCompletion, shares: list[Share]) -> None:

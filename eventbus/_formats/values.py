@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from eventbus import TokenUsage, Tool, ToolRequest
+from eventbus import LlmCompletion, TokenUsage, Tool, ToolRequest
 from eventbus._support.log import warn_unreadable
 
 _Value = TypeVar("_Value")
@@ -49,9 +49,18 @@ def usage_or_none(*counts: Any, details: Mapping[str, float | None] | None = Non
     return None if sum_known(*counts) is None and not billed else TokenUsage(*counts, details=billed)  # type: ignore[misc]
 
 
-def input_only(usage: TokenUsage | None) -> TokenUsage | None:
-    """For a reply that ended early: its output counts were running totals, and the model may have gone on."""
-    return usage and usage_or_none(usage.input_tokens, None, usage.cached_tokens, usage.cache_write_tokens)
+def cut_short(reply: LlmCompletion) -> LlmCompletion:
+    """What a reply that ended early keeps. Its output counts were running totals, and the model may have gone on."""
+    usage = reply.token_usage
+    kept = usage and usage_or_none(usage.input_tokens, None, usage.cached_tokens, usage.cache_write_tokens)
+    return reply._with(token_usage=kept, reported_cost=None)
+
+
+def plain(value: Any) -> Any:
+    """A library's pydantic objects as the JSON data that they were made from."""
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return value.model_dump(exclude_none=True, warnings=False) if hasattr(value, "model_dump") else value
 
 
 def settings_of(request: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -1,13 +1,14 @@
 """OpenAI's APIs that generate no text: embeddings, images, speech, transcription and video."""
 
+import base64
+import struct
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, ModelSpanBlock, TokenUsage, model_span
-from eventbus._reading.usage import field_at
-from eventbus._reading.values import text_or_none
-from eventbus.adapters import openai_usage, reported_cost
-from eventbus.integrations._sdk.reply import Json, Reply, Share
-from eventbus.integrations._sdk.responses import image_usage, svg_shares
+from eventbus._formats.reply import Json, Reply, Share
+from eventbus._formats.usage import field_at, openai_usage, reported_cost
+from eventbus._formats.values import text_or_none
+from eventbus._formats.writing import known, vectors_for
 
 # Speech models that are billed by the token. Others are billed by the character.
 _BY_TOKEN = ("gpt-", "gemini")
@@ -16,9 +17,8 @@ _IMAGE_TOKENS = 6240
 
 
 class MediaReply(Reply):
-    """It becomes a model call, with the size of its output."""
+    """The reply to a paid call that generates no text. Only the size of its output is kept."""
 
-    operation: str
     #: The request's field that is the call's input.
     input_field = "input"
 
@@ -29,16 +29,20 @@ class MediaReply(Reply):
         self._reported: object = None
 
     def open_block(self, model: LlmModel, request: Json) -> ModelSpanBlock:
-        return model_span(self.operation, model, request.get(self.input_field))
+        return model_span(self.operation, model, self.read_input(request))
+
+    def read_input(self, request: Json) -> object:
+        return request.get(self.input_field)
 
     def read_body(self, body: Json) -> None:
         self.model_id, self._reported = body.get("model"), body.get("usage")
         self._usage = openai_usage(self._reported)
 
-    def read_event(self, event: Json) -> None:
+    def read_event(self, event: Json) -> str | None:
         if str(event.get("type")).endswith((".done", ".completed")):
             self.read_body(event)
             self.draft.finish_reason = "completed"
+        return None
 
     def completion(self) -> LlmCompletion:
         return self._drafted(self._usage, reported_cost=reported_cost(self._reported))
@@ -57,11 +61,28 @@ class EmbeddingsReply(MediaReply):
         tokens = field_at(usage, "prompt_tokens")
         counted = openai_usage({"prompt_tokens": field_at(usage, "total_tokens") if tokens is None else tokens})
         self._usage = counted and (self._usage or counted) + TokenUsage(output_tokens=0)
-        vectors = body.get("data") or [None]
-        if vector := field_at(vectors[0], "embedding"):
+        self._take_vectors([field_at(each, "embedding") for each in body.get("data") or ()])
+
+    def _take_vectors(self, vectors: list[Any]) -> None:
+        if vectors and (vector := vectors[0]):
             # Base64 has 6 bits to a character, and a float has 32.
             dimensions = len(vector.rstrip("=")) * 6 // 32 if isinstance(vector, str) else len(vector)
             self._output = {"vectors": len(vectors), "dimensions": dimensions}
+
+    def _take_tokens(self, tokens: int | None) -> None:
+        self._usage = None if tokens is None else TokenUsage(tokens, 0)
+
+    def _vectors_for(self, request: Json, dimensions: int | None = None) -> list[list[float]]:
+        return vectors_for(self.read_input(request), dimensions or request.get("dimensions"))
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        vectors: list[Any] = self._vectors_for(request, request.get("output_dimension"))
+        if request.get("encoding_format") == "base64":
+            vectors = [base64.b64encode(struct.pack(f"<{len(each)}f", *each)).decode() for each in vectors]
+        data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+        tokens = field_at(reply.token_usage, "input_tokens")
+        usage = known(usage=known(prompt_tokens=tokens, total_tokens=tokens))
+        return {"id": reply.response_id, "object": "list", "model": reply.model_id, "data": data, **usage}
 
 
 class ImagesReply(MediaReply):
@@ -123,8 +144,38 @@ class TranscriptionReply(MediaReply):
         return True
 
 
+class OpaqueReply(MediaReply):
+    """The reply to a paid request that no format understands. Nothing of it is kept, so it leaves a gap."""
+
+    is_opaque = True
+
+    def __init__(self, operation: str) -> None:
+        super().__init__()
+        self.operation = operation
+
+    def read_input(self, request: Json) -> object:
+        return None
+
+    def read_event(self, event: Json) -> None:
+        self.draft.finish_reason = "completed"  # no end is known, so no end is missed
+
+
 class VideoReply(MediaReply):
-    """It reports no usage."""
+    """The provider reports no usage for a video."""
 
     operation = "video"
     input_field = "prompt"
+
+
+def image_usage(reported: object) -> TokenUsage | None:
+    """An image model's output is image tokens, unless it says how they divide."""
+    usage = openai_usage(reported)
+    if usage and usage.output_tokens and field_at(reported, "output_tokens_details") is None:
+        return usage + TokenUsage(details={"output_image_tokens": usage.output_tokens})
+    return usage
+
+
+def svg_shares(image: object) -> list[Share]:
+    """A text model writes an SVG image."""
+    usage = field_at(image, "svg_usage")
+    return [Share("svg", field_at(usage, "model"), openai_usage(usage))] if usage else []

@@ -3,7 +3,7 @@
 import attrs
 
 from eventbus import LlmCompletion, LlmModel, TokenUsage
-from eventbus._reading.providers import provider_of
+from eventbus._formats.providers import provider_of
 
 # LiteLLM's and pydantic-ai's prefixes, where our name for the provider differs.
 _PROVIDERS = {

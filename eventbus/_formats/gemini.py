@@ -1,0 +1,235 @@
+"""Gemini's `generateContent` and embeddings, on the Gemini API and on Vertex AI."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from eventbus import LlmCompletion, LlmModel, Message, TokenUsage, Tool, ToolResult
+from eventbus._formats.media import EmbeddingsReply, MediaReply
+from eventbus._formats.reply import Json, Reply, ToolCallDraft
+from eventbus._formats.usage import field_at
+from eventbus._formats.values import count_at, settings_of, text_or_none, tool_request, usage_or_none
+from eventbus._formats.writing import finish_word, known, pieces_of
+
+MEDIA = ("audio", "image", "video")
+_COUNTS = ("prompt", "toolUsePrompt", "candidates", "thoughts", "cachedContent")
+_MODALITIES = {
+    "promptTokensDetails": "input_%s_tokens",
+    "toolUsePromptTokensDetails": "input_%s_tokens",
+    "cacheTokensDetails": "cache_%s_read_tokens",
+    "candidatesTokensDetails": "output_%s_tokens",
+}
+
+
+def _snake(fields: Mapping[str, Any] | None) -> Json:
+    """A request may spell its fields in camel case or in snake case."""
+    return {re.sub("(?=[A-Z])", "_", name).lower(): value for name, value in (fields or {}).items()}
+
+
+def _listed(value: Any) -> list[Any]:
+    """A request may give one value in place of a list."""
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _messages(content: Mapping[str, Any], role: str) -> Iterator[Message]:
+    parts, requests = [], []
+    for part in _listed(content.get("parts")):
+        if call := part.get("functionCall") or part.get("function_call"):
+            requests.append(tool_request(call.get("name"), call.get("args"), call.get("id")))
+        elif answer := part.get("functionResponse") or part.get("function_response"):
+            result = ToolResult(answer.get("response"), answer.get("id"))
+            yield Message(json.dumps(result.content, default=str), "tool", tool_result=result)
+        elif not part.get("thought"):
+            parts.append({"type": "text", "text": part["text"]} if "text" in part else part)
+    if parts or requests:
+        is_text = all("text" in part for part in parts)
+        yield Message("".join(part["text"] for part in parts) if is_text else parts, role, requests)
+
+
+def gemini_usage(counts: list[Any], details: Mapping[str, int]) -> TokenUsage | None:
+    """Gemini counts hosted tools' results apart from the prompt and thoughts apart from the reply, and omits zeros."""
+    prompt, tool_use, reply, thoughts, cached = counts
+    if prompt is None or not all(count is None or (type(count) is int and count >= 0) for count in counts):
+        return None
+    output = (reply or 0) + (thoughts or 0)
+    return usage_or_none(prompt + (tool_use or 0), output, cached, None, thoughts, details=details)
+
+
+class GeminiReply(Reply):
+    """A whole reply has the shape of a stream's event."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._asked_for = ""
+        self._unfinished = {0}
+        self._alternatives: dict[int, str] = {}
+        self._counts: Mapping[str, Any] = {}
+        self._queries: set[str] = set()
+        self._used_maps = False
+
+    def open_block(self, model: LlmModel, request: Json) -> Any:
+        block = super().open_block(model, request)
+        choices = count_at(_snake(_snake(request).get("generation_config")), "candidate_count")
+        self._asked_for, self._unfinished = model.model_id, set(range(min(choices or 1, 100)))
+        return block
+
+    def read_messages(self, request: Json) -> list[Message]:
+        messages = list(_messages(_snake(request).get("system_instruction") or {}, "system"))
+        for content in _listed(request.get("contents")):
+            messages += _messages(content, "assistant" if content.get("role") == "model" else "user")
+        return messages
+
+    def read_tools(self, request: Json) -> list[Tool]:
+        tools = []
+        for tool in _listed(request.get("tools")):
+            # A hosted tool is known by its name alone, as its settings can hold keys.
+            tools += [Tool(kind) for kind in tool if kind not in ("functionDeclarations", "function_declarations")]
+            for each in map(_snake, _snake(tool).get("function_declarations") or ()):
+                schema = each.get("parameters") or each.get("parameters_json_schema")
+                tools.append(Tool(each["name"], each.get("description"), schema))
+        return tools
+
+    def read_settings(self, request: Json) -> Json | None:
+        request = _snake(request)
+        settings = _snake(request.get("generation_config"))
+        settings |= {"n": settings.get("candidate_count"), "thinking": settings.get("thinking_config")}
+        settings["response_format"] = settings.get("response_json_schema") or settings.get("response_schema")
+        return settings_of(settings | {name: request.get(name) for name in ("service_tier", "stream")})
+
+    def read_body(self, body: Json | list[Json]) -> None:
+        """A stream that was not asked for as server-sent events is one list."""
+        for piece in body if isinstance(body, list) else [body]:
+            self.read_event(piece)
+
+    def read_event(self, event: Json) -> str | None:
+        self._counts = event.get("usageMetadata") or self._counts
+        self.model_id = event.get("modelVersion") or self.model_id
+        self.response_id = event.get("responseId") or self.response_id
+        if reason := text_or_none(field_at(event, "promptFeedback", "blockReason")):
+            self.draft.finish_reason, self._unfinished = reason, set()
+        return "".join(map(self._read_candidate, event.get("candidates") or ()))
+
+    def _read_candidate(self, candidate: Json) -> str:
+        index, reason = candidate.get("index") or 0, text_or_none(candidate.get("finishReason"))
+        if reason:
+            self._unfinished.discard(index)
+        if grounding := candidate.get("groundingMetadata"):
+            self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
+            self._used_maps |= any(field_at(source, "maps") for source in grounding.get("groundingChunks") or ())
+        if index:
+            more = "".join(map(str, _messages(candidate.get("content") or {}, "assistant")))
+            self._alternatives[index] = self._alternatives.get(index, "") + more
+            return ""
+        draft, added = self.draft, ""
+        draft.finish_reason = reason or draft.finish_reason
+        for part in field_at(candidate, "content", "parts") or ():
+            if text := text_or_none(part.get("text")):
+                (draft.reasoning if part.get("thought") else draft.texts).append(text)
+                added += "" if part.get("thought") else text
+            elif call := part.get("functionCall"):
+                draft.calls[len(draft.calls)] = ToolCallDraft(call.get("name"), call.get("id"), whole=call.get("args"))
+            elif code := part.get("executableCode"):
+                draft.calls[len(draft.calls)] = ToolCallDraft("code_execution", whole=code, is_hosted=True)
+        return added
+
+    def is_complete(self) -> bool:
+        return self.is_over or not self._unfinished
+
+    def completion(self) -> LlmCompletion:
+        counts, searches = self._counts, len(self._queries)
+        if searches:
+            queries = {"queries": sorted(self._queries)}
+            self.draft.calls["search"] = ToolCallDraft("google_search", whole=queries, is_hosted=True)
+        # Before Gemini 3, a grounded prompt is billed as one search.
+        is_billed_once = re.match(r"gemini-[12]\b", text_or_none(self.model_id) or self._asked_for)
+        details = {"web_searches": min(searches, 1) if is_billed_once else searches}
+        details["maps_groundings"] = int(self._used_maps)
+        for key, name in _MODALITIES.items():
+            for each in counts.get(key) or ():
+                if (medium := str(field_at(each, "modality")).lower()) in MEDIA:
+                    details[name % medium] = details.get(name % medium, 0) + (count_at(each, "tokenCount") or 0)
+        usage = gemini_usage([counts.get(f"{name}TokenCount") for name in _COUNTS], details)
+        tier = text_or_none(counts.get("serviceTier") or counts.get("trafficType")) or "unspecified"
+        tier = re.sub("^(service_tier|traffic_type|on_demand)_?", "", tier.lower()) or "standard"
+        others = [Message(text, "assistant") for _, text in sorted(self._alternatives.items())]
+        return self._drafted(usage, service_tier=None if tier == "unspecified" else tier, alternatives=others)
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        return self._written(reply, _written_parts(reply, [str(reply)] if str(reply) else []), is_last=True)
+
+    def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
+        *parts, last = _written_parts(reply, pieces_of(str(reply)))
+        calls = [part for part in parts if "functionCall" in part]  # they come together, in the last event
+        events = [self._written(reply, [part], is_last=False) for part in parts if part not in calls]
+        return [*events, self._written(reply, [*calls, last], is_last=True)]
+
+    def _written(self, reply: LlmCompletion, parts: list[Json], *, is_last: bool) -> Json:
+        usage, finish = reply.token_usage, {"finishReason": finish_word(reply, "gemini")} if is_last else {}
+        others = [[{"text": str(other)}] for other in reply.alternatives if is_last]
+        candidates = [
+            {"index": index, "content": {"role": "model", "parts": each}} | finish
+            for index, each in enumerate([parts, *others])
+        ]
+        counts = None
+        if usage and is_last:
+            counts = known(
+                promptTokenCount=usage.input_tokens,
+                candidatesTokenCount=usage.output_tokens and usage.output_tokens - (usage.reasoning_tokens or 0),
+                thoughtsTokenCount=usage.reasoning_tokens,
+                cachedContentTokenCount=usage.cached_tokens,
+                totalTokenCount=usage.total_tokens,
+            )
+        return known(
+            candidates=candidates, usageMetadata=counts, modelVersion=reply.model_id, responseId=reply.response_id
+        )
+
+
+def _written_parts(reply: LlmCompletion, texts: list[str]) -> list[Json]:
+    parts: list[Json] = [{"text": reply.reasoning, "thought": True}] if reply.reasoning else []
+    parts += [{"text": text} for text in texts]
+    parts += [
+        {"functionCall": {"id": call.tool_request_id, "name": call.name, "args": dict(call.args)}}
+        for call in reply.message.tool_requests
+    ]
+    return parts or [{"text": ""}]
+
+
+def _inputs(request: Json) -> list[Json]:
+    return _listed(request.get("requests") or request.get("instances") or request)
+
+
+class GeminiEmbeddingsReply(EmbeddingsReply):
+    def read_input(self, request: Json) -> object:
+        contents = [each.get("content") or "" for each in _inputs(request)]
+        return [each if isinstance(each, str) else str(next(_messages(each, "user"), "")) for each in contents]
+
+    def read_body(self, body: Json) -> None:
+        predictions = [each["embeddings"] for each in body.get("predictions") or ()]
+        counts = [field_at(each, "statistics", "token_count") for each in predictions]
+        tokens = count_at(body, "usageMetadata", "promptTokenCount")
+        self._take_tokens(int(sum(counts)) if tokens is None and counts and None not in counts else tokens)
+        vectors = predictions or _listed(body.get("embeddings") or body.get("embedding"))
+        self._take_vectors([field_at(each, "values") for each in vectors])
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        settings = _snake(request.get("parameters") or request.get("embedContentConfig") or _inputs(request)[0])
+        vectors = [{"values": each} for each in self._vectors_for(request, settings.get("output_dimensionality"))]
+        usage = known(usageMetadata=known(promptTokenCount=field_at(reply.token_usage, "input_tokens")))
+        if "instances" in request:
+            return {"predictions": [{"embeddings": vector} for vector in vectors], **usage}
+        return {"embeddings": vectors, **usage} if "requests" in request else {"embedding": vectors[0], **usage}
+
+
+class ImagenReply(MediaReply):
+    """Imagen and Veo bill by the picture and the second, and their replies have no usage: totals show a gap."""
+
+    operation = "image"
+    is_opaque = True
+
+    def read_input(self, request: Json) -> object:
+        return [field_at(each, "prompt") for each in _inputs(request)]
+
+
+class VeoReply(ImagenReply):
+    operation = "video"

@@ -1,0 +1,314 @@
+"""OpenAI's Responses format, and Decisions, which takes the same input.
+
+Prompts and whole replies may be mappings or objects with attributes.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from eventbus import LlmCompletion, Message, TokenUsage, ToolRequest, ToolResult
+from eventbus._formats.media import image_usage, svg_shares
+from eventbus._formats.reply import Json, MessageDraft, Reply, Share, ToolCallDraft, read_each
+from eventbus._formats.usage import field_at, openai_usage, reported_cost
+from eventbus._formats.values import plain, text_or_none, tool_request
+from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of
+
+UNFINISHED = ("queued", "in_progress")
+_CLIENT_CALLS = ("function", "custom_tool", "computer", "shell", "local_shell", "apply_patch")
+_ARGUMENTS = ("action", "actions", "operation", "queries", "code", "revised_prompt")
+_ARGUMENT_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
+_REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+# The reasons for an incomplete reply that Chat Completions has a word for.
+_REASONS = {"max_output_tokens": "length"}
+# The hosted tools that have a fee, and the details that count them.
+_FEES = {
+    "web_search_call": "web_searches",
+    "file_search_call": "storage_searches",
+    "code_interpreter_call": "code_executions",
+    "shell_call": "code_executions",
+    "image_generation_call": "image_generations",
+}
+
+
+def responses_messages(instructions: object, items: object) -> list[Message]:
+    """A request's instructions and input. An item that cannot be read is left out, with a warning."""
+    messages = [Message(instructions, "system")] if isinstance(instructions, str | list) and instructions else []
+    if not isinstance(items, list | tuple):  # an iterator is for the library to consume
+        return [*messages, Message(items)] if isinstance(items, str) else messages
+    return messages + read_each(_messages, items)
+
+
+def responses_completion(reply: object) -> LlmCompletion:
+    """A whole reply, with its usage, tier, reported cost, reasoning and hosted tool calls."""
+    reading = ResponsesReply()
+    reading.read_body(reply)
+    return reading.completion()
+
+
+def responses_tool_request(item: object) -> ToolRequest:
+    """The call that an item asks for. One with no name, such as a `shell_call`, is named for its type."""
+    call = _call(item)
+    return tool_request(call.name, call.arguments, call.request_id)
+
+
+class ResponsesReply(Reply):
+    def __init__(self) -> None:
+        super().__init__()
+        self._body: Any = None
+        #: The hosted calls, by their keys.
+        self._hosted: dict[object, Any] = {}
+
+    def read_messages(self, request: Json) -> list[Message]:
+        return responses_messages(request.get("instructions"), request.get("input"))
+
+    def read_body(self, body: Any) -> None:
+        self._read_head(body)
+        if output := field_at(body, "output"):  # some servers do not repeat what they have streamed
+            self.draft, self._hosted = MessageDraft(), {}
+            for position, item in enumerate(output):
+                self._read_item(position, item)
+        self.draft.finish_reason = field_at(body, "status")
+        if self.draft.finish_reason == "failed":
+            self.fail(plain(field_at(body, "error")))
+
+    def _read_head(self, body: Any) -> None:
+        self._body, self.response_id, self.model_id = body, field_at(body, "id"), field_at(body, "model")
+
+    def read_event(self, event: Json) -> str | None:
+        kind = event.get("type")
+        if kind == "response.output_text.delta":
+            text: str = "" + event["delta"]
+            self.draft.texts.append(text)
+            return text
+        if kind in _ARGUMENT_DELTAS:
+            self.draft.calls.setdefault(_key(event), ToolCallDraft()).fragments.append(event["delta"])
+        elif kind in _REASONING_DELTAS:
+            self.draft.reasoning.append(event["delta"])
+        elif kind == "response.refusal.delta":
+            self.draft.refusal.append(event["delta"])
+        elif kind in ("response.output_item.added", "response.output_item.done") and _is_call(event["item"]):
+            self._read_item(_key(event), event["item"])
+        elif kind in ("response.created", "response.queued"):
+            self._read_head(event["response"])
+        elif kind in LAST_EVENTS:
+            self.read_body({"status": kind.removeprefix("response."), **event["response"]})
+            self.is_over = True
+        elif kind == "error":
+            self.fail(event.get("error") or {**event, "type": None})
+        elif kind is None and event.get("event") == "error":  # as old releases of the SDK wrap it
+            return self.read_event(event["data"])
+        return None
+
+    def _read_item(self, key: object, item: object) -> None:
+        draft, parts = self.draft, field_at(item, "content") or field_at(item, "summary") or ()
+        if _is_call(item):
+            draft.calls[key] = call = _call(item)
+            if call.is_hosted:
+                self._hosted[key] = item
+        elif field_at(item, "type") == "message":
+            draft.texts += _texts(parts, "text")
+            draft.refusal += _texts(parts, "refusal")
+        elif field_at(item, "type") == "reasoning":
+            for thought in _texts(parts, "text"):
+                draft.reasoning += ["\n\n" * any(draft.reasoning), thought]
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether the provider is still at work on it, in the background."""
+        status = self.draft.finish_reason
+        return status in UNFINISHED or (status is None and field_at(self._body, "background") is True)
+
+    def completion(self) -> LlmCompletion:
+        reported = None if self.goes_on else field_at(self._body, "usage")
+        usage = openai_usage(reported)
+        if usage and (fees := self._fees()):
+            usage += TokenUsage(details={name: count for name, count in fees.items() if name not in usage.details})
+        tier, cost = text_or_none(field_at(self._body, "service_tier")), reported_cost(reported)
+        return self._drafted(usage, finish_reason=self._finish_reason(), service_tier=tier, reported_cost=cost)
+
+    def _finish_reason(self) -> str | None:
+        status = text_or_none(self.draft.finish_reason)
+        if reason := text_or_none(field_at(self._body, "incomplete_details", "reason")):
+            return _REASONS.get(reason, reason)
+        if status == "completed" and len(self.draft.calls) > len(self._hosted):
+            return "tool_calls"
+        return status or ("in_progress" if self.goes_on else None)
+
+    def _fees(self) -> Counter[str]:
+        fees = _hosted_tool_fees(self._body, self._hosted.values())
+        if self._image_usage():
+            del fees["image_generations"]
+        return +fees
+
+    def _image_usage(self) -> TokenUsage | None:
+        usage = image_usage(field_at(self._body, "tool_usage", "image_gen"))
+        return usage if usage and usage.total_tokens else None
+
+    def shares(self) -> list[Share]:
+        shares = [share for item in self._hosted.values() for share in svg_shares(item)]
+        if usage := self._image_usage():
+            tools = [
+                tool for tool in field_at(self._body, "tools") or () if field_at(tool, "type") == "image_generation"
+            ]
+            shares.append(Share("image", field_at(tools[0], "model") if tools else None, usage))
+        return [] if self.goes_on else shares
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        text, refusal, items = str(reply), field_at(reply.message.extra, "refusal"), list[Json]()
+        if reply.reasoning:
+            items.append({"type": "reasoning", "summary": [{"type": "summary_text", "text": reply.reasoning}]})
+        if text or refusal or not reply.message.tool_requests:
+            said = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+            part = {"type": "refusal", "refusal": refusal} if refusal and not text else said
+            items.append({"type": "message", "role": "assistant", "content": [part]})
+        items += [
+            {
+                "type": "function_call",
+                "call_id": call.tool_request_id,
+                "name": call.name,
+                "arguments": arguments_text(call),
+            }
+            for call in reply.message.tool_requests
+        ]
+        output = [item | {"id": f"{reply.response_id}_{at}", "status": "completed"} for at, item in enumerate(items)]
+        reason = {"length": "max_output_tokens", "content_filter": "content_filter"}.get(
+            finish_word(reply, "responses")
+        )
+        head: Json = {
+            "id": reply.response_id,
+            "object": "response",
+            "created_at": 1,
+            "model": reply.model_id,
+            "error": None,
+        }
+        head |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": [], "output": output}
+        ending = (
+            {"status": "incomplete", "incomplete_details": {"reason": reason}} if reason else {"status": "completed"}
+        )
+        return head | ending | {"usage": _written_usage(reply.token_usage)}
+
+    def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
+        whole = self.write_body(request, reply)
+        events: list[tuple[str, Json]]
+        events = [("created", {"response": whole | {"status": "in_progress", "output": [], "usage": None}})]
+        for index, item in enumerate(whole["output"]):
+            empty = {name: type(item[name])() for name in ("summary", "content", "arguments") if name in item}
+            place = {"output_index": index, "item_id": item["id"]}
+            events.append(
+                ("output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}})
+            )
+            events += [(kind, place | fields) for kind, fields in _item_events(item)]
+            events.append(("output_item.done", {"output_index": index, "item": item}))
+        events.append((whole["status"], {"response": whole}))
+        return [{"type": f"response.{kind}", "sequence_number": n} | each for n, (kind, each) in enumerate(events)]
+
+
+class DecisionsReply(ResponsesReply):
+    def read_messages(self, request: Json) -> list[Message]:
+        return [*super().read_messages(request), Message(request.get("questions") or "")]
+
+    def completion(self) -> LlmCompletion:
+        # Decisions has rates of its own for the same models, which the tier selects.
+        reply, usage = Message(field_at(self._body, "answers") or "", "assistant"), field_at(self._body, "usage")
+        return LlmCompletion(
+            reply,
+            openai_usage(usage),
+            model_id=text_or_none(self.model_id),
+            service_tier="decisions",
+            reported_cost=reported_cost(usage),
+        )
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        raise NotImplementedError
+
+
+def _item_events(item: Json) -> list[tuple[str, Json]]:
+    if item["type"] == "function_call":
+        done = {"name": item["name"], "arguments": item["arguments"]}
+        return [("function_call_arguments.delta", {"delta": item["arguments"]}), ("function_call_arguments.done", done)]
+    [part] = item.get("content") or item["summary"]
+    holder, place = "content_part", dict[str, Any](content_index=0, logprobs=[])
+    kind, key = part["type"], "refusal" if part["type"] == "refusal" else "text"
+    if item["type"] == "reasoning":
+        holder, place, kind = "reasoning_summary_part", {"summary_index": 0}, "reasoning_summary_text"
+    return [
+        (f"{holder}.added", place | {"part": part | {key: ""}}),
+        *((f"{kind}.delta", place | {"delta": piece}) for piece in pieces_of(part[key])),
+        (f"{kind}.done", place | {key: part[key]}),
+        (f"{holder}.done", place | {"part": part}),
+    ]
+
+
+def _written_usage(usage: TokenUsage | None) -> Json | None:
+    """The SDK's types require the details."""
+    if usage is None:
+        return None
+    return known(
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        total_tokens=usage.total_tokens,
+        input_tokens_details={
+            "cached_tokens": usage.cached_tokens or 0,
+            "cache_write_tokens": usage.cache_write_tokens or 0,
+        },
+        output_tokens_details={"reasoning_tokens": usage.reasoning_tokens or 0},
+    )
+
+
+def _key(event: Json) -> object:
+    return event.get("item_id") or event.get("item", {}).get("id") or event.get("output_index")
+
+
+def _is_call(item: object) -> bool:
+    return str(field_at(item, "type")).endswith("_call")
+
+
+def _call(item: object) -> ToolCallDraft:
+    tool = str(field_at(item, "type")).removesuffix("_call")
+    is_in_container = str(field_at(item, "environment", "type")).startswith("container")
+    is_hosted = is_in_container or not (tool in _CLIENT_CALLS or field_at(item, "execution") == "client")
+    request_id = field_at(item, "call_id") or field_at(item, "id")
+    call = ToolCallDraft(field_at(item, "name") or tool, request_id, is_hosted=is_hosted)
+    arguments = field_at(item, "arguments") or field_at(item, "input")
+    if isinstance(arguments, str):
+        call.fragments.append(arguments)
+    else:
+        call.whole = plain(arguments) or {name: plain(value) for name in _ARGUMENTS if (value := field_at(item, name))}
+    return call
+
+
+def _messages(item: object) -> list[Message]:
+    if _is_call(item) and not _call(item).is_hosted:
+        return [Message("", "assistant", [responses_tool_request(item)])]
+    if str(field_at(item, "type")).endswith("_call_output"):
+        output, call_id = (
+            field_at(item, "output") or "",
+            text_or_none(field_at(item, "call_id") or field_at(item, "id")),
+        )
+        content = output if isinstance(output, str | list) else [output]
+        return [Message(content, "tool", tool_result=ToolResult(output, call_id) if call_id else None)]
+    if role := field_at(item, "role"):
+        return [Message(field_at(item, "content") or "", role)]
+    if not (isinstance(item, Mapping) or field_at(item, "type")):
+        raise TypeError("not an item")
+    return [Message([item], "assistant")]  # reasoning, or the work of a hosted tool
+
+
+def _hosted_tool_fees(reply: object, hosted: Iterable[object]) -> Counter[str]:
+    """What is billed for those of a reply's items that the provider ran itself, under the names of usage details."""
+    fees = Counter(_FEES[field_at(item, "type")] for item in hosted if _has_fee(item))
+    if type(searches := field_at(reply, "tool_usage", "web_search", "num_requests")) is int and searches >= 0:
+        fees["web_searches"] = searches
+    return +fees
+
+
+def _has_fee(item: object) -> bool:
+    """Opening a page that a search found has none."""
+    is_browsing = field_at(item, "action", "type") in ("open_page", "find_in_page", "find")
+    return field_at(item, "type") in _FEES and field_at(item, "status") != "failed" and not is_browsing
+
+
+def _texts(parts: Any, name: str) -> list[str]:
+    return [text for part in parts or () if (text := text_or_none(field_at(part, name)))]

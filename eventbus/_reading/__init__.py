@@ -1,1 +1,0 @@
-"""Reading the formats that providers and libraries share. `eventbus.adapters` exports the parts that are for good."""

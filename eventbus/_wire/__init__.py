@@ -1,0 +1,1 @@
+"""Model calls as HTTP requests and replies, whichever client sends them."""

@@ -1,0 +1,99 @@
+"""The tap on botocore and aiobotocore. It stands around each attempt, where no refusal is wrapped or retried."""
+
+import functools
+import inspect
+import io
+import sys
+from typing import Any
+
+from eventbus import RunStopped
+from eventbus._support.patches import Function, Patches
+from eventbus._wire.sending import Sending, intercept_url, sending_here
+from eventbus._wire.taps.aiohttp_body import played_response, watch_response
+from eventbus._wire.taps.httpx_body import watch_body
+from eventbus._wire.taps.urllib3_body import WatchedRaw, played_raw
+
+
+def install(module: Any, patches: Patches) -> None:
+    endpoint = getattr(module, "AioEndpoint", None) or module.Endpoint
+    is_async = inspect.iscoroutinefunction(endpoint._do_get_response)
+    patches.wrap(endpoint, "_do_get_response", _attempting_async if is_async else _attempting)
+    patches.wrap(endpoint, "_send", _playing_async if is_async else _playing)
+    patches.wrap(module, "convert_to_response_dict", _converting)
+
+
+def _intercept(request: Any) -> Sending | None:
+    def read_body() -> object:
+        body = request.body
+        return body.getvalue()[body.tell() :] if isinstance(body, io.BytesIO) else body
+
+    return intercept_url(request.method, request.url, read_body)
+
+
+def _attempting(attempt: Function) -> Function:
+    def observed(endpoint: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if (sending := _intercept(request)) is None:
+            return attempt(endpoint, request, *args, **kwargs)
+        with sending.start(None):
+            return _ended(sending, attempt(endpoint, request, *args, **kwargs))
+
+    return observed
+
+
+def _attempting_async(attempt: Function) -> Function:
+    async def observed(endpoint: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if (sending := _intercept(request)) is None:
+            return await attempt(endpoint, request, *args, **kwargs)
+        with await sending.astart(None):
+            return _ended(sending, await attempt(endpoint, request, *args, **kwargs))
+
+    return observed
+
+
+def _ended(sending: Sending, outcome: tuple[Any, BaseException | None]) -> Any:
+    """An attempt returns its error, for the retry handler to judge."""
+    if isinstance(error := outcome[1], RunStopped):
+        raise error
+    if error is not None and sending.exchange:
+        sending.exchange.end(error)
+    return outcome
+
+
+def _playing(send: Function) -> Function:
+    def observed(endpoint: Any, request: Any) -> Any:
+        if (sending := sending_here()) is None or (answer := sending.answer) is None:
+            return send(endpoint, request)
+        response_class = sys.modules["botocore.awsrequest"].AWSResponse
+        return response_class(request.url, answer.status, answer.headers, played_raw(answer))
+
+    return observed
+
+
+def _playing_async(send: Function) -> Function:
+    async def observed(endpoint: Any, request: Any) -> Any:
+        if (sending := sending_here()) is None or (answer := sending.answer) is None:
+            return await send(endpoint, request)
+        response_class = sys.modules["aiobotocore.awsrequest"].AioAWSResponse
+        return response_class(request.url, answer.status, answer.headers, played_response(answer, "POST", request.url))
+
+    return observed
+
+
+def _converting(convert: Function) -> Function:
+    """Here botocore has the response, and has yet to wrap a body that streams."""
+
+    @functools.wraps(convert)
+    def observed(response: Any, *args: Any, **kwargs: Any) -> Any:
+        if (sending := sending_here()) and (exchange := sending.answered(response.status_code, response.headers)):
+            if response._content is not None:
+                exchange.feed(response._content)
+                exchange.end_of_body()
+            elif hasattr(response.raw, "aiter_bytes"):
+                watch_body(response.raw, exchange)
+            elif hasattr(response.raw, "content"):
+                watch_response(response.raw, exchange, is_decoded=False)
+            else:
+                response.raw = WatchedRaw(response.raw, exchange, response.headers.get("content-encoding"))
+        return convert(response, *args, **kwargs)
+
+    return observed
