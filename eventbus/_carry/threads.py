@@ -42,7 +42,7 @@ def _bind_once(function: Any) -> Any:
 
 
 _patches = Patches()
-_propagating = Switch(_patches.undo)
+_propagating = Switch(_patches.undo, observes=False)
 
 
 def propagate_to_threads() -> Undo:

@@ -7,7 +7,7 @@ from types import CoroutineType
 from typing import Any
 
 from eventbus._core import signals
-from eventbus._core.errors import RunStopped, is_interruption
+from eventbus._core.errors import RunStopped, gravity, is_interruption, stands_in
 from eventbus._core.event import Event
 from eventbus._core.listener import listener_name
 from eventbus._core.local import GREENLET, Delivery, Receipt, current_delivery, per_thread
@@ -93,6 +93,17 @@ def deliver_to_blocks(event: Event) -> None:
     """Like `record_event`, for an event that the receivers of signals have had in another process."""
     delivery, scope = current_delivery(), _get_scope()
     _deliver_in_turn(delivery, event, scope, scope.subscribers(type(event)))
+
+
+def record_later_chunk(event: Event) -> None:
+    """Like `record_event`, for only those listeners that want more than a span's first chunk."""
+    scope = _get_scope()
+    route = scope.beyond_first_chunk(type(event))
+    if route is scope.routes.get(type(event)):
+        return record_event(event)
+    delivery = current_delivery()
+    if route:
+        (_deliver_in_turn if delivery.event is None else _deliver_effect)(delivery, event, scope, route)
 
 
 def _find_route(scope: Scope, event: object) -> Route:
@@ -183,9 +194,14 @@ def _note_failure(delivery: Delivery, subscription: Subscription, event: Event, 
         signals.report_failure(subscription.listener, event, error)
 
 
+def is_refused_already() -> bool:
+    """For a guard that would ask a person: whether an earlier listener has refused the event being delivered."""
+    return any(isinstance(error, RunStopped) and not stands_in(error) for _, error in current_delivery().failures or ())
+
+
 def raise_gravest(event: Event, failures: list[tuple[Subscription, BaseException]]) -> None:
     """Raise one error, an interrupt before a stop before a bug, and report those that it displaces."""
-    failures.sort(key=lambda failure: (not is_interruption(failure[1]), not isinstance(failure[1], RunStopped)))
+    failures.sort(key=lambda failure: gravity(failure[1]))
     for subscription, error in failures[1:]:
         if not isinstance(error, RunStopped):
             signals.report_failure(subscription.listener, event, error)

@@ -24,6 +24,8 @@ class RunStopped(Exception):  # noqa: N818
     _refused_an_effect = False
     # The class that it had in the process where it was raised.
     _foreign_class: str | None = None
+    # False for an answer that a listener gives in a tool's place, after which the run may go on.
+    _ends_the_run = True
 
     @property
     def _stopped_by(self) -> str:
@@ -42,6 +44,20 @@ class RunInterrupted(Exception, metaclass=ABCMeta):  # noqa: N818
 
     `RunInterrupted.register(TheirException)` gives a framework's own exception the same meaning.
     """
+
+
+def gravity(error: BaseException) -> int:
+    """Which of several listeners' errors reaches the producer: the lowest."""
+    if is_interruption(error):
+        return 0
+    if not isinstance(error, RunStopped):
+        return 4
+    return 1 if error._ends_the_run else 3 if stands_in(error) else 2
+
+
+def stands_in(error: BaseException) -> bool:
+    """Whether this is a result for a tool, which any guard's refusal of that tool overrules."""
+    return getattr(error, "_stands_in", False) is True
 
 
 def mark_reported(error: BaseException, now_ns: int) -> None:

@@ -30,6 +30,13 @@ class EventListener(ABC):
     run_inline: bool = False
     #: Whether a worker in another process must ask this listener about each start before it goes on.
     refuses_starts: bool = False
+    #: Whether, of a model span's chunks, this listener hears only the first. If all say so, no more are built.
+    first_chunk_only: bool = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__call__" in vars(cls) and "first_chunk_only" not in vars(cls):
+            cls.first_chunk_only = False  # what suits its base's `__call__` may not suit its own
 
     @property
     def tripped(self) -> bool:

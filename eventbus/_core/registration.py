@@ -14,6 +14,7 @@ from eventbus._core.listener import Listener, as_event_classes, as_listeners, is
 from eventbus._core.scope import Block, Scope, TrippedGuards, scope_var
 from eventbus._core.subscription import Subscription
 from eventbus._support.fork import lazy_import
+from eventbus._support.unobserved import warn_if_unobserved
 
 if TYPE_CHECKING:
     from eventbus._core.queues.mailbox import PostOffice
@@ -93,6 +94,9 @@ class register_event_listeners:  # noqa: N801
             raise RuntimeError("this block has been entered before; call register_event_listeners again")
         self._post_office = post_office
         self._block = Block(tuple(Subscription(each, self._raise_errors, post_office) for each in self._listeners))
+        for listener in self._listeners:
+            if getattr(type(listener), "_limits_model_calls", False) is True:
+                warn_if_unobserved(listener)
         self._block.token = scope_var.set(Scope((*scope_var.get().live_blocks(), self._block)))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from eventbus._core import signals
 from eventbus._core.event import Event
 from eventbus._core.listener import EventListener, members_of, on_change
-from eventbus._core.subscription import Route, Subscription
+from eventbus._core.subscription import Route, Subscription, declared
 from eventbus._support.fork import after_fork
 from eventbus._support.weak import WeakBag
 
@@ -121,7 +121,7 @@ class TrippedGuards(Block):
 class Scope:
     """The blocks around some code, outermost first."""
 
-    __slots__ = ("__weakref__", "_by_class", "_by_method", "blocks", "is_silent", "routes")
+    __slots__ = ("__weakref__", "_by_class", "_by_method", "blocks", "is_silent", "later_chunks", "routes")
 
     def __init__(self, blocks: tuple[Block, ...]) -> None:
         self.blocks = blocks
@@ -140,6 +140,8 @@ class Scope:
         self._by_method: dict[str, Route] = {}
         #: The whole route of each class that needs no look at each event. `record_event` tries this first.
         self.routes: dict[type[Event], Route] = {}
+        #: The same for the chunks after a span's first.
+        self.later_chunks: dict[type[Event], Route] = {}
 
     def live_blocks(self) -> tuple[Block, ...]:
         live = tuple(filter(None, map(Block.current, self.blocks)))
@@ -154,6 +156,18 @@ class Scope:
             return (*route, *map(Subscription, signals.receivers_of(event_class)))
         if not event_class._on_record:
             routes[event_class] = route
+        return route
+
+    def beyond_first_chunk(self, event_class: type[Event]) -> Route:
+        """Return who hears the chunks after a span's first."""
+        cache = self.later_chunks
+        if event_class in cache:
+            return cache[event_class]
+        route = self.find_route(event_class)
+        wanting = tuple(each for each in route if declared(each.listener, "first_chunk_only") is not True)
+        route = route if len(wanting) == len(route) else wanting
+        if not signals.is_connected(event_class):
+            cache[event_class] = route
         return route
 
     def subscribers(self, event_class: type[Event] | None = None) -> Route:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from eventbus._core.errors import RunStopped, is_interruption
+from eventbus._core.errors import RunStopped, is_interruption, stands_in
 from eventbus._core.event import Event
 from eventbus._core.signals import report_failure
 
@@ -41,13 +41,18 @@ def collecting(waits: Waits, deliver: Callable[[Event], None]) -> Callable[[Even
 
 async def await_all(waits: Waits) -> None:
     """In the order in which the guards heard the start. As in delivery, only a refusal reaches the producer."""
+    stand_in = None
     for guard, start, wait in waits:
         try:
             await wait()
         except RunStopped as stop:
             stop._guard_id = id(guard)
-            raise
+            if not stands_in(stop):
+                raise
+            stand_in = stop  # a later guard may yet refuse the tool
         except Exception as error:
             if is_interruption(error) or getattr(guard, "raise_error", False) is True:
                 raise
             report_failure(guard, start, error)
+    if stand_in:
+        raise stand_in

@@ -100,6 +100,7 @@ class Seat:
     outside: Span | None = None
     #: How much text has been recorded as chunks, by whichever layer had it first.
     streamed = 0
+    chunk_count = 0
     _report: Report | None = None
 
     def __init__(self, operation: str, span: Span, scope: Scope, around: "Seat | None", host: "Seat | None") -> None:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, Unpack
 
 from eventbus import events
 from eventbus._core import sources
+from eventbus._core.answers import ToolAnswer
 from eventbus._core.event import trusted_event
 from eventbus._core.span import Span, live_frame
 from eventbus._records.converters import wrong_type
@@ -44,6 +45,11 @@ class ToolSpanBlock(SpanBlock):
         self._chunks.append(content)
         chunk_class = events.ToolExecutionStreamingChunkReceivedEvent
         self.record(chunk_class, tool=self._tool, tool_request=self._request, content=content)
+
+    def _record_end(self, error: BaseException | None, started_at: int, refused: bool) -> None:
+        if refused and isinstance(error, ToolAnswer) and error._stands_in:
+            self._result, error, refused = error._result, error._error, False
+        SpanBlock._record_end(self, error, started_at, refused)
 
     def _start_event(self, span: Span) -> events.StartSpanEvent:
         fields = {"tool": self._tool, "tool_request": self._request, "span": span, "owns_span": True}

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any, TypeAlias, Unpack
 
 from eventbus import events
-from eventbus._core.delivery import record_event, run_in
+from eventbus._core.delivery import record_event, record_later_chunk, run_in
 from eventbus._core.event import trusted_event
 from eventbus._core.scope import scope_var
 from eventbus._core.span import Span
@@ -50,7 +50,8 @@ class LlmSpanBlock(_ModelBlock):
 
     def add_chunk(self, text: str) -> None:
         """Record the next piece of the reply, unless another layer has. A guard may raise here to stop the stream."""
-        event = _Chunk(chunk=text, span=self._span or self.span)
+        if type(text) is not str or self._span is None:
+            _Chunk(chunk=text, span=self.span)  # which raises for a mistake, though no event may be built below
         self._chunks.append(text)
         self._streamed = streamed = self._streamed + len(text)
         if seat := self._seat:
@@ -61,10 +62,16 @@ class LlmSpanBlock(_ModelBlock):
             if text and streamed <= seat.streamed:
                 return
             seat.streamed = streamed
-        if scope_var.get() is self._scope:  # as `run_in` would find, without its call for each chunk
-            record_event(event)
-        else:
-            run_in(self._scope, record_event, event)
+            seat.chunk_count += 1
+        scope = self._scope
+        if not seat or seat.chunk_count == 1:
+            run_in(scope, record_event, _Chunk(chunk=text, span=self._span))
+        elif route := scope.later_chunks.get(_Chunk, True) and scope.beyond_first_chunk(_Chunk):
+            event = _Chunk(chunk=text, span=self._span)
+            if scope_var.get() is scope and route is scope.routes.get(_Chunk):  # the usual case, with two calls fewer
+                record_event(event)
+            else:
+                run_in(scope, record_later_chunk, event)
 
     def _hint(self) -> str | None:
         return str(self._prompt.messages[-1]) if self._prompt.messages else None
@@ -89,6 +96,7 @@ class LlmSpanBlock(_ModelBlock):
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         fields["llm"], fields["completion"] = self._model, self._report.reply
+        fields["chunk_count"] = (self._seat and self._seat.chunk_count) or None
         return trusted_event(events.LlmGenerationResponseEvent, fields)
 
 

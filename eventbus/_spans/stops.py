@@ -17,7 +17,7 @@ def watch_stops(span: Span) -> Stops:
 
 
 def note_stop(span: Span, stop: RunStopped) -> None:
-    if not getattr(stop, "temporary", False):  # the call may well get through at its next try
+    if stop._ends_the_run and not getattr(stop, "temporary", False):  # such a call may get through at its next try
         for stops in span.__dict__.get(_RUNS, ()):
             stops.setdefault(stop._guard_id, stop._stopped_by)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from eventbus._carry.stepping import Unstarted, private_async_generator, private_generator
 from eventbus._core import scope, signals, span
+from eventbus._core.answers import ToolAnswer
 from eventbus._spans import kinds, lazy, models
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions, check_options
@@ -135,15 +136,22 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
         if (scope.scope_var.get().is_silent and not signals.connected) or not _is_heard():
             return await function(*args, **kwargs)
-        async with open_span(args, kwargs) as block:
-            block._keep_result(result := await function(*args, **kwargs))
-            return result
+        try:
+            block = await open_span(args, kwargs).__aenter__()
+        except ToolAnswer as answer:
+            return answer.give()
+        return await _await_to_end(block, function, args, kwargs)
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         if (scope.scope_var.get().is_silent and not signals.connected) or not _is_heard():
             return function(*args, **kwargs)
         outer = span.frame_var.get()
-        block = open_span(args, kwargs).__enter__()
+        try:
+            block = open_span(args, kwargs).__enter__()
+        except ToolAnswer as answer:
+            if hides_lazy_work:
+                raise
+            return _give_later(answer) if inspect.iscoroutinefunction(inspect.unwrap(function)) else answer.give()
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
@@ -173,10 +181,18 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
 
 async def _await_within(block: SpanBlock, unstarted: Unstarted) -> Any:
     block.make_current()
+    return await _await_to_end(block, lambda: unstarted.coroutine, (), {})
+
+
+async def _await_to_end(block: SpanBlock, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        block._keep_result(result := await unstarted.coroutine)
+        block._keep_result(result := await function(*args, **kwargs))
     except BaseException as error:
         block.end(error)
         raise
     block.end()
     return result
+
+
+async def _give_later(answer: ToolAnswer) -> Any:
+    return answer.give()

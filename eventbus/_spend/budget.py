@@ -53,7 +53,7 @@ class Budget(EventListener):
     Each share in `warn_at` gives a `LimitWarningEvent`. `on_unknown="refuse"` stops at spend that it cannot count.
     """
 
-    refuses_starts = True
+    refuses_starts = first_chunk_only = _limits_model_calls = True
 
     def __init__(
         self,
@@ -71,7 +71,9 @@ class Budget(EventListener):
     ) -> None:
         counts = {"tokens": tokens, "llm_calls": llm_calls, "tool_calls": tool_calls, "seconds": seconds}
         self._allowed = checked_limits("Budget", cost, prices, **counts)
-        # The same, with the cost as a whole number.
+        if seconds is not None:
+            self.first_chunk_only = False  # a time limit stops a stream at its next chunk
+        # The same limits, with the cost as a whole number.
         self._limits: dict[str, Any] = {
             name: to_units(limit) if isinstance(limit, Decimal) else limit for name, limit in self._allowed.items()
         }

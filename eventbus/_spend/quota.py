@@ -71,7 +71,7 @@ class Quota(EventListener):
         eventbus.ModelCallEndEvent,
         ChargeEvent,
     )
-    refuses_starts = True
+    refuses_starts = _limits_model_calls = True
 
     def __init__(
         self,

@@ -38,6 +38,8 @@ class RunStats(Totals, EventListener):
     `prices` maps model ids to a `Price`, and comes before genai-prices. `False` turns pricing off.
     """
 
+    first_chunk_only = True
+
     def __init__(self, *, prices: Prices = None) -> None:
         super().__init__()
         self._prices = price_list(prices)

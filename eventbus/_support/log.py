@@ -27,6 +27,9 @@ class Once:
     def __init__(self) -> None:
         self._seen: dict[Hashable, object] = {}
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._seen
+
     def __call__(self, key: Hashable) -> bool:
         mark = object()
         return len(self._seen) < _MAX_KEYS and self._seen.setdefault(key, mark) is mark

@@ -6,18 +6,26 @@ from eventbus._support.fork import new_lock
 from eventbus._support.undo import Undo
 
 lock = new_lock()
-# The switches that are on and observe a library everywhere, with its name.
-_observing: dict["Switch", str] = {}
+# The switches that are on, each with the library that it observes everywhere, if it does.
+_on: dict["Switch", str | None] = {}
 
 
 def libraries_on() -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_observing.copy().values())) if _observing else ()
+    return tuple(dict.fromkeys(filter(None, _on.copy().values()))) if _on else ()
+
+
+def is_any_on() -> bool:
+    return bool(_on)
 
 
 class Switch:
     """On while any handle that it gave out has not been undone, so that nested uses do not disturb each other."""
 
-    def __init__(self, after_off: Callable[[], None] = lambda: None, library: str | None = None) -> None:
+    def __init__(
+        self, after_off: Callable[[], None] = lambda: None, library: str | None = None, *, observes: bool = True
+    ) -> None:
+        """`observes` is false for a feature that hears no model calls."""
+        self._observes = observes
         self._library = library
         self._after_off = after_off
         self._handles = 0
@@ -31,8 +39,8 @@ class Switch:
         with lock:
             self._handles += 1
             resets = self._resets
-            if self._library:
-                _observing[self] = self._library
+            if self._observes:
+                _on[self] = self._library
         return Undo(lambda: self._release(resets))
 
     def reset(self) -> None:
@@ -50,5 +58,5 @@ class Switch:
                     self._turn_off()
 
     def _turn_off(self) -> None:
-        _observing.pop(self, None)
+        _on.pop(self, None)
         self._after_off()

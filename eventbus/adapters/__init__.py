@@ -1,5 +1,6 @@
 """What every adapter shares: on and off, patching, runs by a foreign id, reading, and never raising into the host."""
 
+from eventbus._core.answers import ToolAnswer
 from eventbus._formats.chat import chat_completion, chat_messages
 from eventbus._formats.providers import provider_of
 from eventbus._formats.responses import (
@@ -27,6 +28,7 @@ __all__ = [
     "OpenRuns",
     "Patches",
     "Refusals",
+    "ToolAnswer",
     "anthropic_usage",
     "around",
     "chat_completion",

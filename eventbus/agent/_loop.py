@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import eventbus
 from eventbus import UNMASKED, AgentExecutionState, Message, ToolRequest, ToolResult, arecord_event
+from eventbus._core.answers import ToolAnswer, ToolDenied
 from eventbus.agent._confirmation import allow
 from eventbus.agent._model import Model
 from eventbus.agent._tools import FunctionTool, call, normalize
@@ -68,7 +69,7 @@ class Loop:
             is_streamed = True
             block.add_chunk(text)
 
-        with eventbus.llm_span(self._settings.model.llm, prompt) as block:
+        async with eventbus.llm_span(self._settings.model.llm, prompt) as block:
             block.expect_request(own_chunks=True)  # they must follow the event that starts the stream
             completion = await self._settings.model.generate(prompt, on_chunk)
             block.set_result(completion)
@@ -122,21 +123,27 @@ class Loop:
             return self._as_feedback(error)
         if tool.needs_confirmation and self._settings.confirm:
             with eventbus.tool_confirmation_span(tool.tool, request) as confirmation:
-                answer = await call(functools.partial(self._settings.confirm, request))
-                confirmation.set_result(answer if isinstance(answer, str) else answer is True)
-            if answer is not True:
-                return f"The user refused this call. {answer if isinstance(answer, str) else ''}".strip()
+                said = await call(functools.partial(self._settings.confirm, request))
+                confirmation.set_result(said if isinstance(said, str) else said is True)
+            if said is not True:
+                return f"The user refused this call. {said if isinstance(said, str) else ''}".strip()
             allow(tool.function)
         try:
-            with eventbus.tool_span(tool.tool, request) as block:
-                block.set_result(result := await call(function))
+            try:
+                async with eventbus.tool_span(tool.tool, request) as block:
+                    block.set_result(result := await call(function))
+            except ToolAnswer as answer:
+                result = answer.give()
         except Exception as error:
             return self._as_feedback(error)
         return _as_text(result)
 
     def _as_feedback(self, error: Exception) -> str:
         """A failure as text for the model, unless it must end the run."""
-        if self._settings.break_if_error or isinstance(error, eventbus.RunStopped | eventbus.RunInterrupted):
+        is_told = isinstance(error, ToolDenied) and not error.stops_run
+        if not is_told and (
+            self._settings.break_if_error or isinstance(error, eventbus.RunStopped | eventbus.RunInterrupted)
+        ):
             raise error
         return f"Error: {type(error).__name__}: {error}"
 

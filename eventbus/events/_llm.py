@@ -115,10 +115,14 @@ class LlmGenerationRequestEvent(StartSpanEvent):
 
 @bundled
 class LlmGenerationResponseEvent(EndSpanEvent):
-    """A model call ended. Its usage appears on no other event, so sums cannot count it twice."""
+    """A model call ended. Its usage appears on no other event, so sums cannot count it twice.
+
+    `chunk_count` is how many chunks its span had, heard or not, and None if it had none.
+    """
 
     llm: Accepts[LlmModel]
     completion: Accepts[LlmCompletion]
+    chunk_count: Annotated[Public[int | None], SPARSE] = None
 
     _on_record: ClassVar[Any] = note_end
 

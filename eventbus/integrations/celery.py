@@ -28,7 +28,7 @@ _TASK_ID_POSITION = 5
 
 class _ObservedApp:
     def __init__(self) -> None:
-        self.switch = Switch()
+        self.switch = Switch(observes=False)
         self.transport: RedisTransport | None = None
         self.masking = MASKED
 

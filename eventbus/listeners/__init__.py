@@ -1,6 +1,7 @@
 """Ready-made listeners. Each is safe to call from many threads."""
 
 from eventbus import Fanout
+from eventbus._core.answers import ToolDenied
 from eventbus._spend.budget import Budget
 from eventbus._spend.prices import Price
 from eventbus._spend.quota import Quota
@@ -8,9 +9,11 @@ from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded, Spend
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import CallCounts, Totals
 from eventbus.listeners._callbacks import CallbackHandler
+from eventbus.listeners._guard import Guard
 from eventbus.listeners._printer import Printer
 from eventbus.listeners._scratchpad import RunReport, Scratchpad
 from eventbus.listeners._structlog import StructlogListener, add_trace_ids
+from eventbus.listeners._tool_policy import ToolPolicy
 
 __all__ = [
     "Budget",
@@ -18,6 +21,7 @@ __all__ = [
     "CallCounts",
     "CallbackHandler",
     "Fanout",
+    "Guard",
     "Price",
     "Printer",
     "Quota",
@@ -27,6 +31,8 @@ __all__ = [
     "Scratchpad",
     "Spend",
     "StructlogListener",
+    "ToolDenied",
+    "ToolPolicy",
     "Totals",
     "add_trace_ids",
 ]

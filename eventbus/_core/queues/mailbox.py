@@ -11,12 +11,14 @@ from typing import Any
 
 from eventbus._core import signals
 from eventbus._core.delivery import CASCADE_CUT, MAX_CASCADE_DEPTH, finish_delivery, reaches_producer
+from eventbus._core.errors import RunStopped
 from eventbus._core.event import Event
-from eventbus._core.listener import members_of
+from eventbus._core.listener import listener_name, members_of
 from eventbus._core.local import current_delivery
 from eventbus._core.queues.channel import Channel, Wakeup
 from eventbus._core.subscription import Subscription
 from eventbus._support.fork import new_lock
+from eventbus._support.log import Once, log_failure
 
 _LETTERS_BETWEEN_YIELDS = 64
 
@@ -208,6 +210,7 @@ class Mailbox:
                 if letter.wake and isinstance(error, Exception) and self._raises(error):
                     letter.error = error
                 else:
+                    _warn_if_too_late(self._listener, error)
                     signals.report_failure(self._listener, letter.event, error)
             finally:
                 self._hearing = None
@@ -227,3 +230,16 @@ class Mailbox:
                 self._post_office.loop.call_soon_threadsafe(self.worker.cancel)
         if missed:
             self._channel.report_dropped(missed, "it had not heard them when the block ended")
+
+
+_is_first = Once()
+
+
+def _warn_if_too_late(listener: object, error: BaseException) -> None:
+    if isinstance(error, RunStopped) and _is_first(name := listener_name(listener)):
+        log_failure(
+            "%s raised %s, which STOPPED NOTHING: an async listener hears a start after the work has begun. Make it a "
+            "plain function or a Guard, or use ToolPolicy(confirm=...) to wait for an approval.",
+            *(name, type(error).__name__),
+            error=None,
+        )

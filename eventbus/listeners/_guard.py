@@ -1,0 +1,54 @@
+"""The base of guards that fail closed."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from eventbus import Event, EventListener, RunStopped, StartSpanEvent
+from eventbus._core.errors import is_interruption
+from eventbus._core.signals import report_failure
+
+
+class _GuardFailed(RunStopped):
+    _stopped_by = "guard_error"
+
+
+class Guard(EventListener):
+    """A listener that refuses a start by raising `RunStopped` from `__call__`. Any other error there refuses it too.
+
+    Workers ask it about their starts. It hears starts only, unless a subclass names other `event_classes`.
+    """
+
+    event_classes: Sequence[type[Event]] = (StartSpanEvent,)
+    refuses_starts = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        hear = inspect.getattr_static(cls, "__call__")
+        if inspect.iscoroutinefunction(hear):
+            raise TypeError(
+                f"{cls.__name__}.__call__ cannot be async, as the work would begin before its verdict; "
+                "to wait for an approval, use ToolPolicy(confirm=...)"
+            )
+        if not hasattr(hear, "_fails_closed") and not getattr(hear, "__isabstractmethod__", False):
+            cls.__call__ = _failing_closed(hear)  # type: ignore[method-assign]
+
+
+def _failing_closed(hear: Callable[[Any, Event], object]) -> Any:
+    @functools.wraps(hear)
+    def __call__(guard: Guard, event: Event) -> object:  # noqa: N807
+        try:
+            return hear(guard, event)
+        except Exception as error:
+            is_a_start = isinstance(event, StartSpanEvent) and event._refusable
+            if not is_a_start or isinstance(error, RunStopped) or is_interruption(error):
+                raise
+            report_failure(guard, event, error)
+            # The error's text is left out, as it may hold content.
+            raise _GuardFailed(
+                f"{type(guard).__name__} failed with {type(error).__name__}, so it refuses this"
+            ) from error
+
+    vars(__call__)["_fails_closed"] = True
+    return __call__
