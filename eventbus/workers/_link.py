@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from eventbus import RunStopped, report_dropped
 from eventbus._support.fork import new_lock
@@ -30,7 +30,8 @@ _AHEAD_ITEMS, _AHEAD_BYTES = 5000, 8 << 20
 _LAPSED = "the blocks that invited the job have ended, or its ticket is not theirs"
 
 
-class _Outgoing(NamedTuple):
+@dataclass(slots=True)
+class _Outgoing:
     text: str
     is_event: bool
     #: For a question: called with home's refusal, or with None if home admits the item or is gone.

@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 from eventbus import MASKED, MaskingPolicy
@@ -40,6 +41,7 @@ _MAX_BATCHES, _MAX_REPLIES = 100_000, 10_000
 #: A job that says nothing for this long is taken for dead. A live one speaks every two seconds.
 _SILENCE_SECONDS = 10.0
 _OPEN = b"{}"
+_BYE_WITHOUT_WAITING = list(astuple(Item(wire.BYE, False)))
 
 _servers: dict[object, "_Server"] = {}
 _lock = new_lock()
@@ -205,7 +207,7 @@ class _RedisHome(Home):
         return "SET", _COMPLETE.format(self.address), 1, "EX", MARKER_SECONDS
 
     def _sort(self, batch: Batch) -> None:
-        if batch.items[-1:] == [list(Item(wire.BYE, False))]:
+        if batch.items[-1:] == [_BYE_WITHOUT_WAITING]:
             self._unread_lists.append((time.monotonic() + 1, _REPLIES.format(batch.job)))
         # The key includes the ticket, so that a message with another ticket cannot pass for this job's.
         key = f"{batch.job} {batch.ticket}"

@@ -116,8 +116,9 @@ class Session:
     def _hear(self, fields: Any) -> News | None:
         """Hear one item. Returns the news that the job must get at once, or None if the item needs no answer."""
         try:
-            kind, data, flags = Item(*fields[:3])
-            event = wire.unpack_event(data, flags) if kind in (wire.EVENT, wire.START, wire.READMIT) else None
+            item = Item(*fields[:3])
+            kind, data = item.kind, item.data
+            event = wire.unpack_event(data, item.flags) if kind in (wire.EVENT, wire.START, wire.READMIT) else None
         except Exception:  # the job's later items are still heard
             self.note_gap(1, "a worker sent an event that is malformed")
             return {}

@@ -6,6 +6,7 @@ and its home may run different releases.
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple, TypedDict, cast
@@ -46,14 +47,15 @@ class BadMessageError(ValueError):
     """Its text never quotes the message."""
 
 
-class Item(NamedTuple):
+@dataclass(slots=True)
+class Item:
     kind: str
     data: Any = None
     #: For an event, what `pack_event` gives beside its tracing dict.
     flags: int = 0
 
     def to_text(self) -> str:
-        return encode(list(self))
+        return encode([self.kind, self.data, self.flags])
 
 
 class Batch(NamedTuple):
