@@ -50,6 +50,8 @@ class Attempt:
         if not self._has_started:
             self._has_started = True
             deferrable(self._block.as_request()).start().expect_request(own_chunks=True)
+        elif not (self._has_ended or self._block.saw_request):  # some streams send their request at their first step
+            self._block.expect_request(own_chunks=True)
         self._outer = _entered.get()
         _entered.set(self)
 
