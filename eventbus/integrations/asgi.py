@@ -1,48 +1,29 @@
 """ASGI middleware that gives each request a block of listeners and a root span of its own."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import eventbus
-from eventbus import Event, EventListener, Listener, Public, SpanBlock
+from eventbus import Listener, SpanBlock
 from eventbus._core.delivery import record_quietly, run_in
-from eventbus._core.listener import as_listeners
-from eventbus._records.bundled import bundled
-from eventbus._spans.lineage import check_options
-from eventbus._support.log import Once, log_failure
 from eventbus.integrations._asgi.exchange import Exchange, Receive, Scope, Send, refuse
-from eventbus.integrations._asgi.request import RequestWatch
 from eventbus.integrations._asgi.routes import route_of
 from eventbus.integrations._asgi.streamed_body import Body, close_body
+from eventbus.integrations._web.middleware import HttpResponseEvent, Middleware, default_span_name
+from eventbus.integrations._web.watch import RequestWatch
 
 __all__ = ["EventBusMiddleware", "HttpResponseEvent"]
 
 _Value = TypeVar("_Value")
 _PerRequest: TypeAlias = _Value | Callable[[Scope], _Value | Awaitable[_Value]]
 
-# A client can send any word as the method.
-_METHODS = frozenset("CONNECT DELETE GET HEAD OPTIONS PATCH POST PUT QUERY TRACE".split())
 # How frameworks tell an endpoint that its client has left. By name, so as to import none of them.
 _DISCONNECTS = frozenset({"ClientDisconnect", "ClientDisconnected", "WebSocketDisconnect"})
-# How each argument that may differ by request is checked and copied.
-_CHECKS: dict[str, Callable[[Any], Any]] = {
-    "listeners": as_listeners,
-    "span_name": str,
-    "tags": lambda tags: check_options({"tags": tags})["tags"],
-    "metadata": lambda metadata: check_options({"metadata": metadata})["metadata"],
-}
 
 
-@bundled
-class HttpResponseEvent(Event):
-    """A response began. `route` is the pattern that matched, such as "/users/{id}", if the framework tells."""
-
-    status_code: Public[int]
-    route: Public[str | None] = None
-
-
-class EventBusMiddleware:
+class EventBusMiddleware(Middleware):
     """Runs each HTTP request and WebSocket in a clean block of `listeners`, under a root span.
 
     `listeners`, `tags` and `metadata` are each a value, or a plain or async function of the ASGI scope. If the
@@ -50,6 +31,8 @@ class EventBusMiddleware:
     The span is named "HTTP GET" and so on, or `span_name(scope)`. It continues the request's `traceparent` header
     if `trust_traceparent`.
     """
+
+    _request_noun = "ASGI scope"
 
     def __init__(
         self,
@@ -62,22 +45,8 @@ class EventBusMiddleware:
         metadata: _PerRequest[Mapping[str, Any] | None] = None,
         on_listeners_error: Literal["serve", "refuse"] = "serve",
     ) -> None:
-        if isinstance(listeners, EventListener):
-            raise TypeError("listeners is a list, or a function from the ASGI scope to a list; write [listener]")
-        if not (span_name is None or callable(span_name)):
-            raise TypeError(f"span_name is a function from the ASGI scope to a name, not {type(span_name).__name__}")
-        if not (tags is None or callable(tags) or isinstance(tags, Iterable)):
-            raise TypeError(f"tags is a list of strings, or a function that gives one, not {type(tags).__name__}")
-        if on_listeners_error not in ("serve", "refuse"):
-            raise ValueError(f'on_listeners_error is "serve" or "refuse", not {on_listeners_error!r}')
+        super().__init__(listeners, span_name, trust_traceparent, tags, metadata, on_listeners_error)
         self.app = app
-        optional = {"span_name": span_name, "tags": tags, "metadata": metadata}
-        given = {"listeners": listeners} | {name: value for name, value in optional.items() if value is not None}
-        self._functions = {name: value for name, value in given.items() if callable(value)}
-        self._values = {name: _CHECKS[name](value) for name, value in given.items() if not callable(value)}
-        self._trust_traceparent = trust_traceparent
-        self._refuses = on_listeners_error == "refuse"
-        self._is_first = Once()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in ("http", "websocket"):
@@ -89,19 +58,22 @@ class EventBusMiddleware:
         await (eventbus.detach(serving) if inherits else serving)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        options = await self._options_for(scope)
-        if (listeners := options.pop("listeners", None)) is None:
-            fate = "a request was refused" if self._refuses else "a whole request went unheard"
-            eventbus.report_dropped(self, 1, f"its listeners function failed, so {fate}")
-            if self._refuses:
-                return await refuse(scope, receive, send)
+        options = self._values.copy()
+        for argument, function, check in self._functions:
+            try:
+                made = function(scope)
+                options[argument] = check(await made if hasattr(made, "__await__") else made)
+            except Exception as error:
+                if self._refuses_after(argument, error):
+                    return await refuse(scope, receive, send)
+        listeners, is_http = options.pop("listeners", None), scope["type"] == "http"
         if self._trust_traceparent and (traceparent := _traceparent(scope)):
             options["traceparent"] = traceparent
-        name, watch = options.pop("span_name", None) or _default_name(scope), RequestWatch()
+        name = options.pop("span_name", None) or (default_span_name(scope.get("method")) if is_http else "WebSocket")
+        watch = RequestWatch()
         async with eventbus.register_event_listeners([*listeners, watch] if listeners else []):
             with eventbus.span(name, **options) as root:
                 watch.open_span_ids.discard(root.span.span_id)
-                is_http = scope["type"] == "http"  # a WebSocket outlives its runs, so it does not end as they do
                 exchange = Exchange(scope, receive, send, root, functools.partial(self._record_response, scope, root))
                 try:
                     try:
@@ -118,24 +90,8 @@ class EventBusMiddleware:
                     raise
                 if not exchange.client_left:
                     exchange.note_status(500)  # what the server answers for an application that did not
-                if is_http:
+                if is_http:  # a WebSocket outlives its runs, so it does not end as they do
                     root.end(watch.absorbed)
-
-    async def _options_for(self, scope: Scope) -> dict[str, Any]:
-        """The value of each argument for this request. One whose function fails is left out."""
-        options = self._values.copy()
-        for name, function in self._functions.items():
-            try:
-                made: Any = function(scope)
-                options[name] = _CHECKS[name](await made if hasattr(made, "__await__") else made)
-            except Exception as error:
-                is_refused = name == "listeners" and self._refuses
-                if self._is_first(name):
-                    fate = "refused" if is_refused else "served without it"
-                    log_failure("EventBusMiddleware's %s function failed. Requests are %s.", name, fate, error=error)
-                if is_refused:
-                    break
-        return options
 
     def _record_response(self, scope: Scope, root: SpanBlock, status: int) -> None:
         if response := self._response_event(scope, root, status):
@@ -144,26 +100,13 @@ class EventBusMiddleware:
     def _response_event(self, scope: Scope, root: SpanBlock, status: int) -> HttpResponseEvent | None:
         if not eventbus.has_listeners(HttpResponseEvent):
             return None
-        try:
-            route = route_of(scope)
-        except Exception as error:  # it reads what frameworks do not promise
-            route = None
-            if self._is_first("route"):
-                log_failure("EventBusMiddleware could not read a request's route.", error=error)
-        return HttpResponseEvent(span=root.span, status_code=status, route=route)
+        return HttpResponseEvent(span=root.span, status_code=status, route=self._read_route(route_of, scope))
 
     async def _wind_down(self, body: Body | None, watch: RequestWatch) -> None:
         if body:
             await close_body(body)
-        if unended := await watch.wait_for_spans():
-            eventbus.report_dropped(self, unended, "spans were still open when it gave up on a client that had left")
-
-
-def _default_name(scope: Scope) -> str:
-    """Without the path, which can hold a secret and has no bound on its values."""
-    if scope["type"] == "websocket":
-        return "WebSocket"
-    return f"HTTP {scope['method']}" if scope.get("method") in _METHODS else "HTTP"
+        for seconds in watch.pauses_until_spans_end(self):
+            await asyncio.sleep(seconds)
 
 
 def _traceparent(scope: Scope) -> str | None:

@@ -14,7 +14,7 @@ from eventbus._text.masked import unless_masked
 from eventbus.integrations._agui.endings import describe_error, outcome_of, stop_in
 from eventbus.integrations._agui.translator import Translator
 from eventbus.integrations._agui.wire import Wire
-from eventbus.integrations._asgi.request import note_run_ending
+from eventbus.integrations._web.watch import note_run_ending
 
 
 async def encode_run(stream: EventStream, ids: dict[str, str], masking: MaskingPolicy) -> AsyncGenerator[str, None]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from eventbus import SpanBlock
 from eventbus.integrations._asgi.streamed_body import Body, find_body
+from eventbus.integrations._web.middleware import REFUSAL
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -13,7 +14,6 @@ Send = Callable[[Message], Awaitable[None]]
 
 # The status that a server gives a WebSocket's handshake for each of these.
 _HANDSHAKES = {"websocket.accept": 101, "websocket.close": 403}
-_REFUSAL = b"Internal Server Error"
 
 
 class Exchange:
@@ -74,6 +74,6 @@ async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
         if "websocket.http.response" not in (scope.get("extensions") or ()):
             return await send({"type": "websocket.close", "code": 1011})
         prefix = "websocket."
-    headers = [(b"content-type", b"text/plain; charset=utf-8"), (b"content-length", b"%d" % len(_REFUSAL))]
+    headers = [(b"content-type", b"text/plain; charset=utf-8"), (b"content-length", b"%d" % len(REFUSAL))]
     await send({"type": f"{prefix}http.response.start", "status": 500, "headers": headers})
-    await send({"type": f"{prefix}http.response.body", "body": _REFUSAL})
+    await send({"type": f"{prefix}http.response.body", "body": REFUSAL})

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_UNKNOWN_PREFIX = "/..."
+from eventbus.integrations._web.middleware import UNKNOWN_PREFIX
 
 
 def route_of(scope: Mapping[str, Any]) -> str | None:
@@ -38,7 +38,7 @@ def _mount_patterns(router: object, mounted: str, scope: Mapping[str, Any]) -> s
             return str(route.path) + _mount_patterns(route, f"/{match['path']}"[:-1], scope)
         if hasattr(route, "host_regex") and route.matches(scope)[1]:
             return _mount_patterns(route, mounted, scope)
-    return _UNKNOWN_PREFIX
+    return UNKNOWN_PREFIX
 
 
 def _routes_in(router: object) -> Iterable[Any]:

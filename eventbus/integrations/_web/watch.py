@@ -1,7 +1,7 @@
-"""What the middleware learns of the work in one request."""
+"""What a middleware learns of the work in one request."""
 
-import asyncio
 import time
+from collections.abc import Iterator
 
 import eventbus
 from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent
@@ -22,12 +22,14 @@ class RequestWatch(EventListener):
             ids = self.open_span_ids
             (ids.add if isinstance(event, StartSpanEvent) else ids.discard)(event.span.span_id)
 
-    async def wait_for_spans(self) -> int:
-        """A cancelled run takes a moment to stop, and the block must hear its ends. Returns how many never came."""
+    def pauses_until_spans_end(self, middleware: object) -> Iterator[float]:
+        """The seconds to sleep. A cancelled run takes a moment to stop, and the block must hear its ends."""
         deadline = time.monotonic() + _WIND_DOWN_SECONDS
         while self.open_span_ids and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
-        return len(self.open_span_ids)
+            yield 0.01
+        if unended := len(self.open_span_ids):
+            reason = "spans were still open when it gave up on a client that had left"
+            eventbus.report_dropped(middleware, unended, reason)
 
 
 def note_run_ending(error: BaseException | None) -> None:

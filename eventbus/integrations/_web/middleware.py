@@ -1,0 +1,86 @@
+"""A middleware's arguments, and the events that it makes of a request."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import eventbus
+from eventbus import Event, EventListener, Public
+from eventbus._core.listener import as_listeners
+from eventbus._records.bundled import bundled
+from eventbus._spans.lineage import check_options
+from eventbus._support.log import Once, log_failure
+
+REFUSAL = b"Internal Server Error"
+#: Stands for the part of a route that is known only as text from the path.
+UNKNOWN_PREFIX = "/..."
+
+# A client can send any word as the method.
+_SPAN_NAMES = {
+    method: f"HTTP {method}" for method in "CONNECT DELETE GET HEAD OPTIONS PATCH POST PUT QUERY TRACE".split()
+}
+
+
+@bundled
+class HttpResponseEvent(Event):
+    """A response began. `route` is the pattern that matched, such as "/users/{id}", if the framework tells."""
+
+    __module__ = "eventbus.integrations.asgi"  # recordings name the class by this path
+
+    status_code: Public[int]
+    route: Public[str | None] = None
+
+
+def default_span_name(method: Any) -> str:
+    """Without the path, which can hold a secret and has no bound on its values."""
+    return _SPAN_NAMES.get(method, "HTTP")
+
+
+class Middleware:
+    #: What the protocol calls the argument of the user's functions.
+    _request_noun: ClassVar[str]
+    #: How each argument that may differ by request is checked and copied.
+    _checks: ClassVar[dict[str, Callable[[Any], Any]]] = {
+        "listeners": as_listeners,
+        "span_name": str,
+        "tags": lambda tags: check_options({"tags": tags})["tags"],
+        "metadata": lambda metadata: check_options({"metadata": metadata})["metadata"],
+    }
+
+    def __init__(
+        self, listeners: Any, span_name: Any, trust_traceparent: bool, tags: Any, metadata: Any, on_listeners_error: str
+    ) -> None:
+        a_function = f"a function from the {self._request_noun}"
+        if isinstance(listeners, EventListener):
+            raise TypeError(f"listeners is a list, or {a_function} to a list; write [listener]")
+        if not (span_name is None or callable(span_name)):
+            raise TypeError(f"span_name is {a_function} to a name, not {type(span_name).__name__}")
+        if not (tags is None or callable(tags) or isinstance(tags, Iterable)):
+            raise TypeError(f"tags is a list of strings, or a function that gives one, not {type(tags).__name__}")
+        if on_listeners_error not in ("serve", "refuse"):
+            raise ValueError(f'on_listeners_error is "serve" or "refuse", not {on_listeners_error!r}')
+        optional = {"span_name": span_name, "tags": tags, "metadata": metadata}
+        given = {"listeners": listeners} | {name: value for name, value in optional.items() if value is not None}
+        self._functions = [(name, value, self._checks[name]) for name, value in given.items() if callable(value)]
+        self._values = {name: self._checks[name](value) for name, value in given.items() if not callable(value)}
+        self._trust_traceparent = trust_traceparent
+        self._refuses = on_listeners_error == "refuse"
+        self._is_first = Once()
+
+    def _refuses_after(self, name: str, error: Exception) -> bool:
+        """Report that an argument's function has failed, and say whether the request must be refused for it."""
+        is_refused = name == "listeners" and self._refuses
+        if self._is_first(name):
+            fate = "refused" if is_refused else "served without it"
+            log_failure("EventBusMiddleware's %s function failed. Requests are %s.", name, fate, error=error)
+        if name == "listeners":
+            fate = "a request was refused" if is_refused else "a whole request went unheard"
+            eventbus.report_dropped(self, 1, f"its listeners function failed, so {fate}")
+        return is_refused
+
+    def _read_route(self, route_of: Callable[[Any], str | None], request: object) -> str | None:
+        try:
+            return route_of(request)
+        except Exception as error:  # it reads what frameworks do not promise
+            if self._is_first("route"):
+                log_failure("EventBusMiddleware could not read a request's route.", error=error)
+            return None
