@@ -101,6 +101,7 @@ def longest_task_while_typing(page_file: Path, chromium: str) -> tuple[float, fl
         page = browser.new_page(viewport={"width": 1440, "height": 800}, offline=True)
         page.goto(page_file.as_uri())
         page.focus("#search")
+        page.wait_for_selector("#spans .row")  # Playwright loads its own script at the first wait
         browser.start_tracing(page=page, categories=["disabled-by-default-devtools.timeline"])
         # A word that few spans have, one that most have, and one that none has.
         for word in ("warehouse", "refund", "zebra"):

@@ -105,7 +105,7 @@ def _as_event(value: Any, spans: KnownSpans) -> Event | Damaged | str:
         if type(time := value.get("timestamp")) is float:  # a tool that holds every number as a double rewrote the line
             value = json.loads(json.dumps(value), parse_float=_whole_if_possible)
             time = value["timestamp"]
-        is_timeless = type(time) in (int, float) and not 0 <= time < _END_OF_TIME
+        is_timeless = isinstance(time, int | float) and not 0 <= time < _END_OF_TIME
         if is_timeless:
             value["timestamp"] = 0
         impossible: list[str] = []

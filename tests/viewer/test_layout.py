@@ -62,6 +62,7 @@ def test_a_small_window_has_room_for_the_spans_and_nothing_sticks_out(busy, widt
     assert busy.locator("#spans").bounding_box()["height"] >= 200
     expect(busy.locator("#spans [aria-selected=true]")).to_be_in_viewport()
     expect(busy.locator("#details h2")).to_be_in_viewport()
+    expect(busy.locator(".lead").last).to_be_in_viewport(ratio=1)
     busy.click("#open-overview")
     assert busy.locator("html, #overview").evaluate_all("all => all.every(one => one.scrollWidth <= one.clientWidth)")
 

@@ -6,9 +6,7 @@ const PERIODS = [
   [MINUTE, "minute", [1, 2, 5, 15, 30]],
   [HOUR, "hour", [1, 3, 6, 12]],
   [DAY, "day", [1, 2, 7, 30, 90, 365, 3650, 36500]],
-].flatMap(([unit, noun, counts]) =>
-  counts.map((count) => ({ size: unit * count, name: counted(count, noun) })),
-);
+].flatMap(([unit, noun, counts]) => counts.map((count) => ({ size: unit * count, name: counted(count, noun) })));
 const MAX_COLUMNS = 48;
 const MIN_COLUMN_WIDTH = 16;
 const TICK_WIDTH = 64;
@@ -86,7 +84,8 @@ function chartView(runs, width) {
     columns.map((column) => columnView(column, tallest, readout)),
   );
   plot.onpointerleave = () => (readout.textContent = whole);
-  const scale = (className, label, most) => element("div", className, element("b", "", label), element("span", "", most));
+  const scale = (className, label, most) =>
+    element("div", className, element("b", "", label), element("span", "", most));
   const scales = element(
     "div",
     "scales",

@@ -28,7 +28,10 @@ function takeFocus(target) {
 
 // The views of the first items, and a button that adds those of the next `step`.
 function batched(items, draw, first, step) {
-  const views = items.slice(0, first).map((item) => draw(item)).filter(Boolean);
+  const views = items
+    .slice(0, first)
+    .map((item) => draw(item))
+    .filter(Boolean);
   if (first < items.length) {
     const more = button("more", `Show more (${formatCount(items.length - first)} left)`, () => {
       const next = batched(items.slice(first), draw, step, step);

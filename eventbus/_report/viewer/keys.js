@@ -62,8 +62,7 @@ function actionInSpans(key, target) {
   if (rows) return () => moveTo(spanList.neighbour(rows));
   const isOpen = node.children.length && !search.folded.has(node);
   return {
-    ArrowLeft: () =>
-      isOpen ? setFolded(node, true) : node.parent ? moveTo(node.parent) : byId("runs").focus(),
+    ArrowLeft: () => (isOpen ? setFolded(node, true) : node.parent ? moveTo(node.parent) : byId("runs").focus()),
     ArrowRight: () => (isOpen ? moveTo(spanList.neighbour(1)) : setFolded(node, false)),
     Enter: (target === byId("spans") || target === document.body) && (() => byId("details").focus()),
   }[key];

@@ -1,11 +1,15 @@
+// Above and below the view, so that scrolling shows no gap.
+const SPARE_ROWS = 6;
+
 // Draws only the rows in view, so its cost does not grow with the list. The style sheet gives their height as --row.
 class VirtualList {
   #isPicking = false;
+  #drawnAt;
 
   constructor(container, drawRow, onPick) {
     Object.assign(this, { container, drawRow, onPick, items: [], index: -1 });
     this.canvas = container.appendChild(element("div"));
-    container.addEventListener("scroll", () => this.draw());
+    container.addEventListener("scroll", () => container.scrollTop !== this.#drawnAt && this.draw());
     new ResizeObserver(() => this.select(this.items[this.index])).observe(container);
   }
 
@@ -49,8 +53,10 @@ class VirtualList {
 
   draw() {
     const { container, rowHeight } = this;
-    const first = Math.max(0, Math.floor(container.scrollTop / rowHeight) - 10);
-    const rows = this.items.slice(first, first + this.pageSize + 20).map((_, offset) => this.#row(first + offset));
+    this.#drawnAt = container.scrollTop;
+    const first = Math.max(0, Math.floor(container.scrollTop / rowHeight) - SPARE_ROWS);
+    const end = first + this.pageSize + 2 * SPARE_ROWS;
+    const rows = this.items.slice(first, end).map((_, offset) => this.#row(first + offset));
     // While the selected row is in view, its parent stays at the top.
     const rowsAbove = container.scrollTop / rowHeight;
     const isSelectedInView = this.index >= rowsAbove + 1 && this.index < rowsAbove + this.pageSize;

@@ -67,7 +67,11 @@ function byTag(runs) {
     return table;
   };
   // A table is filled when it is shown, as there may be any number of them.
-  return [...tables].map(([prefix, table]) => () => fill(table, prefix));
+  return [...tables].map(
+    ([prefix, table]) =>
+      () =>
+        fill(table, prefix),
+  );
 }
 
 function shareRow({ label, pick, total, runs }, whole) {

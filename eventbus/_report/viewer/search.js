@@ -124,6 +124,8 @@ class Search {
       if (isFound) found.push(run);
       else if (!this.#cannotMatch(run)) run.lacks = this.text;
     }
+    // Drawing the result takes a slice of its own.
+    if (all > LONG_RUN) yield 1;
     this.runs = found;
   }
 }

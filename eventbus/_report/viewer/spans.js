@@ -77,7 +77,8 @@ function drawSpans(run, selected) {
   const nodes = run ? matchingNodes(run, selected) : [];
   const hidden = run ? run.size - nodes.length : 0;
   byId("hidden").hidden = !hidden;
-  if (hidden) byId("hidden-count").textContent = `The search hides ${formatCount(hidden)} of ${counted(run.size, "span")}.`;
+  if (hidden)
+    byId("hidden-count").textContent = `The search hides ${formatCount(hidden)} of ${counted(run.size, "span")}.`;
   byId("spans").toggleAttribute("data-narrowed", Boolean(run) && isNarrowed(run));
   spanList.show(outsideFolds(nodes), selected);
 }
@@ -156,10 +157,11 @@ function drawSummary(run) {
     ...run.feedback.slice(0, 10).map((feedback) => feedbackButton(run, feedback)),
   ];
   const leads = run.size < MIN_SPANS_FOR_LEADS ? [] : Object.keys(run.leads).map((name) => leadButton(run, name));
+  const extras = [element("div", "chips", chips), element("div", "leads", leads)].filter((part) => part.firstChild);
   const parts = [
     withData(title, { state: run.look }),
     element("div", "facts", search.marked([run.started, run.duration, run.usage].filter(Boolean).join(" · "))),
-    chips.length + leads.length && element("div", "chips", chips, leads.length && element("div", "leads", leads)),
+    extras.length && element("div", "extras", extras),
     run.cause && causeButton(run),
   ];
   panel.replaceChildren(...parts.filter(Boolean));
