@@ -1,7 +1,7 @@
 """A scripted model server on loopback, which keeps its own account of what it was asked and what it billed.
 
     with Ledger(lambda request: "sunny" if request.tool_results else Reply(tool_calls=[("search", {})])) as ledger:
-        openai.OpenAI(base_url=ledger.url + "/v1", api_key="none")  # Anthropic and Gemini take `ledger.url` itself
+        openai.OpenAI(base_url=ledger.url + "/v1", api_key="none")  # the other APIs take `ledger.url` itself
         ...
         assert (ledger.calls, ledger.input_tokens, ledger.output_tokens) == (2, 20, 200)
 
@@ -17,8 +17,10 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from tests.ledger_formats import FORMATS, error_body
+from tests.ledger_vendors import VENDOR_FORMATS, aws_frame, count_headers
 
 _APIS = {
     "/chat/completions$": "chat",
@@ -27,6 +29,13 @@ _APIS = {
     "/messages$": "messages",
     ":(streamG|g)enerateContent$": "gemini",
     ":(batchEmbedContents|embedContent)$": "gemini-embeddings",
+    "^/model/.+/converse(-stream)?$": "converse",
+    "^/model/.*embed.*/invoke$": "invoke-embeddings",
+    "^/model/.+/invoke(-with-response-stream)?$": "invoke",
+    "/v2/chat$": "cohere",
+    "/v2/embed$": "cohere-embeddings",
+    "/api/(chat|generate)$": "ollama",
+    "/api/embed$": "ollama-embeddings",
     ":predict|:countTokens$|/interactions$": "other",
 }
 
@@ -57,7 +66,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Request:
-    api: str  # "chat", "responses", "embeddings", "messages", "gemini", "gemini-embeddings" or "other"
+    api: str  # a value in `_APIS`
     path: str
     body: bytes
     headers: dict = field(repr=False)  # names in lower case
@@ -72,22 +81,23 @@ class Request:
 
     @property
     def model(self):
-        return self.json.get("model") or re.search("models/([^:]+):", self.path)[1]
+        return self.json.get("model") or unquote(re.search("(?<=models/)[^:]+|(?<=^/model/).+(?=/)", self.path)[0])
 
     @property
     def is_streamed(self):
-        return bool(self.json.get("stream")) or ":stream" in self.path
+        is_asked = self.json.get("stream", self.api == "ollama")
+        return bool(is_asked) or ":stream" in self.path or self.path.endswith("-stream")
 
     @property
     def tools(self):
         """The names of the tools on offer."""
-        offered = self.json.get("tools") or ()
+        offered = self.json.get("toolConfig", {}).get("tools") or self.json.get("tools") or ()
         functions = [
             function
             for tool in offered
             for function in tool.get("functionDeclarations") or tool.get("function_declarations") or [tool]
         ]
-        return [each.get("function", each).get("name") for each in functions]
+        return [(each.get("function") or each.get("toolSpec") or each).get("name") for each in functions]
 
     @property
     def tool_results(self):
@@ -102,7 +112,7 @@ class Request:
             and (
                 each.get("role") == "tool"
                 or each.get("type") in ("function_call_output", "tool_result")
-                or {"functionResponse", "function_response"} & each.keys()
+                or {"functionResponse", "function_response", "toolResult"} & each.keys()
             )
         ]
 
@@ -164,6 +174,24 @@ class Ledger:
         return reply
 
 
+def written(request, reply):
+    """A reply's content type, and its body in the pieces in which it is sent."""
+    write = (FORMATS | VENDOR_FORMATS).get(request.api)
+    whole, events = write(request, reply) if reply.raw is None else (reply.raw, reply.raw)
+    if not request.is_streamed:
+        return "application/json", [json.dumps(whole).encode()]
+    if request.api in ("converse", "invoke"):
+        return "application/vnd.amazon.eventstream", [aws_frame(event) for event in events]
+    if request.api == "ollama":
+        return "application/x-ndjson", [json.dumps(event).encode() + b"\n" for event in events]
+    return "text/event-stream", [_server_sent(event) for event in events]
+
+
+def _server_sent(event):
+    name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
+    return f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+
+
 class _Server(ThreadingHTTPServer):
     request_queue_size = 512
 
@@ -191,20 +219,27 @@ class _Handler(BaseHTTPRequestHandler):
         reply = self.ledger._answer(request)
         self.ledger._closed.wait(reply.delay)
         if reply.status != 200:
-            return self.send_whole(reply.status, error_body(reply.status, reply.text or "the script refused"))
-        whole, events = FORMATS[api](request, reply) if reply.raw is None else (reply.raw, reply.raw)
-        return self.send_stream(events, reply.pause) if request.is_streamed else self.send_whole(200, whole)
+            message = reply.text or "the script refused"
+            error = (
+                {"message": message, "error": message} if api in VENDOR_FORMATS else error_body(reply.status, message)
+            )
+            return self.send_whole(reply.status, error)
+        content_type, pieces = written(request, reply)
+        if request.is_streamed:
+            return self.send_stream(content_type, pieces, reply.pause)
+        return self.send_body(200, pieces[0], count_headers(request, reply))
 
     def send_whole(self, status, data):
-        body = json.dumps(data).encode()
-        self.send_head(status, {"content-type": "application/json", "content-length": len(body), "retry-after-ms": 1})
+        self.send_body(status, json.dumps(data).encode(), {})
+
+    def send_body(self, status, body, headers):
+        usual = {"content-type": "application/json", "content-length": len(body), "retry-after-ms": 1}
+        self.send_head(status, usual | headers)
         self.wfile.write(body)
 
-    def send_stream(self, events, pause):
-        self.send_head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
-        for event in events:
-            name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
-            chunk = f"{name}data: {event if isinstance(event, str) else json.dumps(event)}\n\n".encode()
+    def send_stream(self, content_type, chunks, pause):
+        self.send_head(200, {"content-type": content_type, "transfer-encoding": "chunked"})
+        for chunk in chunks:
             self.wfile.write(b"%x\r\n%s\r\n" % (len(chunk), chunk))
             self.ledger._closed.wait(pause)
         self.wfile.write(b"0\r\n\r\n")

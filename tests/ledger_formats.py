@@ -15,19 +15,19 @@ def error_body(status, message):
     return {"type": "error", "error": {"code": status, "message": message, "type": "api_error", "status": "UNKNOWN"}}
 
 
-def _id(prefix, request, index=0):
+def reply_id(prefix, request, index=0):
     return f"{prefix}_{zlib.crc32(request.body):08x}{index}"
 
 
-def _tool_calls(request, reply):
-    return [(_id("call", request, index), name, args) for index, (name, args) in enumerate(reply.tool_calls)]
+def tool_calls_of(request, reply):
+    return [(reply_id("call", request, index), name, args) for index, (name, args) in enumerate(reply.tool_calls)]
 
 
 def chat(request, reply):
-    head = {"id": _id("chatcmpl", request), "created": 1, "model": reply.model or request.model}
+    head = {"id": reply_id("chatcmpl", request), "created": 1, "model": reply.model or request.model}
     calls = [
         {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(args)}}
-        for call_id, name, args in _tool_calls(request, reply)
+        for call_id, name, args in tool_calls_of(request, reply)
     ]
     usage = {
         "prompt_tokens": reply.input_tokens,
@@ -48,18 +48,27 @@ def chat(request, reply):
     events.append(head | {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})
     if (request.json.get("stream_options") or {}).get("include_usage"):  # as OpenAI: only when asked
         events.append(head | {"choices": [], "usage": usage})
+    elif request.headers.get("user-agent", "").startswith("Groq"):  # these two send it unasked, each in its own place
+        events[-1]["x_groq"] = {"id": "req_1", "usage": usage}
+    elif request.headers.get("user-agent", "").startswith("mistral"):
+        events[-1]["usage"] = usage
     return whole, [*events, "[DONE]"]
 
 
 def responses(request, reply):
     part = {"type": "output_text", "text": reply.content, "annotations": [], "logprobs": []}
-    message = {"type": "message", "id": _id("msg", request), "role": "assistant", "content": [part]}
+    message = {"type": "message", "id": reply_id("msg", request), "role": "assistant", "content": [part]}
     items = [message] if reply.content else []
-    for call_id, name, args in _tool_calls(request, reply):
+    for call_id, name, args in tool_calls_of(request, reply):
         call = {"id": f"fc_{call_id}", "call_id": call_id, "name": name, "arguments": json.dumps(args)}
         items.append(call | {"type": "function_call"})
     items = [item | {"status": "completed"} for item in items]
-    head = {"id": _id("resp", request), "object": "response", "created_at": 1, "model": reply.model or request.model}
+    head = {
+        "id": reply_id("resp", request),
+        "object": "response",
+        "created_at": 1,
+        "model": reply.model or request.model,
+    }
     head |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": [], "error": None}
     usage = {
         "input_tokens": reply.input_tokens,
@@ -102,7 +111,7 @@ def embeddings(request, reply):
 def messages(request, reply):
     blocks = [{"type": "text", "text": reply.content}] if reply.content else []
     blocks += [
-        {"type": "tool_use", "id": i, "name": name, "input": args} for i, name, args in _tool_calls(request, reply)
+        {"type": "tool_use", "id": i, "name": name, "input": args} for i, name, args in tool_calls_of(request, reply)
     ]
     usage = {
         "input_tokens": reply.input_tokens - reply.cached_tokens,
@@ -111,7 +120,12 @@ def messages(request, reply):
         "output_tokens": reply.output_tokens,
     }
     stop = {"stop_reason": "tool_use" if reply.tool_calls else "end_turn", "stop_sequence": None}
-    head = {"id": _id("msg", request), "type": "message", "role": "assistant", "model": reply.model or request.model}
+    head = {
+        "id": reply_id("msg", request),
+        "type": "message",
+        "role": "assistant",
+        "model": reply.model or request.model,
+    }
 
     opening = head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage | {"output_tokens": 1}}
     events = [{"type": "message_start", "message": opening}]
@@ -130,7 +144,7 @@ def messages(request, reply):
 def gemini(request, reply):
     def body(parts, usage, **finish):
         candidate = {"index": 0, "content": {"role": "model", "parts": parts}} | finish
-        head = {"modelVersion": reply.model or request.model, "responseId": _id("reply", request)}
+        head = {"modelVersion": reply.model or request.model, "responseId": reply_id("reply", request)}
         return head | {"candidates": [candidate], "usageMetadata": usage}
 
     so_far = {"promptTokenCount": reply.input_tokens, "totalTokenCount": reply.input_tokens}
@@ -140,7 +154,7 @@ def gemini(request, reply):
     }
     optional = {"thoughtsTokenCount": reply.reasoning_tokens, "cachedContentTokenCount": reply.cached_tokens}
     usage |= {name: count for name, count in optional.items() if count}
-    calls = [{"functionCall": {"id": i, "name": name, "args": args}} for i, name, args in _tool_calls(request, reply)]
+    calls = [{"functionCall": {"id": i, "name": name, "args": args}} for i, name, args in tool_calls_of(request, reply)]
     whole = body([{"text": reply.content}] * bool(reply.content) + calls, usage, finishReason="STOP")
     *first, last = [[{"text": piece}] for piece in reply.pieces] + [calls] * bool(calls) or [[{"text": ""}]]
     return whole, [*(body(parts, so_far) for parts in first), body(last, usage, finishReason="STOP")]

@@ -4,11 +4,12 @@ import os
 
 _LITELLM_TABLES = "MODEL_COST_MAP ANTHROPIC_BETA_HEADERS AUTOROUTER_PRESETS BLOG_POSTS POLICY_TEMPLATES".split()
 _CREDENTIALS = "OPENAI_API_KEY ANTHROPIC_API_KEY GOOGLE_API_KEY GEMINI_API_KEY HF_TOKEN LOGFIRE_TOKEN".split()
+_CREDENTIALS += "MISTRAL_API_KEY MISTRAL_SA_TOKEN_PATH GROQ_API_KEY CO_API_KEY OLLAMA_API_KEY".split()
 
 
 def go_offline():
     """Call before importing any of them."""
-    for name in _CREDENTIALS:
+    for name in [*_CREDENTIALS, *(name for name in os.environ if name.startswith("AWS_"))]:
         os.environ.pop(name, None)
     os.environ.update(
         {f"LITELLM_LOCAL_{table}": "True" for table in _LITELLM_TABLES},
@@ -25,4 +26,13 @@ def go_offline():
         PYDANTIC_AI_NO_VERSION_CHECK="1",
         FASTMCP_CHECK_FOR_UPDATES="off",
         DO_NOT_TRACK="1",
+        MISTRAL_SDK_TELEMETRY="false",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_ACCESS_KEY_ID="canary-key-id",
+        AWS_SECRET_ACCESS_KEY="canary-secret",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        # Each test names its own server. A client that is given none stays on loopback, at a port that cannot exist.
+        AWS_ENDPOINT_URL="http://127.0.0.1:0",
     )

@@ -42,6 +42,10 @@ class Driver:
     lacks: frozenset[str] = frozenset()
     #: False for a driver that only adds a call style or a stack, and needs no row in the benchmark.
     is_benchmarked = True
+    #: True for a client with no adapter that raises an error of its own around a guard's refusal.
+    wraps_refusals = False
+    #: True if the library calls the model from a thread of its own, into which only its adapter carries the block.
+    starts_threads = False
 
     def run(self, url, prompt, lookup):
         """Build the story's agents on the server at `url`, with `API_KEY`, run them, and return the answer's text.
@@ -132,6 +136,15 @@ class Driver:
             if close := getattr(client, "aclose", None) or getattr(client, "close", None):
                 self.wait_for(close())
         self.runner.close()
+
+
+class WireDriver(Driver):
+    """A client that has no adapter, and is heard through its HTTP library."""
+
+    adapter, lacks, is_benchmarked = "http", frozenset({"agents", "tools"}), False
+    #: The model that it asks for, and the provider that its format implies.
+    model: str
+    provider: str | None = None
 
 
 def all_drivers():

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import eventbus as bus
+from eventbus.adapters import refusal_in
 from eventbus.listeners import Budget, BudgetExceeded
 from eventbus.recording import Recorder, read_events
 from tests.adapters.driver import ANSWER, CITY, QUESTION, WEATHER, all_drivers, lookup
@@ -23,8 +24,8 @@ from tests.support import say
 pytestmark = pytest.mark.timeout(300)
 
 
-def for_drivers(having=None):
-    chosen = {name: driver for name, driver in all_drivers().items() if having not in driver.lacks}
+def for_drivers(having=None, where=lambda driver: True):
+    chosen = {name: driver for name, driver in all_drivers().items() if having not in driver.lacks and where(driver)}
     return pytest.mark.parametrize("driver", chosen.values(), ids=chosen, indirect=True)
 
 
@@ -83,6 +84,17 @@ def test_the_tree_is_right_and_the_totals_equal_the_ledger(driver, ledger, obser
         assert [event.span for event in run.of(bus.TextEvent) if event.text == "in the tool"] == [start.span]
 
 
+@for_drivers(where=lambda driver: driver.adapter not in ("http", "dspy"))
+def test_with_only_the_wire_on_the_totals_equal_the_ledger(driver, ledger):
+    threads = bus.propagate_to_threads() if driver.starts_threads else contextlib.nullcontext()
+    with threads, bus.instrument(libraries=["http"]), Run().listening() as run:
+        assert driver.tell(ledger.url) == ANSWER
+
+    assert run.totals == ledger.totals
+    assert (ledger.calls, run.stats.calls_missing_usage) == (driver.calls_in_story, 0)
+    run.assert_each_span_ended_once()
+
+
 @for_drivers("streams")
 def test_a_stream_gives_each_piece_once_and_equals_the_ledger(driver, ledger, observed):
     ledger.script = lambda request: driver.answer(ANSWER)
@@ -134,12 +146,14 @@ def test_50_concurrent_runs_hear_only_their_own_events(driver, ledger):
 def test_a_budget_stops_the_next_request_and_reaches_the_caller_as_itself(driver, ledger, observed):
     for allowed in range(driver.calls_in_story):  # the third request is the sub-agent's
         ledger.reset()
-        with Run().listening(Budget(llm_calls=allowed)) as run, pytest.raises(BudgetExceeded):
+        with Run().listening(Budget(llm_calls=allowed)) as run, pytest.raises(Exception) as raised:
             driver.tell(ledger.url)
 
+        assert isinstance(refusal_in(raised.value) if driver.wraps_refusals else raised.value, BudgetExceeded)
         assert len(ledger.requests) == allowed
         assert run.totals == ledger.totals
-        assert (run.stats.llm_calls.refused, run.stats.retries) == (1, 0)
+        # A client that wraps a refusal may take it for a lost connection, and be refused twice more.
+        assert (run.stats.llm_calls.refused, run.stats.retries) in [(1, 0), (3 if driver.wraps_refusals else 1, 0)]
         run.assert_each_span_ended_once()
         assert "error" not in run.outcomes(bus.EndSpanEvent)
         assert run.outcomes(bus.AgentExecutionFinishedEvent)[-1:] in ([], ["cancelled"])

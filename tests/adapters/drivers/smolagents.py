@@ -32,6 +32,7 @@ def lookup_tool(lookup):
 
 
 class Code(Driver):
+    starts_threads = True
     adapter, needs = "smolagents", ("smolagents", "openai")
     kind, make_model = "CodeAgent", staticmethod(openai_model)
 
