@@ -17,6 +17,8 @@ from eventbus._files.format import LINE_PREFIX
 from eventbus._records.flatten import AS_GROUP, AS_PUBLIC, SHORT, Column, Writer, columns_of
 from eventbus._records.frozen import EMPTY
 from eventbus._records.payload import Payload
+from eventbus._spend.money import Cost
+from eventbus._spend.recorded import keys_for, recorded_cost
 from eventbus._support.encoding import to_json, to_json_text
 
 _PREFIX, _MASK = LINE_PREFIX.encode(), quote(MASK)
@@ -30,7 +32,16 @@ class _UnusualError(Exception):
     """A value needs the serializer's conversions or limits."""
 
 
-def encode_line(event: Event, masking: MaskingPolicy) -> bytes:
+def encode_line(event: Event, masking: MaskingPolicy, cost: Cost | None = None) -> bytes:
+    """`cost` is that of the paid call which the event ends. One that was read from a recording is written again."""
+    if cost := cost or ("_recorded" in event.__dict__ and recorded_cost(event)) or None:
+        info, writer = event.to_tracing_info(masking=masking), Writer(masking)
+        info = {key: value for key, value in info.items() if not key.startswith("recorded_cost")}
+        return (
+            _PREFIX
+            + to_json(info | {key: writer.clear(key, value) for key, value in keys_for(cost).items()})[1:]
+            + b"\n"
+        )
     values, cls = event.__dict__, type(event)
     # An id of our own making needs no check, and an event that was read back, with its unknown keys, has none.
     if (

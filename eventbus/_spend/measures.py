@@ -7,7 +7,7 @@ from typing import Any
 
 import eventbus
 from eventbus import EndSpanEvent, Event, Message, PaidCall, StartSpanEvent, is_masked, paid_call
-from eventbus._spend.prices import PriceList, to_units
+from eventbus._spend.prices import Cost, PriceList, to_units
 from eventbus._text.terminal import USAGE_FIELDS
 
 PAID_KINDS = ("llm", "model")
@@ -71,14 +71,14 @@ def _measure(event: Any, kind: str, prices: PriceList) -> Amounts:
     outcome = _OUTCOMES.get(event.outcome) or _kind_of_failure(event)
     amounts = {(kind, "ended", event.owns_span): 1, (kind, outcome): 1, (kind, "duration_ns"): duration_ns}
     if kind in PAID_KINDS and (call := paid_call(event)):
-        _add_bill(amounts, call, prices, event.timestamp - duration_ns)
+        _add_bill(amounts, call, prices.cost_at(event, call))
         if kind == "llm":
             _add_reply(amounts, event)
     return amounts
 
 
-def _add_bill(amounts: Amounts, call: PaidCall, prices: PriceList, requested_at_ns: int) -> None:
-    usage, cost = call.token_usage, prices.cost_of(call, requested_at_ns)
+def _add_bill(amounts: Amounts, call: PaidCall, cost: Cost | None) -> None:
+    usage = call.token_usage
     if cost is None:
         amounts["missing_price"] = 1
     else:

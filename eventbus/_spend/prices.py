@@ -8,9 +8,10 @@ from typing import Literal, TypeAlias
 
 import attrs
 
-from eventbus import PaidCall, TokenUsage
+from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._spend.listed import MILLION, Counts, find_listing
 from eventbus._spend.money import Amount, Cost, as_dollars, to_decimal, to_units
+from eventbus._spend.recorded import has_recorded_cost, recorded_cost
 
 __all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
 
@@ -54,6 +55,14 @@ class PriceList:
     def knows(self, model_id: str, provider: str | None) -> bool:
         """Whether there are rates for this model."""
         return self.is_on and (model_id in self._table or find_listing(model_id, provider, None) is not None)
+
+    def cost_at(self, end: EndSpanEvent, call: PaidCall | None = None) -> Cost | None:
+        """The cost of the paid call that this event ends. What a recording says it cost yields only to the table."""
+        if end.refused or not (self.is_on and (call := call or paid_call(end))):
+            return None
+        if has_recorded_cost(end) and not (call.model_id in self._table or call.model.model_id in self._table):
+            return recorded_cost(end)
+        return self.cost_of(call, end.timestamp - (end.duration_ns or 0))
 
     def cost_of(self, call: PaidCall, requested_at_ns: int) -> Cost | None:
         """None if the usage or the price is unknown."""

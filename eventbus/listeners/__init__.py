@@ -2,6 +2,7 @@
 
 from eventbus import Fanout
 from eventbus._core.answers import ToolDenied
+from eventbus._spend.bills import CallCost, CostListener
 from eventbus._spend.budget import Budget
 from eventbus._spend.prices import Price
 from eventbus._spend.quota import Quota
@@ -18,8 +19,10 @@ from eventbus.listeners._tool_policy import ToolPolicy
 __all__ = [
     "Budget",
     "BudgetExceeded",
+    "CallCost",
     "CallCounts",
     "CallbackHandler",
+    "CostListener",
     "Fanout",
     "Guard",
     "Price",

@@ -8,7 +8,7 @@ from eventbus._report.gate import Judge
 from eventbus._report.outcomes import is_failure
 from eventbus._report.spend import is_spending, spend_of
 from eventbus._report.tally import Tally
-from eventbus._spend.prices import PriceList, Prices
+from eventbus._spend.prices import Prices
 from eventbus._spend.stats import RunStats
 from eventbus._support.log import Once, log_failure
 from eventbus.recording._summary import RunSummary, summary_fields
@@ -18,7 +18,6 @@ class Keeping:
     def __init__(self, keep: Callable[[RunSummary], object] | None, prices: Prices, on_error: bool) -> None:
         if keep is not None and (not callable(keep) or inspect.iscoroutinefunction(keep)):
             raise TypeError("keep is a plain function from a RunSummary to a bool, as in lambda run: run.failed")
-        PriceList(prices)  # which checks them
         self.keep = keep
         self.prices = prices
         self.on_error = on_error

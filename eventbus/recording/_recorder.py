@@ -3,14 +3,14 @@
 import os
 import weakref
 from collections.abc import Callable
-from typing import Self
+from typing import Literal, Self
 
-from eventbus import MASKED, Event, EventListener, FeedbackEvent, MaskingPolicy, report_dropped
+from eventbus import MASKED, EndSpanEvent, Event, EventListener, FeedbackEvent, MaskingPolicy, report_dropped
 from eventbus._files.appending import Appender
 from eventbus._files.writing import encode_line
 from eventbus._masking.policy import check_masking
 from eventbus._report.gate import Gate
-from eventbus._spend.prices import Prices
+from eventbus._spend.prices import PriceList, Prices
 from eventbus._support.fork import after_fork, new_lock
 from eventbus.recording._keeping import Keeping
 from eventbus.recording._summary import RunSummary
@@ -24,9 +24,11 @@ class Recorder(EventListener):
 
     At `max_bytes` the file becomes `path.1`, and `backups` such files are kept.
 
+    With `prices`, it writes what each call cost, and readers give that figure. With `chunks="first"`, it writes only
+    the first chunk of each model call.
+
     With `only_on_error` it writes only the runs that fail, and with `keep` those for whose `RunSummary` that function
-    is true; `prices` are for the summary's cost. Until then it holds the newest `buffer_bytes` of each run in memory,
-    for up to `max_traces` runs.
+    is true. Until then it holds the newest `buffer_bytes` of each run in memory, for up to `max_traces` runs.
     """
 
     def __init__(
@@ -41,8 +43,11 @@ class Recorder(EventListener):
         only_on_error: bool = False,
         buffer_bytes: int = 1 << 20,
         max_traces: int = 1000,
+        chunks: Literal["all", "first"] = "all",
     ) -> None:
         check_masking(masking)
+        if chunks not in ("all", "first"):
+            raise ValueError(f'chunks is "all" or "first", not {chunks!r}')
         rotation = {
             name: limit for name, limit in (("max_bytes", max_bytes), ("backups", backups)) if limit is not None
         }
@@ -53,7 +58,9 @@ class Recorder(EventListener):
             raise ValueError("backups needs max_bytes, the size at which the file rotates")
         if os.fsdecode(path).endswith(".gz"):
             raise ValueError("a Recorder writes plain text, so that a crash loses nothing; compress the file later")
+        self.first_chunk_only = chunks == "first"
         self._masking = masking
+        self._prices = None if prices is None else PriceList(prices)
         self._gate: Gate[bytes] | None = None
         if only_on_error or keep is not None:
             self._gate = Gate(Keeping(keep, prices, only_on_error).new_judge, buffer_bytes, max_traces)
@@ -70,7 +77,8 @@ class Recorder(EventListener):
         return self._dropped
 
     def __call__(self, event: Event) -> None:
-        line = encode_line(event, self._masking)
+        cost = self._prices.cost_at(event) if self._prices and isinstance(event, EndSpanEvent) else None
+        line = encode_line(event, self._masking, cost)
         with self._lock:
             if self._file.is_closed:
                 lost, reason = 1, "the recorder is closed"

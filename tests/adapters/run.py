@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 
 import eventbus as bus
-from eventbus.listeners import RunStats
+from eventbus.listeners import CostListener, Price, RunStats
 from tests.support import Heard
 
 
@@ -17,11 +17,22 @@ class Run(Heard):
     def listening(self, *guards):
         with bus.register_event_listeners([self, self.stats, *guards]):
             yield self
+        self.assert_the_bills_add_up()
 
     @property
     def totals(self):
         usage = self.stats.usage
         return self.stats.llm_calls.total, usage.input_tokens or 0, usage.output_tokens or 0
+
+    def assert_the_bills_add_up(self):
+        """Prices every model that was heard, and replays the run to a `CostListener` and a `RunStats`."""
+        prices = {call.model.model_id: Price(1, 3) for call in map(bus.paid_call, self.events) if call}
+        bills, stats = [], RunStats(prices=prices)
+        for listener in (CostListener(bills.append, prices=prices), stats):
+            list(map(listener, self.events))
+        assert sum(bill.cost or 0 for bill in bills) == (stats.cost or 0)
+        assert sum(bill.usage.output_tokens or 0 for bill in bills if bill.usage) == (stats.usage.output_tokens or 0)
+        assert len({bill.id for bill in bills}) == len(bills)
 
     def span_ids(self, cls):
         return Counter(event.span.span_id for event in self.of(cls) if event.owns_span)

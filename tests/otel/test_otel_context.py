@@ -171,7 +171,8 @@ def test_a_listener_in_two_blocks_exports_and_counts_a_span_once(backend):
     listener = OpenTelemetryListener(backend.provider, MeterProvider([reader], shutdown_on_exit=False))
     with register_event_listeners([listener]), register_event_listeners([listener]), eventbus.llm_span("m", "hi"):
         pass
-    (duration,) = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    duration, unpriced = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    assert [point.value for point in unpriced.data.data_points] == [1]
     assert (len(backend.spans), duration.data.data_points[0].count) == (1, 1)
 
 

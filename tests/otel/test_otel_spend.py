@@ -74,6 +74,7 @@ def test_model_calls_are_spans_and_metrics_of_their_operation():
         "gen_ai.request.model": "small",
         "gen_ai.response.model": "small-v2",
         "gen_ai.usage.input_tokens": 8,
+        "gen_ai.embeddings.dimension.count": 2,
     }
     assert (speech["eventbus.usage.input_characters"], refused["eventbus.stopped_by"]) == (4, "budget:tokens")
     assert tokens(receiver) == {

@@ -1,52 +1,49 @@
-"""Exports each paid call, and its usage, once."""
+"""Exports each paid call, its usage and its cost, once."""
 
 from collections.abc import Sequence
 
 from eventbus import EndSpanEvent, StartSpanEvent
-from eventbus._spend.calls import CallEntry, CallReader, CallState
-from eventbus._support.fork import new_lock
-from eventbus.integrations._otel.conventions import MODEL, OPERATION, STREAM, USAGE, Attributes, Description
+from eventbus._spend.bills import Biller, Call, CallCost
+from eventbus._spend.calls import CallState
+from eventbus._spend.prices import Prices
+from eventbus.integrations._otel.conventions import COUNTS, MODEL, OPERATION, STREAM, USAGE, Attributes, Description
+from eventbus.integrations._otel.counters import Counting
 from eventbus.integrations._otel.metrics import ModelMetrics
-
-#: A call's note is the usage that was exported for it, which late usage must not repeat.
-ExportedCall = CallEntry[dict[str, int]]
 
 
 class Settlements:
-    def __init__(self, metrics: ModelMetrics) -> None:
-        self._metrics = metrics
-        self._reader: CallReader[dict[str, int]] = CallReader()
-        self._lock = new_lock()
+    def __init__(self, metrics: ModelMetrics, counting: Counting, prices: Prices) -> None:
+        self._metrics, self._counting = metrics, counting
+        self._biller = Biller(prices)
 
     def open(self, start: StartSpanEvent, description: Description) -> Description:
         """Return what the call's span should say at its start."""
-        with self._lock:
-            return _named(self._reader.open(start), description)
+        return _named(self._biller.open(start), description)
 
-    def close(self, end: EndSpanEvent, ending: Description, times: Sequence[int]) -> tuple[ExportedCall, Description]:
+    def close(self, end: EndSpanEvent, ending: Description, times: Sequence[int]) -> tuple[Call, Description]:
         """Record the call's metrics, and return what its span should say. `times` are those of its start and chunks."""
         attributes = ending.attributes
-        with self._lock:
-            call = self._reader.close(end)
-            call.note = usage = _usage_in(attributes)
+        call, bill = self._biller.close(end)
         if call.state is CallState.REFUSED:
             return call, ending
-        if call.state is CallState.COVERED:
-            for key in usage:
-                del attributes[key]
-        elif call.corrects and (before := call.corrects.note):
-            attributes |= {key: max(count - before.get(key, 0), 0) for key, count in usage.items()}
-        if call.is_withdrawn or call.is_afterwards:
-            self._metrics.record_call(attributes, None, ())
+        if call.state is CallState.COVERED or call.corrects:
+            _keep_only_the_usage_of(bill, attributes)
+        if bill:
+            _add_cost(bill, attributes)
+        is_timed = not (call.is_withdrawn or call.is_afterwards)
+        if self._metrics.is_on:
+            self._metrics.record_call(attributes, end.duration_ns if is_timed else None, times if is_timed else ())
+            if bill:
+                self._counting.count_bill(bill, attributes)
+        if not is_timed:
             return call, _named(call, ending)
-        self._metrics.record_call(attributes, end.duration_ns, times)
         if len(times) > 1:
             attributes[STREAM] = True
             attributes["gen_ai.response.time_to_first_chunk"] = max(times[1] - times[0], 0) / 1e9
         return call, ending
 
 
-def _named(call: ExportedCall, description: Description) -> Description:
+def _named(call: Call, description: Description) -> Description:
     """Back ends count calls by the operation, which cannot be taken off a span once it has started."""
     role = "wrapper" if call.is_withdrawn else "late_usage" if call.completes else None
     if role is None:
@@ -56,5 +53,15 @@ def _named(call: ExportedCall, description: Description) -> Description:
     return Description(f"{role} {attributes.get(MODEL, '')}".strip(), description.kind, attributes | changes)
 
 
-def _usage_in(attributes: Attributes) -> dict[str, int]:
-    return {key: count for key, count in attributes.items() if key.startswith(USAGE) and isinstance(count, int)}
+def _keep_only_the_usage_of(bill: CallCost | None, attributes: Attributes) -> None:
+    """Another span has the rest."""
+    for ours, theirs in COUNTS.items():
+        if attributes.pop(USAGE + theirs, None) is not None and bill and bill.usage:
+            attributes[USAGE + theirs] = getattr(bill.usage, ours)
+
+
+def _add_cost(bill: CallCost, attributes: Attributes) -> None:
+    if bill.cost is not None:
+        attributes["eventbus.cost"] = float(bill.cost)
+    if bill.is_partial:
+        attributes["eventbus.cost_is_partial"] = True

@@ -15,18 +15,19 @@ import eventbus
 from eventbus import MASK, Event
 from eventbus._records.flatten import EXCEPTION_PARTS
 from eventbus._text.masked import unless_masked
-from eventbus.integrations._otel.messages import completion_attributes, prompt_attributes
+from eventbus.integrations._otel.messages import completion_attributes, prompt_attributes, shape_attributes
 
 Attributes = dict[str, Any]
 
 OPERATION = "gen_ai.operation.name"
 PROVIDER = "gen_ai.provider.name"
 MODEL = "gen_ai.request.model"
+TOOL = "gen_ai.tool.name"
 USAGE = "gen_ai.usage."
 STREAM = "gen_ai.request.stream"
 UNKNOWN_PROVIDER = "unknown"
 
-_COUNTS = {
+COUNTS = {
     "input_tokens": "input_tokens",
     "output_tokens": "output_tokens",
     "cached_tokens": "cache_read.input_tokens",
@@ -44,7 +45,7 @@ def _paid_keys(model: str, bill: str) -> dict[str, str]:
         f"{bill}response_id": "gen_ai.response.id",
         f"{bill}service_tier": "eventbus.service_tier",
         f"{bill}reported_cost": "eventbus.reported_cost",
-        **{f"{bill}token_usage.{ours}": USAGE + theirs for ours, theirs in _COUNTS.items()},
+        **{f"{bill}token_usage.{ours}": USAGE + theirs for ours, theirs in COUNTS.items()},
     }
 
 
@@ -77,7 +78,7 @@ _OPERATIONS = (
         (eventbus.ToolExecutionStartEvent, eventbus.ToolExecutionResultEvent),
         SpanKind.INTERNAL,
         {
-            "tool.name": "gen_ai.tool.name",
+            "tool.name": TOOL,
             "tool.description": "gen_ai.tool.description",
             "tool_request.id": "gen_ai.tool.call.id",
             "tool_request.inputs": "gen_ai.tool.call.arguments",
@@ -108,11 +109,13 @@ _OPERATIONS = (
 # What an OpenTelemetry span already says in its own way.
 _ENVELOPE = frozenset(
     "event_type catalogue_class event_id name timestamp trace_id span_id parent_span_id span.name owns_span "
-    "duration_ns prompt.is_chat".split()
+    "duration_ns prompt.is_chat recorded_cost recorded_cost_is_partial".split()
 )
 # What `describe_span` reads for itself.
 _FLAGS = ("refused", "already_spent")
 _REASONS = ("completion.finish_reason", "completion.alternative_finish_reasons")
+_OUTPUT_TYPES = {"image": "image", "speech": "speech"}
+_EVALUATION_KEYS = {"score": "gen_ai.evaluation.score.value", "comment": "gen_ai.evaluation.explanation"}
 _REPLY_KEYS = frozenset({"prompt", "completion", "completion.token_usage.details", "token_usage.details", *_REASONS})
 _ABSENT: tuple[object, ...] = (None, MASK, [])
 _SPAN_KEYS = ("span.", "tags", "metadata.")
@@ -162,6 +165,8 @@ def describe_span(event: Event, info: dict[str, Any]) -> Description:
         _add_bill(attributes, info)
     if operation is _CHAT:
         _add_chat(attributes, event, info)
+    elif operation is _MODEL_CALL:
+        _add_output_shape(attributes, event)
     subject = attributes.get(renamed[subject_key], "")
     return Description(f"{name} {subject}".strip(), operation.kind, attributes)
 
@@ -175,14 +180,23 @@ def _add_bill(attributes: Attributes, info: dict[str, Any]) -> None:
         del attributes[USAGE + "output_tokens"]  # the conventions give an embedding only input
 
 
+def _add_output_shape(attributes: Attributes, event: Event) -> None:
+    if output_type := _OUTPUT_TYPES.get(attributes[OPERATION]):
+        attributes["gen_ai.output.type"] = output_type
+    # The size of a vector is no content, so it is read past the policy.
+    size = getattr(event, "output", None) if attributes[OPERATION] == "embeddings" else None
+    if isinstance(size, Mapping) and type(size.get("dimensions")) is int:
+        attributes["gen_ai.embeddings.dimension.count"] = size["dimensions"]
+
+
 def _add_chat(attributes: Attributes, event: Event, info: dict[str, Any]) -> None:
     if reason := unless_masked(info.get(_REASONS[0])):
         attributes["gen_ai.response.finish_reasons"] = [reason, *(unless_masked(info.get(_REASONS[1])) or ())]
     if isinstance(event, eventbus.LlmGenerationRequestEvent):
-        # A stream of tool calls has no chunks to tell by. The flag is no content, so it is read past the policy.
+        # These settings are no content, so they are read past the policy.
         config = getattr(event.prompt, "generation_config", None)
-        if config and not eventbus.is_masked(config) and config.get("stream") is True:
-            attributes[STREAM] = True
+        if config and not eventbus.is_masked(config):
+            attributes |= shape_attributes(config)
     if isinstance(prompt := info.get("prompt"), dict):
         attributes |= _encode(prompt_attributes(prompt), prefix="")
     if isinstance(completion := info.get("completion"), dict):
@@ -204,6 +218,9 @@ def describe_event(event: Event, info: dict[str, Any], *, inside_its_span: bool)
         name, frames = "exception", rest.pop("exception.frames", None)
         attributes = {key: rest.pop(key, None) for key in ("exception.type", "exception.message")}
         attributes["exception.stacktrace"] = unless_masked(rest.pop("exception.traceback", None)) or _stack(frames)
+    elif isinstance(event, eventbus.FeedbackEvent):
+        attributes = {theirs: info.get(ours) for ours, theirs in _EVALUATION_KEYS.items()}
+        name, attributes["gen_ai.evaluation.name"] = "gen_ai.evaluation.result", name if event.name else "feedback"
     return Description(name, SpanKind.INTERNAL, _encode(attributes, prefix="") | _encode(rest))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Iterable
 from typing import Self
 
 from opentelemetry import metrics, trace
@@ -9,10 +10,13 @@ from opentelemetry import metrics, trace
 import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, Span, StartSpanEvent, paid_call
 from eventbus._masking.policy import check_masking
+from eventbus._spend.bills import bill_for_charge
+from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS
 from eventbus.integrations._otel import conventions
 from eventbus.integrations._otel.calls import Settlements
-from eventbus.integrations._otel.conventions import PROVIDER, UNKNOWN_PROVIDER, Description
+from eventbus.integrations._otel.conventions import MODEL, OPERATION, PROVIDER, UNKNOWN_PROVIDER, Description
+from eventbus.integrations._otel.counters import Counting
 from eventbus.integrations._otel.metrics import ModelMetrics
 from eventbus.integrations._otel.table import OpenSpan, SpanTable
 from eventbus.integrations._otel.tracer import BusTracer, context_of
@@ -26,6 +30,9 @@ class OpenTelemetryListener(EventListener):
 
     One listener can serve every request and thread. Past `max_open_spans`, the span that has been
     silent for longest is exported as unfinished.
+
+    `prices` are as for `RunStats`. Each of `tag_prefixes`, such as "tenant", is a label of the counters, and a label
+    has up to `max_label_values` values. `time_chunks=False` leaves out the histogram of the time between chunks.
     """
 
     def __init__(
@@ -35,18 +42,32 @@ class OpenTelemetryListener(EventListener):
         *,
         masking: MaskingPolicy = MASKED,
         max_open_spans: int = 10_000,
+        prices: Prices = None,
+        tag_prefixes: Iterable[str] = (),
+        max_label_values: int = 100,
+        time_chunks: bool = True,
     ) -> None:
         for name, given, method in (("tracer", tracer_provider, "get_tracer"), ("meter", meter_provider, "get_meter")):
             if given is not None and not hasattr(given, method):
                 raise TypeError(f"{name}_provider must be a {name.title()}Provider, not {type(given).__name__}")
         check_masking(masking)
-        if not isinstance(max_open_spans, int) or max_open_spans < 1:
-            raise ValueError("max_open_spans must be an integer of at least 1")
+        for name, limit in (("max_open_spans", max_open_spans), ("max_label_values", max_label_values)):
+            if not isinstance(limit, int) or limit < 1:
+                raise ValueError(f"{name} must be an integer of at least 1")
         self._tracer = BusTracer(tracer_provider)
-        self._settlements = Settlements(ModelMetrics(meter_provider) if meter_provider else _global_metrics())
+        self._metrics = ModelMetrics(meter_provider) if meter_provider else _global_metrics()
+        self._counting = Counting(self._metrics.counters, tag_prefixes, max_label_values)
+        self._settlements = Settlements(self._metrics, self._counting, prices)
+        self._times_chunks = time_chunks
+        self._max_chunks = _MAX_CHUNKS if time_chunks else 1
         self._masking = masking
         self._spans = SpanTable(max_open_spans)
         weakref.finalize(self, self._spans.end_unfinished).atexit = False
+
+    @property
+    def first_chunk_only(self) -> bool:  # type: ignore[override]
+        """Only the histogram of the time between chunks needs the others."""
+        return not (self._times_chunks and self._metrics.is_on)
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, CHUNKS):
@@ -108,6 +129,10 @@ class OpenTelemetryListener(EventListener):
         description = conventions.describe_span(event, info)
         if paid_call(event):
             description = self._settle(event, description, opened)
+        if event.refused and self._metrics.is_on:
+            self._counting.count_refusal(description.attributes)
+        elif isinstance(event, eventbus.ToolExecutionResultEvent) and self._metrics.is_on:
+            self._counting.count_tool_call(description.attributes)
         if earlier:
             return
         if opened:
@@ -136,10 +161,10 @@ class OpenTelemetryListener(EventListener):
         opened = span and self._spans.touch((span.trace_id, span.span_id), now)
         times = opened.times if opened else None
         # The same time again means that this listener is in two blocks.
-        if times and (len(times) == 1 or (times[-1] != now and len(times) <= _MAX_CHUNKS)):
+        if times and (len(times) == 1 or (times[-1] != now and len(times) <= self._max_chunks)):
             times.append(now)
 
-    def _add_charge(self, event: Event) -> None:
+    def _add_charge(self, event: eventbus.ChargeEvent) -> None:
         """As a span, because a span's events are capped, and a sum must have them all."""
         span = _span_for(event)
         if not self._spans.ended(key := (span.trace_id, span.span_id)):
@@ -147,6 +172,9 @@ class OpenTelemetryListener(EventListener):
             exported = self._export(description, span, event.timestamp)
             self._spans.remember(key, exported)
             exported.end(event.timestamp)
+            if self._metrics.is_on:
+                labels = {OPERATION: "charge", MODEL: description.name.partition(" ")[2]}
+                self._counting.count_bill(bill_for_charge(event), description.attributes | labels)
 
     def _add_event(self, event: Event) -> None:
         opened = self._spans.touch((event.span.trace_id, event.span.span_id), event.timestamp) if event.span else None

@@ -1,5 +1,6 @@
 """Prompts and completions, already masked, in the GenAI conventions' form. Any value may be a marker."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from eventbus._text.masked import unless_masked
@@ -35,6 +36,23 @@ def prompt_attributes(prompt: dict[str, Any]) -> dict[str, Any]:
         for given, name in _SETTING_NAMES.items():
             if isinstance(config.get(given), int | float):
                 attributes[f"gen_ai.request.{name}"] = config[given]
+        stops = _as_list(config.get("stop") or config.get("stop_sequences"))
+        attributes["gen_ai.request.stop_sequences"] = [stop for stop in stops if isinstance(unless_masked(stop), str)]
+    return attributes
+
+
+def shape_attributes(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a request's own settings say of the form of its reply. No text of theirs is copied."""
+    attributes: dict[str, Any] = {}
+    if config.get("stream") is True:  # a stream of tool calls has no chunks to tell by
+        attributes["gen_ai.request.stream"] = True
+    if type(choices := config.get("n")) is int and 1 < choices < 1 << 63:
+        attributes["gen_ai.request.choice.count"] = choices
+    holders = [each for each in map(config.get, ("text", "output_config")) if isinstance(each, Mapping)]
+    formats = [config.get("response_format"), *(each.get(key) for each in holders for key in ("format", "textFormat"))]
+    if asked := next(filter(None, formats), None):
+        kind = asked.get("type") if isinstance(asked, Mapping) else asked
+        attributes["gen_ai.output.type"] = "text" if kind == "text" else "json"
     return attributes
 
 

@@ -1,4 +1,4 @@
-"""The GenAI client histograms."""
+"""The GenAI client histograms, and the meter that they share with our counters."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from opentelemetry import metrics
 
 from eventbus.integrations._otel.conventions import MODEL, OPERATION, PROVIDER, USAGE, Attributes
+from eventbus.integrations._otel.counters import Counters
 
 _TOKEN_BUCKETS = [4**power for power in range(14)]
 _SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
@@ -16,6 +17,8 @@ _TOKEN_TYPES = (("input", USAGE + "input_tokens"), ("output", USAGE + "output_to
 class ModelMetrics:
     def __init__(self, provider: metrics.MeterProvider | None) -> None:
         meter = metrics.get_meter("eventbus", meter_provider=provider)
+        self._provider = provider
+        self.counters = Counters(meter)
 
         def seconds(name: str, description: str) -> metrics.Histogram:
             return meter.create_histogram(
@@ -31,6 +34,11 @@ class ModelMetrics:
         self._duration = seconds("duration", "How long a model call took")
         self._first_chunk = seconds("time_to_first_chunk", "The wait for a streamed reply's first chunk")
         self._later_chunk = seconds("time_per_output_chunk", "The wait for each later chunk")
+
+    @property
+    def is_on(self) -> bool:
+        """False while the provider is one of the API's own, which record nothing. A global one may be set later."""
+        return not type(self._provider or metrics.get_meter_provider()).__module__.startswith("opentelemetry.metrics")
 
     def record_call(self, attributes: Attributes, duration_ns: int | None, times: Sequence[int]) -> None:
         """`times` are those of the call's start and of its chunks."""
