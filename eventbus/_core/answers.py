@@ -17,9 +17,23 @@ class ToolAnswer(RunStopped):
     _result: Any = None
     _error: BaseException | None = None
 
+    @property
+    def stands_in(self) -> bool:
+        """Whether `give()` returns or raises what the tool itself would have. If not, this is a denial."""
+        return self._stands_in
+
+    @property
+    def stops_run(self) -> bool:
+        """Whether the run must end here, with no word to its model."""
+        return self._ends_the_run
+
     def give(self) -> Any:
         """Return what the tool's caller gets, or raise it. A denial raises itself."""
-        raise self
+        if not self._stands_in:
+            raise self
+        if self._error is not None:
+            raise self._error
+        return self._result
 
 
 class ToolDenied(ToolAnswer):
@@ -31,7 +45,7 @@ class ToolDenied(ToolAnswer):
         super().__init__(tool, reason, stops_run)  # every field is an argument, which is what pickle keeps
         self.tool = tool
         self.reason = reason
-        self.stops_run = self._ends_the_run = stops_run
+        self._ends_the_run = stops_run
 
     def __str__(self) -> str:
         return f"the tool {self.tool!r} was denied: {self.reason}"

@@ -29,6 +29,11 @@ class AwaitedStarts:
         self._is_open = False  # for the tasks that were started inside
         _current.set(self._outer)
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether a guard has anything for `wait()` to await."""
+        return any(block._waits for block in self._blocks)
+
     async def wait(self) -> None:
         """Raises what a guard raises, and ends that span as refused."""
         while self._blocks:

@@ -17,7 +17,7 @@ from eventbus._formats.values import (
 from eventbus._spans.awaited import AwaitedStarts, deferrable
 from eventbus._support.patches import Patches
 from eventbus.adapters._adapter import Adapter
-from eventbus.adapters._errors import contained, refusal_in
+from eventbus.adapters._errors import contained, denial_in, refusal_in
 from eventbus.adapters._refusals import Refusals, refusals_unwrapped
 from eventbus.adapters._runs import OpenRuns
 from eventbus.adapters._wrapping import around
@@ -35,6 +35,7 @@ __all__ = [
     "chat_messages",
     "contained",
     "deferrable",
+    "denial_in",
     "openai_usage",
     "provider_of",
     "read_or",

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from eventbus import RunStopped
+from eventbus._core.answers import ToolAnswer, ToolDenied
 from eventbus._support.log import Once, log_failure
 
 _MAX_CAUSES = 16
@@ -27,5 +28,14 @@ def refusal_in(error: BaseException | None) -> RunStopped | None:
     for _ in range(_MAX_CAUSES):
         if error is None or isinstance(error, RunStopped):
             return error
-        error = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
+        cause = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__ or error.__context__
+        if isinstance(cause, ToolAnswer) and cause._error is error:
+            return None  # it was given in a tool's place, as that tool's own error
+        error = cause
     return None
+
+
+def denial_in(error: BaseException | None) -> ToolDenied | None:
+    """The refusal in an error, if it is a tool's denial that the model is to be told of, so that the run goes on."""
+    refusal = refusal_in(error)
+    return refusal if isinstance(refusal, ToolDenied) and not refusal.stops_run else None

@@ -8,18 +8,21 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from eventbus import RunStopped
-from eventbus.adapters._errors import refusal_in
+from eventbus.adapters._errors import denial_in, refusal_in
 
 
 @contextlib.contextmanager
 def refusals_unwrapped() -> Iterator[None]:
-    """A `with` block that raises a refusal in place of the error that a library has made of it."""
+    """A `with` block that raises a refusal in place of the error that a library has made of it.
+
+    An error made of a denial is left as it is, since that is how the library tells its model.
+    """
     earlier = refusal_in(sys.exception())  # one that the caller is handling is in the chain of every later error
     try:
         yield
     except Exception as error:
         refusal = refusal_in(error)
-        if refusal is None or refusal is error or refusal is earlier:
+        if refusal is None or refusal is error or refusal is earlier or denial_in(refusal):
             raise
         raise refusal from None
 
@@ -62,7 +65,7 @@ class Refusals:
                         raise
                     raise escaped from None
         except RunStopped as refusal:
-            if not (outer and outer.catches):
+            if not (outer and outer.catches) or denial_in(refusal):
                 raise
             escape = _Escape()
             outer.refusal = escape.refusal = refusal

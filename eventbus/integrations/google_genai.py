@@ -105,8 +105,8 @@ def _wrap_tools(run: _Function) -> _Function:
             return run(response, function_map)
         parts: list[Any] = []
         for request, alone in tools.each_call(response, function_map, is_async=False):
-            with tools.running(request, parts):
-                parts += run(alone, function_map)
+            with tools.Call(request, function_map, parts) as functions:
+                parts += run(alone, functions)
         return parts
 
     return observed
@@ -118,8 +118,8 @@ def _wrap_tools_async(run: _Function) -> _Function:
             return await run(response, function_map)
         parts: list[Any] = []
         for request, alone in tools.each_call(response, function_map, is_async=True):
-            with tools.running(request, parts):
-                parts += await run(alone, function_map)
+            async with tools.Call(request, function_map, parts) as functions:
+                parts += await run(alone, functions)
         return parts
 
     return observed

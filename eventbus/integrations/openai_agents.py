@@ -88,11 +88,12 @@ def _install(patches: Patches) -> None:
     wrap(loop, "get_model", functools.partial(_choosing_model, patches))
     wrap(internal("model_retry"), "_evaluate_retry", models.deciding_on_retry)
 
-    wrap(internal("tool_execution"), "_invoke_function_tool_with_metadata", tools.invoking)
+    invoking = functools.partial(tools.invoking, _is_in_run, _agents.tool._FunctionToolInvocationResult)
+    patches.wrap(internal("tool_execution"), "_invoke_function_tool_with_metadata", invoking)
     wrap(importlib.import_module("agents.tool"), "maybe_invoke_function_tool_failure_error_function", _function_failed)
     wrap(actions, "log_tool_action_error", _action_failed)
     for name in _ACTIONS:
-        patches.wrap(getattr(actions, name), "execute", functools.partial(tools.built_in, _is_in_run))
+        patches.wrap(getattr(actions, name), "execute", functools.partial(tools.built_in, _is_in_run, actions))
 
 
 _adapter = Adapter("openai-agents", _install, floor="0.24")

@@ -11,7 +11,16 @@ from eventbus import AgentExecutionState, RunSpanBlock, SpanBlock, StepResult, T
 from eventbus._formats.usage import field_at
 from eventbus._formats.values import text_or_none
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, around, contained, tool_request
+from eventbus.adapters import (
+    Adapter,
+    Patches,
+    ToolAnswer,
+    around,
+    contained,
+    denial_in,
+    refusals_unwrapped,
+    tool_request,
+)
 from eventbus.integrations._beneath import hear_requests_beneath
 from eventbus.integrations._smolagents import models
 from eventbus.integrations._smolagents.models import refusals
@@ -142,23 +151,49 @@ def _read_step(block: SpanBlock, agent: Any, memory: Any, item: Any, requests: l
     return False
 
 
-def _tool(tool: Any, /, *args: Any, sanitize_inputs_outputs: bool = False, **kwargs: Any) -> Iterator[Any]:
+def _tool(original: _Function) -> _Function:
     """Also around a managed agent, which is a tool to its manager."""
-    name, outer = text_or_none(field_at(tool, "name")) or type(tool).__name__, _running_tool.get()
-    # Answering is no tool call, and so no limit refuses a reply that has been paid for.
-    if name == "final_answer" or outer is tool:
-        yield None
-        return
+
+    def observed(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer = _running_tool.get()
+        # Answering is no tool call, and so no limit refuses a reply that has been paid for.
+        if not _adapter.is_heard or outer is tool or field_at(tool, "name") == "final_answer":
+            return original(tool, *args, **kwargs)
+        block = _tool_block(tool, args, {key: kwargs[key] for key in kwargs if key != "sanitize_inputs_outputs"})
+        with refusals.carried(catches=False), contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(block)
+            except ToolAnswer as answer:
+                return answer.give()
+            _running_tool.set(tool)  # a subclass's `__call__` may go on to its base's
+            stack.callback(_running_tool.set, outer)
+            with refusals_unwrapped():
+                block.set_result(result := original(tool, *args, **kwargs))
+            return result
+
+    return observed
+
+
+def _tool_block(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SpanBlock:
+    name = text_or_none(field_at(tool, "name")) or type(tool).__name__
     inputs = field_at(tool, "inputs") or {"task": None}
     is_packed = len(args) == 1 and not kwargs and isinstance(args[0], dict) and all(key in inputs for key in args[0])
     request = _request_for(name, args[0] if is_packed else dict(zip(inputs, args, strict=False)) | kwargs)
-    block = eventbus.tool_span(Tool(name, text_or_none(field_at(tool, "description"))), request)
-    _running_tool.set(tool)  # a subclass's `__call__` may go on to its base's
-    try:
-        with refusals.carried(block, catches=False):
-            yield block.set_result
-    finally:
-        _running_tool.set(outer)
+    return eventbus.tool_span(Tool(name, text_or_none(field_at(tool, "description"))), request)
+
+
+def _telling_denials(execute_tool_call: _Function) -> _Function:
+    """As an error, one call's denial would keep the results of the calls beside it from the model."""
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return execute_tool_call(*args, **kwargs)
+        except _smolagents.AgentToolExecutionError as error:
+            if not (denial := denial_in(error)):
+                raise
+            return f"Error: {denial}"
+
+    return observed
 
 
 def _request_for(name: str, args: dict[str, Any]) -> ToolRequest:
@@ -202,7 +237,7 @@ def _wrap_classes(patches: Patches, *classes: type) -> None:
             patches.wrap(kind, "_step_stream", functools.partial(_step, "action"))
             patches.wrap(kind, "_generate_planning_step", functools.partial(_step, "planning"))
         if issubclass(kind, _smolagents.MultiStepAgent | _smolagents.tools.BaseTool):
-            patches.wrap(kind, "__call__", around(_tool, _is_heard))
+            patches.wrap(kind, "__call__", _tool)
             continue
         if hasattr(kind, "generate"):
             patches.wrap(kind, "generate", around(models.generating, _is_heard))
@@ -223,6 +258,7 @@ def _install(patches: Patches) -> None:
     patches.wrap(_smolagents.MultiStepAgent, "run", functools.partial(_run, patches))
     patches.wrap(_smolagents.local_python_executor, "timeout", _timeout)
     patches.wrap(_smolagents.utils.Retrying, "__call__", models.retrying)
+    patches.wrap(_smolagents.ToolCallingAgent, "execute_tool_call", _telling_denials)
     agents = _smolagents.CodeAgent, _smolagents.ToolCallingAgent
     _wrap_classes(patches, *agents, _smolagents.Tool, *_family(_smolagents.Model))
 

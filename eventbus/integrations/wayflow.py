@@ -19,9 +19,9 @@ def _module(name: str) -> Any:
     return require(f"wayflowcore.{name}", "wayflowcore", "eventbus.integrations.wayflow")
 
 
-_listener = Listener(_module("tracing.span"), _module("events.event"), lambda: _adapter.is_heard)
 # These are never undone, so that a span which is open when the adapter goes off still ends.
 _lasting = Patches()
+_listener = Listener(_module("tracing.span"), _module("events.event"), lambda: _adapter.is_heard, _lasting)
 
 
 def _listeners(original: Any) -> Any:

@@ -106,7 +106,7 @@ class _Confirmation:
         self._block.end(error)
         if error is not None and (isinstance(error, RunStopped) or _is_the_callers(error)):
             return
-        if isinstance(error, Exception) and not isinstance(error, CannotWaitError):
+        if error is not None and outcome_of(error) == "error" and not isinstance(error, CannotWaitError):
             report_failure(self._policy, self._start, error)
         if reason is not None:
             raise self._policy._denial(self._start.tool_request, reason) from error

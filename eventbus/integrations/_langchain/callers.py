@@ -4,6 +4,7 @@ No callback is given the graph, or told of a pause between two nodes, and early 
 Where a version's code looks otherwise, these find nothing, and the run's metadata is all there is.
 """
 
+import inspect
 import sys
 from types import FrameType
 
@@ -24,6 +25,14 @@ def _caller_in(package: str) -> FrameType | None:
 def tool_call_id() -> object:
     frame = _caller_in("langchain_core.tools.")
     return frame and frame.f_locals.get("tool_call_id")
+
+
+def is_awaited() -> bool:
+    """Whether a coroutine made this callback. Another handler may start a plain run in the midst of an async start."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not str(frame.f_globals.get("__name__")).startswith("langchain_core.callbacks."):
+        frame = frame.f_back
+    return frame is not None and bool(frame.f_code.co_flags & inspect.CO_COROUTINE)
 
 
 def is_model_stream() -> bool:

@@ -25,8 +25,8 @@ from eventbus import (
     ToolRequest,
 )
 from eventbus._formats.values import text_or_none
-from eventbus.adapters import read_or, tool_request
-from eventbus.integrations._langchain import callers, graphs, payloads
+from eventbus.adapters import ToolAnswer, deferrable, read_or, tool_request
+from eventbus.integrations._langchain import callers, graphs, payloads, starts
 from eventbus.integrations._langchain.models import ModelCall, Request, is_detached_from_model, start_model_call
 from eventbus.integrations._langchain.runs import LangChainRun, find_run, is_detached_from_run, start_run
 
@@ -79,7 +79,11 @@ class EventBusCallbackHandler(BaseCallbackHandler):
         args = {"input": input_str} if run.get("inputs") is None else run["inputs"]
         call_id = run["tool_call_id"] if "tool_call_id" in run else callers.tool_call_id()
         request = tool_request(tool.name, args, call_id)
-        if started := _start(functools.partial(eventbus.tool_span, tool, request), run):
+        try:
+            started = _start(lambda **options: _awaitable(eventbus.tool_span(tool, request, **options)), run)
+        except ToolAnswer as answer:
+            return starts.hold(answer, tool.name)
+        if started:
             started.make_current(may_leak=False)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **details: Any) -> None:
@@ -150,6 +154,10 @@ def _plain(value: object) -> object:
     return read_or(value, "a LangChain run's input or output", payloads.plain, value)
 
 
+def _awaitable(block: SpanBlock) -> SpanBlock:
+    return deferrable(block) if callers.is_awaited() else block
+
+
 def _start(
     make_block: Callable[..., SpanBlock], run: dict[str, Any], thread_id: str | None = None
 ) -> LangChainRun | None:
@@ -188,7 +196,7 @@ def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMess
         return eventbus.llm_span(llm, prompt, **options)
 
     def start(as_request: Callable[[LlmSpanBlock], LlmSpanBlock]) -> LangChainRun | None:
-        return _start(lambda **options: as_request(make_block(**options)), run)
+        return _start(lambda **options: _awaitable(as_request(make_block(**options))), run)
 
     request = Request(llm, (content, params))
     start_model_call(start, run.get("batch_size") or 1, request, is_chat=not isinstance(content, str))

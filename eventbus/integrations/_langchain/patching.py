@@ -11,7 +11,7 @@ from eventbus._support.patches import Function
 from eventbus._support.switch import lock
 from eventbus.adapters import Adapter, Patches, contained
 from eventbus.integrations._beneath import hear_requests_beneath
-from eventbus.integrations._langchain import approvals, embeddings, retries
+from eventbus.integrations._langchain import approvals, embeddings, retries, starts
 
 _MIDDLEWARE = "langchain.agents.middleware"
 # Each is looked up when it is called, so agents that were built before `instrument()` are covered.
@@ -21,6 +21,7 @@ _SEAMS: dict[str, dict[str, Callable[[Adapter, Function], Function]]] = {
         "RunnableRetry._async_retrying": retries.stopping_at_refusals,
     },
     "langgraph.pregel._retry": {"_should_retry_on": retries.passing_refusals},
+    "langgraph.prebuilt.tool_node": {"_handle_tool_error": starts.passing_answers},
     f"{_MIDDLEWARE}.human_in_the_loop": {"interrupt": approvals.confirming},
     **{
         f"{_MIDDLEWARE}.{name}": {
@@ -46,6 +47,7 @@ class Patcher:
             self._watch_new_embeddings(patches)
         self._patches, self._waiting = patches, tuple(_SEAMS)
         embeddings.observe_classes(self.adapter, patches)
+        starts.install(self.adapter, patches)
 
     def _watch_new_embeddings(self, patches: Patches) -> None:
         """This hook stays, and lies idle while the adapter is off."""

@@ -1,6 +1,8 @@
 """The tools of an Agents SDK run. The SDK turns their errors into text for the model."""
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -8,7 +10,15 @@ from typing import Any
 from eventbus import ToolNotFoundEvent, ToolRequest, ToolSpanBlock, record_event, tool_span
 from eventbus._formats.responses import responses_tool_request
 from eventbus._formats.usage import field_at
-from eventbus.adapters import refusal_in, refusals_unwrapped, tool_request
+from eventbus.adapters import (
+    AwaitedStarts,
+    ToolAnswer,
+    deferrable,
+    denial_in,
+    refusal_in,
+    refusals_unwrapped,
+    tool_request,
+)
 from eventbus.integrations._openai_agents.models import tool_of
 
 _current: ContextVar["ToolCall | None"] = ContextVar("eventbus.agents_tool", default=None)
@@ -27,10 +37,12 @@ class ToolCall:
     #: What the SDK caught.
     error: BaseException | None = None
 
-    def start(self, tool: Any, request: ToolRequest) -> ToolSpanBlock:
-        self.block = tool_span(tool_of(tool), request).start()
+    def start(self, tool: Any, request: ToolRequest) -> tuple[ToolSpanBlock, AwaitedStarts]:
+        """The tool must not run until its guards have been awaited."""
+        with AwaitedStarts() as starts:
+            self.block = deferrable(tool_span(tool_of(tool), request)).start()
         self.block.make_current()
-        return self.block
+        return self.block, starts
 
 
 @contextlib.contextmanager
@@ -67,16 +79,50 @@ def finding(*, response: Any, all_tools: Any, handoffs: Any, **details: Any) -> 
         raise
 
 
-def invoking(*, function_tool: Any, context: Any, arguments: Any, **details: Any) -> Iterator[Any]:
-    with _calling() as call:
-        block = call.start(function_tool, tool_request(function_tool.name, arguments, context.tool_call_id))
+def invoking(when: Callable[[], bool], result_class: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Around the call of a function tool, which may be an MCP server's."""
 
-        def take(result: Any) -> None:
-            block.set_result(result.output)
-            if result.is_sdk_generated_error:  # a timeout, say
-                block.set_outcome("error")
+    async def observed(*, function_tool: Any, context: Any, arguments: Any, **details: Any) -> Any:
+        invoke = functools.partial(original, context=context, arguments=arguments, **details)
+        if not when():
+            return await invoke(function_tool=function_tool)
+        try:
+            with _calling() as call:
+                try:
+                    request = tool_request(function_tool.name, arguments, context.tool_call_id)
+                    block, starts = call.start(function_tool, request)
+                    await starts.wait()
+                except ToolAnswer as answer:
+                    if not answer.stands_in:
+                        raise
+                    return await invoke(function_tool=_answered_by(answer, function_tool))
+                result = await invoke(function_tool=function_tool)
+                block.set_result(result.output)
+                if result.is_sdk_generated_error:  # a timeout, say
+                    block.set_outcome("error")
+                return result
+        except Exception as error:
+            if not (denial := denial_in(error)):
+                raise
+            # The tool's own function for errors is passed over, as by default it keeps the reason from the model.
+            return result_class(f"Error: {denial}", is_sdk_generated_error=True)
 
-        yield take
+    return observed
+
+
+def _answered_by(answer: ToolAnswer, function_tool: Any) -> Any:
+    """A copy of the tool that gives the answer, and handles an error as the tool does."""
+
+    async def give(context: Any, arguments: str) -> Any:
+        return answer.give()
+
+    tool = copy.copy(function_tool)
+    if hasattr(tool.on_invoke_tool, "_invoke_tool_impl"):
+        tool.on_invoke_tool = copy.copy(tool.on_invoke_tool)
+        tool.on_invoke_tool._invoke_tool_impl = give
+    else:
+        tool.on_invoke_tool = give
+    return tool
 
 
 def note_failure(error: BaseException) -> None:
@@ -104,8 +150,13 @@ class _Hooks:
 
     # These are not async, so that they run in the tool's context and not in a task of their own.
     def on_tool_start(self, context: Any, agent: Any, tool: Any) -> Any:
-        self._call.start(tool, request_in(self._item, tool.name))
-        return self._hooks.on_tool_start(context, agent, tool)
+        _, starts = self._call.start(tool, request_in(self._item, tool.name))
+
+        async def once_allowed() -> None:
+            await starts.wait()
+            await self._hooks.on_tool_start(context, agent, tool)
+
+        return once_allowed()
 
     def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> Any:
         if self._call.block:
@@ -113,14 +164,33 @@ class _Hooks:
         return self._hooks.on_tool_end(context, agent, tool, result)
 
 
-def built_in(when: Callable[[], bool], original: Callable[..., Any]) -> Callable[..., Any]:
-    """Around the action that runs a shell, computer, patch or custom tool."""
+def built_in(when: Callable[[], bool], actions: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Around the action that runs a shell, computer, patch or custom tool. `actions` is the SDK's module of those."""
 
-    async def observed(*args: Any, **kwargs: Any) -> Any:
+    async def observed(action: Any, /, **kwargs: Any) -> Any:
         if not (when() and "hooks" in kwargs):
-            return await original(*args, **kwargs)
-        with _calling() as call:
-            item = field_at(kwargs.get("call") or kwargs.get("action"), "tool_call")
-            return await original(*args, **kwargs | {"hooks": _Hooks(kwargs["hooks"], call, item)})
+            return await original(action, **kwargs)
+        item = field_at(kwargs.get("call") or kwargs.get("action"), "tool_call")
+        try:
+            with _calling() as call:
+                return await original(action, **kwargs | {"hooks": _Hooks(kwargs["hooks"], call, item)})
+        except Exception as error:
+            denial = denial_in(error)
+            if not (told := denial and _rejection(actions, action, kwargs["agent"], item, f"Error: {denial}")):
+                raise
+            return told
 
     return observed
+
+
+def _rejection(actions: Any, action: Any, agent: Any, item: Any, text: str) -> Any:
+    """What the SDK tells the model when a person rejects the call. None for a tool whose output cannot be an error."""
+    call_id, details = field_at(item, "call_id"), {"tool_call": item, "rejection_message": text}
+    if action is actions.ShellAction:
+        return actions.shell_rejection_item(agent, call_id, **details)
+    if action is actions.ApplyPatchAction:
+        return actions.apply_patch_rejection_item(agent, call_id, **details)
+    if action is actions.CustomToolAction:
+        raw_item = action._raw_tool_output_item(call_id, text, tool_call=item)
+        return action._tool_output_item(agent, call_id, text, raw_item=raw_item)
+    return None

@@ -1,23 +1,25 @@
 """Agents and their tools. Each function stands around one hook of a run's root capability, which `proceed` calls."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from typing import Any
 
 from pydantic_ai import Agent, DeferredToolRequests, ToolReturn, exceptions
 
 import eventbus
 from eventbus._formats.usage import field_at
-from eventbus.adapters import contained
+from eventbus.adapters import ToolAnswer, contained, denial_in
 from eventbus.integrations._pydantic_ai.payloads import request_of
 
 eventbus.RunInterrupted.register(exceptions.ApprovalRequired)
 eventbus.RunInterrupted.register(exceptions.CallDeferred)
 
 _Proceed = Callable[[], Awaitable[Any]]
+_TOLD_TO_THE_MODEL = {"ToolRetryError": exceptions.ModelRetry, "ToolFailedError": exceptions.ToolFailed}
 
 
 async def wrap_run(proceed: _Proceed, ctx: Any, **others: Any) -> Any:
-    with eventbus.agent_span(field_at(ctx, "agent", "name") or "agent", ctx.prompt) as block:
+    async with eventbus.agent_span(field_at(ctx, "agent", "name") or "agent", ctx.prompt) as block:
         result = await proceed()
         with contained("a pydantic-ai run's result"):
             _finish(block, result.output)
@@ -28,7 +30,23 @@ async def wrap_tool_execute(proceed: _Proceed, ctx: Any, *, call: Any, tool_def:
     request = request_of(call)
     if ctx.tool_call_approved:
         _confirm(request, True)
-    with eventbus.tool_span(eventbus.Tool(tool_def.name, tool_def.description), request) as block:
+    try:
+        return await _execute(proceed, eventbus.tool_span(eventbus.Tool(tool_def.name, tool_def.description), request))
+    except Exception as error:
+        if denial := denial_in(error):
+            raise exceptions.ToolFailed(str(denial)) from None
+        # A recorded error keeps only the name of its class, and these two are messages to the model.
+        if told := _TOLD_TO_THE_MODEL.get(getattr(error, "type_name", "")):
+            raise told(str(getattr(error, "message", error))) from None
+        raise
+
+
+async def _execute(proceed: _Proceed, block: eventbus.ToolSpanBlock) -> Any:
+    async with AsyncExitStack() as stack:
+        try:
+            await stack.enter_async_context(block)
+        except ToolAnswer as answer:
+            return answer.give()
         try:
             result = await proceed()
         except exceptions.SkipToolExecution as skipped:  # a hook's way to answer in the tool's place

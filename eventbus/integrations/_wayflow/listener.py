@@ -5,8 +5,9 @@ from typing import Any
 
 import eventbus as bus
 from eventbus._formats.usage import field_at
-from eventbus.adapters import OpenRuns, contained
+from eventbus.adapters import OpenRuns, Patches, contained, denial_in
 from eventbus.integrations._wayflow import payloads as read
+from eventbus.integrations._wayflow.gates import Gates
 
 # For each class of span: what the names of its two events start with, and our block for it.
 _SPANS: dict[str, tuple[str, Callable[[Any], bus.SpanBlock]]] = {
@@ -34,9 +35,10 @@ def set_status(block: bus.RunSpanBlock, status: Any) -> None:
 class Listener:
     """`library` is the module `wayflowcore.tracing.span`, and `events` is `wayflowcore.events.event`."""
 
-    def __init__(self, library: Any, events: Any, is_heard: Callable[[], bool]) -> None:
+    def __init__(self, library: Any, events: Any, is_heard: Callable[[], bool], patches: Patches) -> None:
         self._library, self._events, self._is_heard = library, events, is_heard
         self._runs: OpenRuns[Any] = OpenRuns()
+        self._gates = Gates(library, patches)
 
     @contained("a WayFlow event")
     def __call__(self, event: Any) -> None:
@@ -50,12 +52,14 @@ class Listener:
         elif not self._is_heard():
             return
         elif is_own and not self._runs.get(span.span_id):
-            block = self._runs.add(span.span_id, make_block(span).start())
+            self._gates.start(span, block := make_block(span))
+            self._runs.add(span.span_id, block)
             # A model's span may be suspended in a stream, where its consumer's work is not part of it.
             block.expect_request(own_chunks=True) if isinstance(block, bus.LlmSpanBlock) else block.make_current()
         elif kind != "ExceptionRaisedEvent":  # our spans report exceptions
             self._record(kind, event)
-            if isinstance(result := field_at(event, "message", "tool_result", "content"), bus.RunStopped):
+            result = field_at(event, "message", "tool_result", "content")
+            if isinstance(result, bus.RunStopped) and not denial_in(result):
                 raise result  # WayFlow has made a refusal into a tool's result, and would carry on
 
     def model_call(self) -> bus.LlmSpanBlock | None:

@@ -1,0 +1,179 @@
+"""What a callback cannot do at a run's start: await a guard, and answer in a tool's place."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+
+from eventbus._support.patches import Function
+from eventbus.adapters import Adapter, AwaitedStarts, Patches, ToolAnswer, denial_in
+
+
+class _ToolCall:
+    """One `run` of a tool. An answer is held here until LangChain has told every handler of the start."""
+
+    def __init__(self, tool: Any, patches: Patches) -> None:
+        self.tool, self._patches = tool, patches
+        #: None until LangChain tells its handlers of the start.
+        self.is_starting: bool | None = None
+        self.answer: ToolAnswer | None = None
+
+    def settle(self) -> None:
+        """Raise the answer, unless it can take the place of the tool's own function."""
+        if self.answer is None:
+            return
+        if not self.answer.stands_in or not vars(self.tool).keys().isdisjoint(("_run", "_arun")):
+            raise self.answer
+        for name in ("_run", "_arun"):
+            self._patches.wrap(type(self.tool), name, _standing_in)
+
+
+_current: ContextVar[_ToolCall | None] = ContextVar("eventbus.langchain_tool", default=None)
+
+
+def hold(answer: ToolAnswer, tool_name: str) -> None:
+    """Keep an answer for the tool that is starting. Raises it if that tool is not run through our wrappers."""
+    call = _current.get()
+    if not (call and call.is_starting and call.tool.name == tool_name):
+        raise answer
+    call.answer = answer
+
+
+def _standing_in(function: Function) -> Function:
+    def answer_for(tool: Any) -> ToolAnswer | None:
+        call = _current.get()
+        return call.answer if call and call.tool is tool else None
+
+    def give(tool: Any, answer: ToolAnswer) -> Any:
+        return (answer.give(), None) if tool.response_format == "content_and_artifact" else answer.give()
+
+    def run(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return give(tool, answer) if (answer := answer_for(tool)) else function(tool, *args, **kwargs)
+
+    async def arun(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return give(tool, answer) if (answer := answer_for(tool)) else await function(tool, *args, **kwargs)
+
+    return arun if inspect.iscoroutinefunction(function) else run
+
+
+@contextlib.contextmanager
+def _calling(tool: Any, patches: Patches, call_id: str | None) -> Iterator[list[ToolMessage]]:
+    """A denial of a call that a model asked for is left in the list, as the message to that model."""
+    told: list[ToolMessage] = []
+    outer, call = _current.get(), _ToolCall(tool, patches)
+    _current.set(call)
+    try:
+        yield told
+    except Exception as error:
+        if call_id is None or not (denial := denial_in(error)):
+            raise
+        told.append(ToolMessage(f"Error: {denial}", tool_call_id=call_id, name=tool.name, status="error"))
+    finally:
+        call.tool = call.answer = None
+        _current.set(outer)
+
+
+def _running_tool(adapter: Adapter, patches: Patches, original: Function) -> Function:
+    def run(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not adapter.is_heard:
+            return original(tool, *args, **kwargs)
+        with _calling(tool, patches, kwargs.get("tool_call_id")) as told:
+            return original(tool, *args, **kwargs)
+        return told[0]
+
+    async def arun(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not adapter.is_heard:
+            return await original(tool, *args, **kwargs)
+        with _calling(tool, patches, kwargs.get("tool_call_id")) as told:
+            return await original(tool, *args, **kwargs)
+        return told[0]
+
+    return arun if inspect.iscoroutinefunction(original) else run
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[_ToolCall | None]:
+    """Gives None for a start that a program reports by hand, for which no wrapper of ours could answer."""
+    call = _current.get()
+    if call is None or call.is_starting is not None:
+        yield None
+        return
+    call.is_starting = True
+    try:
+        yield call
+    finally:
+        call.is_starting = False
+
+
+def _starting_tool(original: Function) -> Function:
+    def start(*args: Any, **kwargs: Any) -> Any:
+        with _starting() as call:
+            run = original(*args, **kwargs)
+        try:
+            if call:
+                call.settle()
+        except ToolAnswer as answer:
+            run.on_tool_error(answer)
+            raise
+        return run
+
+    async def astart(*args: Any, **kwargs: Any) -> Any:
+        with _starting() as call, AwaitedStarts() as starts:
+            run = await original(*args, **kwargs)
+        try:
+            try:
+                await starts.wait()
+            except ToolAnswer as answer:
+                if not call:
+                    raise
+                call.answer = answer
+            if call:
+                call.settle()
+        except BaseException as error:
+            await run.on_tool_error(error)
+            raise
+        return run
+
+    return astart if inspect.iscoroutinefunction(original) else start
+
+
+def _starting_models(original: Function) -> Function:
+    async def astart(*args: Any, **kwargs: Any) -> Any:
+        with AwaitedStarts() as starts:
+            runs = await original(*args, **kwargs)
+        try:
+            await starts.wait()
+        except BaseException as error:
+            for run in runs:
+                await run.on_llm_error(error)
+            raise
+        return runs
+
+    return astart
+
+
+def passing_answers(adapter: Adapter, handle_error: Function) -> Function:
+    """A `ToolNode` that tells its model of every error would do so for a denial that is to stop the run."""
+
+    def wrapper(error: Exception, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(error, ToolAnswer) and not denial_in(error):
+            raise error
+        return handle_error(error, *args, **kwargs)
+
+    return wrapper
+
+
+def install(adapter: Adapter, patches: Patches) -> None:
+    from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
+    from langchain_core.tools import BaseTool
+
+    for name in ("run", "arun"):
+        patches.wrap(BaseTool, name, functools.partial(_running_tool, adapter, patches))
+    for manager in (CallbackManager, AsyncCallbackManager):
+        patches.wrap(manager, "on_tool_start", _starting_tool)
+    for name in ("on_chat_model_start", "on_llm_start"):
+        patches.wrap(AsyncCallbackManager, name, _starting_models)
