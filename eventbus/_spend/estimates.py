@@ -16,7 +16,7 @@ Reserve: TypeAlias = bool | Callable[[Any], TokenUsage]
 OnUnknown: TypeAlias = Literal["allow", "refuse"]
 
 DEFAULT_OUTPUT_TOKENS = 4096
-# English takes about four. Code and other scripts take fewer, and an estimate should err on the high side.
+# English has about four bytes a token. Code and other scripts have fewer, and an estimate should err on the high side.
 _BYTES_A_TOKEN = 3
 _OVERHEAD_TOKENS = 4
 _lock = new_lock()
@@ -166,7 +166,7 @@ def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, neede
     passing = None
     for name, limit in limits.items():
         spent, held, need = getattr(settled, name), getattr(in_flight, name), getattr(needed, name)
-        if name == "llm_calls":  # one in flight has been made
+        if name == "llm_calls":  # a call in flight has already been made
             spent, held = spent + held, 0
         if spent + max(need, 1) > limit:
             return Shortfall(name, False, spent < limit)
@@ -177,7 +177,7 @@ def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, neede
 
 def warn_of_gap(is_first: Once, owner: str, gap: str, end: EndSpanEvent) -> None:
     call, outcome = paid_call(end), end.outcome
-    # By outcome too, so that a failed call does not use up the warning for a model that never reports.
+    # Warnings are told apart by outcome too, so that a failed call does not use up that of a model with no usage.
     if call and is_first((call.model.model_id, gap, outcome)):
         advice = {
             "usage": "Have the call report its usage; a stream may need to be asked to.",

@@ -91,7 +91,7 @@ class Quota(EventListener):
         on_unknown: OnUnknown = "allow",
     ) -> None:
         with lazy_import():
-            from eventbus._spend.stores.ledger import ledger_for  # it registers handlers for exit and fork
+            from eventbus._spend.stores.ledger import ledger_for  # this import registers handlers for exit and fork
 
         if not isinstance(key, str):
             raise TypeError(f"a quota's key is text, such as 'tenant:acme', not {type(key).__name__}")
@@ -107,7 +107,7 @@ class Quota(EventListener):
         self._refuses_without_store = says_refuse("on_store_error", on_store_error)
         self._refuses_unknown = says_refuse("on_unknown", on_unknown)
         shares = checked_shares(warn_at)
-        # By the name under which the store remembers each warning: its limit's name and its share.
+        # Each warning's limit and share, by the name under which the store remembers that warning.
         self._warnings = {f"{name}:{share}": (name, share) for share in shares for name in self._limits}
         self._thresholds = [
             Threshold(warned, name, amount_at(share, self._limits[name]))

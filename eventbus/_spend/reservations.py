@@ -11,7 +11,7 @@ class Reservations:
         #: The estimates of the calls in flight, and those of the calls that ended without usage or never did.
         self.in_flight = self.estimated = NOTHING
         self._seconds = seconds
-        # By span id, oldest first, each with when it expires.
+        # The holds by span id, oldest first, each with the time when it expires.
         self._held: dict[str, tuple[Tally, float]] = {}
         # What each span added to `estimated`, in case its usage is learned after all.
         self._guessed: Bounded[Tally] = Bounded(limit=1000)

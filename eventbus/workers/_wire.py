@@ -191,6 +191,8 @@ def pack_refusal(stop: RunStopped, masking: MaskingPolicy) -> dict[str, Any]:
         arguments = [{"decimal": str(each)} if isinstance(each, Decimal) else each for each in amounts]
     if isinstance(stop, QuotaExceeded):
         arguments += [stop.key, stop.resets_at and {"time": stop.resets_at.isoformat()}]
+    if isinstance(stop, BudgetExceeded) and stop.unknown:
+        arguments.append(stop.unknown)
     return {"class": name, "arguments": arguments, "stopped_by": stop._stopped_by}
 
 

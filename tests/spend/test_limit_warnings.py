@@ -1,5 +1,6 @@
 import asyncio
 import io
+import multiprocessing
 
 import pytest
 
@@ -133,3 +134,12 @@ def test_a_warning_is_an_event_of_its_opentelemetry_span():
         call()
     (event,) = [event for span in exporter.get_finished_spans() for event in span.events]
     assert (event.name, event.attributes["eventbus.spent"]) == ("LimitWarningEvent", 110)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_workers_calls_give_a_warning_at_home_and_learn_why_they_are_refused(limit):
+    guard = limit(tokens=1000, warn_at=0.1, reserve=False, on_unknown="refuse")
+    pool = bus.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+    with pool, register_event_listeners([guard, heard := Heard()]):
+        errors = [pool.submit(call, usage).exception() for usage in (USAGE, None, USAGE)]
+    assert (warnings_in(heard), errors[:2], errors[2].unknown) == ([("tokens", 0.1, 110, 1000)], [None, None], "spend")

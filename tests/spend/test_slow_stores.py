@@ -219,3 +219,23 @@ print(sum(results.get() for _ in range(32)))
 """
     assert start(program, tmp_path / "q.db").communicate()[0] == "0\n"
     assert quota_of(tmp_path / "q.db", "busy").spent.llm_calls == 32 * 8
+
+
+def test_an_expired_hold_counts_once_when_a_locked_file_is_read(tmp_path):
+    quota = quota_of(tmp_path / "q.db", calls=2, reserve_seconds=0)
+    with register_event_listeners([quota]):
+        block = begin()
+        with locked(tmp_path / "q.db"):
+            assert admitted(quota, 3) == 1
+        finish(block)
+    assert quota.spent.llm_calls == 2
+
+
+def test_calls_at_exit_are_judged_and_written(store):
+    program = """
+import atexit
+quota = Quota("acme", llm_calls=2, period=None, store=store, prices=False, on_store_error="refuse")
+atexit.register(lambda: print(admitted(quota, 5)))
+"""
+    assert start(program, spec(store)).communicate()[0] == "2\n"
+    assert quota_of(store).spent.llm_calls == 2

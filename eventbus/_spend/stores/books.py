@@ -34,6 +34,11 @@ class Books:
         # By account and threshold: the warnings that the store has left to this process to give.
         self._news: Bounded[Reached] = Bounded()
 
+    def forget_holds(self) -> None:
+        """A forked child will not hear the ends of its parent's calls."""
+        for row in self._known.values():
+            row.holds.clear()
+
     def forget_accounts(self) -> None:
         self._known.clear()
 
@@ -84,6 +89,8 @@ class Books:
     def note_answer(self, ask: Ask, answer: Answer, new_holds: set[tuple[Account, str]]) -> None:
         row, standing = self._row(ask.account), answer.standing
         self._known.move_to_end(ask.account)
+        # The standing counts an expired hold as settled, so it must not count here too.
+        row.holds = {name: hold for name, hold in row.holds.items() if hold[3] > ask.now}
         # A call that another process has in flight has been made, whatever its tokens and cost come to.
         ours = sum(hold[2] for name, hold in row.holds.items() if name != ask.hold)
         row.spent = standing.spent.plus(Tally(llm_calls=max(standing.reserved.llm_calls - ours, 0)))

@@ -54,6 +54,7 @@ class StoreCourier:
     def reset(self) -> None:
         """Start with no thread and no work, as a forked child must."""
         self.books.forget_changes()
+        self.books.forget_holds()
         self._requests: dict[Request, None] = {}
         # The accounts whose calls were judged without the store, each with the read that will bring it up to date.
         self._stale: dict[Account, Ask] = {}
