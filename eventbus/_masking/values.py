@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Python refuses to print integers of more than 640 digits under its strictest setting.
 _MAX_INTEGER_BITS = 2048
-_TRUNCATED = "[TRUNCATED: "
+TRUNCATED = "[TRUNCATED: "
 _SCALARS = (str, int, float, bytes, bytearray, memoryview)
 _CONTAINERS = (dict, list, tuple)
 
@@ -84,7 +84,7 @@ class Walker:
                 return float.__float__(value) if math.isfinite(value) else float.__repr__(value)
             return self._bytes(bytes(value), redactor)
         except RecursionError:
-            return _TRUNCATED + "too deep]"
+            return TRUNCATED + "too deep]"
         except Exception as error:
             return self._text(f"[UNREADABLE: {kind.__name__} raised {type(error).__name__}]", None)
 
@@ -93,7 +93,7 @@ class Walker:
         if identity in enclosing:
             return "[CYCLE]"
         if len(enclosing) >= self.policy._limits["max_depth"]:
-            return _TRUNCATED + "too deep]"
+            return TRUNCATED + "too deep]"
         enclosing.add(identity)
         try:
             return self._partly_masked(value) if treatment == "mask" else self._structure(value, treatment, redactor)
@@ -169,7 +169,7 @@ class Walker:
         converted = []
         for item in redactor.sequence_values(items) if redactor else items:
             if self._values_left <= 0:
-                converted.append(_TRUNCATED + "too many values]")
+                converted.append(TRUNCATED + "too many values]")
                 break
             converted.append(self.convert(item, treatment))
         return converted
@@ -180,7 +180,7 @@ class Walker:
         redacted = redactor.mapping_values(items) if redactor else [value for _, value in items]
         for (key, raw), value in zip(items, redacted, strict=True):
             if self._values_left <= 0:
-                converted[_TRUNCATED + "too many values]"] = None
+                converted[TRUNCATED + "too many values]"] = None
                 break
             name = self.key(key, treatment)
             while name in converted:  # two keys may redact, or print, alike
@@ -200,12 +200,12 @@ class Walker:
 
     def _integer(self, value: int, redactor: "Redactor | None") -> int | str:
         if value.bit_length() > _MAX_INTEGER_BITS:
-            return f"{_TRUNCATED}an integer of {value.bit_length()} bits]"
+            return f"{TRUNCATED}an integer of {value.bit_length()} bits]"
         return redactor.number(value) if redactor else value
 
     def _bytes(self, data: bytes, redactor: "Redactor | None") -> str:
         if self._text_left <= 0:
-            return f"{_TRUNCATED}{len(data)} more bytes]"
+            return f"{TRUNCATED}{len(data)} more bytes]"
         try:
             return self._text(data.decode(), redactor)
         except UnicodeDecodeError as error:
@@ -228,7 +228,7 @@ class Walker:
             encoded = kept.encode(errors="backslashreplace")
             kept, size = encoded.decode(), len(encoded)
         self._text_left -= max(size, min(covered, limit))
-        return kept if covered >= len(text) else f"{kept}{_TRUNCATED}{len(text) - covered} more characters]"
+        return kept if covered >= len(text) else f"{kept}{TRUNCATED}{len(text) - covered} more characters]"
 
 
 def exception_text(error: BaseException) -> str:
@@ -237,7 +237,7 @@ def exception_text(error: BaseException) -> str:
         if prints_arguments and not all(type(argument) in _SCALARS for argument in error.args):
             # str() would print every path through a shared structure, however many there are.
             bounded = str(Walker(Rules("mask")).convert(error.args, None))
-            if _TRUNCATED in bounded:
+            if TRUNCATED in bounded:
                 return bounded
         return str(error)
     except Exception as failure:

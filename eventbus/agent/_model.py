@@ -1,11 +1,12 @@
 """What the reference agent needs of a model, and a scripted one for tests and the demo."""
 
 import asyncio
-import re
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, ToolRequest
+from eventbus import LlmCompletion, LlmModel, Prompt, TokenUsage
+from eventbus._formats.scripts import ScriptItem, scripted_completion
+from eventbus._formats.writing import pieces_of
 
 
 class Model(Protocol):
@@ -18,9 +19,6 @@ class Model(Protocol):
         """Return the reply, passing its text to `on_chunk` as it arrives. Let `on_chunk`'s errors through."""
 
 
-_Reply = str | ToolRequest | list[ToolRequest] | LlmCompletion | Exception
-
-
 class ScriptedModel:
     """Gives its replies in order: text, tool requests, a whole completion, or an exception to raise.
 
@@ -30,7 +28,7 @@ class ScriptedModel:
 
     def __init__(
         self,
-        replies: Iterable[_Reply | Callable[[Prompt], _Reply]],
+        replies: Iterable[ScriptItem],
         *,
         usage: TokenUsage | None = None,
         model_id: str = "scripted",
@@ -45,12 +43,8 @@ class ScriptedModel:
             reply = reply(prompt)
         if isinstance(reply, Exception):
             raise reply
-        if isinstance(reply, str):
-            reply = LlmCompletion(reply, self._usage, "stop")
-        elif not isinstance(reply, LlmCompletion):
-            requests = [reply] if isinstance(reply, ToolRequest) else reply
-            reply = LlmCompletion(Message("", "assistant", requests), self._usage, "tool_calls")
-        for word in re.findall(r"\S+\s*|\s+", str(reply)):
+        reply = scripted_completion(reply, self._usage)
+        for word in pieces_of(str(reply)):
             on_chunk(word)
             await asyncio.sleep(0)  # as a real stream would, so that readers hear it live
         return reply

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -69,12 +70,17 @@ def bundled(name: str) -> Entry:
 
 
 def all_entries() -> dict[str, Entry]:
+    folders = tuple((folder, os.stat(folder).st_mtime_ns) for folder in sys.path if os.path.exists(folder))
+    return _added_entries(folders) | {name: bundled(name) for name in _BUNDLED}
+
+
+@functools.lru_cache(maxsize=1)
+def _added_entries(folders: object) -> dict[str, Entry]:
+    """Reading every distribution's metadata takes milliseconds, so it is done again only when the folders change."""
     from importlib.metadata import entry_points
 
-    added = {
-        point.name: Entry(point.name, point.name, point.load, point.module) for point in entry_points(group=_GROUP)
-    }
-    return added | {name: bundled(name) for name in _BUNDLED}
+    points = entry_points(group=_GROUP)
+    return {point.name: Entry(point.name, point.name, point.load, point.module) for point in points}
 
 
 class Request:

@@ -14,6 +14,7 @@ from eventbus._core import sources
 from eventbus._core.errors import mark_reported, unreported
 from eventbus._support.log import Once, warn
 from eventbus._support.switch import libraries_on
+from eventbus._wire import switches
 from eventbus.workers._invitation import longest_lived
 from eventbus.workers._local import LOCAL
 from eventbus.workers._roster import report_unheard
@@ -37,6 +38,8 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
         self, fn: Callable[_Params, _Result], /, *args: _Params.args, **kwargs: _Params.kwargs
     ) -> concurrent.futures.Future[_Result]:
         libraries, blocks = libraries_on(), heard_blocks()
+        if switches.offline.is_on:
+            fn = functools.partial(_offline, fn)
         try:
             home = LOCAL._home() if blocks else None
         except OSError as error:
@@ -66,7 +69,14 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
         return future
 
 
+def _offline(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A job of a scripted block. The script stays at home, so the job's model requests are refused."""
+    with switches.turn_on(switches.offline):
+        return function(*args, **kwargs)
+
+
 def _run(ticket: str | None, libraries: tuple[str, ...], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    switches.offline.reset()  # a worker that was forked inside a scripted block outlives it
     for library in libraries:
         if library not in libraries_on() and _is_first(library):
             _observe(library)

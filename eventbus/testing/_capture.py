@@ -1,17 +1,12 @@
-"""Helpers for testing code that records events. Only the `recorded_events` fixture needs pytest."""
+"""Keeping a block's events, and asserting on them."""
 
 import contextlib
 import io
-import itertools
-import random
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Iterator, Sequence
+from typing import TypeVar, overload
 
 from eventbus import MASK, MASKED, Event, MaskingPolicy, listener_failed, register_event_listeners
-from eventbus._core import sources
 from eventbus.listeners import Printer
-
-__all__ = ["CapturedEvents", "capture_events", "fixed_clock_and_ids"]
 
 _Selected = TypeVar("_Selected", bound=Event)
 _TRACE_TITLE = "The captured events:"
@@ -132,28 +127,6 @@ def capture_events() -> Iterator[CapturedEvents]:
         yield captured
 
 
-@contextlib.contextmanager
-def fixed_clock_and_ids(
-    *, start_ns: int = 1_735_689_600_000_000_000, tick_ns: int = 1_000_000, seed: int = 0
-) -> Iterator[None]:
-    """Make timestamps, durations and ids repeat from run to run, in the whole process.
-
-    The clock starts at `start_ns`, 2025-01-01 UTC by default, and moves on by `tick_ns` each time it is read.
-    """
-    if not (isinstance(start_ns, int) and isinstance(tick_ns, int) and tick_ns > 0):
-        raise ValueError("start_ns must be an integer, and tick_ns a positive one")
-    ticks = itertools.count(0, tick_ns)
-    real = sources.wall_ns, sources.monotonic_ns, sources.random_bits
-    origin = sources.monotonic_ns()
-    sources.wall_ns = lambda: start_ns + next(ticks)
-    sources.monotonic_ns = lambda: origin + next(ticks)
-    sources.random_bits = random.Random(seed).getrandbits
-    try:
-        yield
-    finally:
-        sources.wall_ns, sources.monotonic_ns, sources.random_bits = real
-
-
 def _check_classes(event_classes: tuple[object, ...]) -> None:
     if not event_classes or not all(isinstance(cls, type) and issubclass(cls, Event) for cls in event_classes):
         raise TypeError("expected one or more event classes as separate arguments, such as ToolExecutionStartEvent")
@@ -166,31 +139,3 @@ def _contains(value: object, secret: str) -> bool:
     if isinstance(value, list):
         return any(_contains(item, secret) for item in value)
     return secret in str(value)
-
-
-try:
-    import pytest
-except ImportError:
-    pass
-else:
-    __all__ += ["recorded_events"]
-
-    class _CheckDuringCall:
-        """Fails the test itself. A fixture alone could only report an error after the test had passed."""
-
-        def __init__(self, captured: CapturedEvents) -> None:
-            self._captured = captured
-
-        @pytest.hookimpl(wrapper=True)
-        def pytest_runtest_call(self) -> Generator[None, Any, Any]:
-            __tracebackhide__ = True
-            with self._captured._checked():
-                return (yield)
-
-    @pytest.fixture
-    def recorded_events(request: pytest.FixtureRequest) -> Iterator[CapturedEvents]:
-        """The events of this test. A listener's error fails it."""
-        with capture_events() as captured:
-            request.config.pluginmanager.register(plugin := _CheckDuringCall(captured))
-            yield captured
-            request.config.pluginmanager.unregister(plugin)

@@ -1,0 +1,144 @@
+"""Answers from a script."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from eventbus import Event, LlmCompletion, Prompt, Span, TokenUsage, ToolRequest
+from eventbus._formats.routes import Route
+from eventbus._formats.scripts import ScriptItem, scripted_completion
+from eventbus._text.terminal import counted
+from eventbus._wire.answers import Answer, PlaybackError, failed, written
+from eventbus.testing._block import Source, answering
+
+_END = object()
+_ITEMS = (
+    "text, a ToolRequest or a list of them, an LlmCompletion, an HttpError, an exception, or a function of the prompt"
+)
+
+
+@attrs.frozen
+class HttpError:
+    """A script's item: the provider answers with this error status. A client that retries takes the next item."""
+
+    status: int = attrs.field()
+    message: str = "the script says that this request fails"
+
+    @status.validator
+    def _check(self, attribute: object, status: object) -> None:
+        if type(status) is not int or not 400 <= status <= 599:
+            raise ValueError(f"an HttpError's status is from 400 to 599, not {status!r}")
+
+
+def answer_with(route: Route, reply: LlmCompletion | HttpError) -> Answer:
+    if isinstance(reply, HttpError):
+        return failed(reply.status, reply.message)
+    try:
+        return written(route, reply)
+    except NotImplementedError:
+        kind = route.reply.operation if route.reply.operation != "chat" else "this API's"
+        raise PlaybackError(
+            f"{kind} calls cannot be answered, so the one to {route.model.model_id!r} was not sent"
+        ) from None
+
+
+def unbilled_answer(route: Route, reply: LlmCompletion) -> Answer:
+    """Clients require a usage, so an unknown one is sent as zeros. To listeners it stays unknown."""
+    return answer_with(route, reply._with(token_usage=reply.token_usage or TokenUsage(0, 0)))._replace(reply=reply)
+
+
+class Script:
+    def __init__(self, items: Iterable[ScriptItem | HttpError], usage: TokenUsage | None = None) -> None:
+        if not isinstance(usage, TokenUsage | None):
+            raise TypeError(f"usage is a TokenUsage, not {type(usage).__name__}")
+        if isinstance(items, str):
+            items = [items]
+        if not isinstance(items, Iterable):
+            raise TypeError(f"a script is a list, each of whose items is {_ITEMS}")
+        # An iterator may be endless, so only a list's items can be left unused.
+        self.size = len(items) if isinstance(items, Sequence) else 0
+        for item in items if self.size else ():
+            _check(item)
+        self._items: Iterator[Any] = iter(items)
+        self.usage = usage
+        self.used = 0
+
+    def take(self, route: Route) -> Any:
+        """Call this under a lock."""
+        if (item := next(self._items, _END)) is _END:
+            raise PlaybackError(
+                f"the script has no answer for request {self.used + 1}, to {route.model.model_id!r}, which was not sent"
+            )
+        self.used += 1
+        return item
+
+    def answer(self, item: Any, route: Route, prompt: Prompt) -> Answer:
+        try:
+            reply = _check(item(prompt) if callable(item) else item)
+        except Exception as error:  # a client would take it for a lost connection, and try the next item
+            raise PlaybackError(f"a script's function failed with {error!r}") from error
+        if isinstance(reply, Exception):
+            raise reply
+        if isinstance(reply, HttpError):
+            return answer_with(route, reply)
+        return unbilled_answer(route, scripted_completion(reply, self.usage))
+
+    def check_all_used(self) -> None:
+        __tracebackhide__ = True
+        if self.used < self.size:
+            raise PlaybackError(f"the script has {counted(self.size, 'answer')}, and only {self.used} were asked for")
+
+
+def _check(item: Any) -> Any:
+    is_calls = isinstance(item, list) and all(isinstance(each, ToolRequest) for each in item)
+    if not (is_calls or callable(item) or isinstance(item, str | ToolRequest | LlmCompletion | HttpError | Exception)):
+        raise TypeError(f"a script's item is {_ITEMS}, not {type(item).__name__}")
+    return item
+
+
+@attrs.frozen
+class ScriptedModels:
+    """What the scripted models have been asked."""
+
+    #: The prompt of each request for text, as it was sent, in order.
+    prompts: list[Prompt] = attrs.field(factory=list, repr=False)
+
+
+class _ScriptSource(Source):
+    def __init__(self, script: Script) -> None:
+        super().__init__()
+        self._script = script
+        self.models = ScriptedModels()
+
+    def __call__(self, event: Event) -> None:
+        """A script needs nothing from the events."""
+
+    def find_answer(self, route: Route, span: Span | None) -> Answer:
+        if route.reply.operation != "chat":
+            usage = self._script.usage
+            return unbilled_answer(route, LlmCompletion("", usage and TokenUsage(usage.input_tokens, 0)))
+        prompt = route.reply.read_prompt(route.body)
+        with self._lock:
+            self.models.prompts.append(prompt)
+            item = self._script.take(route)
+        return self._script.answer(item, route, prompt)
+
+    def check_all_used(self) -> None:
+        self._script.check_all_used()
+
+
+@contextlib.contextmanager
+def scripted_models(
+    replies: Iterable[ScriptItem | HttpError], *, usage: TokenUsage | None = None
+) -> Iterator[ScriptedModels]:
+    """A block whose model requests get these replies in order, through whatever client sends them.
+
+    The items are those of `eventbus.agent.ScriptedModel`, or an `HttpError`. An embedding takes none. A request with no
+    answer raises `PlaybackError`, and so does leaving the block with answers unused.
+    """
+    __tracebackhide__ = True
+    source = _ScriptSource(Script(replies, usage))
+    with answering(source):
+        yield source.models

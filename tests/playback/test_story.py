@@ -1,0 +1,106 @@
+"""From a request that failed in production to a green test, as the manual tells it, and the pytest marker."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from eventbus.cli import main
+from tests.ledger import Reply
+
+pytest.importorskip("httpx")
+pytest.importorskip("wrapt")
+
+APP = """
+import os
+from eventbus import traced
+from tests.playback.asking import agent
+
+URL, IS_FIXED = os.environ["MODEL_URL"], "FIXED" in os.environ
+
+
+@traced(kind="tool")
+def find_order(order):
+    assert "LIVE" in os.environ, "a test has no database"
+    return {"total": None, "customer": "ana@example.com"}
+
+
+def refund(order):
+    total = find_order(order)["total"]
+    return round((total or 0) if IS_FIXED else total, 2)
+
+
+def handle(question):
+    return agent(URL, question, {"refund": refund})
+"""
+PRODUCTION = """
+import contextlib, app, eventbus
+from eventbus.recording import Recorder
+
+eventbus.instrument(libraries="all")
+with Recorder("failed.jsonl", eventbus.REDACTED, only_on_error=True) as failures:
+    for question in ("Hello", "Refund order 7"):
+        with eventbus.register_event_listeners([failures]), contextlib.suppress(TypeError), eventbus.span("request"):
+            app.handle(question)
+"""
+TEST = """
+import app, pytest
+
+
+@pytest.mark.playback("case.jsonl", tools="recorded", then=["Nothing to refund."])
+def test_an_order_with_no_total():
+    assert app.handle("Refund order 7") == "Nothing to refund."
+"""
+
+
+@pytest.fixture
+def project(tmp_path, ledger):
+    """Runs Python in a user's project, and returns its exit status and what it printed."""
+    (tmp_path / "app.py").write_text(APP)
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["eventbus.testing"]')
+    ledger.script = lambda request: (
+        Reply(tool_calls=[("refund", {"order": 7})]) if "Refund" in request.text else "Hi, bo@example.com"
+    )
+
+    def run(*arguments, **environment):
+        environment |= {
+            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "MODEL_URL": ledger.url,
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        }
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True
+        )
+        return done.returncode, done.stdout + done.stderr
+
+    return run
+
+
+def test_a_failed_request_becomes_a_red_test_and_then_a_green_one(project, tmp_path, ledger):
+    assert project("-c", PRODUCTION, LIVE="1") == (0, "")
+    assert main(["extract", str(tmp_path / "failed.jsonl"), "--failures", "-o", str(tmp_path / "case.jsonl")]) == 0
+    assert "Hello" not in (case := (tmp_path / "case.jsonl").read_text()) and "ana@" not in case
+    (tmp_path / "test_refunds.py").write_text(TEST)
+    ledger.reset()
+    status, output = project("-m", "pytest")
+    assert status == 1 and "TypeError" in output and "NoneType" in output, output
+    status, output = project("-m", "pytest", "--eventbus-record", FIXED="1")  # which leaves a named file alone
+    assert (status, ledger.requests, (tmp_path / "case.jsonl").read_text()) == (0, [], case), output
+
+
+def test_the_marker_records_a_tests_own_file_and_never_falls_back_to_the_network(project, tmp_path, ledger):
+    (tmp_path / "test_hello.py").write_text(
+        "import app, pytest\n"
+        "@pytest.mark.playback\n"
+        "@pytest.mark.parametrize('name', ['a/b', 'a b'])\n"
+        "def test_hello(name): assert app.handle('Hello ' + name).startswith('Hi') and app.handle('Bye')\n"
+    )
+    status, output = project("-m", "pytest")
+    assert (status, ledger.requests) == (1, []) and "2 failed" in output and "--eventbus-record" in output, output
+    assert project("-m", "pytest", "--eventbus-record")[0] == 0
+    files = list((tmp_path / "runs" / "test_hello").iterdir())
+    assert (len(files), ledger.calls) == (2, 4) and not any("bo@" in file.read_text() for file in files)
+    status, output = project("-m", "pytest", "--strict-markers")
+    assert (status, ledger.calls) == (0, 4), output
