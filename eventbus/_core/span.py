@@ -41,9 +41,8 @@ class Span(Payload):
     has_remote_parent: Public[bool] = False
     # Its flag for a random trace id, which is only passed on.
     _random_flag: ClassVar[int] = 0
-    # Its keys in a tracing dict, and in a masked recording's line, once those have been made.
+    # Its keys in a tracing dict, once those have been made.
     _keys: ClassVar[Any] = None
-    _json: ClassVar[str | None] = None
 
     @property
     def traceparent(self) -> str:

@@ -1,4 +1,4 @@
-"""The format of a recording, and reading one line of it."""
+"""The format of a recording, and writing or reading one line of it."""
 
 import json
 import re
@@ -6,14 +6,18 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from eventbus import ChargeEvent, Event, ModelCallEndEvent, is_masked
+from eventbus import ChargeEvent, Event, MaskingPolicy, ModelCallEndEvent, is_masked
 from eventbus._core.tracing.rebuild import KnownSpans, rebuild
+from eventbus._records.flatten import Writer
+from eventbus._spend.money import Cost
+from eventbus._spend.recorded import keys_for, recorded_cost
+from eventbus._support.encoding import to_json
 
 FORMAT_VERSION = 1
 
 # How every line that we write begins, which finds a record that follows a torn one on the same line.
 _OPENING = '{"format_version":'
-LINE_PREFIX = f"{_OPENING}{FORMAT_VERSION},"
+_LINE_PREFIX = f"{_OPENING}{FORMAT_VERSION},".encode()
 _MAX_OPENINGS = 32
 # A byte order mark is mid-file where files were joined, NULs follow a power cut, and DOS tools end files with ^Z.
 _PADDING = " \t\r\n\ufeff\0\x1a"
@@ -39,6 +43,15 @@ class Damaged(NamedTuple):
     event: Event
     #: If "timestamp" is among them, the event's own is 0.
     keys: list[str]
+
+
+def encode_line(event: Event, masking: MaskingPolicy, cost: Cost | None = None) -> bytes:
+    """`cost` is that of the paid call which the event ends. One that was read from a recording is written again."""
+    info = event.to_tracing_info(masking=masking)
+    if cost := cost or recorded_cost(event):
+        writer = Writer(masking)
+        info = info | {key: writer.clear(key, value) for key, value in keys_for(cost).items()}
+    return _LINE_PREFIX + to_json(info)[1:] + b"\n"
 
 
 def decode_line(line: str, spans: KnownSpans) -> Iterable[Event | Damaged | str]:

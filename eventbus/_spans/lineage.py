@@ -50,7 +50,7 @@ def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope
     else:
         values = parent.__dict__.copy()
         values["parent_span_id"] = parent.span_id
-        values["has_remote_parent"], values["_keys"], values["_json"] = False, None, None
+        values["has_remote_parent"], values["_keys"] = False, None
     values["name"] = name
     values["span_id"] = sources.new_span_id()
     values["_scope"] = scope

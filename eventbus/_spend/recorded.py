@@ -11,8 +11,7 @@ _DOLLARS = re.compile(r"\d{1,15}(\.\d{1,30})?")
 
 
 def keys_for(cost: Cost) -> dict[str, object]:
-    dollars = f"{to_decimal(cost.units):f}"
-    return {_COST: dollars, _IS_PARTIAL: True} if cost.is_partial else {_COST: dollars}
+    return {_COST: f"{to_decimal(cost.units):f}", _IS_PARTIAL: cost.is_partial}
 
 
 def has_recorded_cost(end: Event) -> bool:

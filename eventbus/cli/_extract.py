@@ -9,8 +9,8 @@ import tempfile
 from typing import IO
 
 from eventbus import MaskingPolicy
+from eventbus._files.format import encode_line
 from eventbus._files.private import open_private
-from eventbus._files.writing import encode_line
 from eventbus._report.tree import identity_of
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options

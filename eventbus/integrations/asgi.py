@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import eventbus
 from eventbus import Listener, SpanBlock
 from eventbus._core.delivery import record_quietly, run_in
+from eventbus._core.event import trusted_event
 from eventbus.integrations._asgi.exchange import Exchange, Receive, Scope, Send, refuse
 from eventbus.integrations._asgi.routes import route_of
 from eventbus.integrations._asgi.streamed_body import Body, close_body
@@ -85,8 +86,8 @@ class EventBusMiddleware(Middleware):
                     if exchange.client_left and (isinstance(error, OSError) or type(error).__name__ in _DISCONNECTS):
                         root.set_outcome("cancelled")
                         root.end(watch.absorbed if is_http else None)
-                    elif not exchange.has_status and (failed := self._response_event(scope, root, 500)):
-                        record_quietly(failed)  # what a layer further out will answer
+                    elif not exchange.has_status:
+                        record_quietly(self._response_event(scope, root, 500))  # what a layer further out will answer
                     raise
                 if not exchange.client_left:
                     exchange.note_status(500)  # what the server answers for an application that did not
@@ -94,13 +95,11 @@ class EventBusMiddleware(Middleware):
                     root.end(watch.absorbed)
 
     def _record_response(self, scope: Scope, root: SpanBlock, status: int) -> None:
-        if response := self._response_event(scope, root, status):
-            run_in(root._scope, eventbus.record_event, response)
+        run_in(root._scope, eventbus.record_event, self._response_event(scope, root, status))
 
-    def _response_event(self, scope: Scope, root: SpanBlock, status: int) -> HttpResponseEvent | None:
-        if not eventbus.has_listeners(HttpResponseEvent):
-            return None
-        return HttpResponseEvent(span=root.span, status_code=status, route=self._read_route(route_of, scope))
+    def _response_event(self, scope: Scope, root: SpanBlock, status: int) -> HttpResponseEvent:
+        route = self._read_route(route_of, scope)
+        return trusted_event(HttpResponseEvent, {"span": root.span, "status_code": status, "route": route})
 
     async def _wind_down(self, body: Body | None, watch: RequestWatch) -> None:
         if body:

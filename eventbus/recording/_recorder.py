@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, FeedbackEvent, MaskingPolicy, report_dropped
 from eventbus._files.appending import Appender
-from eventbus._files.writing import encode_line
+from eventbus._files.format import encode_line
 from eventbus._masking.policy import check_masking
 from eventbus._report.gate import Gate
 from eventbus._spend.prices import PriceList, Prices

@@ -8,14 +8,12 @@ import tracemalloc
 from collections import Counter
 from contextlib import suppress
 
-import attrs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eventbus import (
     UNMASKED,
-    EndSpanEvent,
     ExceptionRaisedEvent,
     LlmCompletion,
     LlmModel,
@@ -71,16 +69,10 @@ def compact(event):
 
 def test_each_class_is_written_as_its_tracing_dict_byte_for_byte(path):
     full = [sample(cls, SECRET) for cls in CATALOGUE]
-    # An exception is unusual, and would take each end event the general way.
-    ends = [event for event in full if isinstance(event, EndSpanEvent)]
-    fields = [{name: getattr(end, name) for name in attrs.fields_dict(type(end))} for end in ends]
-    calm = [
-        type(end)(**own | {"exception": None, "event_id": attrs.NOTHING}) for end, own in zip(ends, fields, strict=True)
-    ]
     with Recorder(path) as recorder:
-        for event in full + calm:
+        for event in full:
             recorder(event)
-    assert path.read_text().splitlines() == list(map(compact, full + calm))
+    assert path.read_text().splitlines() == list(map(compact, full))
 
 
 NAMES = st.text(st.characters(exclude_categories=()), max_size=6) | st.sampled_from(['"', "\\ud", "\ud800", "x" * 5000])
