@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import Final
 
 MASK: Final = "** MASKED **"
+#: A key in the `__dict__` of an event that a worker has sent through a policy, which may have changed its content.
+MAY_BE_MASKED: Final = "_may_be_masked"
 
 
 class Withheld(str):

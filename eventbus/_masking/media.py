@@ -26,6 +26,10 @@ def data_urls(text: str, whole: str) -> Iterator[tuple[int, int, str]]:
         yield *url.span(), _describe(url[1], url[2])
 
 
+def without_data_urls(text: str) -> str:
+    return _DATA_URL.sub(" ", text)
+
+
 def describe_entry(name: str, value: str, siblings: Mapping[str, str]) -> str | None:
     """Describe a mapping's value if it is base64 media, by its own first bytes or by the keys beside it."""
     media_type = None

@@ -59,21 +59,26 @@ class Redactor:
 
     def _findings(self, whole: str, limit: int) -> Iterator[tuple[int, int, str]]:
         text = whole[: limit + _LOOKAHEAD]
+        if self._built_in:
+            yield from media.data_urls(text, whole)
+        for start, end, kind in self.secrets(text):
+            yield start, end, f"[REDACTED:{kind}]" if kind else _SECRET
+
+    def secrets(self, text: str) -> Iterator[tuple[int, int, str | None]]:
+        """Where each secret is, and its kind. One that only its name gives away has none."""
         for kind, pattern in self._own:
             for match in pattern.finditer(text):
                 if match[0]:
-                    yield *match.span(), f"[REDACTED:{kind}]"
+                    yield *match.span(), kind
         if _PLAIN_WORDS.fullmatch(text):
             return
-        if self._built_in:
-            yield from media.data_urls(text, whole)
         raw, text = text, unescaped(text)
         for kind, find in self._finders.items():
             for version in (text, raw) if kind in _MAY_HOLD_FALSE_ESCAPES and text != raw else (text,):
                 for start, end in find(version):
-                    yield start, end, f"[REDACTED:{kind}]"
+                    yield start, end, kind
         for start, end in self._assignments.values(text):
-            yield start, end, _SECRET
+            yield start, end, None
 
     def number(self, value: int) -> int | str:
         # Only the common lengths: longer integers are far more often ids and timestamps.

@@ -115,6 +115,19 @@ def _ibans(text: str) -> Iterator[tuple[int, int]]:
             candidate = candidate.rpartition(" ")[0]
 
 
+# From the first dash on. No number is issued with a group of zeros, or with 666 or 9xx for its first.
+_SSN = re.compile(
+    r"-(?<=[0-8][0-9]{2}-)(?<!000-)(?<!666-)(?<![A-Za-z0-9]....)(?<![0-9]-....)"
+    r"(?!00)[0-9]{2}-(?!0000)[0-9]{4}(?![A-Za-z0-9]|-[0-9])"
+)
+
+
+def _social_security_numbers(text: str) -> Iterator[tuple[int, int]]:
+    return ((match.start() - 3, match.end()) for match in _SSN.finditer(text))
+
+
+#: These identify a person. Every other kind is a credential.
+PERSONAL_KINDS = frozenset({"email", "phone", "card_number", "iban", "us_ssn"})
 FINDERS: dict[str, Finder] = {
     "private_key": _matching(
         r"-----BEGIN [A-Z0-9 ]{0,40}PRIVATE KEY(?: BLOCK)?-----(?:[^-]++|-(?!----))*+(?:-----END [A-Z0-9 ]{0,60}-----)?"
@@ -143,4 +156,5 @@ FINDERS: dict[str, Finder] = {
     ),
     "card_number": _cards,
     "iban": _ibans,
+    "us_ssn": _social_security_numbers,
 }

@@ -9,6 +9,7 @@ STOPPED = "stopped"
 # The recorder was registered inside the span, so it heard neither end of it.
 UNKNOWN = "unknown"
 CANCELLATION = "cancellation"
+_DENIAL = "tool_policy"
 
 _RANKED = ("error", NEVER_ENDED, "refused", "cancelled", "interrupted")
 
@@ -28,7 +29,7 @@ class Stops:
 
     A stop does not count if it ended no agent and a later model call was admitted: the refusal was temporary, or its
     guard covered only a part of the work. Only a call for text makes up for a refused one, since a limit on
-    `llm_calls` admits embeddings.
+    `llm_calls` admits embeddings. A tool's denial counts only if it ended a run, as the model is usually told of it.
     """
 
     __slots__ = ("_ended_an_agent", "_first", "_last_other", "_last_stopped", "_last_text", "_stopped_text")
@@ -40,6 +41,8 @@ class Stops:
 
     def add(self, event: EndSpanEvent) -> None:
         if guard := stop_of(event):
+            if guard == _DENIAL and not _ends_a_run(event):
+                return
             # A limit comes first, as the work beside a refused call is often cancelled.
             stop = guard == CANCELLATION, event.timestamp, guard
             self._first = min(self._first or stop, stop)
@@ -56,6 +59,11 @@ class Stops:
         last_admitted = max(self._last_text, 0 if self._stopped_text else self._last_other)
         went_on = last_admitted > self._last_stopped and not self._ended_an_agent
         return self._first[2] if self._first and not went_on else None
+
+
+def _ends_a_run(event: EndSpanEvent) -> bool:
+    is_outermost = event.span is None or event.span.parent_span_id is None
+    return is_outermost or hasattr(event, "conversational_component") or hasattr(event, "conversation")
 
 
 def is_failure(event: Event) -> bool:

@@ -64,7 +64,7 @@ def _check(name: str, key: object) -> None:
         return
     problem = f"the tool {name!r} needs confirmation, which only eventbus.agent.AgentExecutor asks for"
     if _is_called_as_a_tool():
-        raise PermissionError(f"{problem}, so it was not run; replace the mark with this framework's own approval")
+        raise PermissionError(f"{problem}, so it was not run; replace the mark with ToolPolicy(confirm=...)")
     warnings.warn(f"{problem}, and it is running unconfirmed", RuntimeWarning, stacklevel=3)
 
 

@@ -2,6 +2,7 @@
 
 from eventbus import Fanout
 from eventbus._core.answers import ToolDenied
+from eventbus._core.refusals import LoopDetected, SecretFound
 from eventbus._spend.bills import CallCost, CostListener
 from eventbus._spend.budget import Budget
 from eventbus._spend.prices import Price
@@ -11,8 +12,10 @@ from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import CallCounts, Totals
 from eventbus.listeners._callbacks import CallbackHandler
 from eventbus.listeners._guard import Guard
+from eventbus.listeners._loop_guard import LoopGuard
 from eventbus.listeners._printer import Printer
 from eventbus.listeners._scratchpad import RunReport, Scratchpad
+from eventbus.listeners._secret_guard import SecretGuard
 from eventbus.listeners._structlog import StructlogListener, add_trace_ids
 from eventbus.listeners._tool_policy import ToolPolicy
 
@@ -25,6 +28,8 @@ __all__ = [
     "CostListener",
     "Fanout",
     "Guard",
+    "LoopDetected",
+    "LoopGuard",
     "Price",
     "Printer",
     "Quota",
@@ -32,6 +37,8 @@ __all__ = [
     "RunReport",
     "RunStats",
     "Scratchpad",
+    "SecretFound",
+    "SecretGuard",
     "Spend",
     "StructlogListener",
     "ToolDenied",

@@ -2,12 +2,16 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from eventbus import Event, EventListener, RunStopped, StartSpanEvent
+from eventbus import UNMASKED, Event, EventListener, RunStopped, StartSpanEvent
 from eventbus._core.errors import is_interruption
 from eventbus._core.signals import report_failure
+from eventbus._masking.marker import MASK, MAY_BE_MASKED, Withheld
+
+_MARKER = re.compile(rf"{re.escape(MASK)}|\[REDACTED:|\[TRUNCATED: ")
 
 
 class _GuardFailed(RunStopped):
@@ -33,6 +37,13 @@ class Guard(EventListener):
             )
         if not hasattr(hear, "_fails_closed") and not getattr(hear, "__isabstractmethod__", False):
             cls.__call__ = _failing_closed(hear)  # type: ignore[method-assign]
+
+
+def is_hidden(event: Event, value: object) -> bool:
+    """Whether a policy has withheld any of this content on its way from a worker."""
+    return type(value) is Withheld or (
+        MAY_BE_MASKED in event.__dict__ and _MARKER.search(str(UNMASKED.apply(value))) is not None
+    )
 
 
 def _failing_closed(hear: Callable[[Any, Event], object]) -> Any:

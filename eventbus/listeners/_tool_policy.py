@@ -1,11 +1,9 @@
 """Which tools may run, and which need an approval first."""
 
-import fnmatch
 import functools
 import inspect
-import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from eventbus import (
     Event,
@@ -13,7 +11,7 @@ from eventbus import (
     StartSpanEvent,
     ToolExecutionStartEvent,
     ToolRequest,
-    is_masked,
+    report_dropped,
     tool_confirmation_span,
 )
 from eventbus._core.answers import ToolDenied
@@ -23,11 +21,14 @@ from eventbus._core.signals import report_failure
 from eventbus._core.waiting import defer
 from eventbus._spans.block import outcome_of
 from eventbus.listeners._asking import CannotWaitError, ask_async, ask_blocking, running_loop
-from eventbus.listeners._guard import Guard
+from eventbus.listeners._guard import Guard, is_hidden
+from eventbus.listeners._tool_names import name_test
 
 _Test: TypeAlias = Callable[[ToolRequest], object]
 _Rule: TypeAlias = str | _Test | Iterable[str | _Test]
 _Confirm: TypeAlias = Callable[[ToolRequest], bool | str | Awaitable[bool | str]]
+_NOT_ASYNC = "allow and deny take no async function; to wait for an answer, use confirm="
+_MASKED = "ToolPolicy denies a call whose arguments came masked; let the transport reveal tool_request.inputs"
 
 
 class ToolPolicy(Guard):
@@ -51,9 +52,9 @@ class ToolPolicy(Guard):
             raise TypeError(
                 "confirm maps a tool's name to a function of the ToolRequest, as in {'refund': ask_a_person}"
             )
-        self._is_allowed = None if allow is None else _as_test("allow", allow)
-        self._is_denied = _as_test("deny", deny)
-        self._confirms = [(_name_test("confirm", [name]), function) for name, function in (confirm or {}).items()]
+        self._is_allowed, self._allowing = _as_rule("allow", "*" if allow is None else allow)
+        self._is_denied, self._denying = _as_rule("deny", deny)
+        self._confirms = [(name_test("confirm", [name]), function) for name, function in (confirm or {}).items()]
         self._stops_run = on_denial == "stop"
         # An approval for a tool that runs in a thread is awaited on the application's loop, which any start can show.
         self._loop = running_loop()
@@ -64,22 +65,38 @@ class ToolPolicy(Guard):
             self._loop = running_loop() or self._loop
         if not isinstance(event, ToolExecutionStartEvent):
             return
-        request = event.tool_request
-        if self._is_denied(request) or (self._is_allowed and not self._is_allowed(request)):
-            raise self._denial(request, "a policy does not allow it")
+        name = event.tool.name
+        if (
+            self._is_denied(name)
+            or (self._denying and self._any_holds(self._denying, event))
+            or not (self._is_allowed(name) or self._any_holds(self._allowing, event))
+        ):
+            raise self._denial(event, "a policy does not allow it")
         for is_named, function in self._confirms:
-            if not is_named(request.name) or is_refused_already():
+            if not is_named(name) or is_refused_already():
                 continue
-            if not defer(self, event, functools.partial(self._confirm_async, event, function)):
+            request = self._request_of(event)
+            if not defer(self, event, functools.partial(self._confirm_async, event, function, request)):
                 with _Confirmation(self, event) as question:
                     question.set_result(ask_blocking(function, request, self._loop))
 
-    async def _confirm_async(self, start: ToolExecutionStartEvent, function: _Confirm) -> None:
+    async def _confirm_async(self, start: ToolExecutionStartEvent, function: _Confirm, request: ToolRequest) -> None:
         with _Confirmation(self, start) as question:
-            question.set_result(await ask_async(function, start.tool_request))
+            question.set_result(await ask_async(function, request))
 
-    def _denial(self, request: ToolRequest, reason: str) -> ToolDenied:
-        return ToolDenied(request.name, reason, self._stops_run)
+    def _any_holds(self, functions: list[_Test], start: ToolExecutionStartEvent) -> bool:
+        return any(_holds(function, self._request_of(start)) for function in functions)
+
+    def _request_of(self, start: ToolExecutionStartEvent) -> ToolRequest:
+        """What a user's function is asked about. It has the tool's own name, however the model has spelled that."""
+        request = start.tool_request
+        if is_hidden(start, request.args):  # the function would take them for harmless ones
+            report_dropped(self, 1, _MASKED)
+            raise self._denial(start, "its arguments came masked, so a policy cannot judge it")
+        return request if request.name == start.tool.name else request._with(name=start.tool.name)
+
+    def _denial(self, start: ToolExecutionStartEvent, reason: str) -> ToolDenied:
+        return ToolDenied(start.tool.name, reason, self._stops_run)
 
 
 class _Confirmation:
@@ -109,7 +126,7 @@ class _Confirmation:
         if error is not None and outcome_of(error) == "error" and not isinstance(error, CannotWaitError):
             report_failure(self._policy, self._start, error)
         if reason is not None:
-            raise self._policy._denial(self._start.tool_request, reason) from error
+            raise self._policy._denial(self._start, reason) from error
 
     def _reason(self, error: BaseException | None) -> str | None:
         if isinstance(error, CannotWaitError):
@@ -135,29 +152,20 @@ def _is_the_callers(error: BaseException) -> bool:
     return task is not None and task.cancelling() > 0
 
 
-def _name_test(argument: str, names: list[Any]) -> Callable[[str], object]:
-    if not all(isinstance(name, str) and name.strip() for name in names):
-        raise ValueError(f"{argument} takes tools' names, such as 'refund' or 'delete_*', and none may be empty")
-    if odd := next((name for name in names if re.search(r"[?\[\]^$|\\()]|\.\*$", name) and "." not in name[:-2]), None):
-        raise ValueError(f"{argument}: {odd!r} looks like a regular expression, and * is the only wildcard")
-    patterns = (fnmatch.translate(re.sub(r"([?\[])", r"[\1]", name)) for name in names)
-    return re.compile("|".join(patterns) or "$^x").match
-
-
-def _as_test(argument: str, rule: _Rule) -> _Test:
+def _as_rule(argument: str, rule: _Rule) -> tuple[Callable[[str], object], list[_Test]]:
+    """The test for its names, and its functions."""
     if not (callable(rule) or isinstance(rule, Iterable)):
         raise TypeError(f"{argument} takes names or a function of the ToolRequest, not {type(rule).__name__}")
     parts = [rule] if isinstance(rule, str) or callable(rule) else list(rule)
     functions = [part for part in parts if callable(part)]
     if any(map(inspect.iscoroutinefunction, functions)):
-        raise TypeError(f"{argument} takes no async function; to wait for an answer, use confirm=")
-    is_named = _name_test(argument, [part for part in parts if not callable(part)])
+        raise TypeError(_NOT_ASYNC)
+    return name_test(argument, [part for part in parts if not callable(part)]), functions
 
-    def test(request: ToolRequest) -> object:
-        if is_named(request.name):
-            return True
-        if functions and is_masked(request.args):  # a function would take masked arguments for harmless ones
-            raise LookupError("the tool's arguments came masked from a worker")
-        return any(function(request) for function in functions)
 
-    return test if functions else lambda request: is_named(request.name)
+def _holds(function: _Test, request: ToolRequest) -> object:
+    verdict = function(request)
+    if inspect.isawaitable(verdict):  # it would count as true
+        getattr(verdict, "close", int)()
+        raise TypeError(_NOT_ASYNC)
+    return verdict

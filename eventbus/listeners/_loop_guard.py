@@ -1,0 +1,152 @@
+"""Stops an agent that repeats itself and gets nowhere."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from eventbus import (
+    UNMASKED,
+    AgentExecutionStartedEvent,
+    EndSpanEvent,
+    Event,
+    FlowExecutionStartedEvent,
+    LlmGenerationResponseEvent,
+    StartSpanEvent,
+    ToolExecutionResultEvent,
+    ToolExecutionStartEvent,
+    is_masked,
+    report_dropped,
+)
+from eventbus._core.refusals import LoopDetected
+from eventbus._masking.marker import MAY_BE_MASKED, Withheld
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import new_lock
+from eventbus.listeners._guard import Guard, is_hidden
+from eventbus.listeners._tool_names import name_test
+
+_LONGEST_CYCLE = 4
+_MAX_CALLS_IN_A_TURN = 256
+_RUNS = (AgentExecutionStartedEvent, FlowExecutionStartedEvent)
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+# What JSON data has in place of a value that was cut short, or of an object that does not show its state.
+_OPAQUE = re.compile(r'\[TRUNCATED: |\[UNREADABLE: |"<[^"<>]*+>"| at 0x[0-9a-fA-F]+>')
+_MASKED = "LoopGuard cannot judge a tool call that came masked; let the transport reveal its inputs and output"
+
+# The calls that started together: each one's digest, with its result's. What is unknown is an object like no other.
+_Turn: TypeAlias = dict[object, object]
+
+
+class _History:
+    """The last turns of one agent's run."""
+
+    def __init__(self, repeats: int) -> None:
+        self._repeats = repeats
+        self._turns: deque[_Turn] = deque(maxlen=_LONGEST_CYCLE * repeats)
+        self.turn: _Turn = {}
+        #: How many of this turn's calls are running, and how many more the model's last reply asked for.
+        self.running = self.asked = 0
+        #: The calls that would begin a cycle again, each with that cycle's length.
+        self.looping: dict[object, int] = {}
+
+    def end_turn(self) -> None:
+        turn, self.turn, self.running = self.turn, {}, 0
+        if not turn:
+            return
+        is_repeat = turn in self._turns
+        self._turns.append(turn)
+        if is_repeat or self.looping:
+            self.looping, turns = {}, list(self._turns)
+            for length in range(_LONGEST_CYCLE, 0, -1):
+                if len(turns) >= length and turns[-length * self._repeats :] == turns[-length:] * self._repeats:
+                    self.looping |= dict.fromkeys(turns[-length], length)
+
+
+class LoopGuard(Guard):
+    """Raises `LoopDetected` when an agent begins a cycle of one to four tool calls yet again.
+
+    The cycle has then come round `repeats` times, with the same arguments and the same results. No cycle counts that
+    has a tool named in `ignore`, which takes `*`.
+    """
+
+    event_classes = (StartSpanEvent, EndSpanEvent)
+
+    def __init__(self, repeats: int = 3, *, ignore: str | Iterable[str] = ()) -> None:
+        if type(repeats) is not int or not 2 <= repeats <= 1000:
+            raise ValueError(f"repeats must be a whole number from 2 to 1000, not {repeats!r}")
+        self._repeats = repeats
+        self._is_ignored = name_test("ignore", ignore)
+        self._lock = new_lock()
+        # By an open span's id: whose calls are made in it. An agent, a flow, a tool and a root each have their own.
+        self._histories: Bounded[_History] = Bounded()
+        self._running: Bounded[tuple[_History, _Turn, object]] = Bounded()
+
+    def __call__(self, event: Any) -> None:
+        if isinstance(event, ToolExecutionStartEvent):
+            return self._start_call(event)
+        if isinstance(event, ToolExecutionResultEvent):
+            return self._end_call(event)
+        with self._lock:
+            if isinstance(event, LlmGenerationResponseEvent):
+                history, reply = self._history_around(event), event.completion
+                history.end_turn()
+                history.asked = 0 if is_masked(reply) else len(reply.message.tool_requests)
+            if not (event.owns_span and (span := event.span)):
+                return None
+            if isinstance(event, EndSpanEvent):
+                self._histories.pop(span.span_id, None)
+            elif span.parent_span_id and not span.has_remote_parent and not isinstance(event, _RUNS):
+                self._histories.add(span.span_id, self._history_around(event))
+        return None
+
+    def _history_around(self, event: Any) -> _History:
+        span = event.span
+        around = span and (span.parent_span_id if event.owns_span else span.span_id)
+        if (history := self._histories.get(around)) is None:
+            self._histories.add(around, history := _History(self._repeats))
+        return history
+
+    def _start_call(self, event: Any) -> None:
+        name, request = event.tool.name, event.tool_request
+        call = object() if self._is_ignored(name) else self._digest(event, name, request.args)
+        with self._lock:
+            history = self._history_around(event)
+            if call in history.looping:
+                raise LoopDetected(name, self._repeats, history.looping[call])
+            if len(history.turn) >= _MAX_CALLS_IN_A_TURN:
+                history.turn.clear()
+                history.turn[object()] = None
+            history.turn[call] = object()
+            history.running += 1
+            history.asked -= 1
+            key = event.span.span_id if event.owns_span else request.tool_request_id
+            self._running.add(key, (history, history.turn, call))
+
+    def _end_call(self, event: Any) -> None:
+        result, error, outcome = event.tool_result, event.exception, event.outcome
+        key = event.span.span_id if event.owns_span else result.tool_request_id
+        is_over = outcome == "ok" or outcome == "error" or event.refused  # a pause or a cancellation is no result
+        digest = self._digest(event, outcome, result.content if error is None else error) if is_over else object()
+        with self._lock:
+            self._histories.pop(key, None)
+            if running := self._running.pop(key, None):
+                history, turn, call = running
+                if call in turn:
+                    turn[call] = digest
+                history.running -= turn is history.turn
+                if history.running <= 0 and history.asked <= 0:
+                    history.end_turn()
+
+    def _digest(self, event: Event, label: str, value: Any) -> object:
+        """A value that may differ from another which looks the same gets a digest like no other."""
+        kind = type(value)
+        if (kind is Withheld or MAY_BE_MASKED in event.__dict__) and is_hidden(event, value):
+            report_dropped(self, 1, _MASKED)
+            return object()
+        if kind is str:
+            return hash((label, value))
+        if kind is dict and _SCALARS.issuperset(map(type, value.values())):
+            return hash((label, frozenset(value.items())))
+        text = repr(value) if kind is bool or value is None else json.dumps(UNMASKED.apply(value), sort_keys=True)
+        return object() if _OPAQUE.search(text) else hash((label, kind, text))
