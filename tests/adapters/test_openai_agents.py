@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import json
 
 import pytest
 
 import eventbus as bus
-from eventbus.listeners import Budget, BudgetExceeded
+from eventbus.listeners import Budget, BudgetExceeded, ToolPolicy
 from tests.adapters.driver import ANSWER, CITY, QUESTION, WEATHER, lookup
 from tests.adapters.drivers.openai_agents import Responses, StreamedChat
 from tests.adapters.run import Run
@@ -298,3 +299,40 @@ def test_a_hosted_search_is_counted(agent, go, searching):
         go(agent("clerk"))
 
     assert (run.stats.usage.details, run.stats.tool_calls.total) == (searching, 0)
+
+
+def test_a_denied_shell_command_does_not_run_and_the_model_is_told(agents, driver):
+    from openai.types import responses
+
+    async def approve(request):
+        return "no shell today"
+
+    call = {"type": "shell_call", "id": "i", "call_id": "c1", "action": {"commands": ["date"]}, "status": "completed"}
+    patch = {"type": "apply_patch_call", "id": "p", "call_id": "c2", "status": "completed"}
+    calls = [
+        responses.ResponseFunctionShellToolCall(**call),
+        responses.ResponseApplyPatchToolCall(**patch, operation={"type": "delete_file", "path": "a"}),
+        responses.ResponseCustomToolCall(type="custom_tool_call", call_id="c3", name="sql", input="drop"),
+    ]
+    text = responses.ResponseOutputText(type="output_text", text=ANSWER, annotations=[])
+    done = responses.ResponseOutputMessage(id="m", type="message", role="assistant", status="completed", content=[text])
+    outputs, inputs = [calls, [done]], []
+
+    class Scripted(agents.Model):
+        stream_response = None
+
+        async def get_response(self, system_instructions, input, *args, **kwargs):
+            inputs.append(json.dumps(input))
+            return agents.ModelResponse(outputs.pop(0), agents.Usage(1), None)
+
+    tools = [
+        agents.ShellTool(executor=pytest.fail),
+        agents.ApplyPatchTool(editor=object()),
+        agents.CustomTool("sql", "Runs SQL.", pytest.fail),
+    ]
+    with Run().listening(ToolPolicy(deny=["apply_patch", "sql"], confirm={"shell": approve})) as run:
+        result = driver.wait_for(agents.Runner.run(agents.Agent("clerk", model=Scripted(), tools=tools), QUESTION))
+
+    assert result.final_output == ANSWER
+    assert all(told in inputs[-1] for told in ("no shell today", "apply_patch' was denied", "sql' was denied"))
+    assert [end.refused for end in run.of(bus.ToolExecutionResultEvent)] == [True] * 3

@@ -135,9 +135,15 @@ def test_nobody_is_asked_about_a_call_that_is_refused_anyway():
 )
 def test_a_run_shows_as_stopped_only_if_the_denial_stopped_it(tmp_path, on_denial, is_caught, stopped_by):
     catching = contextlib.suppress(ToolDenied)
+    inside = catching if is_caught else contextlib.nullcontext()
 
     def clerk():
-        with catching, bus.agent_span("clerk"), catching if is_caught else contextlib.nullcontext(), bus.step_span("step"):
+        with (
+            catching,
+            bus.agent_span("clerk"),
+            catching if is_caught else contextlib.nullcontext(),
+            bus.step_span("step"),
+        ):
             refund()
 
     policy = ToolPolicy(deny="refund", on_denial=on_denial)
