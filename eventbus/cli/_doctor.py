@@ -1,0 +1,158 @@
+"""List the model libraries that are installed, and whether each can be observed; uses no network."""
+
+import argparse
+import contextlib
+import datetime
+import importlib
+import importlib.metadata
+import importlib.util
+import io
+import logging
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import eventbus
+from eventbus._text.terminal import counted, escape
+
+# By distribution: its module, and the library that `instrument` observes it under.
+_WITH_ADAPTERS = {
+    "openai": ("openai", "openai"),
+    "anthropic": ("anthropic", "anthropic"),
+    "google-genai": ("google.genai", "google-genai"),
+    "langchain-core": ("langchain_core", "langchain"),
+    "litellm": ("litellm", "litellm"),
+    "openai-agents": ("agents", "openai-agents"),
+    "pydantic-ai-slim": ("pydantic_ai", "pydantic-ai"),
+    "smolagents": ("smolagents", "smolagents"),
+    "wayflowcore": ("wayflowcore", "wayflow"),
+}
+_OVER_HTTP = "boto3 aiobotocore mistralai groq cohere ollama httpx httpx2 requests aiohttp".split()
+_GRPC = "its calls go over gRPC by default"
+_UNHEARD = {
+    "google-generativeai": f"{_GRPC}; use google-genai",
+    "google-cloud-aiplatform": f"{_GRPC}; use google-genai",
+    "xai-sdk": "its calls go over gRPC; use openai with xAI's base URL",
+    "websockets": "calls over a WebSocket, such as OpenAI's Realtime and Gemini's Live",
+    "grpcio": "calls over gRPC",
+}
+# By extra: the distribution that it brings, and what that is for.
+_EXTRAS = {
+    "http": ("wrapt", "`eventbus run`, and observing any library"),
+    "prices": ("genai-prices", "list prices"),
+    "otel": ("opentelemetry-sdk", "OpenTelemetry and Prometheus"),
+    "agui": ("ag-ui-protocol", "streaming to a browser"),
+    "redis": ("redis", "quotas and workers on several machines"),
+    "fast": ("orjson", "quicker recording"),
+}
+_NETWORK_EVENTS = frozenset({"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"})
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(args: argparse.Namespace) -> int:
+    with _offline():
+        _report()
+    return 0
+
+
+def _report() -> None:
+    print(f"eventbus {_version_of('scoped-eventbus') or '(not installed)'} on Python {platform.python_version()}")
+    print(f"{escape(sys.executable)}\n\nLibraries")
+    is_empty = True
+    for name, version, verdict in _libraries():
+        is_empty = False
+        print(escape(f"  {name:<24} {version:<10} {verdict}"), flush=True)
+    if is_empty:
+        print("  No model library is installed. Is this the Python that runs your program?")
+    print("\nMissing extras")
+    missing = {extra: needs for extra, needs in _EXTRAS.items() if not _version_of(needs[0])}
+    for extra, (distribution, purpose) in missing.items():
+        print(f"  {extra:<7} for {purpose}: pip install {distribution}")
+    if not missing:
+        print("  None.")
+    print(f"\nPrices\n  {_prices()}")
+
+
+def _version_of(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _libraries() -> Iterator[tuple[str, str, str]]:
+    added = {
+        point.name: (point.name, point.name) for point in importlib.metadata.entry_points(group="eventbus.adapters")
+    }
+    for name, (module, library) in (added | _WITH_ADAPTERS).items():
+        if version := _version_of(name) or (name in added and importlib.util.find_spec(module) and "?"):
+            yield name, version, _try_observing(library, module) or "observed"
+    for name in _OVER_HTTP:
+        if version := _version_of(name):
+            yield name, version, _try_observing("http") or 'observed at the wire, as the library "http"'
+    for name, reason in _UNHEARD.items():
+        if version := _version_of(name):
+            yield name, version, f"not observed: {reason}"
+
+
+def _try_observing(library: str, module: str | None = None) -> str | None:
+    """Really turn the adapter on, and return why that fails. The library comes second, as under `eventbus run`."""
+    try:
+        with _quiet():
+            eventbus.instrument(libraries=[library]).undo()
+            if module:
+                importlib.import_module(module)
+                eventbus.instrument(libraries=[library]).undo()
+    except Exception as error:
+        is_ours = isinstance(error, RuntimeError | ImportError)
+        return f"not observed: {error if is_ours else f'importing it raised {type(error).__name__}'}"
+    return None
+
+
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    """Some libraries download as they are imported, as LiteLLM does its prices."""
+    is_offline = True
+
+    def refuse(event: str, arguments: object) -> None:
+        if is_offline and event in _NETWORK_EVENTS:
+            raise OSError("eventbus doctor uses no network")
+
+    sys.addaudithook(refuse)
+    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    try:
+        yield
+    finally:
+        is_offline = False
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.CRITICAL)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _prices() -> str:
+    if not (version := _version_of("genai-prices")):
+        return "None. A cost is known only from your own table, or where a provider reports it."
+    data: Any = importlib.import_module("genai_prices.data")
+    today = datetime.date.today()
+    # The package has no date of its own, so its age is known only to lie between these two.
+    installed = datetime.date.fromtimestamp(os.path.getmtime(data.__file__))
+    histories = [model.prices for each in data.providers for model in each.models if isinstance(model.prices, list)]
+    starts = [getattr(price.constraint, "start_date", None) for history in histories for price in history]
+    newest = max((start for start in starts if start and start <= installed), default=None)
+    age = f"; its newest dated price is from {newest}, {counted((today - newest).days, 'day')} ago" if newest else ""
+    return (
+        f"genai-prices {version}, installed {counted((today - installed).days, 'day')} ago{age}.\n"
+        "  To refresh them: pip install --upgrade genai-prices"
+    )

@@ -1,0 +1,60 @@
+"""`eventbus doctor`, in interpreters that see only the distributions which a test names."""
+
+import re
+import textwrap
+
+import pytest
+
+from tests.ledger import Ledger
+from tests.support import run_program
+
+DOCTOR = """
+import importlib.metadata, json, sys
+
+def version(name, real=importlib.metadata.version):
+    if name not in INSTALLED:
+        raise importlib.metadata.PackageNotFoundError(name)
+    return INSTALLED[name] or real(name)
+
+importlib.metadata.version = version
+from eventbus.cli import main
+sys.exit(main(["doctor"]))
+"""
+
+
+def doctor(installed, before=""):
+    return run_program(f"INSTALLED = {installed!r}\n{textwrap.dedent(before)}\n{DOCTOR}", timeout=110)
+
+
+def test_it_says_how_each_library_is_heard_or_why_not():
+    for library in ("openai", "smolagents", "genai_prices"):
+        pytest.importorskip(library)
+    old, unheard = {"smolagents": "0.1"}, {"xai-sdk": "1.0"}
+    real = dict.fromkeys(["openai", "wrapt", "genai-prices", "genai_prices", "httpx2"])
+    out = doctor(real | {"boto3": "1.40"} | old | unheard)
+    assert re.search(r"openai +\d\S+ +observed\n", out)
+    assert re.search(r"smolagents +0.1 +not observed: .*upgrade it to \d", out)
+    assert re.search(r"boto3 +1.40 +observed at the wire", out)
+    assert re.search(r"xai-sdk +1.0 +not observed: .*gRPC", out)
+    assert re.search(r"genai-prices \S+, installed [\d,]+ days? ago; its newest dated price is from 20", out)
+    assert ("pip install opentelemetry-sdk" in out, "pip install wrapt" in out) == (True, False)
+
+
+def test_without_wrapt_it_says_what_to_install():
+    pytest.importorskip("requests")
+    out = doctor({"requests": None}, "import sys; sys.modules['wrapt'] = None")
+    assert re.search(r"requests +\S+ +not observed: .*pip install wrapt", out)
+    assert "pip install genai-prices" in out
+
+
+def test_an_empty_installation():
+    assert "No model library is installed" in doctor({})
+
+
+def test_a_library_cannot_use_the_network_as_it_is_imported(tmp_path):
+    with Ledger() as ledger:
+        download = f"import urllib.request; urllib.request.urlopen('{ledger.url}/v1/embeddings', b'{{}}')"
+        (tmp_path / "smolagents.py").write_text(download)
+        out = doctor({"smolagents": "1.24"}, f"import sys; sys.path.insert(0, {str(tmp_path)!r})")
+        assert not ledger.requests
+    assert "not observed: importing it raised URLError" in out
