@@ -62,10 +62,12 @@ def export_cost() -> Iterator[Row]:
     contenders = {
         "sdk": by_hand,
         "bus": heard_by(OpenTelemetryListener(provider)),
-        "alone": heard_by(lambda event: None),
+        "alone": heard_by(eventbus.GenericEventListener((eventbus.StartSpanEvent, eventbus.EndSpanEvent), id)),
     }
     times = compare(contenders, rounds=25, clock=time.process_time)
     provider.shutdown()
     work, baseline = "A whole run through `OpenTelemetryListener`", "the SDK making the same 7 spans"
     yield cost_over(work, times["bus"], baseline, times["sdk"], at_most=2.5)
-    yield cost_over("Of that, the run itself, with a listener that does nothing", times["alone"], "those", times["sdk"])
+    yield cost_over(
+        "Of that, the run itself, with a listener of its spans that does nothing", times["alone"], "those", times["sdk"]
+    )

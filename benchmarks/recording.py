@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Row, compare, cost_over, duration
-from benchmarks.whole_run import agent_run
+from benchmarks.whole_run import CHUNKS, agent_run
 from eventbus import (
     MASKED,
     REDACTED,
@@ -92,7 +92,7 @@ def reading(folder: Path) -> Iterator[Row]:
     path = folder / "runs.jsonl"
     with Recorder(path) as recorder, register_event_listeners([recorder]):
         for _ in range(RUNS_READ):
-            agent_run()
+            agent_run(CHUNKS[:10])
 
     def bare(count: int) -> None:
         for _ in range(count):

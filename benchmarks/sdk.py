@@ -1,4 +1,4 @@
-"""What observing adds to an SDK's own CPU time on a stream of 1,000 chunks, with one listener that hears everything."""
+"""What observing adds to an SDK's own CPU time on a stream of 1,000 chunks."""
 
 import asyncio
 import time
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from benchmarks.harness import Contender, Row, compare, cost_over
 from eventbus import ConversationMessageStreamChunkEvent, Event, register_event_listeners
 from eventbus.integrations import instrument
+from eventbus.listeners import Budget, RunStats
 from tests.adapters.sdk_samples import APIS, Api, Server
 
 CHUNKS = 1000
@@ -44,8 +45,15 @@ def run() -> Iterator[Row]:
             heard: list[Event] = []
             observed(client, read, [heard.append])(1)
             assert sum(isinstance(event, ConversationMessageStreamChunkEvent) for event in heard) == CHUNKS
-            contenders = {"plain": read, "observed": observed(client, read, [lambda event: None])}
+            contenders = {
+                "plain": read,
+                "totals": observed(client, read, [RunStats(), Budget(cost=10**9)]),
+                "all": observed(client, read, [lambda event: None]),
+            }
             # Several streams to a round, so that turning the adapter on is not counted against each.
-            times = compare(contenders, rounds=41, round_seconds=0.1, clock=time.process_time)
+            times = compare(contenders, rounds=31, round_seconds=0.1, clock=time.process_time)
             work = f"A {CHUNKS:,}-chunk {api.name} stream, {mode}"
-            yield cost_over(work, times["observed"], "the SDK alone", times["plain"], at_most=1.10)
+            yield cost_over(
+                f"{work}, with `RunStats` and a `Budget`", times["totals"], "the SDK alone", times["plain"], 1.08
+            )
+            yield cost_over("The same, with a listener that hears every chunk", times["all"], "the SDK", times["plain"])

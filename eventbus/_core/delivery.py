@@ -12,7 +12,7 @@ from eventbus._core.event import Event
 from eventbus._core.listener import listener_name
 from eventbus._core.local import GREENLET, Delivery, Receipt, current_delivery, per_thread
 from eventbus._core.scope import Scope, scope_var
-from eventbus._core.subscription import Route, Subscription
+from eventbus._core.subscription import Route, Subscription, wanting_later_chunks
 
 MAX_CASCADE_DEPTH = 16
 CASCADE_CUT = f"listeners recorded events more than {MAX_CASCADE_DEPTH} deep"
@@ -89,10 +89,11 @@ def run_in(scope: Scope, function: Callable[[Any], None], argument: object) -> N
     context.run(function, argument)
 
 
-def deliver_to_blocks(event: Event) -> None:
+def deliver_to_blocks(event: Event, *, is_later_chunk: bool = False) -> None:
     """Like `record_event`, for an event that the receivers of signals have had in another process."""
     delivery, scope = current_delivery(), _get_scope()
-    _deliver_in_turn(delivery, event, scope, scope.subscribers(type(event)))
+    route = scope.subscribers(type(event))
+    _deliver_in_turn(delivery, event, scope, wanting_later_chunks(route) if is_later_chunk else route)
 
 
 def record_later_chunk(event: Event) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from eventbus._core import signals
 from eventbus._core.event import Event
 from eventbus._core.listener import EventListener, members_of, on_change
-from eventbus._core.subscription import Route, Subscription, declared
+from eventbus._core.subscription import Route, Subscription, wanting_later_chunks
 from eventbus._support.fork import after_fork
 from eventbus._support.weak import WeakBag
 
@@ -163,9 +163,7 @@ class Scope:
         cache = self.later_chunks
         if event_class in cache:
             return cache[event_class]
-        route = self.find_route(event_class)
-        wanting = tuple(each for each in route if declared(each.listener, "first_chunk_only") is not True)
-        route = route if len(wanting) == len(route) else wanting
+        route = wanting_later_chunks(self.find_route(event_class))
         if not signals.is_connected(event_class):
             cache[event_class] = route
         return route

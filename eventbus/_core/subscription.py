@@ -50,3 +50,9 @@ def declared(listener: object, name: str) -> Any:
     """An optional attribute of a listener. None for mocks and proxies, which answer to any attribute."""
     is_its_own = hasattr(type(listener), name) or name in getattr(listener, "__dict__", ())
     return getattr(listener, name, None) if is_its_own else None
+
+
+def wanting_later_chunks(route: Route) -> Route:
+    """The part of a chunk's route that wants more than a span's first chunk. If all of it does, it is the same object."""
+    wanting = tuple(each for each in route if declared(each.listener, "first_chunk_only") is not True)
+    return route if len(wanting) == len(route) else wanting

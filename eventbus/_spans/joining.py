@@ -100,7 +100,8 @@ class Seat:
     outside: Span | None = None
     #: How much text has been recorded as chunks, by whichever layer had it first.
     streamed = 0
-    chunk_count = 0
+    #: The chunks of the layer that had the first one.
+    chunks: list[str] | None = None
     _report: Report | None = None
 
     def __init__(self, operation: str, span: Span, scope: Scope, around: "Seat | None", host: "Seat | None") -> None:
@@ -166,6 +167,11 @@ class Seat:
     @property
     def saw_request(self) -> bool:
         return self.state is not State.VACANT or self.has_inner_usage or self._report is not None
+
+    def chunk_count(self, own: list[str]) -> int | None:
+        """Call this as the span ends. A stream that outlives the span goes on with later chunks."""
+        first, self.chunks = self.chunks, None if self.chunks is None else []
+        return max(len(first), len(own)) if first else None
 
     def request_began(self, key: int) -> None:
         self._open_requests.add(key)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, Unpack
 from eventbus import events
 from eventbus._core.delivery import record_event, record_later_chunk, run_in
 from eventbus._core.event import trusted_event
-from eventbus._core.scope import scope_var
+from eventbus._core.scope import NO_SCOPE, scope_var
 from eventbus._core.span import Span
 from eventbus._records.converters import wrong_type
 from eventbus._spans import sizes
@@ -37,10 +37,14 @@ class _ModelBlock(PaidBlock):
 class LlmSpanBlock(_ModelBlock):
     """The result is an `LlmCompletion`, a message or text. Without one, it is the chunks so far."""
 
+    #: The scope's table of routes, if by that table nobody wants further chunks. A change of listeners replaces it.
+    _unwanted_in: object = None
+
     def __init__(self, llm: events.LlmModel, prompt: events.Prompt, options: SpanOptions) -> None:
         super().__init__("chat", llm, options)
         self._prompt = prompt
         self._chunks: list[str] = []
+        self._scope = NO_SCOPE
 
     def set_result(self, value: Any) -> None:
         """Set the reply: an `LlmCompletion`, a message or text."""
@@ -50,28 +54,35 @@ class LlmSpanBlock(_ModelBlock):
 
     def add_chunk(self, text: str) -> None:
         """Record the next piece of the reply, unless another layer has. A guard may raise here to stop the stream."""
+        if self._unwanted_in is self._scope.later_chunks and type(text) is str:
+            return self._chunks.append(text)
         if type(text) is not str or self._span is None:
             _Chunk(chunk=text, span=self.span)  # which raises for a mistake, though no event may be built below
+        scope, seat = self._scope, self._seat and (self._seat.root or self._seat)
+        routes = scope.later_chunks
+        if (
+            self._unwanted_in is not None
+        ):  # the listeners have changed, so the text that went unrecorded must be counted
+            self._unwanted_in, self._streamed = None, sum(map(len, self._chunks))
         self._chunks.append(text)
-        self._streamed = streamed = self._streamed + len(text)
-        if seat := self._seat:
-            if seat.root:
-                if self._host and self._host.owner_records_chunks:
-                    return
-                seat = seat.root
-            if text and streamed <= seat.streamed:
-                return
-            seat.streamed = streamed
-            seat.chunk_count += 1
-        scope = self._scope
-        if not seat or seat.chunk_count == 1:
+        self._streamed += len(text)
+        if self._host and self._host.owner_records_chunks:
+            self._unwanted_in = routes
+        elif seat is None:
             run_in(scope, record_event, _Chunk(chunk=text, span=self._span))
-        elif route := scope.later_chunks.get(_Chunk, True) and scope.beyond_first_chunk(_Chunk):
-            event = _Chunk(chunk=text, span=self._span)
-            if scope_var.get() is scope and route is scope.routes.get(_Chunk):  # the usual case, with two calls fewer
-                record_event(event)
+        elif not text or self._streamed > seat.streamed:
+            seat.streamed = self._streamed
+            if seat.chunks is None:
+                seat.chunks = self._chunks
+                run_in(scope, record_event, _Chunk(chunk=text, span=self._span))
+            elif route := scope.beyond_first_chunk(_Chunk):
+                is_usual = scope_var.get() is scope and route is scope.routes.get(_Chunk)  # which saves two calls
+                event = _Chunk(chunk=text, span=self._span)
+                record_event(event) if is_usual else run_in(scope, record_later_chunk, event)
             else:
-                run_in(scope, record_later_chunk, event)
+                self._unwanted_in = routes
+        elif not scope.beyond_first_chunk(_Chunk):
+            self._unwanted_in = routes
 
     def _hint(self) -> str | None:
         return str(self._prompt.messages[-1]) if self._prompt.messages else None
@@ -96,7 +107,7 @@ class LlmSpanBlock(_ModelBlock):
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         fields["llm"], fields["completion"] = self._model, self._report.reply
-        fields["chunk_count"] = (self._seat and self._seat.chunk_count) or None
+        fields["chunk_count"] = self._seat and self._seat.chunk_count(self._chunks)
         return trusted_event(events.LlmGenerationResponseEvent, fields)
 
 

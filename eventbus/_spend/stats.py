@@ -14,7 +14,7 @@ MAX_NAMES = 1000
 OTHER = "(other)"
 
 _GAPS = ("missing_usage", "missing_price")
-_MAX_UNFILED = 64
+_MAX_UNFILED = 48
 _NOTHING: Amounts = {}
 #: Whose rows an event belongs in: a model's, an agent's and a tool's.
 _Rows = tuple[str | None, str | None, str | None]
@@ -47,8 +47,8 @@ class RunStats(Totals, EventListener):
         self._paid: CallReader[_Work] = CallReader()
         # Requests that were recorded by hand, by the span around them. Made when first needed.
         self._by_hand: Bounded[_Work] | None = None
-        # Most rows are never read, so an event is added once here, and to its rows only later.
-        self._unfiled: dict[_Rows, Sums] = {}
+        # Most rows are never read, so an event is added to the totals at once, and to its rows only later.
+        self._unfiled: list[tuple[_Rows, Amounts, int, int]] = []
         self._models: dict[str, Totals] = {}
         self._agents: dict[str, Totals] = {}
         self._tools: dict[str, Totals] = {}
@@ -167,15 +167,16 @@ class RunStats(Totals, EventListener):
     def _count(self, rows: _Rows, amounts: Amounts, began: int, ended: int) -> None:
         self._add(amounts, began, ended)
         if amounts:
-            if (sums := self._unfiled.get(rows)) is None:
-                if len(self._unfiled) >= _MAX_UNFILED:
-                    self._file()
-                sums = self._unfiled[rows] = Sums()
-            sums._add(amounts, began, ended)
+            self._unfiled.append((rows, amounts, began, ended))
+            if len(self._unfiled) > _MAX_UNFILED:
+                self._file()
 
     def _file(self) -> None:
-        unfiled, self._unfiled = self._unfiled, {}
-        for names, sums in unfiled.items():
+        unfiled, self._unfiled = self._unfiled, []
+        summed: dict[_Rows, Sums] = {}
+        for names, amounts, began, ended in unfiled:
+            (summed.get(names) or summed.setdefault(names, Sums()))._add(amounts, began, ended)
+        for names, sums in summed.items():
             for rows, name in zip((self._models, self._agents, self._tools), names, strict=True):
                 if name is not None:
                     (rows.get(name) or _new_row(rows, name))._add(sums._counts, sums._began, sums._ended)

@@ -101,7 +101,7 @@ def _recording(path: Path, name: str) -> Iterator[None]:
     try:
         with (
             eventbus.instrument(libraries="all"),
-            Recorder(draft, eventbus.REDACTED) as recorder,
+            Recorder(draft, eventbus.REDACTED, chunks="first") as recorder,
             eventbus.register_event_listeners([recorder]),
             eventbus.span(name),
         ):

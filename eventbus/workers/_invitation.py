@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from eventbus import Event, MaskingPolicy, RunStopped, StartSpanEvent
+from eventbus import ConversationMessageStreamChunkEvent, Event, MaskingPolicy, RunStopped, StartSpanEvent
 from eventbus._core.event import catalogue_classes
 from eventbus._core.scope import Block, Scope
-from eventbus._core.subscription import Subscription, declared
+from eventbus._core.subscription import Subscription, declared, wanting_later_chunks
 from eventbus._core.tracing.flat import is_catalogued
 from eventbus.workers import _wire as wire
 from eventbus.workers._unfinished import starts_needed_for
@@ -62,7 +62,8 @@ class Invitation(Scope):
         wanted = {cls for each in self.subscribers() for cls in each.classes}
         wanted |= {start for cls in wanted for start in starts_needed_for(cls)}
         asked = {cls for each in self.subscribers() if _refuses_starts(each) for cls in each.classes}
-        return News(wants=_class_names(wanted), asks=_class_names(asked)) | self.stop()
+        first_only = not wanting_later_chunks(self.subscribers(ConversationMessageStreamChunkEvent))
+        return News(wants=_class_names(wanted), asks=_class_names(asked), first_chunk_only=first_only) | self.stop()
 
     @property
     def has_guards_to_ask(self) -> bool:

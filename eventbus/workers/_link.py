@@ -43,6 +43,7 @@ class Link:
         self.transport = transport
         self.destination = destination
         self.wants: dict[str, str] = {"Event": "Event"}
+        self.first_chunk_only = False
         self.asks: dict[str, str] = {}
         #: The refusal that home has pushed, if a guard has tripped.
         self.stop: Stop | None = None
@@ -233,6 +234,7 @@ class Link:
 
     def _take_in(self, news: News) -> None:
         self.wants, self.asks = news.get("wants", self.wants), news.get("asks", self.asks)
+        self.first_chunk_only = news.get("first_chunk_only", self.first_chunk_only) is True
         if not (self.stop and self.stop.stops_chunks):
             self.stop = news.get("stop", self.stop)
         if news.get("keep_waiting"):

@@ -21,6 +21,7 @@ class Relay(EventListener):
         # A pushed stop is raised at a start or a chunk, so the relay hears those even if home does not want them.
         self.event_classes += [cls for cls in catalogue_classes.values() if cls._refusable]
         self.refuses_starts = bool(link.asks)
+        self.first_chunk_only = link.first_chunk_only
         self._masking = link.transport._masking
         # By class: whether home wants it, and whether it must be asked.
         self._interest: dict[type[Event], tuple[bool, bool]] = {}

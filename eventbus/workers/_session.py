@@ -39,6 +39,8 @@ class Session:
         self._has_stopped = False
         # The job's open spans by id, oldest first: each one's start, and when that was heard.
         self._open: Bounded[tuple[Event, int]] = Bounded()
+        #: The model spans that have had their first chunk.
+        self._streaming: Bounded[None] = Bounded(limit=1000)
         self._ended_for_it: set[str] = set()
         self._seat_keeper = SeatKeeper()
 
@@ -175,9 +177,19 @@ class Session:
             return False
         return True
 
+    def _is_later_chunk(self, event: Event) -> bool:
+        if type(event) is not bus.ConversationMessageStreamChunkEvent or event.span is None:
+            return False
+        span_id = event.span.span_id
+        if span_id in self._streaming:
+            return True
+        if (opened := self._open.get(span_id)) and isinstance(opened[0], bus.LlmGenerationRequestEvent):
+            self._streaming.add(span_id, None)
+        return False
+
     def _deliver(self, event: Event) -> RunStopped | None:
         try:
-            deliver_to_blocks(event)
+            deliver_to_blocks(event, is_later_chunk=self._is_later_chunk(event))
         except RunStopped as stop:
             return stop
         except BaseException as error:  # a listener's error cannot be raised in the worker

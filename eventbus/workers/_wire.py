@@ -97,6 +97,8 @@ class News(TypedDict, total=False):
     #: The event classes that home's listeners want, and those that its guards must be asked about.
     wants: dict[str, str]
     asks: dict[str, str]
+    #: No listener at home wants more than the first chunk of a model span.
+    first_chunk_only: bool
     refused: Refused
     stop: Stop
     #: Home is slow but alive, and has guards that the job must not go on without.
