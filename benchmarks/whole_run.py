@@ -1,6 +1,7 @@
 """A whole run.
 
-One agent span with three model calls and three tool calls: 7 spans, and 300 chunks to a call. Times are the process's CPU time.
+One agent span with three model calls and three tool calls: 7 spans, and 300 chunks to a call.
+Times are the process's CPU time.
 """
 
 import os

@@ -53,6 +53,6 @@ def declared(listener: object, name: str) -> Any:
 
 
 def wanting_later_chunks(route: Route) -> Route:
-    """The part of a chunk's route that wants more than a span's first chunk. If all of it does, it is the same object."""
+    """The part of a chunk's route that wants more than a span's first chunk: the same object, if all of it does."""
     wanting = tuple(each for each in route if declared(each.listener, "first_chunk_only") is not True)
     return route if len(wanting) == len(route) else wanting

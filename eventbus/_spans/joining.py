@@ -147,15 +147,16 @@ class Seat:
         self.batch.hints.setdefault(self, None)
         self.batch.was_refused = True
 
-    def take(self, hint: str | None = None, joining_from: Scope | None = None) -> "tuple[Seat, State] | None":
-        """Give a request this seat or one of its batch, and return it with the state that it was in.
+    def take(self, hint: str | None = None, joining_from: Scope | None = None) -> "tuple[Seat, Move, State] | None":
+        """Give a request this seat or one of its batch, and return it with the move and the state before.
 
         The request joins if it comes from a scope with no further blocks, which must hear and guard it themselves.
         """
         for seat in self.batch.seats_for(hint) if self.batch else [self]:
             may_join = joining_from is not None and seat._has_blocks_of(joining_from)
-            if seat.is_expecting and (before := seat.move(Move.JOIN if may_join else Move.REPLACE)):
-                return seat, before
+            move = Move.JOIN if may_join else Move.REPLACE
+            if seat.is_expecting and (before := seat.move(move)):
+                return seat, move, before
         return None
 
     def _has_blocks_of(self, scope: Scope) -> bool:

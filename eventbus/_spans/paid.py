@@ -87,8 +87,8 @@ class PaidBlock(SpanBlock):
             around.request_began(id(self))
             if parent is around.outside:  # that span is not current, and is this one's parent all the same
                 parent = around.span
-        if taken and taken[0].state is not State.REPLACED:
-            self._join(*taken)
+        if taken and taken[1] is Move.JOIN:
+            self._join(taken[0], taken[2])
         else:
             self._replaces = taken[0].span.span_id if taken else self._replaces
             try:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from eventbus._core.event import Event
 from eventbus._core.queues.channel import Wakeup
-from eventbus._streams.run import Run
+from eventbus._streams.run import StreamedWork
 
 # How long leaving a stream waits for the cancelled work to stop.
 _STOP_SECONDS = 5.0
@@ -19,7 +19,7 @@ _EventClasses = type[Event] | Iterable[type[Event]] | None
 
 
 class _Reader:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: StreamedWork) -> None:
         self._run = run
         self._in_block = False
 
@@ -160,9 +160,9 @@ def stream_events(work: _Work, event_classes: _EventClasses = None, *, buffer_si
     The last event of a successful run is `RunFinishedEvent`, unless `event_classes` leaves it out. A
     failure is raised after the events that led to it. Leaving early cancels the run.
     """
-    return EventStream(Run(work, event_classes, buffer_size))
+    return EventStream(StreamedWork(work, event_classes, buffer_size))
 
 
 def iter_events(work: _Work, event_classes: _EventClasses = None, *, buffer_size: int = 64) -> EventIterator:
     """The synchronous twin of `stream_events`. The work runs in a thread."""
-    return EventIterator(Run(work, event_classes, buffer_size))
+    return EventIterator(StreamedWork(work, event_classes, buffer_size))

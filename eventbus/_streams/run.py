@@ -28,7 +28,7 @@ class EventStreamSink(EventListener):
             self.channel.slow_producer()
 
 
-class Run:
+class StreamedWork:
     """Holds no reference to the reader, so that dropping the reader can cancel the run."""
 
     def __init__(self, work: Any, event_classes: Any, buffer_size: int) -> None:

@@ -55,7 +55,7 @@ class _Transcript:
 
 
 @attrs.define(eq=False)
-class _Run:
+class _Conversation:
     conversation_id: str
     stats: RunStats
     printer: Printer
@@ -65,7 +65,7 @@ class _Run:
     holds: int = 0
 
 
-_Runs = tuple[weakref.ref[_Run], ...]
+_Runs = tuple[weakref.ref[_Conversation], ...]
 # The runs begun here without a span, latest last. Weak, so that no context keeps an ended run alive.
 _begun_here: ContextVar[_Runs] = ContextVar("eventbus.scratchpad", default=())
 
@@ -95,7 +95,7 @@ class Scratchpad(EventListener):
         self._prices = prices
         self._max_events = max_events
         self._lock = new_lock()
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _Conversation] = {}
         self._uncollected: dict[str, None] = {}
         # A nested conversation replaces the id on its spans, but its work is part of the outer run too.
         self._runs_of_span: Bounded[_Runs] = Bounded()
@@ -130,11 +130,13 @@ class Scratchpad(EventListener):
             return self._release(event.conversation.conversation_id)
         return None
 
-    def _hold(self, conversation_id: str) -> _Run:
+    def _hold(self, conversation_id: str) -> _Conversation:
         if conversation_id not in self._runs:
             transcript = _Transcript(self._max_events)
             printer = Printer(cast(TextIO, transcript), masking=self._masking, color=False, max_chars=_MAX_CHARS)
-            self._runs[conversation_id] = _Run(conversation_id, RunStats(prices=self._prices), printer, transcript)
+            self._runs[conversation_id] = _Conversation(
+                conversation_id, RunStats(prices=self._prices), printer, transcript
+            )
         self._uncollected.pop(conversation_id, None)
         run = self._runs[conversation_id]
         run.holds += 1
@@ -162,7 +164,7 @@ class Scratchpad(EventListener):
         # Returned, so that the bus awaits the coroutine of an async `on_end`.
         return self._on_end(_report(run))
 
-    def _runs_for(self, event: Event) -> list[_Run]:
+    def _runs_for(self, event: Event) -> list[_Conversation]:
         span = event.span
         inherited: _Runs = ()
         named = [span.conversation_id] if span and span.conversation_id is not None else []
@@ -182,15 +184,15 @@ class Scratchpad(EventListener):
             self._runs_of_span.pop(span.span_id, None)
         return runs
 
-    def _active(self, runs: list[_Run | None]) -> list[_Run]:
+    def _active(self, runs: list[_Conversation | None]) -> list[_Conversation]:
         return [run for run in dict.fromkeys(runs) if run and self._runs.get(run.conversation_id) is run]
 
 
-def _begin_here(run: _Run) -> None:
+def _begin_here(run: _Conversation) -> None:
     others = (ref for ref in _begun_here.get() if (other := ref()) and other.holds and other is not run)
     _begun_here.set((*others, weakref.ref(run)))
 
 
-def _report(run: _Run) -> RunReport:
+def _report(run: _Conversation) -> RunReport:
     transcript = f"{run.transcript}\n{run.stats}\n".lstrip("\n")
     return RunReport(conversation_id=run.conversation_id, trace_id=run.trace_id, stats=run.stats, transcript=transcript)
