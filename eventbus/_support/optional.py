@@ -1,5 +1,6 @@
 """Optional libraries: importing one or saying that it is missing, and acting when the program imports one."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -25,7 +26,10 @@ def require(module: str, library: str, purpose: str) -> Any:
 
 
 def when_imported(module: str, action: Callable[[Any], None]) -> None:
-    """Call `action` with a module now, or else once when the program imports it. That cannot be taken back."""
+    """Call `action` with a module now, or else once when the program imports it. That cannot be taken back.
+
+    Only wrapt can wait for an import. Without it the module is imported now, so that none of its calls is missed.
+    """
 
     def act(imported: Any) -> None:
         _awaited.discard((module, action))
@@ -34,9 +38,14 @@ def when_imported(module: str, action: Callable[[Any], None]) -> None:
     if imported := sys.modules.get(module):
         action(imported)
     elif (module, action) not in _awaited and _is_installed(module.partition(".")[0]):
-        wrapt = require("wrapt", "wrapt", "Observing a library that is imported later")
-        _awaited.add((module, action))
-        wrapt.register_post_import_hook(act, module)
+        try:
+            wrapt = require("wrapt", "wrapt", "Waiting for an import")
+        except ModuleNotFoundError:
+            with contextlib.suppress(ImportError), lazy_import():  # the program could not import it either
+                action(importlib.import_module(module))
+        else:
+            _awaited.add((module, action))
+            wrapt.register_post_import_hook(act, module)
 
 
 @functools.cache

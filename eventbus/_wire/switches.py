@@ -37,7 +37,7 @@ offline = Switch()
 
 
 def turn_on(switch: Switch) -> Undo:
-    """Raises `ModuleNotFoundError` if a client that is imported later cannot be tapped."""
+    """Turn a switch on, and with it the taps."""
     with lock, ExitStack() as handles:
         handles.enter_context(tapped.turn_on())
         handles.enter_context(switch.turn_on())

@@ -40,7 +40,7 @@ _UNHEARD = {
 }
 # By extra: the distribution that it brings, and what that is for.
 _EXTRAS = {
-    "http": ("wrapt", "`eventbus run`, and observing any library"),
+    "http": ("wrapt", "`eventbus run`, and observing a library that is imported later"),
     "prices": ("genai-prices", "list prices"),
     "otel": ("opentelemetry-sdk", "OpenTelemetry and Prometheus"),
     "agui": ("ag-ui-protocol", "streaming to a browser"),

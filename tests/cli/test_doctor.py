@@ -43,7 +43,7 @@ def test_it_says_how_each_library_is_heard_or_why_not():
 def test_without_wrapt_it_says_what_to_install():
     pytest.importorskip("requests")
     out = doctor({"requests": None}, "import sys; sys.modules['wrapt'] = None")
-    assert re.search(r"requests +\S+ +not observed: .*pip install wrapt", out)
+    assert re.search(r"(?s)requests +\S+ +observed at the wire.*pip install wrapt", out)
     assert "pip install genai-prices" in out
 
 

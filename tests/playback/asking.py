@@ -8,7 +8,6 @@ import pytest
 import eventbus as bus
 
 httpx = pytest.importorskip("httpx")
-pytest.importorskip("wrapt")
 
 
 @functools.cache

@@ -21,7 +21,7 @@ def for_drivers(having=None):
 
 @pytest.fixture
 def driver(request, failures):
-    for module in (*request.param.needs, "wrapt"):
+    for module in request.param.needs:
         pytest.importorskip(module)
     with contextlib.closing(request.param()) as driver:
         yield driver

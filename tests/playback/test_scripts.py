@@ -14,6 +14,7 @@ from eventbus import LlmCompletion, TokenUsage, ToolRequest
 from eventbus.listeners import Budget, BudgetExceeded, RunStats
 from eventbus.testing import HttpError, PlaybackError, capture_events, scripted_models
 from tests.playback.asking import agent, ask, client, embed, httpx, post
+from tests.support import run_program
 
 
 @pytest.fixture
@@ -179,3 +180,16 @@ def test_a_pools_worker_is_refused_in_the_block_and_free_after_it(ledger, method
 def test_the_error_is_a_refusal_that_pickles():
     error = pickle.loads(pickle.dumps(PlaybackError("why")))
     assert isinstance(error, bus.RunStopped) and str(error) == "why"
+
+
+def test_without_wrapt_a_client_that_is_imported_inside_the_block_is_answered(url):
+    program = """
+        import logging, sys
+        sys.modules["wrapt"] = None
+        logging.disable()  # the adapters of libraries that are not imported say that they need wrapt
+        from eventbus.testing import scripted_models
+        with scripted_models(["scripted"]):
+            from tests.playback.asking import ask
+            print(ask(sys.argv[1], "hi"))
+    """
+    assert run_program(program, url) == "scripted"

@@ -11,7 +11,6 @@ from eventbus.cli import main
 from tests.ledger import Reply
 
 pytest.importorskip("httpx")
-pytest.importorskip("wrapt")
 
 APP = """
 import os
