@@ -2,21 +2,21 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, Message, TokenUsage, Tool, ToolResult
+from eventbus._formats.grounding import HostedTools, media_tokens
 from eventbus._formats.media import EmbeddingsReply, MediaReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
 from eventbus._formats.usage import field_at
-from eventbus._formats.values import count_at, settings_of, text_or_none, tool_request, usage_or_none
+from eventbus._formats.values import count_at, settings_of, text_or_none, tool_request
 from eventbus._formats.writing import finish_word, known, pieces_of
 
-MEDIA = ("audio", "image", "video")
 _COUNTS = ("prompt", "toolUsePrompt", "candidates", "thoughts", "cachedContent")
 _MODALITIES = {
     "promptTokensDetails": "input_%s_tokens",
-    "toolUsePromptTokensDetails": "input_%s_tokens",
     "cacheTokensDetails": "cache_%s_read_tokens",
     "candidatesTokensDetails": "output_%s_tokens",
 }
@@ -47,15 +47,6 @@ def _messages(content: Mapping[str, Any], role: str) -> Iterator[Message]:
         yield Message("".join(part["text"] for part in parts) if is_text else parts, role, requests)
 
 
-def gemini_usage(counts: list[Any], details: Mapping[str, int]) -> TokenUsage | None:
-    """Gemini counts hosted tools' results apart from the prompt and thoughts apart from the reply, and omits zeros."""
-    prompt, tool_use, reply, thoughts, cached = counts
-    if prompt is None or not all(count is None or (type(count) is int and count >= 0) for count in counts):
-        return None
-    output = (reply or 0) + (thoughts or 0)
-    return usage_or_none(prompt + (tool_use or 0), output, cached, None, thoughts, details=details)
-
-
 class GeminiReply(Reply):
     """A whole reply has the shape of a stream's event."""
 
@@ -65,8 +56,7 @@ class GeminiReply(Reply):
         self._unfinished = {0}
         self._alternatives: dict[int, str] = {}
         self._counts: Mapping[str, Any] = {}
-        self._queries: set[str] = set()
-        self._used_maps = False
+        self._tools = HostedTools()
 
     def open_block(self, model: LlmModel, request: Json) -> Any:
         block = super().open_block(model, request)
@@ -115,8 +105,13 @@ class GeminiReply(Reply):
         if reason:
             self._unfinished.discard(index)
         if grounding := candidate.get("groundingMetadata"):
-            self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
-            self._used_maps |= any(field_at(source, "maps") for source in grounding.get("groundingChunks") or ())
+            self._tools.read_metadata(grounding)
+        self._tools.has_billed_results |= bool(candidate.get("urlContextMetadata"))
+        for part in field_at(candidate, "content", "parts") or ():
+            if call := part.get("toolCall"):
+                self._tools.read_call(str(call.get("toolType")).lower(), call.get("args"))
+            elif part.get("executableCode"):
+                self._tools.has_billed_results = True
         if index:
             more = "".join(map(str, _messages(candidate.get("content") or {}, "assistant")))
             self._alternatives[index] = self._alternatives.get(index, "") + more
@@ -137,19 +132,15 @@ class GeminiReply(Reply):
         return self.is_over or not self._unfinished
 
     def completion(self) -> LlmCompletion:
-        counts, searches = self._counts, len(self._queries)
-        if searches:
-            queries = {"queries": sorted(self._queries)}
-            self.draft.calls["search"] = ToolCallDraft("google_search", whole=queries, is_hosted=True)
-        # Before Gemini 3, a grounded prompt is billed as one search.
-        is_billed_once = re.match(r"gemini-[12]\b", text_or_none(self.model_id) or self._asked_for)
-        details = {"web_searches": min(searches, 1) if is_billed_once else searches}
-        details["maps_groundings"] = int(self._used_maps)
-        for key, name in _MODALITIES.items():
-            for each in counts.get(key) or ():
-                if (medium := str(field_at(each, "modality")).lower()) in MEDIA:
-                    details[name % medium] = details.get(name % medium, 0) + (count_at(each, "tokenCount") or 0)
-        usage = gemini_usage([counts.get(f"{name}TokenCount") for name in _COUNTS], details)
+        counts = self._counts
+        if queries := self._tools.queries:
+            self.draft.calls["search"] = ToolCallDraft("google_search", whole={"queries": queries}, is_hosted=True)
+        usage = self._tools.usage(
+            text_or_none(self.model_id) or self._asked_for,
+            [counts.get(f"{name}TokenCount") for name in _COUNTS],
+            sum((media_tokens(name, counts.get(key)) for key, name in _MODALITIES.items()), Counter[str]()),
+            media_tokens("input_%s_tokens", counts.get("toolUsePromptTokensDetails")),
+        )
         tier = text_or_none(counts.get("serviceTier") or counts.get("trafficType")) or "unspecified"
         tier = re.sub("^(service_tier|traffic_type|on_demand)_?", "", tier.lower()) or "standard"
         others = [Message(text, "assistant") for _, text in sorted(self._alternatives.items())]
@@ -209,6 +200,11 @@ class GeminiEmbeddingsReply(EmbeddingsReply):
         counts = [field_at(each, "statistics", "token_count") for each in predictions]
         tokens = count_at(body, "usageMetadata", "promptTokenCount")
         self._take_tokens(int(sum(counts)) if tokens is None and counts and None not in counts else tokens)
+        usage = body.get("usageMetadata") or {}
+        # The Gemini API and Vertex spell this field differently.
+        parts = usage.get("promptTokensDetails") or usage.get("promptTokenDetails")
+        if self._usage and (media := +media_tokens("input_%s_tokens", parts)):
+            self._usage += TokenUsage(details=dict(media))
         vectors = predictions or _listed(body.get("embeddings") or body.get("embedding"))
         self._take_vectors([field_at(each, "values") for each in vectors])
 

@@ -1,9 +1,10 @@
 """Gemini's Interactions."""
 
+from collections import Counter
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage
-from eventbus._formats.gemini import MEDIA, gemini_usage
+from eventbus._formats.grounding import HostedTools, media_tokens
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
 from eventbus._formats.usage import field_at
 from eventbus._formats.values import settings_of, text_or_none
@@ -21,7 +22,9 @@ class InteractionReply(Reply):
         return [*messages, Message(given if isinstance(given, str | list) else [given])]
 
     def read_settings(self, request: Json) -> Json | None:
-        return settings_of(request.get("generation_config") or {})
+        return settings_of(
+            {**(request.get("generation_config") or {}), "response_format": request.get("response_format")}
+        )
 
     def read_body(self, body: Json) -> None:
         self._read_ending(body)
@@ -73,20 +76,28 @@ class InteractionReply(Reply):
 
     def completion(self) -> LlmCompletion:
         is_final = self.draft.finish_reason not in ("queued", "in_progress")
-        usage = _usage(field_at(self._interaction, "usage")) if is_final else None
+        tools = HostedTools()
+        for call in self.draft.requests(hosted=True):
+            tools.read_call(call.name.removesuffix("_call"), call.args)
+        usage = interaction_usage(field_at(self._interaction, "usage"), str(self.model_id), tools) if is_final else None
         return self._drafted(usage, service_tier=text_or_none(field_at(self._interaction, "service_tier")))
 
 
-def _usage(usage: object) -> TokenUsage | None:
-    details = {
-        name % each["modality"]: each.get("tokens")
-        for key, name in _MODALITIES.items()
-        for each in field_at(usage, f"{key}_tokens_by_modality") or ()
-        if each.get("modality") in MEDIA
-    }
-    grounding = field_at(usage, "grounding_tool_count") or ()
-    details["web_searches"] = sum(each.get("count") or 0 for each in grounding if each.get("type") == "google_search")
-    return gemini_usage([field_at(usage, f"total_{name}_tokens") for name in _COUNTS], details)
+def interaction_usage(usage: object, model_id: str, tools: HostedTools) -> TokenUsage | None:
+    """From the `usage` of an interaction or of one of Gemini's decisions."""
+
+    def media(key: str, name: str) -> Counter[str]:
+        return media_tokens(name, field_at(usage, f"{key}_tokens_by_modality"), "tokens")
+
+    used = Counter[str]()
+    for each in field_at(usage, "grounding_tool_count") or ():
+        used[each.get("type")] += each.get("count") or 0
+    tools.counted_searches = used.pop("google_search", None)
+    for kind, count in used.items():
+        tools.fees["maps_groundings" if kind == "google_maps" else "retrieval_groundings"] = count
+    counts = [field_at(usage, f"total_{name}_tokens") for name in _COUNTS]
+    own = sum((media(key, name) for key, name in _MODALITIES.items()), Counter[str]())
+    return tools.usage(model_id, counts, own, media("tool_use", "input_%s_tokens"))
 
 
 def _text_of(parts: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolResult
 from eventbus._formats.reply import Json, Reply, Share, ToolCallDraft, read_each
-from eventbus._formats.usage import anthropic_usage, field_at, reported_cost
+from eventbus._formats.usage import anthropic_usage, field_at, in_a_region, reported_cost
 from eventbus._formats.values import text_or_none, tool_request
 from eventbus._formats.writing import finish_word, known, pieces_of, uncached_tokens
 
@@ -78,7 +78,7 @@ class MessagesReply(Reply):
         if own and any(field_at(part, "type") != "advisor_message" for part in others):
             model_id = field_at(own[0], "model")  # the reply names the fallback, and this usage is not the fallback's
         if usage and self._usage.get("inference_geo") not in (None, "", "global", "not_available"):
-            usage += TokenUsage(details={"regional_requests": 1})
+            usage = in_a_region(usage)
         tier = "fast" if self._usage.get("speed") == "fast" else text_or_none(self._usage.get("service_tier"))
         cost = reported_cost(self._usage)
         return self._drafted(usage, model_id=text_or_none(model_id), service_tier=tier, reported_cost=cost)

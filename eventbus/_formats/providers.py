@@ -1,4 +1,4 @@
-"""Which provider answers at a URL."""
+"""Which provider answers at a URL, and whether it charges more there."""
 
 import functools
 import re
@@ -58,6 +58,18 @@ _PATTERNS = {
     r"[\w.-]+\.services\.ai\.azure\.com/(.*/)?openai/": "azure.ai.openai",
     r"router\.huggingface\.co/(?!v1/)([a-z-]{1,30})/": r"huggingface_\1",
 }
+# The endpoints that keep a request in one region, and the models that cost more there than at the global one.
+_REGIONAL = (
+    (re.compile(r"(mtls-)?[a-z]{2}\.api\.openai\.com"), re.compile("")),
+    (
+        re.compile(r"(?!global-)[\w-]+-aiplatform\.(mtls\.)?googleapis\.com|aiplatform\.\w+\.rep\.googleapis\.com"),
+        re.compile(r"gemini-(?![12]\b|embedding)|claude-(?!3|(opus|sonnet)-4(-1)?(@|-2025|$))"),
+    ),
+)
+
+
+def has_regional_premium(host: str, model_id: str) -> bool:
+    return any(hosts.fullmatch(host) and models.search(model_id) for hosts, models in _REGIONAL)
 
 
 def provider_of(base_url: object) -> str | None:

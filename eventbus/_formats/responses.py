@@ -3,11 +3,14 @@
 Prompts and whole replies may be mappings or objects with attributes.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from eventbus import LlmCompletion, Message, TokenUsage, ToolRequest, ToolResult
+from eventbus import LlmCompletion, Message, TokenUsage, Tool, ToolRequest, ToolResult
+from eventbus._formats.grounding import HostedTools
+from eventbus._formats.interactions import interaction_usage
 from eventbus._formats.media import image_usage, svg_shares
 from eventbus._formats.reply import Json, MessageDraft, Reply, Share, ToolCallDraft, read_each
 from eventbus._formats.usage import field_at, openai_usage, reported_cost
@@ -30,6 +33,8 @@ _FEES = {
     "shell_call": "code_executions",
     "image_generation_call": "image_generations",
 }
+# On these models, which do not reason, `web_search_preview` costs more than the listed rate for a search.
+_DEARER_PREVIEW = re.compile(r"gpt-4|\bchat\b")
 
 
 def responses_messages(instructions: object, items: object) -> list[Message]:
@@ -59,6 +64,12 @@ class ResponsesReply(Reply):
         self._body: Any = None
         #: The hosted calls, by their keys.
         self._hosted: dict[object, Any] = {}
+        self._offered: list[str] = []
+
+    def read_tools(self, request: Json) -> list[Tool]:
+        tools = super().read_tools(request)
+        self._offered = [tool.name for tool in tools]
+        return tools
 
     def read_messages(self, request: Json) -> list[Message]:
         return responses_messages(request.get("instructions"), request.get("input"))
@@ -140,6 +151,10 @@ class ResponsesReply(Reply):
         fees = _hosted_tool_fees(self._body, self._hosted.values())
         if self._image_usage():
             del fees["image_generations"]
+        if fees["web_searches"] and _DEARER_PREVIEW.search(str(self.model_id)):
+            echoed = [str(field_at(tool, "type")) for tool in field_at(self._body, "tools") or ()]
+            if any(name.startswith("web_search_preview") for name in (*self._offered, *echoed)):
+                fees["preview_web_searches"] = fees.pop("web_searches")
         return +fees
 
     def _image_usage(self) -> TokenUsage | None:
@@ -207,11 +222,13 @@ class ResponsesReply(Reply):
 
 class DecisionsReply(ResponsesReply):
     def read_messages(self, request: Json) -> list[Message]:
-        return [*super().read_messages(request), Message(request.get("questions") or "")]
+        return [*super().read_messages(request), Message(_as_content(request.get("questions")))]
 
     def completion(self) -> LlmCompletion:
-        # Decisions has rates of its own for the same models, which the tier selects.
-        reply, usage = Message(field_at(self._body, "answers") or "", "assistant"), field_at(self._body, "usage")
+        reply, usage = Message(_as_content(field_at(self._body, "answers")), "assistant"), field_at(self._body, "usage")
+        if field_at(usage, "total_input_tokens") is not None:  # Gemini's API of this name has models of its own
+            return LlmCompletion(reply, interaction_usage(usage, "", HostedTools()))
+        # OpenAI's has rates of its own for the same models, which the tier selects.
         return LlmCompletion(
             reply,
             openai_usage(usage),
@@ -222,6 +239,11 @@ class DecisionsReply(ResponsesReply):
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         raise NotImplementedError
+
+
+def _as_content(value: Any) -> Any:
+    """OpenAI has a list of questions or answers, and other providers have a mapping by name."""
+    return [value] if isinstance(value, Mapping) else value or ""
 
 
 def _item_events(item: Json) -> list[tuple[str, Json]]:

@@ -111,6 +111,11 @@ def anthropic_usage(usage: object) -> TokenUsage | None:
     return _usage(whole_input, output, inputs | outputs)
 
 
+def in_a_region(usage: TokenUsage) -> TokenUsage:
+    """Mark a request that was kept in one region. No list has a rate for that, so totals show the doubt."""
+    return usage if "regional_requests" in usage.details else usage + TokenUsage(details={"regional_requests": 1})
+
+
 def reported_cost(usage: object) -> Decimal | None:
     """The US dollars that a usage object says were charged, as OpenRouter's and xAI's do."""
     if _is_amount(ticks := field_at(usage, "cost_in_usd_ticks")):

@@ -1,5 +1,6 @@
 """Helpers for reading other libraries' data, which may have any shape."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -11,9 +12,9 @@ _Value = TypeVar("_Value")
 
 # Only these are recorded, because other request fields can hold credentials, such as an MCP server's token.
 _SETTINGS = frozenset(
-    "frequency_penalty max_completion_tokens max_output_tokens max_tokens n output_config parallel_tool_calls "
-    "presence_penalty reasoning reasoning_effort response_format seed service_tier speed stop stop_sequences "
-    "stream temperature text thinking tool_choice top_k top_p verbosity".split()
+    "frequency_penalty max_completion_tokens max_output_tokens max_tokens n output_config output_format "
+    "parallel_tool_calls presence_penalty reasoning reasoning_effort response_format seed service_tier speed stop "
+    "stop_sequences stream temperature text thinking tool_choice top_k top_p verbosity".split()
 )
 # Frameworks pass on the settings that they have no field for in these. The tier is wanted, as it sets the price.
 _EXTRAS = ("model_kwargs", "extra_args", "extra_body")
@@ -68,7 +69,15 @@ def settings_of(request: Mapping[str, Any]) -> dict[str, Any] | None:
     for extras in filter(None, map(request.get, _EXTRAS)):
         if isinstance(extras, Mapping):
             settings |= {key: extras[key] for key in ("service_tier", "speed") if extras.get(key)}
+    if isinstance(reply_class := settings.get("response_format"), type) and hasattr(reply_class, "model_json_schema"):
+        settings["response_format"] = read_or(None, "a reply's schema", _schema_of, reply_class)
     return settings or None
+
+
+@functools.lru_cache(maxsize=128)
+def _schema_of(pydantic_class: Any) -> object:
+    """The model is sent the schema, so a limit must know its size. pydantic takes milliseconds to build one."""
+    return pydantic_class.model_json_schema()
 
 
 def tools_of(request: Mapping[str, Any]) -> list[Tool]:

@@ -12,7 +12,7 @@ _FRAMING, _MEDIA = 12, 4800
 _MEDIA_WORD = re.compile("image|audio|video|file|document")
 _MAX_VALUES = 20_000
 # The settings that can hold a schema for the reply, which the model reads as input.
-_SCHEMAS = ("response_format", "text", "output_config")
+_SCHEMAS = ("response_format", "text", "output_config", "output_format")
 _OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 

@@ -1,8 +1,9 @@
 """List prices, from genai-prices."""
 
 import functools
+import re
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -17,8 +18,11 @@ _PROVIDERS = {"x_ai": "x-ai", "gcp.gen_ai": "google"}
 _STANDARD_TIERS = (None, "", "auto", "default", "standard", "on_demand")
 # genai-prices files a tier under any of these.
 _TIER_KEYS = ("service_tier", "speed", "processing")
-# Providers bill these as other tokens unless they publish a rate for them. Not so audio, or a longer-lived cache.
-_ORDINARY = ("input_text_", "output_text_", "cache_text_", "input_image_", "input_video_", "cache_write_5m_")
+# Providers bill these kinds as any other token, unless they publish a rate for them.
+_ORDINARY = ("input_text_", "output_text_", "cache_text_", "cache_write_5m_")
+_INPUT_MEDIUM = re.compile(r"(?:input|cache)_(audio|image|video)_(?:read_|tool_)?tokens")
+# genai-prices has one card for the Gemini API and Vertex, and only its notes say that a change is the former's alone.
+_REROUTED = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes")
 _SECONDS = ("input_audio_seconds", "output_audio_seconds")
 
 
@@ -45,8 +49,11 @@ class _Rates(NamedTuple):
 class Listing:
     """One model at one provider and tier."""
 
-    def __init__(self, provider: Any, model: Any, tier: str | None) -> None:
+    def __init__(self, provider: Any, model: Any, tier: str | None, *, is_vertex: bool) -> None:
         self._provider, self._model, self._tier = provider, model, tier
+        rerouted = _REROUTED.search(model.price_comments or "") if is_vertex else None
+        #: The model keeps the rates that it had at this time, whatever the list says of later dates.
+        self._frozen_at = rerouted and datetime.fromisoformat(rerouted[1]).replace(tzinfo=UTC) - timedelta(minutes=1)
         # A provider that resells another's model has its standard rates only.
         is_own = any(each is model for each in provider.models)
         self._context = dict.fromkeys(_TIER_KEYS, tier) if tier and is_own else None
@@ -58,7 +65,7 @@ class Listing:
         minute, latest = requested_at_ns // _MINUTE_NS, self._latest
         if latest is None or latest[0] != minute:
             try:
-                latest = self._latest = minute, self._rates_at(_time_of(minute))
+                latest = self._latest = minute, self._rates_at(self._time_of(minute))
             except (OverflowError, OSError, ValueError, IndexError):  # no such date, or a model with no prices
                 return None
         rates = latest[1]
@@ -69,15 +76,30 @@ class Listing:
         if not priced and not any(counts):
             return None
         lacks_rate = any(
-            count and name not in priced and not _is_ordinary(name, operation) for name, count in usage.details.items()
+            count and name not in priced and not self._is_ordinary(name, operation, rates)
+            for name, count in usage.details.items()
         )
         is_partial = lacks_rate or cost is None or cost.is_partial
         if not priced:
             return cost and Cost(cost.units, is_partial)
         try:
-            return Cost(self._ask_library(usage, priced, _time_of(minute)), is_partial)
+            return Cost(self._ask_library(usage, priced, self._time_of(minute)), is_partial)
         except ValueError:  # it needs a count that nobody reported, such as how much of the cached input was audio
             return cost and Cost(cost.units, True)
+
+    def _time_of(self, minute: int) -> datetime:
+        when = datetime.fromtimestamp(minute * 60, UTC)
+        return min(when, self._frozen_at) if self._frozen_at else when
+
+    def _is_ordinary(self, name: str, operation: str, rates: _Rates) -> bool:
+        """Whether a detail that has no rate of its own is billed as any other token."""
+        if (operation, name) in (("image", "output_image_tokens"), ("speech", "output_audio_tokens")):
+            return True
+        if found := _INPUT_MEDIUM.fullmatch(name):
+            # Google lists a rate for audio wherever it differs. Other lists may just lack one.
+            is_flat = found[1] != "audio" or self._provider.id == "google"
+            return is_flat and f"input_{found[1]}_mtok" not in rates.listed
+        return name.startswith(_ORDINARY) and name.endswith("_tokens")
 
     def _ask_library(self, usage: TokenUsage, details: dict[str, float], when: datetime) -> int:
         counts = {
@@ -106,10 +128,6 @@ class Listing:
         )
         bounds = {-1, *(tier.start for price in listed.values() for tier in getattr(price, "tiers", ()))}
         return _Rates(listed, has_tier, [_rates_above(bound, listed) for bound in sorted(bounds, reverse=True)])
-
-
-def _time_of(minute: int) -> datetime:
-    return datetime.fromtimestamp(minute * 60, UTC)
 
 
 def _rates_above(bound: int, listed: Mapping[str, Any]) -> tuple[int, tuple[int | None, ...], int]:
@@ -148,11 +166,6 @@ def _has_rate(name: str, rates: _Rates) -> bool:
     return is_listed or (name in _SECONDS and "audio_hours" in rates.listed)
 
 
-def _is_ordinary(name: str, operation: str) -> bool:
-    is_its_usual_output = (operation, name) in (("image", "output_image_tokens"), ("speech", "output_audio_tokens"))
-    return is_its_usual_output or (name.startswith(_ORDINARY) and name.endswith("_tokens"))
-
-
 @functools.cache
 def _library() -> Any:
     try:
@@ -184,6 +197,7 @@ def find_listing(model: str, provider: str | None, tier: str | None) -> Listing 
 def _look_up(snapshot: Any, model: str, provider: str | None, tier: str | None) -> Listing | None:
     if (provider, tier) == ("openai", "decisions") and (listing := _look_up(snapshot, model, "openai-decisions", None)):
         return listing
+    is_vertex = provider == "gcp.vertex_ai"
     if provider:
         provider = "azure" if provider.startswith("azure") else _PROVIDERS.get(provider, provider)
     try:
@@ -191,4 +205,4 @@ def _look_up(snapshot: Any, model: str, provider: str | None, tier: str | None) 
     except LookupError:
         # The library tells a provider from the names of its text models, but not from "whisper-1", say.
         return None if provider else _look_up(snapshot, model, "openai", tier)
-    return Listing(seller, listed, tier)
+    return Listing(seller, listed, tier, is_vertex=is_vertex)

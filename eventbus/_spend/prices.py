@@ -16,7 +16,8 @@ from eventbus._spend.recorded import has_recorded_cost, recorded_cost
 __all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
 
 _FREE = Cost(0, False)
-# These search the web for a fee, and their replies do not say how often.
+_IN_TABLE = ("_tokens", "regional_requests")
+# These models search the web for a fee, and their replies do not say how often.
 _SEARCH_MODEL = re.compile(r"\b(gpt|sonar)-.*-search\b")
 _SOME_SEARCHES = TokenUsage(details={"unreported_web_searches": 1})
 
@@ -85,8 +86,14 @@ class PriceList:
         if not any(counts) and not any(usage.details.values()):
             return _FREE
         provider, tier = call.model.provider, call.service_tier
+        is_route_unknown = False
+        if provider == "aws.bedrock" and answered.startswith("claude"):
+            # Only the id that was asked for says whether the route was global or regional, and their rates differ.
+            is_route_unknown = "anthropic." not in asked
+            answered = answered if is_route_unknown else asked
         listing = find_listing(answered, provider, tier) or find_listing(asked, provider, tier)
-        return listing.cost_of(call.operation, usage, counts, requested_at_ns) if listing else None
+        cost = listing.cost_of(call.operation, usage, counts, requested_at_ns) if listing else None
+        return Cost(cost.units, True) if cost and is_route_unknown else cost
 
 
 _LISTED = PriceList(None)
@@ -103,8 +110,8 @@ def _rates_of(price: Price) -> tuple[int, ...]:
 
 
 def _cost_by_table(rates: tuple[int, ...], counts: Counts, details: Mapping[str, float]) -> Cost | None:
-    """A table has rates for tokens only, unless it says that the model is free."""
-    is_partial = bool(details) and any(rates) and any(details[name] for name in details if not name.endswith("_tokens"))
+    """A table has rates for tokens only, at any tier and in any region, unless it says that the model is free."""
+    is_partial = bool(details) and any(rates) and any(details[name] for name in details if not name.endswith(_IN_TABLE))
     return None if is_partial and not any(counts) else Cost(sum(map(operator.mul, rates, counts)), is_partial)
 
 

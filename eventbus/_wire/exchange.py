@@ -7,9 +7,10 @@ from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, RetryEvent
 from eventbus._formats.framing import Framing, ServerSentEvents, framing_for
+from eventbus._formats.providers import has_regional_premium
 from eventbus._formats.reply import Reply, ReplyCutOffError, Share
 from eventbus._formats.responses import UNFINISHED
-from eventbus._formats.usage import cost_in_headers
+from eventbus._formats.usage import cost_in_headers, in_a_region
 from eventbus._formats.values import cut_short, read_or
 from eventbus._spans.models import report_abandoned
 from eventbus._support.log import warn_unreadable
@@ -25,6 +26,8 @@ class Exchange:
     size_limit: int | None = None
     #: The reply that a script or a recording gave. Its bill counts, as a format's writer spells only the main counts.
     played: LlmCompletion | None = None
+    #: Where the request went, which may set its price. It is never recorded.
+    host = ""
     _is_open = _is_readable = True
     #: None until the headers have come, and for a body of which nothing is kept.
     _framing: Framing | None = None
@@ -185,6 +188,8 @@ class Exchange:
             return cut_short(completion)
         if self.played:
             return completion._with(**{name: getattr(self.played, name) for name in _BILL})
+        if completion.token_usage and has_regional_premium(self.host, self._model.model_id):
+            completion = completion._with(token_usage=in_a_region(completion.token_usage))
         if self._headers_cost is not None and completion.reported_cost is None:
             return completion._with(reported_cost=self._headers_cost)
         return completion

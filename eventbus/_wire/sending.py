@@ -246,5 +246,6 @@ class Sending:
             vars(error)["_was_rejected"] = True  # a redirect is as free as an error
             self.exchange.end(error)
             return None
+        self.exchange.host = self._claim.address[0]
         self.exchange.begin_body(headers, is_streamed=self._route.is_streamed)
         return self.exchange

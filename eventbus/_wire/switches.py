@@ -4,6 +4,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 from eventbus import Undo, has_listeners
@@ -34,6 +35,8 @@ warning_outside = Switch()
 refusing_outside = Switch()
 #: No model request may reach the network, because a script or a recording answers them.
 offline = Switch()
+#: An adapter's word on the requests in this context: True to have them heard, or False if it has counted them itself.
+wanted_var: ContextVar[bool | None] = ContextVar("eventbus.requests_wanted", default=None)
 
 
 def turn_on(switch: Switch) -> Undo:
@@ -60,11 +63,11 @@ _TAPS: dict[str, Callable[[Any], None]] = {client: functools.partial(_tap, name)
 
 
 def is_beneath_an_adapter() -> bool:
-    return beneath.is_on and (seat := seat_here()) is not None and seat.is_adapters
+    return beneath.is_on and (wanted_var.get() or ((seat := seat_here()) is not None and seat.is_adapters))
 
 
 def is_heard() -> bool:
-    return (observing.is_on or is_beneath_an_adapter()) and has_listeners()
+    return (observing.is_on or is_beneath_an_adapter()) and has_listeners() and wanted_var.get() is not False
 
 
 def matters_unheard() -> bool:

@@ -1,10 +1,12 @@
 """Hears the request inside a framework's model call, since frameworks keep only a part of a provider's bill."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from eventbus import Undo
-from eventbus._support.patches import Patches
 from eventbus._wire import switches
+from eventbus.adapters import Patches, refusals_unwrapped
 from eventbus.integrations._sdk.adapter import ANTHROPIC, OPENAI
 
 
@@ -15,3 +17,29 @@ def hear_requests_beneath(patches: Patches) -> None:
         for sdk in (OPENAI, ANTHROPIC):
             handles.enter_context(sdk.stand_by())
         patches._undos.append(Undo(handles.pop_all().close))
+
+
+def left_to_the_wire(*args: Any, **kwargs: Any) -> Iterator[None]:
+    """A hook for `around`, on a paid function that gets no span from its adapter. Each request gets its own."""
+    with _requests_wanted(True), refusals_unwrapped():
+        yield None
+
+
+def counted_already(*args: Any, **kwargs: Any) -> Iterator[None]:
+    """A hook for `around`, on a function that only delivers calls for which its adapter has recorded spans."""
+    with _requests_wanted(False):
+        yield None
+
+
+def is_counted_already() -> bool:
+    return switches.wanted_var.get() is False
+
+
+@contextmanager
+def _requests_wanted(is_wanted: bool) -> Iterator[None]:
+    outer = switches.wanted_var.get()
+    switches.wanted_var.set(is_wanted)
+    try:
+        yield
+    finally:
+        switches.wanted_var.set(outer)  # a reset would fail for a coroutine that is closed in another context

@@ -13,7 +13,7 @@ from eventbus._formats.usage import field_at
 from eventbus._formats.values import plain
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around, contained, provider_of
-from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
 from eventbus.integrations._google_genai import tools
 from eventbus.integrations._google_genai.exchange import GenaiExchange, start_exchange
 
@@ -136,6 +136,9 @@ def _observe_interactions(module: Any) -> None:
     patches = Patches()
     for resource in (module.GeminiNextGenInteractions, module.AsyncGeminiNextGenInteractions):
         patches.wrap(resource, "_send_create_once", _when_heard(_interaction))
+    for name in ("GeminiNextGenDecisions", "AsyncGeminiNextGenDecisions"):
+        if hasattr(module, name):  # older releases have no decisions
+            patches.wrap(getattr(module, name), "create", _when_heard(left_to_the_wire))
     for stream in (module.eventstreaming.Stream, module.eventstreaming.AsyncStream):
         patches.wrap(stream, "close", around(_closing, lambda: _open))
 

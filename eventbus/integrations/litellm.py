@@ -1,4 +1,4 @@
-"""Records LiteLLM's completion, Responses and embedding calls, to any provider, and those of its `Router`."""
+"""Records LiteLLM's paid calls, to any provider, and those of its `Router`."""
 
 import contextlib
 import functools
@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator
 from types import CellType
 from typing import Any
 
-from eventbus import ThreadPoolExecutor, Undo
+from eventbus import ThreadPoolExecutor, Undo, model_span
+from eventbus._formats.gateways import prefixed_model
 from eventbus._formats.usage import field_at
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, around
-from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.adapters import Adapter, Patches, around, deferrable
+from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
 from eventbus.integrations._litellm.call import Attempt
+from eventbus.integrations._litellm.messages import MessagesAttempt
 from eventbus.integrations._litellm.streams import is_stream, refusals, watched
 
 __all__ = ["instrument", "uninstrument"]
@@ -24,6 +26,14 @@ with contextlib.suppress(ImportError):  # now, and not under the lock in `_insta
     importlib.import_module(_ROUTER)
 # Each API's function, and its first positional arguments. The async twin's name has an "a" in front.
 _APIS = {"completion": ("model", "messages"), "responses": ("input", "model"), "embedding": ("model", "input")}
+# LiteLLM's other paid functions, by their modules. The wire gives each of their requests a span.
+_OTHER_APIS = {
+    "litellm": "compact_responses create_batch create_fine_tuning_job decisions extraction image_edit image_generation "
+    "image_variation rerank search speech systemone text_completion transcription video_edit video_extension "
+    "video_generation video_remix",
+    "litellm.google_genai": "generate_content generate_content_stream",
+    "litellm.interactions": "create",
+}
 
 
 class _Decorated:
@@ -45,12 +55,15 @@ class _Decorated:
 
 
 def _call(api: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_cached: bool = False) -> Attempt:
-    request = dict(zip(_APIS[api], args, strict=False)) | kwargs
+    request = dict(zip(_APIS.get(api, ("max_tokens", "messages", "model")), args, strict=False)) | kwargs
     provider, name = request.get("custom_llm_provider"), str(request.get("model"))
     if not provider and "/" not in name:
         # The table has kinds of a provider's models, such as "vertex_ai-language-models".
         provider = re.sub("-.*models$", "", field_at(_litellm.model_cost, name, "litellm_provider") or "")
-    return Attempt(api, request, getattr(provider, "value", provider) or None, is_cached=is_cached)
+    provider = getattr(provider, "value", provider) or None
+    if api == "anthropic_messages":
+        return MessagesAttempt(api, request, provider)
+    return Attempt(api, request, provider, is_cached=is_cached)
 
 
 def _deliver(call: Attempt, result: Any) -> Any:
@@ -82,6 +95,18 @@ def _entry(api: str, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         yield note_cache_hit
 
 
+def _other_api(*args: Any, **kwargs: Any) -> Iterator[None]:
+    with refusals.carried(catches=True):
+        yield from left_to_the_wire()
+
+
+def _ocr(model: object = None, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """Its pages are not read, so the call is a gap."""
+    block = model_span("ocr", prefixed_model(str(model), kwargs.get("api_base"))).as_request()
+    with refusals.carried(deferrable(block), catches=True):
+        yield None
+
+
 def _routed(*args: Any, **kwargs: Any) -> Iterator[Any]:
     """Around a Router's retries and fallbacks, which go on while its stream is read."""
     with refusals.carried(catches=True):
@@ -109,6 +134,16 @@ def _install(patches: Patches) -> None:
             wrap(_Decorated(getattr(_litellm, name)), "function", _attempt, api, name != api)
             wrap(_litellm, name, _entry, api)
             getattr(_litellm, name).__module__ = "litellm"  # where pickle must find it
+    for module, apis in _OTHER_APIS.items():
+        for name in (prefix + api for api in apis.split() for prefix in ("", "a")):
+            if function := getattr(importlib.import_module(module), name, None):  # not every release has each
+                wrap(_Decorated(function), "function", _other_api)
+    # LiteLLM's Rust core serves these, past the decorated functions and the taps.
+    _litellm.anthropic_messages  # noqa: B018  (LiteLLM loads it on first use)
+    wrap(_litellm, "anthropic_messages", _attempt, "anthropic_messages", True)
+    wrap(_litellm.anthropic.messages, "_async_anthropic_messages", _attempt, "anthropic_messages", True)
+    for name in ("ocr", "aocr"):
+        wrap(_litellm, name, _ocr)
     router = importlib.import_module(_ROUTER).RustCore
     wrap(router, "_drive", _routed)
     wrap(router, "_call_sync", _routed)

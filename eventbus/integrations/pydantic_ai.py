@@ -9,15 +9,15 @@ and would count a reply that came from a cache.
 
 import functools
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from eventbus import LlmSpanBlock, Prompt, RunStopped, Undo, llm_span, model_span
 from eventbus._formats.values import cut_short
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, contained, read_or
-from eventbus.integrations._beneath import hear_requests_beneath
-from eventbus.integrations._pydantic_ai import payloads
+from eventbus.adapters import Adapter, Patches, around, contained, read_or
+from eventbus.integrations._beneath import counted_already, hear_requests_beneath, is_counted_already, left_to_the_wire
+from eventbus.integrations._pydantic_ai import batches, payloads
 
 if not TYPE_CHECKING:
     require("pydantic_ai", "pydantic-ai-slim", __name__)
@@ -26,7 +26,7 @@ __all__ = ["instrument", "uninstrument"]
 
 _Function = Callable[..., Any]
 # These pass requests on to other models, which are observed themselves.
-_GO_BETWEENS = {"FallbackModel", "WrapperEmbeddingModel", "WrapperModel"}
+_GO_BETWEENS = {"FallbackModel", "WrapperEmbeddingModel", "WrapperImageGenerationModel", "WrapperModel"}
 
 
 def _request_block(
@@ -39,7 +39,8 @@ def _request_block(
     **options: Any,
 ) -> LlmSpanBlock | None:
     with contained("a pydantic-ai request"):
-        if not (messages and payloads.is_in_background(messages[-1])):  # asking after a job is no new request
+        is_a_fetch = messages and payloads.is_in_background(messages[-1])  # asking after a job is no new request
+        if not (is_a_fetch or is_counted_already()):
             given = model, messages, model_settings, model_request_parameters, is_streamed
             prompt = read_or(Prompt([]), "a request's prompt", payloads.prompt_of, *given)
             llm = payloads.model_of(model)
@@ -168,7 +169,7 @@ def _wrap_subclasses(patches: Patches, base: type, wrappers: dict[str, Callable[
     def wrap(cls: Any) -> None:
         if _GO_BETWEENS.isdisjoint(each.__name__ for each in cls.__mro__ if each.__module__.startswith("pydantic_ai.")):
             for name, wrapper in wrappers.items():
-                if getattr(cls, name) is not getattr(base, name):
+                if getattr(cls, name, None) is not getattr(base, name, None):
                     patches.wrap(cls, name, wrapper)
             for subclass in cls.__subclasses__():
                 wrap(subclass)
@@ -194,6 +195,10 @@ def _wrap_hook(observe: _Function, hook: _Function) -> _Function:
     return observed
 
 
+def _when_heard(hook: Callable[..., Iterator[Any]]) -> Callable[[_Function], _Function]:
+    return around(hook, lambda: _adapter.is_heard)
+
+
 def _install(patches: Patches) -> None:
     hear_requests_beneath(patches)
     from pydantic_ai.capabilities import CombinedCapability
@@ -205,7 +210,19 @@ def _install(patches: Patches) -> None:
 
     for observe in (runs.wrap_run, runs.wrap_tool_execute, runs.before_node_run):
         patches.wrap(CombinedCapability, observe.__name__, functools.partial(_wrap_hook, observe))
-    _wrap_subclasses(patches, Model, {"request": _wrap_request, "request_stream": _wrap_request_stream})
+    wrappers = {
+        "request": _wrap_request,
+        "request_stream": _wrap_request_stream,
+        "batch_encode": _when_heard(batches.encoding),
+        "batch_create": _when_heard(counted_already),
+        "batch_decode": _when_heard(batches.decoding),
+        "compact_messages": _when_heard(left_to_the_wire),
+    }
+    _wrap_subclasses(patches, Model, wrappers)
+    with suppress(ModuleNotFoundError):  # older releases have no image models
+        from pydantic_ai.images import ImageGenerationModel
+
+        _wrap_subclasses(patches, ImageGenerationModel, {"generate": _when_heard(left_to_the_wire)})
     patches.wrap(FallbackModel, "request", _wrap_fallback)
     patches.wrap(FallbackModel, "request_stream", _wrap_fallback_stream)
     _wrap_subclasses(patches, EmbeddingModel, {"embed": _wrap_embed})

@@ -84,7 +84,9 @@ def test_all_that_is_billed_is_read(client, ledger, run, model, searches):
 
     reply = reply_in(run)
     details = {"input_audio_tokens": 40, "web_searches": searches}
-    assert reply.token_usage == bus.TokenUsage(57, 8, reasoning_tokens=3, details=details)
+    assert reply.token_usage == bus.TokenUsage(
+        50, 8, reasoning_tokens=3, details=details
+    )  # a search's results are free
     assert (str(reply), reply.reasoning, reply.service_tier) == ("Sun", "Hm.", "flex")
     assert [str(message) for message in reply.alternatives] == ["Rain"]
     assert [call.name for call in reply.hosted_tool_calls] == ["google_search"]

@@ -288,3 +288,30 @@ def test_the_pool_that_asks_all_models_reports_once_threads_inherit(litellm, led
     with bus.propagate_to_threads(), Run().listening() as run:
         litellm.batch_completion_models_all_responses(models=[GPT, GPT], messages=ask("a"), **route(ledger.url, GPT))
     assert run.totals == ledger.totals == (2, 20, 200)
+
+
+def messages_call(litellm, entry, url, model, **options):
+    create = litellm.anthropic.messages.acreate if entry == "acreate" else litellm.anthropic_messages
+    return finish(create(max_tokens=50, messages=ask("hi"), **route(url, model), **options))
+
+
+@pytest.mark.parametrize("entry", ["acreate", "anthropic_messages"])
+@pytest.mark.parametrize("model", [CLAUDE, GPT], ids=["rust-core", "bridged"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_messages_api_is_guarded_and_counted_once(litellm, ledger, entry, model, stream):
+    with Run().listening(Budget(llm_calls=1)) as run:
+        messages_call(litellm, entry, ledger.url, model, stream=stream)
+        with pytest.raises(BudgetExceeded):
+            messages_call(litellm, entry, ledger.url, model, stream=stream)
+    assert run.totals == ledger.totals == (1, 10, 100)
+    assert run.stats.calls_missing_usage == 0
+    assert str(run.of(bus.LlmGenerationResponseEvent)[0].completion) == "It is sunny in Lima."
+    run.assert_each_span_ended_once()
+
+
+@pytest.mark.parametrize("name", ["ocr", "aocr"])
+def test_ocr_is_guarded(litellm, ledger, name):
+    document = {"type": "image_url", "image_url": "data:image/png;base64,iVBORw0KGgo="}
+    with Run().listening(Budget(tokens=0)) as run, pytest.raises(BudgetExceeded):
+        finish(getattr(litellm, name)(document=document, **route(ledger.url, "mistral/mistral-ocr-latest")))
+    assert run.stats.model_calls.refused == 1

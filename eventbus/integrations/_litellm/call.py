@@ -28,7 +28,7 @@ _entered: ContextVar["Attempt | None"] = ContextVar("eventbus.litellm_call", def
 
 
 class Attempt:
-    """`api` is "completion", "responses" or "embedding". In `with`, an error ends it, and nothing else does."""
+    """`api` is the name of LiteLLM's function. Leaving a `with` block ends the attempt only if there is an error."""
 
     def __init__(self, api: str, request: Mapping[str, Any], provider: str | None, *, is_cached: bool = False) -> None:
         self._api, self._is_cached = api, is_cached
@@ -37,7 +37,7 @@ class Attempt:
         self._block: Any = (
             model_span("embeddings", self._model, request.get("input"))
             if api == "embedding"
-            else llm_span(self._model, read_or(Prompt([]), "a LiteLLM request", _prompt, api, request))
+            else llm_span(self._model, read_or(Prompt([]), "a LiteLLM request", self._read_prompt, request))
         )
         self._has_started = self._has_ended = False
         self._reply: object = None
@@ -45,6 +45,16 @@ class Attempt:
         self._chunks: list[Any] = []
         self._outer: Attempt | None = None
         self._sources: list[Attempt] = []
+
+    def _read_prompt(self, request: Mapping[str, Any]) -> Prompt:
+        given = request.get("messages")
+        if self._api == "responses":
+            messages = responses_messages(request.get("instructions"), request.get("input"))
+        else:
+            messages = chat_messages(given if isinstance(given, list | tuple) else ())
+        tools = {name: value for name in ("tools", "functions") if isinstance(value := request.get(name), list | tuple)}
+        schema = request.get("response_format") or request.get("text_format")
+        return Prompt(messages, tools_of(tools), settings_of({**request, "response_format": schema}))
 
     def __enter__(self) -> None:
         if not self._has_started:
@@ -120,16 +130,6 @@ class Attempt:
         ]
         reply = chat_completion(self._reply) if self._reply else _folded(self._chunks)
         return attrs.evolve(reply, token_usage=_usage(reported))  # type: ignore[misc]
-
-
-def _prompt(api: str, request: Mapping[str, Any]) -> Prompt:
-    given = request.get("messages")
-    if api == "responses":
-        messages = responses_messages(request.get("instructions"), request.get("input"))
-    else:
-        messages = chat_messages(given if isinstance(given, list | tuple) else ())
-    tools = {name: value for name in ("tools", "functions") if isinstance(value := request.get(name), list | tuple)}
-    return Prompt(messages, tools_of(tools), settings_of(request))
 
 
 def _text_in(item: Any) -> str | None:

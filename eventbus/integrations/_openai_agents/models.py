@@ -12,7 +12,6 @@ from eventbus._formats.usage import field_at
 from eventbus._formats.values import text_or_none
 from eventbus.adapters import (
     deferrable,
-    openai_usage,
     provider_of,
     read_or,
     refusal_in,
@@ -29,13 +28,7 @@ _NO_ID = "__fake_id__"
 def responding(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     block = _span(model, args, kwargs)
     with deferrable(block), refusals_unwrapped():
-        try:
-            yield lambda response: _set_reply(block, response)
-        except Exception as error:
-            # A reply that was cut short or refused is an error to the SDK, and is billed all the same.
-            if usage := unless_zero(openai_usage(getattr(error, "_terminal_usage", None))):
-                block.set_result(LlmCompletion("", usage))
-            raise
+        yield lambda response: _set_reply(block, response)
 
 
 async def streamed(events: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AsyncIterator[Any]:
@@ -108,7 +101,9 @@ def _prompt(request: dict[str, Any]) -> Prompt:
     tools = [tool_of(tool) for tool in request.get("tools") or ()]
     tools += [Tool(each.tool_name, each.tool_description, each.input_json_schema) for each in request["handoffs"] or ()]
     messages = responses_messages(request["system_instructions"], request["input"])
-    return Prompt(messages, tools, settings_of(vars(request["model_settings"])))
+    output = request.get("output_schema")
+    schema = output.json_schema() if output and not output.is_plain_text() else None
+    return Prompt(messages, tools, settings_of(vars(request["model_settings"]) | {"response_format": schema}))
 
 
 def tool_of(tool: Any) -> Tool:

@@ -41,6 +41,8 @@ def prompt_of(model: Any, history: list[Any], settings: Any, parameters: Any, is
     tools += [Tool(tool.kind) for tool in parameters.native_tools]
     given = {**(model.settings or {}), **(settings or {}), "stream": is_streamed or None}
     given |= {name: given[key] for key, name in _TIER_SETTINGS.items() if key in given}
+    if parameters.output_object and not parameters.output_tools:  # an output tool has the same schema
+        given["response_format"] = parameters.output_object.json_schema
     return Prompt(messages, tools, settings_of(given))
 
 

@@ -58,6 +58,7 @@ class SdkCall:
             with self.starts or nullcontext():
                 self._exchange = self._open(request)
             self._claim = Claim(*address_of(request), self._exchange)
+            self._exchange.host = self._claim.address[0]
             claim_var.set(self._claim)
         except RunStopped as stop:
             raise stop from None  # the SDK may be handling an error that quotes the URL

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-import attrs
-
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, Prompt, Tool, llm_span
 from eventbus._formats.gateways import prefixed_model, unless_zero
 from eventbus._formats.usage import field_at
 from eventbus._support.optional import require
-from eventbus.adapters import Refusals, chat_completion, chat_messages, openai_usage, provider_of, read_or, settings_of
+from eventbus.adapters import Refusals, chat_messages, openai_usage, provider_of, read_or, settings_of
 
 _models = require("smolagents.models", "smolagents", "eventbus.integrations.smolagents")
 _PROVIDERS = {"AzureOpenAIModel": "azure.ai.openai", "OpenAIModel": "openai", "AmazonBedrockModel": "aws.bedrock"}
@@ -88,9 +86,7 @@ def _as_sent(message: object) -> dict[str, Any]:
 
 
 def _completion(reply: Any) -> LlmCompletion:
-    # The provider's own reply has what smolagents drops, such as cached tokens.
-    raw = chat_completion(reply.raw) if field_at(reply, "raw", "choices") else LlmCompletion("")
+    """smolagents keeps only two counts. The request beneath the span gives the rest of the bill."""
     [said] = chat_messages([_as_sent(reply)])
-    usage = unless_zero(raw.token_usage or openai_usage(reply.token_usage))
     message = Message(said.content, "assistant", said.tool_requests)
-    return attrs.evolve(raw, message=message, token_usage=usage)  # type: ignore[misc]
+    return LlmCompletion(message, unless_zero(openai_usage(reply.token_usage)))

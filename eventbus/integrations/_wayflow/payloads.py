@@ -26,7 +26,8 @@ def model(llm: Any) -> bus.LlmModel:
 
 
 def prompt(given: Any) -> bus.Prompt:
-    settings = given.generation_config and settings_of(vars(given.generation_config))
+    schema = given.response_format and given.response_format.to_json_schema()
+    settings = settings_of(getattr(given.generation_config, "__dict__", {}) | {"response_format": schema})
     return bus.Prompt(list(map(message, given.messages)), list(map(tool, given.tools or ())), settings)
 
 
@@ -37,7 +38,7 @@ def message(given: Any) -> bus.Message:
 
 
 def tool(given: Any) -> bus.Tool:
-    return bus.Tool(given.name, given.description)
+    return bus.Tool(given.name, given.description, {"type": "object", "properties": given.parameters})
 
 
 def request(given: Any) -> bus.ToolRequest:
