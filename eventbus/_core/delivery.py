@@ -7,6 +7,7 @@ from types import CoroutineType
 from typing import Any
 
 from eventbus._core import signals
+from eventbus._core.by_hand import note_refusal
 from eventbus._core.errors import RunStopped, gravity, is_interruption, stands_in
 from eventbus._core.event import Event
 from eventbus._core.listener import listener_name
@@ -206,4 +207,5 @@ def raise_gravest(event: Event, failures: list[tuple[Subscription, BaseException
     for subscription, error in failures[1:]:
         if not isinstance(error, RunStopped):
             signals.report_failure(subscription.listener, event, error)
+    note_refusal(event)
     raise failures[0][1]

@@ -75,6 +75,8 @@ class ConverseReply(Reply):
             self.draft.finish_reason = event["messageStop"].get("stopReason")
         elif "metadata" in event:
             self._metadata, self.is_over = event["metadata"], True
+        elif "error" in event:  # an exception is a stream's last frame
+            self.is_over = True
         return None
 
     def _begin_call(self, index: object, use: Json | None) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 DONE = "[DONE]"
+# A stream may begin with a byte order mark.
+_DATA = b"data:", b"\xef\xbb\xbfdata:"
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
@@ -74,8 +76,8 @@ class ServerSentEvents(JsonLines):
         self._after_carriage_return = content.endswith(b"\r")
         content, documents = content[1:] if is_split_line_end else content, []
         for line in self._lines(_LINE_END.split(content) if b"\r" in content else content.split(b"\n")):
-            if line.startswith(b"data:"):
-                self._data.append(line[5:])
+            if line.startswith(_DATA):
+                self._data.append(line.partition(b":")[2])
             elif not line and self._data:
                 data, self._data = b"\n".join(self._data).strip(), []
                 if data:

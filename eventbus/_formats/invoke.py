@@ -45,6 +45,9 @@ class _Invoked(Reply):
             self._billed = bedrock_usage(*map((none_out | dict(counts)).get, _COUNTS))
 
     def read_event(self, event: Json) -> str | None:
+        if "error" in event and self.failure:  # an exception is a stream's last frame
+            self.is_over = True
+            return None
         text = super().read_event(event)  # type: ignore[safe-super]
         if _METRICS in event:
             self._read_counts(event[_METRICS])

@@ -111,7 +111,8 @@ def route_of(host: str, path: str, read_body: Callable[[], Json | None]) -> Rout
     for match, api in found:
         named = match.groupdict()
         # On a provider's own host, the path alone tells the format of a body that cannot be read.
-        if _has_shape(api, body, named.get("model")) or (operation and body is None):
+        # So it does for InvokeModel, whose counts come in one way for any vendor's body.
+        if _has_shape(api, body, named.get("model")) or (operation and (body is None or api.reply is None)):
             return _route(api, named, body or {}, provider or _provider_of_format(api, path))
     if not operation:
         return None

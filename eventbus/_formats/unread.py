@@ -4,7 +4,7 @@ import re
 
 # These providers' hosts also serve products that are no models. Only the paths that match, if any, are model APIs.
 _SHARED_HOSTS = {
-    "aws.bedrock": r"^bedrock-(agent-)?runtime|bedrock-mantle|/model-(invocation|customization)-jobs?$",
+    "aws.bedrock": r"^([\w-]+\.)?bedrock-(agent-)?runtime|bedrock-mantle|/model-(invocation|customization)-jobs?$",
     "azure.ai.inference": r"/(openai|models|anthropic|v1)/",
     "azure.ai.openai": r"/openai/",
     "anthropic": r"^(api\.anthropic|claude\.googleapis)\.com/v1/",
@@ -17,8 +17,8 @@ _FREE = re.compile(
     r"count[_-]?tokens|computeTokens|/input_tokens$|/(de)?tokenize|/estimate-token-count$|/moderations$"
     r"|[/:](cancel|stop|archive|pause|fetchPredictOperation)$|/check-api-key$|/traces/ingest$|/oauth|/token$"
     r"|/(files|uploads?|datasets|vector_stores|fileSearchStores|libraries|assistants|skills|webhooks|keys)\b(?!.*/search$)"
-    r"|/organizations?/|/threads(/[^/]+(/messages(/[^/]+)?)?)?$|/realtime/(client_secrets|(transcription_)?sessions)$"
-    r"|/(auth_tokens|agents|environments|evals)$|/chat/completions/[^/]+$",
+    r"|/organizations?/|/threads(/(?!runs$)[^/]+(/messages(/[^/]+)?)?)?$|/realtime/(client_secrets|(transcription_)?sessions)$"
+    r"|/(auth_tokens|agents|environments|evals)$|/chat/completions/[^/]+$|/v1/(traces|metrics|logs)$",
     re.IGNORECASE,
 )
 # OpenAI's conversations only store items. Mistral's run a model.

@@ -176,7 +176,7 @@ def _tier_asked_for(prompt: events.Prompt) -> str | None:
     return None
 
 
-def report_abandoned(parent: Span, model: events.LlmModel) -> None:
+def report_abandoned(parent: Span | None, model: events.LlmModel) -> None:
     """Record a gap: a provider goes on with a request that its client has stopped waiting for, and bills it."""
     block = model_span("abandoned_attempt", model, already_spent=True, parent=parent)
     block.set_outcome("cancelled")

@@ -31,6 +31,8 @@ class Patches:
             return
         is_decorated = isinstance(original, classmethod | staticmethod)
         function = original.__func__ if is_decorated else original
+        if isinstance(holder, type) and not is_decorated and hasattr(original, "__get__"):
+            function = original.__get__(None, holder)  # another library's patch may be a descriptor, as wrapt's is
         wrapper: object = functools.wraps(function)(make_wrapper(function))
         if is_decorated:
             wrapper = type(original)(wrapper)

@@ -1,6 +1,7 @@
 """One request and its reply: feeds the reply to its format, and decides how the span ends."""
 
 import json
+import zlib
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from typing import Any
@@ -10,6 +11,7 @@ from eventbus._formats.framing import Framing, ServerSentEvents, framing_for
 from eventbus._formats.providers import has_regional_premium
 from eventbus._formats.reply import Reply, ReplyCutOffError, Share
 from eventbus._formats.responses import UNFINISHED
+from eventbus._formats.routes import model_name
 from eventbus._formats.usage import cost_in_headers, in_a_region
 from eventbus._formats.values import cut_short, read_or
 from eventbus._spans.models import report_abandoned
@@ -17,6 +19,7 @@ from eventbus._support.log import warn_unreadable
 from eventbus._wire.late import Fetch, expect_fetch, report_shares
 
 _BILL = ("token_usage", "service_tier", "reported_cost", "hosted_tool_calls")
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Exchange:
@@ -34,6 +37,7 @@ class Exchange:
     _size = 0
     _whole_size: int | None = None
     _headers_cost: Any = None
+    _inflater: Any = None
 
     def __init__(self, block: Any, model: LlmModel, reply: Reply) -> None:
         #: A started span block, or a `Fetch`.
@@ -73,6 +77,15 @@ class Exchange:
                 self.read_document(document)
         if self._size == self._whole_size:  # a reader that knows the size need not ask for more
             self.end_of_body()
+
+    def feed_compressed(self, content: bytes) -> None:
+        """Take the next bytes of a body that the application reads undecoded. Only gzip and zlib can be read."""
+        if self._framing:
+            self._inflater = self._inflater or zlib.decompressobj(_GZIP_OR_ZLIB)
+            room = 0 if self.size_limit is None else self.size_limit - self._size + 1
+            if (inflated := self.attempt(self._inflater.decompress, content, room)) is None:
+                self._framing = None
+            self.feed(inflated or b"")
 
     def read_all(self, content: bytes) -> None:
         """Take a body that its client has read already. The caller ends the exchange."""
@@ -182,6 +195,8 @@ class Exchange:
 
     def _completion(self, error: BaseException | None) -> LlmCompletion:
         completion = self._reply.completion()
+        if completion.model_id and (name := model_name(completion.model_id)) != completion.model_id:
+            completion = completion._with(model_id=name)
         if not self._is_readable:
             return completion._with(token_usage=None, reported_cost=None)
         if error is not None and not self._reply.is_complete():

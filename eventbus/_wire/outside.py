@@ -1,5 +1,6 @@
 """`outside_blocks=`: a paid call that no block hears is logged, or refused."""
 
+import os
 import sys
 import sysconfig
 import traceback
@@ -10,7 +11,7 @@ from eventbus._support.log import Once, warn
 from eventbus._wire.switches import refusing_outside, warning_outside
 
 _REMEDY = "In a thread, use eventbus.ThreadPoolExecutor, bind() or propagate_to_threads()."
-_NOT_THE_APPLICATION = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent), "<")
+_NOT_THE_APPLICATION = (sysconfig.get_path("stdlib"), f"{Path(__file__).parent.parent}{os.sep}", "<")
 _is_first = Once()
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from eventbus import RecordedError, RunStopped
 from eventbus._core import sources
-from eventbus._core.by_hand import HandRecorded, recorded_by_hand
+from eventbus._core.by_hand import HandRecorded, take_recorded_by_hand
 from eventbus._core.errors import mark_reported
 from eventbus._formats.providers import provider_at
 from eventbus._formats.reply import Json, ReplyCutOffError, ReplyFailedError
@@ -18,13 +18,15 @@ from eventbus._formats.routes import Route, route_of
 from eventbus._formats.values import read_or
 from eventbus._masking.exceptions import is_rejection, is_timeout, status_code, was_abandoned
 from eventbus._spans.joining import seat_here
+from eventbus._spans.models import report_abandoned
+from eventbus._support.log import warn_unreadable
 from eventbus._wire import switches, usage_chunk
 from eventbus._wire.answers import Answer, answer_for
 from eventbus._wire.exchange import Exchange
 from eventbus._wire.late import Fetch, fetch_at
 from eventbus._wire.outside import check_inside_a_block
 
-#: A request or a reply that is larger than this is not read, and its call is a gap.
+#: A body that is larger than this is not kept. Such a reply makes its call a gap.
 SIZE_LIMIT = 64 * 2**20
 # A URL's host and path. Every request pays for this, and `urlsplit` takes several times as long.
 _ADDRESS = re.compile(r"[^/]*//(?:[^/@]*@)?([^/:?#]*)[^/?#]*([^?#]*)")
@@ -89,32 +91,46 @@ def intercept(method: str, host: str, path: str, read_body: Callable[[], object]
         return Sending(host, path, lambda: Route(ResponsesReply(), fetch.model, {}), None, fetch)
     if method != "POST" or not ((is_heard := switches.is_heard()) or claim or switches.matters_unheard()):
         return None
-    find_route = functools.partial(read_or, None, "a request", route_of, host, path, lambda: _parsed(read_body()))
+    find_route = functools.partial(read_or, None, "a request", _route_within_limit, host, path, read_body)
     if claim and not switches.matters_unheard():  # the adapter has read the body, so this need not
         return Sending(host, path, find_route, claim)
     route = find_route()
     return route and Sending(host, path, lambda: route, claim, is_heard=is_heard and not claim)
 
 
-def intercept_url(method: str, url: str, read_body: Callable[[], object]) -> "Sending | None":
+def intercept_url(client: str, method: str, url: str, read_body: Callable[[], object]) -> "Sending | None":
     address = _ADDRESS.match(url) if switches.tapped.is_on else None
-    return intercept(method, address[1].lower(), address[2], read_body) if address else None
+    if sending := address and intercept(method, address[1].lower(), address[2], read_body):
+        sending.client = client
+    return sending or None
 
 
-def _parsed(body: object) -> Json | None:
-    if not isinstance(body, bytes | bytearray | str) or len(body) > SIZE_LIMIT:
-        return None
-    try:
-        parsed = json.loads(body)
-    except (ValueError, RecursionError):
-        return None
-    return parsed if isinstance(parsed, dict) else None
+def _route_within_limit(host: str, path: str, read_body: Callable[[], object]) -> Route | None:
+    """A request past the limit is parsed only for its shape and its model, or it would escape in silence."""
+    size = 0
+
+    def parse() -> Json | None:
+        nonlocal size
+        if not isinstance(body := read_body(), bytes | bytearray | str):
+            return None
+        size = len(body)
+        try:
+            parsed = json.loads(body)
+        except (ValueError, RecursionError):
+            return None
+        return parsed if isinstance(parsed, dict) else None
+
+    route = route_of(host, path, parse)
+    if route and size > SIZE_LIMIT:
+        warn_unreadable("a request past the size limit", OverflowError())
+        return route._replace(body={})
+    return route
 
 
-def sending_here() -> "Sending | None":
-    """The request that a transport is now sending."""
+def sending_here(client: str | None = None) -> "Sending | None":
+    """The request that a transport is now sending. An in-process application may use other clients meanwhile."""
     sending = _sending_var.get()
-    return sending if sending and sending._claim.is_active else None
+    return sending if sending and sending._claim.is_active and client in (None, sending.client) else None
 
 
 class Sending:
@@ -126,6 +142,8 @@ class Sending:
     answer: Answer | None = None
     #: None if this request is not heard, or another layer reads it.
     exchange: Exchange | None = None
+    #: The library whose tap has the request, where that tap needs to know.
+    client: str | None = None
     _by_hand: HandRecorded | None = None
     _tries = 0
     #: How the last try below the tap ended: its error, and whether the provider may have billed it.
@@ -174,8 +192,10 @@ class Sending:
             self._adapters_exchange.block.expect_request(own_chunks=True)
         elif not self._is_heard:
             return None
-        elif seat_here() is None and (by_hand := recorded_by_hand()):
+        elif seat_here() is None and (by_hand := take_recorded_by_hand()):
             self._by_hand = by_hand
+            if by_hand.was_lost:  # the program will report only the try that is answered
+                report_abandoned(None, self._route.model)
             return None
         reply, model, body = self._route
         block = read_or(None, "a request", reply.open_block, model, body) or reply.open_block(model, {})
@@ -218,6 +238,8 @@ class Sending:
             _sending_var.set(self._outer[1])
         if error is not None and self.exchange:
             self.exchange.end(error)
+        if error is not None and self._by_hand:
+            self._by_hand.give_back(was_lost=was_abandoned(error))
 
     def is_for(self, host: str, path: str) -> bool:
         return self._claim.address == (host, path)
@@ -237,8 +259,8 @@ class Sending:
 
     def answered(self, status: int, headers: Mapping[str, str]) -> Exchange | None:
         """Return the exchange that wants the body's bytes, if one does."""
-        if self._by_hand and status < 300:
-            self._by_hand.is_waiting = False
+        if self._by_hand and status >= 300:
+            self._by_hand.give_back()
         if self.exchange is None:
             return None
         if status >= 300:

@@ -9,6 +9,7 @@ from eventbus._formats.routes import Route
 
 _SIGNED = re.compile(r"signature|digest|content-md5|content-sha256|^x-amz-date$", re.IGNORECASE)
 _EVENT = re.compile(rb".*?(?:\r\n\r\n|\n\n|\r\r)", re.DOTALL)
+_LONGEST_EXTRA = 2**14
 _MAY_BE_EXTRA = re.compile(rb'"choices"\s*:\s*(?:\[\s*\]|null)|^(?!.*"choices")', re.DOTALL)
 
 
@@ -44,6 +45,9 @@ class UsageHider:
             events.append(event[0])
             position = event.end()
         self._rest = pending[position:]
+        if len(self._rest) > _LONGEST_EXTRA:  # what stays behind may be the start of that event's end
+            events.append(self._rest[:-3])
+            self._rest = self._rest[-3:]
         return b"".join(event for event in events if not _is_extra(event))
 
 
@@ -52,6 +56,6 @@ def _is_extra(event: bytes) -> bool:
         return False
     try:
         chunk = json.loads(event.partition(b"data:")[2])
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return isinstance(chunk, dict) and bool(chunk.get("usage")) and not (chunk.get("choices") or chunk.get("error"))

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from types import SimpleNamespace
 from typing import Any
 
 from eventbus._support.patches import Function, Patches
@@ -12,6 +13,20 @@ from eventbus._wire.usage_chunk import headers_for
 
 def install(aiohttp: Any, patches: Patches) -> None:
     patches.wrap(aiohttp.ClientSession, "_request", functools.partial(_requesting, aiohttp))
+    for name in ("post", "request"):
+        patches.wrap(aiohttp.ClientSession, name, functools.partial(_above_mocks, aiohttp))
+
+
+def _above_mocks(aiohttp: Any, call: Function) -> Function:
+    """A mock such as vcrpy replaces `_request`, and the tap with it. These methods use only that of their session."""
+
+    def observed(session: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(aiohttp.ClientSession._request, "__code__", None) is _TAP_CODE:
+            return call(session, *args, **kwargs)
+        request = _requesting(aiohttp, lambda _, *args, **options: session._request(*args, **options))
+        return call(SimpleNamespace(_request=functools.partial(request, session)), *args, **kwargs)
+
+    return observed
 
 
 def _requesting(aiohttp: Any, request: Function) -> Function:
@@ -19,7 +34,7 @@ def _requesting(aiohttp: Any, request: Function) -> Function:
         url = str(str_or_url)
         if "://" not in url and session._base_url is not None:
             url = str(session._build_url(str_or_url))
-        if (sending := intercept_url(method.upper(), url, lambda: _body_in(session, options))) is None:
+        if (sending := intercept_url("aiohttp", method.upper(), url, lambda: _body_in(session, options))) is None:
             return await request(session, method, str_or_url, **options)
         headers = aiohttp.client.CIMultiDict(options.get("headers") or ())
         with await sending.astart([*session.headers, *headers]):
@@ -29,6 +44,7 @@ def _requesting(aiohttp: Any, request: Function) -> Function:
             else:
                 if sending.body:
                     headers.update(headers_for(sending.body))
+                    del headers["Content-Length"]  # aiohttp sets it, unless it is told to compress or chunk
                     headers.setdefault("Content-Type", session.headers.get("Content-Type", "application/json"))
                     options |= {"headers": headers, "data": sending.body, "json": None}
                 response = await request(session, method, str_or_url, **options)
@@ -40,6 +56,9 @@ def _requesting(aiohttp: Any, request: Function) -> Function:
             return response
 
     return observed
+
+
+_TAP_CODE = _requesting(None, print).__code__
 
 
 def _body_in(session: Any, options: dict[str, Any]) -> object:

@@ -5,7 +5,6 @@ import functools
 import http
 import inspect
 import sys
-import zlib
 from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
@@ -24,7 +23,7 @@ class _WatchedStream:
 
     def __init__(self, stream: Any, exchange: Exchange, *, is_compressed: bool) -> None:
         self._stream, self._exchange = stream, exchange
-        self._inflater = zlib.decompressobj(32 + zlib.MAX_WBITS) if is_compressed else None
+        self._take = exchange.feed_compressed if is_compressed else exchange.feed
         self._unread = 0
 
     @property  # type: ignore[misc]
@@ -62,9 +61,7 @@ class _WatchedStream:
     def _feed(self, content: bytes) -> None:
         if self._unread:
             content, self._unread = content[self._unread :], max(self._unread - len(content), 0)
-        if self._inflater:
-            content = self._exchange.attempt(self._inflater.decompress, content) or b""
-        self._exchange.feed(content)
+        self._take(content)
         if self._stream.at_eof():
             self._exchange.end_of_body()
 
@@ -82,7 +79,7 @@ def watch_response(response: Any, exchange: Exchange, *, is_decoded: bool) -> No
         exchange.feed(response._body)
         exchange.end_of_body()
     else:
-        is_compressed = not is_decoded and "content-encoding" in response.headers
+        is_compressed = not is_decoded and response.headers.get("content-encoding", "identity") != "identity"
         response.content = _WatchedStream(response.content, exchange, is_compressed=is_compressed)
 
 

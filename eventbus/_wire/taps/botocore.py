@@ -27,7 +27,7 @@ def _intercept(request: Any) -> Sending | None:
         body = request.body
         return body.getvalue()[body.tell() :] if isinstance(body, io.BytesIO) else body
 
-    return intercept_url(request.method, request.url, read_body)
+    return intercept_url("botocore", request.method, request.url, read_body)
 
 
 def _attempting(attempt: Function) -> Function:
@@ -61,7 +61,7 @@ def _ended(sending: Sending, outcome: tuple[Any, BaseException | None]) -> Any:
 
 def _playing(send: Function) -> Function:
     def observed(endpoint: Any, request: Any) -> Any:
-        if (sending := sending_here()) is None or (answer := sending.answer) is None:
+        if (sending := sending_here("botocore")) is None or (answer := sending.answer) is None:
             return send(endpoint, request)
         response_class = sys.modules["botocore.awsrequest"].AWSResponse
         return response_class(request.url, answer.status, answer.headers, played_raw(answer))
@@ -71,7 +71,7 @@ def _playing(send: Function) -> Function:
 
 def _playing_async(send: Function) -> Function:
     async def observed(endpoint: Any, request: Any) -> Any:
-        if (sending := sending_here()) is None or (answer := sending.answer) is None:
+        if (sending := sending_here("botocore")) is None or (answer := sending.answer) is None:
             return await send(endpoint, request)
         response_class = sys.modules["aiobotocore.awsrequest"].AioAWSResponse
         return response_class(request.url, answer.status, answer.headers, played_response(answer, "POST", request.url))
@@ -84,7 +84,9 @@ def _converting(convert: Function) -> Function:
 
     @functools.wraps(convert)
     def observed(response: Any, *args: Any, **kwargs: Any) -> Any:
-        if (sending := sending_here()) and (exchange := sending.answered(response.status_code, response.headers)):
+        if (sending := sending_here("botocore")) and (
+            exchange := sending.answered(response.status_code, response.headers)
+        ):
             if response._content is not None:
                 exchange.feed(response._content)
                 exchange.end_of_body()

@@ -13,41 +13,39 @@ from eventbus._wire.usage_chunk import UsageHider, headers_for
 
 def install(httpx: Any, patches: Patches) -> None:
     for client in (httpx.Client, httpx.AsyncClient):
-        patches.wrap(client, "_transport_for_url", functools.partial(_choosing_transport, httpx))
+        patches.wrap(client, "_send_single_request", functools.partial(_sending, httpx))
     patches.wrap(httpx.HTTPTransport, "handle_request", _trying)
     patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", _trying_async)
 
 
-def _choosing_transport(httpx: Any, choose: Function) -> Function:
-    def observed(client: Any, url: Any) -> Any:
-        transport = choose(client, url)
-        return _Tap(httpx, transport) if switches.tapped.is_on else transport
+def _sending(httpx: Any, send: Function) -> Function:
+    def observed(client: Any, request: Any) -> Any:
+        sending = _intercept(request) if switches.tapped.is_on else None
+        return send(_Tap(httpx, client, sending) if sending else client, request)
 
     return observed
 
 
 class _Tap:
-    """Stands in for a transport during one request."""
+    """Stands in for a client and its transport during one request, so it is above a mock that replaces transports."""
 
-    __slots__ = ("_httpx", "_transport")
-
-    def __init__(self, httpx: Any, transport: Any) -> None:
-        self._httpx, self._transport = httpx, transport
+    def __init__(self, httpx: Any, client: Any, sending: Sending) -> None:
+        self._httpx, self._client, self._sending = httpx, client, sending
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+        return getattr(self._client, name)
+
+    def _transport_for_url(self, url: Any) -> "_Tap":
+        self._transport = self._client._transport_for_url(url)
+        return self
 
     def handle_request(self, request: Any) -> Any:
-        if (sending := _intercept(request)) is None:
-            return self._transport.handle_request(request)
-        with sending.start(request.headers):
+        with self._sending.start(request.headers) as sending:
             response = self._played(sending) or self._transport.handle_request(self._as_sent(sending, request))
             return _watched(sending, response)
 
     async def handle_async_request(self, request: Any) -> Any:
-        if (sending := _intercept(request)) is None:
-            return await self._transport.handle_async_request(request)
-        with await sending.astart(request.headers):
+        with await self._sending.astart(request.headers) as sending:
             response = self._played(sending) or await self._transport.handle_async_request(
                 self._as_sent(sending, request)
             )
@@ -70,8 +68,12 @@ class _Tap:
 
 
 def _intercept(request: Any) -> Sending | None:
-    # A body that streams has no `_content`, and reading it would use it up.
-    return intercept(request.method, *address_of(request), lambda: getattr(request, "_content", None))
+    # A redirected request has its bytes only in its stream. A body that reading would use up has them nowhere.
+    return intercept(
+        request.method,
+        *address_of(request),
+        lambda: getattr(request, "_content", None) or getattr(request.stream, "_stream", None),
+    )
 
 
 def address_of(request: Any) -> tuple[str, str]:

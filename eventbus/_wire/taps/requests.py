@@ -16,7 +16,9 @@ def install(requests: Any, patches: Patches) -> None:
 
 def _sending(requests: Any, send: Function) -> Function:
     def observed(session: Any, request: Any, **options: Any) -> Any:
-        sending = intercept_url(str(request.method), str(request.url), lambda: getattr(request, "body", None))
+        sending = intercept_url(
+            "requests", str(request.method), str(request.url), lambda: getattr(request, "body", None)
+        )
         if sending is None:
             return send(session, request, **options)
         with sending.start(request.headers):
@@ -67,7 +69,7 @@ def _retrying(increment: Function) -> Function:
 
     def observed(retry: Any, *args: Any, **kwargs: Any) -> Any:
         renewed = increment(retry, *args, **kwargs)
-        if sending := sending_here():
+        if sending := sending_here("requests"):
             sending.tried(kwargs.get("error"), getattr(kwargs.get("response"), "status", None))
             sending.next_try()
         return renewed

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import sys
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,15 +14,13 @@ from eventbus._wire.usage_chunk import UsageHider
 # Each method that reads, and where `decode_content` is among its positional arguments.
 _READERS = {"read": 1, "read1": 1, "readline": None}
 _GENERATORS = ("stream", "read_chunked")
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class WatchedRaw:
     """Stands in for the response, with only the methods that it has. A custom adapter's may be any file."""
 
     def __init__(self, raw: Any, exchange: Exchange, encoding: str | None) -> None:
-        inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if encoding and encoding != "identity" else None
-        vars(self).update(_raw=raw, _exchange=exchange, _inflater=inflater)
+        vars(self).update(_raw=raw, _exchange=exchange, _is_encoded=encoding not in (None, "", "identity"))
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -39,14 +36,19 @@ class WatchedRaw:
         setattr(self._raw, name, value)
 
     def _feed(self, content: bytes, is_decoded: bool | None) -> None:
-        if self._inflater and not (getattr(self._raw, "decode_content", False) if is_decoded is None else is_decoded):
-            content = self._exchange.attempt(self._inflater.decompress, content) or b""
-        self._exchange.feed(content)
+        if self._is_encoded and not (getattr(self._raw, "decode_content", False) if is_decoded is None else is_decoded):
+            self._exchange.feed_compressed(content)
+        else:
+            self._exchange.feed(content)
 
     @contextlib.contextmanager
     def _ending_on_error(self) -> Iterator[None]:
         try:
             yield
+        except GeneratorExit:
+            if getattr(self._raw, "closed", True):  # otherwise the application may go on with another iterator
+                self._exchange.closed()
+            raise
         except BaseException as error:
             self._exchange.end(error)
             raise
