@@ -135,7 +135,6 @@ def test_nobody_is_asked_about_a_call_that_is_refused_anyway():
 )
 def test_a_run_shows_as_stopped_only_if_the_denial_stopped_it(tmp_path, on_denial, is_caught, stopped_by):
     catching = contextlib.suppress(ToolDenied)
-    inside = catching if is_caught else contextlib.nullcontext()
 
     def clerk():
         with (
