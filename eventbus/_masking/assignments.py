@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from eventbus._masking.escapes import FILLER
 from eventbus._masking.names import SecretNames
+from eventbus._masking.shapes import from_rarest
 
 _Span = tuple[int, int]
 
@@ -37,7 +38,7 @@ _BARE = re.compile(r"""(?:(?:Bearer|Basic|Token|Digest) +)?(?:[^\s&"']++|&(?![\w
 class Assignments:
     def __init__(self, names: SecretNames) -> None:
         self._names = names
-        self._patterns = [re.compile(stem.encode() + _SEPARATOR) for stem in names.stems]
+        self._patterns = [re.compile(from_rarest(stem)[1].encode() + _SEPARATOR) for stem in names.stems]
 
     def values(self, text: str) -> Iterator[_Span]:
         for pattern in (_FLAG, _LABELLED):

@@ -1,6 +1,6 @@
 """Finds secrets and personal data by their shape.
 
-Speed and linear time come from three habits. A pattern starts with a literal, which the
+Speed and linear time come from three habits. A pattern starts with a literal, best a rare one, which the
 regex engine scans for quickly; its boundary is checked by looking back afterwards. Repeats are
 possessive or bounded. Classes are ASCII, so that a key glued to Chinese text still has a boundary.
 """
@@ -14,8 +14,30 @@ Finder = Callable[[str], Iterator[tuple[int, int]]]
 _LATIN = "A-Za-z0-9\u00c0-\u024f"
 
 
-def _word_start(prefix: str) -> str:
-    return f"{prefix}(?<![A-Za-z0-9]{prefix})"
+# From the rarest in text to the commonest.
+_BY_RARITY = "zqjx_kv-bywgpfmucdlhrsnioate"
+
+
+def from_rarest(word: str) -> tuple[int, str]:
+    """A pattern for a word that begins at its rarest character, and how many characters come before that one."""
+    skipped = min(range(len(word)), key=lambda at: _BY_RARITY.find(word[at]))
+    return skipped, f"{re.escape(word[skipped:])}(?<={re.escape(word)})"
+
+
+def _prefixed(rest: str, *prefixes: str) -> Finder:
+    """Find each prefix at the start of a word, with `rest` after it."""
+    compiled = [
+        (skipped, re.compile(f"{start}(?<![A-Za-z0-9]{prefix}){rest}", re.ASCII))
+        for prefix in prefixes
+        for skipped, start in [from_rarest(prefix)]
+    ]
+    return lambda text: (
+        (found.start() - skipped, found.end()) for skipped, each in compiled for found in each.finditer(text)
+    )
+
+
+def _either(*finders: Finder) -> Finder:
+    return lambda text: (span for find in finders for span in find(text))
 
 
 def _matching(*patterns: str) -> Finder:
@@ -132,8 +154,8 @@ FINDERS: dict[str, Finder] = {
     "private_key": _matching(
         r"-----BEGIN [A-Z0-9 ]{0,40}PRIVATE KEY(?: BLOCK)?-----(?:[^-]++|-(?!----))*+(?:-----END [A-Z0-9 ]{0,60}-----)?"
     ),
-    "anthropic_key": _matching(_word_start("sk-ant-") + r"[\w-]{20,}+"),
-    "openai_key": _matching(_word_start("sk-") + r"(?:(?:proj|svcacct|admin)-[\w-]{20,}+|[A-Za-z0-9]{32,}+)"),
+    "anthropic_key": _prefixed(r"[\w-]{20,}+", "sk-ant-"),
+    "openai_key": _prefixed(r"(?:(?:proj|svcacct|admin)-[\w-]{20,}+|[A-Za-z0-9]{32,}+)", "sk-"),
     "aws_key": _matching(
         r"A(?:KIA|SIA|BIA|CCA)(?<![A-Z0-9]....)[A-Z0-9]{16,}+",
         r"ABSK[A-Za-z0-9+/]{100,}+={0,2}",
@@ -144,8 +166,8 @@ FINDERS: dict[str, Finder] = {
     "slack_token": _matching(
         r"x(?:ox[bparsoe]|app)-[A-Za-z0-9-]{10,}+", r"hooks\.slack\.com/+(?:services|workflows|triggers)/([\w/+]{20,}+)"
     ),
-    "stripe_key": _matching(*(_word_start(p) + r"(?:live|test|prod)_[A-Za-z0-9]{10,}+" for p in ("sk_", "rk_"))),
-    "huggingface_token": _matching(_word_start("hf_") + r"[A-Za-z0-9]{34,}+", r"api_org_[A-Za-z0-9]{34,}+"),
+    "stripe_key": _prefixed(r"(?:live|test|prod)_[A-Za-z0-9]{10,}+", "sk_", "rk_"),
+    "huggingface_token": _either(_prefixed(r"[A-Za-z0-9]{34,}+", "hf_"), _matching(r"api_org_[A-Za-z0-9]{34,}+")),
     "jwt": _matching(r"ey(?<![\w-]ey)[\w-]{8,}+\.ey[\w-]{4,}+\.[\w-]*+"),
     "bearer_token": _matching(r"Bearer (?=[A-Za-z._~+/-]{0,64}+[0-9]|[\w.~+/-]{24})([\w.~+/-]{12,}+=*+)"),
     "url_credentials": _matching(r"://(?://)?([^\s:/?#\"\[]{0,256}+:[^\s/\"]{1,1024})@"),

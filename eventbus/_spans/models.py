@@ -54,35 +54,36 @@ class LlmSpanBlock(_ModelBlock):
 
     def add_chunk(self, text: str) -> None:
         """Record the next piece of the reply, unless another layer has. A guard may raise here to stop the stream."""
-        if self._unwanted_in is self._scope.later_chunks and type(text) is str:
+        scope = self._scope
+        if self._unwanted_in is scope.later_chunks and type(text) is str:
             return self._chunks.append(text)
-        if type(text) is not str or self._span is None:
-            _Chunk(chunk=text, span=self.span)  # which raises for a mistake, though no event may be built below
-        scope, seat = self._scope, self._seat and (self._seat.root or self._seat)
-        routes = scope.later_chunks
-        if (
-            self._unwanted_in is not None
-        ):  # the listeners have changed, so the text that went unrecorded must be counted
+        event = _Chunk(chunk=text, span=self._span or self.span)
+        if self._unwanted_in is not None:
+            # The listeners have changed, so the text that went unrecorded must be counted.
             self._unwanted_in, self._streamed = None, sum(map(len, self._chunks))
         self._chunks.append(text)
-        self._streamed += len(text)
-        if self._host and self._host.owner_records_chunks:
+        self._streamed = streamed = self._streamed + len(text)
+        if (seat := self._seat) is None:  # a guard refused the start
+            return run_in(scope, record_event, event)
+        if seat.root:
+            if self._host and self._host.owner_records_chunks:
+                self._unwanted_in = scope.later_chunks
+                return
+            seat = seat.root
+        is_new = streamed > seat.streamed or not text
+        if is_new:
+            seat.streamed = streamed
+        routes = scope.later_chunks
+        route = routes.get(_Chunk) or scope.beyond_first_chunk(_Chunk)
+        if not route:
             self._unwanted_in = routes
-        elif seat is None:
-            run_in(scope, record_event, _Chunk(chunk=text, span=self._span))
-        elif not text or self._streamed > seat.streamed:
-            seat.streamed = self._streamed
-            if seat.chunks is None:
-                seat.chunks = self._chunks
-                run_in(scope, record_event, _Chunk(chunk=text, span=self._span))
-            elif route := scope.beyond_first_chunk(_Chunk):
-                is_usual = scope_var.get() is scope and route is scope.routes.get(_Chunk)  # which saves two calls
-                event = _Chunk(chunk=text, span=self._span)
-                record_event(event) if is_usual else run_in(scope, record_later_chunk, event)
-            else:
-                self._unwanted_in = routes
-        elif not scope.beyond_first_chunk(_Chunk):
-            self._unwanted_in = routes
+        if seat.chunks is None:
+            seat.chunks = self._chunks
+            run_in(scope, record_event, event)
+        elif is_new and route is scope.routes.get(_Chunk) and scope_var.get() is scope:
+            record_event(event)  # as the two calls below would find
+        elif is_new and route:
+            run_in(scope, record_later_chunk, event)
 
     def _hint(self) -> str | None:
         return str(self._prompt.messages[-1]) if self._prompt.messages else None
