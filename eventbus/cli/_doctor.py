@@ -101,13 +101,12 @@ def _libraries() -> Iterator[tuple[str, str, str]]:
 
 
 def _try_observing(library: str, module: str | None = None) -> str | None:
-    """Really turn the adapter on, and return why that fails. The library comes second, as under `eventbus run`."""
+    """Really turn the adapter on, and return why that fails."""
     try:
         with _quiet():
-            eventbus.instrument(libraries=[library]).undo()
-            if module:
+            if module:  # an adapter that has to wait for its library only logs a failure
                 importlib.import_module(module)
-                eventbus.instrument(libraries=[library]).undo()
+            eventbus.instrument(libraries=[library]).undo()
     except Exception as error:
         is_ours = isinstance(error, RuntimeError | ImportError)
         return f"not observed: {error if is_ours else f'importing it raised {type(error).__name__}'}"

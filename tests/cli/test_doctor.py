@@ -1,4 +1,4 @@
-"""`eventbus doctor`, in interpreters that see only the distributions which a test names."""
+"""`eventbus doctor`, in interpreters where it sees only the distributions which a test names."""
 
 import re
 import textwrap
@@ -12,6 +12,8 @@ DOCTOR = """
 import importlib.metadata, json, sys
 
 def version(name, real=importlib.metadata.version):
+    if not sys._getframe(1).f_globals["__name__"].startswith("eventbus."):
+        return real(name)  # the libraries ask about each other as they are imported
     if name not in INSTALLED:
         raise importlib.metadata.PackageNotFoundError(name)
     return INSTALLED[name] or real(name)
@@ -30,7 +32,7 @@ def test_it_says_how_each_library_is_heard_or_why_not():
     for library in ("openai", "smolagents", "genai_prices"):
         pytest.importorskip(library)
     old, unheard = {"smolagents": "0.1"}, {"xai-sdk": "1.0"}
-    real = dict.fromkeys(["openai", "wrapt", "genai-prices", "genai_prices", "httpx2"])
+    real = dict.fromkeys(["openai", "wrapt", "genai-prices"])
     out = doctor(real | {"boto3": "1.40"} | old | unheard)
     assert re.search(r"openai +\d\S+ +observed\n", out)
     assert re.search(r"smolagents +0.1 +not observed: .*upgrade it to \d", out)

@@ -176,15 +176,19 @@ def test_it_prints_and_views_under_the_masking_that_is_asked_for(launch, tmp_pat
     assert "the cost lacks m: use --price" in err
 
 
-def test_an_sdks_stream_is_recorded_with_its_first_chunk(launch, ledger, tmp_path):
+@pytest.mark.parametrize("where", ["program", "child"])
+def test_an_sdks_stream_is_recorded_with_its_first_chunk(where, launch, ledger, tmp_path):
     pytest.importorskip("openai")
     ledger.script = lambda request: Reply("one two three")
     source = """
-        import openai, os
+        import os, sys
+        if sys.argv[1] == "child" and os.fork():
+            sys.exit(os.wait()[1])
+        import openai
         create = openai.OpenAI(base_url=os.environ["URL"] + "/v1", api_key="none").chat.completions.create
         list(create(model="m", messages=[], stream=True, stream_options={"include_usage": True}))
     """
-    assert finish(launch(source, *OPTIONS, "app.py")).code == 0
+    assert finish(launch(source, *OPTIONS, "app.py", where)).code == 0
     [run] = read_runs(tmp_path / "run.jsonl")
     assert (len(run.events), run.events[-1].chunk_count, run.cost) == (3, 3, Decimal(1))
 
