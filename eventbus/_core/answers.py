@@ -40,6 +40,7 @@ class ToolDenied(ToolAnswer):
     """A `ToolPolicy` kept a tool from running. A framework tells its model `reason`, unless `stops_run` is set."""
 
     _stopped_by = "tool_policy"
+    _NOT_ALLOWED = "a policy does not allow it"
 
     def __init__(self, tool: str, reason: str, stops_run: bool = False) -> None:
         super().__init__(tool, reason, stops_run)  # every field is an argument, which is what pickle keeps

@@ -71,7 +71,7 @@ class ToolPolicy(Guard):
             or (self._denying and self._any_holds(self._denying, event))
             or not (self._is_allowed(name) or self._any_holds(self._allowing, event))
         ):
-            raise self._denial(event, "a policy does not allow it")
+            raise self._denial(event, ToolDenied._NOT_ALLOWED)
         for is_named, function in self._confirms:
             if not is_named(name) or is_refused_already():
                 continue

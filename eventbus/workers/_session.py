@@ -11,6 +11,7 @@ from eventbus._core.delivery import deliver_to_blocks
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import scope_var
 from eventbus._core.signals import report_failure
+from eventbus._masking.marker import MAY_BE_MASKED
 from eventbus._support.bounded import Bounded
 from eventbus.workers import _roster as roster
 from eventbus.workers import _wire as wire
@@ -124,6 +125,8 @@ class Session:
         except Exception:  # the job's later items are still heard
             self.note_gap(1, "a worker sent an event that is malformed")
             return {}
+        if event is not None and self.invitation.masking is not bus.UNMASKED:
+            event.__dict__[MAY_BE_MASKED] = True
         if event is not None and kind != wire.READMIT:
             self._job.has_flushed, self._job.span = False, self._job.span or event.span
             stop = self._deliver(event) if self._track(event) else None

@@ -12,8 +12,11 @@ from decimal import Decimal
 from typing import Any, NamedTuple, TypedDict, cast
 
 from eventbus import EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, from_tracing_info
+from eventbus._core.answers import ToolDenied
+from eventbus._core.refusals import LoopDetected, SecretFound
 from eventbus._core.tracing.traceparent import SAMPLED
 from eventbus._masking.exceptions import is_rejection
+from eventbus._masking.marker import MASK
 from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded
 from eventbus._support.encoding import to_json
 
@@ -40,7 +43,10 @@ _MAX_SECRETS = 1000
 _NAME_PREFIX = "job-"
 _MAX_ITEM_NUMBER = 1 << 53
 _HAS_REMOTE_PARENT, _WAS_REJECTED = 0x100, 0x200
-_REFUSALS = {cls.__name__: cls for cls in (QuotaExceeded, BudgetExceeded, RunCancelled, RunStopped)}
+_REFUSALS = {
+    cls.__name__: cls
+    for cls in (QuotaExceeded, BudgetExceeded, ToolDenied, LoopDetected, SecretFound, RunCancelled, RunStopped)
+}
 
 
 class BadMessageError(ValueError):
@@ -185,7 +191,7 @@ def unpack_event(info: Any, flags: Any) -> Event:
 
 
 def pack_refusal(stop: RunStopped, masking: MaskingPolicy) -> dict[str, Any]:
-    """A refusal travels as its nearest bundled class. A limit's amounts are public; any other text is masked."""
+    """A refusal travels as its nearest bundled class. Amounts, names and kinds are public; other text is masked."""
     name = next(name for name, cls in _REFUSALS.items() if isinstance(stop, cls))
     arguments: list[Any] = [masking.apply(str(stop), "exception.message")]
     if isinstance(stop, BudgetExceeded):
@@ -195,6 +201,13 @@ def pack_refusal(stop: RunStopped, masking: MaskingPolicy) -> dict[str, Any]:
         arguments += [stop.key, stop.resets_at and {"time": stop.resets_at.isoformat()}]
     if isinstance(stop, BudgetExceeded) and stop.unknown:
         arguments.append(stop.unknown)
+    if isinstance(stop, ToolDenied):
+        reason = masking.apply(stop.reason, "exception.message")
+        arguments = [stop.tool, ToolDenied._NOT_ALLOWED if reason == MASK else reason, stop.stops_run]
+    if isinstance(stop, LoopDetected):
+        arguments = [stop.tool, stop.repeats, stop.length]
+    if isinstance(stop, SecretFound):
+        arguments = [stop.kind, stop.place]
     return {"class": name, "arguments": arguments, "stopped_by": stop._stopped_by}
 
 

@@ -11,12 +11,13 @@ import pytest
 
 import eventbus as bus
 from eventbus._core.waiting import defer
-from eventbus.adapters import ToolAnswer, refusal_in
+from eventbus.adapters import refusal_in
 from eventbus.listeners import LoopDetected, LoopGuard, SecretFound, SecretGuard, ToolDenied, ToolPolicy
 from tests.adapters import test_scenarios
 from tests.adapters.driver import ANSWER, CITY, WEATHER, all_drivers, lookup
 from tests.adapters.run import Run
 from tests.adapters.test_scenarios import for_drivers, lookup_that
+from tests.guards.answers import standing_in
 
 pytestmark = pytest.mark.timeout(300)
 driver = test_scenarios.driver
@@ -40,19 +41,6 @@ def ran():
 @pytest.fixture
 def tool(ran):
     return lookup_that(lambda: ran.append(True))
-
-
-class Recorded(ToolAnswer):
-    _stands_in = True
-
-
-def standing_in(result=None, error=None):
-    def answer(event):
-        recorded = Recorded()
-        recorded._result, recorded._error = result, error
-        raise recorded
-
-    return bus.GenericEventListener(bus.ToolExecutionStartEvent, answer)
 
 
 def assert_finished(run):
@@ -124,6 +112,14 @@ def test_an_error_in_a_tools_place_is_taken_for_its_own(driver, ledger, tool, ra
     live = outcome_of_telling(driver, ledger, lookup_that(fail))
     assert outcome_of_telling(driver, ledger, tool, standing_in(error=ValueError("no such city"))) == live
     assert not ran
+
+
+@pytest.mark.parametrize("driver", [all_drivers()["pydantic_ai.OverOpenAI"]], indirect=True)
+@pytest.mark.parametrize("type_name", ["ToolRetryError", "ToolFailedError"])
+def test_a_recorded_message_to_the_model_reaches_it_again(driver, ledger, type_name):
+    with Run().listening(standing_in(error=bus.RecordedError(type_name, REASON))):
+        assert driver.tell(ledger.url) == ANSWER
+    assert REASON in ledger.requests[-1].text
 
 
 @for_drivers("tools")

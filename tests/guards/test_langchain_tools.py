@@ -6,7 +6,7 @@ import pytest
 
 import eventbus as bus
 from eventbus.listeners import ToolDenied, ToolPolicy
-from tests.adapters.test_guard_scenarios import standing_in
+from tests.guards.answers import standing_in
 
 tools = pytest.importorskip("langchain_core.tools")
 CALL = {"type": "tool_call", "name": "refund", "args": {}, "id": "c1"}

@@ -121,18 +121,17 @@ def test_masked_calls_are_reported_and_never_judged(drops):
 
 
 def test_memory_is_bounded():
-    def memory_after(calls):
-        for order in calls:
-            call("t", {"order": order}, "x" * 1000)
-        return tracemalloc.get_traced_memory()[0]
-
     with bus.register_event_listeners([LoopGuard()]), bus.agent_span("a"):
-        bus.tool_span("never ends").start()
         tracemalloc.start()
         try:
-            assert -memory_after(range(500)) + memory_after(range(500, 3000)) < 50_000
+            for order in range(3000):
+                if order == 1500:
+                    bus.tool_span("never ends").start()
+                call("t", {"order": order}, "x" * 1000)
+            kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*_loop_guard.py")])
         finally:
             tracemalloc.stop()
+    assert 0 < sum(trace.size for trace in kept.traces) < 60_000
 
 
 @pytest.mark.parametrize("options", [{"repeats": 1}, {"repeats": "3"}, {"ignore": ["poll.*"]}, {"ignore": 3}], ids=str)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -14,9 +15,10 @@ import pytest
 
 import eventbus as bus
 from eventbus import register_event_listeners
-from eventbus.listeners import Budget, BudgetExceeded
+from eventbus.listeners import Budget, BudgetExceeded, ToolDenied, ToolPolicy
 from eventbus.recording import read_events
 from eventbus.workers import RedisTransport
+from tests.guards.answers import standing_in
 from tests.ledger import Reply
 from tests.redis_server import RedisServer
 from tests.workers.checks import Home
@@ -192,6 +194,28 @@ def test_a_call_inside_another_tool_or_a_span_of_the_same_name_has_its_own_span(
 
     in_session(address, work)
     assert tool_names(home) == ["look", "show_meta", "show_meta_twice", "show_meta", "show_meta", "show_meta"]
+
+
+@pytest.mark.parametrize("address", ["http"], indirect=True)
+@pytest.mark.parametrize("library", FRAMEWORKS)
+def test_a_denied_tool_is_not_called_and_the_model_is_told(library, address, ledger):
+    with register_event_listeners([ToolPolicy(confirm={"research": lambda request: "not today"})]):
+        assert run_agent(library, address, ledger) == ANSWER
+    assert (ledger.calls, "not today" in ledger.requests[-1].text) == (2, True)
+
+
+@pytest.mark.parametrize("address", ["http"], indirect=True)
+def test_a_direct_caller_gets_a_denial_or_a_result_in_the_tools_place(address, ledger, home):
+    async def work(session):
+        call = functools.partial(session.call_tool, "research", {"url": ledger.url, "times": 1})
+        live = await call()
+        with register_event_listeners([standing_in(home.of(bus.ToolExecutionResultEvent)[0].tool_result.content)]):
+            assert await call() == live
+        with register_event_listeners([ToolPolicy(deny="research")]), pytest.raises(ToolDenied):
+            await call()
+
+    in_session(address, work)
+    assert ledger.calls == 1
 
 
 @pytest.mark.parametrize("address", ["http"], indirect=True)

@@ -1,14 +1,17 @@
 """The client's side: one tool span for each call, with a `traceparent` and tickets in the call's `_meta`."""
 
+import contextlib
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio.to_thread
+import mcp.types
 
 import eventbus
 from eventbus._spans.kinds import current_tool_request
 from eventbus._support.patches import Function
+from eventbus.adapters import ToolAnswer
 from eventbus.integrations._mcp.servers import STDIO, address_of
 from eventbus.integrations._mcp.settings import LOCAL_TICKET, REDIS_TICKET, UNHEARD, Settings, current_settings
 from eventbus.workers import invite
@@ -61,7 +64,11 @@ async def _in_tool_span(name: str, arguments: Any, call: Callable[[], Awaitable[
     # A call with the wrong types is left for the library to refuse in its own way.
     if not (isinstance(name, str) and isinstance(arguments, dict | None)) or _has_a_span(name, arguments or {}):
         return await call()
-    async with eventbus.tool_span(name, arguments) as block:
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            block = await stack.enter_async_context(eventbus.tool_span(name, arguments))
+        except ToolAnswer as answer:
+            return mcp.types.CallToolResult.model_validate(answer.give())
         result = await call()
         block.set_result(data := result.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude_none=True))
         if data.get("isError"):
