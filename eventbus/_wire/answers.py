@@ -1,13 +1,43 @@
 """Answering a model request in place of its provider, in that request's own format."""
 
+import http.client
 import json
+import re
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
-from eventbus import EventListener, LlmCompletion, RunStopped, Span, get_event_listeners
+from eventbus import EventListener, LlmCompletion, LlmModel, RunStopped, Span, get_event_listeners
 from eventbus._core import sources
 from eventbus._formats.framing import Framing
+from eventbus._formats.media import OpaqueReply
+from eventbus._formats.reply import Json
 from eventbus._formats.routes import Route
+from eventbus._formats.values import text_or_none
+
+IN_A_THREAD = "In a thread, use eventbus.ThreadPoolExecutor, bind() or propagate_to_threads()."
+# No API but a model's has these paths, whatever the host and the body.
+_ONLY_FOR_MODELS = re.compile(
+    r"(/chat/completions|/audio/(speech|transcriptions|translations)|/images/(generations|edits|variations)"
+    r"|/v1/(embeddings|messages/batches|fine_tuning/jobs)|(:|%3A)((streamG|g)enerateContent|batchGenerateContent)"
+    r"|/model/.+/(converse(-stream)?|invoke-with-response-stream))/?$"
+)
+# Other products have these paths too, so a body that can be read must also look like a model's.
+_ALSO_FOR_MODELS = re.compile(
+    r"(/v[12]/(messages|responses|completions|embed|rerank|batches|videos)|/api/(generate|embed))/?$"
+)
+_MODELS_FIELDS = ("model", "input_file_id", "max_tokens", "input")
+# Bedrock's clients choose an error's class by this name, and not by the status.
+_AWS_ERRORS = {
+    400: "ValidationException",
+    403: "AccessDeniedException",
+    404: "ResourceNotFoundException",
+    408: "ModelTimeoutException",
+    424: "ModelErrorException",
+    429: "ThrottlingException",
+    500: "InternalServerException",
+    503: "ServiceUnavailableException",
+}
 
 
 class PlaybackError(RunStopped):
@@ -20,6 +50,10 @@ class Answer(NamedTuple):
     #: The body, in the pieces in which a server would send it.
     pieces: list[bytes]
     reply: LlmCompletion | None = None
+
+    @property
+    def reason(self) -> str:
+        return http.client.responses.get(self.status, "Error")
 
 
 class Answerer(EventListener):
@@ -38,17 +72,40 @@ class Answerer(EventListener):
 answerers: list[Answerer] = []
 
 
+def is_only_for_models(path: str) -> bool:
+    return bool(_ONLY_FOR_MODELS.search(path))
+
+
+def suspected_route(path: str, read_body: Callable[[], Json | None]) -> Route | None:
+    """For a request that no format knows. Off a provider's host it is not heard, but it may not pass a block either."""
+    is_certain = is_only_for_models(path)
+    if not (is_certain or _ALSO_FOR_MODELS.search(path)):
+        return None
+    body = read_body()
+    if not (is_certain or body is None or body.keys() & _MODELS_FIELDS):
+        return None
+    return Route(OpaqueReply("other"), LlmModel(text_or_none((body or {}).get("model")) or "unknown"), {})
+
+
+def _innermost() -> list[Answerer]:
+    return [listener for listener in get_event_listeners() if isinstance(listener, Answerer)][-1:]
+
+
 def answer_for(route: Route, span: Span | None) -> Answer:
-    for listener in reversed(get_event_listeners()):
-        if isinstance(listener, Answerer):
-            return listener.answer(route, span)
-    error = PlaybackError(
+    for answerer in _innermost():
+        return answerer.answer(route, span)
+    raise fail_blocks(
         f"a request to {route.model.model_id!r} came from a thread or a process that inherited no scripted block, and "
-        "was not sent. In a thread, use eventbus.ThreadPoolExecutor, bind() or propagate_to_threads()."
+        f"was not sent. {IN_A_THREAD}"
     )
-    for answerer in answerers.copy():
+
+
+def fail_blocks(problem: str) -> PlaybackError:
+    """Fail the innermost block here, or with none, every open one. Returns the error."""
+    error = PlaybackError(problem)
+    for answerer in _innermost() or answerers.copy():
         answerer.note_failure(error)
-    raise error
+    return error
 
 
 def written(route: Route, reply: LlmCompletion) -> Answer:
@@ -70,7 +127,7 @@ def failed(status: int, message: str) -> Answer:
     """One body serves every client, each of which looks for the message in a place of its own."""
     error = {"message": message, "type": "api_error", "code": status, "status": "UNKNOWN"}
     body = json.dumps({"type": "error", "error": error, "message": message}).encode()
-    return _whole(status, body, {"retry-after-ms": "1"})
+    return _whole(status, body, {"retry-after-ms": "1", "x-amzn-errortype": _AWS_ERRORS.get(status, str(status))})
 
 
 def _whole(status: int, body: bytes, headers: dict[str, str]) -> Answer:

@@ -21,7 +21,7 @@ from eventbus._spans.joining import seat_here
 from eventbus._spans.models import report_abandoned
 from eventbus._support.log import warn_unreadable
 from eventbus._wire import switches, usage_chunk
-from eventbus._wire.answers import Answer, answer_for
+from eventbus._wire.answers import Answer, answer_for, suspected_route
 from eventbus._wire.exchange import Exchange
 from eventbus._wire.late import Fetch, fetch_at
 from eventbus._wire.outside import check_inside_a_block
@@ -120,7 +120,7 @@ def _route_within_limit(host: str, path: str, read_body: Callable[[], object]) -
             return None
         return parsed if isinstance(parsed, dict) else None
 
-    route = route_of(host, path, parse)
+    route = route_of(host, path, parse) or (suspected_route(path, parse) if switches.offline.is_on else None)
     if route and size > SIZE_LIMIT:
         warn_unreadable("a request past the size limit", OverflowError())
         return route._replace(body={})
@@ -144,6 +144,8 @@ class Sending:
     exchange: Exchange | None = None
     #: The library whose tap has the request, where that tap needs to know.
     client: str | None = None
+    #: Whether the transport calls an application in this process, as a test client's does.
+    is_in_process = False
     _by_hand: HandRecorded | None = None
     _tries = 0
     #: How the last try below the tap ended: its error, and whether the provider may have billed it.
@@ -204,7 +206,11 @@ class Sending:
     def _begin(self, block: Any) -> Self:
         if block:
             self.exchange = _TappedExchange(block, self._route.model, self._route.reply)
-        if switches.offline.is_on:
+        if switches.offline.is_on and self.is_in_process:
+            self._claim.is_tapped = (
+                False  # the application is under test, so it runs, and its own requests are answered
+            )
+        elif switches.offline.is_on:
             reader = self._reader
             try:
                 self.answer = answer_for(self._route, getattr(reader and reader.block, "span", None))

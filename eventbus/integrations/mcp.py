@@ -16,7 +16,7 @@ __all__ = ["instrument", "uninstrument"]
 _mcp = require("mcp", "mcp", "eventbus.integrations.mcp")
 
 from eventbus.integrations._mcp import client, server, servers  # noqa: E402
-from eventbus.integrations._mcp.settings import Settings, in_force  # noqa: E402
+from eventbus.integrations._mcp.settings import Settings, current_settings, in_force  # noqa: E402
 
 _patches = Patches()
 
@@ -27,7 +27,15 @@ def instrument(transport: RedisTransport | None = None, *, trusted: Iterable[str
     A ticket goes only to a stdio server, or to a URL at or below one in `trusted`. For a server on another machine,
     give both sides the same `transport`.
     """
-    settings = Settings(transport, trusted)
+    return _apply(Settings(transport, trusted))
+
+
+def _keep_instrumented() -> Undo:
+    """Like `instrument`, with the settings that the program has given, if any."""
+    return _apply(current_settings() or Settings(None, ()))
+
+
+def _apply(settings: Settings) -> Undo:
     with lock:
         _patch()
         in_force.append(settings)

@@ -1,18 +1,27 @@
 """Finds the recorded call that a live one repeats, though ids differ and the recording is redacted."""
 
+import functools
 import json
+import operator
 import re
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from eventbus import MASK, REDACTED, UNMASKED, MaskingPolicy, Prompt, ToolRequest
+from eventbus import MASK, REDACTED, UNMASKED, LlmModel, MaskingPolicy, Prompt, ToolRequest
+from eventbus._formats.usage import field_at
+from eventbus._masking.shapes import PERSONAL_KINDS
 from eventbus._text.terminal import clip
 
 #: What is compared of a call: for each thing that it says, who says it and what.
 Lines = tuple[tuple[str, str], ...]
 _Item = TypeVar("_Item")
-_WITHHELD = re.compile(rf"\[REDACTED:\w+\]|{re.escape(MASK)}")
+_PERSONAL = re.compile(rf"\[REDACTED:({'|'.join(sorted(PERSONAL_KINDS))})\]")
+_WITHHELD = re.compile(rf"(?!{_PERSONAL.pattern.replace('(', '(?:')})\[REDACTED:\w+\]|{re.escape(MASK)}")
+# Looser than the redactor's own shapes, since a policy may have had a pattern of its own for the kind.
+_ADDRESS, _NUMBER = r"\S{1,256}@\S{1,256}", r"[^a-z\n]{1,64}"
+#: What tells apart the calls that have one key.
+Traits = tuple[Hashable, ...]
 _ROLES = {"human": "user", "ai": "assistant", "developer": "system"}
 _CONTEXT = 40
 
@@ -58,16 +67,38 @@ def _as_text(value: object) -> str:
 
 
 def _fits(recorded: str, live: str) -> bool:
-    """Whatever a policy withheld matches any text, since the recording does not say which patterns that policy had."""
-    first, *others = _WITHHELD.split(recorded)
-    if not others:
+    """Personal data matches other data of its kind. A secret matches any text, as a test has another in its place."""
+    if recorded == live or not (marks := [at for mark in ("[REDACTED:", MASK) if (at := recorded.find(mark)) >= 0]):
         return recorded == live
-    position = len(first)
-    for piece in others[:-1]:
-        if (position := live.find(piece, position)) < 0:
+    if not live.startswith(recorded[: min(marks)]):
+        return False
+    position = 0
+    for piece in _pieces(recorded):
+        if (found := piece.search(live, position)) is None:
             return False
-        position += len(piece)
-    return live.startswith(first) and live.endswith(others[-1]) and position <= len(live) - len(others[-1])
+        position = found.end()
+    return True
+
+
+@functools.lru_cache(maxsize=256)
+def _pieces(recorded: str) -> list[re.Pattern[str]]:
+    """The text between the secrets. One pattern for all of it could take very long to fail."""
+    patterns = []
+    for piece in _WITHHELD.split(recorded):
+        parts = _PERSONAL.split(piece)
+        shapes = [rf"(?:\[REDACTED:{kind}\]|{_ADDRESS if kind == 'email' else _NUMBER}?)" for kind in parts[1::2]]
+        patterns.append("".join(re.escape(text) + shape for text, shape in zip(parts[::2], [*shapes, ""], strict=True)))
+    patterns[0] = r"\A" + patterns[0]
+    patterns[-1] += r"\Z"
+    return list(map(re.compile, patterns))
+
+
+def traits_of(model: LlmModel, prompt: Prompt, agent: tuple[str, ...]) -> Traits:
+    """A program may put one question to several models or agents, or about several pictures."""
+    contents = [message.content for message in prompt.messages if not isinstance(message.content, str)]
+    media = [part for content in contents for part in content or () if not field_at(part, "text")]
+    tools = tuple(tool.name for tool in prompt.tools)
+    return model.model_id, agent, tools, _as_text(REDACTED.apply(media)) if media else ""
 
 
 def _agreeing(recorded: Lines, live: Lines) -> int:
@@ -80,36 +111,42 @@ def _agreeing(recorded: Lines, live: Lines) -> int:
 
 
 class Pool(Generic[_Item]):
-    """Recorded items by key. Those with one key are taken in their recorded order."""
+    """Recorded items by key. Of those with one key, the first whose traits agree best is taken."""
 
-    def __init__(self, keyed: Iterable[tuple[Hashable, _Item]]) -> None:
-        self._queues: dict[Any, deque[_Item]] = {}
-        for key, item in keyed:
-            self._queues.setdefault(key, deque()).append(item)
+    def __init__(self, keyed: Iterable[tuple[Hashable, Traits, _Item]]) -> None:
+        self._queues: dict[Any, dict[Traits, deque[tuple[int, _Item]]]] = {}
+        for number, (key, traits, item) in enumerate(keyed):
+            self._queues.setdefault(key, {}).setdefault(traits, deque()).append((number, item))
 
     def __iter__(self) -> Iterator[_Item]:
-        return (item for queue in self._queues.values() for item in queue)
+        return (item for alike in self._queues.values() for queue in alike.values() for _, item in queue)
 
     def __bool__(self) -> bool:
         return bool(self._queues)
 
-    def take(self, key: Hashable) -> _Item | None:
-        if (queue := self._queues.get(key)) is None:
+    def take(self, key: Hashable, traits: Traits = ()) -> _Item | None:
+        if (alike := self._queues.get(key)) is None:
             return None
-        if len(queue) == 1:
+        if traits not in alike:
+            live = traits
+            traits = max(alike, key=lambda each: (tuple(map(operator.eq, each, live)), -alike[each][0][0]))
+        _, item = alike[traits].popleft()
+        if not alike[traits]:
+            del alike[traits]
+        if not alike:
             del self._queues[key]
-        return queue.popleft()
+        return item
 
-    def take_like(self, subjects: list[Any]) -> _Item | None:
+    def take_like(self, subjects: list[Any], traits: Traits = ()) -> _Item | None:
         """For a pool whose keys are `Lines`. `subjects` are one call as each layer saw it."""
         seen = []
         for masking in (UNMASKED, REDACTED):
             for subject in subjects:
                 seen.append(live := lines_of(subject, masking))
-                if (item := self.take(live)) is not None:
+                if (item := self.take(live, traits)) is not None:
                     return item
-        fitting = (key for key in self._queues for live in seen if _agreeing(key, live) == len(key) == len(live))
-        return self.take(next(fitting, None))
+        fitting = (key for key in self._queues for live in seen if len(key) == len(live) == _agreeing(key, live))
+        return self.take(next(fitting, None), traits)
 
     def difference(self, subjects: list[Any]) -> str:
         """The first place where the nearest recorded call differs, redacted."""

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -15,13 +17,16 @@ from eventbus._core.waiting import defer
 from eventbus._formats.routes import Route
 from eventbus._formats.scripts import ScriptItem
 from eventbus._report.tree import Run
+from eventbus._support.log import warn
 from eventbus._text.terminal import counted
-from eventbus._wire.answers import Answer, PlaybackError
+from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError
 from eventbus.recording import RecordedRun
 from eventbus.testing._block import Source, answering
-from eventbus.testing._matching import Pool, lines_of
+from eventbus.testing._matching import Pool, Traits, lines_of, traits_of
 from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_run
 from eventbus.testing._scripts import HttpError, Script, answer_with, unbilled_answer
+
+_NO_TOOLS = "It has no tool calls at all: record with the framework's adapter on, as libraries='all' does."
 
 
 class _RecordedTool(ToolAnswer, PlaybackError):  # noqa: N818
@@ -63,14 +68,18 @@ class _Player(Source):
             check_uncut("a prompt, which match='order' would not need,", call.start.prompt.messages)
         self._agents = {_agent_of(call.start.span) for call in calls.chats}
         self._chats = Pool(
-            (lines_of(call.start.prompt) if by_prompt else _agent_of(call.start.span), call) for call in calls.chats
+            (lines_of(call.start.prompt), _traits_at(call.start), call)
+            if by_prompt
+            else (_agent_of(call.start.span), (), call)
+            for call in calls.chats
         )
-        self._embeddings = Pool((call.start.model.model_id, call) for call in calls.embeddings)
-        self._tools = Pool((lines_of(call.start.tool_request), call) for call in calls.tools)
+        self._embeddings = Pool((call.start.model.model_id, (), call) for call in calls.embeddings)
+        self._tools = Pool((lines_of(call.start.tool_request), (), call) for call in calls.tools)
+        self._has_tools = bool(calls.tools)
         #: By the id of the tool's span.
         self._tools_given: dict[object, _RecordedTool] = {}
-        #: By span id, the prompts of open model spans. A recording has these, which differ from the wire's.
-        self._prompts: dict[str, Prompt] = {}
+        #: By span id, the starts of open model spans. A recording has their prompts, which differ from the wire's.
+        self._starts: dict[str, eventbus.LlmGenerationRequestEvent] = {}
 
     def _stands_in_for(self, name: str) -> bool:
         return self._tool_names is None or name in self._tool_names
@@ -84,14 +93,14 @@ class _Player(Source):
             if event.refused and event.stopped_by != _RecordedTool._stopped_by and event.span:  # a guard overruled it
                 self._tools_given.pop(event.span.span_id, None)
         elif isinstance(event, eventbus.LlmGenerationRequestEvent) and event.span:
-            self._prompts[event.span.span_id] = event.prompt
+            self._starts[event.span.span_id] = event
         elif event.span:
-            self._prompts.pop(event.span.span_id, None)
+            self._starts.pop(event.span.span_id, None)
 
     def _answers_for(self, start: Any) -> bool:
         if not self._stands_in_for(start.tool.name) or is_refused_already():
             return False
-        return [each for each in get_event_listeners() if isinstance(each, Source)][-1:] in ([self], [])
+        return _players_here()[-1:] in ([self], [])  # a script has no say in tools
 
     async def _stand_in_later(self, start: Any) -> None:
         self._stand_in(start)
@@ -100,7 +109,8 @@ class _Player(Source):
         name = start.tool.name
         with self._lock:
             if (call := self._tools.take_like([start.tool_request])) is None:
-                nearest = self._tools.difference([start.tool_request]) if self._tools else "It has no tool calls left."
+                nearest = "It has no tool calls left." if self._has_tools else _NO_TOOLS
+                nearest = self._tools.difference([start.tool_request]) if self._tools else nearest
                 problem = (
                     f"the recording has no result for this call of the tool {name!r}, which was not run. {nearest}"
                 )
@@ -120,10 +130,11 @@ class _Player(Source):
         if route.reply.operation != "chat":
             return self._embed(route)
         prompt = route.reply.read_prompt(route.body)
-        around = map(self._prompts.get, (span.span_id, span.parent_span_id or "")) if span else ()
-        prompts = [*filter(None, around), prompt]
+        around = list(filter(None, map(self._starts.get, (span.span_id, span.parent_span_id or "")))) if span else []
+        prompts = [*(start.prompt for start in around), prompt]
+        traits = _traits_at(around[0]) if around else traits_of(route.model, prompt, _agent_of(span))
         with self._lock:
-            call = self._chats.take_like(prompts) if self._by_prompt else self._chats.take(self._queue_of(span))
+            call = self._chats.take_like(prompts, traits) if self._by_prompt else self._chats.take(self._queue_of(span))
             if call is None:
                 script = self._script_for(route, span, prompts)
                 item = script.take(route)
@@ -171,6 +182,46 @@ class _Player(Source):
             self._then.check_all_used()
 
 
+class _StrayTools(eventbus.EventListener):
+    """Hears the whole process, and refuses a player's tools in a thread that inherited no block."""
+
+    refuses_starts = True
+
+    def __init__(self, player: _Player) -> None:
+        self._player = player
+
+    def __call__(self, start: Any) -> None:
+        if self._player._stands_in_for(name := start.tool.name) and not _sources_here():
+            problem = f"the tool {name!r} was called in a thread that inherited no scripted block, and was not run"
+            raise self._player.note_failure(PlaybackError(f"{problem}. {IN_A_THREAD}"))
+
+
+def _sources_here() -> list[Source]:
+    return [each for each in get_event_listeners() if isinstance(each, Source)]
+
+
+def _players_here() -> list[Source]:
+    return [each for each in _sources_here() if isinstance(each, _Player)]
+
+
+def observing_mcp() -> contextlib.AbstractContextManager[object]:
+    """MCP is not among "all" libraries, and a call that its adapter does not see would run."""
+    is_in_use = "mcp" in sys.modules
+    try:
+        if is_in_use or importlib.util.find_spec("mcp"):
+            from eventbus.integrations import mcp
+
+            return mcp._keep_instrumented()
+    except ImportError as error:
+        if is_in_use:
+            warn("MCP's tools are neither recorded nor stood in for: %s", error)
+    return contextlib.nullcontext()
+
+
+def _traits_at(start: eventbus.LlmGenerationRequestEvent) -> Traits:
+    return traits_of(start.llm, start.prompt, _agent_of(start.span))
+
+
 def _agent_of(span: Span | None) -> tuple[str, ...]:
     return span.agent_path if span else ()
 
@@ -201,7 +252,14 @@ def playback(
     called = {node.start.tool.name for node in run.nodes if isinstance(node.start, eventbus.ToolExecutionStartEvent)}
     if missing := (names or frozenset()) - called:
         raise PlaybackError(f"tools= names {min(missing)!r}, which the recorded run never called")
-    with answering(_Player(run, match == "prompt", names, script)):
+    player = _Player(run, match == "prompt", names, script)
+    with answering(player), _keeping_tools_from_running(player) if names != frozenset() else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def _keeping_tools_from_running(player: _Player) -> Iterator[None]:
+    with observing_mcp(), eventbus.signal_for(eventbus.ToolExecutionStartEvent).connected_to(_StrayTools(player)):
         yield
 
 

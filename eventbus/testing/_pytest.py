@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import inspect
 import os
 import re
+import unittest
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ import pytest
 import eventbus
 from eventbus.recording import Recorder
 from eventbus.testing._capture import CapturedEvents, capture_events
-from eventbus.testing._playback import playback
+from eventbus.testing._playback import observing_mcp, playback
 
 _MAX_NAME = 120
 
@@ -35,12 +37,29 @@ class _AroundCall:
 
     def __init__(self, block: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
         self._block = block
+        #: The test's and its subtests'. A subtest, or a test of unittest, fails with no exception from the call.
+        self.outcomes: set[str] = set()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
         __tracebackhide__ = True
         with self._block():
             return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True, specname="pytest_runtest_call")
+    def pytest_inside_every_block(self, item: Any) -> Generator[None, Any, Any]:
+        """anyio and unittest run an async test in a context that they made before the block was opened."""
+        __tracebackhide__ = True
+        with pytest.MonkeyPatch.context() as patches:
+            if inspect.iscoroutinefunction(getattr(item, "obj", None)):
+                patches.setattr(item, "obj", eventbus.bind(item.obj))
+                if isinstance(item.instance, unittest.TestCase):
+                    patches.setattr(item.instance, item.name, item.obj)
+            return (yield)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call":
+            self.outcomes.add(report.outcome)
 
     @contextlib.contextmanager
     def registered(self, request: pytest.FixtureRequest) -> Iterator[None]:
@@ -66,12 +85,17 @@ def _eventbus_playback(request: pytest.FixtureRequest) -> Iterator[None]:
     given = marker.args[0] if marker.args else options.pop("path", None)
     path = request.path.parent / given if given else _own_file(request.node)
     # A file that the marker names came from elsewhere, such as production, and is never recorded over.
-    if request.config.getoption("--eventbus-record", False) and not given:
-        around = _AroundCall(lambda: _recording(path, request.node.name))
-    else:
-        around = _AroundCall(lambda: _playing(path, options, can_record=not given))
+    if given or not request.config.getoption("--eventbus-record", False):
+        with _AroundCall(lambda: _playing(path, options, can_record=not given)).registered(request):
+            yield
+        return
+    draft = path.with_suffix(f".{os.getpid()}.partial")
+    around = _AroundCall(lambda: _recording(draft, request.node.name))
     with around.registered(request):
         yield
+    if around.outcomes == {"passed"}:  # any other test leaves its earlier file as it was
+        draft.replace(path)
+    draft.unlink(missing_ok=True)
 
 
 def _own_file(test: pytest.Item) -> Path:
@@ -94,18 +118,14 @@ def _playing(path: Path, options: dict[str, Any], *, can_record: bool) -> Iterat
 
 @contextlib.contextmanager
 def _recording(path: Path, name: str) -> Iterator[None]:
-    """The test is one span, and so one run. A test that fails leaves its earlier file as it was."""
+    """The test is one span, and so one run. A call that the file would lack is refused, as it is in playback."""
     __tracebackhide__ = True
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        with (
-            eventbus.instrument(libraries="all"),
-            Recorder(draft, eventbus.REDACTED, chunks="first") as recorder,
-            eventbus.register_event_listeners([recorder]),
-            eventbus.span(name),
-        ):
-            yield
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with (
+        eventbus.instrument(libraries="all", outside_blocks="refuse"),
+        observing_mcp(),
+        Recorder(path, eventbus.REDACTED, chunks="first") as recorder,
+        eventbus.register_event_listeners([recorder]),
+        eventbus.span(name),
+    ):
+        yield

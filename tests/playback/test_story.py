@@ -103,3 +103,57 @@ def test_the_marker_records_a_tests_own_file_and_never_falls_back_to_the_network
     assert (len(files), ledger.calls) == (2, 4) and not any("bo@" in file.read_text() for file in files)
     status, output = project("-m", "pytest", "--strict-markers")
     assert (status, ledger.calls) == (0, 4), output
+
+
+ASYNC_TESTS = """
+import app, pytest, unittest
+
+pytestmark = pytest.mark.playback
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def started_before_the_block():
+    yield
+
+
+@pytest.mark.anyio
+async def test_anyio(started_before_the_block, recorded_events):
+    assert app.handle("Hello").startswith("Hi") and recorded_events
+
+
+class TestUnit(unittest.IsolatedAsyncioTestCase):
+    async def test_unit(self):
+        assert app.handle("Hello").startswith("Hi")
+"""
+FAILING_TESTS = """
+import app, concurrent.futures, pytest, unittest
+
+pytestmark = pytest.mark.playback
+
+
+class TestUnit(unittest.TestCase):
+    def test_unit(self):
+        assert not app.handle("Hello")
+
+
+def test_a_call_that_the_file_would_lack():
+    concurrent.futures.ThreadPoolExecutor().submit(app.handle, "Hello").result()
+"""
+
+
+def test_the_marker_reaches_an_async_test_whose_context_is_older_than_the_block(project, tmp_path, ledger):
+    (tmp_path / "test_async.py").write_text(ASYNC_TESTS)
+    for flags in (["--eventbus-record"], []):
+        status, output = project("-m", "pytest", "-p", "anyio.pytest_plugin", *flags)
+        assert (status, ledger.calls) == (0, 2) and "2 passed" in output, output
+
+
+def test_a_test_that_fails_in_any_way_records_no_file(project, tmp_path):
+    (tmp_path / "test_failing.py").write_text(FAILING_TESTS)
+    _, output = project("-m", "pytest", "--eventbus-record")
+    assert "2 failed" in output and list((tmp_path / "runs" / "test_failing").iterdir()) == [], output

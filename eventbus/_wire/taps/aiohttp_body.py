@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import http
 import inspect
 import sys
 from collections.abc import Awaitable, Callable
@@ -134,7 +133,7 @@ def played_response(answer: Answer, method: str, address: str) -> Any:
     given.update({"stream_writer": SimpleNamespace(output_size=0)} if "stream_writer" in given else {})
     response = aiohttp.ClientResponse(method, url, **given)
     response.status, response.version = answer.status, aiohttp.HttpVersion11
-    response.reason = next((each.phrase for each in http.HTTPStatus if each == answer.status), "Error")
+    response.reason = answer.reason
     response._headers = multidict.CIMultiDictProxy(multidict.CIMultiDict(answer.headers))
     response._raw_headers = tuple((name.encode(), value.encode()) for name, value in answer.headers.items())
     response.content = _pulled_stream_class()(pull)

@@ -37,6 +37,7 @@ class _Tap:
 
     def _transport_for_url(self, url: Any) -> "_Tap":
         self._transport = self._client._transport_for_url(url)
+        self._sending.is_in_process = "app" in getattr(self._transport, "__dict__", ())
         return self
 
     def handle_request(self, request: Any) -> Any:

@@ -130,7 +130,9 @@ def _response(body: _Pieces, status: int, headers: Any) -> Any:
 
 
 def played_raw(answer: Answer) -> Any:
-    return _response(_Pieces(iter(answer.pieces)), answer.status, answer.headers)
+    response = _response(_Pieces(iter(answer.pieces)), answer.status, answer.headers)
+    response.reason = answer.reason
+    return response
 
 
 def without_usage(raw: Any, status: int, headers: Any) -> Any:
