@@ -327,7 +327,7 @@ def _hosted_tool_fees(reply: object, hosted: Iterable[object]) -> Counter[str]:
 
 
 def _has_fee(item: object) -> bool:
-    """Opening a page that a search found has none."""
+    """Whether a hosted call is billed. Opening a page that a search found is not."""
     is_browsing = field_at(item, "action", "type") in ("open_page", "find_in_page", "find")
     return field_at(item, "type") in _FEES and field_at(item, "status") != "failed" and not is_browsing
 

@@ -26,7 +26,7 @@ class AwaitedStarts:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._is_open = False  # for the tasks that were started inside
+        self._is_open = False  # tasks that were started inside keep this object, and must not use it
         _current.set(self._outer)
 
     @property

@@ -16,7 +16,7 @@ from eventbus._spans.stops import note_stop
 from eventbus.events import EndSpanEvent, ExceptionRaisedEvent, StartSpanEvent
 
 _OUTCOMES = ("ok", "error", "cancelled", "interrupted")
-# By name, which covers asyncio, concurrent.futures and trio without importing them.
+# Cancellations are known by name, which covers asyncio, concurrent.futures and trio without importing them.
 _CANCELLATIONS = frozenset({("asyncio", "CancelledError"), ("concurrent", "CancelledError"), ("trio", "Cancelled")})
 # The stack frames lent to listeners when a span ends at the recursion limit.
 _HEADROOM = 200
@@ -60,7 +60,7 @@ class SpanBlock:
         # Holds the start time while the span is open. Popping it lets exactly one thread end the span.
         self._started_at: list[int] = []
         self._lifetime = Lifetime()
-        # A list if the producer will await what guards defer at the start.
+        # The guards' pending answers to the start, or None if the producer cannot await them.
         self._waits: Waits | None = None
 
     @property
@@ -74,7 +74,7 @@ class SpanBlock:
         """Set what the end event carries."""
         self._result = value
 
-    # For @traced, where no return value may be refused.
+    # @traced sets results through this name, which subclasses leave unchecked, as any return value must pass.
     _keep_result = set_result
 
     def set_outcome(self, outcome: Outcome) -> None:
@@ -100,7 +100,7 @@ class SpanBlock:
         waits, self._waits = self._waits, None
         try:
             await await_all(waits or [])
-        except BaseException as error:  # a cancellation too: the work never began
+        except BaseException as error:  # the work never began, even if this is a cancellation
             self._end(error, refused=True)
             raise
 
@@ -215,5 +215,5 @@ def _stop_in(error: BaseException) -> RunStopped | None:
 
 
 def _is_unheard(scope: Scope) -> bool:
-    """Then the report is left to an outer span, perhaps in another thread, that does have listeners."""
+    """Whether nobody here hears exceptions. An outer span, perhaps in another thread, then reports the error."""
     return not scope.find_route(ExceptionRaisedEvent)

@@ -74,7 +74,7 @@ class Batch:
     """The seats of spans that one call started together, before it sent any of their requests."""
 
     def __init__(self) -> None:
-        #: Each seat, with the last message of its prompt, which tells the requests apart.
+        #: The last message of each seat's prompt, by which a request finds its own seat.
         self.hints: dict[Seat, str | None] = {}
         #: A guard refused one of the spans, so none of the requests will be sent.
         self.was_refused = False
@@ -84,7 +84,7 @@ class Batch:
 
 
 class Seat:
-    """Contexts keep a seat after its span has ended, so by then it holds no content."""
+    """A request's place in a model span. Contexts keep it after the span ends, so by then it holds no content."""
 
     state = State.VACANT
     #: Whether a request that is made in the span's context is the span's. A stream's consumer may make others.
@@ -201,7 +201,7 @@ class Seat:
         if self.batch:
             self.batch.hints[self] = None
         if was is State.JOINED:
-            inner = None  # it is the report of an earlier attempt
+            inner = None  # the report is an earlier attempt's, and the last attempt is still open
         if self.state is State.OWED:
             reply = self._without_usage(own.reply, own.reply.finish_reason if is_cut_short else "in_progress")
         elif inner and was is not State.VACANT:

@@ -66,7 +66,7 @@ class ToolSpanBlock(SpanBlock):
 def current_tool_request() -> events.ToolRequest | None:
     """The call that the current span stands for, if that is a tool span."""
     frame = live_frame()
-    # In bound work, the span's own frame lies behind that of the binding.
+    # `bind` adds a frame of its own, so the tool span's frame may lie further out.
     while frame.span and frame.lifetime.tool_request is None and frame.outer.span is frame.span:
         frame = frame.outer
     return frame.lifetime.tool_request() if frame.lifetime.tool_request else None
@@ -89,7 +89,7 @@ class _ConfirmationBlock(ToolSpanBlock):
 
 
 class _PairBlock(SpanBlock):
-    """A pair whose events share their subject, and whose end event has one field for the result."""
+    """A span whose start and end events name the same subject, and whose end has one field for the result."""
 
     def __init__(
         self,
@@ -198,7 +198,7 @@ _COMPONENT_TYPES = {events.AgentExecutionStartedEvent: "agent", events.FlowExecu
 
 
 def _component_block(component: Any, inputs: object, pair: Any, options: SpanOptions) -> RunSpanBlock:
-    if type(component) is str:  # or each event would make a copy with the type
+    if type(component) is str:  # converted once here, or each event would make its own copy
         component = events.ConversationalComponent(component, type=_COMPONENT_TYPES[pair[0]])
     component = events.ConversationalComponent._coerce(component)
     subject = {"conversational_component": component}

@@ -40,7 +40,7 @@ _WRAPPERS: dict[type, _Wrapper] = {
 
 
 def manager_wrapper_for(function: _Function) -> _Wrapper | None:
-    """All that one of contextlib's decorators returns shares its code."""
+    """The wrapper for a `@contextmanager` function or its async twin. All such functions share one code object."""
     code = getattr(function, "__code__", None)
     for decorator, wrapper in ((contextlib.contextmanager, _manager), (contextlib.asynccontextmanager, _async_manager)):
         if code is decorator(iter).__code__:  # type: ignore[arg-type]
@@ -69,7 +69,7 @@ class _Rest:
         self._block.end(error)
 
     def __del__(self) -> None:
-        self._block.end(GeneratorExit())  # if it was dropped before its first step
+        self._block.end(GeneratorExit())  # for a generator dropped before its first step
 
 
 def _has_begun(result: object) -> bool:

@@ -73,7 +73,7 @@ def _outer_trace(listener: Any, name: str) -> dict[str, object]:
 
 
 def scope_under(parent: Span, here: Scope) -> Scope:
-    """The blocks for a child of an explicit parent: the parent's and these, so that it escapes no guard."""
+    """The blocks that hear a span with an explicit parent: the parent's and the current ones, so all guards hold."""
     theirs: Scope | None = parent.__dict__.get("_scope")
     if theirs is None or theirs is here:
         return here
@@ -81,7 +81,7 @@ def scope_under(parent: Span, here: Scope) -> Scope:
     if not ours:
         return theirs
     inherited, known = theirs.live_blocks(), {block.origin for block in ours}
-    # A guard that outlives the parent's block has no hold on work that has a block of its own.
+    # A tripped guard outlives the parent's block, but does not stop work that has a block of its own.
     missing = [block for block in inherited if block.is_open and block.origin not in known]
     if not missing:
         return here

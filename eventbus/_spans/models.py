@@ -92,7 +92,7 @@ class LlmSpanBlock(_ModelBlock):
         try:
             reply = events.LlmCompletion._coerce("".join(self._chunks) if self._result is None else self._result)
         except Exception:
-            # An SDK's own reply, say. The span must still end, so it becomes the message's one part.
+            # The result may be an SDK's own object. The span must still end, so the object becomes a message's part.
             return events.LlmCompletion(events.Message([self._result], "assistant"))
         if reply.token_usage and not reply.service_tier and (asked := _tier_asked_for(self._prompt)):
             # A provider may serve another tier. No list has rates under this name, so totals show the doubt.

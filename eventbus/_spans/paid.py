@@ -21,7 +21,7 @@ class PaidBlock(SpanBlock):
     _is_request = _may_join = False
     _first_of_batch: "PaidBlock | None" = None
     _seat: Seat | None = None
-    #: For a request: the seat of the model span around it, and the one that it has joined.
+    #: A request knows the seat of the model span around it, and the seat that it has joined, which is its host.
     _around: Seat | None = None
     _host: Seat | None = None
     _replaces: str | None = None
@@ -53,7 +53,7 @@ class PaidBlock(SpanBlock):
             self._seat.expect(live_frame().span, own_chunks=own_chunks)
 
     def expect_no_request(self) -> None:
-        """From now on, a request made here is somebody else's: that of a stream's consumer, say."""
+        """Stop requests from joining this span, such as those that a stream's consumer makes."""
         if self._seat:
             self._seat.stop_expecting()
 
@@ -85,7 +85,7 @@ class PaidBlock(SpanBlock):
         if around := self._around:
             taken = around.take(self._hint() if around.batch else None, scope_var.get() if self._may_join else None)
             around.request_began(id(self))
-            if parent is around.outside:  # that span is not current, and is this one's parent all the same
+            if parent is around.outside:  # a model span is its request's parent even when it is not current
                 parent = around.span
         if taken and taken[1] is Move.JOIN:
             self._join(taken[0], taken[2])

@@ -7,7 +7,7 @@ from typing import Any
 
 from eventbus.events import Prompt
 
-# In bytes of text. Chat formats put a few tokens around each message, and a large image costs about 1,600.
+# These sizes are in bytes of text. A chat format puts a few tokens around a message, and a large image is about 1,600.
 _FRAMING, _MEDIA = 12, 4800
 _MEDIA_WORD = re.compile("image|audio|video|file|document")
 _MAX_VALUES = 20_000
@@ -38,7 +38,7 @@ def prompt_size(prompt: Prompt) -> int:
 def size_of(value: object) -> int:
     """About how many bytes the value takes as text. Only plain containers are looked into."""
     size, values = 0, list[Any]([value])
-    for item in islice(values, _MAX_VALUES):  # it grows as it is read
+    for item in islice(values, _MAX_VALUES):  # the loop appends to `values` as it goes
         kind = type(item)
         if kind is str or issubclass(kind, str):
             size += len(item) if item.isascii() else len(item.encode(errors="surrogatepass"))
@@ -47,7 +47,7 @@ def size_of(value: object) -> int:
             values += item
             values += item.values()
         elif kind is list or kind is tuple:
-            if item and type(item[0]) is int and set(map(type, item)) == {int}:  # tokens
+            if item and type(item[0]) is int and set(map(type, item)) == {int}:  # the prompt is given as token ids
                 size += 4 * len(item)
             else:
                 values += item

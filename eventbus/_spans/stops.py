@@ -6,7 +6,7 @@ from eventbus._core.span import Span
 
 # The public reason of each guard's first refusal, by the guard's id.
 Stops = dict[int | None, str]
-# On a span, and inherited by its children: the stops of each run around it.
+# This attribute of a span holds the stops of each run around it. The span's children inherit it.
 _RUNS = "_stops_of_runs"
 
 
@@ -17,11 +17,11 @@ def watch_stops(span: Span) -> Stops:
 
 
 def note_stop(span: Span, stop: RunStopped) -> None:
-    if stop._ends_the_run and not getattr(stop, "temporary", False):  # such a call may get through at its next try
+    if stop._ends_the_run and not getattr(stop, "temporary", False):  # a temporary refusal may lift
         for stops in span.__dict__.get(_RUNS, ()):
             stops.setdefault(stop._guard_id, stop._stopped_by)
 
 
 def own_stop(stops: Stops, scope: Scope) -> str | None:
-    """A guard in a block that was opened inside the run stopped only a part of it."""
+    """Why one of the run's own guards stopped it. A guard that was registered inside the run does not count."""
     return next((stops[id(each.listener)] for each in scope.subscribers() if id(each.listener) in stops), None)

@@ -20,7 +20,7 @@ from eventbus._text.terminal import USAGE_FIELDS
 class CallCost:
     """What one paid call, or one charge, added to the spend. It holds no content."""
 
-    #: The same wherever the call is heard or replayed, so it is safe as an idempotency key.
+    #: The id is the same wherever the call is heard or replayed, so it is safe as an idempotency key.
     id: str
     #: When the call ended, in nanoseconds since 1970.
     timestamp: int

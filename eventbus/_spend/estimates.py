@@ -20,13 +20,13 @@ DEFAULT_OUTPUT_TOKENS = 4096
 _BYTES_A_TOKEN = 3
 _OVERHEAD_TOKENS = 4
 _lock = new_lock()
-# The model that last answered, by the operation and model asked for, where that name has no price.
+# For each requested model that has no price, such as an alias, this holds the model that last answered for it.
 # The whole process shares this table, because a guard may be made anew for each request.
 _answered_as: Bounded[str | None] = Bounded(limit=1000)
 
 
 class Tally(NamedTuple):
-    """Whole numbers. The unit of `cost` is its owner's."""
+    """Amounts of spend, as whole numbers. The budget or quota that keeps a tally chooses the unit of `cost`."""
 
     cost: int = 0
     tokens: int = 0
@@ -99,7 +99,7 @@ class Estimator:
         return call is not None and not self._prices.knows(call.model.model_id, call.model.provider)
 
     def unknown_spend(self, call: CallEntry[Any], estimate: Tally, now: int) -> Tally:
-        """1 for the cost of a call that has ended, and 1 for its tokens, if that is neither known nor estimated."""
+        """Count what an ended call leaves neither known nor estimated: 1 in `cost`, 1 in `tokens`, or both."""
         is_unbilled = call.state is CallState.UNBILLED and not call.was_rejected
         if not (is_unbilled or call.state is CallState.SETTLED):
             return NOTHING
@@ -113,11 +113,11 @@ class Estimator:
         asked_for = call.operation, call.model
         with _lock:
             model_id = _answered_as.get(asked_for)
-            _answered_as.add(asked_for, model_id)  # `learn` fills in only what was asked about
+            _answered_as.add(asked_for, model_id)  # `learn` only updates the entries that exist
         return self._prices.cost_of(call._replace(model_id=model_id), now) if model_id else None
 
     def learn(self, end: EndSpanEvent, owner: str | None) -> None:
-        """Note who answered a call whose estimate had no price. `owner` is the guard's name, if it limits cost."""
+        """Note which model answered a call that had no price. `owner` is the guard's name, if it limits cost."""
         bill = paid_call(end) if _answered_as and owner else None
         if bill is None or (asked_for := (bill.operation, bill.model)) not in _answered_as:
             return
@@ -142,7 +142,7 @@ class Estimator:
             if not isinstance(usage, TokenUsage):
                 raise TypeError(f"the reserve function must return a TokenUsage, not {type(usage).__name__}")
             return usage + TokenUsage(0, 0)
-        except Exception as error:  # the limit must still hold
+        except Exception as error:  # the usual estimate takes over, so the limit still holds
             report_failure(self._function, start, error)
             return None
 
@@ -162,7 +162,7 @@ class Shortfall(NamedTuple):
 
 
 def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, needed: Tally) -> Shortfall | None:
-    """Why a call does not fit. A reason that lasts comes before one that passes."""
+    """Why a call does not fit, if so. A limit that is used up is named before one that calls in flight fill."""
     passing = None
     for name, limit in limits.items():
         spent, held, need = getattr(settled, name), getattr(in_flight, name), getattr(needed, name)

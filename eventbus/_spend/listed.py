@@ -16,12 +16,12 @@ _MINUTE_NS = 60 * 10**9
 # OpenTelemetry's names for providers, where genai-prices would miss or mistake them.
 _PROVIDERS = {"x_ai": "x-ai", "gcp.gen_ai": "google"}
 _STANDARD_TIERS = (None, "", "auto", "default", "standard", "on_demand")
-# genai-prices files a tier under any of these.
+# genai-prices files a tier under any of these keys.
 _TIER_KEYS = ("service_tier", "speed", "processing")
 # Providers bill these kinds as any other token, unless they publish a rate for them.
 _ORDINARY = ("input_text_", "output_text_", "cache_text_", "cache_write_5m_")
 _INPUT_MEDIUM = re.compile(r"(?:input|cache)_(audio|image|video)_(?:read_|tool_)?tokens")
-# genai-prices has one card for the Gemini API and Vertex, and only its notes say that a change is the former's alone.
+# genai-prices lists one price for the Gemini API and Vertex. Only its notes say that a change does not apply to Vertex.
 _REROUTED = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes")
 _SECONDS = ("input_audio_seconds", "output_audio_seconds")
 
@@ -39,7 +39,7 @@ class Counts(NamedTuple):
 class _Rates(NamedTuple):
     """A model's rates at one time."""
 
-    #: The library's own, by its keys.
+    #: The rates as genai-prices has them, by its names for them.
     listed: Mapping[str, Any]
     has_tier: bool
     #: For each size of input, largest first: its lower bound, a token's rates in the order of `Counts`, and the fee.
@@ -84,7 +84,7 @@ class Listing:
             return cost and Cost(cost.units, is_partial)
         try:
             return Cost(self._ask_library(usage, priced, self._time_of(minute)), is_partial)
-        except ValueError:  # it needs a count that nobody reported, such as how much of the cached input was audio
+        except ValueError:  # genai-prices needs a count that was not reported, such as the cached audio
             return cost and Cost(cost.units, True)
 
     def _time_of(self, minute: int) -> datetime:
@@ -145,7 +145,7 @@ def _rates_above(bound: int, listed: Mapping[str, Any]) -> tuple[int, tuple[int 
 
 
 def _cost_of_tokens(rates: _Rates, counts: Counts) -> Cost | None:
-    """The library's rates with our own sum, which is many times cheaper than its `calc_price`."""
+    """Add up the cost at genai-prices' rates. Its own `calc_price` takes many times as long."""
     size = counts.input + counts.cached + counts.cache_write
     for bound, per_token, total in rates.by_size:  # noqa: B007
         if size > bound:
@@ -173,13 +173,13 @@ def _library() -> Any:
             import genai_prices.data_snapshot
             import genai_prices.data_units
 
-            genai_prices.data_snapshot.get_snapshot()  # which imports the prices
+            genai_prices.data_snapshot.get_snapshot()  # this imports the prices
     except ImportError:
         return None
     return genai_prices
 
 
-# The library's snapshot, so that prices which the application updates take effect, and a cache of what is in it.
+# genai-prices' snapshot, and a cache of look-ups in it. The cache is made anew when the application updates prices.
 _known: tuple[object, Any] = (None, None)
 
 
@@ -203,6 +203,6 @@ def _look_up(snapshot: Any, model: str, provider: str | None, tier: str | None) 
     try:
         seller, listed = snapshot.find_provider_model(model, None, provider or None, None)
     except LookupError:
-        # The library tells a provider from the names of its text models, but not from "whisper-1", say.
+        # genai-prices tells a provider from the names of its text models, but not from "whisper-1", say.
         return None if provider else _look_up(snapshot, model, "openai", tier)
     return Listing(seller, listed, tier, is_vertex=is_vertex)

@@ -11,7 +11,7 @@ from eventbus._spend.prices import Cost, PriceList, to_units
 from eventbus._text.terminal import USAGE_FIELDS
 
 PAID_KINDS = ("llm", "model")
-#: By the key of a count. Listeners share these, so none may change one.
+#: What an event adds to each count of the totals. Listeners share such a table, so none may change it.
 Amounts = dict[Any, Any]
 
 _KINDS: dict[type[Event], str] = {
@@ -31,7 +31,7 @@ _KINDS: dict[type[Event], str] = {
     eventbus.ToolNotFoundEvent: "tools_not_found",
 }
 _OUTCOMES = {"ok": "succeeded", "cancelled": "cancelled", "interrupted": "interrupted"}
-# The paid event that was measured last. A budget beside a RunStats hears it next, at the same prices.
+# The last paid event's measure is kept, because a budget and a RunStats often measure the same event in turn.
 _latest: tuple[Callable[[], object], PriceList | None, Amounts] = (tuple, None, {})
 
 

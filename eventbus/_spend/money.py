@@ -10,7 +10,7 @@ _DOLLAR: int = 10**_PLACES
 
 
 class Cost(NamedTuple):
-    #: In the units of `to_decimal`.
+    #: The amount, as a whole number that `to_decimal` turns into dollars.
     units: int
     #: Some billed quantity, or the tier, had no rate.
     is_partial: bool

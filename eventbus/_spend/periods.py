@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from eventbus._support.fork import lazy_import
 
 Period = Literal["minute", "hour", "day", "week", "month"] | None
-# The names of the windows of UTC. None has a colon, which in Redis ends the name.
+# How each period's window is named in UTC. No name has a colon, because a colon ends the name in a Redis key.
 _NAMES = {"minute": "%Y-%m-%dT%H%M", "hour": "%Y-%m-%dT%H", "day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
 # An account outlives its period by this much, for the calls that straddle the end, and for clocks that differ.
 _KEPT_SECONDS = 3600
@@ -15,7 +15,7 @@ _KEPT_SECONDS = 3600
 
 class Window(NamedTuple):
     name: str
-    #: In UTC.
+    #: When the window ends, in UTC.
     ends: datetime | None
     #: When a store may forget the window's accounts, in seconds since the epoch, or 0 for never.
     kept_until: int
@@ -29,7 +29,7 @@ def check_period(period: Period) -> None:
 def zone_named(name: str) -> tzinfo:
     if not isinstance(name, str):
         raise TypeError(f"timezone is an IANA name, such as 'America/New_York', not {type(name).__name__}")
-    if name == "UTC":  # this needs no database of zones
+    if name == "UTC":  # UTC needs no database of time zones
         return UTC
     with lazy_import():
         from zoneinfo import ZoneInfo
@@ -79,5 +79,5 @@ def _bounds(period: str, now: datetime, zone: tzinfo) -> tuple[datetime, datetim
 
 
 def _midnight(day: date, zone: tzinfo) -> datetime:
-    """Where a clock change skips midnight, this is the moment of the change. Where it repeats it, the first."""
+    """When a day begins. If a clock change skips midnight, that is at the change; if it repeats it, the first time."""
     return datetime.combine(day, time(), zone).astimezone(UTC)

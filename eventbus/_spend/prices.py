@@ -58,7 +58,7 @@ class PriceList:
         return self.is_on and (model_id in self._table or find_listing(model_id, provider, None) is not None)
 
     def cost_at(self, end: EndSpanEvent, call: PaidCall | None = None) -> Cost | None:
-        """The cost of the paid call that this event ends. What a recording says it cost yields only to the table."""
+        """The cost of the paid call that this event ends. Only the user's table overrules a recorded cost."""
         if end.refused or not (self.is_on and (call := call or paid_call(end))):
             return None
         if has_recorded_cost(end) and not (call.model_id in self._table or call.model.model_id in self._table):
@@ -66,7 +66,7 @@ class PriceList:
         return self.cost_of(call, end.timestamp - (end.duration_ns or 0))
 
     def cost_of(self, call: PaidCall, requested_at_ns: int) -> Cost | None:
-        """None if the usage or the price is unknown."""
+        """The call's cost, or None if its usage or its price is unknown."""
         if not self.is_on:
             return None
         usage = call.token_usage
@@ -104,7 +104,7 @@ def price_list(prices: Prices) -> PriceList:
 
 
 def _rates_of(price: Price) -> tuple[int, ...]:
-    """For one token, in the order of `Counts`."""
+    """The rates for one token of each kind, in the order of `Counts`."""
     rates = price.input, price.cached, price.cache_write, price.output, price.output
     return tuple(to_units(rate, MILLION) for rate in rates)
 
@@ -116,7 +116,7 @@ def _cost_by_table(rates: tuple[int, ...], counts: Counts, details: Mapping[str,
 
 
 def _split(usage: TokenUsage) -> Counts | None:
-    """None if the usage is incomplete or contradicts itself."""
+    """The tokens by kind, or None if the usage is incomplete or contradicts itself."""
     whole_input, output = usage.input_tokens, usage.output_tokens
     if whole_input is None or output is None:
         return None

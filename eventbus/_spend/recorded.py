@@ -19,7 +19,7 @@ def has_recorded_cost(end: Event) -> bool:
 
 
 def recorded_cost(end: Event) -> Cost | None:
-    """None if there is none, or if it was masked or damaged."""
+    """The cost that a recording gives for this call, or None if that is absent, masked or damaged."""
     keys = end.__dict__.get("_recorded")
     if not (keys and isinstance(dollars := keys.get(_COST), str) and _DOLLARS.fullmatch(dollars)):
         return None

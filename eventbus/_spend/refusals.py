@@ -39,7 +39,7 @@ class BudgetExceeded(RunStopped):
         estimate: Number | None = None,
         unknown: Unknown = None,
     ) -> None:
-        # Every field is an argument, which is what pickle and Celery keep.
+        # Every field is passed as an argument, because pickle and Celery keep only an exception's arguments.
         super().__init__(limit, allowed, spent, *((temporary, estimate) if temporary or estimate is not None else ()))
         if unknown:
             self.args = limit, allowed, spent, temporary, estimate, unknown

@@ -13,7 +13,7 @@ class Reservations:
         self._seconds = seconds
         # The holds by span id, oldest first, each with the time when it expires.
         self._held: dict[str, tuple[Tally, float]] = {}
-        # What each span added to `estimated`, in case its usage is learned after all.
+        # What each span added to `estimated`, to be taken back if its usage arrives later.
         self._guessed: Bounded[Tally] = Bounded(limit=1000)
         #: The numbers of calls whose cost, and whose tokens, are neither known nor estimated.
         self.unknown = NOTHING
@@ -42,7 +42,7 @@ class Reservations:
         self.estimated = self.estimated.plus(estimate)
 
     def note_unknown(self, span_id: str, unknown: Tally, corrected_id: str | None) -> None:
-        """Count what a call leaves unknown, in the place of what the call that it corrects had left."""
+        """Count what a call leaves unknown. Late spend also takes back what the call that it corrects had left."""
         self.unknown = self.unknown.plus(unknown).minus(self._unknown_by_span.pop(corrected_id, NOTHING))
         if any(unknown):
             self._unknown_by_span.add(span_id, unknown)

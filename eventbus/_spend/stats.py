@@ -16,19 +16,19 @@ OTHER = "(other)"
 _GAPS = ("missing_usage", "missing_price")
 _MAX_UNFILED = 48
 _NOTHING: Amounts = {}
-#: Whose rows an event belongs in: a model's, an agent's and a tool's.
+#: The names of the model, the agent and the tool whose totals an event belongs in.
 _Rows = tuple[str | None, str | None, str | None]
 
 
 class _Work:
     """What is remembered of an open span."""
 
-    #: When a model call began, until its first chunk.
+    #: When a model call began. Its first chunk clears this.
     waiting_since: int | None = None
 
     def __init__(self, rows: _Rows, added: Amounts) -> None:
         self.rows = rows
-        #: What its latest event added: to take back if the call is refused, withdrawn or corrected.
+        #: What the span's latest event added, which is taken back if the call is refused, withdrawn or corrected.
         self.added = added
 
 
@@ -45,7 +45,7 @@ class RunStats(Totals, EventListener):
         self._prices = price_list(prices)
         self._open: Bounded[_Work] = Bounded()
         self._paid: CallReader[_Work] = CallReader()
-        # Requests that were recorded by hand, by the span around them. Made when first needed.
+        # Requests that were recorded by hand, by the span around them. The table is made when first needed.
         self._by_hand: Bounded[_Work] | None = None
         # Most rows are never read, so an event is added to the totals at once, and to its rows only later.
         self._unfiled: list[tuple[_Rows, Amounts, int, int]] = []
@@ -88,7 +88,7 @@ class RunStats(Totals, EventListener):
             self._count_start(start, kind, self._open_call(start) if kind in PAID_KINDS else None)
 
     def _open_call(self, start: Any) -> CallEntry[_Work]:
-        """Apart from `_count_start`, so that a budget can judge a call after the one it replaces is withdrawn."""
+        """Withdraw the call that this one replaces. A budget judges the new call between this and `_count_start`."""
         call = self._paid.open(start)
         if call.withdraws:
             self._take_back(call.withdraws.note, start.timestamp)
@@ -113,7 +113,7 @@ class RunStats(Totals, EventListener):
 
     def _end(self, end: EndSpanEvent, kind: str | None) -> tuple[Amounts, CallEntry[_Work] | None]:
         """Returns what the event added, and its paid call if it has one."""
-        # Outside the lock, because the first price loads a library.
+        # The event is measured outside the lock, because the first price loads a library.
         amounts, now = measure(end, kind, self._prices) if kind else _NOTHING, end.timestamp
         span_id = _span_id(end)
         with self._lock:
@@ -146,7 +146,7 @@ class RunStats(Totals, EventListener):
         span_id, now = event.span.span_id if event.span else "", event.timestamp
         work = (self._by_hand and self._by_hand.get(span_id)) or self._open.get(span_id)
         if kind == "chunk" and work and work.waiting_since is None and now >= self._ended:
-            self._ended = now  # all that a chunk changes, after the first
+            self._ended = now  # a chunk after the first changes only this
             return
         amounts = _NOTHING if kind is None or kind == "chunk" else measure(event, kind, self._prices)
         with self._lock:

@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 from collections.abc import Hashable
+from typing import Any
 
 from eventbus._support.fork import lazy_import
 
@@ -42,6 +43,21 @@ def warn_unreadable(what: str, error: Exception) -> None:
     """Say, once, that an event lacks something. Only the error's type is logged, as its text may quote content."""
     if _is_first_unreadable(what):
         warn("Could not read %s (%s), so its event lacks it. This is logged once.", what, type(error).__name__)
+
+
+def warn_not_found(what: str, loss: str) -> None:
+    """Say, once, that a library's private name or stack frame is not where an adapter must find it."""
+    if _is_first_unreadable(what):
+        warn("Could not find %s, so %s. This is logged once.", what, loss)
+
+
+def private_field(owner: object, name: str, loss: str) -> Any:
+    """An attribute that a library does not promise to keep. If it has gone, say so once and return None."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        warn_not_found(f"{type(owner).__name__}.{name}", loss)
+        return None
 
 
 def _log(level: str, message: str, args: tuple[object, ...], error: BaseException | None) -> None:

@@ -2,13 +2,15 @@
 
 from eventbus._core.answers import ToolAnswer
 from eventbus._formats.chat import chat_completion, chat_messages
+from eventbus._formats.gateways import prefixed_model
 from eventbus._formats.providers import provider_of
 from eventbus._formats.responses import (
     responses_completion,
     responses_messages,
 )
-from eventbus._formats.usage import anthropic_usage, openai_usage, reported_cost
+from eventbus._formats.usage import anthropic_usage, field_at, openai_usage, reported_cost
 from eventbus._formats.values import (
+    cut_short,
     read_or,
     settings_of,
     tool_request,
@@ -34,9 +36,12 @@ __all__ = [
     "chat_completion",
     "chat_messages",
     "contained",
+    "cut_short",
     "deferrable",
     "denial_in",
+    "field_at",
     "openai_usage",
+    "prefixed_model",
     "provider_of",
     "read_or",
     "refusal_in",

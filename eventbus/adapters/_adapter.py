@@ -58,6 +58,6 @@ class Adapter:
 
         try:
             version = metadata.version(self._library)
-        except metadata.PackageNotFoundError:  # a frozen program, say; `install` still checks what it wraps
+        except metadata.PackageNotFoundError:  # a frozen program has no metadata; `install` still checks
             return
         check_release(self._library, version, self._floor)

@@ -17,7 +17,7 @@ def refusals_unwrapped() -> Iterator[None]:
 
     An error made of a denial is left as it is, since that is how the library tells its model.
     """
-    earlier = refusal_in(sys.exception())  # one that the caller is handling is in the chain of every later error
+    earlier = refusal_in(sys.exception())  # a refusal that the caller is handling is behind every later error
     try:
         yield
     except Exception as error:
@@ -28,7 +28,7 @@ def refusals_unwrapped() -> Iterator[None]:
 
 
 class _Escape(asyncio.CancelledError):
-    """No library retries a cancellation or blames a provider for one, and each cleans up after it."""
+    """A refusal dressed as a cancellation, which libraries clean up after, and neither retry nor count as a fault."""
 
     refusal: RunStopped
 
@@ -59,8 +59,8 @@ class Refusals:
             with block or contextlib.nullcontext(), refusals_unwrapped():
                 try:
                     yield
-                except asyncio.CancelledError as error:  # not always ours by now, as asyncio makes new ones
-                    # The level that it was left with may be that of a generator, which is suspended.
+                except asyncio.CancelledError as error:  # asyncio may have replaced our `_Escape` with its own
+                    # The refusal is on the error too, as it may have been noted on a suspended generator's level.
                     if (escaped := level.refusal or getattr(error, "refusal", None)) is None:
                         raise
                     raise escaped from None
@@ -72,5 +72,5 @@ class Refusals:
             raise escape from None
         finally:
             level.catches, level.refusal = False, None  # a task that inherited this level may outlive it
-            if self._level.get() is level:  # not so when a dropped generator is closed somewhere else
+            if self._level.get() is level:  # a dropped generator may be closed in another context
                 self._level.set(outer)

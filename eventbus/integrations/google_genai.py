@@ -24,7 +24,7 @@ _genai = require("google.genai", "google-genai", __name__)
 _HOST = "generativelanguage.googleapis.com"
 _Function = Callable[..., Any]
 _Hook = Iterator[_Function | None]
-#: By the id of a request's body, or of an interaction's stream.
+#: The open exchanges, by the id of a request's body or of an interaction's stream.
 _open: weakref.WeakValueDictionary[int, GenaiExchange] = weakref.WeakValueDictionary()
 
 
@@ -145,7 +145,7 @@ def _observe_interactions(module: Any) -> None:
 
 @functools.cache
 def _observe_interactions_when_loaded() -> None:
-    """The library loads them on first use, as that takes a second. These wrappers stay, and lie idle."""
+    """The library loads interactions and decisions on first use, which is slow. Their wrappers stay, and lie idle."""
     require("wrapt", "wrapt", __name__).register_post_import_hook(
         _observe_interactions, "google.genai._gaos.google_genai"
     )

@@ -9,10 +9,8 @@ from types import CellType
 from typing import Any
 
 from eventbus import ThreadPoolExecutor, Undo, model_span
-from eventbus._formats.gateways import prefixed_model
-from eventbus._formats.usage import field_at
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, around, deferrable
+from eventbus.adapters import Adapter, Patches, around, deferrable, field_at, prefixed_model
 from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
 from eventbus.integrations._litellm.call import Attempt
 from eventbus.integrations._litellm.messages import MessagesAttempt
@@ -22,7 +20,7 @@ __all__ = ["instrument", "uninstrument"]
 
 _litellm = require("litellm", "litellm", "eventbus.integrations.litellm")
 _ROUTER = "litellm.router_rust.core"
-with contextlib.suppress(ImportError):  # now, and not under the lock in `_install`, which reports its absence
+with contextlib.suppress(ImportError):  # `_install` holds a lock, so this slow import comes first
     importlib.import_module(_ROUTER)
 # Each API's function, and its first positional arguments. The async twin's name has an "a" in front.
 _APIS = {"completion": ("model", "messages"), "responses": ("input", "model"), "embedding": ("model", "input")}
@@ -39,7 +37,7 @@ _OTHER_APIS = {
 class _Decorated:
     """The function inside LiteLLM's caching and retrying decorator, as an attribute that `Patches` can wrap.
 
-    There each attempt is seen, also from a module that imported the decorated function before we were on.
+    A wrapper there sees each attempt, even by a module that imported the function before `instrument()`.
     """
 
     _cell: CellType
@@ -72,7 +70,7 @@ def _deliver(call: Attempt, result: Any) -> Any:
 
 def _attempt(api: str, is_async: bool, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     if not is_async and any(kwargs.get(f"a{name}") is True for name in _APIS):
-        yield None  # an async function has this one prepare its request
+        yield None  # the async twin has the span, and calls this function only to prepare its request
         return
     call = _call(api, args, kwargs)
     with refusals.carried(call, catches=True):
@@ -80,10 +78,10 @@ def _attempt(api: str, is_async: bool, /, *args: Any, **kwargs: Any) -> Iterator
 
 
 def _entry(api: str, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    """Around the cache and the retries."""
+    """Runs around LiteLLM's cache and retries."""
 
     def note_cache_hit(result: Any) -> Any:
-        # It is a call that cost nothing. Else a framework around it would report the usage that was cached with it.
+        # A cache hit is a free call. Without its span, a framework would report the usage that was cached with it.
         is_replayed = field_at(result, "custom_llm_provider") == "cached_response"
         if api == "embedding" or not (is_replayed or field_at(result, "_hidden_params", "cache_hit")):
             return None
@@ -101,14 +99,14 @@ def _other_api(*args: Any, **kwargs: Any) -> Iterator[None]:
 
 
 def _ocr(model: object = None, *args: Any, **kwargs: Any) -> Iterator[None]:
-    """Its pages are not read, so the call is a gap."""
+    """An OCR reply's count of pages is not read, so the call is a gap."""
     block = model_span("ocr", prefixed_model(str(model), kwargs.get("api_base"))).as_request()
     with refusals.carried(deferrable(block), catches=True):
         yield None
 
 
 def _routed(*args: Any, **kwargs: Any) -> Iterator[Any]:
-    """Around a Router's retries and fallbacks, which go on while its stream is read."""
+    """Runs around a Router's retries and fallbacks, which go on while its stream is read."""
     with refusals.carried(catches=True):
         yield lambda result: watched(result, None) if _is_model_stream(result) else None
 
@@ -119,7 +117,7 @@ def _is_model_stream(result: object) -> bool:
 
 
 def _binding_pool(original: Callable[..., Any]) -> Callable[..., Any]:
-    """For `batch_completion`, whose threads would have no blocks."""
+    """Gives `batch_completion` a pool whose threads keep the caller's blocks."""
     return lambda *args, **kwargs: (ThreadPoolExecutor if _adapter.is_heard else original)(*args, **kwargs)
 
 
@@ -133,12 +131,12 @@ def _install(patches: Patches) -> None:
         for name in (api, f"a{api}"):
             wrap(_Decorated(getattr(_litellm, name)), "function", _attempt, api, name != api)
             wrap(_litellm, name, _entry, api)
-            getattr(_litellm, name).__module__ = "litellm"  # where pickle must find it
+            getattr(_litellm, name).__module__ = "litellm"  # pickle looks the wrapper up in this module
     for module, apis in _OTHER_APIS.items():
         for name in (prefix + api for api in apis.split() for prefix in ("", "a")):
             if function := getattr(importlib.import_module(module), name, None):  # not every release has each
                 wrap(_Decorated(function), "function", _other_api)
-    # LiteLLM's Rust core serves these, past the decorated functions and the taps.
+    # LiteLLM's Rust core serves Messages and OCR, past the decorated functions and the taps.
     _litellm.anthropic_messages  # noqa: B018  (LiteLLM loads it on first use)
     wrap(_litellm, "anthropic_messages", _attempt, "anthropic_messages", True)
     wrap(_litellm.anthropic.messages, "_async_anthropic_messages", _attempt, "anthropic_messages", True)

@@ -13,9 +13,8 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextman
 from typing import TYPE_CHECKING, Any
 
 from eventbus import LlmSpanBlock, Prompt, RunStopped, Undo, llm_span, model_span
-from eventbus._formats.values import cut_short
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, around, contained, read_or
+from eventbus.adapters import Adapter, Patches, around, contained, cut_short, read_or
 from eventbus.integrations._beneath import counted_already, hear_requests_beneath, is_counted_already, left_to_the_wire
 from eventbus.integrations._pydantic_ai import batches, payloads
 
@@ -25,7 +24,7 @@ if not TYPE_CHECKING:
 __all__ = ["instrument", "uninstrument"]
 
 _Function = Callable[..., Any]
-# These pass requests on to other models, which are observed themselves.
+# These models pass requests on to other models, which are observed themselves.
 _GO_BETWEENS = {"FallbackModel", "WrapperEmbeddingModel", "WrapperImageGenerationModel", "WrapperModel"}
 
 
@@ -76,7 +75,7 @@ class _Stream:
     def __init__(self, block: LlmSpanBlock) -> None:
         self._block = block
         self._response: Any = None
-        #: What stopped the reply. An error of the consumer's own only leaves it early.
+        #: What stopped the reply. If the consumer raises, the stream counts as left early.
         self._error: BaseException | None = GeneratorExit()
 
     @asynccontextmanager
@@ -164,7 +163,7 @@ def _wrap_fallback_stream(request_stream: _Function) -> _Function:
 
 
 def _wrap_subclasses(patches: Patches, base: type, wrappers: dict[str, Callable[[_Function], _Function]]) -> None:
-    """Those that exist, and those to come: each provider's model is imported when it is first named."""
+    """Wrap present and future subclasses, since each provider's model is imported only when it is first named."""
 
     def wrap(cls: Any) -> None:
         if _GO_BETWEENS.isdisjoint(each.__name__ for each in cls.__mro__ if each.__module__.startswith("pydantic_ai.")):

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 
 import pytest
+from langchain_core.callbacks import CallbackManager
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
@@ -14,6 +15,7 @@ from langgraph.types import Command, interrupt
 
 import eventbus
 from eventbus import span, traced
+from eventbus._support import log
 from eventbus.integrations.langchain import EventBusCallbackHandler, instrument, uninstrument
 from eventbus.listeners import Budget, BudgetExceeded, RunStats, Scratchpad
 from tests.adapters.langchain_samples import (
@@ -276,3 +278,15 @@ def test_an_unknown_tool_is_told_from_bad_arguments_in_any_input(shape):
         graph_of(tools=ToolNode([weather])).invoke({"messages": [asked]})
     missing = [(event.tool_request.name, event.span.name) for event in heard.of(eventbus.ToolNotFoundEvent)]
     assert missing == [("nope", "inner"), ("nope", "tools")]
+
+
+def test_a_graph_that_is_hidden_from_its_callback_is_logged_once(monkeypatch, caplog):
+    original = CallbackManager.on_chain_start
+    monkeypatch.setattr(log, "_is_first_unreadable", log.Once())
+    monkeypatch.setattr(CallbackManager, "on_chain_start", lambda *args, **kwargs: original(*args, **kwargs))
+    graph = create_react_agent(Scripted(reply=lambda messages: AIMessage("Sunny")), [])
+    with listening():
+        for _ in range(2):
+            graph.invoke({"messages": [("user", "hi")]})
+    [message] = [record.getMessage() for record in caplog.records if record.name == "eventbus"]
+    assert message.startswith("Could not find LangGraph among a callback's callers")

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import json
+import sys
 
 import pytest
 
 import eventbus as bus
+from eventbus._support import log
 from eventbus.listeners import Budget, BudgetExceeded, ToolPolicy
 from tests.adapters.driver import ANSWER, CITY, QUESTION, WEATHER, lookup
 from tests.adapters.drivers.openai_agents import Responses, StreamedChat
@@ -336,3 +338,19 @@ def test_a_denied_shell_command_does_not_run_and_the_model_is_told(agents, drive
     assert result.final_output == ANSWER
     assert all(told in inputs[-1] for told in ("no shell today", "apply_patch' was denied", "sql' was denied"))
     assert [end.refused for end in run.of(bus.ToolExecutionResultEvent)] == [True] * 3
+
+
+def test_a_private_name_that_has_gone_is_logged_once(agents, ledger, monkeypatch, caplog):
+    """The run's result has lost the name only as the adapter sees it, since the library itself still needs it."""
+
+    def hidden_from_the_adapter(result, name):
+        if name == "_stored_exception" and sys._getframe(1).f_globals["__name__"].startswith("eventbus"):
+            raise AttributeError(name)
+        return object.__getattribute__(result, name)
+
+    monkeypatch.setattr(log, "_is_first_unreadable", log.Once())
+    monkeypatch.setattr(agents.RunResultStreaming, "__getattribute__", hidden_from_the_adapter, raising=False)
+    with contextlib.closing(Responses()) as driver, bus.instrument(libraries=["openai-agents"]), Run().listening():
+        assert driver.read(ledger.url) == driver.read(ledger.url) != []
+    [message] = [record.getMessage() for record in caplog.records if record.name == "eventbus"]
+    assert message.startswith("Could not find RunResultStreaming._stored_exception")

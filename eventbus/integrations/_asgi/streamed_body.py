@@ -7,7 +7,7 @@ import inspect
 from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
-from eventbus._support.log import log_failure
+from eventbus._support.log import log_failure, private_field
 
 Body = Generator[Any, Any, Any] | AsyncGenerator[Any, Any]
 
@@ -19,7 +19,8 @@ def find_body() -> Body | None:
     frame = inspect.currentframe()
     while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != _SENDER:
         frame = frame.f_back
-    body = getattr(frame.f_locals.get("self"), "body_iterator", None) if frame else None
+    loss = "a response's generator stays open after its client leaves"
+    body = private_field(frame.f_locals.get("self"), "body_iterator", loss) if frame else None
     if inspect.isasyncgen(body) and body.ag_frame and body.ag_code.co_name == "iterate_in_threadpool":
         body = body.ag_frame.f_locals.get("iterator")
     return body if inspect.isgenerator(body) or inspect.isasyncgen(body) else None

@@ -1,14 +1,15 @@
 """What LangChain's callbacks leave out, read from the call that made them.
 
 No callback is given the graph, or told of a pause between two nodes, and early versions withhold a tool call's id.
-Where a version's code looks otherwise, these find nothing, and the run's metadata is all there is.
+Where a version's code looks otherwise, these functions say so once, and the run's metadata is all there is.
 """
 
 import inspect
 import sys
 from types import FrameType
 
-from eventbus._formats.usage import field_at
+from eventbus._support.log import private_field, warn_not_found
+from eventbus.adapters import field_at
 
 _DISPATCHERS = ("eventbus.integrations._langchain.", "langchain_core.callbacks.")
 _AGENT_FACTORIES = ("create_agent.", "create_react_agent.")
@@ -22,9 +23,16 @@ def _caller_in(package: str) -> FrameType | None:
     return frame if frame and module.startswith(package) else None
 
 
+def _local(frame: FrameType, name: str, loss: str) -> object:
+    if name not in (variables := frame.f_locals):
+        warn_not_found(f"the variable {name} in {frame.f_code.co_qualname}", loss)
+    return variables.get(name)
+
+
 def tool_call_id() -> object:
+    """None also for a callback that no tool made, as an application may make one by hand."""
     frame = _caller_in("langchain_core.tools.")
-    return frame and frame.f_locals.get("tool_call_id")
+    return frame and _local(frame, "tool_call_id", "tool spans lack the model's id for the call")
 
 
 def is_awaited() -> bool:
@@ -49,15 +57,24 @@ class GraphCall:
     @property
     def is_agent(self) -> bool:
         """A prebuilt agent is a plain graph, whose model node is a function that its factory has defined."""
-        nodes = field_at(self._frame.f_locals, "self", "nodes")
+        loss = "a prebuilt agent may be recorded as a flow"
+        graph = _local(self._frame, "self", loss)
+        nodes = graph and private_field(graph, "nodes", loss)
         names = (field_at(nodes, node, "bound", "func", "__qualname__") for node in ("model", "agent"))
         return any(str(name).startswith(_AGENT_FACTORIES) for name in names)
 
     @property
     def pause(self) -> str | None:
         """Once the graph has returned: the kind of breakpoint that it stopped at, if any."""
-        status = field_at(self._frame.f_locals, "loop", "status")
+        loss = "a graph that stops at a breakpoint is recorded as finished"
+        loop = _local(self._frame, "loop", loss)
+        status = loop and private_field(loop, "status", loss)
         return str(status) if status in ("interrupt_before", "interrupt_after") else None
+
+
+def warn_of_hidden_graph() -> None:
+    """For a run whose metadata says that it is a graph's, though `graph_call` found none."""
+    warn_not_found("LangGraph among a callback's callers", "prebuilt agents and breakpoints may not be recognised")
 
 
 def graph_call() -> GraphCall | None:

@@ -1,4 +1,4 @@
-"""Embedding calls, for which LangChain has no callbacks. It drops their usage too, so only an SDK can give that."""
+"""Embedding calls, for which LangChain has no callbacks. It drops their usage too, so the wire gives that."""
 
 import inspect
 from typing import Any
@@ -43,7 +43,7 @@ def _observed(adapter: Adapter, method: Function) -> Function:
 
 @contained("a LangChain embedding model")
 def _block(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelSpanBlock | None:
-    """None for what names no model, such as a cache around one, and for a call with nothing to embed."""
+    """The call's span block, or None if there is nothing to embed or no model is named, as in a cache."""
     model_id = next(
         filter(text_or_none, (getattr(model, name, None) for name in ("model", "model_name", "model_id"))), None
     )

@@ -8,15 +8,18 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from eventbus import ToolRequest
 from eventbus._formats.values import text_or_none
 from eventbus.adapters import tool_request
-from eventbus.integrations._langchain.callers import GraphCall
+from eventbus.integrations._langchain.callers import GraphCall, warn_of_hidden_graph
 
 _CREATE_AGENT = "langchain_create_agent"
 
 
 def is_graph(metadata: dict[str, Any], call: GraphCall | None) -> bool:
-    """All that runs inside a graph has a node, so a subgraph counts as a step."""
+    """Every run inside a graph names its node, so a subgraph counts as a step."""
     is_marked = metadata.get("ls_integration") in ("langgraph", _CREATE_AGENT)
-    return (call is not None or is_marked) and "langgraph_node" not in metadata
+    is_outermost = (call is not None or is_marked) and "langgraph_node" not in metadata
+    if is_outermost and call is None:
+        warn_of_hidden_graph()
+    return is_outermost
 
 
 def is_node(run: dict[str, Any]) -> bool:

@@ -9,9 +9,8 @@ from langchain_core.outputs import LLMResult
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, get_current_span, get_event_listeners
 from eventbus._formats.gateways import with_cost_in_doubt
-from eventbus._formats.values import cut_short
 from eventbus._wire.late import report_shares
-from eventbus.adapters import contained, read_or
+from eventbus.adapters import contained, cut_short, read_or
 from eventbus.integrations._langchain import payloads
 from eventbus.integrations._langchain.replies import Reply
 from eventbus.integrations._langchain.runs import LangChainRun
@@ -99,7 +98,7 @@ class ModelCall:
         others = [call for call in self.batch if call is not self]
         for call in others:
             call.stop_waiting()
-        # A synchronous chat model says no more of the others. Only an async one reports from another context.
+        # A sync chat model never ends the other runs. An async one, which reports from another context, does.
         if others and self._is_chat and self._is_in_starting_context():
             _abandon(others)
 

@@ -9,9 +9,8 @@ from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 
 from eventbus import LlmModel, Message, Prompt, ToolResult
-from eventbus._formats.usage import field_at
 from eventbus._formats.values import text_or_none
-from eventbus.adapters import provider_of, settings_of, tool_request, tools_of
+from eventbus.adapters import field_at, provider_of, settings_of, tool_request, tools_of
 
 _ROLES = {HumanMessage: "user", AIMessage: "assistant", SystemMessage: "system", ToolMessage: "tool"}
 _PROVIDERS = {

@@ -13,16 +13,15 @@ from eventbus import LlmCompletion, Message, TokenUsage, ToolRequest
 from eventbus._formats.gateways import unless_zero
 from eventbus._formats.messages import MessagesReply
 from eventbus._formats.reply import Share
-from eventbus._formats.usage import field_at
 from eventbus._formats.values import count_at, text_or_none
-from eventbus.adapters import openai_usage, read_or, reported_cost, tool_request
+from eventbus.adapters import field_at, openai_usage, read_or, reported_cost, tool_request
 from eventbus.integrations._langchain.payloads import message_of
 
 _TIERS = ("priority", "flex")
 # The hosted tools that have a fee, by LangChain's names. Anthropic bills code by the hour, and reports none of it.
 _ANTHROPIC_FEES = {"web_search": "web_searches"}
 _FEES = {**_ANTHROPIC_FEES, "file_search": "storage_searches", "code_interpreter": "code_executions"}
-# These mean tokens that only `usage.iterations` counts, which LangChain drops from a stream.
+# These blocks mean tokens that only `usage.iterations` counts, which LangChain drops from a stream.
 _EXTRA_PASSES = ("advisor_tool_result", "compaction")
 
 
@@ -50,7 +49,7 @@ class Reply:
 
     @property
     def lacks_its_end(self) -> bool:
-        """For a stream. These two formats always end with a reason or with usage; other models need give neither."""
+        """Whether a stream was cut. OpenAI's and Anthropic's end with a reason or usage; others need give neither."""
         is_known_format = self._is_anthropic or self._fields.get("model_provider") == "openai"
         return is_known_format and not self._counts and self._finish_reason() is None
 
@@ -80,7 +79,7 @@ class Reply:
         )
 
     def shares(self) -> list[Share]:
-        """Those of an advisor or a fallback, which the completion's usage leaves out."""
+        """The shares of an advisor or a fallback, which the completion's usage leaves out."""
         return self._wire.shares() if self._wire else []
 
     def _text(self, *keys: str) -> str | None:
@@ -102,7 +101,7 @@ class Reply:
         return None if self._is_cached else reported_cost(self._fields.get("token_usage"))
 
     def _usage(self, hosted: list[ToolRequest]) -> TokenUsage | None:
-        """The provider's own object has the most, but LangChain drops it from a stream."""
+        """The provider's own usage object says the most, but LangChain drops it from a stream."""
         if self._is_cached:
             return TokenUsage(0, 0)
         if field_at(raw := self._fields.get("token_usage"), "prompt_tokens") is not None:
@@ -122,7 +121,7 @@ class Reply:
         return standard + TokenUsage(details=billed) if billed else standard
 
     def _fees(self, hosted: list[ToolRequest]) -> Counter[str]:
-        """A call that failed has none, and neither has opening a page that a search found."""
+        """The hosted calls that have a fee. A failed call has none, nor has opening a page that a search found."""
         failed = {block.get("tool_call_id") for block in self._blocks if block.get("status") == "error"}
         names = _ANTHROPIC_FEES if self._is_anthropic else _FEES
         billed = (call for call in hosted if call.name in names and call.tool_request_id not in failed)

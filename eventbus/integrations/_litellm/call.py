@@ -8,15 +8,17 @@ import attrs
 
 from eventbus import LlmCompletion, Prompt, TokenUsage, llm_span, model_span
 from eventbus._formats.chat import ChatReply
-from eventbus._formats.gateways import prefixed_model, unless_zero, with_cost_in_doubt
+from eventbus._formats.gateways import unless_zero, with_cost_in_doubt
 from eventbus._formats.responses import LAST_EVENTS
-from eventbus._formats.usage import field_at
-from eventbus._formats.values import cut_short, plain
+from eventbus._formats.values import plain
 from eventbus.adapters import (
     chat_completion,
     chat_messages,
+    cut_short,
     deferrable,
+    field_at,
     openai_usage,
+    prefixed_model,
     read_or,
     responses_completion,
     responses_messages,
@@ -97,7 +99,7 @@ class Attempt:
         if self._has_ended:
             return
         self._has_ended = True
-        is_relayed = bool(self._sources)  # then the usage is theirs to give, and ours may be an estimate
+        is_relayed = bool(self._sources)  # the inner attempts give the usage, and this one's may be an estimate
         while self._sources:
             self._sources.pop().end(error or GeneratorExit())
         reply = read_or(LlmCompletion(""), "a reply from LiteLLM", self._completion)
@@ -140,7 +142,7 @@ def _text_in(item: Any) -> str | None:
 
 def _vectors(reply: object) -> object:
     vectors = [field_at(item, "embedding") for item in field_at(reply, "data") or ()]
-    return {"vectors": len(vectors)} if vectors and isinstance(vectors[0], str) else vectors or None  # base64
+    return {"vectors": len(vectors)} if vectors and isinstance(vectors[0], str) else vectors or None  # text is base64
 
 
 def _usage(reports: list[Any]) -> TokenUsage | None:

@@ -21,7 +21,7 @@ def is_stream(result: object) -> bool:
 
 
 def watched(stream: Any, call: Attempt | None) -> Any:
-    """With no call, it only brings out the refusals from the streams inside it, as a Router's needs."""
+    """A proxy for a stream. A Router's has no call, and its proxy only raises the refusals from streams inside it."""
     proxy = _proxy_class(stream.__class__)(stream)
     proxy._self_call = call
     if call:
@@ -32,7 +32,7 @@ def watched(stream: Any, call: Attempt | None) -> Any:
 
 @functools.lru_cache(maxsize=32)
 def _proxy_class(kind: Any) -> Any:
-    """With no method that the stream lacks, as callers tell plain streams from async ones by these."""
+    """A proxy has only the methods that its stream has, because callers tell plain from async streams by them."""
     return type(kind.__name__, (_Proxy,), {name: method for name, method in _METHODS.items() if hasattr(kind, name)})
 
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from eventbus._support.log import private_field
 from eventbus._support.patches import Function
 
 STDIO = "stdio"
@@ -14,7 +15,8 @@ _addresses: dict[int, str] = {}
 
 def address_of(session: Any) -> str | None:
     """None for a transport that is not watched, or that was opened before `instrument`."""
-    return _addresses.get(id(getattr(getattr(session, "_dispatcher", session), "_write_stream", None)))
+    holder = getattr(session, "_dispatcher", session)
+    return _addresses.get(id(private_field(holder, "_write_stream", "its server gets no ticket")))
 
 
 @contextlib.contextmanager

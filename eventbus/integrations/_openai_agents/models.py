@@ -6,12 +6,14 @@ from typing import Any
 import attrs
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool, llm_span
-from eventbus._formats.gateways import prefixed_model, unless_zero
+from eventbus._formats.gateways import unless_zero
 from eventbus._formats.responses import LAST_EVENTS
-from eventbus._formats.usage import field_at
 from eventbus._formats.values import text_or_none
+from eventbus._support.log import private_field
 from eventbus.adapters import (
     deferrable,
+    field_at,
+    prefixed_model,
     provider_of,
     read_or,
     refusal_in,
@@ -50,7 +52,7 @@ async def streamed(events: Any, model: Any, args: tuple[Any, ...], kwargs: dict[
 
 
 def deciding_on_retry(*, error: Exception, **details: Any) -> Iterator[None]:
-    """A retry policy is not asked about a refusal. By now one is not wrapped."""
+    """Keeps a refusal from the retry policy. The model's wrapper has already unwrapped it."""
     if refusal_in(error) is error:
         raise error
     yield None
@@ -62,7 +64,7 @@ def _read(block: LlmSpanBlock, event: Any) -> None:
         block.expect_no_request()
         block.add_chunk(str(event.delta))
     elif kind in LAST_EVENTS or kind in ("error", "response.error"):
-        # The runner raises on all but the first of these, and then closes the stream.
+        # The runner raises on any of these events but `response.completed`, and then closes the stream.
         if reply := field_at(event, "response"):
             _set_reply(block, reply)
         if kind != "response.completed":
@@ -91,7 +93,11 @@ def _model_of(model: Any) -> LlmModel:
     name = text_or_none(field_at(model, "model")) or type(model).__name__
     if any(kind.__name__ in ("LitellmModel", "AnyLLMModel") for kind in type(model).__mro__):
         return prefixed_model(name, field_at(model, "base_url"))
-    if (client := field_at(model, "_client")) is None:
+    is_openais = type(model).__module__.startswith("agents.models.openai")
+    client = (
+        private_field(model, "_client", "its starts name no provider") if is_openais else field_at(model, "_client")
+    )
+    if client is None:
         return LlmModel(name)
     by_class = "azure.ai.openai" if "Azure" in type(client).__name__ else "openai"
     return LlmModel(name, provider_of(field_at(client, "base_url")) or by_class)

@@ -8,6 +8,7 @@ from typing import Any
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, RunStopped, StepResult, record_event
 from eventbus._formats.usage import field_at
+from eventbus._support.log import private_field
 from eventbus._support.optional import require
 from eventbus.adapters import contained, refusals_unwrapped
 from eventbus.integrations._openai_agents.tools import note_pause, request_in
@@ -70,7 +71,8 @@ def _observing(agent: Any, inputs: Any, state: Any) -> Iterator[AgentsRun]:
     _current.set(run)
     try:
         try:
-            run.enter(field_at(state, "_current_agent") or agent, inputs)
+            resumed = state and private_field(state, "_current_agent", "a resumed run is named for its first agent")
+            run.enter(resumed or agent, inputs)
         except RunStopped as refusal:
             run.refusal = refusal  # raised at its first turn: a stream hangs if its loop never runs
         with refusals_unwrapped():
@@ -101,9 +103,11 @@ def streaming(*, starting_agent: Any, starting_input: Any, streamed_result: Any,
 
 def _failure_of(result: Any) -> Any:
     """A stream's loop returns normally after some failures, and leaves it to the reader to raise them."""
-    if (stored := field_at(result, "_stored_exception")) or result.final_output is not None or result.interruptions:
+    stored = private_field(result, "_stored_exception", "a streamed run that fails may be recorded as finished")
+    if stored or result.final_output is not None or result.interruptions:
         return stored
-    if field_at(result, "_cancel_mode") in ("immediate", "after_turn"):
+    mode = private_field(result, "_cancel_mode", "a streamed run that is cancelled may be recorded as finished")
+    if mode in ("immediate", "after_turn"):
         return GeneratorExit()
     if result.max_turns is not None and result.current_turn > result.max_turns:
         return _agents.MaxTurnsExceeded(f"the run took more than {result.max_turns} turns")

@@ -51,7 +51,8 @@ def decoding(model: Any, result: Any, request: Any) -> Iterator[Any]:
         late = model_span(
             "chat", payloads.model_of(model), already_spent=True, replaces=spans[-1].span_id, parent=spans[-1]
         )
-        late.set_result(payloads.completion_of(response)._with(service_tier="batch"))
+        reply = payloads.completion_of(response)
+        late.set_result(token_usage=reply.token_usage, model_id=reply.model_id, service_tier="batch")
         late.start().end()
 
     yield report

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, Tool, ToolRequest, ToolResult
-from eventbus._formats.gateways import prefixed_model
 from eventbus._formats.values import text_or_none, usage_or_none
-from eventbus.adapters import reported_cost, settings_of, tool_request
+from eventbus.adapters import prefixed_model, reported_cost, settings_of, tool_request
 
 _PARTS = ("cache_read_tokens", "cache_write_tokens", "output_reasoning_tokens")
-# Its other counts have genai-prices' names, as our details do.
+# pydantic-ai's other counts have genai-prices' names, as our details do.
 _NOT_DETAILS = {"input_tokens", "output_tokens", "unmeasured_requests", "cost", *_PARTS}
 _OPENAI_FEES = {
     "code_execution": "code_executions",
@@ -92,7 +91,7 @@ def _uncounted(response: Any, usage: TokenUsage) -> dict[str, int]:
     counts = {detail: calls.count(tool) for tool, detail in _OPENAI_FEES.items() if is_openai}
     region = (response.provider_details or {}).get("inference_geo")
     counts["regional_requests"] = int(region not in (None, "", "global", "not_available"))
-    counts["advisor_requests"] = response.usage.details.get("advisor_iterations", 0)  # whose model is not kept
+    counts["advisor_requests"] = response.usage.details.get("advisor_iterations", 0)  # the advisor's model is lost
     return {name: count for name, count in counts.items() if count and name not in usage.details}
 
 

@@ -23,14 +23,13 @@ from eventbus._formats.chat import ChatReply, CompletionsReply
 from eventbus._formats.messages import MessagesReply, TextCompletionReply
 from eventbus._formats.reply import Reply
 from eventbus._formats.responses import DecisionsReply, ResponsesReply
-from eventbus._formats.usage import field_at
 from eventbus._support.optional import when_imported
 from eventbus._support.releases import check_release
 from eventbus._support.switch import Switch, lock
 from eventbus._wire.late import fetch_at
 from eventbus._wire.outside import check_inside_a_block
 from eventbus._wire.switches import is_beneath_an_adapter
-from eventbus.adapters import AwaitedStarts, Patches, contained, provider_of
+from eventbus.adapters import AwaitedStarts, Patches, contained, field_at, provider_of
 from eventbus.integrations._sdk import hooks
 from eventbus.integrations._sdk.call import SdkCall
 from eventbus.integrations._sdk.hooks import Method
@@ -114,11 +113,11 @@ class SdkAdapter:
             )
             call = SdkCall(client, self._provider_of(client), reply_class, options) if is_heard else None
         else:
-            # Whether or not anybody listens here, because the blocks that heard it queued may still be open.
+            # A fetch is observed even if nobody listens here, as the blocks that heard it queued may still be open.
             fetch = "/responses/" in path and fetch_at(provider := self._provider_of(client), path)
             call = SdkCall(client, provider, ResponsesReply, options, fetch) if fetch else None
         if call and isinstance(client, self._sdk._base_client.AsyncAPIClient):
-            self._hook(type(client), "_prepare_request", hooks.prepare_request)  # a cloud's client has its own
+            self._hook(type(client), "_prepare_request", hooks.prepare_request)  # cloud clients override it
             call.starts = AwaitedStarts()
         return call
 
@@ -147,7 +146,7 @@ class SdkAdapter:
             ]
         if missing := [f"{cls.__name__}.{name}" for cls, name, _ in needed if not hasattr(cls, name)]:
             raise RuntimeError(f"cannot observe {sdk.__name__} {sdk.__version__}, which has no {missing[0]}")
-        # Without this one, a retry is reported when its wait is over.
+        # This hook is optional. Without it, a retry is reported when its wait is over.
         wait_method = "_retry_plan" if hasattr(base.BaseClient, "_retry_plan") else "_calculate_retry_timeout"
         for cls, name, wrap in [*needed, (base.BaseClient, wait_method, hooks.plan_wait)]:
             self._hook(cls, name, wrap)

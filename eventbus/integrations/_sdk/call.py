@@ -123,5 +123,5 @@ class SdkCall:
             self._exchange.end(error)
 
     def _release_claim(self) -> None:
-        if self._claim:  # the context keeps it
+        if self._claim:  # the context keeps the claim, and must not keep the exchange
             self._claim.is_active, self._claim.exchange = False, None

@@ -46,13 +46,13 @@ def _observing(call: SdkCall | None) -> Iterator[None]:
         if call:
             call.returned()
     finally:
-        # Not a reset, which fails for an abandoned coroutine that is closed in another context.
+        # Resetting the variable would fail for an abandoned coroutine that is closed in another context.
         if _call_var.get() is call:
             _call_var.set(outer)
 
 
 def request(begin: Callable[[Any, Any], SdkCall | None], original: Method) -> Method:
-    """Around the retry loop."""
+    """Wraps the SDK's `request`, which holds its retry loop."""
 
     def observed(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
         with _observing(begin(client, options)):
@@ -76,7 +76,7 @@ def build_request(original: Method) -> Method:
 
 
 def prepare_request(original: Method) -> Method:
-    """The first point after `build_request` where an async client can await."""
+    """Awaits the guards' answers, at the first point after `build_request` where an async client can."""
 
     async def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
         if (call := _call_of(client)) and call.starts:
@@ -135,7 +135,7 @@ def process_response_data(original: Method) -> Method:
     """Takes each stream event from the SDK, which saves decoding it twice."""
 
     def observed(client: Any, *, data: Any, cast_to: Any, response: Any, **kwargs: Any) -> Any:
-        try:  # `_exchange_of`, without the call
+        try:  # this is `_exchange_of`, written out because it runs for every chunk
             exchange = response.extensions.get(EXCHANGE)
         except AttributeError:
             exchange = None
@@ -143,13 +143,13 @@ def process_response_data(original: Method) -> Method:
             exchange.read_event(data)
         if kwargs:
             return original(client, data=data, cast_to=cast_to, response=response, **kwargs)
-        return original(client, data=data, cast_to=cast_to, response=response)  # faster, and run for every chunk
+        return original(client, data=data, cast_to=cast_to, response=response)  # faster without `**kwargs`
 
     return observed
 
 
 def stream_items(original: Method) -> Method:
-    """Around the generator behind `Stream`, to end the span with the very exception that the caller gets."""
+    """Wraps the generator behind `Stream`, to end the span with the very exception that the caller gets."""
 
     def observed(stream: Any) -> Any:
         items = original(stream)

@@ -4,10 +4,18 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, Prompt, Tool, llm_span
-from eventbus._formats.gateways import prefixed_model, unless_zero
-from eventbus._formats.usage import field_at
+from eventbus._formats.gateways import unless_zero
 from eventbus._support.optional import require
-from eventbus.adapters import Refusals, chat_messages, openai_usage, provider_of, read_or, settings_of
+from eventbus.adapters import (
+    Refusals,
+    chat_messages,
+    field_at,
+    openai_usage,
+    prefixed_model,
+    provider_of,
+    read_or,
+    settings_of,
+)
 
 _models = require("smolagents.models", "smolagents", "eventbus.integrations.smolagents")
 _PROVIDERS = {"AzureOpenAIModel": "azure.ai.openai", "OpenAIModel": "openai", "AmazonBedrockModel": "aws.bedrock"}
@@ -40,14 +48,14 @@ def streamed(deltas: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def retrying(original: Callable[..., Any]) -> Callable[..., Any]:
-    """It retries any error with "429" in its text, which a refusal's amounts may have."""
+    """smolagents retries any error with "429" in its text, which a refusal's amounts may have."""
 
     def observed(retryer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def attempt(*args: Any, **kwargs: Any) -> Any:
             with refusals.carried(catches=False):
                 return function(*args, **kwargs)
 
-        attempt.__name__ = getattr(function, "__name__", "attempt")  # for its log lines
+        attempt.__name__ = getattr(function, "__name__", "attempt")  # smolagents logs this name
         with refusals.carried(catches=True):
             return original(retryer, attempt, *args, **kwargs)
 
@@ -78,7 +86,7 @@ def _prompt(model: Any, request: dict[str, Any]) -> Prompt:
 
 
 def _as_sent(message: object) -> dict[str, Any]:
-    """With the role that a provider is sent."""
+    """A message's fields, with the role that smolagents sends for it."""
     role = field_at(message, "role")
     role = _models.tool_role_conversions.get(role, role)
     fields = {name: field_at(message, name) for name in ("content", "tool_calls")}

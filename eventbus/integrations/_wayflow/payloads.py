@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import eventbus as bus
-from eventbus._formats.usage import field_at
-from eventbus.adapters import openai_usage, provider_of, settings_of
+from eventbus.adapters import field_at, openai_usage, provider_of, settings_of
 
 _PROVIDERS = {"OpenAIModel": "openai", "GeminiModel": "gcp.gemini", "OCIGenAIModel": "oci", "OllamaModel": "ollama"}
 
