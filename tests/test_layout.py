@@ -1,8 +1,14 @@
 """The rules of the import graph that import-linter's layers do not cover."""
 
+import ast
 import graphlib
+from pathlib import Path
 
 import pytest
+
+import eventbus.adapters
+import eventbus.integrations
+from eventbus.integrations._registry import _BUNDLED
 
 grimp = pytest.importorskip("grimp")
 
@@ -29,3 +35,34 @@ def test_no_package_reaches_into_the_private_modules_of_a_public_one(imports):
         if "._" in target and not package(target).startswith("_") and package(target) != package(module)
     ]
     assert reaching == []
+
+
+def test_library_adapters_reach_the_bus_only_through_public_names(imports):
+    """Beside those, they share only code for formats and the wire, and helpers that know nothing of events."""
+    shared = ("eventbus._formats", "eventbus._wire", "eventbus._support.", "eventbus._masking.exceptions")
+    adapters = {library.replace("-", "_") for library in _BUNDLED} | {"sdk", "beneath"}
+    modules = [
+        module
+        for module in imports
+        if module.startswith("eventbus.integrations.") and module.split(".")[2].lstrip("_") in adapters
+    ]
+    reaching = [
+        (module, target)
+        for module in modules
+        for target in imports[module]
+        if target.startswith("eventbus._") and not target.startswith(shared)
+    ]
+    assert len(modules) > 2 * len(adapters)
+    assert reaching == []
+
+
+def test_integrations_import_what_adapters_exports_from_there():
+    private = [
+        (path.name, name.name)
+        for path in Path(eventbus.integrations.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("eventbus._")
+        for name in node.names
+        if name.name in eventbus.adapters.__all__
+    ]
+    assert private == []
