@@ -9,10 +9,9 @@ from typing import Any
 from eventbus import LlmModel, Undo
 from eventbus._formats.interactions import InteractionReply
 from eventbus._formats.routes import Route, route_of
-from eventbus._formats.usage import field_at
 from eventbus._formats.values import plain
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, around, contained, provider_of
+from eventbus.adapters import Adapter, Patches, around, contained, field_at, provider_of
 from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
 from eventbus.integrations._google_genai import tools
 from eventbus.integrations._google_genai.exchange import GenaiExchange, start_exchange

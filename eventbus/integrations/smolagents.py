@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, SpanBlock, StepResult, Tool, ToolRequest, Undo, record_event
-from eventbus._formats.usage import field_at
 from eventbus._formats.values import text_or_none
 from eventbus._support.optional import require
 from eventbus.adapters import (
@@ -18,6 +17,7 @@ from eventbus.adapters import (
     around,
     contained,
     denial_in,
+    field_at,
     refusals_unwrapped,
     tool_request,
 )

@@ -7,8 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from eventbus import ToolNotFoundEvent, ToolRequest, record_event, tool_span
-from eventbus._formats.usage import field_at
-from eventbus.adapters import ToolAnswer, denial_in, refusal_in, tool_request
+from eventbus.adapters import ToolAnswer, denial_in, field_at, refusal_in, tool_request
 
 _failures: ContextVar[list[BaseException] | None] = ContextVar("eventbus_google_genai_failures", default=None)
 

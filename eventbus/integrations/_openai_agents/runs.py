@@ -7,10 +7,9 @@ from typing import Any
 
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, RunStopped, StepResult, record_event
-from eventbus._formats.usage import field_at
 from eventbus._support.log import private_field
 from eventbus._support.optional import require
-from eventbus.adapters import contained, refusals_unwrapped
+from eventbus.adapters import contained, field_at, refusals_unwrapped
 from eventbus.integrations._openai_agents.tools import note_pause, request_in
 
 _agents = require("agents", "openai-agents", "eventbus.integrations.openai_agents")

@@ -9,12 +9,12 @@ from typing import Any
 
 from eventbus import ToolNotFoundEvent, ToolRequest, ToolSpanBlock, record_event, tool_span
 from eventbus._formats.responses import responses_tool_request
-from eventbus._formats.usage import field_at
 from eventbus.adapters import (
     AwaitedStarts,
     ToolAnswer,
     deferrable,
     denial_in,
+    field_at,
     refusal_in,
     refusals_unwrapped,
     tool_request,

@@ -7,8 +7,7 @@ from typing import Any
 from pydantic_ai import Agent, DeferredToolRequests, ToolReturn, exceptions
 
 import eventbus
-from eventbus._formats.usage import field_at
-from eventbus.adapters import ToolAnswer, contained, denial_in
+from eventbus.adapters import ToolAnswer, contained, denial_in, field_at
 from eventbus.integrations._pydantic_ai.payloads import request_of
 
 eventbus.RunInterrupted.register(exceptions.ApprovalRequired)

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import eventbus as bus
-from eventbus._formats.usage import field_at
-from eventbus.adapters import OpenRuns, Patches, contained, denial_in
+from eventbus.adapters import OpenRuns, Patches, contained, denial_in, field_at
 from eventbus.integrations._wayflow import payloads as read
 from eventbus.integrations._wayflow.gates import Gates
 

@@ -21,6 +21,7 @@ def providers(request, monkeypatch, nothing_logged):
     monkeypatch.setattr(sources, "wall_ns", lambda: int(NOW.timestamp()) * 10**9)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: pytest.fail("a client went past the mock"))
     monkeypatch.setenv("DISABLE_AIOHTTP_TRANSPORT", "True")  # for LiteLLM
+    monkeypatch.setenv("LITELLM_RUST", "false")
     for name in ("httpx", "httpx2"):
         mock.stand_in_for(pytest.importorskip(name), monkeypatch)
     return mock
