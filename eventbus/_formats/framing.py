@@ -135,7 +135,8 @@ class AwsEventStream(Framing):
         [(kind, payload)] = document.items()
         if kind == "chunk":
             payload = {"bytes": base64.b64encode(json.dumps(payload).encode()).decode()}
-        named = {":event-type": kind, ":content-type": "application/json", ":message-type": "event"}
+        sort = "exception" if kind.endswith("Exception") else "event"
+        named = {f":{sort}-type": kind, ":content-type": "application/json", ":message-type": sort}
         headers = b"".join(
             b"%c%s\x07%s%s" % (len(name), name.encode(), len(value).to_bytes(2), value.encode())
             for name, value in named.items()

@@ -1,17 +1,17 @@
 """Answering a model request in place of its provider, in that request's own format."""
 
+import copy
 import http.client
-import json
 import re
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from eventbus import EventListener, LlmCompletion, LlmModel, RunStopped, Span, get_event_listeners
 from eventbus._core import sources
-from eventbus._formats.framing import Framing
+from eventbus._formats.framing import DONE, AwsEventStream, Framing
 from eventbus._formats.media import OpaqueReply
-from eventbus._formats.reply import Json
+from eventbus._formats.reply import Json, Reply
 from eventbus._formats.routes import Route
 from eventbus._formats.values import text_or_none
 
@@ -108,25 +108,39 @@ def fail_blocks(problem: str) -> PlaybackError:
     return error
 
 
-def written(route: Route, reply: LlmCompletion) -> Answer:
-    """Raises `NotImplementedError` if the request's format has no writer."""
+def written(route: Route, reply: LlmCompletion, failure: str | None = None) -> Answer:
+    """With `failure`, a stream has that error for its ending. Raises `NotImplementedError` if there is no writer."""
     model_id, response_id = (
         reply.model_id or route.model.model_id,
         reply.response_id or f"played_{sources.new_span_id()}",
     )
     reply, form = reply._with(model_id=model_id, response_id=response_id), route.reply
     if route.is_streamed:
-        pieces = list(map(form.framing.write, form.write_events(route.body, reply)))
+        events = form.write_events(route.body, reply)
+        pieces = list(map(form.framing.write, events if failure is None else _broken(form, events, failure)))
         return Answer(200, {"content-type": form.framing.content_type}, pieces, reply)
     return _whole(200, Framing.write(form.write_body(route.body, reply)), form.write_headers(reply))._replace(
         reply=reply
     )
 
 
-def failed(status: int, message: str) -> Answer:
-    """One body serves every client, each of which looks for the message in a place of its own."""
+def _broken(form: Reply, events: list[Any], message: str) -> list[Any]:
+    """The events up to the last piece of text, and then an error."""
+    reader = copy.deepcopy(form)
+    texts = [at for at, each in enumerate(events) if each is not DONE and reader.read_event(each.get("chunk", each))]
+    is_aws = form.framing is AwsEventStream
+    error = {"modelStreamErrorException": {"message": message}} if is_aws else _error_document(502, message)
+    return [*events[: max(texts, default=0) + 1], error]
+
+
+def _error_document(status: int, message: str) -> Json:
+    """One serves every client, each of which looks for the message in a place of its own."""
     error = {"message": message, "type": "api_error", "code": status, "status": "UNKNOWN"}
-    body = json.dumps({"type": "error", "error": error, "message": message}).encode()
+    return {"type": "error", "error": error, "message": message}
+
+
+def failed(status: int, message: str) -> Answer:
+    body = Framing.write(_error_document(status, message))
     return _whole(status, body, {"retry-after-ms": "1", "x-amzn-errortype": _AWS_ERRORS.get(status, str(status))})
 
 

@@ -117,7 +117,7 @@ class _Player(Source):
                 raise self.note_failure(PlaybackError(problem))
             answer = _RecordedTool(
                 f"the tool {name!r} was not run, and its caller cannot take a recorded result in its place. "
-                "Decorate it with @traced(kind='tool'), or leave it out of tools=[...].",
+                "Call it in this process, as a @traced(kind='tool') function, or leave it out of tools=[...].",
                 call,
             )
             self._tools_given[start.span and start.span.span_id] = answer
@@ -138,6 +138,8 @@ class _Player(Source):
             if call is None:
                 script = self._script_for(route, span, prompts)
                 item = script.take(route)
+        if call and route.is_streamed and (failure := call.stream_failure):
+            return answer_with(route, call.end.completion, failure)
         return answer_with(route, call.reply) if call else script.answer(item, route, prompt)
 
     def _queue_of(self, span: Span | None) -> tuple[str, ...]:

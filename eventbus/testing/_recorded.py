@@ -39,6 +39,15 @@ class Recorded(NamedTuple):
         return HttpError(status, str(error or "") or "the recorded request failed")
 
     @property
+    def stream_failure(self) -> str | None:
+        """The error, if the reply broke off after it had begun."""
+        reply = getattr(self.end, "completion", None)
+        if self.end.outcome != "error" or reply is None or reply.finish_reason:
+            return None
+        has_begun = str(reply) or reply.reasoning or reply.message.tool_requests or _used_tokens(reply)
+        return (str(self.end.exception or "") or "the recorded stream failed") if has_begun else None
+
+    @property
     def is_optional(self) -> bool:
         """A reply that used nothing came from a cache, so there may be no request for it."""
         return getattr(self.end.completion.token_usage, "total_tokens", None) == 0
@@ -57,6 +66,11 @@ class Recorded(NamedTuple):
             return kind(text)
         except TypeError:  # it needs further arguments, as UnicodeDecodeError does
             return error
+
+
+def _used_tokens(reply: LlmCompletion) -> bool:
+    usage = reply.token_usage
+    return bool(usage and (usage.input_tokens or usage.output_tokens))
 
 
 class Calls(NamedTuple):
@@ -137,6 +151,7 @@ def _pairs(events: list[Event]) -> Iterator[Recorded]:
                 found.append(Recorded(start, event))
     for each in sorted(found, key=lambda each: each.start.timestamp):
         has_failed = paid_call(each.start) and each.start.owns_span and isinstance(each.reply, HttpError)
+        has_failed = has_failed and not each.stream_failure
         yield from [each] * (1 + retries[each.start.span.span_id] if has_failed else 1)
 
 

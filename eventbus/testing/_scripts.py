@@ -32,11 +32,11 @@ class HttpError:
             raise ValueError(f"an HttpError's status is from 400 to 599, not {status!r}")
 
 
-def answer_with(route: Route, reply: LlmCompletion | HttpError) -> Answer:
+def answer_with(route: Route, reply: LlmCompletion | HttpError, failure: str | None = None) -> Answer:
     if isinstance(reply, HttpError):
         return failed(reply.status, reply.message)
     try:
-        return written(route, reply)
+        return written(route, reply, failure)
     except NotImplementedError:
         kind = route.reply.operation if route.reply.operation != "chat" else "this API's"
         raise PlaybackError(
