@@ -1,6 +1,7 @@
 """No library under test may report to its makers, download anything, or find real credentials."""
 
 import os
+import tempfile
 
 _LITELLM_TABLES = "MODEL_COST_MAP ANTHROPIC_BETA_HEADERS AUTOROUTER_PRESETS BLOG_POSTS POLICY_TEMPLATES".split()
 _CREDENTIALS = "OPENAI_API_KEY ANTHROPIC_API_KEY GOOGLE_API_KEY GEMINI_API_KEY HF_TOKEN LOGFIRE_TOKEN".split()
@@ -26,6 +27,7 @@ def go_offline():
         PYDANTIC_AI_NO_VERSION_CHECK="1",
         FASTMCP_CHECK_FOR_UPDATES="off",
         DO_NOT_TRACK="1",
+        DSPY_CACHEDIR=os.path.join(tempfile.gettempdir(), "eventbus-tests-dspy"),  # not in the home folder
         MISTRAL_SDK_TELEMETRY="false",
         AWS_EC2_METADATA_DISABLED="true",
         AWS_ACCESS_KEY_ID="canary-key-id",

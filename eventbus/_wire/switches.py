@@ -22,6 +22,7 @@ CLIENTS = {
     "aiohttp": "aiohttp",
     "botocore.endpoint": "botocore",
     "aiobotocore.endpoint": "botocore",
+    "dspy._vendor.lm15.transports": "dspy",
 }
 _patches = Patches()
 tapped = Switch(_patches.undo)

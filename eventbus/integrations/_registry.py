@@ -29,6 +29,7 @@ _BUNDLED = {
     "openai-agents": "agents",
     "smolagents": "smolagents",
     "wayflow": "wayflowcore",
+    "dspy": "dspy",
     "http": "eventbus",  # it waits for each HTTP client's import itself
 }
 # Many programs have an `agents` package of their own, which no adapter may look into.

@@ -1,4 +1,4 @@
-"""Records the model calls of any client that sends them through httpx, httpx2, requests, aiohttp or botocore."""
+"""Records the model calls of any client that sends them through httpx, httpx2, requests, aiohttp, botocore or DSPy."""
 
 from eventbus import Undo
 from eventbus._support.switch import lock

@@ -94,7 +94,12 @@ def outcome_of_telling(driver, ledger, tool, *guards):
             ending = type(error), str(error)
     [end] = run.lookups(bus.ToolExecutionResultEvent)
     run.assert_each_span_ended_once()
-    return ending, re.sub(r"call_\w+|0x\w+", "", ledger.requests[-1].text), end.outcome, end.refused
+    return (
+        ending,
+        re.sub(r"call_\w+|0x\w+", "", driver.bytes_of(ledger.requests[-1]).decode()),
+        end.outcome,
+        end.refused,
+    )
 
 
 @for_drivers("tools")

@@ -84,7 +84,7 @@ def test_the_tree_is_right_and_the_totals_equal_the_ledger(driver, ledger, obser
         assert [event.span for event in run.of(bus.TextEvent) if event.text == "in the tool"] == [start.span]
 
 
-@for_drivers(where=lambda driver: driver.adapter not in ("http", "dspy"))
+@for_drivers(where=lambda driver: driver.adapter != "http")
 def test_with_only_the_wire_on_the_totals_equal_the_ledger(driver, ledger):
     threads = bus.propagate_to_threads() if driver.starts_threads else contextlib.nullcontext()
     with threads, bus.instrument(libraries=["http"]), Run().listening() as run:

@@ -7,7 +7,7 @@ from typing import Any
 from eventbus._support.patches import Function, Patches
 from eventbus._wire import switches
 from eventbus._wire.sending import Sending, intercept, sending_here
-from eventbus._wire.taps.httpx_body import as_body, watch_body
+from eventbus._wire.taps.httpx_body import Pieces, as_body, watch_body
 from eventbus._wire.usage_chunk import UsageHider, headers_for
 
 
@@ -55,7 +55,7 @@ class _Tap:
     def _played(self, sending: Sending) -> Any:
         if (answer := sending.answer) is None:
             return None
-        body = as_body(_Pieces, type(self._httpx.ByteStream(b"")))(answer.pieces)
+        body = as_body(Pieces, type(self._httpx.ByteStream(b"")))(answer.pieces)
         return self._httpx.Response(answer.status, headers=answer.headers, stream=body)
 
     def _as_sent(self, sending: Sending, request: Any) -> Any:
@@ -93,18 +93,6 @@ def _watched(sending: Sending, response: Any) -> Any:
         else:
             response.stream = as_body(_WithoutUsage, type(response.stream))(response.stream)
     return response
-
-
-class _Pieces:
-    def __init__(self, pieces: list[bytes]) -> None:
-        self._pieces = iter(pieces)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return self._pieces
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for piece in self._pieces:
-            yield piece
 
 
 class _WithoutUsage:

@@ -89,6 +89,20 @@ class WatchedBody:
             self._exchange.end(GeneratorExit())
 
 
+class Pieces:
+    """A body that no server sent."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._pieces = iter(pieces)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self._pieces
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for piece in self._pieces:
+            yield piece
+
+
 def _as_body(kind: type, like: type) -> Any:
     """httpx and httpx2 each check that a body derives from their own sync or async base class."""
     bases = [cls for cls in like.__mro__ if cls.__name__ in ("SyncByteStream", "AsyncByteStream")]

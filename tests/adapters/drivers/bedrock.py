@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import json
 
 from tests.adapters.driver import API_KEY, WireDriver
@@ -71,7 +72,7 @@ class _Async(_Bedrock):
 
     @staticmethod
     def opening(url):
-        return _async_session().create_client("bedrock-runtime", endpoint_url=url, **KEYS)
+        return _async_clients()("bedrock-runtime", endpoint_url=url, **KEYS)
 
     async def client(self, url):
         self._client = self._client or await self.opening(url).__aenter__()
@@ -84,10 +85,13 @@ class _Async(_Bedrock):
 
 
 @functools.cache
-def _async_session():
+def _async_clients():
+    """aioboto3 pins an old botocore, so only a row of `.ci/floors` has it."""
+    if importlib.util.find_spec("aioboto3"):
+        return importlib.import_module("aioboto3").Session().client
     from aiobotocore.session import get_session
 
-    return get_session()
+    return get_session().create_client
 
 
 class AsyncConverse(_Async):

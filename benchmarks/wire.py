@@ -1,0 +1,91 @@
+"""What the wire adds to an HTTP client's own CPU time.
+
+The server is in another process, so that its time is not counted as the client's.
+"""
+
+import contextlib
+import functools
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+
+import eventbus
+from benchmarks.harness import Row, compare, cost_over
+from eventbus.listeners import RunStats
+from tests.adapters.driver import Driver, all_drivers
+from tests.adapters.drivers import bedrock
+from tests.ledger import Ledger
+from tests.offline import go_offline
+
+CHUNKS = 1000
+ORDER = {"item": "tea", "count": 3}
+
+
+def serve(pipe: Connection) -> None:
+    with Ledger(lambda request: " word" * CHUNKS) as ledger:
+        pipe.send(ledger.url)
+        pipe.recv()
+
+
+@contextlib.contextmanager
+def server() -> Iterator[str]:
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,), daemon=True)
+    process.start()
+    try:
+        yield ours.recv()
+    finally:
+        ours.send("stop")
+        process.join()
+
+
+def measure(name: str, work: Callable[[], object], at_most: float, *, is_a_call: bool) -> Row:
+    stats = RunStats(prices=False)
+
+    def unobserved(count: int) -> None:
+        for _ in range(count):
+            work()
+
+    def observed(count: int) -> None:
+        with eventbus.instrument(libraries=["http"]), eventbus.register_event_listeners([stats]):
+            unobserved(count)
+
+    times = compare({"off": unobserved, "on": observed}, rounds=31, round_seconds=0.15, clock=time.process_time)
+    assert (bool(stats.usage.total_tokens), stats.calls_missing_usage) == (is_a_call, 0)
+    return cost_over(name, times["on"], "the client alone", times["off"], at_most)
+
+
+def post(driver: Driver, url: str) -> None:
+    async def post_async() -> None:
+        async with driver.client().post(url, json=ORDER) as response:
+            await response.read()
+
+    driver.wait_for(post_async()) if driver.is_async else driver.client().post(url, json=ORDER)
+
+
+def ask_another_service(client: object) -> None:
+    with contextlib.suppress(client.exceptions.ClientError):  # the server has no such route
+        client.list_queues()
+
+
+def run() -> Iterator[Row]:
+    go_offline()
+    import boto3
+
+    drivers = all_drivers()
+    with server() as url:
+        for name in ("Httpx", "Requests", "Aiohttp"):
+            with contextlib.closing(drivers[f"plain.{name}"]()) as driver:
+                work = functools.partial(post, driver, f"{url}/orders")
+                yield measure(f"{name.lower()}, a POST that is no model call", work, 1.03, is_a_call=False)
+        work = functools.partial(ask_another_service, boto3.client("sqs", endpoint_url=url, **bedrock.KEYS))
+        yield measure("boto3, a POST that is no model call", work, 1.03, is_a_call=False)
+        for name, kind in (
+            ("boto3 Converse", "bedrock.Converse"),
+            ("boto3 InvokeModel", "bedrock.Invoke"),
+            ("Groq", "vendors.Groq"),
+        ):
+            with contextlib.closing(drivers[kind]()) as driver:
+                work = functools.partial(driver.read, url)
+                yield measure(f"{name}, a stream of {CHUNKS:,} chunks", work, 1.25, is_a_call=True)
