@@ -51,6 +51,8 @@ def openai_usage(usage: object) -> TokenUsage | None:
 
     A count that is malformed is unknown.
     """
+    if usage is None:
+        return None
     if _is_amount(seconds := field_at(usage, "seconds")):
         return usage_or_none(0, 0, details={"audio_seconds": seconds, "input_audio_seconds": seconds})
     whole_input, inputs = _counts(_first(usage, "prompt_tokens", "input_tokens"), _input_parts(usage))

@@ -181,6 +181,8 @@ def _wrap_subclasses(patches: Patches, base: type, wrappers: dict[str, Callable[
 
         return observed
 
+    if "__init_subclass__" not in vars(base):  # the inherited one serves other classes too, so it must stay as it is
+        base.__init_subclass__ = classmethod(lambda cls, **options: super(base, cls).__init_subclass__(**options))  # type: ignore[assignment,arg-type]
     patches.wrap(base, "__init_subclass__", wrap_init_subclass)
     wrap(base)
 
