@@ -298,6 +298,7 @@ def messages_call(litellm, entry, url, model, **options):
 @pytest.mark.parametrize("entry", ["acreate", "anthropic_messages"])
 @pytest.mark.parametrize("model", [CLAUDE, GPT], ids=["rust-core", "bridged"])
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.above_floor  # there, these streams import the whole of LiteLLM's proxy
 def test_the_messages_api_is_guarded_and_counted_once(litellm, ledger, entry, model, stream):
     with Run().listening(Budget(llm_calls=1)) as run:
         messages_call(litellm, entry, ledger.url, model, stream=stream)
