@@ -6,12 +6,13 @@ The server is in another process, so that its time is not counted as the client'
 import contextlib
 import functools
 import multiprocessing
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import eventbus
-from benchmarks.harness import Row, compare, cost_over
+from benchmarks.harness import Row, cost_over
 from eventbus.listeners import RunStats
 from tests.adapters.driver import Driver, all_drivers
 from tests.adapters.drivers import bedrock
@@ -43,17 +44,24 @@ def server() -> Iterator[str]:
 def measure(name: str, work: Callable[[], object], at_most: float, *, is_a_call: bool) -> Row:
     stats = RunStats(prices=False)
 
-    def unobserved(count: int) -> None:
-        for _ in range(count):
-            work()
+    def cpu_time(is_observed: bool) -> float:
+        with contextlib.ExitStack() as stack:
+            if is_observed:
+                stack.enter_context(eventbus.instrument(libraries=["http"]))
+                stack.enter_context(eventbus.register_event_listeners([stats]))
+            # Patching a class empties the interpreter's caches, which take some runs to fill.
+            for count in (1, 1) if is_a_call else (15, 25):
+                started = time.process_time()
+                for _ in range(count):
+                    work()
+            return (time.process_time() - started) / count
 
-    def observed(count: int) -> None:
-        with eventbus.instrument(libraries=["http"]), eventbus.register_event_listeners([stats]):
-            unobserved(count)
-
-    times = compare({"off": unobserved, "on": observed}, rounds=31, round_seconds=0.15, clock=time.process_time)
+    orders = [(False, True), (True, False)] * (5 if is_a_call else 20)
+    rounds = [{is_observed: cpu_time(is_observed) for is_observed in order} for order in orders]
+    own = statistics.median(times[False] for times in rounds)
+    ratio = statistics.median(times[True] / times[False] for times in rounds)
     assert (bool(stats.usage.total_tokens), stats.calls_missing_usage) == (is_a_call, 0)
-    return cost_over(name, times["on"], "the client alone", times["off"], at_most)
+    return cost_over(name, own * ratio, "the client alone", own, at_most)
 
 
 def post(driver: Driver, url: str) -> None:

@@ -1,6 +1,7 @@
 """How a body divides into JSON documents. Each framing takes bytes that are split anywhere, and can write them too."""
 
 import base64
+import binascii
 import functools
 import json
 import re
@@ -13,6 +14,18 @@ DONE = "[DONE]"
 # A stream may begin with a byte order mark.
 _DATA = b"data:", b"\xef\xbb\xbfdata:"
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+_decode_first = json.JSONDecoder().raw_decode
+
+
+def parse_json(document: bytes) -> Any:
+    """As `json.loads`, which spends as long on a small document's encoding and spaces as on its content."""
+    try:
+        value, end = _decode_first(text := document.decode())
+        if end == len(text):
+            return value
+    except ValueError:
+        pass
+    return json.loads(document)
 
 
 class Framing:
@@ -102,27 +115,35 @@ class AwsEventStream(Framing):
     _PRELUDE = struct.Struct(">III")
 
     def __init__(self) -> None:
-        self._buffer = bytearray()
+        super().__init__()
+        #: How many more bytes the frame in `_pending` needs before it is worth another look.
+        self._missing = 0
 
     def feed(self, content: bytes) -> list[bytes]:
-        buffer, documents = self._buffer, []
-        buffer += content
-        while len(buffer) >= self._PRELUDE.size:
-            size, headers_size, checksum = self._PRELUDE.unpack_from(buffer)
-            if checksum != zlib.crc32(buffer[:8]) or size < headers_size + 16:
-                raise ValueError("a frame's prelude is damaged")
-            if len(buffer) < size:
+        if self._pending:
+            self._pending.append(content)
+            self._missing -= len(content)
+            if self._missing > 0:
+                return []
+            content, self._pending = b"".join(self._pending), []
+        documents, start, available = [], 0, len(content)
+        while start < available:
+            size = 12
+            if available - start >= size:
+                size, headers_size, checksum = self._PRELUDE.unpack_from(content, start)
+                if checksum != zlib.crc32(content[start : start + 8]) or size < headers_size + 16:
+                    raise ValueError("a frame's prelude is damaged")
+            if (end := start + size) > available:
+                self._pending, self._missing = [content[start:]], end - available
                 break
-            frame = bytes(buffer[:size])
-            del buffer[:size]
-            if zlib.crc32(frame[:-4]) != int.from_bytes(frame[-4:]):
+            if zlib.crc32(content[start : end - 4]) != int.from_bytes(content[end - 4 : end]):
                 raise ValueError("a frame is damaged")
-            kind, is_event = _kind_of_frame(frame[12 : 12 + headers_size])
-            payload = frame[12 + headers_size : -4] or b"{}"
+            kind, is_event = _kind_of_frame(content[start + 12 : (middle := start + 12 + headers_size)])
+            payload, start = content[middle : end - 4] or b"{}", end
             if not is_event:  # its text is left out, as it can quote an ARN
                 documents.append(b'{"error":%s}' % kind)
             elif kind == b'"chunk"':
-                documents.append(base64.b64decode(json.loads(payload)["bytes"]))
+                documents.append(binascii.a2b_base64(parse_json(payload)["bytes"]))
             else:
                 documents.append(b"{%s:%s}" % (kind, payload))
         return documents

@@ -91,22 +91,23 @@ _APIS = (
     _Api("/api/generate", OllamaReply, "prompt", provider="ollama"),
 )
 _PATHS = [(re.compile(f"{api.path}/?$"), api) for api in _APIS]
-# Most traffic fails this one test, and is looked at no further.
-_LAST_WORD = re.compile(
-    "(?:completions|responses|compact|decisions|embed|embeddings|generations|edits|variations|speech|transcriptions"
-    "|translations|messages|complete|redict|Running|Contents?|interactions|converse|invoke|-stream|chat|generate)/?$"
+_LAST_WORDS = tuple(
+    "completions responses compact decisions embed embeddings generations edits variations speech transcriptions "
+    "translations messages complete redict Running Content Contents interactions converse invoke -stream "
+    "chat generate".split()
 )
+
+
+def may_be_a_call(host: str, path: str) -> bool:
+    """Most traffic fails this quick test, and is looked at no further."""
+    return path.removesuffix("/").endswith(_LAST_WORDS) or provider_at(host, path) is not None
 
 
 def route_of(host: str, path: str, read_body: Callable[[], Json | None]) -> Route | None:
     """The call that a POST makes, if any. `read_body` gives None for a body that is no JSON object or cannot be had."""
     provider = provider_at(host, path)
     operation = provider and paid_operation(provider, host, path)
-    found = (
-        [(match, api) for pattern, api in _PATHS if (match := pattern.search(path))]
-        if _LAST_WORD.search(path[-16:])
-        else []
-    )
+    found = [(match, api) for pattern, api in _PATHS if (match := pattern.search(path))]
     body = read_body() if found or operation else None
     for match, api in found:
         named = match.groupdict()

@@ -1,13 +1,12 @@
 """One request and its reply: feeds the reply to its format, and decides how the span ends."""
 
-import json
 import zlib
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, RetryEvent
-from eventbus._formats.framing import Framing, ServerSentEvents, framing_for
+from eventbus._formats.framing import Framing, ServerSentEvents, framing_for, parse_json
 from eventbus._formats.providers import has_regional_premium
 from eventbus._formats.reply import Reply, ReplyCutOffError, Share
 from eventbus._formats.responses import UNFINISHED
@@ -138,7 +137,7 @@ class Exchange:
 
     def _parse(self, content: bytes) -> Any:
         try:
-            data = json.loads(content)
+            data = parse_json(content)
         except (ValueError, RecursionError) as error:
             return self.give_up(error)
         if type(data) is dict and data.get("error"):

@@ -14,7 +14,7 @@ from eventbus._core.errors import mark_reported
 from eventbus._formats.providers import provider_at
 from eventbus._formats.reply import Json, ReplyCutOffError, ReplyFailedError
 from eventbus._formats.responses import ResponsesReply
-from eventbus._formats.routes import Route, route_of
+from eventbus._formats.routes import Route, may_be_a_call, route_of
 from eventbus._formats.values import read_or
 from eventbus._masking.exceptions import is_rejection, is_timeout, status_code, was_abandoned
 from eventbus._spans.joining import seat_here
@@ -89,7 +89,9 @@ def intercept(method: str, host: str, path: str, read_body: Callable[[], object]
         and (fetch := fetch_at(provider_at(host, path), path))
     ):
         return Sending(host, path, lambda: Route(ResponsesReply(), fetch.model, {}), None, fetch)
-    if method != "POST" or not ((is_heard := switches.is_heard()) or claim or switches.matters_unheard()):
+    if method != "POST" or not (claim or switches.offline.is_on or may_be_a_call(host, path)):
+        return None
+    if not ((is_heard := switches.is_heard()) or claim or switches.matters_unheard()):
         return None
     find_route = functools.partial(read_or, None, "a request", _route_within_limit, host, path, read_body)
     if claim and not switches.matters_unheard():  # the adapter has read the body, so this need not

@@ -65,8 +65,9 @@ class WatchedRaw:
     def _generate(self, generate: Any, *args: Any, **kwargs: Any) -> Iterator[bytes]:
         is_decoded = args[1] if len(args) > 1 else kwargs.get("decode_content")
         with self._ending_on_error():
+            feed = functools.partial(self._feed, is_decoded=is_decoded) if self._is_encoded else self._exchange.feed
             for content in generate(*args, **kwargs):
-                self._feed(content, is_decoded)
+                feed(content)
                 yield content
             self._exchange.end_of_body()
 
