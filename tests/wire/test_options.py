@@ -86,6 +86,7 @@ def test_without_the_option_such_a_stream_is_a_gap(ledger, wire):
 
 @pytest.mark.parametrize("libraries", [["http"], ["openai"], "all"])
 @pytest.mark.parametrize("ask_for_usage", [False, True])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:inspect")  # LlamaIndex inspects its own pydantic models
 def test_a_token_budget_stops_a_llama_index_agent_only_with_the_option(ledger, libraries, ask_for_usage):
     llms = pytest.importorskip("llama_index.llms.openai")
     from llama_index.core.agent.workflow import FunctionAgent
