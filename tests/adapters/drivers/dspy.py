@@ -51,9 +51,11 @@ class ReAct(Driver):
     async def stream(self, url, prompt):
         import dspy
 
+        shared = self.shared
+
         class Asking(dspy.Module):
-            async def aforward(module):
-                return dspy.Prediction(texts=await self.shared(model, url).acall(prompt))  # which ends DSPy's stream
+            async def aforward(self):
+                return dspy.Prediction(texts=await shared(model, url).acall(prompt))  # which ends DSPy's stream
 
         async with contextlib.aclosing(dspy.streamify(Asking(), is_async_program=True)()) as chunks:
             async for chunk in chunks:
