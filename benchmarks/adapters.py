@@ -5,17 +5,15 @@
 
 import contextlib
 import importlib
-import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 
 import eventbus
 from benchmarks.harness import Row, duration
+from benchmarks.server import server_for
 from tests.adapters.driver import Driver, all_drivers
-from tests.ledger import Ledger
 from tests.offline import go_offline
 
 ROUNDS = 300
@@ -24,25 +22,6 @@ SECONDS = 20
 RUNS = 3
 # The target is for frameworks. These are shown beside them, and have their own in sdk.py.
 SDKS = ("openai", "anthropic")
-
-
-def serve(name: str, pipe: Connection) -> None:
-    with Ledger(all_drivers()[name]().story) as ledger:
-        pipe.send(ledger.url)
-        pipe.recv()
-
-
-@contextlib.contextmanager
-def server_for(name: str) -> Iterator[str]:
-    """In another process, so that its CPU time is not counted as the library's."""
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=serve, args=(name, theirs), daemon=True)
-    process.start()
-    try:
-        yield ours.recv()
-    finally:
-        ours.send("stop")
-        process.join()
 
 
 def cpu_time(driver: Driver, url: str, case: str) -> float:
@@ -65,7 +44,7 @@ def measure(name: str, driver: Driver) -> Iterator[Row]:
     limits = {"one listener": 0.15, "no listener": 0.02}
     cases = ["off", *limits]
     rounds: list[dict[str, float]] = []
-    with server_for(name) as url, contextlib.closing(driver):
+    with server_for(type(driver)().story) as url, contextlib.closing(driver):
         cpu_time(driver, url, "one listener")
         deadline = time.monotonic() + SECONDS
         while len(rounds) < 40 or (len(rounds) < ROUNDS and time.monotonic() < deadline):

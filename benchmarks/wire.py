@@ -1,44 +1,25 @@
-"""What the wire adds to an HTTP client's own CPU time.
-
-The server is in another process, so that its time is not counted as the client's.
-"""
+"""What the wire adds to an HTTP client's own CPU time."""
 
 import contextlib
 import functools
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 
 import eventbus
 from benchmarks.harness import Row, cost_over
+from benchmarks.server import server_for
 from eventbus.listeners import RunStats
 from tests.adapters.driver import Driver, all_drivers
 from tests.adapters.drivers import bedrock
-from tests.ledger import Ledger
 from tests.offline import go_offline
 
 CHUNKS = 1000
 ORDER = {"item": "tea", "count": 3}
 
 
-def serve(pipe: Connection) -> None:
-    with Ledger(lambda request: " word" * CHUNKS) as ledger:
-        pipe.send(ledger.url)
-        pipe.recv()
-
-
-@contextlib.contextmanager
-def server() -> Iterator[str]:
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,), daemon=True)
-    process.start()
-    try:
-        yield ours.recv()
-    finally:
-        ours.send("stop")
-        process.join()
+def long_reply(request: object) -> str:
+    return " word" * CHUNKS
 
 
 def measure(name: str, work: Callable[[], object], at_most: float, *, is_a_call: bool) -> Row:
@@ -82,7 +63,7 @@ def run() -> Iterator[Row]:
     import boto3
 
     drivers = all_drivers()
-    with server() as url:
+    with server_for(long_reply) as url:
         for name in ("Httpx", "Requests", "Aiohttp"):
             with contextlib.closing(drivers[f"plain.{name}"]()) as driver:
                 work = functools.partial(post, driver, f"{url}/orders")

@@ -9,7 +9,7 @@ import attrs
 import eventbus
 from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, Span, StartSpanEvent, TokenUsage
 from eventbus._core.local import current_delivery
-from eventbus._spend.calls import CallEntry, CallReader, CallState
+from eventbus._spend.calls import SPEND_EVENTS, CallEntry, CallReader, CallState
 from eventbus._spend.money import Cost, to_decimal, to_units
 from eventbus._spend.prices import Prices, price_list
 from eventbus._support.fork import new_lock
@@ -46,7 +46,7 @@ class _Billed(NamedTuple):
     cost: Cost | None
 
 
-Call = CallEntry[_Billed]
+BilledCall = CallEntry[_Billed]
 
 
 class Biller:
@@ -57,11 +57,11 @@ class Biller:
         self._reader: CallReader[_Billed] = CallReader()
         self._lock = new_lock()
 
-    def open(self, start: StartSpanEvent) -> Call:
+    def open(self, start: StartSpanEvent) -> BilledCall:
         with self._lock:
             return self._reader.open(start)
 
-    def close(self, end: EndSpanEvent) -> tuple[Call, CallCost | None]:
+    def close(self, end: EndSpanEvent) -> tuple[BilledCall, CallCost | None]:
         """Return the call, and its bill unless it was not paid for or another span has that."""
         # The price is found outside the lock, because the first one loads a library.
         cost = self._prices.cost_at(end)
@@ -115,13 +115,7 @@ class CostListener(EventListener):
     `prices` are as for `RunStats`. An async function needs `async with register_event_listeners(...)`.
     """
 
-    event_classes = (
-        eventbus.LlmGenerationRequestEvent,
-        eventbus.LlmGenerationResponseEvent,
-        eventbus.ModelCallStartEvent,
-        eventbus.ModelCallEndEvent,
-        ChargeEvent,
-    )
+    event_classes = SPEND_EVENTS
 
     def __init__(self, function: Callable[[CallCost], object], *, prices: Prices = None) -> None:
         if not callable(function):

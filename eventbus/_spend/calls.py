@@ -4,11 +4,20 @@ import enum
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
+import eventbus
 from eventbus import EndSpanEvent, PaidCall, paid_call
 from eventbus._masking.exceptions import is_rejection
 from eventbus._support.bounded import Bounded
 
 _Note = TypeVar("_Note")
+#: What a listener must hear to know all spend.
+SPEND_EVENTS = (
+    eventbus.LlmGenerationRequestEvent,
+    eventbus.LlmGenerationResponseEvent,
+    eventbus.ModelCallStartEvent,
+    eventbus.ModelCallEndEvent,
+    eventbus.ChargeEvent,
+)
 
 
 class CallState(enum.Enum):

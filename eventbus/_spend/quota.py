@@ -10,7 +10,7 @@ import eventbus
 from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, paid_call, record_event
 from eventbus._core import sources
 from eventbus._core.waiting import defer
-from eventbus._spend.calls import CallEntry, CallReader, CallState
+from eventbus._spend.calls import SPEND_EVENTS, CallEntry, CallReader, CallState
 from eventbus._spend.estimates import (
     NOTHING,
     Estimator,
@@ -64,13 +64,7 @@ class Quota(EventListener):
     other arguments are as for `Budget`.
     """
 
-    event_classes = (
-        eventbus.LlmGenerationRequestEvent,
-        eventbus.LlmGenerationResponseEvent,
-        eventbus.ModelCallStartEvent,
-        eventbus.ModelCallEndEvent,
-        ChargeEvent,
-    )
+    event_classes = SPEND_EVENTS
     refuses_starts = _limits_model_calls = True
 
     def __init__(

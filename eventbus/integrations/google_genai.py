@@ -104,7 +104,7 @@ def _wrap_tools(run: _Function) -> _Function:
             return run(response, function_map)
         parts: list[Any] = []
         for request, alone in tools.each_call(response, function_map, is_async=False):
-            with tools.Call(request, function_map, parts) as functions:
+            with tools.ObservedToolCall(request, function_map, parts) as functions:
                 parts += run(alone, functions)
         return parts
 
@@ -117,7 +117,7 @@ def _wrap_tools_async(run: _Function) -> _Function:
             return await run(response, function_map)
         parts: list[Any] = []
         for request, alone in tools.each_call(response, function_map, is_async=True):
-            async with tools.Call(request, function_map, parts) as functions:
+            async with tools.ObservedToolCall(request, function_map, parts) as functions:
                 parts += await run(alone, functions)
         return parts
 

@@ -25,7 +25,7 @@ def each_call(response: Any, functions: Any, *, is_async: bool) -> Iterator[tupl
             yield request if call.name in functions and (is_async or call.args is not None) else None, alone
 
 
-class Call:
+class ObservedToolCall:
     """A `with` or `async with` block around one call. It gives the functions with which the library is to make it.
 
     The library adds its answer to `parts`. A refusal that it has swallowed is raised.

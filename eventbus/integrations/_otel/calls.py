@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from eventbus import EndSpanEvent, StartSpanEvent
-from eventbus._spend.bills import Biller, Call, CallCost
+from eventbus._spend.bills import BilledCall, Biller, CallCost
 from eventbus._spend.calls import CallState
 from eventbus._spend.prices import Prices
 from eventbus.integrations._otel.conventions import COUNTS, MODEL, OPERATION, STREAM, USAGE, Attributes, Description
@@ -20,7 +20,7 @@ class Settlements:
         """Return what the call's span should say at its start."""
         return _named(self._biller.open(start), description)
 
-    def close(self, end: EndSpanEvent, ending: Description, times: Sequence[int]) -> tuple[Call, Description]:
+    def close(self, end: EndSpanEvent, ending: Description, times: Sequence[int]) -> tuple[BilledCall, Description]:
         """Record the call's metrics, and return what its span should say. `times` are those of its start and chunks."""
         attributes = ending.attributes
         call, bill = self._biller.close(end)
@@ -43,7 +43,7 @@ class Settlements:
         return call, ending
 
 
-def _named(call: Call, description: Description) -> Description:
+def _named(call: BilledCall, description: Description) -> Description:
     """Back ends count calls by the operation, which cannot be taken off a span once it has started."""
     role = "wrapper" if call.is_withdrawn else "late_usage" if call.completes else None
     if role is None:
