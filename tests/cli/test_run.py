@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from decimal import Decimal
 from pathlib import Path
@@ -36,12 +37,18 @@ def ledger():
 
 
 @pytest.fixture
-def launch(ledger, tmp_path):
+def temporary():
+    """The program's TMPDIR. A socket's path there must be short, and one under `tmp_path` may not be."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield folder
+
+
+@pytest.fixture
+def launch(ledger, tmp_path, temporary):
     def launch(source, *arguments, bare=False):
         (tmp_path / "client.py").write_text(CLIENT)
         (tmp_path / "app.py").write_text(textwrap.dedent(source))
-        (tmp_path / "tmp").mkdir(exist_ok=True)
-        environment = {**os.environ, "URL": ledger.url, "PYTHONPATH": ROOT, "TMPDIR": str(tmp_path / "tmp")}
+        environment = {**os.environ, "URL": ledger.url, "PYTHONPATH": ROOT, "TMPDIR": temporary}
         options = {"cwd": tmp_path, "env": environment, "text": True, "stdin": subprocess.PIPE}
         if bare:
             return subprocess.Popen([sys.executable, *arguments], stdout=-1, stderr=-1, **options)
@@ -63,7 +70,7 @@ def recorded_cost(folder):
     "ending", ["", "sys.exit(7)", "raise KeyError('crash')", "os.kill(os.getpid(), signal.SIGINT); signal.pause()"]
 )
 @pytest.mark.parametrize("program", [["app.py"], ["-m", "app"]])
-def test_the_program_behaves_as_without_us(program, ending, launch, tmp_path):
+def test_the_program_behaves_as_without_us(program, ending, launch, tmp_path, temporary):
     source = f"""
         import os, signal, sys, client
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -78,7 +85,7 @@ def test_the_program_behaves_as_without_us(program, ending, launch, tmp_path):
     assert "110 = 10 in, 100 out" in ours
     assert recorded_cost(tmp_path) == 1
     assert "hush" not in (tmp_path / "run.jsonl").read_text()
-    assert not list((tmp_path / "tmp").iterdir())
+    assert not os.listdir(temporary)
 
 
 def test_a_signal_ends_the_program_itself_and_the_recording_is_whole(launch, tmp_path):

@@ -11,9 +11,12 @@ from eventbus.listeners import Budget, Printer, RunStats, Scratchpad, StructlogL
 from tests.listeners.runs import KEY, hearing
 
 NAMES = "llm tool step retriever context_provider conversational_component conversation title operation model".split()
-VALUES = dict.fromkeys(NAMES, "public") | {
+VALUES = dict.fromkeys([*NAMES, "limit", "reason"], "public") | {
     "attempt": 1,
     "cost": 1,
+    "share": 0.8,
+    "spent": 8,
+    "allowed": 10,
     "should_yield": False,
     "execution_state": {},
     "exception": ValueError(KEY),
