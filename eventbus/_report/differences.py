@@ -10,6 +10,7 @@ from eventbus._report.behaviour import ARGUMENTS, align_tools
 from eventbus._report.comparing import Change, Pair, align, changed_content, content_of
 from eventbus._report.pairing import Partners
 from eventbus._report.spend import own_spend
+from eventbus._report.tree import Node
 from eventbus._spend.prices import Prices
 from eventbus._text.terminal import format_count
 
@@ -78,8 +79,14 @@ def _compare(pair: Pair, prices: Prices) -> Row:
     content = list(changed_content(old, new))
     is_another = summary.kind_and_name(old) != summary.kind_and_name(new)
     at_start = is_another or pair.is_moved or any(change.is_input for change in content)
-    is_same = not (course or size or content) and summary.label_of(old) == summary.label_of(new)
+    is_same = not (course or size or content) and _label_to_compare(old) == _label_to_compare(new)
     return Row(pair, "same" if is_same else "changed", course, size, content, at_start)
+
+
+def _label_to_compare(node: Node) -> str:
+    """A conversation's label holds its id, which is new in every run."""
+    kind, name = summary.kind_and_name(node)
+    return f"{kind} {name}" if kind == "conversation" else summary.label_of(node)
 
 
 def _compare_tools(pair: Pair) -> Row:

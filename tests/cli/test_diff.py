@@ -12,6 +12,7 @@ from eventbus import (
     TokenUsage,
     ToolRequest,
     agent_span,
+    conversation_span,
     llm_span,
     record_event,
     span,
@@ -162,3 +163,12 @@ def test_picking_two_runs(tmp_path):
 def test_an_argument_named_like_an_id_is_content(diff):
     old, new = (lambda number=number: tool("transcript", {"call_id": number}) for number in (1, 2))
     assert "call_id" in "".join(diff(old, new, masking=(UNMASKED, UNMASKED)))
+
+
+def test_a_conversations_id_is_no_difference(tmp_path):
+    for name, chosen in (("a", "search"), ("b", "search"), ("c", "refund")):
+        with recording(tmp_path / name), conversation_span():
+            tool(chosen)
+    same, other = (eventbus("diff", tmp_path / "a", tmp_path / name, "--exit-code") for name in "bc")
+    assert (same.code, other.code) == (0, 1)
+    assert "first difference" not in same.out
