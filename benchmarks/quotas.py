@@ -151,7 +151,7 @@ def run() -> Iterator[Row]:
     work = "Make a quota, and admit and settle a call, on"
     yield cost_over(f"{work} SQLite", ours["sqlite"], "a transaction with SQLite's defaults", times["bare"], 2)
     yield cost_over(
-        f"{work} SQLite", ours["sqlite"], "one that, like ours, does not wait for the disk", times["bare, tuned"], 2
+        f"{work} SQLite", ours["sqlite"], "one that, like ours, does not wait for the disk", times["bare, tuned"]
     )
     yield Row(f"{work} Redis", f"{duration(ours['redis'])}, where a PING takes {duration(times['ping'])}")
     for name, title in (("sqlite", "SQLite"), ("redis", "Redis")):

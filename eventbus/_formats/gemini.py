@@ -1,5 +1,6 @@
 """Gemini's `generateContent` and embeddings, on the Gemini API and on Vertex AI."""
 
+import functools
 import json
 import re
 from collections import Counter
@@ -22,9 +23,14 @@ _MODALITIES = {
 }
 
 
+@functools.lru_cache(256)
+def _snake_name(name: str) -> str:
+    return re.sub("(?=[A-Z])", "_", name).lower()
+
+
 def _snake(fields: Mapping[str, Any] | None) -> Json:
     """A request may spell its fields in camel case or in snake case."""
-    return {re.sub("(?=[A-Z])", "_", name).lower(): value for name, value in (fields or {}).items()}
+    return {_snake_name(name): value for name, value in (fields or {}).items()}
 
 
 def _listed(value: Any) -> list[Any]:
