@@ -26,8 +26,11 @@ def _played(kind: Any, answer: Answer, release: Function) -> Any:
     return kind(**head, chunks=Pieces(answer.pieces), release=release)
 
 
-def _answered(sending: Sending, response: Any) -> Exchange | None:
-    return sending.answered(response.status, {name.lower(): value for name, value in response.headers})
+def _watched(sending: Sending, response: Any) -> Any:
+    if exchange := sending.answered(response.status, {name.lower(): value for name, value in response.headers}):
+        body = _Watched(response._chunks, response._release, exchange)
+        response._chunks, response._release = body, body.release
+    return response
 
 
 def _sending(transports: Any, send: Function) -> Function:
@@ -39,10 +42,7 @@ def _sending(transports: Any, send: Function) -> Function:
                 response = _played(transports.TransportResponse, sending.answer, lambda was_read: None)
             else:
                 response = send(transport, request)
-            if exchange := _answered(sending, response):
-                body = _Watched(response._chunks, response._release, exchange)
-                response._chunks, response._release = body, body.release
-            return response
+            return _watched(sending, response)
 
     return observed
 
@@ -56,10 +56,7 @@ def _sending_async(transports: Any, send: Function) -> Function:
                 response = _played(transports.AsyncTransportResponse, sending.answer, _release_nothing)
             else:
                 response = await send(transport, request)
-            if exchange := _answered(sending, response):
-                body = _Watched(response._chunks, response._release, exchange)
-                response._chunks, response._release = body, body.release
-            return response
+            return _watched(sending, response)
 
     return observed
 
