@@ -30,7 +30,7 @@ class AwaitedStarts:
         _current.set(self._outer)
 
     @property
-    def is_pending(self) -> bool:
+    def _is_pending(self) -> bool:
         """Whether a guard has anything for `wait()` to await."""
         return any(block._waits for block in self._blocks)
 

@@ -39,7 +39,7 @@ class Gates:
         try:
             with AwaitedStarts() as gate:
                 deferrable(block).start()
-            if not gate.is_pending:
+            if not gate._is_pending:
                 return
         except ToolAnswer as answer:
             if answer.stops_run:
