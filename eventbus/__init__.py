@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from eventbus._carry.binding import bind, detach
+from eventbus._core.binding import bind, detach
 from eventbus._core.delivery import arecord_event, record_event
 from eventbus._core.errors import RunCancelled, RunInterrupted, RunStopped
 from eventbus._core.event import Event
@@ -11,11 +11,11 @@ from eventbus._core.listener import EventListener, GenericEventListener, Listene
 from eventbus._core.registration import check_guards, get_event_listeners, has_listeners, register_event_listeners
 from eventbus._core.signals import events_dropped, listener_failed, report_dropped, signal_for
 from eventbus._core.span import Span, get_current_span
-from eventbus._masking.exceptions import RecordedError
-from eventbus._masking.marker import MASK
-from eventbus._masking.policy import MASKED, REDACTED, UNMASKED, MaskingPolicy
 from eventbus._records.annotations import Public
 from eventbus._records.layout import is_masked
+from eventbus._records.masking.exceptions import RecordedError
+from eventbus._records.masking.policy import MASKED, REDACTED, UNMASKED, MaskingPolicy
+from eventbus._records.masking.values import MASK
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.kinds import (
     RunSpanBlock,
@@ -32,7 +32,7 @@ from eventbus._spans.kinds import (
 )
 from eventbus._spans.models import LlmSpanBlock, ModelSpanBlock, llm_span, model_span
 from eventbus._support.fork import lazy_import as _lazy_import
-from eventbus._support.undo import Undo
+from eventbus._support.patches import Undo
 from eventbus.events import (
     AgentDecidedNextActionEvent,
     AgentExecutionFinishedEvent,
@@ -105,29 +105,29 @@ from eventbus.events import (
 
 # These load on first use, which keeps the import quick. Most need asyncio, thread pools or an SDK.
 _LAZY = {
-    "CancellationToken": "eventbus._streams.cancellation",
+    "CancellationToken": "eventbus._spans.cancellation",
     "traced": "eventbus._spans.traced",
-    "from_tracing_info": "eventbus._core.tracing.rebuild",
+    "from_tracing_info": "eventbus._core.rebuild",
     "Fanout": "eventbus._core.fanout",
     "instrument": "eventbus.integrations",
     "uninstrument": "eventbus.integrations",
     "ProcessPoolExecutor": "eventbus.workers._pool",
-    "ThreadPoolExecutor": "eventbus._carry.threads",
-    "propagate_to_threads": "eventbus._carry.threads",
-    "EventIterator": "eventbus._streams.readers",
-    "EventStream": "eventbus._streams.readers",
-    "iter_events": "eventbus._streams.readers",
-    "stream_events": "eventbus._streams.readers",
+    "ThreadPoolExecutor": "eventbus._core.threads",
+    "propagate_to_threads": "eventbus._core.threads",
+    "EventIterator": "eventbus._spans.streams",
+    "EventStream": "eventbus._spans.streams",
+    "iter_events": "eventbus._spans.streams",
+    "stream_events": "eventbus._spans.streams",
 }
 _SUBMODULES = ("adapters", "integrations", "listeners", "recording", "workers")
 
 if _typing.TYPE_CHECKING:
-    from eventbus._carry.threads import ThreadPoolExecutor, propagate_to_threads
     from eventbus._core.fanout import Fanout
-    from eventbus._core.tracing.rebuild import from_tracing_info
+    from eventbus._core.rebuild import from_tracing_info
+    from eventbus._core.threads import ThreadPoolExecutor, propagate_to_threads
+    from eventbus._spans.cancellation import CancellationToken
+    from eventbus._spans.streams import EventIterator, EventStream, iter_events, stream_events
     from eventbus._spans.traced import traced
-    from eventbus._streams.cancellation import CancellationToken
-    from eventbus._streams.readers import EventIterator, EventStream, iter_events, stream_events
     from eventbus.integrations import instrument, uninstrument
     from eventbus.workers._pool import ProcessPoolExecutor
 else:

@@ -10,10 +10,9 @@ from eventbus._core import signals
 from eventbus._core.by_hand import note_refusal
 from eventbus._core.errors import RunStopped, gravity, is_interruption, stands_in
 from eventbus._core.event import Event
-from eventbus._core.listener import listener_name
+from eventbus._core.listener import Route, Subscription, listener_name, wanting_later_chunks
 from eventbus._core.local import GREENLET, Delivery, Receipt, current_delivery, per_thread
 from eventbus._core.scope import Scope, scope_var
-from eventbus._core.subscription import Route, Subscription, wanting_later_chunks
 
 MAX_CASCADE_DEPTH = 16
 CASCADE_CUT = f"listeners recorded events more than {MAX_CASCADE_DEPTH} deep"

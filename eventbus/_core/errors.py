@@ -1,7 +1,11 @@
 """The exceptions that mean "stop" and "wait" rather than "failed", and the marks that we leave on exceptions."""
 
 from abc import ABCMeta
-from typing import Literal
+from typing import Any, Literal
+
+from eventbus._core import sources
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import new_lock
 
 Outcome = Literal["ok", "error", "cancelled", "interrupted"]
 
@@ -76,3 +80,96 @@ def unreported(error: BaseException, since_ns: int) -> list[BaseException]:
         return [error]
     parts = [part for member in error.exceptions for part in unreported(member, since_ns)]
     return [error] if list(map(id, parts)) == list(map(id, error.exceptions)) else parts
+
+
+class ToolAnswer(RunStopped):
+    """Raised by a listener at a tool's start. A producer that can answer in the tool's place catches it.
+
+    To any other producer it is a refusal, so the tool never runs.
+    """
+
+    _ends_the_run = False
+    #: Whether the tool counts as having run. Its span then ends with `_result` and `_error`, and is not refused.
+    _stands_in = False
+    _result: Any = None
+    _error: BaseException | None = None
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether `give()` returns or raises what the tool itself would have. If not, this is a denial."""
+        return self._stands_in
+
+    @property
+    def stops_run(self) -> bool:
+        """Whether the run must end here, with no word to its model."""
+        return self._ends_the_run
+
+    def give(self) -> Any:
+        """Return what the tool's caller gets, or raise it. A denial raises itself."""
+        if not self._stands_in:
+            raise self
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+
+class ToolDenied(ToolAnswer):
+    """A `ToolPolicy` kept a tool from running. A framework tells its model `reason`, unless `stops_run` is set."""
+
+    _stopped_by = "tool_policy"
+    _NOT_ALLOWED = "a policy does not allow it"
+
+    def __init__(self, tool: str, reason: str, stops_run: bool = False) -> None:
+        super().__init__(tool, reason, stops_run)  # every field is an argument, which is what pickle keeps
+        self.tool = tool
+        self.reason = reason
+        self._ends_the_run = stops_run
+
+    def __str__(self) -> str:
+        return f"the tool {self.tool!r} was denied: {self.reason}"
+
+
+class LoopDetected(RunStopped):
+    """A cycle of `length` calls came round `repeats` times, and `tool` would have begun it again."""
+
+    _stopped_by = "loop_guard"
+
+    def __init__(self, tool: str, repeats: int, length: int) -> None:
+        super().__init__(tool, repeats, length)
+        self.tool, self.repeats, self.length = tool, repeats, length
+
+    def __str__(self) -> str:
+        what = "this call has" if self.length == 1 else f"a cycle of {self.length} calls has"
+        return f"the tool {self.tool!r} was refused: {what} had the same arguments and results {self.repeats} times"
+
+
+class SecretFound(RunStopped):
+    """A model call's input holds a secret of this `kind` in this `place`. The kind "masked" means it was unseen."""
+
+    _stopped_by = "secret_guard"
+
+    def __init__(self, kind: str, place: str) -> None:
+        super().__init__(kind, place)
+        self.kind, self.place = kind, place
+
+    def __str__(self) -> str:
+        if self.kind == "masked":
+            return (
+                f"the model call was not sent: {self.place} came masked, so SecretGuard cannot check it; "
+                "give the transport masking=REDACTED, or register the guard in the worker instead"
+            )
+        return f"the model call was not sent: {self.place} holds a secret of the kind {self.kind}"
+
+
+_jobs: Bounded[bool] = Bounded(limit=1000)
+_lock = new_lock()
+
+
+def note_reported(job: str) -> None:
+    with _lock:
+        _jobs.add(job, True)
+
+
+def mark_if_reported(error: BaseException, job: str) -> None:
+    if job in _jobs:
+        mark_reported(error, sources.monotonic_ns())

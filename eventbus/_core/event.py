@@ -5,14 +5,12 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import attrs
 
-from eventbus._core import sources
+from eventbus._core import flat, sources
 from eventbus._core.span import Span, frame_var, get_current_span
-from eventbus._core.tracing import flat
-from eventbus._masking.policy import MaskingPolicy
 from eventbus._records.annotations import PUBLIC, Hint, Public, own_annotations, read_hint
-from eventbus._records.bundled import bundled, trusted
-from eventbus._records.constructor import INLINE_DEFAULT
+from eventbus._records.bundled import INLINE_DEFAULT, bundled, trusted
 from eventbus._records.layout import fields_of
+from eventbus._records.masking.policy import MaskingPolicy
 from eventbus._records.record import Record, wrap_override
 
 # What `from_tracing_info` may build. Both are by bare name: a slotted class gets its qualified name late.

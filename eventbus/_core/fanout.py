@@ -4,9 +4,16 @@ from collections.abc import Iterable
 
 from eventbus._core.delivery import finish_delivery, raise_gravest
 from eventbus._core.event import Event
-from eventbus._core.listener import Listener, ListenerGroup, announce_change, as_listeners, check_listener, members_of
+from eventbus._core.listener import (
+    Listener,
+    ListenerGroup,
+    Subscription,
+    announce_change,
+    as_listeners,
+    check_listener,
+    members_of,
+)
 from eventbus._core.local import Delivery
-from eventbus._core.subscription import Subscription
 
 
 class Fanout(ListenerGroup):

@@ -10,20 +10,19 @@ from typing import TYPE_CHECKING
 from eventbus._core import signals
 from eventbus._core.errors import RunStopped, is_interruption
 from eventbus._core.event import Event
-from eventbus._core.listener import Listener, as_event_classes, as_listeners, is_async, listener_name
+from eventbus._core.listener import Listener, Subscription, as_event_classes, as_listeners, is_async, listener_name
 from eventbus._core.scope import Block, Scope, TrippedGuards, scope_var
-from eventbus._core.subscription import Subscription
 from eventbus._support.fork import lazy_import
 from eventbus._support.unobserved import warn_if_unobserved
 
 if TYPE_CHECKING:
-    from eventbus._core.queues.mailbox import PostOffice
+    from eventbus._core.mailbox import PostOffice
 
 
 @functools.cache
 def _post_office_class() -> "type[PostOffice]":
     with lazy_import():
-        from eventbus._core.queues.mailbox import PostOffice  # it needs asyncio
+        from eventbus._core.mailbox import PostOffice  # it needs asyncio
 
     return PostOffice
 

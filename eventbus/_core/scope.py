@@ -11,10 +11,8 @@ from typing import Any
 
 from eventbus._core import signals
 from eventbus._core.event import Event
-from eventbus._core.listener import EventListener, members_of, on_change
-from eventbus._core.subscription import Route, Subscription, wanting_later_chunks
-from eventbus._support.fork import after_fork
-from eventbus._support.weak import WeakBag
+from eventbus._core.listener import EventListener, Route, Subscription, members_of, on_change, wanting_later_chunks
+from eventbus._support.fork import WeakBag, after_fork
 
 _all_scopes: "WeakBag[Scope]" = WeakBag()
 # Raised in a forked child, where the parent's blocks count as gone.

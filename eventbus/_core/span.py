@@ -1,5 +1,6 @@
-"""The span record, and which span is current."""
+"""The span record, the W3C `traceparent` header, and which span is current."""
 
+import re
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Annotated, Any, ClassVar, Self
@@ -7,13 +8,30 @@ from typing import Annotated, Any, ClassVar, Self
 import attrs
 
 from eventbus._core import sources
-from eventbus._core.tracing.traceparent import SAMPLED
 from eventbus._records.annotations import Accepts, Convert, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.converters import wrong_type
-from eventbus._records.frozen import EMPTY, FrozenDict
-from eventbus._records.payload import Payload
+from eventbus._records.layout import EMPTY, FrozenDict
+from eventbus._records.record import Payload
 from eventbus._support.fork import after_fork
+
+SAMPLED, RANDOM_TRACE_ID = 1, 2
+_TRACEPARENT = r"[ \t]*(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*?)?[ \t]*"
+
+
+def remote_parent(header: object) -> dict[str, Any]:
+    """The fields of a span that continues this trace. None of them if the header is malformed."""
+    if isinstance(header, bytes):
+        header = header.decode("latin-1")
+    match = re.fullmatch(_TRACEPARENT, header) if isinstance(header, str) else None
+    # Later versions may add fields, but version 00 has none.
+    if match is None or (match[1] == "00" and match[5]):
+        return {}
+    # The standard has any other flag cleared by whoever does not know it.
+    flags = int(match[4], 16)
+    ids = {"trace_id": match[2], "parent_span_id": match[3], "has_remote_parent": True}
+    return ids | {"sampled": bool(flags & SAMPLED), "_random_flag": flags & RANDOM_TRACE_ID}
+
 
 Metadata = FrozenDict  # the name in stored pickles of events
 

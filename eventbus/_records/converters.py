@@ -4,8 +4,8 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from eventbus._masking.marker import Withheld
 from eventbus._records.annotations import Convert, Hint, copy_container, read_hint
+from eventbus._records.masking.values import Withheld
 
 Converter = Callable[[Any], Any]
 

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
-from eventbus._masking import exceptions
-from eventbus._masking.marker import MASK
-from eventbus._masking.policy import MaskingPolicy
-from eventbus._masking.values import Walker, exception_text
-from eventbus._records.frozen import EMPTY
-from eventbus._records.layout import Field, fields_of
+from eventbus._records.layout import EMPTY, Field, fields_of
+from eventbus._records.masking import exceptions
+from eventbus._records.masking.policy import MaskingPolicy
+from eventbus._records.masking.values import MASK, Walker, exception_text
 
 AS_PUBLIC, AS_CONTENT, AS_FRAGMENT, AS_GROUP = range(4)
 # The key, how to read its value, which of the four kinds it is, whether None leaves it out, and a group's columns.

@@ -2,16 +2,31 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import attrs
 
-from eventbus._masking.exceptions import type_name
-from eventbus._masking.marker import MASK, Withheld
-from eventbus._masking.rules import Treatment
-from eventbus._masking.values import SelfDescribing, Walker
 from eventbus._records.annotations import FRAGMENT, PUBLIC, SPARSE, Hint, Key, own_annotations, read_hint
-from eventbus._records.frozen import EMPTY
+from eventbus._records.masking.exceptions import type_name
+from eventbus._records.masking.rules import Treatment
+from eventbus._records.masking.values import MASK, SelfDescribing, Walker, Withheld
+
+
+class FrozenDict(dict[str, Any]):
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("this mapping is read-only; for a span's metadata, pass metadata= to a child span")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]  # so that a dataclass takes it as a default
+        return hash(frozenset(self))
+
+    def __reduce__(self) -> str | tuple[type, tuple[dict[str, Any]]]:
+        return "EMPTY" if self is EMPTY else (FrozenDict, (dict(self),))
+
+
+# A sparse field that holds this is left out of tracing dicts, as one that holds None is.
+EMPTY = FrozenDict()
 
 
 class Field(NamedTuple):

@@ -1,15 +1,45 @@
 """The base of events, payloads and spans."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, cast, dataclass_transform
 
-from eventbus._masking.policy import MASKED
-from eventbus._masking.rules import Treatment
-from eventbus._masking.values import SelfDescribing, Walker
+import attrs
+
 from eventbus._records.annotations import Hint
-from eventbus._records.dataclass_bridge import DataclassFields, DataclassParams
 from eventbus._records.layout import describe, fields_of, masked_repr
+from eventbus._records.masking.policy import MASKED
+from eventbus._records.masking.rules import Treatment
+from eventbus._records.masking.values import SelfDescribing, Walker
+from eventbus._support.fork import lazy_import
+
+
+class DataclassFields:
+    def __get__(self, instance: object, owner: type) -> Any:
+        return _mirror(owner).__dataclass_fields__
+
+
+class DataclassParams:
+    def __get__(self, instance: object, owner: type) -> Any:
+        return _mirror(owner).__dataclass_params__
+
+
+@functools.lru_cache(maxsize=256)
+def _mirror(owner: type) -> Any:
+    with lazy_import():
+        import dataclasses
+
+    mirrored = []
+    for field in getattr(owner, "__attrs_attrs__", ()):
+        options: dict[str, Any] = {"kw_only": field.kw_only, "init": field.init}
+        if getattr(field.default, "takes_self", False):
+            options["default"] = attrs.NOTHING  # filled in after __init__, when there is a self
+        elif hasattr(field.default, "factory"):
+            options["default_factory"] = field.default.factory
+        elif field.default is not attrs.NOTHING:
+            options["default"] = field.default
+        mirrored.append((field.name, field.type, dataclasses.field(**options)))
+    return dataclasses.make_dataclass(owner.__name__, mirrored, frozen=True)
 
 
 class Record(SelfDescribing):
@@ -98,3 +128,27 @@ def _after_our_checks(theirs: Callable[..., None]) -> Callable[..., None]:
         theirs(self, *init_variables)
 
     return post_init
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(attrs.field,))
+class Payload(Record):
+    # Whether a public, optional field of this class is still traced as one key for each field.
+    _always_flat: ClassVar[bool] = False
+    # Whether a mapping is the first field's value. Otherwise it holds the fields by name.
+    _holds_mapping: ClassVar[bool] = False
+
+    @classmethod
+    def _coerce(cls, value: Any) -> Self:
+        """Return `value` as this class: a bare value stands for the first field."""
+        if issubclass(type(value), cls):
+            return cast(Self, value)
+        if type(value) not in (str, list) and not cls._holds_mapping and issubclass(type(value), Mapping):
+            return cls._from_mapping(value)
+        return cls(value)  # type: ignore[call-arg]
+
+    @classmethod
+    def _from_mapping(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(**fields)
+
+    def _with(self, **changes: Any) -> Self:
+        return type(self)(**self._values() | changes)

@@ -5,11 +5,11 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from eventbus._masking.exceptions import RecordedError
-from eventbus._masking.marker import MASK, WITHHELD
 from eventbus._records.annotations import Hint, read_hint
 from eventbus._records.flatten import EXCEPTION_PARTS, holds_exception
 from eventbus._records.layout import Field, fields_of
+from eventbus._records.masking.exceptions import RecordedError
+from eventbus._records.masking.values import MASK, WITHHELD
 from eventbus._records.record import Record
 
 _ABSENT: Any = object()

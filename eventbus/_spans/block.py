@@ -1,7 +1,8 @@
 """The life of a span: one start, and exactly one end, heard by the blocks that heard the start."""
 
 import sys
-from typing import Any, Self
+from contextvars import ContextVar
+from typing import Any, Self, TypeVar
 
 from eventbus._core import sources
 from eventbus._core.delivery import record_event, record_quietly, run_in
@@ -11,8 +12,7 @@ from eventbus._core.registration import check_guards
 from eventbus._core.scope import Scope, scope_var
 from eventbus._core.span import Frame, Lifetime, Span, frame_var, live_frame
 from eventbus._core.waiting import Waits, await_all, collecting
-from eventbus._spans.lineage import SpanOptions, check_options, make_span, scope_under
-from eventbus._spans.stops import note_stop
+from eventbus._spans.lineage import SpanOptions, check_options, make_span, note_stop, scope_under
 from eventbus.events import EndSpanEvent, ExceptionRaisedEvent, StartSpanEvent
 
 _OUTCOMES = ("ok", "error", "cancelled", "interrupted")
@@ -217,3 +217,46 @@ def _stop_in(error: BaseException) -> RunStopped | None:
 def _is_unheard(scope: Scope) -> bool:
     """Whether nobody here hears exceptions. An outer span, perhaps in another thread, then reports the error."""
     return not scope.find_route(ExceptionRaisedEvent)
+
+
+_Block = TypeVar("_Block", bound=SpanBlock)
+_current: ContextVar["AwaitedStarts | None"] = ContextVar("eventbus.awaited_starts", default=None)
+
+
+class AwaitedStarts:
+    """Guards do not block at the `deferrable` spans that start in this `with` block. `wait()` awaits their answers.
+
+    The spans' work must not begin until `wait()` has returned.
+    """
+
+    _is_open = False
+
+    def __init__(self) -> None:
+        self._blocks: list[SpanBlock] = []
+
+    def __enter__(self) -> Self:
+        self._outer, self._is_open = _current.get(), True
+        _current.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._is_open = False  # tasks that were started inside keep this object, and must not use it
+        _current.set(self._outer)
+
+    @property
+    def _is_pending(self) -> bool:
+        """Whether a guard has anything for `wait()` to await."""
+        return any(block._waits for block in self._blocks)
+
+    async def wait(self) -> None:
+        """Raises what a guard raises, and ends that span as refused."""
+        while self._blocks:
+            await self._blocks.pop(0)._await_guards()
+
+
+def deferrable(block: _Block) -> _Block:
+    """Mark a block that is about to start. Outside an `AwaitedStarts`, this does nothing."""
+    if (starts := _current.get()) and starts._is_open:
+        block._waits = []
+        starts._blocks.append(block)
+    return block

@@ -7,13 +7,12 @@ from typing import Any, TypeAlias, Unpack
 
 from eventbus import events
 from eventbus._core import sources
-from eventbus._core.answers import ToolAnswer
+from eventbus._core.errors import ToolAnswer
 from eventbus._core.event import trusted_event
 from eventbus._core.span import Span, live_frame
 from eventbus._records.converters import wrong_type
 from eventbus._spans.block import SpanBlock
-from eventbus._spans.lineage import SpanOptions
-from eventbus._spans.stops import own_stop, watch_stops
+from eventbus._spans.lineage import SpanOptions, own_stop, watch_stops
 
 MessageLike: TypeAlias = events.Message | str | Mapping[str, Any]
 

@@ -1,15 +1,15 @@
-"""Makes a span's record from its parent, its options and an incoming `traceparent`."""
+"""What a span inherits: its trace, its blocks, and word of the guards that stopped work inside its runs."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from eventbus._core import signals, sources
+from eventbus._core.errors import RunStopped
 from eventbus._core.scope import Scope
-from eventbus._core.span import Span, as_metadata
-from eventbus._core.tracing.traceparent import remote_parent
+from eventbus._core.span import Span, as_metadata, remote_parent
 from eventbus._records.bundled import trusted
 from eventbus._records.converters import wrong_type
-from eventbus._records.frozen import EMPTY, FrozenDict
+from eventbus._records.layout import EMPTY, FrozenDict
 from eventbus.events import StartSpanEvent
 
 
@@ -87,3 +87,26 @@ def scope_under(parent: Span, here: Scope) -> Scope:
         return here
     in_order = {block.origin: block for block in (*inherited, *ours)}
     return Scope(tuple(block for block in in_order.values() if block in missing or block in ours))
+
+
+# The public reason of each guard's first refusal, by the guard's id.
+Stops = dict[int | None, str]
+# This attribute of a span holds the stops of each run around it. The span's children inherit it.
+_RUNS = "_stops_of_runs"
+
+
+def watch_stops(span: Span) -> Stops:
+    stops: Stops = {}
+    span.__dict__[_RUNS] = (*span.__dict__.get(_RUNS, ()), stops)
+    return stops
+
+
+def note_stop(span: Span, stop: RunStopped) -> None:
+    if stop._ends_the_run and not getattr(stop, "temporary", False):  # a temporary refusal may lift
+        for stops in span.__dict__.get(_RUNS, ()):
+            stops.setdefault(stop._guard_id, stop._stopped_by)
+
+
+def own_stop(stops: Stops, scope: Scope) -> str | None:
+    """Why one of the run's own guards stopped it. A guard that was registered inside the run does not count."""
+    return next((stops[id(each.listener)] for each in scope.subscribers() if id(each.listener) in stops), None)

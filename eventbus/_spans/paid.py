@@ -10,7 +10,7 @@ from eventbus._core.registration import ask_guards
 from eventbus._core.scope import scope_var
 from eventbus._core.span import Frame, Span, frame_var, live_frame
 from eventbus._core.waiting import collecting
-from eventbus._masking.exceptions import was_abandoned
+from eventbus._records.masking.exceptions import was_abandoned
 from eventbus._spans.block import SpanBlock, outcome_of
 from eventbus._spans.joining import Move, Report, Seat, State, seat_here
 from eventbus._spans.lineage import SpanOptions

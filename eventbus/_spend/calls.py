@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import eventbus
 from eventbus import EndSpanEvent, PaidCall, paid_call
-from eventbus._masking.exceptions import is_rejection
+from eventbus._records.masking.exceptions import is_rejection
 from eventbus._support.bounded import Bounded
 
 _Note = TypeVar("_Note")

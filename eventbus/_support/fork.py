@@ -5,10 +5,25 @@ import importlib._bootstrap
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
-from eventbus._support.weak import WeakBag
+_Member = TypeVar("_Member")
+
+
+class WeakBag(Generic[_Member]):
+    __slots__ = ("_references",)
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[_Member]] = set()
+
+    def add(self, member: _Member) -> None:
+        self._references.add(weakref.ref(member, self._references.discard))
+
+    def members(self) -> list[_Member]:
+        return [member for reference in self._references.copy() if (member := reference()) is not None]
+
 
 _Action = TypeVar("_Action", bound=Callable[[], object])
 _locks: WeakBag[Any] = WeakBag()

@@ -1,9 +1,10 @@
-"""Optional libraries: importing one or saying that it is missing, and acting when the program imports one."""
+"""Optional libraries: importing one, waiting for its import, and whether it is new enough."""
 
 import contextlib
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -51,3 +52,12 @@ def when_imported(module: str, action: Callable[[Any], None]) -> None:
 @functools.cache
 def _is_installed(package: str) -> bool:
     return package in sys.modules or importlib.util.find_spec(package) is not None
+
+
+def check_release(library: str, version: str, floor: str) -> None:
+    if _numbers(version) < _numbers(floor):
+        raise RuntimeError(f"cannot observe {library} {version}: upgrade it to {floor} or later")
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]

@@ -3,7 +3,7 @@
 import sys
 
 from eventbus._support.log import Once, warn
-from eventbus._support.switch import is_any_on
+from eventbus._support.patches import is_any_on
 
 _MODEL_LIBRARIES = (
     "openai anthropic langchain_core google.genai pydantic_ai litellm agents.run_internal smolagents wayflowcore dspy "

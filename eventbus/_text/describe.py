@@ -1,13 +1,30 @@
 """An event in a few words. Everything that a user wrote is read from a tracing dict, so masking holds."""
 
+import json
 import ntpath
 from collections.abc import Iterator
 from typing import Any
 
 import eventbus
-from eventbus import MASK, MASKED, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, TokenUsage
-from eventbus._text.masked import as_text
+from eventbus import MASK, MASKED, REDACTED, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, TokenUsage
+from eventbus._records.masking.policy import check_masking
 from eventbus._text.terminal import USAGE_FIELDS, clip, escape, format_duration, format_tokens
+
+
+def choose_masking(verbose: bool, masking: MaskingPolicy | None) -> MaskingPolicy:
+    if masking is None:
+        return REDACTED if verbose else MASKED
+    return check_masking(masking)
+
+
+def unless_masked(value: Any) -> Any:
+    return None if value == MASK else value
+
+
+def as_text(value: object) -> str:
+    """A tracing dict's value: text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
 
 CHUNKS = (eventbus.ConversationMessageStreamChunkEvent, eventbus.ToolExecutionStreamingChunkReceivedEvent)
 TROUBLE = (

@@ -16,7 +16,7 @@ from eventbus._formats.reply import Json, ReplyCutOffError, ReplyFailedError
 from eventbus._formats.responses import ResponsesReply
 from eventbus._formats.routes import Route, may_be_a_call, route_of
 from eventbus._formats.values import read_or
-from eventbus._masking.exceptions import is_rejection, is_timeout, status_code, was_abandoned
+from eventbus._records.masking.exceptions import is_rejection, is_timeout, status_code, was_abandoned
 from eventbus._spans.joining import seat_here
 from eventbus._spans.models import report_abandoned
 from eventbus._support.log import warn_unreadable

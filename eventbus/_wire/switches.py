@@ -11,8 +11,7 @@ from eventbus import Undo, has_listeners
 from eventbus._spans.joining import seat_here
 from eventbus._support.log import warn
 from eventbus._support.optional import when_imported
-from eventbus._support.patches import Patches
-from eventbus._support.switch import Switch, lock
+from eventbus._support.patches import Patches, Switch, lock
 
 #: By each client's module, the module of its tap.
 CLIENTS = {

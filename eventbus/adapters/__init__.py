@@ -1,6 +1,6 @@
 """What every adapter shares: on and off, patching, runs by a foreign id, reading, and never raising into the host."""
 
-from eventbus._core.answers import ToolAnswer
+from eventbus._core.errors import ToolAnswer
 from eventbus._formats.chat import chat_completion, chat_messages
 from eventbus._formats.gateways import prefixed_model
 from eventbus._formats.providers import provider_of
@@ -16,13 +16,10 @@ from eventbus._formats.values import (
     tool_request,
     tools_of,
 )
-from eventbus._spans.awaited import AwaitedStarts, deferrable
+from eventbus._spans.block import AwaitedStarts, deferrable
 from eventbus._support.patches import Patches
-from eventbus.adapters._adapter import Adapter
-from eventbus.adapters._errors import contained, denial_in, refusal_in
-from eventbus.adapters._refusals import Refusals, refusals_unwrapped
-from eventbus.adapters._runs import OpenRuns
-from eventbus.adapters._wrapping import around
+from eventbus.adapters._adapter import Adapter, OpenRuns, around
+from eventbus.adapters._refusals import Refusals, contained, denial_in, refusal_in, refusals_unwrapped
 
 __all__ = [
     "Adapter",

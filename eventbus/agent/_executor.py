@@ -9,8 +9,7 @@ import attrs
 
 import eventbus
 from eventbus import CancellationToken, Event, Message, TokenUsage, ToolRequest
-from eventbus.agent._loop import Loop, Settings
-from eventbus.agent._model import Model
+from eventbus.agent._loop import Loop, Model, Settings
 from eventbus.agent._tools import FunctionTool
 
 

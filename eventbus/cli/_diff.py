@@ -4,17 +4,17 @@ import argparse
 import json
 import sys
 
-from eventbus._files.inputs import Inputs
-from eventbus._report import summary
-from eventbus._report.behaviour import has_masked_arguments
-from eventbus._report.differences import Comparison
-from eventbus._report.pairing import Partners, pair_runs
-from eventbus._report.tree import UNKNOWN, Run, build_runs
 from eventbus._text.terminal import counted, encodable, wants_color
 from eventbus.cli import _options as options
 from eventbus.cli._diff_output import DiffData, DiffText
 from eventbus.cli._inputs import add_files_argument, read_with_progress
 from eventbus.cli._status import say
+from eventbus.recording._inputs import Inputs
+from eventbus.recording._report import summary
+from eventbus.recording._report.behaviour import has_masked_arguments
+from eventbus.recording._report.differences import Comparison
+from eventbus.recording._report.pairing import Partners, pair_runs
+from eventbus.recording._report.tree import UNKNOWN, Run, build_runs
 
 _HOW = "name two files, the old and the new, or pick two runs with --trace A --trace B"
 

@@ -9,14 +9,14 @@ from itertools import zip_longest
 from typing import Any
 
 from eventbus import MaskingPolicy, StartSpanEvent
-from eventbus._report import summary
-from eventbus._report.differences import Comparison, Row, shown_content
-from eventbus._report.page_hint import hint_in
-from eventbus._report.pairing import name_of_run
-from eventbus._report.spend import Spend, run_spend
-from eventbus._report.tree import Node, Run
 from eventbus._spend.prices import Prices
 from eventbus._text.terminal import clip, counted, escape, format_cost, format_count, format_duration, paint
+from eventbus.recording._report import summary
+from eventbus.recording._report.differences import Comparison, Row, shown_content
+from eventbus.recording._report.page_hint import hint_in
+from eventbus.recording._report.pairing import name_of_run
+from eventbus.recording._report.spend import Spend, run_spend
+from eventbus.recording._report.tree import Node, Run
 
 _MARKS = {"added": ("+", "green"), "dropped": ("-", "red"), "changed": ("~", "yellow"), "same": (" ", "dim")}
 _MAX_INDENT = 20

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from eventbus import Event
-from eventbus._report.outcomes import NEVER_ENDED, STOPPED
-from eventbus._report.summary import format_time
-from eventbus._report.tally import Tally
 from eventbus._text.terminal import clip
 from eventbus.cli._times import parse_moment
+from eventbus.recording._report.outcomes import NEVER_ENDED, STOPPED
+from eventbus.recording._report.summary import format_time
+from eventbus.recording._report.tally import Tally
 
 _OUTCOMES = {
     "ok": "ok success succeeded",

@@ -11,12 +11,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from eventbus import Event
-from eventbus._files.format import NoEventsError
-from eventbus._files.inputs import distinct_paths
-from eventbus._files.lines import CHUNK_BYTES
-from eventbus._files.reading import name_of, parse_events
-from eventbus._files.rotated import identity_of, in_sets, members_of, split_name
 from eventbus.cli._status import say
+from eventbus.recording._inputs import distinct_paths
+from eventbus.recording._lines import CHUNK_BYTES, NoEventsError
+from eventbus.recording._reading import name_of, parse_events
+from eventbus.recording._rotated import identity_of, in_sets, members_of, split_name
 
 _POLL_SECONDS = 0.1
 # A writer that looked at the path just before a rotation still appends one line to the old file.

@@ -6,16 +6,16 @@ from datetime import UTC, datetime
 from typing import Any
 
 from eventbus import Event, Span, is_masked
-from eventbus._report.outcomes import STOPPED
-from eventbus._report.spend import unfinished_calls
-from eventbus._report.tags import value_under
-from eventbus._report.tally import Tally
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import OTHER
-from eventbus._text.masked import as_text
+from eventbus._spend.tags import value_under
+from eventbus._text.describe import as_text
 from eventbus.cli._filters import resolve
 from eventbus.cli._inputs import trace_of
 from eventbus.listeners import RunStats, Totals
+from eventbus.recording._report.outcomes import STOPPED
+from eventbus.recording._report.spend import unfinished_calls
+from eventbus.recording._report.tally import Tally
 
 NONE = "(none)"
 MASKED_VALUE = "(masked)"

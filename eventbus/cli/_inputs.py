@@ -6,11 +6,11 @@ from typing import Protocol
 
 import eventbus.integrations.asgi  # noqa: F401  (the fields of an event are public only if its class is imported)
 from eventbus import Event
-from eventbus._files.inputs import Inputs
-from eventbus._report.tally import Tally
 from eventbus._text.terminal import counted
 from eventbus.cli._filters import Filters
 from eventbus.cli._status import Progress, say
+from eventbus.recording._inputs import Inputs
+from eventbus.recording._report.tally import Tally
 
 
 def add_files_argument(parser: argparse.ArgumentParser) -> None:

@@ -6,10 +6,6 @@ import sys
 
 import eventbus
 from eventbus import Event
-from eventbus._report.gate import Gate
-from eventbus._report.summary import is_notable
-from eventbus._report.tally import Tally
-from eventbus._report.tree import build_runs
 from eventbus._text.describe import CHUNKS
 from eventbus._text.terminal import counted, encodable, wants_color
 from eventbus.cli import _options as options
@@ -19,6 +15,10 @@ from eventbus.cli._inputs import Selection, add_files_argument
 from eventbus.cli._status import Progress, say
 from eventbus.cli._tree_text import TreeText
 from eventbus.listeners import Printer
+from eventbus.recording._report.gate import Gate
+from eventbus.recording._report.summary import is_notable
+from eventbus.recording._report.tally import Tally
+from eventbus.recording._report.tree import build_runs
 
 _FOLLOWED_EVENTS_A_TRACE = 10_000
 _FOLLOWED_TRACES = 1000

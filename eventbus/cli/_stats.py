@@ -11,7 +11,6 @@ from itertools import islice
 from typing import Any
 
 from eventbus import EndSpanEvent, FeedbackEvent, StartSpanEvent
-from eventbus._report.spend import unfinished_calls
 from eventbus._text.terminal import (
     clip,
     encodable,
@@ -30,6 +29,7 @@ from eventbus.cli._inputs import Selection, add_files_argument
 from eventbus.cli._latency import Latencies
 from eventbus.cli._status import say
 from eventbus.listeners import RunStats, Totals
+from eventbus.recording._report.spend import unfinished_calls
 
 _CALLS = {"model": ("llm_calls", "model_calls"), "agent": ("agent_calls",), "tool": ("tool_calls",)}
 _USAGE_HEADINGS = ["tokens in", "tokens out", "cost"]

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from eventbus import MASK, MASKED, Event, MaskingPolicy, StartSpanEvent, is_masked
-from eventbus._report import summary
-from eventbus._report.tree import NEVER_ENDED, UNKNOWN, Node, Run
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import Description
 from eventbus._text.terminal import clip, escape, paint
+from eventbus.recording._report import summary
+from eventbus.recording._report.tree import NEVER_ENDED, UNKNOWN, Node, Run
 
 _MAX_CONTENT = 200
 _MAX_MESSAGE = 2000

@@ -14,17 +14,6 @@ from eventbus.events._conversations import (
     FlowExecutionFinishedEvent,
     FlowExecutionStartedEvent,
 )
-from eventbus.events._failures import ExceptionRaisedEvent, JobLostEvent, LimitWarningEvent, RetryEvent
-from eventbus.events._iterations import (
-    AgentDecidedNextActionEvent,
-    AgentExecutionIterationFinishedEvent,
-    AgentExecutionIterationStartedEvent,
-    AgentExecutionState,
-    AgentNextActionDecisionStartEvent,
-    FlowExecutionIterationFinishedEvent,
-    FlowExecutionIterationStartedEvent,
-    FlowExecutionState,
-)
 from eventbus.events._llm import (
     LlmCompletion,
     LlmGenerationRequestEvent,
@@ -42,16 +31,37 @@ from eventbus.events._messages import (
     Message,
 )
 from eventbus.events._model_calls import ModelCallEndEvent, ModelCallStartEvent, PaidCall, paid_call
-from eventbus.events._notices import CustomEvent, FeedbackEvent, ProgressEvent, RunFinishedEvent, TextEvent
-from eventbus.events._retrieval import (
+from eventbus.events._notices import (
+    CustomEvent,
+    ExceptionRaisedEvent,
+    FeedbackEvent,
+    JobLostEvent,
+    LimitWarningEvent,
+    ProgressEvent,
+    RetryEvent,
+    RunFinishedEvent,
+    TextEvent,
+)
+from eventbus.events._steps import (
+    AgentDecidedNextActionEvent,
+    AgentExecutionIterationFinishedEvent,
+    AgentExecutionIterationStartedEvent,
+    AgentExecutionState,
+    AgentNextActionDecisionStartEvent,
     ContextProvider,
     ContextProviderExecutionRequestEvent,
     ContextProviderExecutionResultEvent,
+    FlowExecutionIterationFinishedEvent,
+    FlowExecutionIterationStartedEvent,
+    FlowExecutionState,
     RetrievalResultEvent,
     RetrievalStartEvent,
     Retriever,
+    Step,
+    StepInvocationResultEvent,
+    StepInvocationStartEvent,
+    StepResult,
 )
-from eventbus.events._steps import Step, StepInvocationResultEvent, StepInvocationStartEvent, StepResult
 from eventbus.events._tools import (
     Tool,
     ToolConfirmationRequestEndEvent,

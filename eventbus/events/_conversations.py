@@ -7,7 +7,7 @@ import attrs
 from eventbus._core.event import Event
 from eventbus._records.annotations import SPARSE, Accepts, Copied, Key, Public
 from eventbus._records.bundled import bundled
-from eventbus._records.payload import Payload
+from eventbus._records.record import Payload
 from eventbus.events._base import EndSpanEvent, StartSpanEvent
 from eventbus.events._messages import MessagesField
 

@@ -7,11 +7,11 @@ import attrs
 
 from eventbus._core.by_hand import note_end, note_start
 from eventbus._core.event import Event
-from eventbus._masking.marker import Withheld
 from eventbus._records.annotations import SPARSE, Accepts, Convert, Copied, Public
 from eventbus._records.bundled import bundled, trusted
 from eventbus._records.converters import copy_sequence
-from eventbus._records.payload import Payload
+from eventbus._records.masking.values import Withheld
+from eventbus._records.record import Payload
 from eventbus.events._base import EndSpanEvent, StartSpanEvent
 from eventbus.events._messages import Message, MessagesField, text_of
 from eventbus.events._tools import Tool, ToolRequest

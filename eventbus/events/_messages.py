@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Self, TypeAlias
 import attrs
 
 from eventbus._core.event import Event
-from eventbus._masking.marker import MASK
 from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Public
 from eventbus._records.bundled import bundled, trusted
 from eventbus._records.converters import wrong_type
-from eventbus._records.payload import Payload
+from eventbus._records.masking.values import MASK
+from eventbus._records.record import Payload
 from eventbus.events._tools import ToolRequest, ToolResult
 
 _ROLES = ("system", "developer", "user", "human", "assistant", "ai", "tool")

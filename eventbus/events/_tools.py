@@ -9,7 +9,7 @@ from eventbus._core import sources
 from eventbus._core.event import Event
 from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Copied, Key, Public
 from eventbus._records.bundled import bundled
-from eventbus._records.payload import Payload
+from eventbus._records.record import Payload
 from eventbus._support.fork import lazy_import
 from eventbus.events._base import EndSpanEvent, StartSpanEvent
 

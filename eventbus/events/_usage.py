@@ -11,8 +11,8 @@ from eventbus._core.event import Event
 from eventbus._records.annotations import SPARSE, Accepts, Convert, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.converters import wrong_type
-from eventbus._records.frozen import EMPTY, FrozenDict
-from eventbus._records.payload import Payload
+from eventbus._records.layout import EMPTY, FrozenDict
+from eventbus._records.record import Payload
 
 _COUNTS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "reasoning_tokens")
 # Far past any real amount, and it keeps a made-up exponent from costing minutes of arithmetic.

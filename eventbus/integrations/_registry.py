@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from eventbus import Undo
 from eventbus._support.log import Once, warn
 from eventbus._support.optional import require
-from eventbus._support.switch import Switch, lock
+from eventbus._support.patches import Switch, lock
 from eventbus.adapters import contained
 
 _GROUP = "eventbus.adapters"

@@ -6,13 +6,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from eventbus import MASKED, JobLostEvent, MaskingPolicy, Undo, has_listeners, record_event, report_dropped
-from eventbus._carry.reported import mark_if_reported
-from eventbus._core.errors import interruptions, is_interruption
-from eventbus._masking.policy import check_masking
+from eventbus._core.errors import interruptions, is_interruption, mark_if_reported
+from eventbus._records.masking.policy import check_masking
 from eventbus._spend.stores.ledger import flush_all
 from eventbus._support.optional import require
-from eventbus._support.patches import Function
-from eventbus._support.switch import Switch, lock
+from eventbus._support.patches import Function, Switch, lock
 from eventbus.adapters import Patches
 from eventbus.workers import RedisTransport, invite, join, settle
 

@@ -1,7 +1,7 @@
 """Records the model calls of any client that sends them through httpx, httpx2, requests, aiohttp, botocore or DSPy."""
 
 from eventbus import Undo
-from eventbus._support.switch import lock
+from eventbus._support.patches import lock
 from eventbus._wire import switches
 
 __all__ = ["instrument", "uninstrument"]

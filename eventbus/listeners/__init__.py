@@ -1,8 +1,7 @@
 """Ready-made listeners. Each is safe to call from many threads."""
 
 from eventbus import Fanout
-from eventbus._core.answers import ToolDenied
-from eventbus._core.refusals import LoopDetected, SecretFound
+from eventbus._core.errors import LoopDetected, SecretFound, ToolDenied
 from eventbus._spend.bills import CallCost, CostListener
 from eventbus._spend.budget import Budget
 from eventbus._spend.prices import Price

@@ -19,12 +19,11 @@ from eventbus import (
     is_masked,
     report_dropped,
 )
-from eventbus._core.refusals import LoopDetected
-from eventbus._masking.marker import MAY_BE_MASKED, Withheld
+from eventbus._core.errors import LoopDetected
+from eventbus._records.masking.values import MAY_BE_MASKED, Withheld
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
-from eventbus.listeners._guard import Guard, is_hidden
-from eventbus.listeners._tool_names import name_test
+from eventbus.listeners._guard import Guard, is_hidden, name_test
 
 _LONGEST_CYCLE = 4
 _MAX_CALLS_IN_A_TURN = 256

@@ -10,8 +10,7 @@ import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, StartSpanEvent
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
-from eventbus._text.describe import CHUNKS, TROUBLE, Description
-from eventbus._text.masked import choose_masking
+from eventbus._text.describe import CHUNKS, TROUBLE, Description, choose_masking
 from eventbus._text.terminal import encodable, format_duration, paint, wants_color
 
 _MAX_INDENT = 20

@@ -21,7 +21,7 @@ from eventbus._spend.prices import PriceList, Prices
 from eventbus._spend.stats import RunStats
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
-from eventbus._text.masked import choose_masking
+from eventbus._text.describe import choose_masking
 from eventbus.listeners._printer import Printer
 
 _MAX_UNCOLLECTED = 1000

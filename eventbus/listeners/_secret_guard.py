@@ -14,13 +14,13 @@ from eventbus import (
     Prompt,
     is_masked,
 )
-from eventbus._core.refusals import SecretFound
-from eventbus._masking.marker import MAY_BE_MASKED
+from eventbus._core.errors import SecretFound
+from eventbus._records.masking.values import MAY_BE_MASKED
 from eventbus._support.fork import lazy_import
 from eventbus.listeners._guard import Guard
 
 if TYPE_CHECKING:
-    from eventbus._masking.search import Search
+    from eventbus._records.masking.search import Search
 
 
 class SecretGuard(Guard):
@@ -35,7 +35,7 @@ class SecretGuard(Guard):
         if not isinstance(policy, MaskingPolicy):
             raise TypeError(f"policy must be a MaskingPolicy such as REDACTED, not {type(policy).__name__}")
         with lazy_import():
-            from eventbus._masking.search import Search
+            from eventbus._records.masking.search import Search
 
         named = [kinds] if isinstance(kinds, str) else list(kinds or ())
         self._search, self._search_masked = Search(policy, named), Search(policy, named, is_masked=True)

@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Callable
 
 from eventbus import Event
-from eventbus._report.gate import Judge
-from eventbus._report.outcomes import is_failure
-from eventbus._report.spend import is_spending, spend_of
-from eventbus._report.tally import Tally
 from eventbus._spend.prices import Prices
 from eventbus._spend.stats import RunStats
 from eventbus._support.log import Once, log_failure
+from eventbus.recording._report.gate import Judge
+from eventbus.recording._report.outcomes import is_failure
+from eventbus.recording._report.spend import is_spending, spend_of
+from eventbus.recording._report.tally import Tally
 from eventbus.recording._summary import RunSummary, summary_fields
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from eventbus import Event, record_event
-from eventbus._files.inputs import Inputs, Sources
+from eventbus.recording._inputs import Inputs, Sources
 
 
 def read_events(path: Sources) -> Iterator[Event]:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Literal, Self
 
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, FeedbackEvent, MaskingPolicy, report_dropped
-from eventbus._files.appending import Appender
-from eventbus._files.format import encode_line
-from eventbus._masking.policy import check_masking
-from eventbus._report.gate import Gate
+from eventbus._records.masking.policy import check_masking
 from eventbus._spend.prices import PriceList, Prices
 from eventbus._support.fork import after_fork, new_lock
+from eventbus.recording._appending import Appender
 from eventbus.recording._keeping import Keeping
+from eventbus.recording._lines import encode_line
+from eventbus.recording._report.gate import Gate
 from eventbus.recording._summary import RunSummary
 
 _DEFAULT_BACKUPS = 5

@@ -8,12 +8,12 @@ from typing import Any
 import attrs
 
 from eventbus import REDACTED, Event, FeedbackEvent
-from eventbus._files.inputs import Inputs, Sources
-from eventbus._report.spend import own_spend, run_spend, spend_by_node
-from eventbus._report.summary import is_notable, kind_and_name
-from eventbus._report.tally import Tally
-from eventbus._report.tree import Node, Run, build_runs, walk
 from eventbus._spend.prices import PriceList, Prices
+from eventbus.recording._inputs import Inputs, Sources
+from eventbus.recording._report.spend import own_spend, run_spend, spend_by_node
+from eventbus.recording._report.summary import is_notable, kind_and_name
+from eventbus.recording._report.tally import Tally
+from eventbus.recording._report.tree import Node, Run, build_runs, walk
 from eventbus.recording._summary import RunSummary, as_row, spend_fields, summary_fields
 
 _TIME = attrgetter("timestamp")
@@ -61,7 +61,7 @@ class RecordedRun(RunSummary):
     _prices: Prices = attrs.field(repr=False, eq=False)
 
     def _repr_html_(self) -> str:
-        from eventbus._report.page import render_page
+        from eventbus.recording._report.page import render_page
 
         page = render_page([self._tree], self.name, REDACTED, self._prices, lambda: None)
         # In a frame of its own, so that the page and the notebook cannot reach each other.

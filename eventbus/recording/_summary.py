@@ -7,8 +7,8 @@ from typing import Any
 
 import attrs
 
-from eventbus._report.spend import Spend
-from eventbus._report.tally import Tally
+from eventbus.recording._report.spend import Spend
+from eventbus.recording._report.tally import Tally
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 

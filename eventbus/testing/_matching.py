@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from eventbus import MASK, REDACTED, UNMASKED, LlmModel, MaskingPolicy, Prompt, ToolRequest
 from eventbus._formats.usage import field_at
-from eventbus._masking.shapes import PERSONAL_KINDS
+from eventbus._records.masking.shapes import PERSONAL_KINDS
 from eventbus._text.terminal import clip
 
 #: What is compared of a call: for each thing that it says, who says it and what.

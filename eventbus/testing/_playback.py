@@ -11,16 +11,16 @@ from typing import Any, Literal
 
 import eventbus
 from eventbus import LlmCompletion, Prompt, Span, get_event_listeners, is_masked
-from eventbus._core.answers import ToolAnswer
 from eventbus._core.delivery import is_refused_already
+from eventbus._core.errors import ToolAnswer
 from eventbus._core.waiting import defer
 from eventbus._formats.routes import Route
 from eventbus._formats.scripts import ScriptItem
-from eventbus._report.tree import Run
 from eventbus._support.log import warn
 from eventbus._text.terminal import counted
 from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError
 from eventbus.recording import RecordedRun
+from eventbus.recording._report.tree import Run
 from eventbus.testing._block import Source, answering
 from eventbus.testing._matching import Pool, Traits, lines_of, traits_of
 from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_run

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import eventbus
 from eventbus import UNMASKED, EndSpanEvent, Event, LlmCompletion, RecordedError, is_masked, paid_call
-from eventbus._files.inputs import Inputs
-from eventbus._masking.values import TRUNCATED
-from eventbus._report.tree import Run, build_runs, in_order_heard
+from eventbus._records.masking.values import TRUNCATED
 from eventbus._spend.calls import CallReader, CallState
 from eventbus._wire.answers import PlaybackError
 from eventbus.recording import RecordedRun
+from eventbus.recording._inputs import Inputs
+from eventbus.recording._report.tree import Run, build_runs, in_order_heard
 from eventbus.testing._scripts import HttpError
 
 _MAX_LISTED = 5

@@ -6,9 +6,9 @@ from typing import Any
 
 from eventbus import ConversationMessageStreamChunkEvent, Event, MaskingPolicy, RunStopped, StartSpanEvent
 from eventbus._core.event import catalogue_classes
+from eventbus._core.flat import is_catalogued
+from eventbus._core.listener import Subscription, declared, wanting_later_chunks
 from eventbus._core.scope import Block, Scope
-from eventbus._core.subscription import Subscription, declared, wanting_later_chunks
-from eventbus._core.tracing.flat import is_catalogued
 from eventbus.workers import _wire as wire
 from eventbus.workers._unfinished import starts_needed_for
 from eventbus.workers._wire import News, Stop

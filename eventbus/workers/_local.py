@@ -12,8 +12,7 @@ from multiprocessing.util import Finalize
 
 from eventbus import UNMASKED
 from eventbus._core.scope import Block
-from eventbus._support.fork import after_fork, new_lock
-from eventbus._support.weak import WeakBag
+from eventbus._support.fork import WeakBag, after_fork, new_lock
 from eventbus.workers import _wire as wire
 from eventbus.workers._home import Home, start_thread
 from eventbus.workers._session import Session

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from eventbus import MASKED, MaskingPolicy
 from eventbus._core.scope import Block
-from eventbus._masking.policy import check_masking
+from eventbus._records.masking.policy import check_masking
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.optional import require

@@ -6,12 +6,12 @@ from typing import Any
 
 import eventbus as bus
 from eventbus import EndSpanEvent, Event, RunStopped, StartSpanEvent, report_dropped
-from eventbus._carry.reported import note_reported
 from eventbus._core.delivery import deliver_to_blocks
+from eventbus._core.errors import note_reported
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import scope_var
 from eventbus._core.signals import report_failure
-from eventbus._masking.marker import MAY_BE_MASKED
+from eventbus._records.masking.values import MAY_BE_MASKED
 from eventbus._support.bounded import Bounded
 from eventbus.workers import _roster as roster
 from eventbus.workers import _wire as wire

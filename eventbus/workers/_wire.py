@@ -12,11 +12,10 @@ from decimal import Decimal
 from typing import Any, NamedTuple, TypedDict, cast
 
 from eventbus import EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, from_tracing_info
-from eventbus._core.answers import ToolDenied
-from eventbus._core.refusals import LoopDetected, SecretFound
-from eventbus._core.tracing.traceparent import SAMPLED
-from eventbus._masking.exceptions import is_rejection
-from eventbus._masking.marker import MASK
+from eventbus._core.errors import LoopDetected, SecretFound, ToolDenied
+from eventbus._core.span import SAMPLED
+from eventbus._records.masking.exceptions import is_rejection
+from eventbus._records.masking.values import MASK
 from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded
 from eventbus._support.encoding import to_json
 

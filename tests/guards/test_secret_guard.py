@@ -4,7 +4,7 @@ import pytest
 
 import eventbus as bus
 from eventbus import REDACTED, Message, Prompt, Tool, ToolRequest, ToolResult
-from eventbus._masking.redactor import Redactor
+from eventbus._records.masking.redactor import Redactor
 from eventbus.listeners import SecretFound, SecretGuard
 
 KEY = "sk-proj-" + "a1B2" * 10

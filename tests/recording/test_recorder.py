@@ -289,15 +289,10 @@ with register_event_listeners([recorder]):
     assert b"\n\n" not in path.read_bytes()
 
 
-@pytest.mark.parametrize("has_orjson", [False, True])
-def test_a_line_means_the_same_with_and_without_orjson(has_orjson):
-    if has_orjson:
-        pytest.importorskip("orjson")
+def test_a_line_is_ascii_and_keeps_odd_text_and_large_numbers():
     values = ["é\x7f\u2028😀\0", 2**64, -(2**63) - 1, 1e16, 1e-7, 0.1, {"a": [None, True]}]
     program = f"""
-        import json, sys
-        if not {has_orjson}:
-            sys.modules["orjson"] = None
+        import json
         import eventbus as bus, eventbus.recording
         with bus.recording.Recorder("run.jsonl", bus.UNMASKED) as recorder:
             for value in {values!a}:

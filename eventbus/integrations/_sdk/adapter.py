@@ -23,9 +23,8 @@ from eventbus._formats.chat import ChatReply, CompletionsReply
 from eventbus._formats.messages import MessagesReply, TextCompletionReply
 from eventbus._formats.reply import Reply
 from eventbus._formats.responses import DecisionsReply, ResponsesReply
-from eventbus._support.optional import when_imported
-from eventbus._support.releases import check_release
-from eventbus._support.switch import Switch, lock
+from eventbus._support.optional import check_release, when_imported
+from eventbus._support.patches import Switch, lock
 from eventbus._wire.late import fetch_at
 from eventbus._wire.outside import check_inside_a_block
 from eventbus._wire.switches import is_beneath_an_adapter

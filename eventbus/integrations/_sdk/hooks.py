@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from eventbus._masking.exceptions import was_abandoned
+from eventbus._records.masking.exceptions import was_abandoned
 from eventbus.adapters import read_or, refusal_in, refusals_unwrapped
 from eventbus.integrations._sdk.call import EXCHANGE, SdkCall
 from eventbus.integrations._sdk.streams import Decoding, SdkExchange

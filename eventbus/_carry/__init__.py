@@ -1,1 +1,0 @@
-"""Carrying the listeners and the current span to work that runs elsewhere or later."""

@@ -1,1 +1,0 @@
-"""The queues behind async listeners and streams."""

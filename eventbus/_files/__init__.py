@@ -1,1 +1,0 @@
-"""Recordings as bytes and lines."""

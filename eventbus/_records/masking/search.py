@@ -1,0 +1,91 @@
+"""Says whether a value holds a secret, by the rules that redaction follows."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from eventbus._records.masking import redactor
+from eventbus._records.masking.policy import UNMASKED, MaskingPolicy
+from eventbus._records.masking.redactor import Redactor
+from eventbus._records.masking.shapes import FINDERS, PERSONAL_KINDS
+from eventbus._records.masking.values import MASK, Withheld
+
+_MAX_REMEMBERED = 100_000
+# A name alone is weak evidence: prose has "secret: be kind", and code has "token = next(words)".
+_LOOKS_RANDOM = re.compile(r"(?=[^0-9]*+[0-9])(?=[^A-Za-z]*+[A-Za-z])[^\s(\[{<]{8,}+")
+# A provider's encrypted reasoning is random enough to look like a key now and then.
+_ENCRYPTED = ("signature", "thought_signature", "thoughtSignature", "encrypted_content")
+_PLACEHOLDER = re.compile(r"\[REDACTED:(\w+)\]")
+_NO_TEXT = frozenset({int, float, bool, type(None)})
+
+
+class Search:
+    """For credentials, a policy's own patterns and secrets, and `kinds`. It remembers clean text by its hash.
+
+    With `is_masked`, values have been through a policy, so a placeholder counts as what it stands for.
+    """
+
+    def __init__(self, policy: MaskingPolicy, kinds: list[str], *, is_masked: bool = False) -> None:
+        known = {*FINDERS, *policy._patterns, "secret"}
+        for kind in kinds:
+            if kind not in known:
+                raise ValueError(f"kinds: {kind!r} is not one of {', '.join(sorted(known))}")
+        self._kinds = known - PERSONAL_KINDS - set(policy._allowed_kinds) | set(kinds)
+        self._takes_any_name = "secret" in kinds
+        self._is_masked = is_masked
+        own = policy._patterns, policy._secrets, policy._secret_keys, policy._allowed_keys
+        self._redactor = Redactor(*own, tuple(FINDERS.keys() - self._kinds), built_in=True)
+        self.clean: set[int] = set()
+
+    def kind_in(self, value: object) -> str | None:
+        """The kind of the first secret found, or "masked" if a part of the value cannot be seen."""
+        pending: list[Any] = [value]
+        seen: dict[int, object] = {}  # it keeps each object, so that no id is used again
+        while pending:
+            item = pending.pop()
+            kind = type(item)
+            if kind is str:
+                if hash(item) not in self.clean and (found := self._kind_in_text(item)):
+                    return found
+            elif kind is Withheld:
+                return "masked"
+            elif kind not in _NO_TEXT and id(item) not in seen:
+                seen[id(item)] = item
+                if kind is list or kind is tuple:
+                    pending += item
+                elif kind is not dict:
+                    pending.append(item.decode(errors="replace") if kind is bytes else UNMASKED.apply(item))
+                else:
+                    for key, entry in self._entries(item):
+                        if type(entry) is str and self._is_named_secret(key, entry):
+                            return "secret"
+                        pending += key, entry
+        return None
+
+    def _entries(self, mapping: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
+        """All but media and the like, which are random bytes."""
+        for key, entry in list(mapping.items()):
+            is_long_text = type(key) is type(entry) is str and len(entry) >= 256
+            if not (is_long_text and (key in _ENCRYPTED or redactor.describe_entry(key, entry, mapping))):
+                yield key, entry
+
+    def _is_named_secret(self, key: object, text: str) -> bool:
+        return self._redactor.under(key, text) is not text and self._may_be_secret(text)
+
+    def _may_be_secret(self, text: str) -> bool:
+        return self._takes_any_name or _LOOKS_RANDOM.fullmatch(text) is not None
+
+    def _kind_in_text(self, whole: str) -> str | None:
+        if self._is_masked:
+            if found := next((kind for kind in _PLACEHOLDER.findall(whole) if kind in self._kinds), None):
+                return str(found)
+            if whole == MASK or "[TRUNCATED: " in whole:
+                return "masked"
+        text = redactor.without_data_urls(whole)
+        for start, end, kind in self._redactor.secrets(text):
+            if kind or self._may_be_secret(text[start:end]):
+                return kind or "secret"
+        if len(self.clean) >= _MAX_REMEMBERED:
+            self.clean.clear()
+        self.clean.add(hash(whole))
+        return None

@@ -1,0 +1,290 @@
+"""Turns any value into strict JSON data, within limits, without raising and without changing it."""
+
+import binascii
+import math
+import os
+from collections import UserString
+from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
+from enum import Enum
+from itertools import islice
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Final
+
+from eventbus._records.masking.rules import Rules, Treatment
+
+MASK: Final = "** MASKED **"
+#: A key in the `__dict__` of an event that a worker has sent through a policy, which may have changed its content.
+MAY_BE_MASKED: Final = "_may_be_masked"
+
+
+class Withheld(str):
+    """A masked field of a rebuilt event. Equal to `MASK`, and empty to a loop that expected a list."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(())
+
+
+WITHHELD: Final = Withheld(MASK)
+
+
+def declared_fields(value: Any) -> list[tuple[str, bool]] | None:
+    """The fields of a structured object, each with whether its repr() shows it."""
+    kind = type(value)
+    if hasattr(kind, "__attrs_attrs__"):
+        return [(field.name, field.repr is True) for field in kind.__attrs_attrs__]
+    if hasattr(kind, "__dataclass_fields__"):
+        import dataclasses
+
+        return [(field.name, field.repr) for field in dataclasses.fields(value)]
+    if hasattr(kind, "__pydantic_validator__") and hasattr(kind, "model_fields"):
+        declared = [(name, field.repr) for name, field in kind.model_fields.items()]
+        return declared + [(name, True) for name in value.__pydantic_extra__ or ()]
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return [(name, True) for name in kind._fields]
+    if isinstance(value, SimpleNamespace):
+        return [(name, True) for name in list(vars(value))]
+    return None
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(type(value), "isoformat"):
+        return str(value.isoformat())
+    if type(value).__module__ in ("decimal", "fractions", "uuid", "ipaddress", "datetime"):
+        return str(value)
+    return repr(value)
+
+
+if TYPE_CHECKING:
+    from eventbus._records.masking.redactor import Redactor
+
+# Python refuses to print integers of more than 640 digits under its strictest setting.
+_MAX_INTEGER_BITS = 2048
+TRUNCATED = "[TRUNCATED: "
+_SCALARS = (str, int, float, bytes, bytearray, memoryview)
+_CONTAINERS = (dict, list, tuple)
+
+
+class SelfDescribing:
+    """A value that knows which of its parts are sensitive."""
+
+    __slots__ = ()
+
+    def _describe(self, walker: "Walker", treatment: Treatment | None) -> object:
+        raise NotImplementedError
+
+
+class Walker:
+    """Converts the values of one event, which share one allowance of values and text."""
+
+    def __init__(self, policy: Rules, spare: int = 0) -> None:
+        self.policy = policy
+        self._values_left = policy._limits["max_values"] + spare
+        self._text_left = policy._limits["max_text"] + spare
+        self._enclosing: set[int] = set()
+        self._key = ""
+
+    def entry(self, key: str, value: object, treatment: Treatment | None, name: object = None) -> Any:
+        """Convert the value under `key`, below the one being converted, by any rule for it.
+
+        `name` is what the application called it, which may give it away as a secret.
+        """
+        outer = self._key
+        if self.policy._by_key:
+            self._key = self._below(key)
+            treatment = self.policy._by_key.get(self._key, treatment)
+        if name is not None and treatment != "mask" and (redactor := treatment and self.policy._redactor(treatment)):
+            value = redactor.under(name, value)
+        try:
+            return self.convert(value, treatment)
+        finally:
+            self._key = outer
+
+    def _below(self, name: object) -> str:
+        return f"{self._key}.{name}" if self._key else f"{name}"
+
+    def convert(self, value: Any, treatment: Treatment | None) -> Any:
+        """Convert content under `treatment`, or a value that is always clear under `None`."""
+        if treatment == "mask" and not self.policy._names_below(self._key):
+            return MASK
+        self._values_left -= 1
+        kind = type(value)
+        try:
+            if treatment == "mask":
+                return self._nested(value, treatment, None)
+            if value is None or kind is bool:
+                return value
+            redactor = treatment and self.policy._redactor(treatment)
+            if kind is str:
+                return self._text(value, redactor)
+            if kind in _CONTAINERS or not isinstance(value, _SCALARS) or isinstance(value, Enum):
+                return self._nested(value, treatment, redactor)
+            if isinstance(value, str):
+                return MASK if kind is Withheld else self._text(str.__str__(value), redactor)
+            if isinstance(value, int):
+                return self._integer(int.__int__(value), redactor)
+            if isinstance(value, float):
+                return float.__float__(value) if math.isfinite(value) else float.__repr__(value)
+            return self._bytes(bytes(value), redactor)
+        except RecursionError:
+            return TRUNCATED + "too deep]"
+        except Exception as error:
+            return self._text(f"[UNREADABLE: {kind.__name__} raised {type(error).__name__}]", None)
+
+    def _nested(self, value: object, treatment: Treatment | None, redactor: "Redactor | None") -> object:
+        identity, enclosing = id(value), self._enclosing
+        if identity in enclosing:
+            return "[CYCLE]"
+        if len(enclosing) >= self.policy._limits["max_depth"]:
+            return TRUNCATED + "too deep]"
+        enclosing.add(identity)
+        try:
+            return self._partly_masked(value) if treatment == "mask" else self._structure(value, treatment, redactor)
+        finally:
+            enclosing.discard(identity)
+
+    def _partly_masked(self, value: Any) -> object:
+        """Only what a rule names gets out: not even the other keys of a mapping."""
+        if isinstance(value, SelfDescribing):
+            return value._describe(self, "mask")
+        if (fields := declared_fields(value)) is not None:
+            value = {name: getattr(value, name, None) for name, _ in fields}
+        if isinstance(value, list | tuple):
+            return self._sequence(self._snapshot(value), "mask", None)
+        if not isinstance(value, Mapping):
+            return MASK
+        named = [name for name in self.policy._names_below(self._key) if name in value]
+        shown = {name: self.entry(name, value[name], "mask", name) for name in named}
+        return shown if len(shown) == len(value) else {**shown, MASK: MASK}
+
+    def _structure(self, value: Any, treatment: Treatment | None, redactor: "Redactor | None") -> object:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            return self._sequence(list(value[: max(self._values_left, 0) + 1]), treatment, redactor)
+        if kind is dict:
+            return self._mapping(self._snapshot(value), treatment, redactor)
+        if isinstance(value, SelfDescribing):
+            return value._describe(self, treatment)
+        if isinstance(value, Enum):
+            return self.convert(value.value, treatment)
+        if isinstance(value, UserString):
+            return self._text(value.data, redactor)
+        if isinstance(value, Iterator):
+            return self._text(f"<{kind.__name__}>", None)
+        if isinstance(value, Mapping):
+            return self._mapping(self._snapshot(value), treatment, redactor)
+        if isinstance(value, BaseException):
+            text = self.convert(exception_text(value), treatment or self.policy.content)
+            return {"type": self._text(kind.__name__, None), "message": text}
+        if (fields := declared_fields(value)) is not None:
+            # A field that its class keeps out of repr() is usually a secret.
+            hides = treatment != "keep"
+            items = [(name, getattr(value, name, None) if shown or not hides else MASK) for name, shown in fields]
+            return self._mapping(list(items), treatment, redactor)
+        if kind.__module__.partition(".")[0] == "numpy" and hasattr(value, "tolist"):
+            if value.ndim == 0:
+                item = value.tolist()
+                return self.convert(str(item) if type(item) is kind else item, treatment)
+            return self._sequence(self._snapshot(value.__array__()), treatment, redactor)
+        if isinstance(value, Sequence | Set | ValuesView):
+            items_in_order = self._snapshot(value)
+            if isinstance(value, set | frozenset) and {type(item) for item in items_in_order} in ({str}, {int}):
+                items_in_order.sort()
+            return self._sequence(items_in_order, treatment, redactor)
+        return self._text(as_text(value), redactor)
+
+    def _snapshot(self, container: Any) -> list[Any]:
+        """Copy one item more than the allowance: the pairs of a mapping, or the elements of anything else."""
+
+        def take(source: Any) -> list[Any]:
+            items = source.items() if type(source) is dict or isinstance(source, Mapping) else source
+            return list(islice(items, max(self._values_left, 0) + 1))
+
+        # Without the GIL, a dict that another thread is changing can end early with no error.
+        if type(container) is dict and len(container) <= self._values_left:
+            return list(container.copy().items())
+        try:
+            return take(container)
+        except RuntimeError:  # another thread is changing it; the built-in containers copy in one step
+            return take(container.copy() if hasattr(container, "copy") else container)
+
+    def _sequence(self, items: list[Any], treatment: Treatment | None, redactor: "Redactor | None") -> list[Any]:
+        converted = []
+        for item in redactor.sequence_values(items) if redactor else items:
+            if self._values_left <= 0:
+                converted.append(TRUNCATED + "too many values]")
+                break
+            converted.append(self.convert(item, treatment))
+        return converted
+
+    def _mapping(self, items: list[Any], treatment: Treatment | None, redactor: "Redactor | None") -> dict[str, Any]:
+        converted: dict[str, Any] = {}
+        rules = self.policy._by_key
+        redacted = redactor.mapping_values(items) if redactor else [value for _, value in items]
+        for (key, raw), value in zip(items, redacted, strict=True):
+            if self._values_left <= 0:
+                converted[TRUNCATED + "too many values]"] = None
+                break
+            name = self.key(key, treatment)
+            while name in converted:  # two keys may redact, or print, alike
+                name += f"#{len(converted)}"
+            if not rules:
+                converted[name] = self.convert(value, treatment)
+                continue
+            path = key if type(key) is str else name
+            is_ruled = self._below(path) in rules  # then that rule's redactor judges it, not this one
+            converted[name] = self.entry(path, raw if is_ruled else value, treatment, key)
+        return converted
+
+    def key(self, key: object, treatment: Treatment | None) -> str:
+        if type(key) is str:
+            return self._text(key, treatment and self.policy._redactor(treatment))
+        return str(self.convert(key, treatment))
+
+    def _integer(self, value: int, redactor: "Redactor | None") -> int | str:
+        if value.bit_length() > _MAX_INTEGER_BITS:
+            return f"{TRUNCATED}an integer of {value.bit_length()} bits]"
+        return redactor.number(value) if redactor else value
+
+    def _bytes(self, data: bytes, redactor: "Redactor | None") -> str:
+        if self._text_left <= 0:
+            return f"{TRUNCATED}{len(data)} more bytes]"
+        try:
+            return self._text(data.decode(), redactor)
+        except UnicodeDecodeError as error:
+            if redactor:
+                self._text_left -= error.start
+                return f"[binary, {len(data)} bytes]"
+            return self._text("base64:" + binascii.b2a_base64(data, newline=False).decode(), None)
+
+    def _text(self, text: str, redactor: "Redactor | None") -> str:
+        if redactor is None and text.isascii() and len(text) <= self._text_left:
+            self._text_left -= len(text)
+            return text
+        limit = max(self._text_left, 0)
+        if not text.isascii():
+            # The allowance is in bytes. Lone surrogates, which UTF-8 cannot hold, count as three.
+            limit = len(text[:limit].encode(errors="surrogatepass")[:limit].decode(errors="replace"))
+        kept, covered = redactor.redact(text, limit) if redactor else (text[:limit], min(limit, len(text)))
+        size = len(kept)
+        if not kept.isascii():
+            encoded = kept.encode(errors="backslashreplace")
+            kept, size = encoded.decode(), len(encoded)
+        self._text_left -= max(size, min(covered, limit))
+        return kept if covered >= len(text) else f"{kept}{TRUNCATED}{len(text) - covered} more characters]"
+
+
+def exception_text(error: BaseException) -> str:
+    try:
+        prints_arguments = type(error).__str__ in (BaseException.__str__, KeyError.__str__)
+        if prints_arguments and not all(type(argument) in _SCALARS for argument in error.args):
+            # str() would print every path through a shared structure, however many there are.
+            bounded = str(Walker(Rules("mask")).convert(error.args, None))
+            if TRUNCATED in bounded:
+                return bounded
+        return str(error)
+    except Exception as failure:
+        return f"[UNREADABLE: {type(error).__name__} raised {type(failure).__name__}]"

@@ -1,1 +1,0 @@
-"""Live event streams, and stopping a run."""

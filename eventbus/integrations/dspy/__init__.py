@@ -1,0 +1,202 @@
+"""Records DSPy's modules, tools, model calls and embeddings. What its cache answers is no call."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any
+
+import eventbus
+from eventbus import Prompt, RunStopped, StepResult, Tool, ToolRequest, Undo
+from eventbus._support.optional import require
+from eventbus._support.patches import Function
+from eventbus.adapters import (
+    Adapter,
+    Patches,
+    Refusals,
+    ToolAnswer,
+    around,
+    contained,
+    deferrable,
+    denial_in,
+    read_or,
+    refusals_unwrapped,
+)
+from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations.dspy._reading import completion_of, model_id, prompt_of
+
+__all__ = ["instrument", "uninstrument"]
+
+_dspy = require("dspy", "dspy", "eventbus.integrations.dspy")
+_refusals = Refusals()
+_OUR_WRAPPERS = ("eventbus.integrations.", "eventbus.adapters.")
+
+
+def _module(method: str, module: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    name, inputs = type(module).__name__, {str(place): value for place, value in enumerate(args)} | kwargs
+    is_agent = isinstance(module, _dspy.ReAct | _dspy.RLM)
+    block = eventbus.agent_span(name, inputs) if is_agent else eventbus.step_span(name, inputs)
+
+    @contained("a DSPy module's result")
+    def take(result: Any) -> None:
+        outputs = dict(result.items()) if isinstance(result, _dspy.Prediction) else {"output": result}
+        block.set_result(outputs if is_agent else StepResult(outputs))
+
+    # DSPy's own modules swallow errors. The user's `forward` gets a refusal as it is.
+    is_dspys = getattr(getattr(type(module), method, None), "__module__", "").startswith("dspy.")
+    with _refusals.carried(block, catches=is_dspys):
+        yield take
+
+
+def _tool_block(tool: Any, args: dict[str, Any]) -> Any:
+    """Answering is no tool call, and so no limit refuses a reply that has been paid for."""
+    if not _adapter.is_heard or (tool.name == "submit" and getattr(tool.func, "__module__", "").startswith("dspy.")):
+        return None
+    return eventbus.tool_span(Tool(tool.name, tool.desc), ToolRequest(tool.name, args))
+
+
+def _tool(original: Function) -> Function:
+    def observed(tool: Any, /, **args: Any) -> Any:
+        if (block := _tool_block(tool, args)) is None:
+            return original(tool, **args)
+        with _refusals.carried(catches=False), contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(block)
+            except ToolAnswer as answer:
+                return answer.give()
+            with refusals_unwrapped():
+                block.set_result(result := original(tool, **args))
+            return result
+
+    return observed
+
+
+def _tool_async(original: Function) -> Function:
+    async def observed(tool: Any, /, **args: Any) -> Any:
+        if (block := _tool_block(tool, args)) is None:
+            return await original(tool, **args)
+        with _refusals.carried(catches=False):
+            async with contextlib.AsyncExitStack() as stack:
+                try:
+                    await stack.enter_async_context(block)
+                except ToolAnswer as answer:
+                    return answer.give()
+                with refusals_unwrapped():
+                    block.set_result(result := await original(tool, **args))
+                return result
+
+    return observed
+
+
+def _execution(*args: Any) -> Iterator[None]:
+    """Around the cache and the retries, where DSPy would turn a refusal into an error of its own."""
+    with _refusals.carried(catches=False):
+        yield
+
+
+def _attempt(lm: Any, call: Any, backend: Any, provider: Any, state: Any, results: Any) -> Iterator[None]:
+    prompt = read_or(Prompt([]), "a DSPy request", prompt_of, call.request)
+    with deferrable(eventbus.llm_span(model_id(lm.model), prompt).as_request()) as block:
+        yield
+        with contained("a DSPy response"):
+            block.set_result(completion_of(state.result))
+
+
+def _embedding(*, model: str, input: object, **options: Any) -> Iterator[None]:
+    block = eventbus.model_span("embeddings", model, input).as_request()
+    with _refusals.carried(deferrable(block), catches=False):
+        yield
+
+
+def _embedding_client(make: Function) -> Function:
+    """DSPy makes an OpenAI client for each batch that its cache lacks."""
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        client = make(*args, **kwargs)
+        if _adapter.is_heard:
+            client.embeddings.create = around(_embedding, _is_heard)(client.embeddings.create)
+        return client
+
+    return observed
+
+
+def _in_parallel(execute: Function) -> Function:
+    """`Parallel`, `batch` and `Evaluate` use a standard thread pool, and swallow each item's error."""
+
+    def observed(executor: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
+        if not _adapter.is_heard:
+            return execute(executor, function, *args, **kwargs)
+        refusals: list[RunStopped] = []
+
+        def noting(item: Any) -> Any:
+            try:
+                with _refusals.carried(catches=False):
+                    return function(item)
+            except RunStopped as refusal:
+                refusals.append(refusal)
+                raise
+
+        with _refusals.carried(catches=False):
+            try:
+                return execute(executor, eventbus.bind(noting), *args, **kwargs)
+            finally:
+                if refusal := next((each for each in refusals if not denial_in(each)), None):
+                    raise refusal
+
+    return observed
+
+
+def _without_our_frames(describe: Function) -> Function:
+    """`ReAct` shows its model a failed tool's traceback, which must be what it is without this adapter."""
+
+    def observed(error: BaseException, **options: Any) -> Any:
+        whole, shown = error.__traceback__, None
+        levels, level = [], whole
+        while level:
+            levels.append(level)
+            level = level.tb_next
+        for each in reversed(levels):
+            if not each.tb_frame.f_globals.get("__name__", "").startswith(_OUR_WRAPPERS):
+                shown = TracebackType(shown, each.tb_frame, each.tb_lasti, each.tb_lineno)
+        try:
+            return describe(error.with_traceback(shown), **options)
+        finally:
+            error.__traceback__ = whole
+
+    return observed
+
+
+def _is_heard() -> bool:
+    return _adapter.is_heard
+
+
+def _install(patches: Patches) -> None:
+    execution, embedding, parallel = (
+        importlib.import_module(f"dspy.{name}")
+        for name in ("clients.execution", "clients.embedding", "utils.parallelizer")
+    )
+    hear_requests_beneath(patches)
+    for name, method in (("__call__", "forward"), ("acall", "aforward")):
+        patches.wrap(_dspy.Module, name, around(functools.partial(_module, method), _is_heard))
+    patches.wrap(_dspy.Tool, "__call__", _tool)
+    patches.wrap(_dspy.Tool, "acall", _tool_async)
+    for prefix in ("", "a"):
+        patches.wrap(execution, f"{prefix}execute", around(_execution, _is_heard))
+        patches.wrap(execution, f"_{prefix}attempt", around(_attempt, _is_heard))
+    patches.wrap(embedding, "_embedding_client", _embedding_client)
+    patches.wrap(parallel.ParallelExecutor, "execute", _in_parallel)
+    patches.wrap(importlib.import_module("dspy.predict.react"), "format_error_for_lm", _without_our_frames)
+
+
+_adapter = Adapter("dspy", _install, floor="3.5.1")
+
+
+def instrument() -> Undo:
+    """Observe every DSPy module, tool and model call that starts inside a block."""
+    return _adapter.instrument()
+
+
+def uninstrument() -> None:
+    """Undo every `instrument()` call. Spans that have started are reported to their end."""
+    _adapter.uninstrument()

@@ -1,0 +1,260 @@
+"""Tracing dicts as names and attributes of the GenAI conventions, version 1.41.1.
+
+The names are spelled out here because the SDK's constants for them are private.
+"""
+
+import contextlib
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from opentelemetry.trace import SpanKind
+
+import eventbus
+from eventbus import MASK, Event
+from eventbus._records.flatten import EXCEPTION_PARTS
+from eventbus._text.describe import unless_masked
+from eventbus.integrations.otel._messages import completion_attributes, prompt_attributes, shape_attributes
+
+Attributes = dict[str, Any]
+
+OPERATION = "gen_ai.operation.name"
+PROVIDER = "gen_ai.provider.name"
+MODEL = "gen_ai.request.model"
+TOOL = "gen_ai.tool.name"
+USAGE = "gen_ai.usage."
+STREAM = "gen_ai.request.stream"
+UNKNOWN_PROVIDER = "unknown"
+
+COUNTS = {
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "cached_tokens": "cache_read.input_tokens",
+    "cache_write_tokens": "cache_creation.input_tokens",
+    "reasoning_tokens": "reasoning.output_tokens",
+}
+
+
+def _paid_keys(model: str, bill: str) -> dict[str, str]:
+    """The two pairs of paid calls have the same keys, under different prefixes."""
+    return {
+        f"{model}model_id": MODEL,
+        f"{model}provider": PROVIDER,
+        f"{bill}model_id": "gen_ai.response.model",
+        f"{bill}response_id": "gen_ai.response.id",
+        f"{bill}service_tier": "eventbus.service_tier",
+        f"{bill}reported_cost": "eventbus.reported_cost",
+        **{f"{bill}token_usage.{ours}": USAGE + theirs for ours, theirs in COUNTS.items()},
+    }
+
+
+class _Operation(NamedTuple):
+    #: None where the event names it.
+    name: str | None
+    classes: tuple[type[Event], ...]
+    kind: SpanKind
+    #: From tracing key to attribute. The first also completes the span's name.
+    keys: dict[str, str]
+
+
+_CHAT = _Operation(
+    "chat",
+    (eventbus.LlmGenerationRequestEvent, eventbus.LlmGenerationResponseEvent),
+    SpanKind.CLIENT,
+    _paid_keys("llm.", "completion."),
+)
+_MODEL_CALL = _Operation(
+    None,
+    (eventbus.ModelCallStartEvent, eventbus.ModelCallEndEvent),
+    SpanKind.CLIENT,
+    _paid_keys("model.", "") | {"operation": OPERATION},
+)
+_OPERATIONS = (
+    _CHAT,
+    _MODEL_CALL,
+    _Operation(
+        "execute_tool",
+        (eventbus.ToolExecutionStartEvent, eventbus.ToolExecutionResultEvent),
+        SpanKind.INTERNAL,
+        {
+            "tool.name": TOOL,
+            "tool.description": "gen_ai.tool.description",
+            "tool_request.id": "gen_ai.tool.call.id",
+            "tool_request.inputs": "gen_ai.tool.call.arguments",
+            "tool_result.tool_request_id": "gen_ai.tool.call.id",
+            "tool_result.output": "gen_ai.tool.call.result",
+        },
+    ),
+    _Operation(
+        "invoke_agent",
+        (eventbus.AgentExecutionStartedEvent, eventbus.AgentExecutionFinishedEvent),
+        SpanKind.INTERNAL,
+        {"conversational_component.name": "gen_ai.agent.name", "conversational_component.id": "gen_ai.agent.id"},
+    ),
+    _Operation(
+        "invoke_workflow",
+        (eventbus.FlowExecutionStartedEvent, eventbus.FlowExecutionFinishedEvent),
+        SpanKind.INTERNAL,
+        {"conversational_component.name": "gen_ai.workflow.name"},
+    ),
+    _Operation(
+        "retrieval",
+        (eventbus.RetrievalStartEvent, eventbus.RetrievalResultEvent),
+        SpanKind.CLIENT,
+        {"retriever.name": "gen_ai.data_source.id", "query": "gen_ai.retrieval.query.text"},
+    ),
+)
+
+# What an OpenTelemetry span already says in its own way.
+_ENVELOPE = frozenset(
+    "event_type catalogue_class event_id name timestamp trace_id span_id parent_span_id span.name owns_span "
+    "duration_ns prompt.is_chat recorded_cost recorded_cost_is_partial".split()
+)
+# What `describe_span` reads for itself.
+_FLAGS = ("refused", "already_spent")
+_REASONS = ("completion.finish_reason", "completion.alternative_finish_reasons")
+_OUTPUT_TYPES = {"image": "image", "speech": "speech"}
+_EVALUATION_KEYS = {"score": "gen_ai.evaluation.score.value", "comment": "gen_ai.evaluation.explanation"}
+_REPLY_KEYS = frozenset({"prompt", "completion", "completion.token_usage.details", "token_usage.details", *_REASONS})
+_ABSENT: tuple[object, ...] = (None, MASK, [])
+_SPAN_KEYS = ("span.", "tags", "metadata.")
+_SUBJECT_KEYS = ("step.name", "context_provider.name", "conversation.name", "tool.name", "name")
+
+
+class Description(NamedTuple):
+    name: str
+    kind: SpanKind
+    attributes: Attributes
+
+
+class _Plan(NamedTuple):
+    operation: _Operation | None
+    subject_key: str
+    skipped: frozenset[str]
+    renamed: dict[str, str]
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_for(event_class: type) -> _Plan:
+    operation = next((each for each in _OPERATIONS if issubclass(event_class, each.classes)), None)
+    keys = operation.keys if operation else {}
+    # The exception's details go on the span event of the one span that raised it.
+    skipped = {*_ENVELOPE, *_FLAGS, *(f"exception.{part}" for part in EXCEPTION_PARTS)}
+    skipped |= _REPLY_KEYS if operation in (_CHAT, _MODEL_CALL) else set()
+    renamed = keys | {"span.conversation_id": "gen_ai.conversation.id"}
+    return _Plan(operation, next(iter(keys), ""), frozenset(skipped), renamed)
+
+
+def describe_span(event: Event, info: dict[str, Any]) -> Description:
+    """What a start or an end event says about its span."""
+    event_class: type = type(event)
+    operation, subject_key, skipped, renamed = _plan_for(event_class)
+    attributes = _encode(info, skipped, renamed)
+    for flag in _FLAGS:
+        if info.get(flag) is True:
+            attributes[f"eventbus.{flag}"] = True
+    if getattr(event, "outcome", None) == "error":
+        attributes["error.type"] = unless_masked(info.get("exception.type")) or "_OTHER"
+    if operation is None:
+        own_name = info.get("span.name") if info.get("owns_span") else None
+        name = own_name or next((info[key] for key in _SUBJECT_KEYS if info.get(key)), "span")
+        return Description(str(name), SpanKind.INTERNAL, attributes)
+    name = attributes.setdefault(OPERATION, operation.name or "model_call")
+    if operation is _CHAT or operation is _MODEL_CALL:
+        _add_bill(attributes, info)
+    if operation is _CHAT:
+        _add_chat(attributes, event, info)
+    elif operation is _MODEL_CALL:
+        _add_output_shape(attributes, event)
+    subject = attributes.get(renamed[subject_key], "")
+    return Description(f"{name} {subject}".strip(), operation.kind, attributes)
+
+
+def _add_bill(attributes: Attributes, info: dict[str, Any]) -> None:
+    attributes.setdefault(PROVIDER, UNKNOWN_PROVIDER)
+    _as_number(attributes, "eventbus.reported_cost")
+    if isinstance(details := info.get("completion.token_usage.details") or info.get("token_usage.details"), dict):
+        attributes |= _encode({f"usage.{name}": count for name, count in details.items()})
+    if attributes[OPERATION] == "embeddings" and attributes.get(USAGE + "output_tokens") == 0:
+        del attributes[USAGE + "output_tokens"]  # the conventions give an embedding only input
+
+
+def _add_output_shape(attributes: Attributes, event: Event) -> None:
+    if output_type := _OUTPUT_TYPES.get(attributes[OPERATION]):
+        attributes["gen_ai.output.type"] = output_type
+    # The size of a vector is no content, so it is read past the policy.
+    size = getattr(event, "output", None) if attributes[OPERATION] == "embeddings" else None
+    if isinstance(size, Mapping) and type(size.get("dimensions")) is int:
+        attributes["gen_ai.embeddings.dimension.count"] = size["dimensions"]
+
+
+def _add_chat(attributes: Attributes, event: Event, info: dict[str, Any]) -> None:
+    if reason := unless_masked(info.get(_REASONS[0])):
+        attributes["gen_ai.response.finish_reasons"] = [reason, *(unless_masked(info.get(_REASONS[1])) or ())]
+    if isinstance(event, eventbus.LlmGenerationRequestEvent):
+        # These settings are no content, so they are read past the policy.
+        config = getattr(event.prompt, "generation_config", None)
+        if config and not eventbus.is_masked(config):
+            attributes |= shape_attributes(config)
+    if isinstance(prompt := info.get("prompt"), dict):
+        attributes |= _encode(prompt_attributes(prompt), prefix="")
+    if isinstance(completion := info.get("completion"), dict):
+        attributes |= _encode(completion_attributes(completion, info.get("outcome")), prefix="")
+
+
+def describe_charge(info: dict[str, Any]) -> Description:
+    attributes = _encode(info)
+    _as_number(attributes, "eventbus.cost")
+    return Description(f"charge {unless_masked(info.get('name')) or ''}".strip(), SpanKind.INTERNAL, attributes)
+
+
+def describe_event(event: Event, info: dict[str, Any], *, inside_its_span: bool) -> Description:
+    """Any other event. Inside its span, it need not repeat the span's tags and metadata."""
+    name = str(info.get("name"))
+    rest = {key: value for key, value in info.items() if not (inside_its_span and key.startswith(_SPAN_KEYS))}
+    attributes: Attributes = {}
+    if isinstance(event, eventbus.ExceptionRaisedEvent):
+        name, frames = "exception", rest.pop("exception.frames", None)
+        attributes = {key: rest.pop(key, None) for key in ("exception.type", "exception.message")}
+        attributes["exception.stacktrace"] = unless_masked(rest.pop("exception.traceback", None)) or _stack(frames)
+    elif isinstance(event, eventbus.FeedbackEvent):
+        attributes = {theirs: info.get(ours) for ours, theirs in _EVALUATION_KEYS.items()}
+        name, attributes["gen_ai.evaluation.name"] = "gen_ai.evaluation.result", name if event.name else "feedback"
+    return Description(name, SpanKind.INTERNAL, _encode(attributes, prefix="") | _encode(rest))
+
+
+def _stack(frames: object) -> str | None:
+    """Files, lines and functions are clear even where the exception's text is masked."""
+    known = [frame for frame in frames if isinstance(frame, dict)] if isinstance(frames, list) else []
+    lines = [f'  File "{frame.get("file")}", line {frame.get("line")}, in {frame.get("function")}' for frame in known]
+    return "\n".join(lines) or None
+
+
+def _as_number(attributes: Attributes, key: str) -> None:
+    """Dollars are traced as exact text, which a back end cannot add up."""
+    if key in attributes:
+        with contextlib.suppress(ValueError):
+            attributes[key] = float(attributes[key])
+
+
+def _encode(
+    info: dict[str, Any],
+    skipped: frozenset[str] = _ENVELOPE,
+    renamed: Mapping[str, str] = {},
+    prefix: str = "eventbus.",
+) -> Attributes:
+    """Leave out what is masked or absent. Not every back end takes nested values, so those become JSON."""
+    return {
+        renamed.get(key) or prefix + key: value if type(value) is str else _encode_value(value)
+        for key, value in info.items()
+        if key not in skipped and value not in _ABSENT
+    }
+
+
+def _encode_value(value: Any) -> Any:
+    if isinstance(value, list):
+        is_flat = set(map(type, value)) == {str}
+    else:
+        is_flat = value.bit_length() < 64 if isinstance(value, int) else isinstance(value, str | float)
+    return value if is_flat else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,276 @@
+"""Records smolagents' agents, with their steps, model calls, tools and managed agents."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import eventbus
+from eventbus import AgentExecutionState, RunSpanBlock, SpanBlock, StepResult, Tool, ToolRequest, Undo, record_event
+from eventbus._formats.values import text_or_none
+from eventbus._support.optional import require
+from eventbus.adapters import (
+    Adapter,
+    Patches,
+    ToolAnswer,
+    around,
+    contained,
+    denial_in,
+    field_at,
+    refusals_unwrapped,
+    tool_request,
+)
+from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations.smolagents import _models
+from eventbus.integrations.smolagents._models import refusals
+from eventbus.integrations.smolagents._stepping import in_own_context
+
+__all__ = ["instrument", "uninstrument"]
+
+_smolagents = require("smolagents", "smolagents", "eventbus.integrations.smolagents")
+_Function = Callable[..., Any]
+_Items = Generator[Any, None, None]
+
+
+class _Step(NamedTuple):
+    agent: object
+    #: The calls that the model asked for. A tool is not told its call's id.
+    requests: list[ToolRequest]
+
+
+_current_step: ContextVar[_Step | None] = ContextVar("eventbus.smolagents_step", default=None)
+_running_tool: ContextVar[object] = ContextVar("eventbus.smolagents_tool", default=None)
+
+
+def _run(patches: Patches, original: _Function) -> _Function:
+    def observed(agent: Any, task: Any, stream: bool = False, *args: Any, **kwargs: Any) -> Any:
+        if stream:  # the blocks that count are those around its first step
+            return _streamed_run(patches, agent, task, original(agent, task, stream, *args, **kwargs))
+        if not _adapter.is_heard:
+            return original(agent, task, stream, *args, **kwargs)
+        with _agent(patches, agent, task) as block:
+            result = original(agent, task, stream, *args, **kwargs)
+            block.set_result(result.output if isinstance(result, _smolagents.RunResult) else result)
+            return result
+
+    return observed
+
+
+def _streamed_run(patches: Patches, agent: Any, task: Any, items: _Items) -> _Items:
+    def observed() -> _Items:
+        with _agent(patches, agent, task) as block:
+            for item in items:
+                is_last = isinstance(item, _smolagents.FinalAnswerStep)
+                if is_last:
+                    block.set_result(item.output)
+                try:
+                    yield item
+                except GeneratorExit as leaving:
+                    try:
+                        items.close()
+                    except RuntimeError:  # smolagents yields once more as it is closed
+                        block.end(leaving)
+                        raise
+                    if not is_last:
+                        raise
+                    return
+
+    yield from in_own_context(observed()) if _adapter.is_heard else items
+
+
+@contextlib.contextmanager
+def _agent(patches: Patches, agent: Any, task: Any) -> Iterator[RunSpanBlock]:
+    with contained("a smolagents agent's own classes"):
+        _wrap_classes(patches, type(agent), type(agent.model), *map(type, agent.tools.values()))
+    block = eventbus.agent_span(text_or_none(agent.name) or type(agent).__name__, task)
+    with refusals.carried(block, catches=True):
+        yield block
+        last = agent.memory.steps[-1] if agent.memory.steps else None
+        if isinstance(field_at(last, "error"), _smolagents.AgentMaxStepsError):
+            block.set_status("max_steps")
+
+
+def _step(name: str, original: _Function) -> _Function:
+    def observed(agent: Any, /, *args: Any, **kwargs: Any) -> Any:
+        items = original(agent, *args, **kwargs)
+        if not _adapter.is_heard or field_at(_current_step.get(), "agent") is agent:  # a subclass has called its base
+            return items
+        return _watch_step(name, agent, args[0] if args else None, items)
+
+    return observed
+
+
+def _watch_step(name: str, agent: Any, memory: Any, items: _Items) -> _Items:
+    block = eventbus.step_span(name, {"step_number": agent.step_number})
+    state, is_action, is_over = AgentExecutionState(agent.step_number), name == "action", False
+    requests: list[ToolRequest] = []
+    outer, step = _current_step.get(), _Step(agent, requests)
+    with refusals.carried(block, catches=True), contextlib.closing(items):
+        _current_step.set(step)
+        try:
+            if is_action:
+                record_event(eventbus.AgentExecutionIterationStartedEvent(execution_state=state))
+            for item in items:
+                is_over = _read_step(block, agent, memory, item, requests)
+                yield item
+        except GeneratorExit:
+            if not is_over:  # else the step is done, and a check of its answer has failed, say
+                raise
+        except (_smolagents.AgentParsingError, _smolagents.AgentToolCallError) as error:
+            text = field_at(memory, "model_output") or [request.args for request in requests]
+            record_event(eventbus.LlmOutputParseErrorEvent(text=str(text), exception=error))
+            raise
+        finally:
+            if _current_step.get() is step:
+                _current_step.set(outer)
+            if is_action:
+                block.record(eventbus.AgentExecutionIterationFinishedEvent, execution_state=state)
+
+
+def _read_step(block: SpanBlock, agent: Any, memory: Any, item: Any, requests: list[ToolRequest]) -> bool:
+    """Returns whether the item is the step's last."""
+    if isinstance(item, _smolagents.ToolCall):
+        if isinstance(agent, _smolagents.CodeAgent):
+            block.record(eventbus.LlmOutputParsedEvent, output={"code": item.arguments})
+        else:
+            requests.append(request := tool_request(item.name, item.arguments, item.id))
+            block.record(eventbus.LlmOutputParsedEvent, output={"tool": request.name, "args": request.args})
+            if request.name not in agent.tools and request.name not in agent.managed_agents:
+                # smolagents takes any JSON in a reply for a call. Its "name" is then content, and names are public.
+                is_content = "{" in str(field_at(memory, "model_output") or "")
+                unknown = ToolRequest("unknown", request.args, request.tool_request_id)
+                block.record(eventbus.ToolNotFoundEvent, tool_request=unknown if is_content else request)
+    elif isinstance(item, _smolagents.PlanningStep):
+        block.set_result(StepResult({"plan": item.plan}, step_type="planning"))
+        return True
+    elif isinstance(item, _smolagents.agents.ActionOutput):
+        branch = "final_answer" if item.is_final_answer else None
+        block.set_result(StepResult({"output": item.output}, branch, "action"))
+        return True
+    return False
+
+
+def _tool(original: _Function) -> _Function:
+    """Also around a managed agent, which is a tool to its manager."""
+
+    def observed(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer = _running_tool.get()
+        # Answering is no tool call, and so no limit refuses a reply that has been paid for.
+        if not _adapter.is_heard or outer is tool or field_at(tool, "name") == "final_answer":
+            return original(tool, *args, **kwargs)
+        block = _tool_block(tool, args, {key: kwargs[key] for key in kwargs if key != "sanitize_inputs_outputs"})
+        with refusals.carried(catches=False), contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(block)
+            except ToolAnswer as answer:
+                return answer.give()
+            _running_tool.set(tool)  # a subclass's `__call__` may go on to its base's
+            stack.callback(_running_tool.set, outer)
+            with refusals_unwrapped():
+                block.set_result(result := original(tool, *args, **kwargs))
+            return result
+
+    return observed
+
+
+def _tool_block(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SpanBlock:
+    name = text_or_none(field_at(tool, "name")) or type(tool).__name__
+    inputs = field_at(tool, "inputs") or {"task": None}
+    is_packed = len(args) == 1 and not kwargs and isinstance(args[0], dict) and all(key in inputs for key in args[0])
+    request = _request_for(name, args[0] if is_packed else dict(zip(inputs, args, strict=False)) | kwargs)
+    return eventbus.tool_span(Tool(name, text_or_none(field_at(tool, "description"))), request)
+
+
+def _telling_denials(execute_tool_call: _Function) -> _Function:
+    """As an error, one call's denial would keep the results of the calls beside it from the model."""
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return execute_tool_call(*args, **kwargs)
+        except _smolagents.AgentToolExecutionError as error:
+            if not (denial := denial_in(error)):
+                raise
+            return f"Error: {denial}"
+
+    return observed
+
+
+def _request_for(name: str, args: dict[str, Any]) -> ToolRequest:
+    waiting = field_at(_current_step.get(), "requests") or []
+
+    def differs(request: ToolRequest) -> bool:
+        # Not by equality: an argument may have been replaced by a variable's value, such as an array.
+        return any(args.get(key) is not value for key, value in request.args.items())
+
+    for request in sorted((each for each in waiting.copy() if each.name == name), key=differs):
+        with contextlib.suppress(ValueError):  # a parallel call has taken it
+            waiting.remove(request)
+            return ToolRequest(name, args, request.tool_request_id)
+    return ToolRequest(name, args)
+
+
+def _timeout(original: _Function) -> _Function:
+    """A `CodeAgent` runs its code, and so its tools, on a thread that has no context."""
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        limit = original(*args, **kwargs)
+        if not _adapter.is_heard:
+            return limit
+        return lambda code: limit(eventbus.bind(refusals.carried(catches=True)(code)))
+
+    return observed
+
+
+def _generate_stream(original: _Function) -> _Function:
+    def observed(model: Any, /, *args: Any, **kwargs: Any) -> _Items:
+        deltas = original(model, *args, **kwargs)
+        yield from in_own_context(_models.streamed(deltas, model, args, kwargs)) if _adapter.is_heard else deltas
+
+    return observed
+
+
+def _wrap_classes(patches: Patches, *classes: type) -> None:
+    """Agents, models and tools are made by subclassing, so the classes in use are known only when an agent runs."""
+    for kind in classes:
+        if issubclass(kind, _smolagents.MultiStepAgent):
+            patches.wrap(kind, "_step_stream", functools.partial(_step, "action"))
+            patches.wrap(kind, "_generate_planning_step", functools.partial(_step, "planning"))
+        if issubclass(kind, _smolagents.MultiStepAgent | _smolagents.tools.BaseTool):
+            patches.wrap(kind, "__call__", _tool)
+            continue
+        if hasattr(kind, "generate"):
+            patches.wrap(kind, "generate", around(_models.generating, _is_heard))
+        if hasattr(kind, "generate_stream"):
+            patches.wrap(kind, "generate_stream", _generate_stream)
+
+
+def _family(kind: Any) -> list[type]:
+    return [member for child in kind.__subclasses__() for member in (child, *_family(child))]
+
+
+def _is_heard() -> bool:
+    return _adapter.is_heard
+
+
+def _install(patches: Patches) -> None:
+    hear_requests_beneath(patches)
+    patches.wrap(_smolagents.MultiStepAgent, "run", functools.partial(_run, patches))
+    patches.wrap(_smolagents.local_python_executor, "timeout", _timeout)
+    patches.wrap(_smolagents.utils.Retrying, "__call__", _models.retrying)
+    patches.wrap(_smolagents.ToolCallingAgent, "execute_tool_call", _telling_denials)
+    agents = _smolagents.CodeAgent, _smolagents.ToolCallingAgent
+    _wrap_classes(patches, *agents, _smolagents.Tool, *_family(_smolagents.Model))
+
+
+_adapter = Adapter("smolagents", _install, floor="1.24")
+
+
+def instrument() -> Undo:
+    """Observe every smolagents run that starts inside a block."""
+    return _adapter.instrument()
+
+
+def uninstrument() -> None:
+    """Undo every `instrument()` call. Spans that have started are reported to their end."""
+    _adapter.uninstrument()

@@ -1,0 +1,157 @@
+"""Appending whole lines to a private file that other processes may share."""
+
+import io
+import logging
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from eventbus._support.fork import lazy_import
+from eventbus.recording._rotated import shift
+
+logger = logging.getLogger("eventbus.recording")
+
+
+def open_private(path: str | os.PathLike[str], mode: str) -> io.FileIO:
+    """Open a file for writing, and take away any access that others than its owner have."""
+    file = io.FileIO(os.fspath(path), mode, opener=lambda name, flags: os.open(name, flags, 0o600))
+    permissions = os.fstat(file.fileno()).st_mode
+    if os.name == "posix" and stat.S_ISREG(permissions) and permissions & 0o077:
+        try:
+            os.fchmod(file.fileno(), permissions & 0o700)
+        except OSError as error:
+            logger.warning("Others can read %s, and that cannot be changed: %s", file.name, error.strerror)
+    return file
+
+
+_ROTATION_WAIT_SECONDS = 1
+_RETRY_SECONDS = 10
+
+
+class Appender:
+    """Not for several threads at once. Only a rotation takes a lock, which a killed process gives up."""
+
+    def __init__(self, path: str | os.PathLike[str], max_bytes: int | None, backups: int) -> None:
+        self.is_closed = self._is_mid_line = False
+        self._max_bytes = max_bytes
+        self._backups = backups
+        self._rotate_after = 0.0
+        self._open(path)
+        # The program may change its folder later.
+        self._path = os.fsdecode(path) if os.path.isabs(path) else os.path.join(os.getcwd(), os.fsdecode(path))
+        if max_bytes and not self._is_regular:
+            self.close()
+            raise ValueError(f"max_bytes needs a regular file, and {os.fsdecode(path)} is not one")
+
+    def append(self, lines: bytes) -> tuple[int, str]:
+        """One appending write, which other processes' writes cannot split. Returns the lines lost, and why."""
+        if self._is_regular:
+            try:
+                self._follow_path(len(lines))
+            except OSError as error:
+                if self._file.closed or not os.fstat(self._descriptor).st_nlink:  # else the old file will do
+                    return lines.count(b"\n"), f"the file is gone, and making it again failed: {error.strerror}"
+        data = b"\n" + lines if self._is_mid_line else lines
+        written = 0
+        try:
+            while written < len(data):
+                written += os.write(self._descriptor, data[written:])
+        except OSError as error:
+            return min(data.count(b"\n", written), lines.count(b"\n")), f"the write failed: {error.strerror}"
+        finally:
+            if written:
+                self._is_mid_line = data[written - 1] != 10
+        return 0, ""
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._close_file()
+
+    def _open(self, path: str | os.PathLike[str]) -> None:
+        file = open_private(path, "ab")
+        status = os.fstat(file.fileno())
+        self._file, self._descriptor = file, file.fileno()
+        self._inode, self._device = status.st_ino, status.st_dev
+        self._is_regular = stat.S_ISREG(status.st_mode)
+        self._is_mid_line = status.st_size > 0 and _ends_mid_line(path)
+
+    def _close_file(self) -> None:
+        try:
+            self._file.close()
+        except OSError as error:  # a network file system may report a full disk only now
+            logger.warning("%s may be incomplete: closing it failed: %s", self._file.name, error.strerror)
+
+    def _reopen(self) -> None:
+        old = self._file
+        self._open(self._path)
+        with suppress(OSError):
+            old.close()
+
+    def _follow_path(self, room: int) -> None:
+        """At every write, since one to a deleted file succeeds, and nothing would be left to show for it."""
+        try:
+            status = os.stat(self._path)
+            is_ours = status.st_ino == self._inode and status.st_dev == self._device
+        except FileNotFoundError:
+            is_ours = False
+        if not is_ours:
+            self._reopen()
+            status = os.fstat(self._descriptor)
+        is_full = self._max_bytes and status.st_size and status.st_size + room > self._max_bytes
+        if is_full and time.monotonic() >= self._rotate_after:
+            self._rotate()
+            self._reopen()
+
+    def _rotate(self) -> None:
+        try:
+            with self._alone():
+                status = os.stat(self._path)
+                if (status.st_ino, status.st_dev) == (self._inode, self._device):  # or another process was first
+                    shift(os.path.realpath(self._path), self._backups)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            if not self._rotate_after:
+                logger.warning("%s cannot be rotated, so it grows past max_bytes: %s", self._path, error.strerror)
+            self._rotate_after = time.monotonic() + _RETRY_SECONDS
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        if sys.platform == "win32":  # where a file that anyone has open cannot be renamed
+            self._close_file()
+            yield
+            return
+        with lazy_import():
+            import fcntl
+
+        # Opened anew, because forked processes would share the lock of an inherited descriptor.
+        with open(self._path, "ab", buffering=0, opener=lambda name, _: os.open(name, os.O_WRONLY)) as file:
+            deadline = time.monotonic() + _ROTATION_WAIT_SECONDS
+            while True:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:  # its holder may be suspended
+                        raise
+                    time.sleep(0.001)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _ends_mid_line(path: str | os.PathLike[str]) -> bool:
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:  # seeking fails in an empty file
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) == b"\n":
+                return False
+            # Another process may be halfway through a write. Changing the file's metadata waits for that to end.
+            with suppress(OSError):
+                os.utime(path)
+            return not file.read(1)
+    return False

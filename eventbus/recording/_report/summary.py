@@ -1,0 +1,156 @@
+"""What the terminal and the page both say about runs and their spans."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import eventbus
+from eventbus import MASKED, EndSpanEvent, Event, StartSpanEvent, paid_call
+from eventbus._spend.prices import Prices
+from eventbus._text.describe import Description
+from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration, format_tokens
+from eventbus.recording._report.spend import Spend, own_spend, spend_of, spending, totals_of, unfinished_calls
+from eventbus.recording._report.tally import http_response_in
+from eventbus.recording._report.tree import NEVER_ENDED, STOPPED, UNKNOWN, Node, Run, count_errors
+
+_NOTABLE = (
+    eventbus.ChargeEvent,
+    eventbus.CustomEvent,
+    eventbus.ExceptionRaisedEvent,
+    eventbus.FeedbackEvent,
+    eventbus.JobLostEvent,
+    eventbus.LimitWarningEvent,
+    eventbus.LlmOutputParseErrorEvent,
+    eventbus.ProgressEvent,
+    eventbus.RetryEvent,
+    eventbus.TextEvent,
+    eventbus.ToolNotFoundEvent,
+)
+_CATALOGUE = frozenset(eventbus.events.__all__)
+
+
+def is_notable(event: Event) -> bool:
+    """Whether an event says something that the span around it does not. Users' own events always do."""
+    return isinstance(event, _NOTABLE) or type(event).__name__ not in _CATALOGUE
+
+
+def label_of(node: Node) -> str:
+    if node.subject:
+        return Description(node.subject, MASKED).label + _response_in(node)
+    return escape(clip(node.span.name, 100)) if node.span else counted(len(node.events), "chunk")
+
+
+def kind_and_name(node: Node) -> tuple[str, str]:
+    """As in ("tool", "search"), with the name as it was recorded."""
+    event: Any = node.subject
+    if event is None:
+        return ("span", node.span.name) if node.span else ("event", "chunks")
+    if call := paid_call(event):
+        return "llm" if call.operation == "chat" else call.operation, call.model.model_id
+    kind, _, name = (label := Description(event, MASKED).label).partition(" ")
+    if isinstance(event, eventbus.ChargeEvent | eventbus.FeedbackEvent):
+        return kind, event.name or ""
+    if not isinstance(event, StartSpanEvent | EndSpanEvent):
+        return "event", label
+    if type(event) in (StartSpanEvent, EndSpanEvent) or not name:
+        return "span", event.name or label
+    return kind, node.span.name if node.is_span and node.span and node.span.name else name
+
+
+def _response_in(node: Node) -> str:
+    """The route and the status, which tell one web request from another."""
+    for event in (*node.events, *(child.start for child in node.children if child.start)) if node.is_span else ():
+        if info := http_response_in(event):
+            route, status = (escape(clip(str(info.get(key) or ""), 100)) for key in ("route", "status_code"))
+            return f" {route} ({status})" if route else f" ({status})"
+    return ""
+
+
+def remark_on(node: Node, run: Run) -> str:
+    """What the recording lacks of a span."""
+    if not node.is_span:
+        return ""
+    if node.state == UNKNOWN:
+        return "start and end not recorded"
+    return "parent not recorded" if node in run.orphans else "" if node.start else "start not recorded"
+
+
+def usage_of(run: Run, prices: Prices) -> list[str]:
+    """Tokens and cost, with what is missing from them. Nothing where no paid call ended and nothing was charged."""
+    events = spending(run.events)
+    totals = totals_of(events, prices)
+    cost = format_spend(spend_of(totals, run.is_cut))
+    if not any(isinstance(event, EndSpanEvent) and not event.refused for event in events):
+        return [] if totals.cost is None and not totals.jobs_lost else [cost]
+    tokens = format_tokens(totals.usage)
+    if tokens == "unknown":
+        return ["usage unknown"] + ([] if totals.cost is None else [cost])
+    if missing := totals.calls_missing_usage + unfinished_calls(totals):
+        tokens += f" ({counted(missing, 'call')} without usage)"
+    partly = f" ({counted(totals.calls_partly_priced, 'call')} partly priced)" if totals.calls_partly_priced else ""
+    return [tokens, (cost or "cost unknown") + partly]
+
+
+def format_spend(spend: Spend) -> str:
+    if spend.cost is None:
+        return "cost unknown" if spend.is_partial else ""
+    return ("at least " if spend.is_partial else "") + format_cost(spend.cost)
+
+
+def cost_of(node: Node, prices: Prices) -> str:
+    spend = own_spend(node, prices)
+    return "" if spend[:3] == (None, None, None) else format_spend(spend)
+
+
+def tags_of(run: Run) -> list[str]:
+    return [escape(clip(tag, 100)) for tag in run.tags]
+
+
+def duration_of(node: Node) -> str:
+    if node.state == NEVER_ENDED:
+        return f"> {format_duration(node.ended - node.began)}" if node.ended > node.began else ""
+    return format_duration(node.end.duration_ns) if node.end and node.end.duration_ns is not None else ""
+
+
+def length_of(run: Run) -> str:
+    return ("> " if run.state == NEVER_ENDED else "") + format_duration(run.duration_ns) if run.duration_ns else ""
+
+
+def verdict_of(run: Run) -> str:
+    stop = f"stopped by {escape(clip(run.stopped_by, 100))}" if run.stopped_by else ""
+    if run.state == STOPPED:
+        return stop
+    if run.state != "ok":
+        word = {"error": "failed", UNKNOWN: "run not recorded"}.get(run.state, run.state)
+        return f"{word}, {stop}" if stop else word
+    errors = count_errors(run)
+    unended = sum(node.state == NEVER_ENDED for node in run.nodes)
+    refused = sum(node.state == "refused" for node in run.nodes)
+    remarks = [
+        errors and f"{counted(errors, 'error')} handled",
+        refused and f"{counted(refused, 'call')} refused",
+        unended and f"{counted(unended, 'span')} never ended",
+    ]
+    return ", ".join(["ok", *(remark for remark in remarks if remark)])
+
+
+def ending_of(node: Node) -> str:
+    """As in "failed (KeyError)"."""
+    word = "failed" if node.state == "error" else node.state
+    reason = (node.end and node.end.stopped_by) or (node.exception and node.exception.type_name)
+    return f"{word} ({escape(clip(reason, 100))})" if reason else word
+
+
+def cause_of(node: Node) -> tuple[str, str]:
+    """A heading for a run's cause, and what happened where."""
+    heading = {"error": "root cause", NEVER_ENDED: "last seen"}.get(node.state, "stopped")
+    what = f"{escape(clip(node.exception.type_name, 100))} " if node.exception else ""
+    if isinstance(node.start, eventbus.ExceptionRaisedEvent):
+        return heading, what + (f"in {escape(clip(node.span.name, 100))}" if node.span else "outside any span")
+    return heading, f"{what}in {label_of(node)}" if what else label_of(node)
+
+
+def format_time(nanoseconds: int) -> str:
+    try:
+        return f"{datetime.fromtimestamp(nanoseconds // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    except (OverflowError, OSError, ValueError):
+        return "unknown time"

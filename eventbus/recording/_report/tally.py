@@ -1,0 +1,228 @@
+"""What is known of a run from its events as they pass, without keeping them."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from eventbus import (
+    EndSpanEvent,
+    Event,
+    ExceptionRaisedEvent,
+    FeedbackEvent,
+    Span,
+    StartSpanEvent,
+    paid_call,
+)
+from eventbus._core.flat import qualified_name
+from eventbus._spend.measures import kind_of
+from eventbus._spend.stats import MAX_NAMES
+from eventbus.recording._report.outcomes import NEVER_ENDED, UNKNOWN, Stops, is_failure, state_of, worst
+
+# By name, because integrations are a layer above this one.
+_HTTP_RESPONSE = "eventbus.integrations.asgi.HttpResponseEvent"
+
+
+def http_response_in(event: Event) -> dict[str, Any] | None:
+    """The route and the status, also in a program that has not imported their class."""
+    if type(event).__name__ == "HttpResponseEvent":
+        return event.to_tracing_info() if qualified_name(type(event)) == _HTTP_RESPONSE else None
+    recorded: dict[str, Any] | None = event.__dict__.get("_recorded")
+    return recorded if recorded and recorded.get("event_class") == _HTTP_RESPONSE else None
+
+
+class _Tops:
+    """The spans under one parent that was not open when they ended."""
+
+    __slots__ = ("count", "duration_ns", "ended", "states")
+
+    def __init__(self) -> None:
+        self.states: tuple[str, ...] = ()
+        self.count = self.ended = 0
+        self.duration_ns: int | None = None
+
+
+class Tally:
+    """Agrees with the tree of the same events. Those of files may come in any order, at eight bytes a span.
+
+    `live` events come in order, so their memory is bounded.
+    """
+
+    __slots__ = (
+        "_first_span",
+        "_has_root",
+        "_last",
+        "_mentioned",
+        "_open",
+        "_span_hashes",
+        "_stops",
+        "_tags_seen",
+        "_tops",
+        "began",
+        "failed",
+        "feedback",
+        "has_failure",
+        "names",
+        "route",
+        "trace_id",
+    )
+
+    def __init__(self, trace_id: str | None, *, live: bool = False) -> None:
+        self.trace_id = trace_id
+        #: None while there is only feedback.
+        self.began: int | None = None
+        self.failed = self.has_failure = self._has_root = False
+        self.route: str | None = None
+        #: Pairs of a kind ("tag", "tool", "model", "answered", "agent") and a name, in order of arrival.
+        self.names: dict[tuple[str, str], None] = {}
+        self.feedback: tuple[tuple[str, float | None], ...] = ()
+        self._last = 0
+        self._stops = Stops()
+        self._tags_seen: tuple[str, ...] = ()
+        self._first_span: tuple[int, str] | None = None
+        #: By span id: its starts less its ends, and its parent.
+        self._open: dict[str, tuple[int, str | None]] = {}
+        #: The parents of spans that were not open when something happened in them.
+        self._mentioned: dict[str, str] = {}
+        self._tops: dict[str | None, _Tops] = {}
+        self._span_hashes = None if live else array("q")
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, FeedbackEvent) and event.span:
+            self.feedback += ((event.name or "", event.score),) * (len(self.feedback) < MAX_NAMES)
+            return
+        span, time = event.span, event.timestamp
+        self._last = max(self._last, time)
+        if span and span.tags != self._tags_seen:
+            self._tags_seen = span.tags
+            for tag in span.tags:
+                self._note("tag", tag)
+        if span and span.span_id not in self._open and span.parent_span_id and self._span_hashes is not None:
+            self._mentioned[span.span_id] = span.parent_span_id
+        if isinstance(event, StartSpanEvent | EndSpanEvent):
+            time = self._add_span_event(event)
+        elif isinstance(event, ExceptionRaisedEvent):
+            self.failed = self.has_failure = True
+            self._add_top(span.span_id if span else None, "error", time)
+        elif self.route is None and (response := http_response_in(event)) and response.get("route"):
+            self.route = str(response["route"])
+        if self.began is None or time < self.began:
+            self.began = time
+
+    @property
+    def name(self) -> str:
+        return self._first_span[1] if self._first_span else ""
+
+    @property
+    def stopped_by(self) -> str | None:
+        return self._stops.guard
+
+    @property
+    def is_open(self) -> bool:
+        return any(balance > 0 for balance, _ in self._open.values())
+
+    def named(self, kind: str) -> list[str]:
+        return [name for its_kind, name in self.names if its_kind == kind]
+
+    @property
+    def outcome(self) -> str:
+        """That of the outermost spans."""
+        if self.began is None:
+            return UNKNOWN
+        states = [state for tops in self._outermost() for state in tops.states]
+        return worst([*states, NEVER_ENDED] if self._has_open_top() else states)
+
+    @property
+    def state(self) -> str:
+        return state_of(self.outcome, self.stopped_by)
+
+    @property
+    def duration_ns(self) -> int:
+        tops = [one for one in self._outermost() if one.count]
+        if self.began is None or not tops or self._has_open_top():
+            return self._last - (self.began or 0)
+        if len(tops) == 1 and tops[0].count == 1 and tops[0].duration_ns:
+            return tops[0].duration_ns
+        return max(one.ended for one in tops) - self.began
+
+    def _add_span_event(self, event: StartSpanEvent | EndSpanEvent) -> int:
+        """Returns when its work began."""
+        span, began = event.span, event.timestamp
+        self._note_subject(event)
+        if isinstance(event, EndSpanEvent):
+            if not (span and event.owns_span and span.span_id in self._open):
+                began -= event.duration_ns or 0
+            self._stops.add(event)
+            self.failed = self.failed or event.outcome == "error"
+            self.has_failure = self.has_failure or is_failure(event)
+            state = "refused" if event.refused else event.outcome
+            if span and event.owns_span:
+                self._add_top(self._parent_of(span), state, event.timestamp, event)
+            elif state != "ok":
+                self._add_top(span.span_id if span else None, state, event.timestamp)
+        if span and event.owns_span:
+            self._count(span, -1 if isinstance(event, EndSpanEvent) else 1, began)
+        return began
+
+    def _count(self, span: Span, step: int, began: int) -> None:
+        parent = self._parent_of(span)
+        self._has_root = self._has_root or parent is None
+        self._mentioned.pop(span.span_id, None)
+        if known := self._open.pop(span.span_id, None):
+            step += known[0]
+        elif self._span_hashes is not None:
+            self._span_hashes.append(hash(span.span_id))
+        if step > 0 or (step and self._span_hashes is not None):
+            self._open[span.span_id] = step, parent
+        elif not self._open:
+            self._open = {}  # an emptied dict keeps its room
+        if self._first_span is None or began < self._first_span[0]:
+            self._first_span = began, span.name
+
+    def _parent_of(self, span: Span) -> str | None:
+        return None if span.has_remote_parent else span.parent_span_id
+
+    def _add_top(self, parent: str | None, state: str, time: int, end: EndSpanEvent | None = None) -> None:
+        if parent in self._open or (parent and self._has_root and self._span_hashes is None):
+            return
+        tops = self._tops.get(parent) or self._tops.setdefault(parent, _Tops())
+        tops.states += (state,) * (state not in tops.states)
+        if end:
+            tops.count, tops.ended, tops.duration_ns = tops.count + 1, max(tops.ended, time), end.duration_ns
+
+    def _outermost(self) -> Iterator[_Tops]:
+        is_recorded = self._recorded_test()
+        return (tops for parent, tops in self._tops.items() if not is_recorded(parent))
+
+    def _has_open_top(self) -> bool:
+        is_recorded = self._recorded_test()
+        return any(balance > 0 and not is_recorded(parent) for balance, parent in self._open.values())
+
+    def _recorded_test(self) -> Callable[[str | None], bool]:
+        if self._span_hashes is None:
+            return lambda parent: parent is not None and (self._has_root or parent in self._open)
+        hashes = set(self._span_hashes) if len(self._tops) + len(self._open) > 2 else self._span_hashes
+
+        def is_recorded(span_id: str | None) -> bool:
+            """Or inside a span that is."""
+            for _ in range(len(self._mentioned) + 1):  # ids that were made by hand can form a loop
+                if span_id is None or hash(span_id) in hashes:
+                    return span_id is not None
+                span_id = self._mentioned.get(span_id)
+            return False
+
+        return is_recorded
+
+    def _note_subject(self, event: Any) -> None:
+        kind = kind_of(type(event))
+        if kind == "tool":
+            self._note(kind, event.tool.name)
+        elif kind == "agent":
+            self._note(kind, event.conversational_component.name)
+        elif call := paid_call(event):
+            self._note("model", call.model.model_id)
+            if call.model_id:
+                self._note("answered", call.model_id)
+
+    def _note(self, kind: str, name: str) -> None:
+        if self._span_hashes is not None or len(self.names) < MAX_NAMES:
+            self.names[kind, name] = None

@@ -1,0 +1,319 @@
+"""Events, in any order and from any number of files, as one tree of spans for each trace."""
+
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+
+from eventbus import (
+    EndSpanEvent,
+    Event,
+    ExceptionRaisedEvent,
+    FeedbackEvent,
+    RecordedError,
+    Span,
+    StartSpanEvent,
+    is_masked,
+    paid_call,
+)
+from eventbus._spend.calls import CallReader, CallState
+from eventbus._text.describe import CHUNKS
+from eventbus.recording._report.outcomes import NEVER_ENDED as NEVER_ENDED
+from eventbus.recording._report.outcomes import STOPPED as STOPPED
+from eventbus.recording._report.outcomes import UNKNOWN as UNKNOWN
+from eventbus.recording._report.outcomes import Stops, is_failure, state_of, stop_of, worst
+
+
+class Node:
+    """A span, one event that has a row of its own, or consecutive chunks outside any span."""
+
+    __slots__ = ("began", "children", "end", "ended", "events", "is_covered", "is_span", "span", "start")
+
+    def __init__(self, span: Span | None, *, is_span: bool) -> None:
+        self.span = span
+        self.is_span = is_span
+        self.start: Event | None = None
+        self.end: EndSpanEvent | None = None
+        self.events: list[Event] = []
+        self.children: list[Node] = []
+        self.began = self.ended = 0
+        #: Another span reports this model call's usage.
+        self.is_covered = False
+
+    @property
+    def subject(self) -> Event | None:
+        """The event that says what this is."""
+        return self.end or self.start
+
+    @property
+    def state(self) -> str:
+        if self.end:
+            return "refused" if self.end.refused else self.end.outcome
+        if self.is_span:
+            return NEVER_ENDED if self.start else UNKNOWN
+        return "error" if isinstance(self.start, ExceptionRaisedEvent) else "ok"
+
+    @property
+    def exception(self) -> RecordedError | None:
+        exception = getattr(self.subject, "exception", None)
+        return exception if isinstance(exception, RecordedError) else None
+
+
+class Run:
+    """One trace, or with no `trace_id` the events that were outside any span.
+
+    `outcome` is that of its outermost spans, and `state` is the same unless a guard stopped it. `duration_ns` is theirs
+    too, while `ended` also covers spans that outlived them. An event that came later moves neither.
+    """
+
+    def __init__(self, trace_id: str | None, roots: list[Node], feedback: Iterable[FeedbackEvent] = ()) -> None:
+        self.trace_id = trace_id
+        self.roots = roots
+        self.nodes = [node for node, _ in walk(roots)]
+        self.feedback = sorted(feedback, key=attrgetter("timestamp"))
+        self._work_out_times()
+        self.outcome = _outcome(roots)
+        stops = Stops()
+        for node in self.nodes:
+            if node.end:
+                stops.add(node.end)
+        self.stopped_by = stops.guard
+        self.state = state_of(self.outcome, self.stopped_by)
+        self.orphans = {root for root in roots if root.span and root.span.parent_span_id}
+        self._add_feedback()
+        self.nodes = [node for node, _ in walk(roots)]
+        #: Of all its spans, outermost first.
+        self.tags = tuple(dict.fromkeys(tag for node in self.nodes if node.span for tag in node.span.tags))
+        self.cause = _find_cause(self)
+        _mark_covered(self.nodes)
+
+    @property
+    def events(self) -> Iterator[Event]:
+        return (event for node in self.nodes for event in node.events)
+
+    @property
+    def has_failure(self) -> bool:
+        return any(node.state == NEVER_ENDED for node in self.nodes) or any(map(is_failure, self.events))
+
+    @property
+    def is_cut(self) -> bool:
+        """Whoever hears a span's end has heard its start, so a rotation or a full buffer took some of the events."""
+        return any(node.is_span and node.end and not node.start for node in self.nodes)
+
+    def _work_out_times(self) -> None:
+        roots = self.roots
+        for node in reversed(self.nodes):
+            _settle(node)
+        roots.sort(key=_BEGAN)
+        self.began = roots[0].began if roots else self.feedback[0].timestamp
+        spans = [*roots, *(node for node in self.nodes if node.is_span)]
+        self.ended = max((node.ended for node in spans), default=self.began)
+        for node in self.nodes:
+            if node.state == NEVER_ENDED:
+                node.ended = self.ended
+        self.duration_ns = max((root.ended for root in roots), default=self.began) - self.began
+        if len(roots) == 1 and roots[0].end:
+            self.duration_ns = roots[0].end.duration_ns or self.duration_ns
+
+    def _add_feedback(self) -> None:
+        """Last, so that it decides nothing."""
+        spans = {node.span.span_id: node for node in self.nodes if node.is_span and node.span}
+        top = self.roots[0].children if self.roots else self.roots
+        for event in self.feedback:
+            row = _point(event)
+            row.began = row.ended = event.timestamp
+            (spans[event.span.span_id].children if event.span and event.span.span_id in spans else top).append(row)
+
+
+def _outcome(roots: list[Node]) -> str:
+    return worst({top.state for top in _tops(roots)}) if roots else UNKNOWN
+
+
+def _tops(roots: list[Node]) -> list[Node]:
+    """The outermost nodes of which something is known."""
+    tops, pending = [], roots[::-1]
+    while pending:
+        if (node := pending.pop()).state == UNKNOWN:
+            pending += reversed(node.children)
+        else:
+            tops.append(node)
+    return tops
+
+
+def _mark_covered(nodes: list[Node]) -> None:
+    reader, calls = CallReader[None](), []
+    paid = [(event, node) for node in nodes for event in (node.start, node.end) if event and paid_call(event)]
+    for event, node in sorted(paid, key=lambda pair: in_order_heard(pair[0])):
+        calls.append((node, reader.close(event) if isinstance(event, EndSpanEvent) else reader.open(event)))
+    for node, call in calls:
+        node.is_covered = call.state in (CallState.COVERED, CallState.CORRECTED)
+
+
+def in_order_heard(event: Event) -> tuple[int, bool]:
+    """The sort key that gives events back the order in which a live listener heard them."""
+    return event.timestamp, isinstance(event, EndSpanEvent)
+
+
+_BEGAN = attrgetter("began")
+
+
+def walk(roots: list[Node]) -> Iterator[tuple[Node, int]]:
+    """Depth first, with each node's depth. Not recursive, as a runaway agent may nest without limit."""
+    pending = [(root, 0) for root in reversed(roots)]
+    while pending:
+        node, depth = pending.pop()
+        yield node, depth
+        pending += ((child, depth + 1) for child in reversed(node.children))
+
+
+def identity_of(event: Event) -> tuple[str, int, type]:
+    """The same for an event in whichever file it is."""
+    return event.event_id, event.timestamp, type(event)
+
+
+def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> list[Run]:
+    """Oldest first. `has_row` picks the events within spans that are nodes too. A repeated event counts once."""
+    traces: dict[str, dict[str, Node]] = {}
+    feedback: dict[str, list[FeedbackEvent]] = {}
+    loose: list[Event] = []
+    seen: set[tuple[str, int, type]] = set()
+    for event in events:
+        if (identity := identity_of(event)) in seen:
+            continue
+        seen.add(identity)
+        if event.span is None:
+            loose.append(event)
+            continue
+        spans = traces.setdefault(event.span.trace_id, {})
+        if isinstance(event, FeedbackEvent):
+            feedback.setdefault(event.span.trace_id, []).append(event)
+            continue
+        node = spans.get(event.span.span_id) or spans.setdefault(event.span.span_id, Node(event.span, is_span=True))
+        if not isinstance(event, StartSpanEvent | EndSpanEvent):
+            node.children.append(_point(event)) if has_row(event) else node.events.append(event)
+        elif not event.owns_span:
+            node.children.append(_point(event))
+        else:
+            node.events.append(event)
+            node.span = event.span  # another event may have named it by its ids alone
+            if isinstance(event, EndSpanEvent):
+                node.end = event
+            else:
+                node.start = event
+    runs = [Run(trace_id, _link(spans), feedback.get(trace_id, ())) for trace_id, spans in traces.items()]
+    return sorted([*runs, Run(None, _loose_rows(loose, has_row))] if loose else runs, key=_BEGAN)
+
+
+def _loose_rows(events: list[Event], has_row: Callable[[Event], bool]) -> list[Node]:
+    rows: list[Node] = []
+    for event in sorted(events, key=attrgetter("timestamp")):
+        if not isinstance(event, CHUNKS) or has_row(event):
+            rows.append(_point(event))
+            continue
+        if not rows or rows[-1].subject:
+            rows.append(Node(None, is_span=False))
+        rows[-1].events.append(event)
+    return rows
+
+
+def _point(event: Event) -> Node:
+    node = Node(event.span, is_span=False)
+    node.events.append(event)
+    if isinstance(event, EndSpanEvent):
+        node.end = event
+    else:
+        node.start = event
+    return node
+
+
+def _link(spans: dict[str, Node]) -> list[Node]:
+    """Attach each span to its parent, and return those that have none here."""
+    parents = {key: node.span.parent_span_id for key, node in spans.items() if node.span}
+    reached_from: dict[str, str] = {}
+    for first in spans:
+        key: str | None = first
+        while key is not None and key in spans and key not in reached_from:
+            reached_from[key], key = first, parents[key]
+        if key is not None and reached_from.get(key) == first:  # ids that were made by hand can form a loop
+            parents[key] = None
+    roots: list[Node] = []
+    for key, node in spans.items():
+        parent_id = parents[key]
+        (spans[parent_id].children if parent_id in spans else roots).append(node)
+        _fold_own_exception(node)
+    return roots
+
+
+def _fold_own_exception(node: Node) -> None:
+    """The exception that ended a span needs no row besides the span's. One that was handled in it does."""
+    if node.exception:
+        for child in node.children:
+            if isinstance(child.start, ExceptionRaisedEvent) and is_same(child.exception, node.exception):
+                node.children.remove(child)
+                node.events += child.events
+                return
+
+
+def _settle(node: Node) -> None:
+    """Order what is in a node, and work out its times. Its children already have theirs."""
+    node.events.sort(key=attrgetter("timestamp"))
+    node.children.sort(key=_BEGAN)
+    times = [event.timestamp for event in node.events[:1] + node.events[-1:]]
+    if node.end and not node.start:
+        times.append(node.end.timestamp - (node.end.duration_ns or 0))
+    node.began = min(times + [child.began for child in node.children[:1]])
+    node.ended = node.end.timestamp if node.end else max(times + [child.ended for child in node.children])
+
+
+def is_same(one: RecordedError | None, other: RecordedError | None) -> bool:
+    """Whether these are one exception at two points of its way up, as far as a masked file can tell."""
+    return one is not None and other is not None and _identity(one) == _identity(other)
+
+
+def _identity(error: RecordedError) -> str:
+    return repr((error.type_name, error.message, [sorted(frame.items()) for frame in error.frames[-1:]]))
+
+
+def count_errors(run: Run) -> int:
+    """An exception may end spans that stand side by side, but only one of them records it as raised."""
+    failed = [
+        node for node in run.nodes if node.state == "error" and all(child.state != "error" for child in node.children)
+    ]
+    raising = {node for node in failed if any(isinstance(event, ExceptionRaisedEvent) for event in node.events)}
+    raised = {_identity(node.exception) for node in raising if node.exception}
+    return sum(node in raising or not node.exception or _identity(node.exception) not in raised for node in failed)
+
+
+def _find_cause(run: Run) -> Node | None:
+    """The innermost span behind a run that failed or was stopped, or the last to start in one that never ended."""
+    state = run.state
+    if state == NEVER_ENDED:
+        return max((node for node in reversed(run.nodes) if node.state == NEVER_ENDED), key=_BEGAN)
+    if state in ("ok", "interrupted", UNKNOWN):
+        return None
+    if state == STOPPED:
+        stopped = [node for node in reversed(run.nodes) if node.end and stop_of(node.end) == run.stopped_by]
+        return min(stopped, key=attrgetter("ended"), default=None)
+    node = min((top for top in _tops(run.roots) if top.state == state), key=attrgetter("ended"))
+    while culprit := _culprit(node):
+        node = culprit
+    return node
+
+
+def _culprit(node: Node) -> Node | None:
+    ended = [child for child in node.children if child.ended <= node.ended or node.span is None]
+    if same := [child for child in ended if is_same(child.exception, node.exception) and child.state != "ok"]:
+        last = max(same, key=attrgetter("ended"))
+        # Of those that failed side by side, the first is what ended the parent.
+        return min((child for child in same if child.ended >= last.began), key=attrgetter("ended"))
+    if node.state != "error":
+        return None
+    # Another exception left this span. It wraps a child's, unless work went on after that child, or its text says no.
+    last_began = max((child.began for child in node.children if child.is_span), default=0)
+    text = node.exception.traceback if node.exception and not is_masked(node.exception.traceback) else ""
+    wrapped = [
+        child
+        for child in node.children
+        if child.state == "error"
+        and child.ended >= last_began
+        and not (text and child.exception and child.exception.type_name not in text)
+    ]
+    return min(wrapped, key=attrgetter("ended"), default=None)
