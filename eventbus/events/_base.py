@@ -1,11 +1,14 @@
 """The two ends of every span."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, TypeAlias
 
 from eventbus._core.errors import Outcome
 from eventbus._core.event import Event
 from eventbus._records.annotations import SPARSE, Public
 from eventbus._records.bundled import bundled
+
+#: True or None, so that tracing dicts have the key only where it holds.
+Flag: TypeAlias = Annotated[Public[bool | None], SPARSE]
 
 
 @bundled

@@ -12,7 +12,7 @@ from eventbus._records.bundled import bundled, trusted
 from eventbus._records.converters import copy_sequence
 from eventbus._records.masking.values import Withheld
 from eventbus._records.record import Payload
-from eventbus.events._base import EndSpanEvent, StartSpanEvent
+from eventbus.events._base import EndSpanEvent, Flag, StartSpanEvent
 from eventbus.events._messages import Message, MessagesField, text_of
 from eventbus.events._tools import Tool, ToolRequest
 from eventbus.events._usage import OptionalDollars, TokenUsage
@@ -73,6 +73,7 @@ class LlmCompletion(Payload):
     """A model's reply. `model_id` is the model that the provider says answered; `alternatives` are further choices.
 
     `reported_cost` is the provider's own figure, and `hosted_tool_calls` are those that the provider ran itself.
+    `provider_reply` is what the provider needs to take the reply again, such as its signatures.
     """
 
     message: Annotated[Accepts[Message], Convert(_as_reply)]
@@ -86,6 +87,8 @@ class LlmCompletion(Payload):
     reasoning: Annotated[str | None, SPARSE] = None
     hosted_tool_calls: Annotated[Accepts[tuple[ToolRequest, ...] | None], SPARSE] = attrs.field(default=None)
     alternative_finish_reasons: Annotated[Public[Accepts[tuple[str, ...] | None]], SPARSE] = attrs.field(default=None)
+    cache_miss_reason: Annotated[Public[str | None], SPARSE] = None
+    provider_reply: Annotated[Mapping[str, Any] | None, SPARSE] = None
 
     _traced_whole: ClassVar[bool] = True
 
@@ -102,6 +105,8 @@ class LlmGenerationRequestEvent(StartSpanEvent):
     """A model is about to be called. A span fills in the prompt's size in bytes and the request's output cap.
 
     `replaces` is the id of an enclosing model span that stands for this same request, and so is no call of its own.
+    `continues` is the span id of the call whose reply this request carries. The first `kept_messages` messages are
+    that call's too, and `new_parts` has the part, the bytes of text and the number of media of each later one.
     """
 
     llm: Accepts[LlmModel]
@@ -109,6 +114,13 @@ class LlmGenerationRequestEvent(StartSpanEvent):
     input_size: Annotated[Public[int | None], SPARSE] = None
     max_output_tokens: Annotated[Public[int | None], SPARSE] = None
     replaces: Annotated[Public[str | None], SPARSE] = None
+    continues: Annotated[Public[str | None], SPARSE] = None
+    differs_in: Annotated[Public[str | None], SPARSE] = None
+    kept_messages: Annotated[Public[int | None], SPARSE] = None
+    new_parts: Annotated[Public[Any], SPARSE] = None
+    tools_size: Annotated[Public[int | None], SPARSE] = None
+    asks_for_cache: Flag = None
+    replayed: Flag = None
 
     _on_record: ClassVar[Any] = note_start
 
@@ -123,6 +135,7 @@ class LlmGenerationResponseEvent(EndSpanEvent):
     llm: Accepts[LlmModel]
     completion: Accepts[LlmCompletion]
     chunk_count: Annotated[Public[int | None], SPARSE] = None
+    replayed: Flag = None
 
     _on_record: ClassVar[Any] = note_end
 

@@ -9,7 +9,7 @@ from eventbus._core.by_hand import note_end, note_start
 from eventbus._core.event import Event
 from eventbus._records.annotations import SPARSE, Accepts, Convert, Public, copy_container
 from eventbus._records.bundled import bundled
-from eventbus.events._base import EndSpanEvent, StartSpanEvent
+from eventbus.events._base import EndSpanEvent, Flag, StartSpanEvent
 from eventbus.events._llm import LlmGenerationRequestEvent, LlmGenerationResponseEvent, LlmModel
 from eventbus.events._usage import OptionalDollars, TokenUsage
 
@@ -50,6 +50,7 @@ class ModelCallStartEvent(StartSpanEvent):
     max_output_tokens: Annotated[Public[int | None], SPARSE] = None
     replaces: Annotated[Public[str | None], SPARSE] = None
     already_spent: Public[bool] = False
+    replayed: Flag = None
 
     _on_record: ClassVar[Any] = note_start
 
@@ -69,6 +70,7 @@ class ModelCallEndEvent(EndSpanEvent):
     model_id: Annotated[Public[str | None], SPARSE] = None
     service_tier: Annotated[Public[str | None], SPARSE] = None
     reported_cost: OptionalDollars = attrs.field(default=None)
+    replayed: Flag = None
 
     _on_record: ClassVar[Any] = note_end
 

@@ -11,7 +11,7 @@ from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Co
 from eventbus._records.bundled import bundled
 from eventbus._records.record import Payload
 from eventbus._support.fork import lazy_import
-from eventbus.events._base import EndSpanEvent, StartSpanEvent
+from eventbus.events._base import EndSpanEvent, Flag, StartSpanEvent
 
 
 @bundled
@@ -92,12 +92,17 @@ _RequestField: TypeAlias = Annotated[Accepts[ToolRequest], Convert(_as_request)]
 
 @bundled
 class ToolExecutionStartEvent(StartSpanEvent):
-    """A tool is about to run."""
+    """A tool is about to run. An `inferred` one has run already: a request has answered a reply that asked for it."""
 
     tool: ToolField
     tool_request: _RequestField
+    inferred: Flag = None
 
     _complete = _name_request
+
+    @property
+    def _refusable(self) -> bool:  # type: ignore[override]
+        return not self.inferred
 
 
 @bundled
@@ -106,6 +111,7 @@ class ToolExecutionResultEvent(EndSpanEvent):
 
     tool: ToolField
     tool_result: Accepts[ToolResult]
+    inferred: Flag = None
 
 
 @bundled
