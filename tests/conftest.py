@@ -14,13 +14,13 @@ from hypothesis import HealthCheck, settings
 
 from eventbus import events_dropped, listener_failed
 from eventbus._spend.stores.ledger import flush_all
-from eventbus._support import unobserved
+from eventbus._support.patches import default_observing
 from tests.ledger import Ledger
 from tests.offline import go_offline
 from tests.redis_server import RedisServer
 
-# Which test first has a limit beside an imported SDK depends on their order, so that warning has a process of its own.
-unobserved.is_first("warned")
+# Otherwise the first test with a limit would turn every library on for the rest. That default has processes of its own.
+default_observing.is_decided = True
 HERE = Path(__file__).parent
 
 go_offline()

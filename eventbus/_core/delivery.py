@@ -93,6 +93,8 @@ def deliver_to_blocks(event: Event, *, is_later_chunk: bool = False) -> None:
     """Like `record_event`, for an event that the receivers of signals have had in another process."""
     delivery, scope = current_delivery(), _get_scope()
     route = scope.subscribers(type(event))
+    if event._on_arrival:
+        event._on_arrival()
     _deliver_in_turn(delivery, event, scope, wanting_later_chunks(route) if is_later_chunk else route)
 
 

@@ -30,6 +30,8 @@ class RunStopped(Exception):  # noqa: N818
     _foreign_class: str | None = None
     # False for an answer that a listener gives in a tool's place, after which the run may go on.
     _ends_the_run = True
+    # Whether the later model calls of the same agent or conversation are refused too, as frameworks swallow a refusal.
+    _stays = False
 
     @property
     def _stopped_by(self) -> str:
@@ -123,7 +125,7 @@ class ToolDenied(ToolAnswer):
         super().__init__(tool, reason, stops_run)  # every field is an argument, which is what pickle keeps
         self.tool = tool
         self.reason = reason
-        self._ends_the_run = stops_run
+        self._ends_the_run = self._stays = stops_run
 
     def __str__(self) -> str:
         return f"the tool {self.tool!r} was denied: {self.reason}"
@@ -133,6 +135,7 @@ class LoopDetected(RunStopped):
     """A cycle of `length` calls came round `repeats` times, and `tool` would have begun it again."""
 
     _stopped_by = "loop_guard"
+    _stays = True
 
     def __init__(self, tool: str, repeats: int, length: int) -> None:
         super().__init__(tool, repeats, length)

@@ -52,6 +52,8 @@ class Event(_EventBase):
     _refusable: ClassVar[bool] = False
     # A method to call when the event is recorded, heard or not.
     _on_record: ClassVar[Any] = None
+    # The same for when it arrives from a worker.
+    _on_arrival: ClassVar[Any] = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

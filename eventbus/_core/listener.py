@@ -55,6 +55,14 @@ class EventListener(ABC):
         """For a guard that reserves: a request has joined the span that `start` now describes better."""
         return None
 
+    def _judge_tool_call(self, start: Any, is_forced: bool) -> None:
+        """For a guard: a reply asks for a tool that will have no span, and the application has yet to see that."""
+        return None
+
+    def _may_refuse_tools(self, span: Any) -> bool:
+        """For a guard with that method: whether this call's stream must be held from its first tool call."""
+        return True
+
     @abstractmethod
     def __call__(self, event: Event) -> object:
         """Hear one event. A coroutine that this returns is awaited in order, under `async with`."""

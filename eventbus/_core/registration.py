@@ -5,15 +5,24 @@ import inspect
 import sys
 from collections.abc import Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from eventbus._core import signals
 from eventbus._core.errors import RunStopped, is_interruption
 from eventbus._core.event import Event
-from eventbus._core.listener import Listener, Subscription, as_event_classes, as_listeners, is_async, listener_name
+from eventbus._core.listener import (
+    Listener,
+    Subscription,
+    as_event_classes,
+    as_listeners,
+    declared,
+    is_async,
+    listener_name,
+    members_of,
+)
 from eventbus._core.scope import Block, Scope, TrippedGuards, scope_var
 from eventbus._support.fork import lazy_import
-from eventbus._support.unobserved import warn_if_unobserved
+from eventbus._support.patches import default_observing
 
 if TYPE_CHECKING:
     from eventbus._core.mailbox import PostOffice
@@ -93,10 +102,13 @@ class register_event_listeners:  # noqa: N801
             raise RuntimeError("this block has been entered before; call register_event_listeners again")
         self._post_office = post_office
         self._block = Block(tuple(Subscription(each, self._raise_errors, post_office) for each in self._listeners))
-        for listener in self._listeners:
-            if getattr(type(listener), "_limits_model_calls", False) is True:
-                warn_if_unobserved(listener)
+        if not default_observing.is_decided and any(map(_needs_observing, self._listeners)):
+            default_observing.turn_on()
         self._block.token = scope_var.set(Scope((*scope_var.get().live_blocks(), self._block)))
+
+
+def _needs_observing(listener: Listener) -> bool:
+    return any(declared(member, "_limits_model_calls") is True for member in members_of(listener))
 
 
 def get_event_listeners() -> list[Listener]:
@@ -124,7 +136,7 @@ def check_guards() -> None:
     ask_guards("raise_if_stopped")
 
 
-def ask_guards(method: str, *args: Event) -> None:
+def ask_guards(method: str, *args: Any) -> None:
     """Call an optional method of the listeners here. Only a refusal reaches the caller."""
     for subscription in scope_var.get().defining(method):
         try:

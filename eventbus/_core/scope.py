@@ -26,6 +26,7 @@ class Block:
         "_generation",
         "_stands_for",
         "before_close",
+        "conversations",
         "is_open",
         "left_behind",
         "scopes",
@@ -41,7 +42,9 @@ class Block:
         self.scopes: WeakBag[Scope] = WeakBag()
         self.token: Token[Scope] | None = None
         #: By their owners: functions that may have a last event for the listeners, such as that a job was lost.
-        self.before_close: dict[object, Callable[[Block], None]] | None = None
+        self.before_close: dict[object, Callable[[Block], None]] = {}
+        #: The model calls that later requests may continue. See `_spans/conversation.py`.
+        self.conversations: Any = None
         self._stands_for = stands_for
         self._generation = _process_generation
 
@@ -77,7 +80,7 @@ class Block:
             if getattr(member, "tripped", False) is True
         ]:
             self.left_behind = TrippedGuards(guards, self)
-        self.is_open, self.subscriptions, self.token = False, (), None
+        self.is_open, self.subscriptions, self.token, self.conversations = False, (), None, None
         for scope in self.scopes.members():
             scope.forget_routes()
         if self.left_behind:
@@ -177,6 +180,12 @@ class Scope:
                         found += subscription.expand(event_class)
             cache[event_class] = tuple(found)
         return cache[event_class]
+
+    def note_tool(self, start: Event) -> None:
+        """Tell the conversations here that a tool has a span of its own, so that none is inferred for it."""
+        for block in self.blocks[::-1]:
+            if (table := block.conversations or block.origin.conversations) and table.claim(start):
+                return
 
     def defining(self, method: str) -> Route:
         """The subscriptions whose listeners have their own version of an optional `EventListener` method."""

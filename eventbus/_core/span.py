@@ -61,6 +61,9 @@ class Span(Payload):
     _random_flag: ClassVar[int] = 0
     # Its keys in a tracing dict, once those have been made.
     _keys: ClassVar[Any] = None
+    # Whom a guard's lasting stop holds: the innermost agent, or else the conversation of a model call or its tool.
+    _agent: ClassVar[Any] = None
+    _conversation: ClassVar[Any] = None
 
     @property
     def traceparent(self) -> str:
@@ -102,7 +105,7 @@ class Frame:
 
 NO_FRAME = Frame(None, Lifetime(), None)
 frame_var: ContextVar[Frame] = ContextVar("eventbus.span", default=NO_FRAME)
-# The seat of the model span that a request made here would join. See `_spans/joining.py`.
+# The seat of the model span that a request made here would join. See `_spans/paid.py`.
 seat_var: ContextVar[Any] = ContextVar("eventbus.model_span", default=None)
 
 

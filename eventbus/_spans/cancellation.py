@@ -22,6 +22,8 @@ class CancellationToken(EventListener):
 
     event_classes = (StartSpanEvent, ConversationMessageStreamChunkEvent, ToolExecutionStreamingChunkReceivedEvent)
 
+    _limits_model_calls = True
+
     def __init__(self) -> None:
         self._reason: str | None = None
         self._waiters: dict[int, Callable[[], None]] = {}

@@ -12,7 +12,7 @@ from eventbus._core.event import trusted_event
 from eventbus._core.span import Span, live_frame
 from eventbus._records.converters import wrong_type
 from eventbus._spans.block import SpanBlock
-from eventbus._spans.lineage import SpanOptions, own_stop, watch_stops
+from eventbus._spans.lineage import Actor, SpanOptions, own_stop, watch_stops
 
 MessageLike: TypeAlias = events.Message | str | Mapping[str, Any]
 
@@ -52,7 +52,9 @@ class ToolSpanBlock(SpanBlock):
 
     def _start_event(self, span: Span) -> events.StartSpanEvent:
         fields = {"tool": self._tool, "tool_request": self._request, "span": span, "owns_span": True}
-        return trusted_event(events.ToolExecutionStartEvent, fields)
+        start = trusted_event(events.ToolExecutionStartEvent, fields)
+        self._scope.note_tool(start)
+        return start
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         result = self._chunks if self._result is None else self._result
@@ -138,6 +140,7 @@ class RunSpanBlock(_PairBlock):
             span.__dict__["conversation_id"] = self._subject["conversation"].conversation_id
         elif self._pair[0] is events.AgentExecutionStartedEvent:
             span.__dict__["agent_path"] = (*span.agent_path, span.name)
+            span.__dict__["_agent"] = Actor()
         return super()._start_event(span)
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:

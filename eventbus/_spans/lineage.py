@@ -1,5 +1,6 @@
 """What a span inherits: its trace, its blocks, and word of the guards that stopped work inside its runs."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
@@ -50,7 +51,7 @@ def make_span(name: str, parent: Span | None, options: SpanOptions, scope: Scope
     else:
         values = parent.__dict__.copy()
         values["parent_span_id"] = parent.span_id
-        values["has_remote_parent"], values["_keys"] = False, None
+        values["has_remote_parent"], values["_keys"], values["_conversation"] = False, None, None
     values["name"] = name
     values["span_id"] = sources.new_span_id()
     values["_scope"] = scope
@@ -101,7 +102,25 @@ def watch_stops(span: Span) -> Stops:
     return stops
 
 
-def note_stop(span: Span, stop: RunStopped) -> None:
+class Actor:
+    """Whom a guard can stop for good: an agent's run, or with no agent span a conversation."""
+
+    stop: RunStopped | None = None
+    #: For a conversation: whether it has had a second call.
+    is_continued = False
+
+
+def lasting_stop(span: Span, scope: Scope) -> RunStopped | None:
+    """The refusal that holds this span's agent or conversation, for as long as the guard that gave it listens."""
+    actor: Actor | None = span._agent or span._conversation
+    if actor and (stop := actor.stop) and any(id(each.listener) == stop._guard_id for each in scope.subscribers()):
+        return copy.copy(stop)
+    return None
+
+
+def note_stop(span: Span, stop: RunStopped, *, was_refused: bool) -> None:
+    if was_refused and stop._stays and (actor := span._agent or span._conversation):
+        actor.stop = copy.copy(stop)  # without its traceback, which holds content
     if stop._ends_the_run and not getattr(stop, "temporary", False):  # a temporary refusal may lift
         for stops in span.__dict__.get(_RUNS, ()):
             stops.setdefault(stop._guard_id, stop._stopped_by)

@@ -1,19 +1,24 @@
 """The span blocks of paid calls."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Container, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias, Unpack
 
 from eventbus import events
 from eventbus._core.delivery import record_event, record_later_chunk, run_in
+from eventbus._core.errors import RunStopped
 from eventbus._core.event import trusted_event
 from eventbus._core.scope import NO_SCOPE, scope_var
 from eventbus._core.span import Span
+from eventbus._core.waiting import await_all
 from eventbus._records.converters import wrong_type
-from eventbus._spans import sizes
+from eventbus._spans import asked_tools, sizes
+from eventbus._spans.conversation import AskedTool, EveryTool, Turn
 from eventbus._spans.kinds import MessageLike
-from eventbus._spans.lineage import SpanOptions
-from eventbus._spans.paid import PaidBlock
+from eventbus._spans.lineage import SpanOptions, make_span
+from eventbus._spans.paid import BILL, PaidBlock, Seat
+from eventbus._support.log import warn_unreadable
 
 _PromptLike: TypeAlias = events.Prompt | MessageLike | Sequence[MessageLike]
 _Chunk = events.ConversationMessageStreamChunkEvent
@@ -23,15 +28,16 @@ _USUAL_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand",
 class _ModelBlock(PaidBlock):
     """Spend that is learned of afterwards becomes a model span of its own."""
 
-    def _report_late(self, reply: events.LlmCompletion) -> None:
-        late = model_span(
-            self._operation, self._model, already_spent=True, replaces=self.span.span_id, parent=self.span
-        )
+    def _report_late(self, reply: events.LlmCompletion, seat: Seat | None) -> None:
+        call = seat and (seat.outermost or seat).by_hand
+        replaces, parent = (call.start_id, call.span) if call else (self.span.span_id, self.span)
+        late = model_span(self._operation, self._model, already_spent=True, replaces=replaces, parent=parent)
         late.set_result(reply)
-        late.start().end()
+        late._is_replayed = self._is_replayed
+        run_in(self._scope, lambda _: late.start().end(), None)
 
-    def _report_abandoned(self) -> None:
-        report_abandoned(self.span, self._model)
+    def _report_abandoned(self, parent: Span | None) -> None:
+        report_abandoned(parent, self._model)
 
 
 class LlmSpanBlock(_ModelBlock):
@@ -39,6 +45,11 @@ class LlmSpanBlock(_ModelBlock):
 
     #: The scope's table of routes, if by that table nobody wants further chunks. A change of listeners replaces it.
     _unwanted_in: object = None
+    #: What the wire knows of the request beyond its prompt. See `Turn` for the first.
+    _previous_id: object = None
+    _asks_for_cache = False
+    _spanned: Container[str] = ()
+    _parent: Span | None = None
 
     def __init__(self, llm: events.LlmModel, prompt: events.Prompt, options: SpanOptions) -> None:
         super().__init__("chat", llm, options)
@@ -51,6 +62,50 @@ class LlmSpanBlock(_ModelBlock):
         # A mistake in a dict is refused now, when the caller can see it, rather than losing the usage later.
         is_ours = type(value) is dict and "token_usage" in value
         self._result = events.LlmCompletion._coerce(value) if is_ours else value
+
+    def expect_tool_spans(self, names: Container[str] | None = None) -> None:
+        """For an adapter, before the reply: these tools, or all, will get spans, where guards can judge them."""
+        self._spanned = EveryTool() if names is None else names
+        if self._turn:
+            self._turn.spanned = self._spanned
+
+    def end(self, exception: BaseException | None = None) -> None:
+        """Record the end event. Raises a guard's refusal of a tool that the reply asks for."""
+        super().end(exception)
+        if exception is None:
+            self._judge_tools()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.end(error)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._end(error)
+        if error is None:
+            await self._judge_tools_async()
+
+    def _tools_to_judge(self) -> Iterable[AskedTool]:
+        has_judges = self._turn and self._turn.asked and self._scope.defining("_judge_tool_call")
+        return asked_tools.unjudged(self._turn) if has_judges else ()
+
+    def _judge_tools(self) -> None:
+        for asked in self._tools_to_judge():
+            with self._stopping_at(asked):
+                asked_tools.judge(asked, self._turn, self._prompt, self._scope)
+
+    async def _judge_tools_async(self) -> None:
+        for asked in self._tools_to_judge():
+            with self._stopping_at(asked):
+                asked_tools.judge(asked, self._turn, self._prompt, self._scope, waits := [])
+                await await_all(waits)
+
+    @contextlib.contextmanager
+    def _stopping_at(self, asked: AskedTool) -> Iterator[None]:
+        try:
+            yield
+        except RunStopped as stop:
+            parent = self._turn.span if self._joined else self._parent
+            asked_tools.record_refusal(asked, self._turn, parent, self._scope, stop)
+            raise
 
     def add_chunk(self, text: str) -> None:
         """Record the next piece of the reply, unless another layer has. A guard may raise here to stop the stream."""
@@ -65,11 +120,11 @@ class LlmSpanBlock(_ModelBlock):
         self._streamed = streamed = self._streamed + len(text)
         if (seat := self._seat) is None:  # a guard refused the start
             return run_in(scope, record_event, event)
-        if seat.root:
-            if self._host and self._host.owner_records_chunks:
+        if seat.outermost:
+            if self._joined and self._joined.owner_records_chunks:
                 self._unwanted_in = scope.later_chunks
                 return
-            seat = seat.root
+            seat = seat.outermost
         is_new = streamed > seat.streamed or not text
         if is_new:
             seat.streamed = streamed
@@ -85,7 +140,7 @@ class LlmSpanBlock(_ModelBlock):
         elif is_new and route:
             run_in(scope, record_later_chunk, event)
 
-    def _hint(self) -> str | None:
+    def _last_message(self) -> str | None:
         return str(self._prompt.messages[-1]) if self._prompt.messages else None
 
     def _own_reply(self) -> events.LlmCompletion:
@@ -99,16 +154,50 @@ class LlmSpanBlock(_ModelBlock):
             return reply._with(service_tier=f"unconfirmed_{asked}")
         return reply
 
+    def _start(self, parent: Span | None) -> None:
+        self._parent = self._options.get("parent") or parent
+        super()._start(parent)
+        if self._turn is None:  # it has joined a start that was recorded by hand, and its tools need judging too
+            self._turn = Turn(
+                make_span(self._name, self._parent, {}, self._scope), self._name, self._prompt, None, None
+            )
+        if self._spanned:
+            self.expect_tool_spans(self._spanned)
+
     def _start_event(self, span: Span) -> events.StartSpanEvent:
         prompt = self._prompt
-        fields = {"llm": self._model, "prompt": prompt, "span": span, "owns_span": True, "replaces": self._replaces}
-        fields["input_size"] = sizes.prompt_size(prompt)
+        # A request that takes a seat belongs to that span's turn, so it is only sized here.
+        scope = None if self._turn else self._scope
+        previous_id = self._previous_id or (prompt.generation_config or {}).get("previous_response_id")
+        turn = Turn(span, self._name, prompt, scope, previous_id)
+        fields = {"llm": self._model, "span": span, "owns_span": True, "replaces": self._replaces, **turn.fields}
         fields["max_output_tokens"] = sizes.output_cap(prompt)
+        if self._asks_for_cache:
+            fields["asks_for_cache"] = True
+        if self._is_replayed:
+            fields["replayed"] = True
+        if scope:
+            self._turn, self._prompt = turn, fields["prompt"]
+            span.__dict__["_conversation"] = turn.conversation
+            asked_tools.record_answered(turn, self._parent, scope)
+            turn.forget_request()
+        elif not self._joined:
+            span.__dict__["_conversation"] = self._turn.conversation
         return trusted_event(events.LlmGenerationRequestEvent, fields)
+
+    def _note_reply(self, reply: events.LlmCompletion) -> None:
+        # Where child calls have given the usage, each is a turn of its own.
+        if self._turn and not (self._seat and self._seat.has_inner_usage):
+            try:
+                self._turn.note_reply(reply)
+            except Exception as error:  # the span must still end
+                warn_unreadable("a reply's place in its conversation", error)
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         fields["llm"], fields["completion"] = self._model, self._report.reply
         fields["chunk_count"] = self._seat and self._seat.chunk_count(self._chunks)
+        if self._report.was_replayed:
+            fields["replayed"] = True
         return trusted_event(events.LlmGenerationResponseEvent, fields)
 
 
@@ -156,14 +245,15 @@ class ModelSpanBlock(_ModelBlock):
             max_output_tokens=self._max_output_tokens,
             replaces=self._replaces,
             already_spent=self._already_spent,
+            replayed=self._is_replayed or None,
             span=span,
             owns_span=True,
         )
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
-        for name in ("token_usage", "model_id", "service_tier", "reported_cost"):
+        for name in BILL:
             fields[name] = getattr(self._report.reply, name)
-        fields["output"] = self._report.output
+        fields["output"], fields["replayed"] = self._report.output, self._report.was_replayed or None
         return events.ModelCallEndEvent(operation=self._operation, model=self._model, **fields)
 
 

@@ -1,32 +1,271 @@
-"""What the span blocks of paid calls share: a block may be a request that joins a span, and may expect one itself."""
+"""One paid request counts once, however many layers see it: the application, a framework, and the wire.
 
+The outermost model span stands for the call, and has a *seat* for one request. The first request made inside the span
+takes that seat: it records no start or end, and gives the span its bill. Later requests are child calls.
+"""
+
+import enum
 import functools
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
-from eventbus._core import sources
+from eventbus._core import signals, sources
+from eventbus._core.by_hand import HandRecorded, recorded_by_hand
 from eventbus._core.delivery import run_in
 from eventbus._core.errors import RunStopped
+from eventbus._core.event import Event
 from eventbus._core.registration import ask_guards
-from eventbus._core.scope import scope_var
-from eventbus._core.span import Frame, Span, frame_var, live_frame
+from eventbus._core.scope import Block, Scope, scope_var
+from eventbus._core.span import Frame, Span, frame_var, live_frame, seat_var
 from eventbus._core.waiting import collecting
 from eventbus._records.masking.exceptions import was_abandoned
 from eventbus._spans.block import SpanBlock, outcome_of
-from eventbus._spans.joining import Move, Report, Seat, State, seat_here
-from eventbus._spans.lineage import SpanOptions
-from eventbus.events import LlmCompletion, LlmModel
+from eventbus._spans.lineage import SpanOptions, lasting_stop, make_span
+from eventbus._support.fork import new_lock
+from eventbus.events import LlmCompletion, LlmModel, TokenUsage
+
+BILL = ("token_usage", "model_id", "service_tier", "reported_cost")
+# Frameworks often drop these, so the wire's reading fills them in.
+_DETAILS = (
+    *("finish_reason", "response_id", "reasoning", "hosted_tool_calls", "alternative_finish_reasons"),
+    *("cache_miss_reason", "provider_reply"),
+)
+_lock = new_lock()
+
+
+class State(enum.Enum):
+    #: No request has the seat.
+    VACANT = enum.auto()
+    #: The same, after a request that failed in a way that the provider may have billed.
+    ABANDONED = enum.auto()
+    #: A request has the seat, but has a span of its own, since further blocks must hear and guard it.
+    REPLACED = enum.auto()
+    #: A request has the seat, and has yet to end.
+    JOINED = enum.auto()
+    #: That request has ended, and its report waits for the span's end.
+    ANSWERED = enum.auto()
+    #: The span ended before the request did, so the request reports its usage as late spend.
+    OWED = enum.auto()
+    ENDED = enum.auto()
+
+
+class Move(enum.Enum):
+    JOIN = enum.auto()
+    REPLACE = enum.auto()
+    #: The three ways in which a request that has joined can end.
+    ANSWER = enum.auto()
+    REJECT = enum.auto()
+    ABANDON = enum.auto()
+    #: The span ends without the usage of a request that is still open.
+    OWE = enum.auto()
+    END = enum.auto()
+
+
+_MOVES: dict[tuple[State, Move], State] = {
+    (State.VACANT, Move.JOIN): State.JOINED,
+    (State.VACANT, Move.REPLACE): State.REPLACED,
+    (State.ABANDONED, Move.JOIN): State.JOINED,
+    (State.JOINED, Move.ANSWER): State.ANSWERED,
+    (State.JOINED, Move.REJECT): State.VACANT,
+    (State.JOINED, Move.ABANDON): State.ABANDONED,
+    (State.JOINED, Move.OWE): State.OWED,
+    (State.OWED, Move.ANSWER): State.ENDED,
+    **{(state, Move.END): State.ENDED for state in State if state is not State.OWED},
+}
+
+
+class Report(NamedTuple):
+    """How a call went, as one layer saw it."""
+
+    reply: LlmCompletion
+    provider: str | None = None
+    #: The result of a call that generates no text.
+    output: object = None
+    error: BaseException | None = None
+    was_refused: bool = False
+    was_replayed: bool = False
+
+
+class Batch:
+    """The seats of spans that one call started together, before it sent any of their requests."""
+
+    def __init__(self) -> None:
+        #: The last message of each span's prompt, by which a request finds its own seat.
+        self.last_messages: dict[Seat, str | None] = {}
+        #: A guard refused one of the spans, so none of the requests will be sent.
+        self.was_refused = False
+
+
+class Seat:
+    """A model span's place for its request. Contexts keep it after the span ends, so by then it holds no content."""
+
+    state = State.VACANT
+    #: Whether a request that is made in the span's context belongs to it. One that a stream's reader makes does not.
+    is_expecting = False
+    #: Whether the span records the chunks itself, so that the request must not.
+    owner_records_chunks = False
+    #: Whether an adapter opened the span. Its counts are then only a framework's reading of the wire.
+    is_adapters = False
+    #: Whether a child call has reported usage inside this span.
+    has_inner_usage = False
+    batch: Batch | None = None
+    #: The span that was current outside this seat's.
+    outside: Span | None = None
+    #: How much text has been recorded as chunks, by whichever layer had it first.
+    streamed = 0
+    #: The chunks of the layer that had the first one.
+    chunks: list[str] | None = None
+    #: The call's place in its conversation, while the span is open.
+    turn: Any = None
+    #: Set if the start was recorded by hand. No event then tells of this seat's span.
+    by_hand: HandRecorded | None = None
+    report: Report | None = None
+
+    def __init__(
+        self, operation: str, span: Span, scope: Scope, enclosing: "Seat | None", taken: "Seat | None"
+    ) -> None:
+        """`enclosing` is the seat of the next model span out. `taken` is set if this span is a request with a seat."""
+        self.operation, self.span, self.scope, self.enclosing = operation, span, scope, enclosing
+        #: The seat of the layer that records the start and the end, if that is another.
+        self.outermost: Seat | None = taken and (taken.outermost or taken)
+        self.owner_records_chunks = bool(taken and taken.owner_records_chunks)
+        self.open_requests: set[int] = set()
+
+    def move(self, move: Move) -> State | None:
+        """Make a move if the table allows it, and return the state that it left."""
+        with _lock:
+            if (before := self.state, move) not in _MOVES:
+                return None
+            self.state = _MOVES[before, move]
+            return before
+
+    @property
+    def together(self) -> "list[Seat]":
+        return list(self.batch.last_messages) if self.batch else [self]
+
+    def expect(self, outside: Span | None, *, own_chunks: bool = False) -> None:
+        """Make this the seat that requests in this context take."""
+        if self.state not in (State.OWED, State.ENDED):
+            self.owner_records_chunks = self.owner_records_chunks or own_chunks
+            if not self.is_expecting:
+                self.is_expecting, self.outside = True, outside
+            seat_var.set(self)
+
+    def as_batch(self) -> Batch:
+        self.batch = self.batch or Batch()
+        self.batch.last_messages.setdefault(self, None)
+        return self.batch
+
+    def take(self, last_message: str | None, joining_from: Scope | None) -> "tuple[Seat, Move, State] | None":
+        """Give a request this seat or one of its batch, and return that with the move and the state before."""
+        known = self.batch.last_messages.copy() if self.batch else {self: last_message}
+        for seat in sorted(known, key=lambda seat: known[seat] != last_message):
+            move = Move.JOIN if joining_from is not None and seat._has_blocks_of(joining_from) else Move.REPLACE
+            if seat.is_expecting and (before := seat.move(move)):
+                return seat, move, before
+        return None
+
+    def _has_blocks_of(self, scope: Scope) -> bool:
+        if scope is self.scope:
+            return True
+        ours = {block.origin for block in self.scope.blocks}
+        return all(block.origin in ours for block in scope.live_blocks())
+
+    def chunk_count(self, own: list[str]) -> int | None:
+        """Call this as the span ends. A stream that outlives the span goes on with later chunks."""
+        first, self.chunks = self.chunks, None if self.chunks is None else []
+        return max(len(first), len(own)) if first else None
+
+    def note_inner_usage(self) -> None:
+        seat: Seat | None = self
+        while seat:
+            for member in seat.together:
+                member.has_inner_usage = member.has_inner_usage or member.operation == self.operation
+            seat = seat.enclosing
+
+    def hear(self, report: Report, move: Move) -> bool:
+        """Take the report of the request that joined. Returns whether its usage is owed as late spend."""
+        with _lock:
+            if (before := self.move(move)) is State.JOINED:
+                self.report = report
+            return before is State.OWED
+
+    def close(self, own: Report, *, has_outcome: bool) -> Report:
+        """Return what the span reports: its own reply, with the bill of the layer nearest the wire."""
+        is_cut_short = own.error is not None
+        with _lock:
+            was = (not (is_cut_short and own.reply.token_usage) and self.move(Move.OWE)) or self.move(Move.END)
+            inner, self.report, self.turn, self.is_expecting = self.report, None, None, False
+        if self.batch:
+            self.batch.last_messages[self] = None
+        if was is State.JOINED:
+            inner = None  # the report is an earlier attempt's, and the last attempt is still open
+        reply = own.reply
+        if self.state is State.OWED:
+            if self.enclosing:
+                self.enclosing.note_inner_usage()
+            finish_reason = reply.finish_reason if is_cut_short else "in_progress"
+            reply = reply._with(token_usage=None, reported_cost=None, finish_reason=finish_reason)
+        elif inner and was is not State.VACANT:
+            reply = self.billed(reply, inner.reply)
+        elif self.has_inner_usage or (self.open_requests and was is not State.JOINED):
+            reply = reply._with(token_usage=TokenUsage(0, 0), reported_cost=None)
+        error = own.error
+        # The inner layer knows best how the call went, since a framework may hide a failure.
+        if inner and not (error or has_outcome or self.batch or (self.has_inner_usage and was is State.VACANT)):
+            error = inner.error
+        was_refused = bool((inner and inner.was_refused) or (self.batch and self.batch.was_refused))
+        was_refused = was_refused and isinstance(error, RunStopped | GeneratorExit) and not self.has_inner_usage
+        inner = inner or own
+        output = inner.output if own.output is None else own.output
+        provider = inner.provider or own.provider
+        return Report(reply, provider, output, error, own.was_refused or was_refused, inner.was_replayed)
+
+    def billed(self, own: LlmCompletion, wire: LlmCompletion) -> LlmCompletion:
+        said = own if own.message.content or own.message.tool_requests else wire
+        changes = {name: getattr(own, name) or getattr(wire, name) for name in _DETAILS}
+        changes |= {name: getattr(own if getattr(wire, name) is None else wire, name) for name in BILL}
+        if not is_whole(wire.token_usage):
+            # A framework guesses what the provider left out. Only the application's own count may stand.
+            if self.has_inner_usage or self.is_adapters:
+                changes.update(token_usage=wire.token_usage, reported_cost=wire.reported_cost)
+            elif is_whole(own.token_usage):
+                changes.update(token_usage=own.token_usage)
+        return said._with(**changes)
+
+
+def is_whole(usage: TokenUsage | None) -> bool:
+    return usage is not None and usage.total_tokens is not None
+
+
+def seat_here(operation: str | None = None) -> Seat | None:
+    """The seat of the innermost model span, of this operation, which is still expecting requests."""
+    seat: Seat | None = seat_var.get()
+    while seat and not (operation in (None, seat.operation) and any(each.is_expecting for each in seat.together)):
+        seat = seat.enclosing
+    return seat
 
 
 class PaidBlock(SpanBlock):
+    """The block of a paid call. It may be a request that takes a seat, and it has a seat for a request inside it."""
+
     _is_request = _may_join = False
+    #: Whether a recording answers the request, so that it is free.
+    _is_replayed = False
     _first_of_batch: "PaidBlock | None" = None
     _seat: Seat | None = None
-    #: A request knows the seat of the model span around it, and the seat that it has joined, which is its host.
-    _around: Seat | None = None
-    _host: Seat | None = None
+    #: For a request: the seat of the model span around it, and the seat that it has taken, if any.
+    _enclosing: Seat | None = None
+    _joined: Seat | None = None
     _replaces: str | None = None
+    _turn: Any = None
     #: How much text this layer has had as chunks.
     _streamed = 0
+    #: For the wire: sets the result from what has been read so far, and says whether that is all of the reply.
+    _read_so_far: Callable[[], bool] | None = None
+    _settled_by: tuple[Block, ...] = ()
+    #: A closing block has ended the span without its usage, which the request may yet give.
+    _owes_usage = False
 
     def __init__(self, operation: str, model: LlmModel, options: SpanOptions) -> None:
         super().__init__(model.model_id, options)
@@ -55,12 +294,13 @@ class PaidBlock(SpanBlock):
     def expect_no_request(self) -> None:
         """Stop requests from joining this span, such as those that a stream's consumer makes."""
         if self._seat:
-            self._seat.stop_expecting()
+            self._seat.is_expecting = False
 
     @property
     def saw_request(self) -> bool:
         """Whether an observed request was made for this open span. Its layer then knows best how the call went."""
-        return self._seat is not None and self._seat.saw_request
+        seat = self._seat
+        return seat is not None and (seat.state is not State.VACANT or seat.has_inner_usage or seat.report is not None)
 
     def make_current(self) -> None:
         """Make a started span the current one in this context, until it ends. `with` does this itself."""
@@ -78,38 +318,76 @@ class PaidBlock(SpanBlock):
     def _start(self, parent: Span | None) -> None:
         first, self._first_of_batch = self._first_of_batch, None
         beside = first._seat if first else None
-        enclosing = beside.around if beside else seat_here()
-        if self._is_request and self._span is None:
-            self._around = first._around if first else seat_here(self._operation)
+        enclosing = beside.enclosing if beside else seat_here()
         taken = None
-        if around := self._around:
-            taken = around.take(self._hint() if around.batch else None, scope_var.get() if self._may_join else None)
-            around.request_began(id(self))
-            if parent is around.outside:  # a model span is its request's parent even when it is not current
-                parent = around.span
-        if taken and taken[1] is Move.JOIN:
-            self._join(taken[0], taken[2])
-        else:
-            self._replaces = taken[0].span.span_id if taken else self._replaces
-            try:
+        if self._is_request and self._span is None:
+            self._enclosing = around = first._enclosing if first else seat_here(self._operation)
+            if around:
+                last_message = self._last_message() if around.batch else None
+                taken = around.take(last_message, scope_var.get() if self._may_join else None)
+                around.open_requests.add(id(self))
+                if parent is around.outside:  # a model span is its request's parent even when it is not current
+                    parent = around.span
+            elif by_hand := recorded_by_hand(is_chat=self._operation == "chat"):
+                taken = self._take_seat_of(by_hand)
+        self._turn = taken and taken[0].turn
+        try:
+            if taken and taken[1] is Move.JOIN:
+                self._join(taken[0], taken[2])
+            else:
+                self._replaces = taken[0].span.span_id if taken else self._replaces
                 super()._start(parent)
-            except RunStopped:
-                if beside:
-                    beside.refuse_batch()
-                raise
-        self._seat = Seat(self._operation, self.span, self._scope, enclosing, self._host)
-        self._seat.is_adapters = self._is_request
+            if stop := lasting_stop(self.span, self._scope):
+                self._end(stop, refused=True)
+                raise stop
+        except RunStopped:
+            if beside:
+                beside.as_batch().was_refused = True
+            raise
+        self._seat = seat = Seat(self._operation, self.span, self._scope, enclosing, self._joined)
+        seat.is_adapters, seat.turn = self._is_request, self._turn
         if first and beside:
-            self._seat.add_to_batch_of(beside, first._hint(), self._hint())
+            seat.batch = beside.as_batch()
+            seat.batch.last_messages.update({beside: first._last_message(), seat: self._last_message()})
+        self._settle_before(self._scope.live_blocks())
 
-    def _join(self, host: Seat, before: State) -> None:
-        self._host, self._span, self._scope = host, host.span, host.scope
+    def _take_seat_of(self, call: HandRecorded) -> tuple[Seat, Move, State] | None:
+        with _lock:
+            if call.seat is None:
+                scope = scope_var.get()
+                seat = Seat(self._operation, call.span or make_span(self._name, None, {}, scope), scope, None, None)
+                seat.is_expecting = seat.owner_records_chunks = True
+                seat.by_hand, call.seat, call.on_end = call, seat, functools.partial(self._bill_by_hand, seat)
+                for block in scope.live_blocks()[-1:]:
+                    block.before_close[seat] = lambda _: call.end()
+        before = call.seat.move(Move.JOIN)
+        return before and (call.seat, Move.JOIN, before)
+
+    def _bill_by_hand(self, seat: Seat, end: Any) -> None:
+        """Give the request's bill to the end that the program records. If it records none, the bill is late spend."""
+        for block in seat.scope.blocks:
+            block.before_close.pop(seat, None)
+        own = getattr(end, "completion", end)
+        with _lock:
+            was = (not (own and is_whole(own.token_usage)) and seat.move(Move.OWE)) or seat.move(Move.END)
+            report, seat.report = seat.report, None
+        if was is not State.ANSWERED or not (report and is_whole(report.reply.token_usage)):
+            return
+        bill = {name: value for name in BILL if (value := getattr(report.reply, name)) is not None}
+        if end is None:
+            return self._report_late(report.reply, seat)
+        for name, value in (bill if own is end else {"completion": own._with(**bill)}).items():
+            object.__setattr__(end, name, value)
+
+    def _join(self, seat: Seat, before: State) -> None:
+        self._joined, self._span, self._scope = seat, seat.span, seat.scope
         self._started_at.append(sources.monotonic_ns())
         try:
             if before is State.ABANDONED:
-                run_in(self._scope, lambda _: self._report_abandoned(), None)
-            self.check_guards()  # the host's span may have started long ago, as in a batch
-            if self._scope.defining("_readmit"):
+                run_in(self._scope, self._report_abandoned, seat.by_hand.span if seat.by_hand else seat.span)
+            if not self._is_replayed:
+                self.check_guards()  # the span may have started long ago, as in a batch
+            if self._scope.defining("_readmit") and not seat.by_hand:
                 readmit = functools.partial(ask_guards, "_readmit")
                 ask = readmit if self._waits is None else collecting(self._waits, readmit)
                 run_in(self._scope, ask, self._start_event(self.span))
@@ -117,21 +395,61 @@ class PaidBlock(SpanBlock):
             self._end(error, refused=isinstance(error, RunStopped))
             raise
 
-    def _record_end(self, error: BaseException | None, started_at: int, refused: bool) -> None:
-        report = Report(self._own_reply(), self._model.provider, self._output(), error, refused)
+    def _settle_before(self, blocks: tuple[Block, ...]) -> None:
+        self._settled_by += blocks
+        for block in blocks:
+            block.before_close[self] = self._settle
+
+    def _settle(self, block: Block) -> None:
+        """End the span while a closing block can still hear that. The request itself goes on."""
+        if block.origin is not block and block.origin.is_open:  # bound work has returned a stream to its block
+            return self._settle_before((block.origin,))
+        is_finished = bool(self._read_so_far and self._read_so_far())
+        reply = self._own_reply()
+        try:
+            started_at = self._started_at.pop()
+        except IndexError:  # another thread has just ended it
+            return None
+        self._lifetime.is_open = False
+        self._owes_usage = not (self.saw_request or is_whole(reply.token_usage))
+        try:
+            self._record_end(None if is_finished else GeneratorExit(), started_at, False, reply)
+        except Exception as error:  # a listener's, which would keep the block from closing
+            signals.report_failure(self, Event(name="the end of a block"), error)
+
+    def _end(self, error: BaseException | None, refused: bool = False) -> None:
+        owes_usage, self._owes_usage = self._owes_usage, False
+        if owes_usage:  # outer blocks may still be open
+            self._note_reply(reply := self._own_reply())
+            if is_whole(reply.token_usage):
+                self._report_late(reply, self._joined)
+        super()._end(error, refused)
+
+    def _record_end(
+        self, error: BaseException | None, started_at: int, refused: bool, reply: LlmCompletion | None = None
+    ) -> None:
+        for block in self._settled_by:
+            block.before_close.pop(self, None)
+        self._read_so_far, reply = None, reply or self._own_reply()
+        report = Report(reply, self._model.provider, self._output(), error, refused, self._is_replayed)
         if self._seat:
             report = self._seat.close(report, has_outcome=self._outcome is not None)
         if report.provider != self._model.provider:
             self._model = LlmModel(self._model.model_id, report.provider)
         self._report = report._replace(error=None)  # an error's traceback may lead back to this block
-        if self._around:
-            self._around.request_ended(id(self), has_usage=report.reply.token_usage is not None)
-        if self._host:
-            self._report_to(self._host, report)
+        if self._enclosing:
+            if not self._owes_usage:
+                self._enclosing.open_requests.discard(id(self))
+            if report.reply.token_usage is not None:
+                self._enclosing.note_inner_usage()
+        if not (self._owes_usage or report.was_refused):
+            self._note_reply(report.reply)
+        if self._joined:
+            self._report_to(self._joined, report)
         else:
             super()._record_end(report.error, started_at, report.was_refused)
 
-    def _report_to(self, host: Seat, report: Report) -> None:
+    def _report_to(self, seat: Seat, report: Report) -> None:
         reply, error = report.reply._with(model_id=report.reply.model_id or self._model.model_id), report.error
         if reply.token_usage is not None:
             move = Move.ANSWER
@@ -141,22 +459,25 @@ class PaidBlock(SpanBlock):
             move = Move.ANSWER
         else:
             move = Move.ABANDON if was_abandoned(error) else Move.REJECT
-        if host.hear(report._replace(reply=reply), move) and reply.token_usage:
-            run_in(host.scope, self._report_late, reply)
+        if seat.hear(report._replace(reply=reply), move) and reply.token_usage:
+            self._report_late(reply, seat)
 
-    def _hint(self) -> str | None:
+    def _last_message(self) -> str | None:
         return None
 
     def _output(self) -> Any:
         return None
 
+    def _note_reply(self, reply: LlmCompletion) -> None:
+        pass
+
     def _own_reply(self) -> LlmCompletion:
         raise NotImplementedError
 
-    def _report_late(self, reply: LlmCompletion) -> None:
-        """Record the usage of a request that has outlived the span which it joined."""
+    def _report_late(self, reply: LlmCompletion, seat: Seat | None) -> None:
+        """Record the usage of a request that has outlived its own span, or the one whose seat it took."""
         raise NotImplementedError
 
-    def _report_abandoned(self) -> None:
+    def _report_abandoned(self, parent: Span | None) -> None:
         """Record the gap that an earlier attempt of this request has left."""
         raise NotImplementedError

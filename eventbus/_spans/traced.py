@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, overload
 from eventbus._core import scope, signals, span
 from eventbus._core.errors import ToolAnswer
 from eventbus._core.stepping import Surround, Unstarted, private_async_generator, private_generator
-from eventbus._spans import kinds, models
+from eventbus._spans import conversation, kinds, models
 from eventbus._spans.block import SpanBlock
 from eventbus._spans.lineage import SpanOptions, check_options
 from eventbus.events import Message, Prompt
@@ -175,7 +175,10 @@ def traced(
         def open_span(args: tuple[Any, ...], kwargs: dict[str, Any]) -> SpanBlock:
             return make_block(span_name, name_arguments(args, kwargs), **options)
 
-        return functools.wraps(target)(_wrap(target, open_span))
+        wrapper = functools.wraps(target)(_wrap(target, open_span))
+        if kind == "tool":
+            conversation.spanned_tools[span_name] = wrapper
+        return wrapper
 
     return decorate if function is None else decorate(function)
 

@@ -1,6 +1,5 @@
 """Optional libraries: importing one, waiting for its import, and whether it is new enough."""
 
-import contextlib
 import functools
 import importlib
 import importlib.util
@@ -27,10 +26,7 @@ def require(module: str, library: str, purpose: str) -> Any:
 
 
 def when_imported(module: str, action: Callable[[Any], None]) -> None:
-    """Call `action` with a module now, or else once when the program imports it. That cannot be taken back.
-
-    Only wrapt can wait for an import. Without it the module is imported now, so that none of its calls is missed.
-    """
+    """Call `action` with a module now, or else once when the program imports it. That cannot be taken back."""
 
     def act(imported: Any) -> None:
         _awaited.discard((module, action))
@@ -39,14 +35,11 @@ def when_imported(module: str, action: Callable[[Any], None]) -> None:
     if imported := sys.modules.get(module):
         action(imported)
     elif (module, action) not in _awaited and _is_installed(module.partition(".")[0]):
-        try:
-            wrapt = require("wrapt", "wrapt", "Waiting for an import")
-        except ModuleNotFoundError:
-            with contextlib.suppress(ImportError), lazy_import():  # the program could not import it either
-                action(importlib.import_module(module))
-        else:
-            _awaited.add((module, action))
-            wrapt.register_post_import_hook(act, module)
+        with lazy_import():
+            import wrapt
+
+        _awaited.add((module, action))
+        wrapt.register_post_import_hook(act, module)
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 """Reversible, process-wide changes: their handle, wrapped functions, and whether a feature is on."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
-from eventbus._support.fork import new_lock
+from eventbus._support.fork import lazy_import, new_lock
 
 
 class Undo:
@@ -79,18 +80,26 @@ def libraries_on() -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, _on.copy().values()))) if _on else ()
 
 
-def is_any_on() -> bool:
-    return bool(_on)
+class _DefaultObserving:
+    """A block with a limit or a guard turns every library on, unless the program has chosen for itself."""
+
+    is_decided = False
+
+    def turn_on(self) -> None:
+        # By name, since the adapters are built on the blocks that call this.
+        with lazy_import():
+            integrations = importlib.import_module("eventbus.integrations")
+        integrations._instrument()
+        self.is_decided = True  # only now, so that a block in another thread does not begin unobserved
+
+
+default_observing = _DefaultObserving()
 
 
 class Switch:
     """On while any handle that it gave out has not been undone, so that nested uses do not disturb each other."""
 
-    def __init__(
-        self, after_off: Callable[[], None] = lambda: None, library: str | None = None, *, observes: bool = True
-    ) -> None:
-        """`observes` is false for a feature that hears no model calls."""
-        self._observes = observes
+    def __init__(self, after_off: Callable[[], None] = lambda: None, library: str | None = None) -> None:
         self._library = library
         self._after_off = after_off
         self._handles = 0
@@ -104,8 +113,7 @@ class Switch:
         with lock:
             self._handles += 1
             resets = self._resets
-            if self._observes:
-                _on[self] = self._library
+            _on[self] = self._library
         return Undo(lambda: self._release(resets))
 
     def reset(self) -> None:

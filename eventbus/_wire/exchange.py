@@ -1,122 +1,194 @@
-"""One request and its reply: feeds the reply to its format, and decides how the span ends."""
+"""One call and its reply: feeds the reply to its format, and decides how the span ends."""
 
 import zlib
 from collections.abc import Callable, Mapping
 from contextvars import Context
 from typing import Any
 
-from eventbus import LlmCompletion, LlmModel, RetryEvent
-from eventbus._formats.framing import Framing, ServerSentEvents, framing_for, parse_json
+from eventbus import LlmCompletion, LlmSpanBlock, RecordedError, RetryEvent, RunStopped
+from eventbus._core import sources
+from eventbus._core.errors import mark_reported
+from eventbus._formats.framing import AwsEventStream, Framing, ServerSentEvents, framing_for, parse_json
 from eventbus._formats.providers import has_regional_premium
-from eventbus._formats.reply import Reply, ReplyCutOffError, Share
+from eventbus._formats.reply import ReplyCutOffError, ReplyFailedError, Share
 from eventbus._formats.responses import UNFINISHED
-from eventbus._formats.routes import model_name
+from eventbus._formats.routes import Route, model_name
 from eventbus._formats.usage import cost_in_headers, in_a_region
 from eventbus._formats.values import cut_short, read_or
+from eventbus._records.masking.exceptions import is_rejection, is_timeout, status_code, was_abandoned
+from eventbus._spans.asked_tools import may_be_refused, will_have_span
 from eventbus._spans.models import report_abandoned
 from eventbus._support.log import warn_unreadable
+from eventbus._wire import answers
 from eventbus._wire.late import Fetch, expect_fetch, report_shares
 
-_BILL = ("token_usage", "service_tier", "reported_cost", "hosted_tool_calls")
+#: A body that is larger than this is not kept. Such a reply makes its call a gap.
+SIZE_LIMIT = 64 * 2**20
+_PLAYED = ("token_usage", "service_tier", "reported_cost", "hosted_tool_calls")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+def without_url(error: BaseException | None) -> BaseException | None:
+    """An HTTP client's errors quote the URL, so a span ends with a stand-in that has only what kind of error it was."""
+    ours = RunStopped | RecordedError | ReplyFailedError | ReplyCutOffError
+    if not isinstance(error, Exception) or isinstance(error, ours):
+        return error
+    stand_in = RecordedError(type(error).__name__, "", "", (), status_code(error), is_timeout(error))
+    if is_rejection(error):
+        vars(stand_in)["_was_rejected"] = True
+    elif was_abandoned(error):
+        vars(stand_in)["_was_abandoned"] = True
+    mark_reported(error, sources.monotonic_ns())  # or the next span out would report the same failure again
+    return stand_in
 
 
 class Exchange:
     """It holds neither the response nor its body, so that dropping those ends the span at once."""
 
-    #: Past this many bytes, a reply is not kept, and its call is a gap.
-    size_limit: int | None = None
     #: The reply that a script or a recording gave. Its bill counts, as a format's writer spells only the main counts.
     played: LlmCompletion | None = None
-    #: Where the request went, which may set its price. It is never recorded.
-    host = ""
-    _is_open = _is_readable = True
-    #: None until the headers have come, and for a body of which nothing is kept.
-    _framing: Framing | None = None
-    _size = 0
-    _whole_size: int | None = None
-    _headers_cost: Any = None
-    _inflater: Any = None
+    #: Whether a client may yet try again, or reject the reply. The span then stays open until `let_end`.
+    is_kept_open = False
+    #: Whether we have asked for the stream's usage, which the application then must not see.
+    hides_usage = False
+    holds_last_piece = False
+    _is_open = True
+    _failed_tries = 0
 
-    def __init__(self, block: Any, model: LlmModel, reply: Reply) -> None:
-        #: A started span block, or a `Fetch`.
-        self.block = block
-        self._model = model
-        self._reply = reply
+    def __init__(self, block: Any, route: Route, host: str) -> None:
+        """`block` is a started span block, or a `Fetch`. The host may set the price, and is never recorded."""
+        self.block, self._model = block, route.model
+        self.read_anew(route, host)
+        block._read_so_far = self._read_so_far
+
+    def read_anew(self, route: Route, host: str) -> None:
+        self._route, self._reply, self._host = route, route.reply, host
+        #: False once this try's reply has ended, in whatever way.
+        self.is_reading = self._is_readable = True
+        #: None until the headers have come, and for a body of which nothing is kept.
+        self._framing: Framing | None = None
+        self._size, self._guards_tools = 0, False
+        self._whole_size: int | None = None
+        self._headers_cost: Any = None
+        self._inflater: Any = None
+        #: How this try has ended, and whether the provider may have billed it.
+        self.error: BaseException | None = None
+        self._may_be_billed = self._is_retry_told = False
+        #: An SDK's own word for that error.
+        self.retry_error: BaseException | None = None
 
     @property
-    def is_complete(self) -> bool:
-        """Whether the model has said that it is done."""
-        return self._reply.is_complete()
+    def is_answered(self) -> bool:
+        """Whether this try has a paid reply, so that a further request is a call of its own."""
+        return self._may_be_billed and (self.error is None or isinstance(self.error, ReplyFailedError))
 
-    def begin_body(self, headers: Mapping[str, str], *, is_streamed: bool, content_type: str | None = None) -> None:
-        """Take the headers of a successful response. `content_type` overrules theirs."""
-        reply = self._reply
-        framing = framing_for(content_type or headers.get("content-type", ""), reply.framing if is_streamed else None)
+    def note_try(self, error: BaseException | None, status: int | None = None) -> None:
+        """A transport below the tap has tried the request, and may try again."""
+        self.error, self._is_retry_told = without_url(error), False
+        self._may_be_billed = status is not None and status < 300
+
+    def tell_retry(self, wait_seconds: float | None = None) -> None:
+        if not self._is_retry_told and getattr(self.error, "status_code", 0) not in (307, 308):
+            self._is_retry_told, self._failed_tries = True, self._failed_tries + 1
+            error = self.retry_error or self.error
+            self.block.record(RetryEvent, attempt=self._failed_tries, exception=error, wait_seconds=wait_seconds)
+
+    def before_next_try(self) -> None:
+        """Raises a refusal."""
+        self.block.check_guards()
+        self.tell_retry()
+        if (self._may_be_billed or was_abandoned(self.error)) and not isinstance(self.block, Fetch):
+            Context().run(report_abandoned, self.block.span, self._model)
+        self.error, self._may_be_billed = None, False
+
+    def begin_body(self, headers: Mapping[str, str], *, is_read_as_events: bool = False) -> None:
+        """Take the headers of a successful response."""
+        reply, content_type, block = self._reply, headers.get("content-type", ""), self.block
+        is_streamed, self._may_be_billed, self.error = is_read_as_events or self._route.is_streamed, True, None
+        if is_read_as_events and AwsEventStream.content_type not in content_type:
+            content_type = ServerSentEvents.content_type
+        framing = framing_for(content_type, reply.framing if is_streamed else None)
         self._framing = None if reply.is_opaque and not isinstance(framing, ServerSentEvents) else framing
         self.attempt(reply.read_headers, headers)
         if not is_streamed:  # a gateway sends a stream's headers before it knows the cost
             self._headers_cost = cost_in_headers(headers)
-        if (size := headers.get("content-length", "")).isdecimal() and "content-encoding" not in headers:
+        if "content-encoding" in headers:
+            self.hides_usage = False
+        elif (size := headers.get("content-length", "")).isdecimal():
             self._whole_size = int(size)
+        self._guards_tools = type(block) is LlmSpanBlock and may_be_refused(block._turn, block._scope)
+        # Where tool calls show only at the end, or in a further choice, all of the reply is held.
+        self._holds_all = type(framing) is Framing or self._route.body.get("n") not in (None, 1)
+
+    @property
+    def changes_body(self) -> bool:
+        """Whether the application may get other pieces than the server sent, or get them later."""
+        return self.hides_usage or self._guards_tools or self.holds_last_piece
+
+    def must_hold(self) -> bool:
+        """Whether the application must not see the latest bytes until the reply has ended and been judged."""
+        if self.holds_last_piece and self._reply.is_complete():
+            return True
+        if not self._guards_tools:
+            return False
+        calls, turn = self._reply.draft.calls.values(), self.block._turn
+        return self._holds_all or not all(call.is_hosted or will_have_span(turn, call.name) for call in calls)
+
+    def judge(self) -> None:
+        """Once the span has ended, raises a guard's refusal of a tool that the reply asks for."""
+        if self._guards_tools and not self._is_open:
+            self.block._judge_tools()
+
+    async def judge_async(self) -> None:
+        if self._guards_tools and not self._is_open:
+            await self.block._judge_tools_async()
 
     def feed(self, content: bytes) -> None:
         """Take the body's next bytes, decompressed. Raises only what a guard raises."""
-        self._size += len(content)
-        if self._framing and self.size_limit is not None and self._size > self.size_limit:
-            self._framing = None
-            self.give_up(OverflowError())
-        if self._framing and self._is_open:
+        self._size = size = self._size + len(content)
+        if framing := self._framing:
             try:
-                documents = self._framing.feed(content)
+                if size > SIZE_LIMIT:
+                    raise OverflowError
+                documents = framing.feed(content)
             except Exception as error:
                 self._framing, documents = None, []
                 self.give_up(error)
             for document in documents:
-                self.read_document(document)
-        if self._size == self._whole_size:  # a reader that knows the size need not ask for more
+                self._read_document(document)
+        if size == self._whole_size:  # a reader that knows the size need not ask for more
             self.end_of_body()
 
     def feed_compressed(self, content: bytes) -> None:
         """Take the next bytes of a body that the application reads undecoded. Only gzip and zlib can be read."""
         if self._framing:
-            self._inflater = self._inflater or zlib.decompressobj(_GZIP_OR_ZLIB)
-            room = 0 if self.size_limit is None else self.size_limit - self._size + 1
-            if (inflated := self.attempt(self._inflater.decompress, content, room)) is None:
+            if (inflated := self.attempt(self.inflate, content)) is None:
                 self._framing = None
             self.feed(inflated or b"")
 
-    def read_all(self, content: bytes) -> None:
-        """Take a body that its client has read already. The caller ends the exchange."""
-        self._whole_size = None
-        self.feed(content)
-        self._finish_body()
+    def inflate(self, content: bytes | None) -> bytes:
+        self._inflater = self._inflater or zlib.decompressobj(_GZIP_OR_ZLIB)
+        return bytes(self._inflater.decompress(content or b"", max(SIZE_LIMIT - self._size, 0) + 1))
 
     def end_of_body(self) -> None:
-        if self._is_open:
-            self._finish_body()
-            self.end_of_data()
-
-    def _finish_body(self) -> None:
-        framing, self._framing = self._framing, None
+        if not self.is_reading:
+            return
+        reply, framing, self._framing = self._reply, self._framing, None
         if type(framing) is Framing:
-            self.read_whole(framing.finish()[0])
+            reply.is_over, [content] = True, framing.finish()
+            is_read = not content.lstrip().startswith(b"{") and reply.read_plain(content)
+            if not is_read and (body := self._parse(content)) is not None:
+                self.attempt(reply.read_body, body)
         elif framing:
             for document in framing.finish():
-                self.read_document(document)
-        elif self._reply.is_opaque:
-            self._reply.is_over = True
-            self._reply.read_size(self._size)
+                self._read_document(document)
+        elif reply.is_opaque:
+            reply.is_over = True
+            reply.read_size(self._size)
+        is_cut = self._is_readable and not reply.is_complete()
+        self.end(reply.failure or (ReplyCutOffError("the stream ended before the reply did") if is_cut else None))
 
-    def read_whole(self, content: bytes) -> None:
-        self._reply.is_over = True
-        if not content.lstrip().startswith(b"{") and self._reply.read_plain(content):
-            return
-        if (body := self._parse(content)) is not None:
-            self.attempt(self._reply.read_body, body)
-
-    def read_document(self, document: bytes) -> None:
-        """Take a stream's next event as JSON text."""
+    def _read_document(self, document: bytes) -> None:
         if document.startswith(b"[DONE]"):
             self._reply.is_over = True
             self.end()
@@ -130,7 +202,7 @@ class Exchange:
             text = reply.read_event(event)
         except Exception as error:
             return self.give_up(error)
-        if text and self._is_open:
+        if text and self.is_reading:
             self.block.add_chunk(text)
         if reply.is_over:
             self.end()
@@ -156,41 +228,55 @@ class Exchange:
         if self._reply.failure is None:
             warn_unreadable("a model's reply", error)
 
-    def retry(self, attempt: int, error: BaseException | None, wait_seconds: float | None = None) -> None:
-        self.block.record(RetryEvent, attempt=attempt, exception=error, wait_seconds=wait_seconds)
-
-    def report_abandoned_attempt(self) -> None:
-        if not isinstance(self.block, Fetch):
-            Context().run(report_abandoned, self.block.span, self._model)
-
-    def end_of_data(self, *, may_be_cut_off: bool = True) -> None:
-        is_cut = may_be_cut_off and self._is_readable and not self._reply.is_complete()
-        self.end(self._reply.failure or (ReplyCutOffError("the stream ended before the reply did") if is_cut else None))
-
     def closed(self) -> None:
         """The application has closed or dropped the body."""
-        self.end(GeneratorExit())
+        if self.is_reading:
+            self.end(GeneratorExit())
 
     def end(self, error: BaseException | None = None) -> None:
-        if not self._is_open:
+        """This try is over, and so is the call, unless it is kept open."""
+        if not self.is_reading:
             return
-        self._is_open, self._framing = False, None
-        reply = self._reply
+        self.is_reading, self._framing, reply = False, None, self._reply
         if isinstance(error, GeneratorExit) and (reply.failure or reply.is_complete()):
             error = None
-        error = error or reply.failure
+        self.error = without_url(error) or reply.failure
+        if not self.is_kept_open:
+            self._end_span()
+
+    def let_end(self, error: BaseException | None) -> None:
+        """The client has returned, or has raised `error`, which is then the call's outcome."""
+        self.is_kept_open = False
+        if error is not None:
+            self.is_reading, self._framing, self.error = False, None, error
+        if not self.is_reading:
+            self._end_span()
+
+    def _end_span(self) -> None:
+        if not self._is_open:
+            return
+        error, self.error, self._is_open, reply = self.error, None, False, self._reply
         completion = read_or(LlmCompletion(""), "a model's reply", self._completion, error)
         shares: list[Share] = read_or([], "a reply's usage", reply.shares) if self._is_readable else []
         if isinstance(self.block, Fetch):
             return self.block.settle(completion, shares)
         try:
+            if answers.answerers and error is None and self._is_readable:
+                answers.note_reply(reply, completion)
             if completion.finish_reason in UNFINISHED and completion.response_id:
                 expect_fetch(completion.response_id, self.block.span, self._model)
             if shares:  # in an empty context, so that they go only to the blocks that heard the start
                 Context().run(report_shares, shares, self.block.span, self._model, completion)
         finally:
             reply.report(self.block, completion)
-            self.block.end(error)
+            self.block._end(error)
+
+    def _read_so_far(self) -> bool:
+        """A block is closing. If the usage has come, the call is over. If not, its span ends with what there is."""
+        completion = read_or(LlmCompletion(""), "a model's reply", self._completion, GeneratorExit())
+        is_finished = self._reply.is_complete() and completion.token_usage is not None and not self.is_kept_open
+        self.closed() if is_finished else self._reply.report(self.block, completion)
+        return is_finished
 
     def _completion(self, error: BaseException | None) -> LlmCompletion:
         completion = self._reply.completion()
@@ -201,8 +287,8 @@ class Exchange:
         if error is not None and not self._reply.is_complete():
             return cut_short(completion)
         if self.played:
-            return completion._with(**{name: getattr(self.played, name) for name in _BILL})
-        if completion.token_usage and has_regional_premium(self.host, self._model.model_id):
+            return completion._with(**{name: getattr(self.played, name) for name in _PLAYED})
+        if completion.token_usage and has_regional_premium(self._host, self._model.model_id):
             completion = completion._with(token_usage=in_a_region(completion.token_usage))
         if self._headers_cost is not None and completion.reported_cost is None:
             return completion._with(reported_cost=self._headers_cost)

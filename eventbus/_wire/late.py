@@ -2,7 +2,7 @@
 
 import re
 from contextvars import Context, copy_context
-from typing import Any
+from typing import Any, Self
 
 from eventbus import LlmCompletion, LlmModel, Span, TokenUsage, model_span
 from eventbus._formats.reply import Share
@@ -57,6 +57,12 @@ class Fetch:
 
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+    def start(self) -> Self:
+        return self
+
+    async def astart(self) -> Self:
+        return self
 
     add_chunk = check_guards = expect_no_request = expect_request = record = _ignore
 

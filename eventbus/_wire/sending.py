@@ -1,281 +1,311 @@
 """One model request on its way through an HTTP client. A tap hands over the request, the status and the bytes."""
 
-import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, Self
 
-from eventbus import RecordedError, RunStopped
-from eventbus._core import sources
-from eventbus._core.by_hand import HandRecorded, take_recorded_by_hand
-from eventbus._core.errors import mark_reported
-from eventbus._formats.providers import provider_at
-from eventbus._formats.reply import Json, ReplyCutOffError, ReplyFailedError
+from eventbus import LlmModel, LlmSpanBlock, RecordedError, RunStopped
+from eventbus._core.scope import scope_var
+from eventbus._formats.chat import ChatReply
+from eventbus._formats.framing import form_fields
+from eventbus._formats.media import OpaqueReply
+from eventbus._formats.providers import accepts_include_usage, provider_at
+from eventbus._formats.reply import Json
 from eventbus._formats.responses import ResponsesReply
-from eventbus._formats.routes import Route, may_be_a_call, route_of
-from eventbus._formats.values import read_or
-from eventbus._records.masking.exceptions import is_rejection, is_timeout, status_code, was_abandoned
-from eventbus._spans.joining import seat_here
-from eventbus._spans.models import report_abandoned
+from eventbus._formats.routes import Route, may_be_a_call, model_name, route_of
+from eventbus._formats.values import read_or, text_or_none
+from eventbus._spans.conversation import table_of
+from eventbus._spans.sizes import CACHE_KEYS
 from eventbus._support.log import warn_unreadable
-from eventbus._wire import switches, usage_chunk
-from eventbus._wire.answers import Answer, answer_for, suspected_route
-from eventbus._wire.exchange import Exchange
+from eventbus._wire import answers, switches
+from eventbus._wire.answers import Answer
+from eventbus._wire.exchange import SIZE_LIMIT, Exchange
+from eventbus._wire.hints import OneCall, SdkCall, one_call_var
+from eventbus._wire.history import History, parse_request
 from eventbus._wire.late import Fetch, fetch_at
-from eventbus._wire.outside import check_inside_a_block
 
-#: A body that is larger than this is not kept. Such a reply makes its call a gap.
-SIZE_LIMIT = 64 * 2**20
-# A URL's host and path. Every request pays for this, and `urlsplit` takes several times as long.
-_ADDRESS = re.compile(r"[^/]*//(?:[^/@]*@)?([^/:?#]*)[^/?#]*([^?#]*)")
-
-
-class _TappedExchange(Exchange):
-    size_limit = SIZE_LIMIT
-
-    def retry(self, attempt: int, error: BaseException | None, wait_seconds: float | None = None) -> None:
-        super().retry(attempt, _without_url(error), wait_seconds)
-
-    def end(self, error: BaseException | None = None) -> None:
-        super().end(_without_url(error))
-
-
-def _without_url(error: BaseException | None) -> BaseException | None:
-    """An HTTP client's errors quote the URL, so a span ends with a stand-in that has only what kind of error it was."""
-    if not isinstance(error, Exception) or isinstance(
-        error, RunStopped | RecordedError | ReplyFailedError | ReplyCutOffError
-    ):
-        return error
-    stand_in = RecordedError(type(error).__name__, "", "", (), status_code(error), is_timeout(error))
-    if is_rejection(error):
-        vars(stand_in)["_was_rejected"] = True
-    elif was_abandoned(error):
-        vars(stand_in)["_was_abandoned"] = True
-    mark_reported(error, sources.monotonic_ns())  # or the next span out would report the same failure again
-    return stand_in
-
-
-class Claim:
-    """Says that the request to this URL is already observed, so that a tap further down does not read it again."""
-
-    def __init__(self, host: str, path: str, exchange: Exchange | None, *, is_tapped: bool = False) -> None:
-        self.address = host, path
-        self.exchange = exchange
-        #: Whether a tap has the request. Otherwise an SDK's adapter has, which leaves the rest of the work to a tap.
-        self.is_tapped = is_tapped
-        self.is_active = True
-
-
-claim_var: ContextVar[Claim | None] = ContextVar("eventbus.claimed_request", default=None)
+# A URL's host, path and query. Every request pays for this, and `urlsplit` takes several times as long.
+_ADDRESS = re.compile(r"[^/]*//(?:[^/@]*@)?([^/:?#]*)[^/?#]*([^?#]*)([^#]*)")
+_SIGNED = re.compile(r"signature|digest|content-md5|content-sha256|^x-amz-date$", re.IGNORECASE)
+# With one of these fields, the provider keeps a part of the history. The first two name the response before.
+_KEPT_HISTORY = ("previous_response_id", "previous_interaction_id", "conversation", "cachedContent", "cached_content")
 _sending_var: ContextVar["Sending | None"] = ContextVar("eventbus.sending", default=None)
 
 
-def intercept(method: str, host: str, path: str, read_body: Callable[[], object]) -> "Sending | None":
+def intercept(method: str, host: str, path: str, read_body: Callable[[], object], query: str = "") -> "Sending | None":
     """Return None for a request that is no model call, or that nobody has an interest in.
 
-    `read_body` gives the body as bytes or text, or anything else if reading it would use it up.
+    `read_body` gives the body as bytes or text, a form's fields as a dict, or anything else if reading would use it up.
     """
-    claim = claim_var.get()
-    if claim and not (claim.is_active and claim.address == (host, path)):
-        claim = None
-    if claim and claim.is_tapped:
+    one_call = one_call_var.get()
+    sdk = one_call and one_call.sdk
+    is_call = method == "POST" and bool(sdk or switches.offline.is_on or may_be_a_call(host, path))
+    if not (is_call or "/responses/" in path):
         return None
-    if (
-        not claim
-        and "/responses/" in path
-        and switches.observing.is_on
-        and (fetch := fetch_at(provider_at(host, path), path))
-    ):
-        return Sending(host, path, lambda: Route(ResponsesReply(), fetch.model, {}), None, fetch)
-    if method != "POST" or not (claim or switches.offline.is_on or may_be_a_call(host, path)):
-        return None
-    if not ((is_heard := switches.is_heard()) or claim or switches.matters_unheard()):
-        return None
-    find_route = functools.partial(read_or, None, "a request", _route_within_limit, host, path, read_body)
-    if claim and not switches.matters_unheard():  # the adapter has read the body, so this need not
-        return Sending(host, path, find_route, claim)
-    route = find_route()
-    return route and Sending(host, path, lambda: route, claim, is_heard=is_heard and not claim)
+    if (outer := sending_here()) and outer.address == (host, path) and not outer.is_let_through:
+        return None  # one client sends through another, and the outer tap has the request
+    sending = Sending(host, path, query, one_call)
+    # A fetch is read even if nobody listens here, as the blocks that heard its response queued may still be open.
+    if fetch := (sdk or switches.observing.is_on) and fetch_at(_provider(host, path, sdk), path):
+        return sending.of_fetch(fetch)
+    is_queued = bool(sdk and sdk.fields.get("background") is True)
+    is_heard = is_call and (is_queued or switches.is_heard(is_sdks=bool(sdk)))
+    if is_heard or (is_call and (switches.matters_unheard() or answers.is_answering())):
+        return read_or(None, "a request", sending.of_call, read_body, is_heard)
+    return None
 
 
 def intercept_url(client: str, method: str, url: str, read_body: Callable[[], object]) -> "Sending | None":
     address = _ADDRESS.match(url) if switches.tapped.is_on else None
-    if sending := address and intercept(method, address[1].lower(), address[2], read_body):
+    if sending := address and intercept(method, address[1].lower(), address[2], read_body, address[3]):
         sending.client = client
     return sending or None
-
-
-def _route_within_limit(host: str, path: str, read_body: Callable[[], object]) -> Route | None:
-    """A request past the limit is parsed only for its shape and its model, or it would escape in silence."""
-    size = 0
-
-    def parse() -> Json | None:
-        nonlocal size
-        if not isinstance(body := read_body(), bytes | bytearray | str):
-            return None
-        size = len(body)
-        try:
-            parsed = json.loads(body)
-        except (ValueError, RecursionError):
-            return None
-        return parsed if isinstance(parsed, dict) else None
-
-    route = route_of(host, path, parse) or (suspected_route(path, parse) if switches.offline.is_on else None)
-    if route and size > SIZE_LIMIT:
-        warn_unreadable("a request past the size limit", OverflowError())
-        return route._replace(body={})
-    return route
 
 
 def sending_here(client: str | None = None) -> "Sending | None":
     """The request that a transport is now sending. An in-process application may use other clients meanwhile."""
     sending = _sending_var.get()
-    return sending if sending and sending._claim.is_active and client in (None, sending.client) else None
+    return sending if sending and sending._is_active and client in (None, sending.client) else None
+
+
+def _provider(host: str, path: str, sdk: SdkCall | None) -> str | None:
+    return provider_at(host, path) or (sdk.provider if sdk else None)
+
+
+def headers_for(body: bytes) -> dict[str, str]:
+    """For a body of ours. A compressed stream could not be passed on without its extra chunk."""
+    return {"Content-Length": str(len(body)), "Accept-Encoding": "identity"}
 
 
 class Sending:
     """Call `start` or `astart`. Then, in a `with` block, use `answer` or else send, and call `answered`."""
 
-    #: The body to send in place of the request's own. The reply then needs a `UsageHider`.
+    #: The body to send in place of the request's own.
     body: bytes | None = None
     #: What a script or a recording says, in which case nothing may be sent.
     answer: Answer | None = None
-    #: None if this request is not heard, or another layer reads it.
+    #: None if this request is not heard.
     exchange: Exchange | None = None
     #: The library whose tap has the request, where that tap needs to know.
     client: str | None = None
     #: Whether the transport calls an application in this process, as a test client's does.
     is_in_process = False
-    _by_hand: HandRecorded | None = None
-    _tries = 0
-    #: How the last try below the tap ended: its error, and whether the provider may have billed it.
-    _last_try: tuple[BaseException | None, bool] = None, False
+    _route: Route
+    _content: Any = None
+    _parsed: tuple[Json | None, History | None] | None = None
+    _fetch: Fetch | None = None
+    _is_heard = _is_active = _has_tried = False
 
-    def __init__(
-        self,
-        host: str,
-        path: str,
-        find_route: Callable[[], Route | None],
-        adapters: Claim | None,
-        fetch: Fetch | None = None,
-        *,
-        is_heard: bool = False,
-    ) -> None:
-        self._find_route = find_route
-        self._adapters_exchange = adapters.exchange if adapters else None
-        self._claim = Claim(host, path, None, is_tapped=True)
-        self._is_heard = is_heard
-        if fetch:
-            self.exchange = _TappedExchange(fetch, fetch.model, ResponsesReply())
+    def __init__(self, host: str, path: str, query: str, one_call: OneCall | None) -> None:
+        self.address, self._query, self._one_call = (host, path), query, one_call
+        self._sdk = one_call.sdk if one_call else None
 
-    @functools.cached_property
-    def _route(self) -> Route:
-        route = self._find_route()
-        assert route is not None
-        return route
+    def of_fetch(self, fetch: Fetch) -> Self:
+        self._fetch, self._route = fetch, Route(ResponsesReply(), fetch.model, {})
+        return self
+
+    def of_call(self, read_body: Callable[[], object], is_heard: bool) -> Self | None:
+        def parse() -> Json | None:
+            self._parsed = self._parsed or self._parse(read_body())
+            return self._parsed[0]
+
+        self._is_heard, route = is_heard, route_of(*self.address, parse)
+        if self._sdk:
+            route = self._as_the_sdk_knows_it(route, self._sdk, parse)
+        if route is None and switches.offline.is_on:
+            route = answers.suspected_route(self.address[1], parse)
+        if route and self._content and len(self._content) > SIZE_LIMIT:  # it still counts, or it would escape
+            warn_unreadable("a request past the size limit", OverflowError())
+            route = route._replace(body={})
+        if route:
+            self._route = route
+        return self if route else None
+
+    def _parse(self, body: object) -> tuple[Json | None, History | None]:
+        if type(body) is dict:
+            return (self._sdk.fields if self._sdk else {}) | body, None
+        if not isinstance(body, bytes | bytearray | str):
+            return None, None
+        if isinstance(body, bytes) and body.startswith(b"--"):  # a form begins with its boundary
+            boundary = body[2:200].partition(b"\r")[0].decode("latin-1")
+            return form_fields(body, f'multipart/form-data; boundary="{boundary}"'), None
+        self._content = body
+        return parse_request(body, table_of(scope_var.get()) if len(body) <= SIZE_LIMIT else None)
+
+    def _as_the_sdk_knows_it(self, route: Route | None, sdk: SdkCall, parse: Callable[[], Json | None]) -> Route | None:
+        host, path = self.address
+        if (route is None or route.reply.is_opaque) and path.endswith(sdk.path):
+            # On the SDK's own host the path alone tells the format, and so it does wherever the SDK sends it.
+            by_path = route_of(sdk.home, path if path.startswith("/v1") else f"/v1{sdk.path}", lambda: None)
+            if by_path and by_path.reply.operation != "other":
+                body = {} if type(by_path.reply) is OpaqueReply else by_path.body | (parse() or {})
+                route = Route(by_path.reply, (route or by_path).model, body)
+        if route is None:
+            return None
+        name = text_or_none(route.body.get("model") or sdk.fields.get("model"))
+        name = model_name(name) if name and route.model.model_id == "unknown" else route.model.model_id
+        return route._replace(model=LlmModel(name, _provider(host, path, sdk)))
 
     def start(self, header_names: Iterable[str] | None) -> Self:
         """Raises a refusal. `header_names` is None if the client cannot send another body."""
-        block = self._prepare(header_names)
-        return self._begin(block and block.start())
+        try:
+            block = self._prepare(header_names)
+            return self._begin(block, is_new=block is not None and self.exchange is None and bool(block.start()))
+        except RunStopped as stop:
+            raise self._refused(stop) from None  # the client may be handling an error that quotes the URL
 
     async def astart(self, header_names: Iterable[str] | None) -> Self:
-        block = self._prepare(header_names)
-        return self._begin(block and await block.astart())
+        try:
+            block = self._prepare(header_names)
+            return self._begin(block, is_new=block is not None and self.exchange is None and bool(await block.astart()))
+        except RunStopped as stop:
+            raise self._refused(stop) from None
+
+    def _refused(self, stop: RunStopped) -> RunStopped:
+        if self._one_call:
+            self._one_call.refusal = stop
+        return stop
 
     def _prepare(self, header_names: Iterable[str] | None) -> Any:
-        """Return the request's span block, if it gets one."""
-        if self.exchange:
+        """Return the request's span block. A further try of an open call gets that call's exchange too."""
+        one_call = self._one_call
+        if one_call and one_call.refusal:
+            raise one_call.refusal
+        if one_call and (earlier := one_call.exchange):
+            if earlier.is_answered:  # middleware may follow a reply with a further request, which is billed too
+                one_call.exchange = None
+                earlier.let_end(None)
+            else:
+                earlier.before_next_try()
+                earlier.read_anew(self._route, self.address[0])
+                self.exchange = earlier
+        if self._fetch:
+            return self._fetch
+        switches.check_inside_a_block()
+        if not (self._is_heard or answers.is_answering()):
             return None
-        check_inside_a_block()
-        if switches.asking_for_usage.is_on and header_names is not None:
-            self.body = usage_chunk.asking_for_usage(self._route, header_names)
-        if self.body and self._adapters_exchange:  # the adapter will not see the usage, so this request joins its span
-            self._adapters_exchange.block.expect_request(own_chunks=True)
-        elif not self._is_heard:
-            return None
-        elif seat_here() is None and (by_hand := take_recorded_by_hand()):
-            self._by_hand = by_hand
-            if by_hand.was_lost:  # the program will report only the try that is answered
-                report_abandoned(None, self._route.model)
-            return None
-        reply, model, body = self._route
-        block = read_or(None, "a request", reply.open_block, model, body) or reply.open_block(model, {})
+        if self._is_heard and header_names is not None:
+            self.body = self._asking_for_usage(header_names)
+        reply, model, _ = self._route
+        block = read_or(None, "a request", self._open_block) or reply.open_block(model, {})
+        block._is_replayed = answers.is_held(self._route, getattr(block, "_prompt", None))
         return block.as_request()
 
-    def _begin(self, block: Any) -> Self:
-        if block:
-            self.exchange = _TappedExchange(block, self._route.model, self._route.reply)
-        if switches.offline.is_on and self.is_in_process:
-            self._claim.is_tapped = (
-                False  # the application is under test, so it runs, and its own requests are answered
-            )
-        elif switches.offline.is_on:
-            reader = self._reader
+    def _open_block(self) -> Any:
+        reply, model, body = self._route
+        history = self._parsed[1] if self._parsed and body else None
+        # A format whose messages are each read from one item can be given only the new items.
+        if history and read_or(True, "a request", reply.read_messages, {history.key: []}) == []:
+            block = reply.open_block(model, body | {history.key: []})
+            if type(block) is LlmSpanBlock:
+                block._prompt.__dict__["messages"] = (*block._prompt.messages, *history.messages(reply))
+            else:
+                block = reply.open_block(model, body)
+        else:
+            block = reply.open_block(model, body)
+        if type(block) is LlmSpanBlock:
+            kept = next(filter(None, map(body.get, _KEPT_HISTORY)), None)
+            block._previous_id = kept and (body.get(_KEPT_HISTORY[0]) or body.get(_KEPT_HISTORY[1]) or True)
+            block._spanned = self._sdk.spanned_tools if self._sdk else ()
+            # A marker may be on a tool or on a tool's result, which a prompt does not keep.
+            if type(self._content) is bytes and "claude" in model.model_id:
+                block._asks_for_cache = any(f'"{key}"'.encode() in self._content for key in CACHE_KEYS)
+        return block
+
+    def _asking_for_usage(self, header_names: Iterable[str]) -> bytes | None:
+        """The body that asks a Chat Completions stream for its usage, or None to leave the request alone."""
+        reply, model, body = self._route
+        options = body.get("stream_options") or {}
+        if type(reply) is not ChatReply or not self._route.is_streamed or not isinstance(options, dict):
+            return None
+        if "include_usage" in options or switches.never_asking.is_on or any(map(_SIGNED.search, header_names)):
+            return None
+        # Mistral sends the usage unasked, and rejects the option.
+        is_asked_anywhere = switches.always_asking.is_on and model.provider != "mistral_ai"
+        if not (is_asked_anywhere or accepts_include_usage(*self.address, self._query)):
+            return None
+        if type(self._content) is bytes and self._content.endswith(b"}") and "stream_options" not in body:
+            return self._content[:-1] + b',"stream_options":{"include_usage":true}}'
+        return json.dumps(body | {"stream_options": options | {"include_usage": True}}).encode()
+
+    def _begin(self, block: Any, *, is_new: bool) -> Self:
+        if is_new:
+            self.exchange = Exchange(block, self._route, self.address[0])
+            if self._one_call:
+                self._one_call.exchange, self.exchange.is_kept_open = self.exchange, True
+        if exchange := self.exchange:
+            exchange.hides_usage = self.body is not None
+            exchange.holds_last_piece = bool(self._sdk and self._sdk.holds_last_piece and self._route.is_streamed)
+        if exchange and answers.is_answering() and not self.is_let_through:
             try:
-                self.answer = answer_for(self._route, getattr(reader and reader.block, "span", None))
+                span = getattr(exchange.block, "span", None)
+                self.answer = answers.answer_for(self._route, getattr(block, "_prompt", None), span)
             except BaseException as error:
-                if self.exchange:
-                    self.exchange.end(error)
+                exchange.end(error)
                 raise
-            if reader and self.answer:
-                reader.played = self.answer.reply
+            if self.answer:
+                exchange.played, exchange.block._is_replayed = self.answer.reply, self.answer.is_replay
+            else:
+                exchange.block._is_replayed = False
         return self
 
     @property
-    def _reader(self) -> Exchange | None:
-        return self.exchange or self._adapters_exchange
+    def is_let_through(self) -> bool:
+        """An application under test runs, and a script answers its own requests."""
+        return self.is_in_process and switches.offline.is_on
 
     def __enter__(self) -> Self:
         """A model request that the transport itself makes, as an in-process application does, is this one."""
-        self._outer = claim_var.get(), _sending_var.get()
-        claim_var.set(self._claim)
+        self._outer, self._is_active = _sending_var.get(), True
         _sending_var.set(self)
-        if self._reader:
-            self._reader.block.expect_request()
+        if self._one_call:
+            one_call_var.set(None)
+        if self.exchange:
+            self.exchange.block.expect_request()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._claim.is_active = False
-        for exchange in filter(None, (self.exchange, self._adapters_exchange)):
-            exchange.block.expect_no_request()
-        if claim_var.get() is self._claim:  # not so when an abandoned coroutine is closed in another context
-            claim_var.set(self._outer[0])
-            _sending_var.set(self._outer[1])
-        if error is not None and self.exchange:
-            self.exchange.end(error)
-        if error is not None and self._by_hand:
-            self._by_hand.give_back(was_lost=was_abandoned(error))
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
 
-    def is_for(self, host: str, path: str) -> bool:
-        return self._claim.address == (host, path)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if exchange := self._leave(error):
+            exchange.judge()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if exchange := self._leave(error):
+            await exchange.judge_async()
+
+    def _leave(self, error: BaseException | None) -> Exchange | None:
+        """Return the exchange, unless the request has failed."""
+        self._is_active, self._content, self._parsed = False, None, None
+        if _sending_var.get() is self:  # not so when an abandoned coroutine is closed in another context
+            _sending_var.set(self._outer)
+            if self._one_call:
+                one_call_var.set(self._one_call)
+        if self.exchange:
+            self.exchange.block.expect_no_request()
+            if error is not None:
+                self.exchange.end(error)
+        return self.exchange if error is None else None
 
     def next_try(self) -> None:
         """A transport below the tap is about to send the request, perhaps again. Raises a refusal."""
-        if self._tries and (reader := self._reader):
-            error, may_be_billed = self._last_try
-            reader.block.check_guards()
-            reader.retry(self._tries, _without_url(error))
-            if may_be_billed:
-                reader.report_abandoned_attempt()
-        self._tries += 1
+        if self._has_tried and self.exchange:
+            self.exchange.before_next_try()
+        self._has_tried = True
 
     def tried(self, error: BaseException | None = None, status: int | None = None) -> None:
-        self._last_try = error, was_abandoned(error) or (status is not None and status < 300)
+        if self.exchange:
+            self.exchange.note_try(error, status)
 
     def answered(self, status: int, headers: Mapping[str, str]) -> Exchange | None:
         """Return the exchange that wants the body's bytes, if one does."""
-        if self._by_hand and status >= 300:
-            self._by_hand.give_back()
-        if self.exchange is None:
-            return None
-        if status >= 300:
+        if self.exchange and status >= 300:
             error = RecordedError("HttpStatusError", f"the server answered with status {status}", status_code=status)
             vars(error)["_was_rejected"] = True  # a redirect is as free as an error
             self.exchange.end(error)
-            return None
-        self.exchange.host = self._claim.address[0]
-        self.exchange.begin_body(headers, is_streamed=self._route.is_streamed)
-        return self.exchange
+        elif self.exchange:
+            self.exchange.begin_body(headers, is_read_as_events=bool(self._sdk and self._sdk.is_stream))
+        return self.exchange if status < 300 else None

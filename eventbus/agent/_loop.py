@@ -122,6 +122,7 @@ class Loop:
             block.add_chunk(text)
 
         async with eventbus.llm_span(self._settings.model.llm, prompt) as block:
+            block.expect_tool_spans()
             block.expect_request(own_chunks=True)  # they must follow the event that starts the stream
             completion = await self._settings.model.generate(prompt, on_chunk)
             block.set_result(completion)

@@ -7,6 +7,7 @@ import attrs
 
 from eventbus._core import sources
 from eventbus._core.event import Event
+from eventbus._core.scope import scope_var
 from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Copied, Key, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.record import Payload
@@ -98,7 +99,13 @@ class ToolExecutionStartEvent(StartSpanEvent):
     tool_request: _RequestField
     inferred: Flag = None
 
-    _complete = _name_request
+    def _complete(self) -> None:
+        _name_request(self)
+        self._on_arrival()  # here for one that is recorded by hand, as `_on_record` would slow every tool's span
+
+    def _on_arrival(self) -> None:
+        if not self.inferred:
+            scope_var.get().note_tool(self)
 
     @property
     def _refusable(self) -> bool:  # type: ignore[override]

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any, Literal
 
 from eventbus import Undo
+from eventbus._support.patches import default_observing
 from eventbus.integrations import _registry
 
 __all__ = ["instrument", "uninstrument"]
@@ -19,36 +20,47 @@ def instrument(
     client: object = None,
     *,
     libraries: str | Iterable[str] | None = None,
-    ask_for_usage: bool = False,
+    ask_for_usage: bool | None = None,
     outside_blocks: Literal["allow", "warn", "refuse"] = "allow",
 ) -> Undo:
-    """Observe one `openai` or `anthropic` client, or else `libraries`: "all", or a list of names.
+    """Observe every library, or only `libraries`, or one `openai` or `anthropic` client.
 
-    `libraries` imports nothing: one that the program imports later is observed from then on. With no argument,
-    this imports and observes the installed SDKs and LangChain. However often it is called, a request is reported
-    once. That lasts until every handle is undone.
+    It imports none: a library that the program imports later is observed from then on. However often it is called,
+    a request is reported once. That lasts until every handle is undone.
 
-    `ask_for_usage` makes a Chat Completions stream report its usage. `outside_blocks` is what happens to a model call
-    that no block hears. Both hold for every HTTP client in the process.
+    Chat Completions streams are asked for their usage on the hosts that are known to accept that, or with
+    `ask_for_usage` on all or none. `outside_blocks` is what happens to a model call that no block hears. Both hold for
+    every HTTP client in the process.
     """
+    handle = _instrument(client, libraries, ask_for_usage, outside_blocks)
+    default_observing.is_decided = True
+    return handle
+
+
+def _instrument(
+    client: object = None,
+    libraries: str | Iterable[str] | None = None,
+    ask_for_usage: bool | None = None,
+    outside_blocks: str = "allow",
+) -> Undo:
+    """For our own features too, whose use of it is not the program's choice."""
     if client is not None and libraries is not None:
         raise TypeError("pass either a client or libraries=, not both")
     if outside_blocks not in _OUTSIDE_BLOCKS:
         raise ValueError(f"outside_blocks must be 'allow', 'warn' or 'refuse', not {outside_blocks!r}")
-    if not isinstance(ask_for_usage, bool):
+    if not isinstance(ask_for_usage, bool | None):
         raise TypeError(f"ask_for_usage is True or False, not {type(ask_for_usage).__name__}")
     with ExitStack() as handles:
         if client is not None:
             handles.enter_context(_adapter_for(client).instrument(client))
-        elif libraries is None:
-            handles.enter_context(_registry.instrument_installed(("openai", "anthropic", "langchain")))
         else:
-            handles.enter_context(_registry.instrument_libraries(libraries))
-        if ask_for_usage or outside_blocks != "allow":
+            handles.enter_context(_registry.instrument_libraries("all" if libraries is None else libraries))
+        if ask_for_usage is not None or outside_blocks != "allow":
             from eventbus._wire import switches
 
             wanted = {
-                switches.asking_for_usage: ask_for_usage,
+                switches.always_asking: ask_for_usage is True,
+                switches.never_asking: ask_for_usage is False,
                 switches.warning_outside: outside_blocks == "warn",
                 switches.refusing_outside: outside_blocks == "refuse",
             }
@@ -58,6 +70,7 @@ def instrument(
 
 def uninstrument(client: object = None) -> None:
     """Undo every `instrument(client)` call for this client, or with no client every `instrument` call."""
+    default_observing.is_decided = True
     if client is None:
         _registry.undo_all()
         while _options:
@@ -73,5 +86,5 @@ def _adapter_for(client: object) -> Any:
             return _registry.bundled(name).load()
     raise TypeError(
         f"expected an openai or anthropic client, not {type(client).__name__}; "
-        'with no argument, instrument() observes every client and LangChain, and libraries="all" the rest'
+        "with no argument, instrument() observes every library"
     )

@@ -7,7 +7,7 @@ from typing import Any
 from eventbus import Undo
 from eventbus._wire import switches
 from eventbus.adapters import Patches, refusals_unwrapped
-from eventbus.integrations._sdk.adapter import ANTHROPIC, OPENAI
+from eventbus.integrations._sdk import ANTHROPIC, OPENAI
 
 
 def hear_requests_beneath(patches: Patches) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from eventbus import Undo
+from eventbus._support.fork import lazy_import
 from eventbus._support.log import Once, warn
-from eventbus._support.optional import require
 from eventbus._support.patches import Switch, lock
 from eventbus.adapters import contained
 
@@ -31,6 +31,7 @@ _BUNDLED = {
     "wayflow": "wayflowcore",
     "dspy": "dspy",
     "http": "eventbus",  # it waits for each HTTP client's import itself
+    "threads": "eventbus",
 }
 # Many programs have an `agents` package of their own, which no adapter may look into.
 _COMMON_NAMES = {"agents": "openai-agents"}
@@ -84,24 +85,24 @@ def _added_entries(folders: object) -> dict[str, Entry]:
     return {point.name: Entry(point.name, point.name, point.load, point.module) for point in points}
 
 
-class Request:
-    """One wish to observe a library, which may not have been imported yet."""
+class Wish:
+    """A wish to observe a library, which may not have been imported yet."""
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self._handle: Undo | None = None
         # So that a pool's workers observe it too, should only they import it.
         self._wish = Switch(library=entry.name).turn_on()
-        requests.append(self)
+        wishes.append(self)
 
-    def fulfil(self, *, quietly: bool, may_import: bool = True) -> None:
+    def fulfil(self, *, quietly: bool) -> None:
         """With `quietly`, an adapter that cannot observe its library says so once and stays off."""
         try:
-            if not (may_import or self.entry.library in sys.modules):
+            if self.entry.library not in sys.modules:
                 return self._wait_for_import()
             adapter = self.entry.load()  # outside the lock, which another thread's import may be waiting for
             with lock:
-                if self in requests and self._handle is None:
+                if self in wishes and self._handle is None:
                     self._handle = adapter.instrument()
         except Exception as error:
             self.undo()
@@ -112,11 +113,9 @@ class Request:
                 warn("%s is not observed: %s", self.entry.name, reason)
 
     def _wait_for_import(self) -> None:
-        try:
-            wrapt = require("wrapt", "wrapt", "Observing a library that is imported later")
-        except ModuleNotFoundError as error:
-            vars(error)["_library"] = self.entry.library  # for a pool's worker, which may import it itself
-            raise
+        with lazy_import():
+            import wrapt
+
         for module in (self.entry.library, self.entry.module):
             if module not in _hooked:
                 _hooked.add(module)
@@ -124,51 +123,43 @@ class Request:
 
     def undo(self) -> None:
         with lock:
-            if self in requests:
-                requests.remove(self)
+            if self in wishes:
+                wishes.remove(self)
             self._wish.undo()
             if self._handle:
                 self._handle.undo()
 
 
 #: Those that have not been undone.
-requests: list[Request] = []
+wishes: list[Wish] = []
 #: The modules whose import is awaited.
 _hooked: set[str] = set()
 
 
 def _after_import(imported: str, module: object) -> None:
     _hooked.discard(imported)
-    for request in list(requests):
-        entry = request.entry
+    for wish in list(wishes):
+        entry = wish.entry
         # The adapter's own module may be what imports the library, and is then not ready until its import ends.
         is_ready = not (entry.module in sys.modules and entry.module in _hooked)
         if imported in (entry.library, entry.module) and entry.library in sys.modules and is_ready:
-            request.fulfil(quietly=True)
+            wish.fulfil(quietly=True)
 
 
 def undo_all() -> None:
-    for request in list(requests):
-        request.undo()
+    for wish in list(wishes):
+        wish.undo()
     for entry in all_entries().values():
         if entry.module in sys.modules:
             with contained(f"{entry.name} to its end"):
                 entry.load().uninstrument()
 
 
-def instrument_installed(names: Iterable[str]) -> Undo:
-    """Import and observe those of these bundled libraries that are installed."""
-    entries = [entry for entry in map(bundled, names) if entry.is_installed]
-    if not entries:
-        raise ModuleNotFoundError("instrument() has nothing to observe: install openai, anthropic or langchain-core")
-    return _request(entries, quietly=True, may_import=True)
-
-
 def instrument_libraries(libraries: str | Iterable[str]) -> Undo:
     """Observe "all" libraries or the named ones, each from when the program has imported it."""
     known = all_entries()
     if libraries == "all":
-        return _request([entry for entry in known.values() if entry.is_installed], quietly=True, may_import=False)
+        return _wish_for([entry for entry in known.values() if entry.is_installed], quietly=True)
     if not isinstance(libraries, Iterable):
         raise TypeError(f'libraries is "all" or a list of names, not {type(libraries).__name__}')
     spellings = {_plain(spelling): entry for entry in known.values() for spelling in (entry.name, entry.library)}
@@ -181,17 +172,17 @@ def instrument_libraries(libraries: str | Iterable[str]) -> Undo:
         if not entry.is_installed:
             raise ModuleNotFoundError(f"cannot observe {entry.name}, which is not installed", name=entry.library)
         entries.append(entry)
-    return _request(entries, quietly=False, may_import=False)
+    return _wish_for(entries, quietly=False)
 
 
 def _plain(name: object) -> str:
     return re.sub("[_.]", "-", str(name).lower())
 
 
-def _request(entries: list[Entry], *, quietly: bool, may_import: bool) -> Undo:
+def _wish_for(entries: list[Entry], *, quietly: bool) -> Undo:
     with ExitStack() as handles:
         for entry in entries:
-            request = Request(entry)
-            handles.callback(request.undo)
-            request.fulfil(quietly=quietly, may_import=may_import)
+            wish = Wish(entry)
+            handles.callback(wish.undo)
+            wish.fulfil(quietly=quietly)
         return Undo(handles.pop_all().close)

@@ -2,7 +2,7 @@
 
 from eventbus import Undo
 from eventbus._support.optional import require
-from eventbus.integrations._sdk.adapter import ANTHROPIC
+from eventbus.integrations._sdk import ANTHROPIC
 
 __all__ = ["instrument", "uninstrument"]
 

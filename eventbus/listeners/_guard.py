@@ -27,6 +27,7 @@ class Guard(EventListener):
 
     event_classes: Sequence[type[Event]] = (StartSpanEvent,)
     refuses_starts = True
+    _limits_model_calls = True
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -38,6 +39,8 @@ class Guard(EventListener):
             )
         if not hasattr(hear, "_fails_closed") and not getattr(hear, "__isabstractmethod__", False):
             cls.__call__ = _failing_closed(hear)  # type: ignore[method-assign]
+        if "_judge_tool_call" in vars(cls):
+            cls._judge_tool_call = _failing_closed(cls._judge_tool_call)  # type: ignore[method-assign]
 
 
 def is_hidden(event: Event, value: object) -> bool:
@@ -47,11 +50,11 @@ def is_hidden(event: Event, value: object) -> bool:
     )
 
 
-def _failing_closed(hear: Callable[[Any, Event], object]) -> Any:
+def _failing_closed(hear: Callable[..., object]) -> Any:
     @functools.wraps(hear)
-    def __call__(guard: Guard, event: Event) -> object:  # noqa: N807
+    def __call__(guard: Guard, event: Event, *args: object) -> object:  # noqa: N807
         try:
-            return hear(guard, event)
+            return hear(guard, event, *args)
         except Exception as error:
             is_a_start = isinstance(event, StartSpanEvent) and event._refusable
             if not is_a_start or isinstance(error, RunStopped) or is_interruption(error):

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 from eventbus import (
     UNMASKED,
@@ -49,6 +50,10 @@ class _History:
         #: The calls that would begin a cycle again, each with that cycle's length.
         self.looping: dict[object, int] = {}
 
+    def forget(self) -> None:
+        self._turns.clear()
+        self.looping = {}
+
     def end_turn(self) -> None:
         turn, self.turn, self.running = self.turn, {}, 0
         if not turn:
@@ -79,7 +84,8 @@ class LoopGuard(Guard):
         self._lock = new_lock()
         # By an open span's id: whose calls are made in it. An agent, a flow, a tool and a root each have their own.
         self._histories: Bounded[_History] = Bounded()
-        self._running: Bounded[tuple[_History, _Turn, object]] = Bounded()
+        self._conversations: WeakKeyDictionary[object, _History] = WeakKeyDictionary()
+        self._running: Bounded[list[tuple[_History, _Turn, object]]] = Bounded()
 
     def __call__(self, event: Any) -> None:
         if isinstance(event, ToolExecutionStartEvent):
@@ -88,9 +94,10 @@ class LoopGuard(Guard):
             return self._end_call(event)
         with self._lock:
             if isinstance(event, LlmGenerationResponseEvent):
-                history, reply = self._history_around(event), event.completion
-                history.end_turn()
-                history.asked = 0 if is_masked(reply) else len(reply.message.tool_requests)
+                reply = event.completion
+                for history in self._histories_of(event):
+                    history.end_turn()
+                    history.asked = 0 if is_masked(reply) else len(reply.message.tool_requests)
             if not (event.owns_span and (span := event.span)):
                 return None
             if isinstance(event, EndSpanEvent):
@@ -106,21 +113,53 @@ class LoopGuard(Guard):
             self._histories.add(around, history := _History(self._repeats))
         return history
 
-    def _start_call(self, event: Any) -> None:
-        name, request = event.tool.name, event.tool_request
-        call = object() if self._is_ignored(name) else self._digest(event, name, request.args)
+    def _histories_of(self, event: Any) -> list[_History]:
+        """With no agent span, each conversation has its own. A first call may yet be one of a loop with no history."""
+        span = event.span
+        if not (conversation := event.owns_span and span and not span._agent and span._conversation):
+            return [self._history_around(event)]
+        own = self._conversations.get(conversation) or self._conversations.setdefault(
+            conversation, _History(self._repeats)
+        )
+        if not conversation.is_continued:
+            return [own, self._history_around(event)]
+        self._history_around(event).forget()
+        return [own]
+
+    def _looping_in(self, span: Any) -> dict[object, int]:
+        """The calls that would begin a cycle again, if this model call's reply asked for them."""
         with self._lock:
-            history = self._history_around(event)
-            if call in history.looping:
-                raise LoopDetected(name, self._repeats, history.looping[call])
-            if len(history.turn) >= _MAX_CALLS_IN_A_TURN:
-                history.turn.clear()
-                history.turn[object()] = None
-            history.turn[call] = object()
-            history.running += 1
-            history.asked -= 1
-            key = event.span.span_id if event.owns_span else request.tool_request_id
-            self._running.add(key, (history, history.turn, call))
+            own = None if span._agent else self._conversations.get(span._conversation or self)
+            history = own or self._histories.get(span.parent_span_id)
+            return history.looping if history else {}
+
+    def _may_refuse_tools(self, span: object) -> bool:
+        return bool(self._looping_in(span))
+
+    def _judge_tool_call(self, start: Any, is_forced: bool) -> None:
+        if (looping := self._looping_in(start.span)) and (length := looping.get(self._call_in(start))):
+            raise LoopDetected(start.tool.name, self._repeats, length)
+
+    def _call_in(self, start: Any) -> object:
+        name = start.tool.name
+        return object() if self._is_ignored(name) else self._digest(start, name, start.tool_request.args)
+
+    def _start_call(self, event: Any) -> None:
+        call, running = self._call_in(event), []
+        with self._lock:
+            histories = self._histories_of(event)
+            for history in histories:
+                if call in history.looping and not event.inferred:
+                    raise LoopDetected(event.tool.name, self._repeats, history.looping[call])
+            for history in histories:
+                if len(history.turn) >= _MAX_CALLS_IN_A_TURN:
+                    history.turn.clear()
+                    history.turn[object()] = None
+                history.turn[call] = object()
+                history.running += 1
+                history.asked -= 1
+                running.append((history, history.turn, call))
+            self._running.add(event.span.span_id if event.owns_span else event.tool_request.tool_request_id, running)
 
     def _end_call(self, event: Any) -> None:
         result, error, outcome = event.tool_result, event.exception, event.outcome
@@ -129,8 +168,7 @@ class LoopGuard(Guard):
         digest = self._digest(event, outcome, result.content if error is None else error) if is_over else object()
         with self._lock:
             self._histories.pop(key, None)
-            if running := self._running.pop(key, None):
-                history, turn, call = running
+            for history, turn, call in self._running.pop(key, ()):
                 if call in turn:
                     turn[call] = digest
                 history.running -= turn is history.turn
@@ -146,6 +184,6 @@ class LoopGuard(Guard):
         if kind is str:
             return hash((label, value))
         if kind is dict and _SCALARS.issuperset(map(type, value.values())):
-            return hash((label, frozenset(value.items())))
+            return hash((label, frozenset(map(repr, value.items()))))  # as text, since -1 and -2 have one hash
         text = repr(value) if kind is bool or value is None else json.dumps(UNMASKED.apply(value), sort_keys=True)
         return object() if _OPAQUE.search(text) else hash((label, kind, text))

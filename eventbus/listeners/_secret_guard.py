@@ -16,6 +16,7 @@ from eventbus import (
 )
 from eventbus._core.errors import SecretFound
 from eventbus._records.masking.values import MAY_BE_MASKED
+from eventbus._spans.conversation import PASSED_SEARCHES
 from eventbus._support.fork import lazy_import
 from eventbus.listeners._guard import Guard
 
@@ -60,15 +61,20 @@ class SecretGuard(Guard):
         unchecked, mutable = [*mutable, *range(len(earlier), len(messages))] if goes_on else range(len(messages)), []
         for at in unchecked:
             message = messages[at]
+            passed = vars(message).get(PASSED_SEARCHES)
+            if passed is not None and search in passed:
+                continue
             parts: object = message.content
             if type(parts) is not str or message.tool_requests or message.tool_result or message.extra:
-                mutable.append(at)
+                mutable += [at] if passed is None else []
                 result = message.tool_result and message.tool_result.content
                 parts = [parts, [request.args for request in message.tool_requests], result, message.extra]
             elif hash(parts) in search.clean:
                 continue
             if kind := search.kind_in(parts):
                 raise SecretFound(kind, f"message {at + 1} ({message.role})")
+            if passed is not None:
+                passed.add(search)
         for tool in prompt.tools:
             if kind := search.kind_in([tool.description, tool.parameters]):
                 raise SecretFound(kind, f"the tool {tool.name!r}")

@@ -86,6 +86,9 @@ class ToolPolicy(Guard):
 
     `deny` wins. `confirm` maps names to a function, plain or async, that returns True, False or a reason. With
     `on_denial="tell"` the model gets the denial as the tool's error, and with "stop" the run stops.
+
+    A tool with no span of its own is judged in the reply that asks for it, where a denial always stops the run.
+    `judge_replies=False` turns that off, for code that opens its own `tool_span`s.
     """
 
     def __init__(
@@ -95,6 +98,7 @@ class ToolPolicy(Guard):
         deny: _Rule = (),
         confirm: Mapping[str, _Confirm] | None = None,
         on_denial: Literal["tell", "stop"] = "tell",
+        judge_replies: bool = True,
     ) -> None:
         if on_denial not in ("tell", "stop"):
             raise ValueError(f"on_denial must be 'tell' or 'stop', not {on_denial!r}")
@@ -106,6 +110,7 @@ class ToolPolicy(Guard):
         self._is_denied, self._denying = _as_rule("deny", deny)
         self._confirms = [(name_test("confirm", [name]), function) for name, function in (confirm or {}).items()]
         self._stops_run = on_denial == "stop"
+        self._judges_replies = judge_replies
         # An approval for a tool that runs in a thread is awaited on the application's loop, which any start can show.
         self._loop = running_loop()
         self.event_classes = (StartSpanEvent,) if confirm else (ToolExecutionStartEvent,)
@@ -113,21 +118,29 @@ class ToolPolicy(Guard):
     def __call__(self, event: Event) -> None:
         if self._confirms:
             self._loop = running_loop() or self._loop
-        if not isinstance(event, ToolExecutionStartEvent):
-            return
-        name = event.tool.name
+        if isinstance(event, ToolExecutionStartEvent) and not event.inferred:
+            self._judge(event, event.tool.name, is_forced=False)
+
+    def _may_refuse_tools(self, span: object) -> bool:
+        return self._judges_replies
+
+    def _judge_tool_call(self, start: ToolExecutionStartEvent, is_forced: bool) -> None:
+        if self._judges_replies:
+            self._judge(start, start.tool_request.name, is_forced=is_forced)
+
+    def _judge(self, start: ToolExecutionStartEvent, name: str, *, is_forced: bool) -> None:
         if (
             self._is_denied(name)
-            or (self._denying and self._any_holds(self._denying, event))
-            or not (self._is_allowed(name) or self._any_holds(self._allowing, event))
+            or (self._denying and self._any_holds(self._denying, start))
+            or not (is_forced or self._is_allowed(name) or self._any_holds(self._allowing, start))
         ):
-            raise self._denial(event, ToolDenied._NOT_ALLOWED)
+            raise self._denial(start, ToolDenied._NOT_ALLOWED)
         for is_named, function in self._confirms:
-            if not is_named(name) or is_refused_already():
+            if not is_named(name) or is_refused_already() or id(self) in vars(start).get("_confirmed_by", ()):
                 continue
-            request = self._request_of(event)
-            if not defer(self, event, functools.partial(self._confirm_async, event, function, request)):
-                with _Confirmation(self, event) as question:
+            request = self._request_of(start)
+            if not defer(self, start, functools.partial(self._confirm_async, start, function, request)):
+                with _Confirmation(self, start) as question:
                     question.set_result(ask_blocking(function, request, self._loop))
 
     async def _confirm_async(self, start: ToolExecutionStartEvent, function: _Confirm, request: ToolRequest) -> None:
@@ -143,10 +156,16 @@ class ToolPolicy(Guard):
         if is_hidden(start, request.args):  # the function would take them for harmless ones
             report_dropped(self, 1, _MASKED)
             raise self._denial(start, "its arguments came masked, so a policy cannot judge it")
-        return request if request.name == start.tool.name else request._with(name=start.tool.name)
+        return (
+            request if request.name == start.tool.name or _is_in_reply(start) else request._with(name=start.tool.name)
+        )
 
     def _denial(self, start: ToolExecutionStartEvent, reason: str) -> ToolDenied:
-        return ToolDenied(start.tool.name, reason, self._stops_run)
+        return ToolDenied(start.tool.name, reason, self._stops_run or _is_in_reply(start))
+
+
+def _is_in_reply(start: ToolExecutionStartEvent) -> bool:
+    return "_confirming" in vars(start)
 
 
 class _Confirmation:
@@ -177,6 +196,7 @@ class _Confirmation:
             report_failure(self._policy, self._start, error)
         if reason is not None:
             raise self._policy._denial(self._start, reason) from error
+        vars(self._start).get("_confirming", set()).add(id(self._policy))
 
     def _reason(self, error: BaseException | None) -> str | None:
         if isinstance(error, CannotWaitError):

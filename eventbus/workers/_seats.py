@@ -5,7 +5,7 @@ from typing import Any
 
 from eventbus import EndSpanEvent, Span, paid_call
 from eventbus._core.scope import NO_SCOPE
-from eventbus._spans.joining import Seat, seat_here
+from eventbus._spans.paid import Seat, seat_here
 
 #: Home needs these starts to tell which request a seat is for, whether or not a listener wants them.
 PAID_STARTS = {name: name for name in ("LlmGenerationRequestEvent", "ModelCallStartEvent")}

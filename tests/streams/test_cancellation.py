@@ -113,4 +113,4 @@ def test_a_span_can_ask_the_guards_without_recording_even_after_their_block():
     bus.check_guards()
     with pytest.raises(RunCancelled):
         block.check_guards()
-    assert len(heard.events) == 1
+    assert [getattr(event, "outcome", None) for event in heard.events] == [None, "cancelled"]

@@ -8,10 +8,11 @@ from typing import Any
 
 from eventbus import RunStopped
 from eventbus._support.patches import Function, Patches
+from eventbus._wire.body import read_whole
 from eventbus._wire.sending import Sending, intercept_url, sending_here
-from eventbus._wire.taps.aiohttp_body import played_response, watch_response
-from eventbus._wire.taps.httpx_body import watch_body
-from eventbus._wire.taps.urllib3_body import WatchedRaw, played_raw
+from eventbus._wire.taps.aiohttp import played_response, watch_response
+from eventbus._wire.taps.httpx import watch_body
+from eventbus._wire.taps.requests import played_raw, watched_raw
 
 
 def install(module: Any, patches: Patches) -> None:
@@ -44,7 +45,7 @@ def _attempting_async(attempt: Function) -> Function:
     async def observed(endpoint: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         if (sending := _intercept(request)) is None:
             return await attempt(endpoint, request, *args, **kwargs)
-        with await sending.astart(None):
+        async with await sending.astart(None):
             return _ended(sending, await attempt(endpoint, request, *args, **kwargs))
 
     return observed
@@ -88,14 +89,13 @@ def _converting(convert: Function) -> Function:
             exchange := sending.answered(response.status_code, response.headers)
         ):
             if response._content is not None:
-                exchange.feed(response._content)
-                exchange.end_of_body()
+                read_whole(response._content, exchange)
             elif hasattr(response.raw, "aiter_bytes"):
                 watch_body(response.raw, exchange)
             elif hasattr(response.raw, "content"):
                 watch_response(response.raw, exchange, is_decoded=False)
             else:
-                response.raw = WatchedRaw(response.raw, exchange, response.headers.get("content-encoding"))
+                response.raw = watched_raw(response.raw, exchange, response.status_code, response.headers)
         return convert(response, *args, **kwargs)
 
     return observed

@@ -1,15 +1,13 @@
 """The tap on DSPy's own socket client. A response's body is an iterator of bytes, which are decompressed already."""
 
-import dataclasses
 import functools
-from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from eventbus._support.patches import Function, Patches
 from eventbus._wire.answers import Answer
+from eventbus._wire.body import Pieces, Watched
 from eventbus._wire.exchange import Exchange
 from eventbus._wire.sending import Sending, intercept_url
-from eventbus._wire.taps.httpx_body import Pieces
 
 
 def install(transports: Any, patches: Patches) -> None:
@@ -28,8 +26,8 @@ def _played(kind: Any, answer: Answer, release: Function) -> Any:
 
 def _watched(sending: Sending, response: Any) -> Any:
     if exchange := sending.answered(response.status, {name.lower(): value for name, value in response.headers}):
-        body = _Watched(response._chunks, response._release, exchange)
-        response._chunks, response._release = body, body.release
+        response._chunks = Watched(response._chunks, exchange)
+        response._release = functools.partial(_releasing, response._release, exchange)
     return response
 
 
@@ -51,7 +49,7 @@ def _sending_async(transports: Any, send: Function) -> Function:
     async def observed(transport: Any, request: Any) -> Any:
         if (sending := _intercept(request)) is None:
             return await send(transport, request)
-        with await sending.astart(None):
+        async with await sending.astart(None):
             if sending.answer:
                 response = _played(transports.AsyncTransportResponse, sending.answer, _release_nothing)
             else:
@@ -65,35 +63,9 @@ async def _release_nothing(was_read: bool) -> None:
     pass
 
 
-@dataclasses.dataclass
-class _Watched:
-    _chunks: Any
-    _release: Function
-    _exchange: Exchange
-
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            for content in self._chunks:
-                self._exchange.feed(content)
-                yield content
-            self._exchange.end_of_body()
-        except BaseException as error:
-            self._exchange.end(error)
-            raise
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
-            async for content in self._chunks:
-                self._exchange.feed(content)
-                yield content
-            self._exchange.end_of_body()
-        except BaseException as error:
-            self._exchange.end(error)
-            raise
-
-    def release(self, was_read: bool) -> Any:
-        """Returns what an async response awaits."""
-        try:
-            return self._release(was_read)
-        finally:
-            self._exchange.closed()
+def _releasing(release: Function, exchange: Exchange, was_read: bool) -> Any:
+    """Returns what an async response awaits."""
+    try:
+        return release(was_read)
+    finally:
+        exchange.closed()

@@ -1,19 +1,24 @@
 """The tap on httpx and httpx2. It stands between a client and whichever transport that has."""
 
+import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
+from eventbus._formats.routes import may_be_a_call
 from eventbus._support.patches import Function, Patches
 from eventbus._wire import switches
-from eventbus._wire.sending import Sending, intercept, sending_here
-from eventbus._wire.taps.httpx_body import Pieces, as_body, watch_body
-from eventbus._wire.usage_chunk import UsageHider, headers_for
+from eventbus._wire.body import Pieces, Watched, read_whole
+from eventbus._wire.exchange import Exchange
+from eventbus._wire.hints import OneCall, one_call_var
+from eventbus._wire.sending import Sending, headers_for, intercept, sending_here
 
 
 def install(httpx: Any, patches: Patches) -> None:
     for client in (httpx.Client, httpx.AsyncClient):
         patches.wrap(client, "_send_single_request", functools.partial(_sending, httpx))
+    patches.wrap(httpx.Client, "_send_handling_redirects", _redirecting)
+    patches.wrap(httpx.AsyncClient, "_send_handling_redirects", _redirecting_async)
     patches.wrap(httpx.HTTPTransport, "handle_request", _trying)
     patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", _trying_async)
 
@@ -24,6 +29,20 @@ def _sending(httpx: Any, send: Function) -> Function:
         return send(_Tap(httpx, client, sending) if sending else client, request)
 
     return observed
+
+
+def _intercept(request: Any) -> Sending | None:
+    url = request.url._uri_reference  # the public properties decode its parts, which would cost every request
+    return intercept(request.method, url.host, url.path, lambda: _body_of(request), url.query or "")
+
+
+def _body_of(request: Any) -> object:
+    """A redirected request has its bytes only in its stream. A body that reading would use up has them nowhere."""
+    if hasattr(request.stream, "fields"):
+        size = f"[{request.headers.get('content-length', 'unknown')} bytes]"
+        fields = {field.name: getattr(field, "value", size) for field in request.stream.fields}
+        return fields | {"file": size, "stream": fields.get("stream") == "true"}
+    return getattr(request, "_content", None) or getattr(request.stream, "_stream", None)
 
 
 class _Tap:
@@ -41,92 +60,146 @@ class _Tap:
         return self
 
     def handle_request(self, request: Any) -> Any:
-        with self._sending.start(request.headers) as sending:
-            response = self._played(sending) or self._transport.handle_request(self._as_sent(sending, request))
-            return _watched(sending, response)
+        with self._sending.start(request.headers):
+            return self._watched(self._played() or self._transport.handle_request(self._as_sent(request)))
 
     async def handle_async_request(self, request: Any) -> Any:
-        with await self._sending.astart(request.headers) as sending:
-            response = self._played(sending) or await self._transport.handle_async_request(
-                self._as_sent(sending, request)
-            )
-            return _watched(sending, response)
+        async with await self._sending.astart(request.headers):
+            return self._watched(self._played() or await self._transport.handle_async_request(self._as_sent(request)))
 
-    def _played(self, sending: Sending) -> Any:
-        if (answer := sending.answer) is None:
+    def _played(self) -> Any:
+        if (answer := self._sending.answer) is None:
             return None
-        body = as_body(Pieces, type(self._httpx.ByteStream(b"")))(answer.pieces)
+        body = _as_body(Pieces, type(self._httpx.ByteStream(b"")))(answer.pieces)
         return self._httpx.Response(answer.status, headers=answer.headers, stream=body)
 
-    def _as_sent(self, sending: Sending, request: Any) -> Any:
-        if sending.body is None:
+    def _as_sent(self, request: Any) -> Any:
+        if (body := self._sending.body) is None:
             return request
         headers = request.headers.copy()
-        headers.update(headers_for(sending.body))
-        return self._httpx.Request(
-            "POST", request.url, headers=headers, content=sending.body, extensions=request.extensions
-        )
+        headers.update(headers_for(body))
+        return self._httpx.Request("POST", request.url, headers=headers, content=body, extensions=request.extensions)
+
+    def _watched(self, response: Any) -> Any:
+        if exchange := self._sending.answered(response.status_code, response.headers):
+            watch_body(response, exchange)
+        return response
 
 
-def _intercept(request: Any) -> Sending | None:
-    # A redirected request has its bytes only in its stream. A body that reading would use up has them nowhere.
-    return intercept(
-        request.method,
-        *address_of(request),
-        lambda: getattr(request, "_content", None) or getattr(request.stream, "_stream", None),
-    )
+def watch_body(response: Any, exchange: Exchange) -> None:
+    if hasattr(response, "_content"):  # a mock has made the response from its content
+        response._content = read_whole(response._content, exchange)
+    else:
+        response.stream = _as_body(_WatchedBody, type(response.stream))(response, exchange)
 
 
-def address_of(request: Any) -> tuple[str, str]:
-    """The host, and the path as it is sent."""
-    parts = request.url._uri_reference  # the public properties decode these, which would cost every request
-    return parts.host, parts.path
+class _WatchedBody:
+    """Takes the place of `response.stream`."""
 
+    _is_started = False
 
-def _watched(sending: Sending, response: Any) -> Any:
-    if exchange := sending.answered(response.status_code, response.headers):
-        watch_body(response, exchange)
-    if sending.body and response.is_success and "content-encoding" not in response.headers:
-        if hasattr(response, "_content"):
-            hider = UsageHider()
-            response._content = hider.feed(response._content) + hider.feed(b"")
-        else:
-            response.stream = as_body(_WithoutUsage, type(response.stream))(response.stream)
-    return response
+    def __init__(self, response: Any, exchange: Exchange) -> None:
+        self._body, self._exchange, self._decode = response.stream, exchange, None
+        if encoding := response.headers.get("content-encoding"):
+            # A response of the same kind lends its decoder, so whatever the client can decompress, this can.
+            twin = type(response)(200, headers={"content-encoding": encoding}, stream=self._body)
+            self._decode = functools.partial(_decoded, twin._get_content_decoder())
 
-
-class _WithoutUsage:
-    def __init__(self, body: Any) -> None:
-        self._body, self._hider = body, UsageHider()
+    @property
+    def elapsed(self) -> object:
+        """`response.elapsed` looks here."""
+        return getattr(self._body, "elapsed", None)
 
     def __iter__(self) -> Iterator[bytes]:
-        yield from filter(None, map(self._hider.feed, filter(None, self._body)))
-        yield self._hider.feed(b"")
+        return iter(Watched(self._body, self._exchange, self._decode))
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for content in self._body:
-            if content and (kept := self._hider.feed(content)):
-                yield kept
-        yield self._hider.feed(b"")
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        # After `[DONE]` an SDK iterates again, only to free the connection.
+        was_started, self._is_started = self._is_started, True
+        return aiter(self._body) if was_started else Watched(self._body, self._exchange, self._decode)
 
     def close(self) -> None:
-        self._body.close()
+        try:
+            self._body.close()
+        finally:
+            self._exchange.closed()
 
     async def aclose(self) -> None:
-        await self._body.aclose()
+        try:
+            await self._body.aclose()
+        finally:
+            self._exchange.closed()
+
+    def __del__(self) -> None:
+        self._exchange.closed()
+
+
+def _decoded(decoder: Any, content: bytes | None) -> bytes:
+    decoded = decoder.flush() if content is None else decoder.decode(content)
+    return decoded if isinstance(decoded, bytes) else b"".join(decoded)  # httpx2 yields it in pieces
+
+
+def _with_bases_of(kind: type, like: type) -> Any:
+    """httpx and httpx2 each check that a body derives from their own sync or async base class."""
+    bases = [cls for cls in like.__mro__ if cls.__name__ in ("SyncByteStream", "AsyncByteStream")]
+    return type(kind.__name__, (kind, *bases), {})
+
+
+_as_body: Callable[[type, type], Any] = functools.cache(_with_bases_of)
+
+
+def _may_be_redirected(request: Any, options: dict[str, Any]) -> bool:
+    """Whether this may be a model call whose client follows redirects, and that is not known as one call already."""
+    if not options.get("follow_redirects") or request.method != "POST" or one_call_var.get():
+        return False
+    return switches.tapped.is_on and may_be_a_call(request.url.host, request.url.path)
+
+
+def _redirecting(send: Function) -> Function:
+    def observed(client: Any, request: Any, *args: Any, **options: Any) -> Any:
+        if not _may_be_redirected(request, options):
+            return send(client, request, *args, **options)
+        with OneCall():
+            return send(client, request, *args, **options)
+
+    return observed
+
+
+def _redirecting_async(send: Function) -> Function:
+    async def as_one_call(*args: Any, **options: Any) -> Any:
+        async with OneCall():
+            return await send(*args, **options)
+
+    def observed(client: Any, request: Any, *args: Any, **options: Any) -> Any:
+        return (as_one_call if _may_be_redirected(request, options) else send)(client, request, *args, **options)
+
+    return observed
+
+
+@contextlib.contextmanager
+def _one_try(sending: Sending) -> Iterator[None]:
+    sending.next_try()
+    try:
+        yield
+    except Exception as error:
+        sending.tried(error)
+        raise
+
+
+def _sending_of(request: Any) -> Sending | None:
+    """A custom transport may retry through the real one, below the tap."""
+    if (sending := sending_here()) is None:
+        return None
+    url = request.url._uri_reference
+    return sending if sending.address == (url.host, url.path) else None
 
 
 def _trying(send: Function) -> Function:
-    """A custom transport may retry through the real one, below the tap."""
-
     def observed(transport: Any, request: Any) -> Any:
-        if (sending := _retried(request)) is None:
+        if (sending := _sending_of(request)) is None:
             return send(transport, request)
-        try:
+        with _one_try(sending):
             response = send(transport, request)
-        except Exception as error:
-            sending.tried(error)
-            raise
         sending.tried(status=response.status_code)
         return response
 
@@ -135,21 +208,11 @@ def _trying(send: Function) -> Function:
 
 def _trying_async(send: Function) -> Function:
     async def observed(transport: Any, request: Any) -> Any:
-        if (sending := _retried(request)) is None:
+        if (sending := _sending_of(request)) is None:
             return await send(transport, request)
-        try:
+        with _one_try(sending):
             response = await send(transport, request)
-        except Exception as error:
-            sending.tried(error)
-            raise
         sending.tried(status=response.status_code)
         return response
 
     return observed
-
-
-def _retried(request: Any) -> Sending | None:
-    if (sending := sending_here()) is None or not sending.is_for(*address_of(request)):
-        return None
-    sending.next_try()
-    return sending

@@ -1,12 +1,19 @@
-"""The tap on requests. It stands around `Session.send`, so whichever adapter is mounted is below it."""
+"""The tap on requests, and the urllib3 responses that it and botocore hand to the application."""
 
+import contextlib
 import functools
+import io
+import sys
+from collections.abc import Iterator
 from typing import Any
 
+import wrapt
+
 from eventbus._support.patches import Function, Patches
-from eventbus._wire.sending import Sending, intercept_url, sending_here
-from eventbus._wire.taps.urllib3_body import WatchedRaw, played_raw, without_usage
-from eventbus._wire.usage_chunk import UsageHider, headers_for
+from eventbus._wire.answers import Answer
+from eventbus._wire.body import Watched, read_whole
+from eventbus._wire.exchange import Exchange
+from eventbus._wire.sending import Sending, headers_for, intercept_url, sending_here
 
 
 def install(requests: Any, patches: Patches) -> None:
@@ -44,23 +51,11 @@ def _as_sent(sending: Sending, request: Any) -> Any:
 
 
 def _watched(sending: Sending, response: Any) -> Any:
-    exchange, encoding = (
-        sending.answered(response.status_code, response.headers),
-        response.headers.get("content-encoding"),
-    )
-    hides_usage = sending.body and response.ok and not encoding
-    if response._content is False:  # the application will read it
-        if exchange:
-            response.raw = WatchedRaw(response.raw, exchange, encoding)
-        if hides_usage:
-            response.raw = without_usage(response.raw, response.status_code, response.headers)
-        return response
-    if exchange:
-        exchange.feed(response._content or b"")
-        exchange.end_of_body()
-    if hides_usage and response._content:
-        hider = UsageHider()
-        response._content = hider.feed(response._content) + hider.feed(b"")
+    if exchange := sending.answered(response.status_code, response.headers):
+        if response._content is False:  # the application will read it
+            response.raw = watched_raw(response.raw, exchange, response.status_code, response.headers)
+        else:
+            response._content = read_whole(response._content or b"", exchange)
     return response
 
 
@@ -75,3 +70,144 @@ def _retrying(increment: Function) -> Function:
         return renewed
 
     return observed
+
+
+def watched_raw(raw: Any, exchange: Exchange, status: int, headers: Any) -> Any:
+    """What takes the place of a urllib3 response. A custom adapter's may be any file."""
+    if not exchange.changes_body:
+        return _WatchedRaw(raw, exchange, headers.get("content-encoding"))
+    is_urllib3s = hasattr(raw, "stream")
+    pieces = raw.stream(2**16, decode_content=True) if is_urllib3s else iter(functools.partial(raw.read, 2**16), b"")
+    as_read = {name: value for name, value in headers.items() if name.lower() != "content-encoding"}
+    changed = _response(_Pieces(iter(Watched(pieces, exchange)), raw, exchange), status, as_read)
+    changed._original_response = getattr(raw, "_original_response", None)  # requests finds the cookies there
+    return changed
+
+
+class _WatchedRaw(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """Shows the exchange whatever the application reads, by whichever method."""
+
+    def __init__(self, raw: Any, exchange: Exchange, encoding: str | None) -> None:
+        super().__init__(raw)
+        self._self_exchange, self._self_is_encoded = exchange, encoding not in (None, "", "identity")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("data", "json") and (own := getattr(type(self.__wrapped__), name, None)):
+            return own.__get__(self)  # these call `read`, which must be ours
+        found = getattr(self.__wrapped__, name)
+        if name in ("read", "read1", "readline"):
+            return functools.partial(self._read, name, found)
+        return functools.partial(self._generate, found) if name in ("stream", "read_chunked") else found
+
+    def _feed(self, content: bytes, is_decoded: bool | None) -> None:
+        is_decoded = getattr(self.__wrapped__, "decode_content", False) if is_decoded is None else is_decoded
+        if self._self_is_encoded and not is_decoded:
+            self._self_exchange.feed_compressed(content)
+        else:
+            self._self_exchange.feed(content)
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except GeneratorExit:
+            if getattr(self.__wrapped__, "closed", True):  # otherwise the application may go on with another iterator
+                self._self_exchange.closed()
+            raise
+        except BaseException as error:
+            self._self_exchange.end(error)
+            raise
+
+    def _read(self, name: str, read: Any, *args: Any, **kwargs: Any) -> Any:
+        size = args[0] if args else kwargs.get("amt")
+        with self._ending_on_error():
+            content = read(*args, **kwargs)
+            self._feed(content or b"", args[1] if len(args) > 1 else kwargs.get("decode_content"))
+            if (not content and size != 0) or (name == "read" and (size is None or size < 0)):
+                self._self_exchange.end_of_body()
+        return content
+
+    def _generate(self, generate: Any, *args: Any, **kwargs: Any) -> Iterator[bytes]:
+        is_decoded = args[1] if len(args) > 1 else kwargs.get("decode_content")
+        with self._ending_on_error():
+            feed = (
+                functools.partial(self._feed, is_decoded=is_decoded)
+                if self._self_is_encoded
+                else self._self_exchange.feed
+            )
+            for content in generate(*args, **kwargs):
+                feed(content)
+                yield content
+            self._self_exchange.end_of_body()
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def readlines(self, hint: int = -1) -> list[bytes]:
+        return list(self)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self._generate(
+            lambda **options: iter(self.__wrapped__), decode_content=hasattr(self.__wrapped__, "stream")
+        )
+
+    def __next__(self) -> bytes:
+        if line := self.readline():
+            return bytes(line)
+        raise StopIteration
+
+    def __enter__(self) -> Any:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        try:
+            self.__wrapped__.close()
+        finally:
+            self._self_exchange.closed()
+
+    def __del__(self) -> None:
+        self._self_exchange.closed()
+
+
+class _Pieces(io.RawIOBase):
+    """A file whose every read gives at most one piece, as a socket's would."""
+
+    def __init__(self, pieces: Iterator[bytes], source: Any = None, exchange: Exchange | None = None) -> None:
+        self._pieces, self._rest, self._source, self._exchange = filter(None, pieces), b"", source, exchange
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._rest or next(self._pieces, b"")
+        buffer[: min(len(piece), len(buffer))], self._rest = piece[: len(buffer)], piece[len(buffer) :]
+        return len(piece) - len(self._rest)
+
+    def read1(self, size: int = -1) -> bytes:
+        return self.read(size if size > 0 else io.DEFAULT_BUFFER_SIZE) or b""
+
+    def close(self) -> None:
+        super().close()
+        if self._exchange:
+            self._source.close()
+            self._exchange.closed()
+
+
+def _response(body: _Pieces, status: int, headers: Any) -> Any:
+    response = sys.modules["urllib3"].HTTPResponse(
+        body, headers, status, preload_content=False, enforce_content_length=False
+    )
+    # urllib3 would gather pieces until it has as many bytes as were asked for, which would hold up a stream.
+    response.stream = lambda amt=2**16, decode_content=None: iter(functools.partial(body.read1, amt or -1), b"")
+    return response
+
+
+def played_raw(answer: Answer) -> Any:
+    response = _response(_Pieces(iter(answer.pieces)), answer.status, answer.headers)
+    response.reason = answer.reason
+    return response

@@ -1,0 +1,187 @@
+"""The adapter of the OpenAI and Anthropic SDKs. It tells the wire which requests are one call, and reads nothing."""
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from eventbus import RunStopped, Undo
+from eventbus._support.optional import check_release, when_imported
+from eventbus._support.patches import Function, Switch, lock
+from eventbus._wire import switches
+from eventbus._wire.hints import OneCall, SdkCall, one_call_var
+from eventbus.adapters import Patches, contained, read_or, refusals_unwrapped
+
+# Attributes of a client: its own switch, and those of the clients that it was copied from.
+_OWN, _INHERITED = "_eventbus_switch", "_eventbus_inherited_switches"
+
+
+class SdkAdapter:
+    """`home` is the API's own host. `providers` is for an unknown host, by a word in the client's class name."""
+
+    def __init__(self, name: str, home: str, providers: Mapping[str, str], floor: str) -> None:
+        self._name, self._home, self._providers, self._floor = name, home, providers, floor
+        self._everywhere = Switch(self._unhook_if_idle, name)
+        self._standing_by = Switch(self._unhook_if_idle)
+        self._switches = weakref.WeakSet([self._everywhere])
+        self._patches = Patches()
+
+    @property
+    def _sdk(self) -> Any:
+        return sys.modules[self._name]
+
+    def stand_by(self) -> Undo:
+        """Observe only the requests inside another adapter's model span, from when the SDK is imported."""
+        handle = self._standing_by.turn_on()
+        when_imported(self._name, self._hook_if_standing_by)
+        return handle
+
+    def _hook_if_standing_by(self, sdk: Any) -> None:
+        with lock, contained(f"this version of {self._name}"):
+            if self._standing_by.is_on:
+                self._hook_sdk()
+
+    def instrument(self, client: object) -> Undo:
+        with lock:
+            switch = self._everywhere if client is None else self._switch_of(client)
+            self._hook_sdk()
+            if client is not None:
+                for name in ("copy", "with_options"):
+                    self._patches.wrap(type(client), name, _pass_on_switches)
+            return switch.turn_on()
+
+    def uninstrument(self, client: object) -> None:
+        with lock:
+            for switch in list(self._switches) if client is None else [self._switch_of(client)]:
+                switch.reset()
+            if client is not None:
+                vars(client).pop(_INHERITED, None)
+
+    def _switch_of(self, client: object) -> Switch:
+        if not isinstance(client, self._sdk._base_client.BaseClient):
+            raise TypeError(f"expected a client of the {self._name} SDK, not {type(client).__name__}")
+        switch: Switch = vars(client).setdefault(_OWN, Switch(self._unhook_if_idle))
+        self._switches.add(switch)
+        return switch
+
+    def _hook_sdk(self) -> None:
+        if self._patches._undos:
+            return
+        sdk, base = self._sdk, self._sdk._base_client
+        check_release(self._name, sdk.__version__, self._floor)
+        hooks: list[tuple[type, str, Callable[[Function], Function]]] = []
+        for cls in (base.SyncAPIClient, base.AsyncAPIClient):
+            hooks += [(cls, "request", self._requesting), (cls, "_sleep_for_retry", functools.partial(_retrying, sdk))]
+        if missing := [f"{cls.__name__}.{name}" for cls, name, _ in hooks if not hasattr(cls, name)]:
+            raise RuntimeError(f"cannot observe {self._name} {sdk.__version__}, which has no {missing[0]}")
+        # This hook is optional. Without it, a retry is reported when its wait is over.
+        planners = [name for name in ("_retry_plan", "_calculate_retry_timeout") if hasattr(base.BaseClient, name)]
+        for cls, name, wrap in [*hooks, *((base.BaseClient, name, _planning) for name in planners[:1])]:
+            self._patches.wrap(cls, name, wrap)
+        self._patches._undos.append(switches.turn_on())
+
+    def _unhook_if_idle(self) -> None:
+        if not (self._standing_by.is_on or any(switch.is_on for switch in self._switches)):
+            self._patches.undo()
+
+    def _requesting(self, request: Function) -> Function:
+        """The SDK's `request` holds its loop of retries."""
+
+        def observed(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+            if (call := self._call_of(client, options, kwargs)) is None:
+                return request(client, cast_to, options, *args, **kwargs)
+            with OneCall(call), refusals_unwrapped():
+                return request(client, cast_to, options, *args, **kwargs)
+
+        async def observed_async(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
+            if (call := self._call_of(client, options, kwargs)) is None:
+                return await request(client, cast_to, options, *args, **kwargs)
+            async with OneCall(call):
+                with refusals_unwrapped():
+                    return await request(client, cast_to, options, *args, **kwargs)
+
+        return observed_async if inspect.iscoroutinefunction(request) else observed
+
+    def _call_of(self, client: object, options: Any, arguments: dict[str, Any]) -> SdkCall | None:
+        if not (self._everywhere.is_on or _switches_on(client) or switches.is_beneath_an_adapter()):
+            return None
+        fields = options.json_data if isinstance(options.json_data, dict) else {}
+        if isinstance(options.extra_json, Mapping):
+            fields = {**fields, **options.extra_json}
+        path = "/" + str(options.url).partition("?")[0].removeprefix("/")
+        # A copy of the fields, as cloud clients move the model from there to the URL.
+        provider, is_stream = self._provider_of(type(client)), bool(arguments.get("stream"))
+        return SdkCall(self._name, provider, self._home, path, fields.copy(), is_stream)
+
+    def _provider_of(self, client_class: type) -> str:
+        for word, name in self._providers.items():
+            if any(word in cls.__name__ for cls in client_class.__mro__):
+                return name
+        return self._name
+
+
+def _switches_on(client: object) -> list[Switch]:
+    state = vars(client)
+    return [switch for switch in (state.get(_OWN), *state.get(_INHERITED, ())) if switch and switch.is_on]
+
+
+def _pass_on_switches(original: Function) -> Function:
+    def copy(client: object, *args: Any, **kwargs: Any) -> Any:
+        copied = original(client, *args, **kwargs)
+        if inherited := _switches_on(client):
+            setattr(copied, _INHERITED, inherited)
+        return copied
+
+    return copy
+
+
+def _retrying(sdk: Any, sleep: Function) -> Function:
+    """The SDK is about to wait and retry. A guard's refusal is raised here, which spares that wait."""
+
+    def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
+        call = one_call_var.get()
+        try:
+            if call and call.refusal:
+                raise call.refusal
+            if call and (exchange := call.exchange):
+                if isinstance(exchange.error, RunStopped):
+                    raise exchange.error
+                exchange.block.check_guards()
+                response = kwargs.get("response")
+                exchange.retry_error = read_or(None, "a failed attempt", _attempt_error, sdk, client, response)
+        except RunStopped as stop:
+            raise stop from None  # the SDK is handling an error that quotes the URL
+        return sleep(client, *args, **kwargs)
+
+    return observed
+
+
+def _attempt_error(sdk: Any, client: Any, response: Any) -> Any:
+    """What the SDK would raise with no retries left. The HTTP library's own errors quote the URL."""
+    error: Any = sys.exception()
+    if response is None and isinstance(error, sdk.APIError):
+        return error
+    response = getattr(error, "response", None) if response is None else response
+    if response is not None:
+        return client._make_status_error(f"Error code: {response.status_code}", body=None, response=response)
+    error_class = sdk.APITimeoutError if "Timeout" in type(error).__name__ else sdk.APIConnectionError
+    return error and error_class(request=getattr(error, "_request", None))
+
+
+def _planning(plan_wait: Function) -> Function:
+    def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
+        plan = plan_wait(client, *args, **kwargs)
+        if (call := one_call_var.get()) and call.exchange and call.exchange.retry_error:
+            seconds = plan[0] if isinstance(plan, tuple) else plan
+            call.exchange.tell_retry(float(seconds) if isinstance(seconds, int | float) else None)
+        return plan
+
+    return observed
+
+
+OPENAI = SdkAdapter("openai", "api.openai.com", {"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock"}, floor="1.76")
+ANTHROPIC = SdkAdapter(
+    "anthropic", "api.anthropic.com", {"Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"}, floor="0.50"
+)

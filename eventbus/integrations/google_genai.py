@@ -1,0 +1,224 @@
+"""Records the calls of the `google-genai` SDK: a hint to the wire around each request, and spans for the tools it runs."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from urllib.parse import urlsplit
+
+from eventbus import ToolNotFoundEvent, ToolRequest, Undo, record_event, tool_span
+from eventbus._support.optional import require, when_imported
+from eventbus._wire import switches
+from eventbus._wire.hints import OneCall, SdkCall
+from eventbus.adapters import (
+    Adapter,
+    Patches,
+    ToolAnswer,
+    around,
+    contained,
+    denial_in,
+    field_at,
+    refusal_in,
+    refusals_unwrapped,
+    tool_request,
+)
+
+__all__ = ["instrument", "uninstrument"]
+
+_genai = require("google.genai", "google-genai", __name__)
+_Function = Callable[..., Any]
+# The functions of the automatic calling loop in this context. Its map lives only as long as that loop.
+_functions: ContextVar["weakref.ref[_FunctionMap] | None"] = ContextVar("eventbus.google_functions", default=None)
+
+
+class _FunctionMap(dict[str, Any]):
+    """A plain dict takes no weak reference."""
+
+
+def _mapping_functions(get_map: _Function) -> _Function:
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        functions = _FunctionMap(get_map(*args, **kwargs))
+        _functions.set(weakref.ref(functions))
+        return functions
+
+    return observed
+
+
+def _as_one_call(send: _Function) -> _Function:
+    """`send` holds a loop of retries. Its owner is the API's client, or a resource that may have one."""
+
+    def one_call(owner: Any, args: tuple[Any, ...]) -> OneCall:
+        is_vertex = field_at(owner, "vertexai") or field_at(owner, "_api_client", "vertexai")
+        url, reference = str(field_at(args[0], "url") or "") if args else "", _functions.get()
+        path, spanned = urlsplit(url).path or "/interactions", frozenset((reference and reference()) or ())
+        provider, home = "gcp.vertex_ai" if is_vertex else "gcp.gemini", "generativelanguage.googleapis.com"
+        return OneCall(SdkCall("google", provider, home, path, {}, spanned_tools=spanned, holds_last_piece=True))
+
+    def observed(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _adapter.is_on:
+            return send(owner, *args, **kwargs)
+        with one_call(owner, args), refusals_unwrapped():
+            return send(owner, *args, **kwargs)
+
+    async def observed_async(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _adapter.is_on:
+            return await send(owner, *args, **kwargs)
+        async with one_call(owner, args):
+            with refusals_unwrapped():
+                return await send(owner, *args, **kwargs)
+
+    return observed_async if inspect.iscoroutinefunction(send) else observed
+
+
+_failures: ContextVar[list[BaseException] | None] = ContextVar("eventbus_google_genai_failures", default=None)
+
+
+def _each_call(response: Any, functions: Any, *, is_async: bool) -> Iterator[tuple[ToolRequest | None, Any]]:
+    """Each function call, with a reply that holds it alone. The request is None where no function will run."""
+    candidate = response.candidates[0] if response.candidates else None
+    for part in field_at(candidate, "content", "parts") or ():
+        if candidate and (call := part.function_call):
+            content = candidate.content.model_copy(update={"parts": [part]})
+            alone = response.model_copy(update={"candidates": [candidate.model_copy(update={"content": content})]})
+            request = tool_request(call.name, call.args, call.id)
+            if call.name not in functions:
+                record_event(ToolNotFoundEvent(tool_request=request))
+            yield request if call.name in functions and (is_async or call.args is not None) else None, alone
+
+
+class _ObservedToolCall:
+    """A `with` or `async with` block around one call. It gives the functions with which the library is to make it.
+
+    The library adds its answer to `parts`. A refusal that it has swallowed is raised.
+    """
+
+    def __init__(self, request: ToolRequest | None, functions: dict[str, Any], parts: list[Any]) -> None:
+        self._block = tool_span(request.name, request) if request else None
+        self._functions, self._parts = functions, parts
+        self._failures: list[BaseException] = []
+
+    def __enter__(self) -> dict[str, Any]:
+        with self._starting():
+            if self._block:
+                self._block.__enter__()
+        return self._functions
+
+    async def __aenter__(self) -> dict[str, Any]:
+        with self._starting():
+            if self._block:
+                await self._block.__aenter__()
+        return self._functions
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except ToolAnswer as answer:
+            if answer.stops_run or not self._block:
+                raise
+            name, self._block = self._block.span.name, None
+            self._functions = {name: _answered_by(answer, self._functions[name])}
+        self._token = _failures.set(self._failures)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _failures.reset(self._token)
+        if not (block := self._block):
+            return
+        if error:
+            return block.end(error)
+        answer = (field_at(self._parts[-1], "function_response", "response") if self._parts else None) or {}
+        block.set_result(answer.get("result", answer.get("error")))
+        failure = self._failures[0] if self._failures else None
+        if "error" in answer:
+            block.set_outcome("error")
+        refusal = refusal_in(failure)
+        block.end(refusal or failure)
+        if refusal and not denial_in(refusal):
+            raise refusal
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)
+
+
+def _answered_by(answer: ToolAnswer, function: Any) -> Callable[..., Any]:
+    """The library converts arguments by a function's signature, and names the function in an error."""
+
+    def give(*args: Any, **kwargs: Any) -> Any:
+        return answer.give()
+
+    return functools.wraps(function, updated=())(give) if callable(function) else give
+
+
+def _noting_failure(*args: Any, **kwargs: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (failures := _failures.get()) is not None:
+            is_wrapped = type(error).__name__ == "FunctionInvocationError"
+            failures.append(error.__context__ or error if is_wrapped else error)
+        raise
+
+
+def _wrap_tools(run: _Function) -> _Function:
+    def observed(response: Any, function_map: Any) -> Any:
+        if not _adapter.is_heard:
+            return run(response, function_map)
+        parts: list[Any] = []
+        for request, alone in _each_call(response, function_map, is_async=False):
+            with _ObservedToolCall(request, function_map, parts) as functions:
+                parts += run(alone, functions)
+        return parts
+
+    return observed
+
+
+def _wrap_tools_async(run: _Function) -> _Function:
+    async def observed(response: Any, function_map: Any) -> Any:
+        if not _adapter.is_heard:
+            return await run(response, function_map)
+        parts: list[Any] = []
+        for request, alone in _each_call(response, function_map, is_async=True):
+            async with _ObservedToolCall(request, function_map, parts) as functions:
+                parts += await run(alone, functions)
+        return parts
+
+    return observed
+
+
+@contained("google-genai's interactions")
+def _observe_interactions(module: Any) -> None:
+    """The library loads interactions and decisions on first use, which is slow. Their wrappers stay, and lie idle."""
+    for name, method in (("Interactions", "_send_create_once"), ("Decisions", "create")):
+        for resource in (f"GeminiNextGen{name}", f"AsyncGeminiNextGen{name}"):
+            if name == "Interactions" or hasattr(module, resource):  # older releases have no decisions
+                _lasting_patches.wrap(getattr(module, resource), method, _as_one_call)
+
+
+def _install(patches: Patches) -> None:
+    patches._undos.append(switches.turn_on())
+    client, functions = _genai._api_client.BaseApiClient, _genai._extra_utils
+    for name in ("_request", "_async_request"):
+        patches.wrap(client, name, _as_one_call)
+    patches.wrap(functions, "get_function_map", _mapping_functions)
+    patches.wrap(functions, "get_function_response_parts", _wrap_tools)
+    patches.wrap(functions, "get_function_response_parts_async", _wrap_tools_async)
+    for name in ("invoke_function_from_dict_args", "invoke_function_from_dict_args_async"):
+        patches.wrap(functions, name, around(_noting_failure, lambda: _adapter.is_heard))
+    when_imported("google.genai._gaos.google_genai", _observe_interactions)
+
+
+_lasting_patches = Patches()
+_adapter = Adapter("google-genai", _install, floor="2.34")
+
+
+def instrument() -> Undo:
+    """Observe every `google.genai` client, also those that exist already."""
+    return _adapter.instrument()
+
+
+def uninstrument() -> None:
+    """Undo every `instrument()` call. Requests that have started are reported to their end."""
+    _adapter.uninstrument()
