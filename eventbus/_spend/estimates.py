@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._core.signals import report_failure
 from eventbus._spend.calls import CallEntry, CallState
+from eventbus._spend.limits import Number
 from eventbus._spend.prices import Amount, Cost, PriceList, Prices, as_dollars
-from eventbus._spend.refusals import Number
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
 from eventbus._support.log import Once, warn

@@ -1,7 +1,10 @@
 """Money is summed as whole numbers of 1e-30 dollars: exact, fast, and deaf to the caller's decimal context."""
 
+import re
 from decimal import Decimal, InvalidOperation
 from typing import NamedTuple, TypeAlias
+
+from eventbus import Event
 
 Amount: TypeAlias = Decimal | int | float | str
 
@@ -35,3 +38,23 @@ def to_units(dollars: Decimal, per: int = 1) -> int:
     """With `per`, the dollars are a rate for that many, and the result is the rate for one."""
     numerator, denominator = dollars.as_integer_ratio()
     return (2 * numerator * _DOLLAR + denominator * per) // (2 * denominator * per)
+
+
+_COST, _IS_PARTIAL = "recorded_cost", "recorded_cost_is_partial"
+_DOLLARS = re.compile(r"\d{1,15}(\.\d{1,30})?")
+
+
+def keys_for(cost: Cost) -> dict[str, object]:
+    return {_COST: f"{to_decimal(cost.units):f}", _IS_PARTIAL: cost.is_partial}
+
+
+def has_recorded_cost(end: Event) -> bool:
+    return _COST in end.__dict__.get("_recorded", ())
+
+
+def recorded_cost(end: Event) -> Cost | None:
+    """The cost that a recording gives for this call, or None if that is absent, masked or damaged."""
+    keys = end.__dict__.get("_recorded")
+    if not (keys and isinstance(dollars := keys.get(_COST), str) and _DOLLARS.fullmatch(dollars)):
+        return None
+    return Cost(to_units(Decimal(dollars)), bool(keys.get(_IS_PARTIAL)))

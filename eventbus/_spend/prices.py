@@ -10,8 +10,7 @@ import attrs
 
 from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._spend.listed import MILLION, Counts, find_listing
-from eventbus._spend.money import Amount, Cost, as_dollars, to_decimal, to_units
-from eventbus._spend.recorded import has_recorded_cost, recorded_cost
+from eventbus._spend.money import Amount, Cost, as_dollars, has_recorded_cost, recorded_cost, to_decimal, to_units
 
 __all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
 

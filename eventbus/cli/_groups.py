@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from eventbus import Event, Span, is_masked
+from eventbus._spend.calls import value_under
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import OTHER
-from eventbus._spend.tags import value_under
 from eventbus._text.describe import as_text
 from eventbus.cli._filters import resolve
 from eventbus.cli._inputs import trace_of

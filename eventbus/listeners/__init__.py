@@ -2,11 +2,11 @@
 
 from eventbus import Fanout
 from eventbus._core.errors import LoopDetected, SecretFound, ToolDenied
-from eventbus._spend.bills import CallCost, CostListener
 from eventbus._spend.budget import Budget
+from eventbus._spend.calls import CallCost, CostListener
+from eventbus._spend.limits import BudgetExceeded, QuotaExceeded, Spend
 from eventbus._spend.prices import Price
 from eventbus._spend.quota import Quota
-from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded, Spend
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import CallCounts, Totals
 from eventbus.listeners._callbacks import CallbackHandler

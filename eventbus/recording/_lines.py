@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from eventbus import ChargeEvent, Event, MaskingPolicy, ModelCallEndEvent, is_masked
 from eventbus._core.rebuild import KnownSpans, rebuild
 from eventbus._records.flatten import Writer
-from eventbus._spend.money import Cost
-from eventbus._spend.recorded import keys_for, recorded_cost
+from eventbus._spend.money import Cost, keys_for, recorded_cost
 from eventbus._support.encoding import to_json
 
 CHUNK_BYTES = 1 << 16

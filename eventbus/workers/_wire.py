@@ -16,7 +16,7 @@ from eventbus._core.errors import LoopDetected, SecretFound, ToolDenied
 from eventbus._core.span import SAMPLED
 from eventbus._records.masking.exceptions import is_rejection
 from eventbus._records.masking.values import MASK
-from eventbus._spend.refusals import BudgetExceeded, QuotaExceeded
+from eventbus._spend.limits import BudgetExceeded, QuotaExceeded
 from eventbus._support.encoding import to_json
 
 EVENT = "event"  # an event, which needs no answer

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from eventbus import EndSpanEvent, StartSpanEvent
-from eventbus._spend.bills import BilledCall, Biller, CallCost
-from eventbus._spend.calls import CallState
+from eventbus._spend.calls import BilledCall, Biller, CallCost, CallState
 from eventbus._spend.prices import Prices
 from eventbus.integrations.otel._conventions import COUNTS, MODEL, OPERATION, STREAM, USAGE, Attributes, Description
 from eventbus.integrations.otel._counters import Counting

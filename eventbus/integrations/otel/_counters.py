@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from opentelemetry import metrics
 
-from eventbus._spend.bills import CallCost
+from eventbus._spend.calls import CallCost, value_under
 from eventbus._spend.stats import OTHER
-from eventbus._spend.tags import value_under
 from eventbus._support.fork import new_lock
 from eventbus._support.log import Once, warn
 from eventbus.integrations.otel._conventions import MODEL, OPERATION, PROVIDER, TOOL, Attributes

@@ -10,7 +10,7 @@ from opentelemetry import metrics, trace
 import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, Span, StartSpanEvent, paid_call
 from eventbus._records.masking.policy import check_masking
-from eventbus._spend.bills import bill_for_charge
+from eventbus._spend.calls import bill_for_charge
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS
 from eventbus.integrations.otel import _conventions

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from eventbus import paid_call
-from eventbus._spend.tags import value_under
+from eventbus._spend.calls import value_under
 from eventbus._text.terminal import format_cost, format_duration
 from eventbus.recording._report.page_timeline import Bar
 from eventbus.recording._report.spend import Spend

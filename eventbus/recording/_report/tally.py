@@ -14,8 +14,7 @@ from eventbus import (
     paid_call,
 )
 from eventbus._core.flat import qualified_name
-from eventbus._spend.measures import kind_of
-from eventbus._spend.stats import MAX_NAMES
+from eventbus._spend.stats import MAX_NAMES, kind_of
 from eventbus.recording._report.outcomes import NEVER_ENDED, UNKNOWN, Stops, is_failure, state_of, worst
 
 # By name, because integrations are a layer above this one.
