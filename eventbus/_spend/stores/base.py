@@ -127,6 +127,8 @@ class Verdict(NamedTuple):
     answer: Answer
     #: Why the store gave no answer, if this one comes from what the process knows by itself.
     error: StoreError | None
+    #: Whether the store has ever answered this process about the key.
+    is_known: bool = True
 
 
 class Store(Protocol):

@@ -13,9 +13,9 @@ from eventbus._core.errors import is_interruption
 from eventbus._core.signals import report_failure
 from eventbus._spend.stores.base import TIMEOUT_SECONDS, Account, Answer, Ask, Store, StoreBusyError, StoreFormatError
 from eventbus._spend.stores.books import BATCH, Books
-from eventbus._spend.stores.waits import Latch
 from eventbus._support.fork import new_lock
 from eventbus._support.log import warn
+from eventbus._support.waits import Latch
 
 # For this long after a failure no call waits for the store, unless a try in the background has succeeded.
 _OUTAGE_SECONDS = 5.0

@@ -29,10 +29,10 @@ from eventbus._spend.stores.base import (
     Verdict,
 )
 from eventbus._spend.stores.courier import Request, StoreCourier
-from eventbus._spend.stores.waits import QUICK_SECONDS, is_on_a_loop, loop_allowance
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import lazy_import, new_lock
 from eventbus._support.redis import address_of, check_client, login_of
+from eventbus._support.waits import QUICK_SECONDS, is_on_a_loop, loop_allowance
 
 _TICK_SECONDS = 0.01
 _IDLE_TICKS = 100
