@@ -1,16 +1,215 @@
-"""What a model call costs: by the user's table, by the provider's own figure, or by genai-prices."""
+"""What a model call costs: by the user's table, by the provider's own figure, or by the list of genai-prices."""
 
+import functools
 import operator
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
 from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
-from eventbus._spend.listed import MILLION, Counts, find_listing
 from eventbus._spend.money import Amount, Cost, as_dollars, has_recorded_cost, recorded_cost, to_decimal, to_units
+from eventbus._support.fork import lazy_import
+
+MILLION = 1_000_000
+_MINUTE_NS = 60 * 10**9
+# OpenTelemetry's names for providers, where genai-prices would miss or mistake them.
+_PROVIDERS = {"x_ai": "x-ai", "gcp.gen_ai": "google"}
+_STANDARD_TIERS = (None, "", "auto", "default", "standard", "on_demand")
+# genai-prices files a tier under any of these keys.
+_TIER_KEYS = ("service_tier", "speed", "processing")
+# Providers bill these kinds as any other token, unless they publish a rate for them.
+_ORDINARY = ("input_text_", "output_text_", "cache_text_", "cache_write_5m_")
+_INPUT_MEDIUM = re.compile(r"(?:input|cache)_(audio|image|video)_(?:read_|tool_)?tokens")
+# genai-prices lists one price for the Gemini API and Vertex. Only its notes say that a change does not apply to Vertex.
+_REROUTED = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes")
+_SECONDS = ("input_audio_seconds", "output_audio_seconds")
+
+
+class Counts(NamedTuple):
+    """Tokens, in kinds that do not overlap."""
+
+    input: int
+    cached: int
+    cache_write: int
+    output: int
+    reasoning: int
+
+
+class _Rates(NamedTuple):
+    """A model's rates at one time."""
+
+    #: The rates as genai-prices has them, by its names for them.
+    listed: Mapping[str, Any]
+    has_tier: bool
+    #: For each size of input, largest first: its lower bound, a token's rates in the order of `Counts`, and the fee.
+    by_size: list[tuple[int, tuple[int | None, ...], int]]
+
+
+class Listing:
+    """One model at one provider and tier."""
+
+    def __init__(self, provider: Any, model: Any, tier: str | None, *, is_vertex: bool) -> None:
+        self._provider, self._model, self._tier = provider, model, tier
+        rerouted = _REROUTED.search(model.price_comments or "") if is_vertex else None
+        #: The model keeps the rates that it had at this time, whatever the list says of later dates.
+        self._frozen_at = rerouted and datetime.fromisoformat(rerouted[1]).replace(tzinfo=UTC) - timedelta(minutes=1)
+        # A provider that resells another's model has its standard rates only.
+        is_own = any(each is model for each in provider.models)
+        self._context = dict.fromkeys(_TIER_KEYS, tier) if tier and is_own else None
+        self._is_output_free = provider.id == "openai-decisions"
+        # Rates change with the date and the time of day, but only on the minute.
+        self._latest: tuple[int, _Rates] | None = None
+
+    def cost_of(self, operation: str, usage: TokenUsage, counts: Counts, requested_at_ns: int) -> Cost | None:
+        minute, latest = requested_at_ns // _MINUTE_NS, self._latest
+        if latest is None or latest[0] != minute:
+            try:
+                latest = self._latest = minute, self._rates_at(self._time_of(minute))
+            except (OverflowError, OSError, ValueError, IndexError):  # no such date, or a model with no prices
+                return None
+        rates = latest[1]
+        cost = _cost_of_tokens(rates, counts)
+        if not usage.details:
+            return cost
+        priced = {name: count for name, count in usage.details.items() if count and _has_rate(name, rates)}
+        if not priced and not any(counts):
+            return None
+        lacks_rate = any(
+            count and name not in priced and not self._is_ordinary(name, operation, rates)
+            for name, count in usage.details.items()
+        )
+        is_partial = lacks_rate or cost is None or cost.is_partial
+        if not priced:
+            return cost and Cost(cost.units, is_partial)
+        try:
+            return Cost(self._ask_library(usage, priced, self._time_of(minute)), is_partial)
+        except ValueError:  # genai-prices needs a count that was not reported, such as the cached audio
+            return cost and Cost(cost.units, True)
+
+    def _time_of(self, minute: int) -> datetime:
+        when = datetime.fromtimestamp(minute * 60, UTC)
+        return min(when, self._frozen_at) if self._frozen_at else when
+
+    def _is_ordinary(self, name: str, operation: str, rates: _Rates) -> bool:
+        """Whether a detail that has no rate of its own is billed as any other token."""
+        if (operation, name) in (("image", "output_image_tokens"), ("speech", "output_audio_tokens")):
+            return True
+        if found := _INPUT_MEDIUM.fullmatch(name):
+            # Google lists a rate for audio wherever it differs. Other lists may just lack one.
+            is_flat = found[1] != "audio" or self._provider.id == "google"
+            return is_flat and f"input_{found[1]}_mtok" not in rates.listed
+        return name.startswith(_ORDINARY) and name.endswith("_tokens")
+
+    def _ask_library(self, usage: TokenUsage, details: dict[str, float], when: datetime) -> int:
+        counts = {
+            "audio_seconds": sum(details.get(name, 0) for name in _SECONDS),
+            **details,
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "cache_read_tokens": usage.cached_tokens,
+            "cache_write_tokens": usage.cache_write_tokens,
+            "output_reasoning_tokens": usage.reasoning_tokens,
+        }
+        price = self._model.calc_price(
+            _library().Usage(**counts), self._provider, genai_request_timestamp=when, price_context=self._context
+        )
+        return to_units(price.total_price)
+
+    def _rates_at(self, when: datetime) -> _Rates:
+        prices = vars(self._model.get_prices(when, self._context))
+        listed = {key: price for key, price in prices.items() if price is not None}
+        if self._is_output_free:
+            listed.setdefault("output_mtok", Decimal(0))
+        has_tier = self._tier in _STANDARD_TIERS or any(
+            variant.when.items() <= (self._context or {}).items()
+            and (variant.constraint is None or variant.constraint.active(when))
+            for variant in self._model.price_variants or ()
+        )
+        bounds = {-1, *(tier.start for price in listed.values() for tier in getattr(price, "tiers", ()))}
+        return _Rates(listed, has_tier, [_rates_above(bound, listed) for bound in sorted(bounds, reverse=True)])
+
+
+def _rates_above(bound: int, listed: Mapping[str, Any]) -> tuple[int, tuple[int | None, ...], int]:
+    def rate(key: str, otherwise: int | None = None, per: int = MILLION) -> int | None:
+        if (price := listed.get(key)) is None:
+            return otherwise
+        if not isinstance(price, Decimal):
+            price = [price.base, *(tier.price for tier in price.tiers if tier.start <= bound)][-1]
+        return to_units(price, per)
+
+    plain, output = rate("input_mtok"), rate("output_mtok")
+    cached, written = rate("cache_read_mtok", plain), rate("cache_write_mtok", plain)
+    rates = plain, cached, written, output, rate("output_reasoning_mtok", output)
+    return bound, rates, rate("requests_kcount", per=1000) or 0
+
+
+def _cost_of_tokens(rates: _Rates, counts: Counts) -> Cost | None:
+    """Add up the cost at genai-prices' rates. Its own `calc_price` takes many times as long."""
+    size = counts.input + counts.cached + counts.cache_write
+    for bound, per_token, total in rates.by_size:  # noqa: B007
+        if size > bound:
+            break
+    has_rate = lacks_rate = False
+    for rate, count in zip(per_token, counts):  # noqa: B905  (the keyword would double its cost)
+        if count and rate is None:
+            lacks_rate = True
+        elif count and rate is not None:
+            total += rate * count
+            has_rate = True
+    return None if lacks_rate and not has_rate else Cost(total, lacks_rate or not rates.has_tier)
+
+
+def _has_rate(name: str, rates: _Rates) -> bool:
+    unit = _library().data_units.unit_data.get(name)
+    is_listed = unit is not None and name != "requests" and unit["price_key"] in rates.listed
+    return is_listed or (name in _SECONDS and "audio_hours" in rates.listed)
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        with lazy_import():
+            import genai_prices.data_snapshot
+            import genai_prices.data_units
+
+            genai_prices.data_snapshot.get_snapshot()  # this imports the prices
+    except ImportError:
+        return None
+    return genai_prices
+
+
+# genai-prices' snapshot, and a cache of look-ups in it. The cache is made anew when the application updates prices.
+_known: tuple[object, Any] = (None, None)
+
+
+def find_listing(model: str, provider: str | None, tier: str | None) -> Listing | None:
+    global _known
+    if (library := _library()) is None:
+        return None
+    snapshot, known = library.data_snapshot.get_snapshot(), _known
+    if known[0] is not snapshot:
+        known = _known = snapshot, functools.lru_cache(maxsize=1024)(functools.partial(_look_up, snapshot))
+    listing: Listing | None = known[1](model, provider, tier)
+    return listing
+
+
+def _look_up(snapshot: Any, model: str, provider: str | None, tier: str | None) -> Listing | None:
+    if (provider, tier) == ("openai", "decisions") and (listing := _look_up(snapshot, model, "openai-decisions", None)):
+        return listing
+    is_vertex = provider == "gcp.vertex_ai"
+    if provider:
+        provider = "azure" if provider.startswith("azure") else _PROVIDERS.get(provider, provider)
+    try:
+        seller, listed = snapshot.find_provider_model(model, None, provider or None, None)
+    except LookupError:
+        # genai-prices tells a provider from the names of its text models, but not from "whisper-1", say.
+        return None if provider else _look_up(snapshot, model, "openai", tier)
+    return Listing(seller, listed, tier, is_vertex=is_vertex)
+
 
 __all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
 
