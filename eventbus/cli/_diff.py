@@ -3,18 +3,48 @@
 import argparse
 import json
 import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from functools import reduce
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
-from eventbus._text.terminal import counted, encodable, wants_color
+from eventbus import MASK, MaskingPolicy, StartSpanEvent
+from eventbus._spend.prices import Prices
+from eventbus._text.terminal import (
+    clip,
+    counted,
+    encodable,
+    escape,
+    format_cost,
+    format_count,
+    format_duration,
+    paint,
+    wants_color,
+)
 from eventbus.cli import _options as options
-from eventbus.cli._diff_output import DiffData, DiffText
-from eventbus.cli._inputs import add_files_argument, read_with_progress
+from eventbus.cli._filters import add_files_argument, read_with_progress
 from eventbus.cli._status import say
-from eventbus.recording._inputs import Inputs
-from eventbus.recording._report import summary
-from eventbus.recording._report.behaviour import has_masked_arguments
-from eventbus.recording._report.differences import Comparison
-from eventbus.recording._report.pairing import Partners, pair_runs
-from eventbus.recording._report.tree import UNKNOWN, Run, build_runs
+from eventbus.recording import _summary as summary
+from eventbus.recording._comparing import (
+    ARGUMENTS,
+    Change,
+    Pair,
+    Partners,
+    align,
+    align_tools,
+    changed_content,
+    content_of,
+    has_masked_arguments,
+    name_of_run,
+    pair_runs,
+)
+from eventbus.recording._outcomes import UNKNOWN
+from eventbus.recording._reading import Inputs
+from eventbus.recording._report.page_hint import hint_in
+from eventbus.recording._summary import Spend, own_spend, run_spend
+from eventbus.recording._tree import Node, Run, build_runs
 
 _HOW = "name two files, the old and the new, or pick two runs with --trace A --trace B"
 
@@ -89,3 +119,257 @@ def _only(runs: list[Run], prefix: str) -> Run:
     if len(found) > 1:
         raise ValueError(f"{len(found):,} traces have an id that starts with {prefix}; give more of it")
     return found[0]
+
+
+class Row(NamedTuple):
+    pair: Pair
+    #: "added", "dropped", "changed" or "same".
+    kind: str
+    #: How its course differs, and how its size does.
+    course: list[str]
+    size: list[str]
+    content: list[Change]
+    differs_at_start: bool = True
+
+    @property
+    def label(self) -> str:
+        return " → ".join(dict.fromkeys(summary.label_of(node) for node in self.pair[:2] if node))
+
+
+class Shown(NamedTuple):
+    """A change in content under a masking policy. Each value is JSON text, or None where that side has none."""
+
+    field: str
+    old: str | None
+    new: str | None
+
+    @property
+    def is_hidden(self) -> bool:
+        return self.old == self.new
+
+
+class Comparison:
+    def __init__(self, runs: Partners, prices: Prices, *, tools_only: bool) -> None:
+        self.runs = runs
+        self.tools_only = tools_only
+        pairs = (align_tools if tools_only else align)(runs.old, runs.new)
+        self.rows = [_compare_tools(pair) if tools_only else _compare(pair, prices) for pair in pairs]
+        self.differs = any(row.kind != "same" for row in self.rows)
+        self.first = _first_difference(self.rows)
+
+
+def _first_difference(rows: list[Row]) -> Row | None:
+    """In the order of the work: a span's result comes after all that is inside it. Tokens are the last resort."""
+    differ_at_end: list[Row] = []
+    for row in rows:
+        if differ_at_end and row.pair.depth <= differ_at_end[-1].pair.depth:
+            break
+        if row.differs_at_start:
+            return row
+        if row.course or row.content or (row.kind == "changed" and not row.size):
+            differ_at_end.append(row)
+    return differ_at_end[-1] if differ_at_end else next((row for row in rows if row.size), None)
+
+
+def _compare(pair: Pair, prices: Prices) -> Row:
+    old, new = pair.old, pair.new
+    if not (old and new):
+        return _alone(pair, prices)
+    course = ["moved"] * pair.is_moved + _changed(summary.ending_of(old), summary.ending_of(new))
+    spends = own_spend(old, prices), own_spend(new, prices)
+    size = [
+        *(f"{text} in" for text in _changed(*(format_count(spend.input_tokens) for spend in spends))),
+        *(f"{text} out" for text in _changed(*(format_count(spend.output_tokens) for spend in spends))),
+        *_changed(*(summary.format_spend(spend) or "no cost" for spend in spends)),
+    ]
+    content = list(changed_content(old, new))
+    is_another = summary.kind_and_name(old) != summary.kind_and_name(new)
+    at_start = is_another or pair.is_moved or any(change.is_input for change in content)
+    is_same = not (course or size or content) and _label_to_compare(old) == _label_to_compare(new)
+    return Row(pair, "same" if is_same else "changed", course, size, content, at_start)
+
+
+def _label_to_compare(node: Node) -> str:
+    """A conversation's label holds its id, which is new in every run."""
+    kind, name = summary.kind_and_name(node)
+    return f"{kind} {name}" if kind == "conversation" else summary.label_of(node)
+
+
+def _compare_tools(pair: Pair) -> Row:
+    old, new = pair.old, pair.new
+    if not (old and new):
+        return _alone(pair, False)
+    course = ["moved"] * pair.is_moved + _changed(summary.ending_of(old), summary.ending_of(new))
+    content = [change for change in changed_content(old, new) if change.key == ARGUMENTS]
+    return Row(pair, "changed" if course or content else "same", course, [], content, bool(course or content))
+
+
+def _alone(pair: Pair, prices: Prices) -> Row:
+    node = pair.old or pair.new
+    assert node
+    facts = [summary.ending_of(node) if node.state != "ok" else "", summary.cost_of(node, prices)]
+    return Row(pair, "added" if pair.new else "dropped", [], list(filter(None, facts)), [])
+
+
+def _changed(old: str, new: str) -> list[str]:
+    return [] if old == new else [f"{old} → {new}"]
+
+
+def shown_content(row: Row, masking: MaskingPolicy) -> Iterator[Shown]:
+    for key, path, _ in row.content:
+        old, new = (_text_at(content_of(node, masking).get(key), path) for node in row.pair[:2] if node)
+        # A policy that hides the difference may hide the names on its path too.
+        steps = masking.apply(list(path), key) if path and old != new else ()
+        yield Shown(key + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps), old, new)
+
+
+def _text_at(value: Any, path: tuple[str | int, ...]) -> str | None:
+    try:
+        for part in path:
+            value = value if value == MASK else value[part]
+    except (LookupError, TypeError):
+        return None
+    return json.dumps(value, ensure_ascii=False)
+
+
+_MARKS = {"added": ("+", "green"), "dropped": ("-", "red"), "changed": ("~", "yellow"), "same": (" ", "dim")}
+_MAX_INDENT = 20
+_EXCERPT, _LEAD_IN = 160, 40
+
+
+class DiffText:
+    def __init__(self, masking: MaskingPolicy, prices: Prices, color: bool) -> None:
+        self._masking = masking
+        self._prices = prices
+        self._color = color
+
+    def of_pair(self, comparison: Comparison) -> Iterator[str]:
+        (old, new, _), first = comparison.runs, comparison.first
+        yield from (_heading("-", old), _heading("+", new), "")
+        for row in comparison.rows:
+            mark, style = _MARKS[row.kind]
+            indent = "  " * min(row.pair.depth, _MAX_INDENT)
+            text = "  ".join(filter(None, [row.label, " · ".join(row.course + row.size)]))
+            yield paint(f"{mark} {indent}{text}", style, self._color) + "  <- first difference" * (row is first)
+            yield from (f"  {indent}    {line}" for line in self._content(row))
+        compared = "tools, arguments or outcomes" if comparison.tools_only else "spans, tokens or content"
+        yield from ("", f"first difference: {first.label}" if first else f"no difference in {compared}")
+        counts = Counter(row.kind for row in comparison.rows)
+        tally = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("added", "dropped", "changed"))
+        yield f"{'tool calls' if comparison.tools_only else 'spans':<12}{tally}"
+        yield f"{'outcome':<12}{' → '.join(dict.fromkeys(map(summary.verdict_of, (old, new))))}"
+        if not comparison.tools_only:
+            yield from self._spend([old], [new])
+            yield f"{'time':<12}{_delta(old.duration_ns, new.duration_ns, format_duration)}"
+
+    def of_files(self, comparisons: list[Comparison], only_old: list[Run], only_new: list[Run]) -> Iterator[str]:
+        """The pairs that differ, the runs with no partner, and a summary."""
+        differing = [comparison for comparison in comparisons if comparison.differs]
+        for comparison in differing:
+            yield paint(self._title(comparison.runs.new), "bold", self._color)
+            yield from (*self.of_pair(comparison), "")
+        for kind, side, runs in (("dropped", "old", only_old), ("added", "new", only_new)):
+            if runs:
+                mark, style = _MARKS[kind]
+                yield paint(f"only in the {side} file", "bold", self._color)
+                yield from (paint(f"{_heading(mark, run)}  {self._title(run)}", style, self._color) for run in runs)
+                yield ""
+        same, alone = len(comparisons) - len(differing), f"{len(only_old):,} only old, {len(only_new):,} only new"
+        yield f"{'runs':<12}{same:,} the same, {len(differing):,} changed, {alone}"
+        if by_order := sum(comparison.runs.is_by_order for comparison in comparisons):
+            yield f"{'':<12}{counted(by_order, 'pair')} by name and order, for want of a recorded input"
+        if comparisons and not comparisons[0].tools_only:
+            olds, news = [one.runs.old for one in comparisons], [one.runs.new for one in comparisons]
+            yield from self._spend(olds + only_old, news + only_new)
+
+    def _title(self, run: Run) -> str:
+        return "  ".join(filter(None, [escape(clip(name_of_run(run), 100)), escape(_hint(run, self._masking))]))
+
+    def _content(self, row: Row) -> Iterator[str]:
+        for change in shown_content(row, self._masking):
+            if change.is_hidden:
+                yield f"{escape(change.field)}: differs in a part that is hidden"
+                continue
+            old, new = change.old or "(nothing)", change.new or "(nothing)"
+            unlike = (at for at, (one, other) in enumerate(zip_longest(old, new)) if one != other)
+            start = max(next(unlike) - _LEAD_IN, 0)
+            yield f"{escape(clip(change.field, _EXCERPT))}:"
+            for mark, text in (("-", old), ("+", new)):
+                yield f"  {mark} {'…' * (start > 0)}{escape(clip(text[start:], _EXCERPT))}"
+
+    def _spend(self, olds: list[Run], news: list[Run]) -> Iterator[str]:
+        spends = [reduce(Spend.plus, (run_spend(run, self._prices) for run in runs)) for runs in (olds, news)]
+        if any(spend != Spend() for spend in spends):
+            before, after = map(_with_zeros, spends)
+            yield f"{'tokens in':<12}{_delta(before.input_tokens, after.input_tokens, format_count)}"
+            yield f"{'tokens out':<12}{_delta(before.output_tokens, after.output_tokens, format_count)}"
+            if before.is_partial or after.is_partial:
+                yield f"{'cost':<12}{' → '.join(map(summary.format_spend, (before, after)))}"
+            else:
+                yield f"{'cost':<12}{_delta(before.cost, after.cost, format_cost)}"
+
+
+class DiffData:
+    def __init__(self, masking: MaskingPolicy, prices: Prices) -> None:
+        self._masking = masking
+        self._prices = prices
+
+    def of_files(self, comparisons: list[Comparison], only_old: list[Run], only_new: list[Run]) -> dict[str, Any]:
+        return {
+            "pairs": list(map(self._pair, comparisons)),
+            "only_old": list(map(self._run, only_old)),
+            "only_new": list(map(self._run, only_new)),
+        }
+
+    def _pair(self, comparison: Comparison) -> dict[str, Any]:
+        old, new, is_by_order = comparison.runs
+        changes = [self._change(row, row is comparison.first) for row in comparison.rows if row.kind != "same"]
+        runs = {"old": self._run(old), "new": self._run(new), "paired_by_order": is_by_order}
+        return runs | {"differs": comparison.differs, "changes": changes}
+
+    def _run(self, run: Run) -> dict[str, Any]:
+        about = {"trace_id": run.trace_id, "name": name_of_run(run), "input": _hint(run, self._masking) or None}
+        course = {"tags": list(run.tags), "outcome": run.state, "duration_ns": run.duration_ns}
+        spend = _with_zeros(run_spend(run, self._prices))
+        tokens = {"input_tokens": spend.input_tokens, "output_tokens": spend.output_tokens}
+        cost = {"cost": None if spend.cost is None else f"{spend.cost:f}", "cost_is_partial": spend.is_partial}
+        return about | course | tokens | cost
+
+    def _change(self, row: Row, is_first: bool) -> dict[str, Any]:
+        content = []
+        for change in shown_content(row, self._masking):
+            sides = () if change.is_hidden else (("old", change.old), ("new", change.new))
+            content.append({"field": change.field} | {side: json.loads(text) for side, text in sides if text})
+        spans = {"old": _span(row.pair.old), "new": _span(row.pair.new)}
+        return {"change": row.kind, "is_first": is_first, **spans, "notes": row.course + row.size, "content": content}
+
+
+def _span(node: Node | None) -> dict[str, Any] | None:
+    if node is None:
+        return None
+    kind, name = summary.kind_and_name(node)
+    span_id = node.span.span_id if node.span and node.is_span else None
+    error = node.exception.type_name if node.exception else None
+    return {"span_id": span_id, "kind": kind, "name": name, "outcome": node.state, "error": error}
+
+
+def _hint(run: Run, masking: MaskingPolicy) -> str:
+    starts = (node.start for node in run.nodes if isinstance(node.start, StartSpanEvent))
+    return next(filter(None, (hint_in(start.to_tracing_info(masking=masking)) for start in starts)), "")
+
+
+def _heading(mark: str, run: Run) -> str:
+    title = f"trace {escape(clip(run.trace_id, 100))}" if run.trace_id else "outside any span"
+    return "  ".join([f"{mark} {title}", summary.format_time(run.began), *summary.tags_of(run)])
+
+
+def _with_zeros(spend: Spend) -> Spend:
+    """Where no call is missing, what is absent is 0."""
+    return spend if spend.is_partial else Spend(Decimal(0), 0, 0).plus(spend)
+
+
+def _delta(old: Any, new: Any, form: Callable[[Any], str]) -> str:
+    if old is None or new is None or old == new:
+        return " → ".join(dict.fromkeys([form(old), form(new)]))
+    share = f", {(new - old) / old:+.0%}" if old else ""
+    return f"{form(old)} → {form(new)}  ({'+' if new > old else '-'}{form(abs(new - old))}{share})"

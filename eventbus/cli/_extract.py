@@ -11,12 +11,11 @@ from typing import IO
 from eventbus import MaskingPolicy
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
-from eventbus.cli._filters import add_filters
-from eventbus.cli._inputs import Selection, add_files_argument, trace_of
+from eventbus.cli._filters import Selection, add_files_argument, add_filters, trace_of
 from eventbus.cli._status import say
-from eventbus.recording._appending import open_private
+from eventbus.recording._files import open_private
 from eventbus.recording._lines import encode_line
-from eventbus.recording._report.tree import identity_of
+from eventbus.recording._tree import identity_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

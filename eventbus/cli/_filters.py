@@ -1,18 +1,87 @@
-"""The options that pick whole runs."""
+"""The files on a command line, and the options that pick whole runs from them."""
 
 import argparse
 import difflib
 import operator
 import re
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple, Protocol
 
+import eventbus.integrations.asgi  # noqa: F401  (the fields of an event are public only if its class is imported)
 from eventbus import Event
-from eventbus._text.terminal import clip
-from eventbus.cli._times import parse_moment
-from eventbus.recording._report.outcomes import NEVER_ENDED, STOPPED
-from eventbus.recording._report.summary import format_time
-from eventbus.recording._report.tally import Tally
+from eventbus._text.terminal import clip, counted
+from eventbus.cli._status import Progress, say
+from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, RunFacts
+from eventbus.recording._reading import Inputs
+from eventbus.recording._summary import format_time
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_UNITS = {
+    "seconds": "s sec secs second seconds",
+    "minutes": "m min mins minute minutes",
+    "hours": "h hr hrs hour hours",
+    "days": "d day days",
+    "weeks": "w wk week weeks",
+}
+_SPELLINGS = {spelling: unit for unit, spellings in _UNITS.items() for spelling in spellings.split()}
+_AMOUNT = r"(\d+(?:\.\d+)?) ?([a-zA-Z]+) ?"
+_CLOCK = re.compile(r"(.*?)[ ,T]+(\d\d?:\d\d.*)", re.IGNORECASE)
+_DATE_FORMATS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_EXAMPLES = "write a date (2026-03-14), a time (2026-03-14T09:30, in UTC unless it has an offset) or an age (24h)"
+
+
+def parse_moment(text: str) -> int:
+    """Nanoseconds since the epoch. A date stands for its start, and a time without an offset is in UTC."""
+    words = " ".join(text.split())
+    try:
+        moment = _from_age(words) or _from_calendar(words)
+        return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1) * 1000
+    except (ValueError, OverflowError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a date or a time; {_EXAMPLES}") from None
+
+
+def _from_age(words: str) -> datetime | None:
+    age = re.sub(r"(?i) ago$", "", words)
+    if not re.fullmatch(f"(?:{_AMOUNT})+", age):
+        return None
+    amounts = re.findall(_AMOUNT, age)
+    if any(unit.lower() not in _SPELLINGS for _, unit in amounts):
+        return None
+    if any(unit == "M" for _, unit in amounts):
+        raise argparse.ArgumentTypeError(f"{words!r} may be minutes or months; write min, or days as in 30d")
+    parts = (timedelta(**{_SPELLINGS[unit.lower()]: float(number)}) for number, unit in amounts)
+    return datetime.now(UTC) - sum(parts, timedelta())
+
+
+def _from_calendar(words: str) -> datetime:
+    words = re.sub(r" ?(UTC|GMT|Z)$", "", words.upper())
+    if words == "NOW":
+        return datetime.now(UTC)
+    if not words.isdigit() or len(words) == 8:  # other digits would be misread as a date and a time
+        with suppress(ValueError):
+            return datetime.fromisoformat(words)
+    date, clock = match.groups() if (match := _CLOCK.fullmatch(words)) else (words, "00:00")
+    if clock.endswith(("AM", "PM")):
+        form = "%I:%M:%S%p" if clock.count(":") == 2 else "%I:%M%p"
+        clock = f"{datetime.strptime(clock.replace(' ', ''), form):%H:%M:%S}"
+    return datetime.fromisoformat(f"{_date(date)}T{'0' * (clock[1] == ':')}{clock.replace(' ', '')}")
+
+
+def _date(words: str) -> str:
+    if words in ("TODAY", "YESTERDAY"):
+        return (datetime.now(UTC) - timedelta(days=words == "YESTERDAY")).date().isoformat()
+    readings = set()
+    for form in _DATE_FORMATS:
+        with suppress(ValueError):
+            readings.add(datetime.strptime(re.sub(r"[-/., ]+", " ", words), form).date().isoformat())
+    if len(readings) > 1:
+        raise argparse.ArgumentTypeError(f"{words!r} is ambiguous; write {' or '.join(sorted(readings))}")
+    if not readings:
+        raise ValueError(words)
+    return readings.pop()
+
 
 _OUTCOMES = {
     "ok": "ok success succeeded",
@@ -103,7 +172,7 @@ def _listed(names: list[str], joint: str) -> str:
     return joint.join(repr(clip(name, 60)) for name in names[:_MAX_HINTS]) + more
 
 
-def _names_in(run: Tally, kind: str) -> list[str]:
+def _names_in(run: RunFacts, kind: str) -> list[str]:
     if kind == "feedback":
         return [name for name, _ in run.feedback]
     return run.named(kind) + (run.named("answered") if kind == "model" else [])
@@ -131,7 +200,7 @@ class Filters:
         #: Whether one event is too little to go by.
         self.needs_runs = bool(others or self._failures)
 
-    def learn_names(self, runs: Collection[Tally]) -> None:
+    def learn_names(self, runs: Collection[RunFacts]) -> None:
         """Once every run is known, a name must be one that was recorded, and then matches only itself."""
 
         def known(kind: str) -> set[str]:
@@ -155,7 +224,7 @@ class Filters:
             return not self.traces and self._is_in_time(event.timestamp)
         return not self.traces or event.span.trace_id.lower().startswith(self.traces)
 
-    def accepts(self, run: Tally, *, is_over: bool = True) -> bool:
+    def accepts(self, run: RunFacts, *, is_over: bool = True) -> bool:
         """A run that is not over is accepted only for what cannot change."""
         is_unfinished = (self._outcomes or self._failures) and run.is_open
         return (
@@ -166,7 +235,7 @@ class Filters:
             and (not self._outcomes or ((is_over or not is_unfinished) and self._has_outcome(run)))
         )
 
-    def _has_outcome(self, run: Tally) -> bool:
+    def _has_outcome(self, run: RunFacts) -> bool:
         outcome = run.outcome
         # A stopped run is not "ok", whatever its outermost span says.
         own = {STOPPED, outcome} - {"ok"} if run.stopped_by else {outcome}
@@ -177,7 +246,7 @@ class Filters:
             return self._since is None and self._until is None
         return (self._since is None or time >= self._since) and (self._until is None or time < self._until)
 
-    def _has_names(self, run: Tally, kind: str, names: list[str]) -> bool:
+    def _has_names(self, run: RunFacts, kind: str, names: list[str]) -> bool:
         own = set(map(self._spelling, _names_in(run, kind)))
         found: dict[str, bool] = {}
         for name in map(self._spelling, names):
@@ -185,6 +254,68 @@ class Filters:
             found[group] = found.get(group) or name in own
         return all(found.values())
 
-    def _has_feedback(self, run: Tally, test: _Feedback) -> bool:
+    def _has_feedback(self, run: RunFacts, test: _Feedback) -> bool:
         wanted = self._spelling(test.name)
         return any(wanted in ("", self._spelling(name)) and test.accepts(score) for name, score in run.feedback)
+
+
+def add_files_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="a recording, plain or gzip; - is standard input")
+
+
+def read_with_progress(inputs: Inputs, work: str = "reading") -> Iterator[Event]:
+    with Progress(work, inputs.size) as progress:
+        yield from inputs.events(progress.count)
+
+
+def trace_of(event: Event) -> str | None:
+    return event.span.trace_id if event.span else None
+
+
+class Survey(Protocol):
+    def survey(self, event: Event) -> None:
+        """Hears the first pass."""
+
+    def begin(self, runs: dict[str | None, RunFacts]) -> None:
+        """Gets every run, before the second."""
+
+
+class Selection:
+    """Reads the files twice where a filter, or a survey, needs whole runs. It keeps no events."""
+
+    def __init__(self, args: argparse.Namespace, survey: Survey | None = None) -> None:
+        self._files = args.files
+        self._filters = Filters(args)
+        self._survey = survey
+
+    def events(self) -> Iterator[Event]:
+        twice = self._filters.needs_runs or self._survey is not None
+        with Inputs(self._files, twice=twice) as inputs:
+            inputs.warn_of_older_files()
+            if not twice:
+                yield from self._read(inputs, "reading") if self._filters.traces else read_with_progress(inputs)
+            elif picked := self._pick_runs(inputs):
+                yield from (event for event in self._read(inputs, "reading") if trace_of(event) in picked)
+
+    def _pick_runs(self, inputs: Inputs) -> set[str | None]:
+        runs: dict[str | None, RunFacts] = {}
+        filters = self._filters
+        for event in self._read(inputs, "finding runs"):
+            trace_id = trace_of(event)
+            (runs.get(trace_id) or runs.setdefault(trace_id, RunFacts(trace_id))).add(event)
+            if self._survey:
+                self._survey.survey(event)
+        filters.learn_names(runs.values())
+        if self._survey:
+            self._survey.begin(runs)
+        if not (picked := {trace_id for trace_id, run in runs.items() if filters.accepts(run)}):
+            miss = "no failures in" if filters.is_only_failures else "the filters match none of"
+            say(f"{miss} {counted(len(runs), 'run')}")
+        return picked
+
+    def _read(self, inputs: Inputs, work: str) -> Iterator[Event]:
+        found = False
+        for event in filter(self._filters.accepts_event, read_with_progress(inputs, work)):
+            found = True
+            yield event
+        self._filters.check_traces(found)

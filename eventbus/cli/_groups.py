@@ -10,12 +10,10 @@ from eventbus._spend.calls import value_under
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import OTHER
 from eventbus._text.describe import as_text
-from eventbus.cli._filters import resolve
-from eventbus.cli._inputs import trace_of
+from eventbus.cli._filters import resolve, trace_of
 from eventbus.listeners import RunStats, Totals
-from eventbus.recording._report.outcomes import STOPPED
-from eventbus.recording._report.spend import unfinished_calls
-from eventbus.recording._report.tally import Tally
+from eventbus.recording._outcomes import STOPPED, RunFacts
+from eventbus.recording._summary import unfinished_calls
 
 NONE = "(none)"
 MASKED_VALUE = "(masked)"
@@ -42,9 +40,9 @@ class Groups:
         self._metadata_keys: dict[str, bool] = {}
         self._metadata: dict[str, set[tuple[str, str]]] = {}
         self._names: list[str] = []
-        self._runs: dict[str | None, Tally] = {}
+        self._runs: dict[str | None, RunFacts] = {}
         self._stats: dict[Key, RunStats] = {}
-        self._members: dict[Key, set[Tally]] = {}
+        self._members: dict[Key, set[RunFacts]] = {}
         self._last: tuple[Span, Key] | None = None
 
     def survey(self, event: Event) -> None:
@@ -54,7 +52,7 @@ class Groups:
                 if name.casefold() in self._folded_keys and not is_masked(value):
                     self._metadata.setdefault(span.trace_id, set()).add((name, as_text(value)))
 
-    def begin(self, runs: dict[str | None, Tally]) -> None:
+    def begin(self, runs: dict[str | None, RunFacts]) -> None:
         self._runs = runs
         prefixes = {tag.partition(":")[0] for run in runs.values() for tag in run.named("tag") if ":" in tag}
         self._names = [self._resolve(key, prefixes) for key in self.keys if key not in CALL_KEYS]
@@ -90,7 +88,7 @@ class Groups:
             raise ValueError(f"the metadata {name!r} is masked in the recording; reveal it there, or make it a tag")
         return f".{name}"
 
-    def _value(self, name: str, event: Event, run: Tally) -> str:
+    def _value(self, name: str, event: Event, run: RunFacts) -> str:
         """A span's own value comes first, so that a job which serves several tenants is split among them."""
         span = event.span
         if name in _PERIODS:
@@ -127,7 +125,7 @@ class Groups:
         yield from (((*key[:place], name, *key[place:]), row) for name, row in rows.items() if any(row.values()))
 
 
-def _run_counts(runs: list[Tally]) -> dict[str, int]:
+def _run_counts(runs: list[RunFacts]) -> dict[str, int]:
     states = Counter(run.state for run in runs)
     return {"runs": len(runs), "failed_runs": states["error"], "stopped_runs": states[STOPPED]}
 

@@ -2,23 +2,33 @@
 
 import argparse
 import difflib
+import io
+import os
+import queue
+import stat
 import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 import eventbus
-from eventbus import Event
-from eventbus._text.describe import CHUNKS
-from eventbus._text.terminal import counted, encodable, wants_color
+from eventbus import MASK, MASKED, Event, MaskingPolicy, StartSpanEvent, is_masked
+from eventbus._spend.prices import Prices
+from eventbus._text.describe import CHUNKS, Description
+from eventbus._text.terminal import clip, counted, encodable, escape, paint, wants_color
 from eventbus.cli import _options as options
-from eventbus.cli._filters import Filters, add_filters
-from eventbus.cli._follow import follow_all
-from eventbus.cli._inputs import Selection, add_files_argument
+from eventbus.cli._filters import Filters, Selection, add_files_argument, add_filters
 from eventbus.cli._status import Progress, say
-from eventbus.cli._tree_text import TreeText
 from eventbus.listeners import Printer
-from eventbus.recording._report.gate import Gate
-from eventbus.recording._report.summary import is_notable
-from eventbus.recording._report.tally import Tally
-from eventbus.recording._report.tree import build_runs
+from eventbus.recording import _summary as summary
+from eventbus.recording._files import identity_of, in_sets, members_of, split_name
+from eventbus.recording._gate import Gate
+from eventbus.recording._lines import CHUNK_BYTES, NoEventsError
+from eventbus.recording._outcomes import NEVER_ENDED, UNKNOWN, RunFacts
+from eventbus.recording._reading import distinct_paths, name_of, parse_events
+from eventbus.recording._summary import is_notable
+from eventbus.recording._tree import Node, Run, build_runs
 
 _FOLLOWED_EVENTS_A_TRACE = 10_000
 _FOLLOWED_TRACES = 1000
@@ -91,7 +101,7 @@ class _ClassFilter:
 class _LiveJudge:
     def __init__(self, filters: Filters, trace_id: str | None) -> None:
         self._filters = filters
-        self._run = Tally(trace_id, live=True)
+        self._run = RunFacts(trace_id, live=True)
 
     def hear(self, event: Event) -> bool:
         self._run.add(event)
@@ -117,3 +127,182 @@ def _print_live(classes: _ClassFilter, args: argparse.Namespace) -> None:
         show(*(gate.offer(event, event, 1) if filters.needs_runs else ([event], 0)))
     show(*gate.finish())
     filters.check_traces(found)
+
+
+_MAX_CONTENT = 200
+_MAX_MESSAGE = 2000
+_MAX_FRAMES = 5
+_MAX_INDENT = 20
+_MARKS = {"ok": ("✓", "green"), "error": ("✗", "red"), NEVER_ENDED: ("?", "yellow"), UNKNOWN: ("·", "dim")}
+
+
+class TreeText:
+    def __init__(self, masking: MaskingPolicy, prices: Prices, color: bool) -> None:
+        self._masking = masking
+        self._prices = prices
+        self._color = color
+
+    def lines(self, run: Run, wanted: Callable[[Event], bool] | None) -> Iterator[str]:
+        """With `wanted`, only the nodes that have such an event, and those above them."""
+        title = f"trace {escape(clip(run.trace_id, 100))}" if run.trace_id else "outside any span"
+        heading = [self._paint(title, "bold"), self._paint(summary.format_time(run.began), "dim")]
+        yield "  ".join([*heading, *(self._paint(tag, "cyan") for tag in summary.tags_of(run))])
+        shown: set[Node] = set()
+        for node in reversed(run.nodes):
+            if wanted is None or any(map(wanted, node.events)) or not shown.isdisjoint(node.children):
+                shown.add(node)
+        pending = [(root, "", "") for root in reversed(run.roots) if root in shown]
+        while pending:
+            node, branch, indent = pending.pop()
+            children = [child for child in node.children if child in shown]
+            yield self._paint(branch, "dim") + self._row(node, run)
+            yield from (
+                self._paint(indent + ("│ " if children else "  "), "dim") + text for text in self._content(node)
+            )
+            indent = indent[: 3 * _MAX_INDENT]
+            for child in reversed(children):
+                fork, rail = ("└─ ", "   ") if child is children[-1] else ("├─ ", "│  ")
+                pending.append((child, indent + fork, indent + rail))
+        totals = [summary.length_of(run), *summary.usage_of(run, self._prices)]
+        yield " · ".join(filter(None, [self._paint(summary.verdict_of(run), _mark(run.state)[1]), *totals]))
+        if run.cause:
+            yield from self._cause(run.cause)
+
+    def _row(self, node: Node, run: Run) -> str:
+        symbol, style = _mark(node.state)
+        if node.state == "ok" and not node.end:
+            symbol, style = "▸" if isinstance(node.start, StartSpanEvent) else "·", "dim"
+        facts = list(Description(node.subject, MASKED).facts()) if node.subject else []
+        if node.state == NEVER_ENDED:
+            facts += [NEVER_ENDED, summary.duration_of(node)]
+        facts += [summary.cost_of(node, self._prices), summary.remark_on(node, run)]
+        parts = [
+            f"{self._paint(symbol, style)} {self._paint(summary.label_of(node), 'bold')}",
+            self._paint(" · ".join(filter(None, facts)), "dim" if style == "green" else style),
+            self._paint(f"<- {summary.cause_of(node)[0]}", "bold") if node is run.cause else "",
+        ]
+        return "  ".join(filter(None, parts))
+
+    def _content(self, node: Node) -> Iterable[str]:
+        if self._masking is MASKED:
+            return ()
+        events = [event for event in node.events if event is node.start or hasattr(event, "exception")]
+        # A start and its end may say the same.
+        return dict.fromkeys(text for one in events for text in Description(one, self._masking).content(_MAX_CONTENT))
+
+    def _cause(self, node: Node) -> Iterator[str]:
+        heading, what = summary.cause_of(node)
+        yield f"{self._paint(heading + ':', _mark(node.state)[1])} {what}"
+        if not (error := node.exception):
+            return
+        if error.message and not is_masked(error.message):
+            message = self._masking.apply(error.message, "exception.message")
+            yield "  (-v shows its message)" if message == MASK else f"  {escape(clip(message, _MAX_MESSAGE))}"
+        for frame in reversed(error.frames[-_MAX_FRAMES:] if node.state == "error" else []):
+            place = f"at {frame.get('file')}:{frame.get('line')} in {frame.get('function')}"
+            yield f"  {self._paint(escape(clip(place, _MAX_MESSAGE)), 'dim')}"
+
+    def _paint(self, text: str, style: str) -> str:
+        return paint(text, style, self._color)
+
+
+def _mark(state: str) -> tuple[str, str]:
+    return _MARKS.get(state, ("-", "yellow"))
+
+
+_POLL_SECONDS = 0.1
+# A writer that looked at the path just before a rotation still appends one line to the old file.
+_LATE_WRITE_SECONDS = 0.5
+
+
+def follow_all(arguments: list[str]) -> Iterator[Event]:
+    """Ends only when every input is a pipe that has closed."""
+    starts: dict[str, str] = {}
+    for members in in_sets(distinct_paths(arguments)).values():
+        is_set = not split_name(members[-1])[1]
+        starts |= {members[-1]: members[0]} if is_set else {path: path for path in members}
+    arrivals: queue.Queue[Event | Exception | None] = queue.Queue(1000)
+
+    def pump(path: str) -> None:
+        try:
+            for event in _follow(path, starts[path]):
+                arrivals.put(event)
+            arrivals.put(None)
+        except Exception as error:
+            arrivals.put(error)
+
+    for path in starts:
+        threading.Thread(target=pump, args=[path], daemon=True).start()
+    remaining = len(starts)
+    while remaining:
+        try:
+            arrival = arrivals.get(timeout=1)  # without a timeout, Windows holds Ctrl-C back
+        except queue.Empty:
+            continue
+        if isinstance(arrival, Exception):
+            raise arrival
+        if arrival is None:
+            remaining -= 1
+        else:
+            yield arrival
+
+
+def _follow(path: str, oldest: str) -> Iterator[Event]:
+    """From `oldest`, through each newer file of its rotated set, to whatever is at `path`."""
+    # Unbuffered, because a thread that waits inside a buffered read would abort the interpreter's exit.
+    file = io.FileIO(sys.stdin.fileno() if path == "-" else oldest, closefd=path != "-")
+    is_pipe = path == "-" or not stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+    while True:
+        with file:
+            try:
+                yield from parse_events(_growing(file.fileno(), None if is_pipe else path), name_of(path), live=True)
+            except NoEventsError:
+                if is_pipe:
+                    raise
+            if is_pipe:
+                return
+            newer = _open_newer(file.fileno(), path)
+        file = newer
+
+
+def _open_newer(descriptor: int, path: str) -> io.FileIO:
+    """The set may have rotated several times since the open file was its newest."""
+    ours = os.fstat(descriptor)
+    while True:
+        members = members_of(path)
+        names, identities = list(members), list(members.values())
+        with suppress(FileNotFoundError):
+            if identity_of(ours) in identities:
+                newer = names[identities.index(identity_of(ours)) + 1 :]
+            else:
+                newer = [name for name in names if os.stat(name).st_mtime_ns >= ours.st_mtime_ns]
+            file = io.FileIO(newer[0] if newer else path)
+            if members_of(path) == members:
+                if len(newer) > 1 and identity_of(ours) not in identities:
+                    say(f"warning: {path} rotates faster than it is read, so events may be missing here")
+                return file
+            file.close()
+            continue
+        time.sleep(_POLL_SECONDS)
+
+
+def _growing(descriptor: int, path: str | None) -> Iterator[bytes]:
+    """Ends when a pipe closes, or when the file at `path` is emptied or rotated."""
+    while True:
+        if path and os.fstat(descriptor).st_size < os.lseek(descriptor, 0, os.SEEK_CUR):
+            return
+        is_last_pass = path is None or _is_replaced(descriptor, path)
+        if path and is_last_pass:
+            age = time.time() - os.fstat(descriptor).st_mtime
+            time.sleep(min(max(_LATE_WRITE_SECONDS - age, 0), _LATE_WRITE_SECONDS))
+        while chunk := os.read(descriptor, CHUNK_BYTES):
+            yield chunk
+        if is_last_pass:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_replaced(descriptor: int, path: str) -> bool:
+    with suppress(FileNotFoundError):  # the new file is yet to come
+        return not os.path.samestat(os.stat(path), os.fstat(descriptor))
+    return False

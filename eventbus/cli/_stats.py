@@ -23,13 +23,12 @@ from eventbus._text.terminal import (
 )
 from eventbus.cli import _options as options
 from eventbus.cli._cuts import Cuts
-from eventbus.cli._filters import add_filters
+from eventbus.cli._filters import Selection, add_files_argument, add_filters
 from eventbus.cli._groups import CALL_KEYS, COLUMNS, Groups
-from eventbus.cli._inputs import Selection, add_files_argument
 from eventbus.cli._latency import Latencies
 from eventbus.cli._status import say
 from eventbus.listeners import RunStats, Totals
-from eventbus.recording._report.spend import unfinished_calls
+from eventbus.recording._summary import unfinished_calls
 
 _CALLS = {"model": ("llm_calls", "model_calls"), "agent": ("agent_calls",), "tool": ("tool_calls",)}
 _USAGE_HEADINGS = ["tokens in", "tokens out", "cost"]

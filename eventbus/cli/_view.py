@@ -8,16 +8,14 @@ import sys
 
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
-from eventbus.cli._filters import add_filters
-from eventbus.cli._inputs import Selection, add_files_argument
+from eventbus.cli._filters import Selection, add_files_argument, add_filters
 from eventbus.cli._status import Progress, say
-from eventbus.recording._appending import open_private
-from eventbus.recording._inputs import distinct_paths
-from eventbus.recording._reading import name_of
+from eventbus.recording._files import open_private
+from eventbus.recording._reading import distinct_paths, name_of
 from eventbus.recording._report.page import render_page
 from eventbus.recording._report.page_size import DEFAULT_MAX_BYTES
-from eventbus.recording._report.summary import is_notable
-from eventbus.recording._report.tree import build_runs
+from eventbus.recording._summary import is_notable
+from eventbus.recording._tree import build_runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

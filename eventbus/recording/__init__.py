@@ -1,10 +1,9 @@
 """Record events to a JSON Lines file, and read them back."""
 
 from eventbus.recording._lines import RecordingError
-from eventbus.recording._reader import read_events, replay
+from eventbus.recording._reading import read_events, replay
 from eventbus.recording._recorder import Recorder
-from eventbus.recording._runs import RecordedRun, RecordedSpan, read_runs
-from eventbus.recording._summary import RunSummary
+from eventbus.recording._runs import RecordedRun, RecordedSpan, RunSummary, read_runs
 
 __all__ = [
     "RecordedRun",

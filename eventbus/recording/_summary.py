@@ -1,84 +1,234 @@
-"""A run in a few figures."""
+"""What a run and its spans cost, and the words that the terminal and the page both use for them."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
-
-from eventbus.recording._report.spend import Spend
-from eventbus.recording._report.tally import Tally
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
-
-
-@attrs.frozen(kw_only=True)
-class RunSummary:
-    """One trace. Unknown is None, never 0."""
-
-    #: None for the events that were outside any span.
-    trace_id: str | None
-    #: That of its first span.
-    name: str
-    #: When it began, in nanoseconds since the epoch.
-    timestamp: int
-    duration_ns: int
-    #: "ok", "error", "stopped", "cancelled", "interrupted", "never ended", or "unknown" if there is only feedback.
-    outcome: str
-    #: Whether it had an error, handled or not.
-    failed: bool
-    #: The guard that stopped work in it, such as "budget:cost".
-    stopped_by: str | None
-    tags: tuple[str, ...]
-    route: str | None
-    input_tokens: int | None
-    output_tokens: int | None
-    #: US dollars. A run without paid calls costs 0.
-    cost: Decimal | None
-    #: Whether `cost` lacks some call, or a part of one.
-    cost_is_partial: bool
-
-    def to_dict(self) -> dict[str, Any]:
-        """One flat row for a table. The tag `tenant:acme` gives the column `tag_tenant`."""
-        return as_row({field.name: getattr(self, field.name) for field in attrs.fields(RunSummary)})
+import eventbus
+from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, JobLostEvent, StartSpanEvent, paid_call
+from eventbus._spend.prices import Prices, to_decimal, to_units
+from eventbus._spend.stats import RunStats
+from eventbus._spend.totals import Totals
+from eventbus._text.describe import Description
+from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration, format_tokens
+from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, http_response_in
+from eventbus.recording._tree import Node, Run, count_errors, in_order_heard
 
 
-def summary_fields(run: Tally, spend: Spend) -> dict[str, Any]:
-    return {
-        "trace_id": run.trace_id,
-        "name": run.name,
-        "timestamp": run.began or 0,
-        "duration_ns": run.duration_ns,
-        "outcome": run.state,
-        "failed": run.failed,
-        "stopped_by": run.stopped_by,
-        "tags": tuple(run.named("tag")),
-        "route": run.route,
-        **spend_fields(spend),
-    }
+class Spend(NamedTuple):
+    """Unknown is None, never 0."""
+
+    cost: Decimal | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    #: Some call is not in `cost`, or only a part of it is.
+    is_partial: bool = False
+
+    def plus(self, other: "Spend") -> "Spend":
+        costs = [to_units(cost) for cost in (self.cost, other.cost) if cost is not None]
+        return Spend(
+            to_decimal(sum(costs)) if costs else None,
+            _known_sum(self.input_tokens, other.input_tokens),
+            _known_sum(self.output_tokens, other.output_tokens),
+            self.is_partial or other.is_partial,
+        )
 
 
-def spend_fields(spend: Spend) -> dict[str, Any]:
-    cost, input_tokens, output_tokens, is_partial = spend
-    if not is_partial:
-        cost, input_tokens, output_tokens = cost or Decimal(0), input_tokens or 0, output_tokens or 0
-    return {"input_tokens": input_tokens, "output_tokens": output_tokens, "cost": cost, "cost_is_partial": is_partial}
+def _known_sum(one: int | None, other: int | None) -> int | None:
+    return one if other is None else (one or 0) + other
 
 
-def as_row(fields: dict[str, Any]) -> dict[str, Any]:
-    """With the types that data frames compute with: dollars as floats, and a `datetime`."""
-    row = {name: float(value) if isinstance(value, Decimal) else value for name, value in fields.items()}
+def totals_of(events: Iterable[Event], prices: Prices) -> RunStats:
+    """The totals that a live listener had. It heard the events in order, and the starts say what replaces what."""
+    stats = RunStats(prices=prices)
+    for event in sorted(events, key=in_order_heard):
+        stats(event)
+    return stats
+
+
+def is_spending(event: Event) -> bool:
+    return isinstance(event, ChargeEvent | JobLostEvent) or paid_call(event) is not None
+
+
+def spending(events: Iterable[Event]) -> list[Event]:
+    return list(filter(is_spending, events))
+
+
+def spend_of(totals: Totals, is_cut: bool = False) -> Spend:
+    gaps = totals.calls_missing_price + totals.calls_partly_priced + unfinished_calls(totals)
+    return Spend(totals.cost, totals.usage.input_tokens, totals.usage.output_tokens, gaps > 0 or is_cut)
+
+
+def unfinished_calls(totals: Totals) -> int:
+    return totals.llm_calls.unfinished + totals.model_calls.unfinished
+
+
+def run_spend(run: Run, prices: Prices) -> Spend:
+    return spend_of(totals_of(spending(run.events), prices), run.is_cut)
+
+
+def own_spend(node: Node, prices: Prices) -> Spend:
+    """Without its children's, so that the nodes of a run add up to it."""
+    is_own = node.is_span or node.end or isinstance(node.start, ChargeEvent | JobLostEvent)
+    if not (is_own and (events := spending(node.events))):
+        return Spend()
+    totals = totals_of(events, prices)
+    return Spend() if node.is_covered and totals.calls_missing_usage else spend_of(totals)
+
+
+def spend_by_node(run: Run, prices: Prices) -> dict[Node, Spend]:
+    """Each node's, with everything inside it."""
+    spends: dict[Node, Spend] = {}
+    nothing = Spend()
+    for node in reversed(run.nodes):
+        spend = own_spend(node, prices)
+        for child in node.children:
+            if spends[child] != nothing:
+                spend = spend.plus(spends[child])
+        spends[node] = spend
+    return spends
+
+
+_NOTABLE = (
+    eventbus.ChargeEvent,
+    eventbus.CustomEvent,
+    eventbus.ExceptionRaisedEvent,
+    eventbus.FeedbackEvent,
+    eventbus.JobLostEvent,
+    eventbus.LimitWarningEvent,
+    eventbus.LlmOutputParseErrorEvent,
+    eventbus.ProgressEvent,
+    eventbus.RetryEvent,
+    eventbus.TextEvent,
+    eventbus.ToolNotFoundEvent,
+)
+_CATALOGUE = frozenset(eventbus.events.__all__)
+
+
+def is_notable(event: Event) -> bool:
+    """Whether an event says something that the span around it does not. Users' own events always do."""
+    return isinstance(event, _NOTABLE) or type(event).__name__ not in _CATALOGUE
+
+
+def label_of(node: Node) -> str:
+    if node.subject:
+        return Description(node.subject, MASKED).label + _response_in(node)
+    return escape(clip(node.span.name, 100)) if node.span else counted(len(node.events), "chunk")
+
+
+def kind_and_name(node: Node) -> tuple[str, str]:
+    """As in ("tool", "search"), with the name as it was recorded."""
+    event: Any = node.subject
+    if event is None:
+        return ("span", node.span.name) if node.span else ("event", "chunks")
+    if call := paid_call(event):
+        return "llm" if call.operation == "chat" else call.operation, call.model.model_id
+    kind, _, name = (label := Description(event, MASKED).label).partition(" ")
+    if isinstance(event, eventbus.ChargeEvent | eventbus.FeedbackEvent):
+        return kind, event.name or ""
+    if not isinstance(event, StartSpanEvent | EndSpanEvent):
+        return "event", label
+    if type(event) in (StartSpanEvent, EndSpanEvent) or not name:
+        return "span", event.name or label
+    return kind, node.span.name if node.is_span and node.span and node.span.name else name
+
+
+def _response_in(node: Node) -> str:
+    """The route and the status, which tell one web request from another."""
+    for event in (*node.events, *(child.start for child in node.children if child.start)) if node.is_span else ():
+        if info := http_response_in(event):
+            route, status = (escape(clip(str(info.get(key) or ""), 100)) for key in ("route", "status_code"))
+            return f" {route} ({status})" if route else f" ({status})"
+    return ""
+
+
+def remark_on(node: Node, run: Run) -> str:
+    """What the recording lacks of a span."""
+    if not node.is_span:
+        return ""
+    if node.state == UNKNOWN:
+        return "start and end not recorded"
+    return "parent not recorded" if node in run.orphans else "" if node.start else "start not recorded"
+
+
+def usage_of(run: Run, prices: Prices) -> list[str]:
+    """Tokens and cost, with what is missing from them. Nothing where no paid call ended and nothing was charged."""
+    events = spending(run.events)
+    totals = totals_of(events, prices)
+    cost = format_spend(spend_of(totals, run.is_cut))
+    if not any(isinstance(event, EndSpanEvent) and not event.refused for event in events):
+        return [] if totals.cost is None and not totals.jobs_lost else [cost]
+    tokens = format_tokens(totals.usage)
+    if tokens == "unknown":
+        return ["usage unknown"] + ([] if totals.cost is None else [cost])
+    if missing := totals.calls_missing_usage + unfinished_calls(totals):
+        tokens += f" ({counted(missing, 'call')} without usage)"
+    partly = f" ({counted(totals.calls_partly_priced, 'call')} partly priced)" if totals.calls_partly_priced else ""
+    return [tokens, (cost or "cost unknown") + partly]
+
+
+def format_spend(spend: Spend) -> str:
+    if spend.cost is None:
+        return "cost unknown" if spend.is_partial else ""
+    return ("at least " if spend.is_partial else "") + format_cost(spend.cost)
+
+
+def cost_of(node: Node, prices: Prices) -> str:
+    spend = own_spend(node, prices)
+    return "" if spend[:3] == (None, None, None) else format_spend(spend)
+
+
+def tags_of(run: Run) -> list[str]:
+    return [escape(clip(tag, 100)) for tag in run.tags]
+
+
+def duration_of(node: Node) -> str:
+    if node.state == NEVER_ENDED:
+        return f"> {format_duration(node.ended - node.began)}" if node.ended > node.began else ""
+    return format_duration(node.end.duration_ns) if node.end and node.end.duration_ns is not None else ""
+
+
+def length_of(run: Run) -> str:
+    return ("> " if run.state == NEVER_ENDED else "") + format_duration(run.duration_ns) if run.duration_ns else ""
+
+
+def verdict_of(run: Run) -> str:
+    stop = f"stopped by {escape(clip(run.stopped_by, 100))}" if run.stopped_by else ""
+    if run.state == STOPPED:
+        return stop
+    if run.state != "ok":
+        word = {"error": "failed", UNKNOWN: "run not recorded"}.get(run.state, run.state)
+        return f"{word}, {stop}" if stop else word
+    errors = count_errors(run)
+    unended = sum(node.state == NEVER_ENDED for node in run.nodes)
+    refused = sum(node.state == "refused" for node in run.nodes)
+    remarks = [
+        errors and f"{counted(errors, 'error')} handled",
+        refused and f"{counted(refused, 'call')} refused",
+        unended and f"{counted(unended, 'span')} never ended",
+    ]
+    return ", ".join(["ok", *(remark for remark in remarks if remark)])
+
+
+def ending_of(node: Node) -> str:
+    """As in "failed (KeyError)"."""
+    word = "failed" if node.state == "error" else node.state
+    reason = (node.end and node.end.stopped_by) or (node.exception and node.exception.type_name)
+    return f"{word} ({escape(clip(reason, 100))})" if reason else word
+
+
+def cause_of(node: Node) -> tuple[str, str]:
+    """A heading for a run's cause, and what happened where."""
+    heading = {"error": "root cause", NEVER_ENDED: "last seen"}.get(node.state, "stopped")
+    what = f"{escape(clip(node.exception.type_name, 100))} " if node.exception else ""
+    if isinstance(node.start, eventbus.ExceptionRaisedEvent):
+        return heading, what + (f"in {escape(clip(node.span.name, 100))}" if node.span else "outside any span")
+    return heading, f"{what}in {label_of(node)}" if what else label_of(node)
+
+
+def format_time(nanoseconds: int) -> str:
     try:
-        row["timestamp"] = _EPOCH + timedelta(microseconds=row["timestamp"] // 1000)
-    except OverflowError:
-        row["timestamp"] = None
-    return row | {"tags": ",".join(fields["tags"])} | _tag_columns(fields["tags"])
-
-
-def _tag_columns(tags: Iterable[str]) -> dict[str, str]:
-    values: dict[str, list[str]] = {}
-    for prefix, colon, value in (tag.partition(":") for tag in tags):
-        if colon:
-            values.setdefault(f"tag_{prefix}", []).append(value)
-    return {column: ",".join(found) for column, found in values.items()}
+        return f"{datetime.fromtimestamp(nanoseconds // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    except (OverflowError, OSError, ValueError):
+        return "unknown time"

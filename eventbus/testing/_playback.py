@@ -20,7 +20,7 @@ from eventbus._support.log import warn
 from eventbus._text.terminal import counted
 from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError
 from eventbus.recording import RecordedRun
-from eventbus.recording._report.tree import Run
+from eventbus.recording._tree import Run
 from eventbus.testing._block import Source, answering
 from eventbus.testing._matching import Pool, Traits, lines_of, traits_of
 from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_run

@@ -12,8 +12,8 @@ from eventbus._records.masking.values import TRUNCATED
 from eventbus._spend.calls import CallReader, CallState
 from eventbus._wire.answers import PlaybackError
 from eventbus.recording import RecordedRun
-from eventbus.recording._inputs import Inputs
-from eventbus.recording._report.tree import Run, build_runs, in_order_heard
+from eventbus.recording._reading import Inputs
+from eventbus.recording._tree import Run, build_runs, in_order_heard
 from eventbus.testing._scripts import HttpError
 
 _MAX_LISTED = 5

@@ -11,8 +11,8 @@ from eventbus._spend.prices import Prices
 from eventbus.recording._report.page_data import RunWriter
 from eventbus.recording._report.page_pool import Pool, to_json
 from eventbus.recording._report.page_size import DEFAULT_MAX_BYTES, by_interest, describe_left_out
-from eventbus.recording._report.spend import Spend, run_spend
-from eventbus.recording._report.tree import Run
+from eventbus.recording._summary import Spend, run_spend
+from eventbus.recording._tree import Run
 
 _STYLES = "base runs spans details overview layout".split()
 _SCRIPTS = (

@@ -19,13 +19,13 @@ from eventbus import (
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS, Description
 from eventbus._text.terminal import counted
-from eventbus.recording._report import summary
+from eventbus.recording import _summary as summary
 from eventbus.recording._report.page_hint import hint_in
 from eventbus.recording._report.page_pool import Pool
 from eventbus.recording._report.page_shares import Owner, leads_of, shares_of
 from eventbus.recording._report.page_timeline import bars_of
-from eventbus.recording._report.spend import Spend, own_spend, spend_by_node
-from eventbus.recording._report.tree import Node, Run, walk
+from eventbus.recording._summary import Spend, own_spend, spend_by_node
+from eventbus.recording._tree import Node, Run, walk
 
 _KINDS = frozenset("agent flow conversation llm tool confirm retriever context step".split())
 # Said once for each span, not again for each of its events.

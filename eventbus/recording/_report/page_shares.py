@@ -7,8 +7,8 @@ from eventbus import paid_call
 from eventbus._spend.calls import value_under
 from eventbus._text.terminal import format_cost, format_duration
 from eventbus.recording._report.page_timeline import Bar
-from eventbus.recording._report.spend import Spend
-from eventbus.recording._report.tree import Node, Run
+from eventbus.recording._summary import Spend
+from eventbus.recording._tree import Node, Run
 
 
 class Owner(NamedTuple):

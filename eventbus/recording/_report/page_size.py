@@ -4,9 +4,9 @@ import functools
 import itertools
 
 from eventbus._text.terminal import counted, format_cost, format_duration
-from eventbus.recording._report import summary
-from eventbus.recording._report.spend import Spend
-from eventbus.recording._report.tree import Run
+from eventbus.recording import _summary as summary
+from eventbus.recording._summary import Spend
+from eventbus.recording._tree import Run
 
 # As an attachment it grows by a third, and many mail servers take 25 MB.
 DEFAULT_MAX_BYTES = 18_000_000

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from eventbus.recording._report.tree import Node, Run
+from eventbus.recording._tree import Node, Run
 
 
 class Bar(NamedTuple):

@@ -1,17 +1,30 @@
-"""Two runs side by side: which span stands for which, and how each pair differs."""
+"""Two recordings side by side: which run stands for which, which span for which, and where their content differs."""
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import cache
 from itertools import takewhile
 from operator import eq
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from eventbus import MASK, MASKED, UNMASKED, FeedbackEvent, MaskingPolicy
-from eventbus.recording._report.summary import kind_and_name
-from eventbus.recording._report.tree import Node, Run
+from eventbus import (
+    MASK,
+    MASKED,
+    REDACTED,
+    UNMASKED,
+    FeedbackEvent,
+    MaskingPolicy,
+    StartSpanEvent,
+    ToolExecutionResultEvent,
+    ToolExecutionStartEvent,
+    is_masked,
+)
+from eventbus.recording._outcomes import http_response_in
+from eventbus.recording._report.page_hint import question_in
+from eventbus.recording._summary import ending_of, kind_and_name
+from eventbus.recording._tree import Node, Run
 
 # How many siblings ahead a match is looked for. One further on shows as a move.
 _WINDOW = 200
@@ -190,3 +203,142 @@ def _first_difference(one: Any, other: Any) -> tuple[str | int, ...] | None:
         if (path := _first_difference(one[key], other[key])) is not None:
             return (key, *path)
     return None
+
+
+ARGUMENTS = "tool_request.inputs"
+
+
+def has_masked_arguments(run: Run) -> bool:
+    starts = (node.start for node in run.nodes)
+    return any(isinstance(start, ToolExecutionStartEvent) and is_masked(start.tool_request.args) for start in starts)
+
+
+def align_tools(old: Run, new: Run) -> Iterator[Pair]:
+    """In the new run's order, with a dropped call after the one that it followed."""
+    (olds, old_parallel), (news, new_parallel) = _tools_of(old), _tools_of(new)
+    knows_arguments = not (has_masked_arguments(old) or has_masked_arguments(new))
+
+    @cache
+    def facts(node: Node) -> tuple[str, str, str]:
+        return kind_and_name(node)[1], input_of(node, ARGUMENTS) if knows_arguments else "", ending_of(node)
+
+    partners: dict[Node, Node] = {}
+    for is_equal, ours, theirs in blocks(list(map(facts, olds)), list(map(facts, news))):
+        if is_equal:
+            partners.update(zip(news[theirs], olds[ours], strict=True))
+
+    def match_the_rest(key: Callable[[Node], Hashable]) -> dict[Node, Node]:
+        taken = set(partners.values())
+        found = match_by((one for one in olds if one not in taken), (one for one in news if one not in partners), key)
+        partners.update(found)
+        return found
+
+    out_of_order = match_the_rest(facts)
+    match_the_rest(lambda node: facts(node)[:2])
+    match_the_rest(lambda node: facts(node)[0])
+    dropped = _dropped_after(olds, set(partners.values()))
+    yield from dropped[None]
+    for node in news:
+        partner = partners.get(node)
+        is_moved = node in out_of_order and node not in new_parallel and partner not in old_parallel
+        yield Pair(partner, node, 0, is_moved)
+        yield from dropped[partner] if partner else ()
+
+
+def _dropped_after(olds: list[Node], kept: set[Node]) -> dict[Node | None, list[Pair]]:
+    dropped: dict[Node | None, list[Pair]] = {None: []}
+    following = dropped[None]
+    for node in olds:
+        if node in kept:
+            dropped[node] = following = []
+        else:
+            following.append(Pair(node, None, 0))
+    return dropped
+
+
+def _is_tool(node: Node) -> bool:
+    return isinstance(node.subject, ToolExecutionStartEvent | ToolExecutionResultEvent)
+
+
+def _tools_of(run: Run) -> tuple[list[Node], set[Node]]:
+    """The tool calls, and the nodes whose place among them is a matter of chance, as they were in parallel work."""
+    with_tools: set[Node] = set()
+    for node in reversed(run.nodes):
+        if _is_tool(node) or not with_tools.isdisjoint(node.children):
+            with_tools.add(node)
+
+    def side_by_side(nodes: list[Node]) -> list[Node]:
+        waves = waves_of([node for node in nodes if node in with_tools])
+        return [node for wave in waves if len(wave) > 1 for node in wave]
+
+    parallel = set(side_by_side(run.roots))
+    for node in run.nodes:
+        parallel.update(node.children if node in parallel else side_by_side(node.children))
+    return list(filter(_is_tool, run.nodes)), parallel
+
+
+_Item = TypeVar("_Item")
+
+
+class Partners(NamedTuple):
+    old: Run
+    new: Run
+    #: Whether only their order says that they belong together, as an input is masked or there is none.
+    is_by_order: bool = False
+
+
+class _Identity(NamedTuple):
+    name: str
+    tags: frozenset[str]
+    #: The first input, and of that what the user said. Both are empty where the recording has none.
+    input: str
+    question: str
+
+
+def match_by(olds: Iterable[_Item], news: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[_Item, _Item]:
+    """Each new item's old partner. Those with equal keys are taken in order."""
+    waiting: defaultdict[Hashable, deque[_Item]] = defaultdict(deque)
+    for old in olds:
+        waiting[key(old)].append(old)
+    return {new: queue.popleft() for new in news if (queue := waiting.get(key(new)))}
+
+
+def pair_runs(olds: list[Run], news: list[Run]) -> tuple[list[Partners], list[Run], list[Run]]:
+    """Returns the pairs in the new order, then the old and the new runs that have no partner."""
+    identity = cache(_identity)
+    pairs: dict[Run, Partners] = {}
+    taken: set[Run] = set()
+
+    def match(field: str, old_has_input: bool | None, new_has_input: bool | None) -> None:
+        def left(runs: list[Run], has_input: bool | None) -> list[Run]:
+            return [run for run in runs if run not in taken and has_input in (None, bool(identity(run).question))]
+
+        # Tags settle which of several like runs belong together, and keep no pair apart.
+        for fields in ((field, "name", "tags"), (field, "name")):
+            keys = {run: tuple(getattr(identity(run), name) for name in fields) for run in (*olds, *news)}
+            for new, old in match_by(left(olds, old_has_input), left(news, new_has_input), keys.get).items():
+                pairs[new] = Partners(old, new, field == "name")
+                taken.update((old, new))
+
+    match("input", True, True)
+    match("question", True, True)
+    for has_input in ((False, False), (False, None), (None, False)):
+        match("name", *has_input)
+    alone = [[run for run in runs if run not in taken] for runs in (olds, news)]
+    return [pairs[run] for run in news if run in pairs], alone[0], alone[1]
+
+
+def name_of_run(run: Run) -> str:
+    """That of its first span, with a web request's route."""
+    routes = (info.get("route") for event in run.events if (info := http_response_in(event)))
+    return " ".join(filter(None, [kind_and_name(run.roots[0])[1], str(next(routes, None) or "")]))
+
+
+def _identity(run: Run) -> _Identity:
+    for node in run.nodes:
+        # The question is redacted, so that a redacted recording pairs with an unmasked one.
+        if isinstance(node.start, StartSpanEvent) and (
+            question := question_in(node.start.to_tracing_info(masking=REDACTED))
+        ):
+            return _Identity(name_of_run(run), frozenset(run.tags), input_of(node), question)
+    return _Identity(name_of_run(run), frozenset(run.tags), "", "")

@@ -16,10 +16,7 @@ from eventbus import (
 )
 from eventbus._spend.calls import CallReader, CallState
 from eventbus._text.describe import CHUNKS
-from eventbus.recording._report.outcomes import NEVER_ENDED as NEVER_ENDED
-from eventbus.recording._report.outcomes import STOPPED as STOPPED
-from eventbus.recording._report.outcomes import UNKNOWN as UNKNOWN
-from eventbus.recording._report.outcomes import Stops, is_failure, state_of, stop_of, worst
+from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, Stops, is_failure, state_of, stop_of, worst
 
 
 class Node:
