@@ -43,7 +43,7 @@ from eventbus.recording._comparing import (
 from eventbus.recording._outcomes import UNKNOWN
 from eventbus.recording._reading import Inputs
 from eventbus.recording._report.page_hint import hint_in
-from eventbus.recording._summary import Spend, own_spend, run_spend
+from eventbus.recording._summary import Outlay, own_spend, run_spend
 from eventbus.recording._tree import Node, Run, build_runs
 
 _HOW = "name two files, the old and the new, or pick two runs with --trace A --trace B"
@@ -298,8 +298,8 @@ class DiffText:
                 yield f"  {mark} {'…' * (start > 0)}{escape(clip(text[start:], _EXCERPT))}"
 
     def _spend(self, olds: list[Run], news: list[Run]) -> Iterator[str]:
-        spends = [reduce(Spend.plus, (run_spend(run, self._prices) for run in runs)) for runs in (olds, news)]
-        if any(spend != Spend() for spend in spends):
+        spends = [reduce(Outlay.plus, (run_spend(run, self._prices) for run in runs)) for runs in (olds, news)]
+        if any(spend != Outlay() for spend in spends):
             before, after = map(_with_zeros, spends)
             yield f"{'tokens in':<12}{_delta(before.input_tokens, after.input_tokens, format_count)}"
             yield f"{'tokens out':<12}{_delta(before.output_tokens, after.output_tokens, format_count)}"
@@ -363,9 +363,9 @@ def _heading(mark: str, run: Run) -> str:
     return "  ".join([f"{mark} {title}", summary.format_time(run.began), *summary.tags_of(run)])
 
 
-def _with_zeros(spend: Spend) -> Spend:
+def _with_zeros(spend: Outlay) -> Outlay:
     """Where no call is missing, what is absent is 0."""
-    return spend if spend.is_partial else Spend(Decimal(0), 0, 0).plus(spend)
+    return spend if spend.is_partial else Outlay(Decimal(0), 0, 0).plus(spend)
 
 
 def _delta(old: Any, new: Any, form: Callable[[Any], str]) -> str:

@@ -13,7 +13,7 @@ from eventbus import REDACTED, Event, FeedbackEvent
 from eventbus._spend.prices import PriceList, Prices
 from eventbus.recording._outcomes import RunFacts
 from eventbus.recording._reading import Inputs, Sources
-from eventbus.recording._summary import Spend, is_notable, kind_and_name, own_spend, run_spend, spend_by_node
+from eventbus.recording._summary import Outlay, is_notable, kind_and_name, own_spend, run_spend, spend_by_node
 from eventbus.recording._tree import Node, Run, build_runs, walk
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -50,7 +50,7 @@ class RunSummary:
         return as_row({field.name: getattr(self, field.name) for field in attrs.fields(RunSummary)})
 
 
-def summary_fields(run: RunFacts, spend: Spend) -> dict[str, Any]:
+def summary_fields(run: RunFacts, spend: Outlay) -> dict[str, Any]:
     return {
         "trace_id": run.trace_id,
         "name": run.name,
@@ -65,7 +65,7 @@ def summary_fields(run: RunFacts, spend: Spend) -> dict[str, Any]:
     }
 
 
-def spend_fields(spend: Spend) -> dict[str, Any]:
+def spend_fields(spend: Outlay) -> dict[str, Any]:
     cost, input_tokens, output_tokens, is_partial = spend
     if not is_partial:
         cost, input_tokens, output_tokens = cost or Decimal(0), input_tokens or 0, output_tokens or 0

@@ -16,7 +16,7 @@ from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, http_res
 from eventbus.recording._tree import Node, Run, count_errors, in_order_heard
 
 
-class Spend(NamedTuple):
+class Outlay(NamedTuple):
     """Unknown is None, never 0."""
 
     cost: Decimal | None = None
@@ -25,9 +25,9 @@ class Spend(NamedTuple):
     #: Some call is not in `cost`, or only a part of it is.
     is_partial: bool = False
 
-    def plus(self, other: "Spend") -> "Spend":
+    def plus(self, other: "Outlay") -> "Outlay":
         costs = [to_units(cost) for cost in (self.cost, other.cost) if cost is not None]
-        return Spend(
+        return Outlay(
             to_decimal(sum(costs)) if costs else None,
             _known_sum(self.input_tokens, other.input_tokens),
             _known_sum(self.output_tokens, other.output_tokens),
@@ -55,32 +55,32 @@ def spending(events: Iterable[Event]) -> list[Event]:
     return list(filter(is_spending, events))
 
 
-def spend_of(totals: Totals, is_cut: bool = False) -> Spend:
+def spend_of(totals: Totals, is_cut: bool = False) -> Outlay:
     gaps = totals.calls_missing_price + totals.calls_partly_priced + unfinished_calls(totals)
-    return Spend(totals.cost, totals.usage.input_tokens, totals.usage.output_tokens, gaps > 0 or is_cut)
+    return Outlay(totals.cost, totals.usage.input_tokens, totals.usage.output_tokens, gaps > 0 or is_cut)
 
 
 def unfinished_calls(totals: Totals) -> int:
     return totals.llm_calls.unfinished + totals.model_calls.unfinished
 
 
-def run_spend(run: Run, prices: Prices) -> Spend:
+def run_spend(run: Run, prices: Prices) -> Outlay:
     return spend_of(totals_of(spending(run.events), prices), run.is_cut)
 
 
-def own_spend(node: Node, prices: Prices) -> Spend:
+def own_spend(node: Node, prices: Prices) -> Outlay:
     """Without its children's, so that the nodes of a run add up to it."""
     is_own = node.is_span or node.end or isinstance(node.start, ChargeEvent | JobLostEvent)
     if not (is_own and (events := spending(node.events))):
-        return Spend()
+        return Outlay()
     totals = totals_of(events, prices)
-    return Spend() if node.is_covered and totals.calls_missing_usage else spend_of(totals)
+    return Outlay() if node.is_covered and totals.calls_missing_usage else spend_of(totals)
 
 
-def spend_by_node(run: Run, prices: Prices) -> dict[Node, Spend]:
+def spend_by_node(run: Run, prices: Prices) -> dict[Node, Outlay]:
     """Each node's, with everything inside it."""
-    spends: dict[Node, Spend] = {}
-    nothing = Spend()
+    spends: dict[Node, Outlay] = {}
+    nothing = Outlay()
     for node in reversed(run.nodes):
         spend = own_spend(node, prices)
         for child in node.children:
@@ -168,7 +168,7 @@ def usage_of(run: Run, prices: Prices) -> list[str]:
     return [tokens, (cost or "cost unknown") + partly]
 
 
-def format_spend(spend: Spend) -> str:
+def format_spend(spend: Outlay) -> str:
     if spend.cost is None:
         return "cost unknown" if spend.is_partial else ""
     return ("at least " if spend.is_partial else "") + format_cost(spend.cost)

@@ -11,7 +11,7 @@ from eventbus._spend.prices import Prices
 from eventbus.recording._report.page_data import RunWriter
 from eventbus.recording._report.page_pool import Pool, to_json
 from eventbus.recording._report.page_size import DEFAULT_MAX_BYTES, by_interest, describe_left_out
-from eventbus.recording._summary import Spend, run_spend
+from eventbus.recording._summary import Outlay, run_spend
 from eventbus.recording._tree import Run
 
 _STYLES = "base runs spans details overview layout".split()
@@ -50,7 +50,7 @@ def render_page(
     return _fill(f'{{"about":{to_json(about)},"pool":[{",".join(pool.entries)}],"runs":[{rows}]}}')
 
 
-def _write_runs(spends: dict[Run, Spend], writer: RunWriter, pool: Pool, room: int) -> dict[Run, str]:
+def _write_runs(spends: dict[Run, Outlay], writer: RunWriter, pool: Pool, room: int) -> dict[Run, str]:
     kept: dict[Run, str] = {}
     ranked, used, misses = by_interest(spends), 0, 0
     for run in ranked:

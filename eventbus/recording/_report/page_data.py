@@ -24,7 +24,7 @@ from eventbus.recording._report.page_hint import hint_in
 from eventbus.recording._report.page_pool import Pool
 from eventbus.recording._report.page_shares import Owner, leads_of, shares_of
 from eventbus.recording._report.page_timeline import bars_of
-from eventbus.recording._summary import Spend, own_spend, spend_by_node
+from eventbus.recording._summary import Outlay, own_spend, spend_by_node
 from eventbus.recording._tree import Node, Run, walk
 
 _KINDS = frozenset("agent flow conversation llm tool confirm retriever context step".split())
@@ -42,7 +42,7 @@ class RunWriter:
         self._prices = prices
         self._on_node = on_node
 
-    def write(self, run: Run, spend: Spend) -> list[Any]:
+    def write(self, run: Run, spend: Outlay) -> list[Any]:
         bars, spends = bars_of(run), spend_by_node(run, self._prices)
         own_spends = {node: own_spend(node, self._prices) for node in run.nodes}
         shares = shares_of(run, spend, own_spends)
@@ -102,7 +102,7 @@ class RunWriter:
             rows,
         ]
 
-    def _owner(self, owner: Owner, part: Spend) -> int:
+    def _owner(self, owner: Owner, part: Outlay) -> int:
         return self._add({"model": owner.model, "tags": list(owner.tags), "isPartial": part.is_partial})
 
     def _facts(self, node: Node, run: Run) -> dict[str, Any]:
@@ -123,7 +123,7 @@ class RunWriter:
         return [offset, self._add(info), *(unique if unique[-1] is not None else unique[:-1])]
 
 
-def _dollars(spend: Spend) -> str | None:
+def _dollars(spend: Outlay) -> str | None:
     return None if spend.cost is None else f"{spend.cost:f}"
 
 
