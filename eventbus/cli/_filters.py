@@ -232,14 +232,8 @@ class Filters:
             and all(self._has_names(run, kind, names) for kind, names in self._names.items() if names)
             and (not self._feedback or any(self._has_feedback(run, test) for test in self._feedback))
             and (not self._failures or run.has_failure or bool(is_unfinished and is_over))
-            and (not self._outcomes or ((is_over or not is_unfinished) and self._has_outcome(run)))
+            and (not self._outcomes or ((is_over or not is_unfinished) and bool(self._outcomes & run.outcomes)))
         )
-
-    def _has_outcome(self, run: RunFacts) -> bool:
-        outcome = run.outcome
-        # A stopped run is not "ok", whatever its outermost span says.
-        own = {STOPPED, outcome} - {"ok"} if run.stopped_by else {outcome}
-        return not self._outcomes.isdisjoint(own)
 
     def _is_in_time(self, time: int | None) -> bool:
         if time is None:

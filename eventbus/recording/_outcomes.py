@@ -1,7 +1,7 @@
 """How a run ended and how long it took, from its events as they pass."""
 
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from eventbus import (
@@ -25,7 +25,7 @@ UNKNOWN = "unknown"
 CANCELLATION = "cancellation"
 _DENIAL = "tool_policy"
 
-_RANKED = ("error", NEVER_ENDED, "refused", "cancelled", "interrupted")
+_WORST_FIRST = ("error", NEVER_ENDED, "refused", "cancelled", "interrupted")
 
 
 def stop_of(event: Event) -> str | None:
@@ -87,15 +87,6 @@ def is_failure(event: Event) -> bool:
     return isinstance(event, ExceptionRaisedEvent)
 
 
-def worst(states: Collection[str]) -> str:
-    return next((state for state in _RANKED if state in states), "ok")
-
-
-def state_of(outcome: str, stopped_by: str | None) -> str:
-    """A caught refusal leaves the outermost span "ok", and the run was stopped all the same."""
-    return STOPPED if stopped_by and outcome not in ("error", NEVER_ENDED) else outcome
-
-
 # By name, because integrations are a layer above this one.
 _HTTP_RESPONSE = "eventbus.integrations.asgi.HttpResponseEvent"
 
@@ -120,29 +111,11 @@ class _Tops:
 
 
 class RunFacts:
-    """Agrees with the tree of the same events. Those of files may come in any order, at eight bytes a span.
+    """The one rule for a run's outcome and duration, which filters, trees and a recorder's `keep` all use.
 
-    `live` events come in order, so their memory is bounded.
+    It keeps no events. Those of files may come in any order, which costs eight bytes a span. `live` events come in
+    order, so their memory is bounded.
     """
-
-    __slots__ = (
-        "_first_span",
-        "_has_root",
-        "_last",
-        "_mentioned",
-        "_open",
-        "_span_hashes",
-        "_stops",
-        "_tags_seen",
-        "_tops",
-        "began",
-        "failed",
-        "feedback",
-        "has_failure",
-        "names",
-        "route",
-        "trace_id",
-    )
 
     def __init__(self, trace_id: str | None, *, live: bool = False) -> None:
         self.trace_id = trace_id
@@ -207,11 +180,19 @@ class RunFacts:
         if self.began is None:
             return UNKNOWN
         states = [state for tops in self._outermost() for state in tops.states]
-        return worst([*states, NEVER_ENDED] if self._has_open_top() else states)
+        states += [NEVER_ENDED] * self._has_open_top()
+        return next((state for state in _WORST_FIRST if state in states), "ok")
 
     @property
     def state(self) -> str:
-        return state_of(self.outcome, self.stopped_by)
+        """A caught refusal leaves the outermost span "ok", and the run was stopped all the same."""
+        outcome = self.outcome
+        return STOPPED if self.stopped_by and outcome not in ("error", NEVER_ENDED) else outcome
+
+    @property
+    def outcomes(self) -> set[str]:
+        """The words that pick this run in a filter. One that failed and was stopped has both."""
+        return {STOPPED, self.outcome} - {"ok"} if self.stopped_by else {self.outcome}
 
     @property
     def duration_ns(self) -> int:

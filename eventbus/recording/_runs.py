@@ -153,11 +153,7 @@ def read_runs(paths: Sources, *, prices: Prices = None) -> list[RecordedRun]:
 
 def _recorded_run(run: Run, prices: Prices) -> RecordedRun:
     events = sorted(run.events, key=_TIME)
-    tally = RunFacts(run.trace_id)
-    for event in events:
-        tally.add(event)
-    fields = summary_fields(tally, run_spend(run, prices))
-    fields.update(timestamp=run.began, duration_ns=run.duration_ns, outcome=run.state)
+    fields = summary_fields(run.facts, run_spend(run, prices)) | {"timestamp": run.began}
     totals = spend_by_node(run, prices)
     spans = [
         _recorded_span(node, depth, spend_fields(totals[node])["cost"], prices)

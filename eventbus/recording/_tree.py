@@ -16,7 +16,9 @@ from eventbus import (
 )
 from eventbus._spend.calls import CallReader, CallState
 from eventbus._text.describe import CHUNKS
-from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, Stops, is_failure, state_of, stop_of, worst
+from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, RunFacts, stop_of
+
+_BEGAN, _ENDED, _TIME = map(attrgetter, ("began", "ended", "timestamp"))
 
 
 class Node:
@@ -55,30 +57,31 @@ class Node:
 
 
 class Run:
-    """One trace, or with no `trace_id` the events that were outside any span.
-
-    `outcome` is that of its outermost spans, and `state` is the same unless a guard stopped it. `duration_ns` is theirs
-    too, while `ended` also covers spans that outlived them. An event that came later moves neither.
-    """
+    """One trace, or with no `trace_id` the events that were outside any span. `facts` says how it went."""
 
     def __init__(self, trace_id: str | None, roots: list[Node], feedback: Iterable[FeedbackEvent] = ()) -> None:
         self.trace_id = trace_id
         self.roots = roots
         self.nodes = [node for node, _ in walk(roots)]
-        self.feedback = sorted(feedback, key=attrgetter("timestamp"))
-        self._work_out_times()
-        self.outcome = _outcome(roots)
-        stops = Stops()
+        self.feedback = sorted(feedback, key=_TIME)
+        self.facts = facts = RunFacts(trace_id)
+        for event in sorted([*self.events, *self.feedback], key=in_order_heard):
+            facts.add(event)
+        self.began = self.feedback[0].timestamp if facts.began is None else facts.began
+        self.state, self.outcome, self.stopped_by = facts.state, facts.outcome, facts.stopped_by
+        self.duration_ns, self.tags = facts.duration_ns, tuple(facts.named("tag"))
+        self.has_failure = facts.has_failure or facts.is_open
+        for node in reversed(self.nodes):
+            _settle(node)
+        roots.sort(key=_BEGAN)
+        #: Unlike `duration_ns`, this covers the spans that outlived the outermost ones.
+        self.ended = max((node.ended for node in self.nodes if node.is_span or not node.span), default=self.began)
         for node in self.nodes:
-            if node.end:
-                stops.add(node.end)
-        self.stopped_by = stops.guard
-        self.state = state_of(self.outcome, self.stopped_by)
+            if node.state == NEVER_ENDED:
+                node.ended = self.ended
         self.orphans = {root for root in roots if root.span and root.span.parent_span_id}
         self._add_feedback()
         self.nodes = [node for node, _ in walk(roots)]
-        #: Of all its spans, outermost first.
-        self.tags = tuple(dict.fromkeys(tag for node in self.nodes if node.span for tag in node.span.tags))
         self.cause = _find_cause(self)
         _mark_covered(self.nodes)
 
@@ -87,28 +90,9 @@ class Run:
         return (event for node in self.nodes for event in node.events)
 
     @property
-    def has_failure(self) -> bool:
-        return any(node.state == NEVER_ENDED for node in self.nodes) or any(map(is_failure, self.events))
-
-    @property
     def is_cut(self) -> bool:
         """Whoever hears a span's end has heard its start, so a rotation or a full buffer took some of the events."""
         return any(node.is_span and node.end and not node.start for node in self.nodes)
-
-    def _work_out_times(self) -> None:
-        roots = self.roots
-        for node in reversed(self.nodes):
-            _settle(node)
-        roots.sort(key=_BEGAN)
-        self.began = roots[0].began if roots else self.feedback[0].timestamp
-        spans = [*roots, *(node for node in self.nodes if node.is_span)]
-        self.ended = max((node.ended for node in spans), default=self.began)
-        for node in self.nodes:
-            if node.state == NEVER_ENDED:
-                node.ended = self.ended
-        self.duration_ns = max((root.ended for root in roots), default=self.began) - self.began
-        if len(roots) == 1 and roots[0].end:
-            self.duration_ns = roots[0].end.duration_ns or self.duration_ns
 
     def _add_feedback(self) -> None:
         """Last, so that it decides nothing."""
@@ -118,10 +102,6 @@ class Run:
             row = _point(event)
             row.began = row.ended = event.timestamp
             (spans[event.span.span_id].children if event.span and event.span.span_id in spans else top).append(row)
-
-
-def _outcome(roots: list[Node]) -> str:
-    return worst({top.state for top in _tops(roots)}) if roots else UNKNOWN
 
 
 def _tops(roots: list[Node]) -> list[Node]:
@@ -147,9 +127,6 @@ def _mark_covered(nodes: list[Node]) -> None:
 def in_order_heard(event: Event) -> tuple[int, bool]:
     """The sort key that gives events back the order in which a live listener heard them."""
     return event.timestamp, isinstance(event, EndSpanEvent)
-
-
-_BEGAN = attrgetter("began")
 
 
 def walk(roots: list[Node]) -> Iterator[tuple[Node, int]]:
@@ -201,7 +178,7 @@ def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> lis
 
 def _loose_rows(events: list[Event], has_row: Callable[[Event], bool]) -> list[Node]:
     rows: list[Node] = []
-    for event in sorted(events, key=attrgetter("timestamp")):
+    for event in sorted(events, key=_TIME):
         if not isinstance(event, CHUNKS) or has_row(event):
             rows.append(_point(event))
             continue
@@ -251,7 +228,7 @@ def _fold_own_exception(node: Node) -> None:
 
 def _settle(node: Node) -> None:
     """Order what is in a node, and work out its times. Its children already have theirs."""
-    node.events.sort(key=attrgetter("timestamp"))
+    node.events.sort(key=_TIME)
     node.children.sort(key=_BEGAN)
     times = [event.timestamp for event in node.events[:1] + node.events[-1:]]
     if node.end and not node.start:
@@ -283,14 +260,14 @@ def _find_cause(run: Run) -> Node | None:
     """The innermost span behind a run that failed or was stopped, or the last to start in one that never ended."""
     state = run.state
     if state == NEVER_ENDED:
-        return max((node for node in reversed(run.nodes) if node.state == NEVER_ENDED), key=_BEGAN)
+        return max((node for node in reversed(run.nodes) if node.state == NEVER_ENDED), key=_BEGAN, default=None)
     if state in ("ok", "interrupted", UNKNOWN):
         return None
     if state == STOPPED:
         stopped = [node for node in reversed(run.nodes) if node.end and stop_of(node.end) == run.stopped_by]
-        return min(stopped, key=attrgetter("ended"), default=None)
-    node = min((top for top in _tops(run.roots) if top.state == state), key=attrgetter("ended"))
-    while culprit := _culprit(node):
+        return min(stopped, key=_ENDED, default=None)
+    node = min((top for top in _tops(run.roots) if top.state == state), key=_ENDED, default=None)
+    while node and (culprit := _culprit(node)):
         node = culprit
     return node
 
@@ -298,9 +275,9 @@ def _find_cause(run: Run) -> Node | None:
 def _culprit(node: Node) -> Node | None:
     ended = [child for child in node.children if child.ended <= node.ended or node.span is None]
     if same := [child for child in ended if is_same(child.exception, node.exception) and child.state != "ok"]:
-        last = max(same, key=attrgetter("ended"))
+        last = max(same, key=_ENDED)
         # Of those that failed side by side, the first is what ended the parent.
-        return min((child for child in same if child.ended >= last.began), key=attrgetter("ended"))
+        return min((child for child in same if child.ended >= last.began), key=_ENDED)
     if node.state != "error":
         return None
     # Another exception left this span. It wraps a child's, unless work went on after that child, or its text says no.
@@ -313,4 +290,4 @@ def _culprit(node: Node) -> Node | None:
         and child.ended >= last_began
         and not (text and child.exception and child.exception.type_name not in text)
     ]
-    return min(wrapped, key=attrgetter("ended"), default=None)
+    return min(wrapped, key=_ENDED, default=None)
