@@ -41,8 +41,8 @@ from eventbus.recording._comparing import (
     pair_runs,
 )
 from eventbus.recording._outcomes import UNKNOWN
+from eventbus.recording._page_data import hint_in
 from eventbus.recording._reading import Inputs
-from eventbus.recording._report.page_hint import hint_in
 from eventbus.recording._summary import Outlay, own_spend, run_spend
 from eventbus.recording._tree import Node, Run, build_runs
 

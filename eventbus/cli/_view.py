@@ -11,9 +11,8 @@ from eventbus.cli import _options as options
 from eventbus.cli._filters import Selection, add_files_argument, add_filters
 from eventbus.cli._status import Progress, say
 from eventbus.recording._files import open_private
+from eventbus.recording._page import DEFAULT_MAX_BYTES, render_page
 from eventbus.recording._reading import distinct_paths, name_of
-from eventbus.recording._report.page import render_page
-from eventbus.recording._report.page_size import DEFAULT_MAX_BYTES
 from eventbus.recording._summary import is_notable
 from eventbus.recording._tree import build_runs
 

@@ -22,7 +22,7 @@ from eventbus import (
     is_masked,
 )
 from eventbus.recording._outcomes import http_response_in
-from eventbus.recording._report.page_hint import question_in
+from eventbus.recording._page_data import question_in
 from eventbus.recording._summary import ending_of, kind_and_name
 from eventbus.recording._tree import Node, Run
 

@@ -135,7 +135,7 @@ class RecordedRun(RunSummary):
     _prices: Prices = attrs.field(repr=False, eq=False)
 
     def _repr_html_(self) -> str:
-        from eventbus.recording._report.page import render_page
+        from eventbus.recording._page import render_page
 
         page = render_page([self._tree], self.name, REDACTED, self._prices, lambda: None)
         # In a frame of its own, so that the page and the notebook cannot reach each other.

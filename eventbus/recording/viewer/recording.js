@@ -1,4 +1,4 @@
-// The page's data, as page_pool.py and page_data.py write it. A run's spans are unpacked when they are first needed.
+// The page's data, as _page_data.py writes it. A run's spans are unpacked when they are first needed.
 
 const MASK = "** MASKED **";
 const { about, pool, runs: runRows } = JSON.parse(byId("data").textContent);

@@ -1,1 +1,0 @@
-"""The span tree, summaries, queries and the HTML page."""
