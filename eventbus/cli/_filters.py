@@ -175,7 +175,7 @@ def _listed(names: list[str], joint: str) -> str:
 def _names_in(run: RunFacts, kind: str) -> list[str]:
     if kind == "feedback":
         return [name for name, _ in run.feedback]
-    return run.named(kind) + (run.named("answered") if kind == "model" else [])
+    return run.models if kind == "model" else run.named(kind)
 
 
 class Filters:
@@ -270,46 +270,49 @@ class Survey(Protocol):
     def survey(self, event: Event) -> None:
         """Hears the first pass."""
 
-    def begin(self, runs: dict[str | None, RunFacts]) -> None:
-        """Gets every run, before the second."""
+    def begin(self, runs: dict[str | None, RunFacts], picked: set[str | None]) -> None:
+        """Gets every run, and the trace ids of those that the filters pick, before the second."""
 
 
 class Selection:
-    """Reads the files twice where a filter, or a survey, needs whole runs. It keeps no events."""
+    """Reads the files twice where a filter, or a survey, needs whole runs. It keeps no events, and gives each once."""
 
     def __init__(self, args: argparse.Namespace, survey: Survey | None = None) -> None:
         self._files = args.files
         self._filters = Filters(args)
         self._survey = survey
 
-    def events(self) -> Iterator[Event]:
-        twice = self._filters.needs_runs or self._survey is not None
+    def events(self, others: Callable[[Event], object] | None = None) -> Iterator[Event]:
+        """`others` hears the events that the filters leave out."""
+        filters, found = self._filters, False
+        twice = filters.needs_runs or self._survey is not None
         with Inputs(self._files, twice=twice) as inputs:
             inputs.warn_of_older_files()
-            if not twice:
-                yield from self._read(inputs, "reading") if self._filters.traces else read_with_progress(inputs)
-            elif picked := self._pick_runs(inputs):
-                yield from (event for event in self._read(inputs, "reading") if trace_of(event) in picked)
+            picked = self._pick_runs(inputs) if twice else None
+            if twice and not picked:
+                return
+            for event in read_with_progress(inputs):
+                if filters.accepts_event(event) and (picked is None or trace_of(event) in picked):
+                    found = True
+                    yield event
+                elif others:
+                    others(event)
+        filters.check_traces(found)
 
     def _pick_runs(self, inputs: Inputs) -> set[str | None]:
         runs: dict[str | None, RunFacts] = {}
         filters = self._filters
-        for event in self._read(inputs, "finding runs"):
+        for event in filter(filters.accepts_event, read_with_progress(inputs, "finding runs")):
             trace_id = trace_of(event)
             (runs.get(trace_id) or runs.setdefault(trace_id, RunFacts(trace_id))).add(event)
             if self._survey:
                 self._survey.survey(event)
+        filters.check_traces(bool(runs))
         filters.learn_names(runs.values())
+        picked = {trace_id for trace_id, run in runs.items() if filters.accepts(run)}
         if self._survey:
-            self._survey.begin(runs)
-        if not (picked := {trace_id for trace_id, run in runs.items() if filters.accepts(run)}):
+            self._survey.begin(runs, picked)
+        if not picked:
             miss = "no failures in" if filters.is_only_failures else "the filters match none of"
             say(f"{miss} {counted(len(runs), 'run')}")
         return picked
-
-    def _read(self, inputs: Inputs, work: str) -> Iterator[Event]:
-        found = False
-        for event in filter(self._filters.accepts_event, read_with_progress(inputs, work)):
-            found = True
-            yield event
-        self._filters.check_traces(found)

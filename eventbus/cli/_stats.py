@@ -83,7 +83,7 @@ class Groups:
                 if name.casefold() in self._folded_keys and not is_masked(value):
                     self._metadata.setdefault(span.trace_id, set()).add((name, as_text(value)))
 
-    def begin(self, runs: dict[str | None, RunFacts]) -> None:
+    def begin(self, runs: dict[str | None, RunFacts], picked: set[str | None]) -> None:
         self._runs = runs
         prefixes = {tag.partition(":")[0] for run in runs.values() for tag in run.named("tag") if ":" in tag}
         self._names = [self._resolve(key, prefixes) for key in self.keys if key not in CALL_KEYS]

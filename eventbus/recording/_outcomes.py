@@ -175,6 +175,11 @@ class RunFacts:
         return [name for its_kind, name in self.names if its_kind == kind]
 
     @property
+    def models(self) -> list[str]:
+        """The names that pick this run in a filter: each model as it was asked for, and as it answered."""
+        return self.named("model") + self.named("answered")
+
+    @property
     def outcome(self) -> str:
         """That of the outermost spans."""
         if self.began is None:

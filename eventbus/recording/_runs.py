@@ -9,11 +9,19 @@ from typing import Any
 
 import attrs
 
-from eventbus import REDACTED, Event, FeedbackEvent
+from eventbus import REDACTED, Event, FeedbackEvent, LlmGenerationResponseEvent, TokenUsage, paid_call
 from eventbus._spend.prices import PriceList, Prices
 from eventbus.recording._outcomes import RunFacts
 from eventbus.recording._reading import Inputs, Sources
-from eventbus.recording._summary import Outlay, is_notable, kind_and_name, own_spend, run_spend, spend_by_node
+from eventbus.recording._summary import (
+    Outlay,
+    is_notable,
+    kind_and_name,
+    own_spend,
+    run_spend,
+    spend_by_node,
+    totals_of,
+)
 from eventbus.recording._tree import Node, Run, build_runs, walk
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -110,8 +118,12 @@ class RecordedSpan:
     #: The class of the exception that ended it.
     error: str | None
     tags: tuple[str, ...]
-    #: These four are its own, so that a run's spans add up to it.
+    provider: str | None
+    response_id: str | None
+    #: These six are its own, so that a run's spans add up to it.
     input_tokens: int | None
+    cached_tokens: int | None
+    cache_write_tokens: int | None
     output_tokens: int | None
     cost: Decimal | None
     cost_is_partial: bool
@@ -168,6 +180,8 @@ def _recorded_span(node: Node, depth: int, total_cost: Decimal | None, prices: P
     span = node.span
     kind, name = kind_and_name(node)
     notices = [event for child in node.children if not child.is_span for event in child.events]
+    call, own = node.subject and paid_call(node.subject), spend_fields(own_spend(node, prices))
+    usage = totals_of(node.events, False).usage if call and own["input_tokens"] != 0 else TokenUsage(0, 0, 0, 0)
     return RecordedSpan(
         trace_id=span.trace_id if span else None,
         span_id=span.span_id if span and node.is_span else None,
@@ -180,7 +194,11 @@ def _recorded_span(node: Node, depth: int, total_cost: Decimal | None, prices: P
         outcome=node.state,
         error=node.exception.type_name if node.exception else None,
         tags=span.tags if span else (),
-        **spend_fields(own_spend(node, prices)),
+        provider=call.model.provider if call else None,
+        response_id=node.end.completion.response_id if isinstance(node.end, LlmGenerationResponseEvent) else None,
+        cached_tokens=usage.cached_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        **own,
         total_cost=total_cost,
         events=tuple(sorted([*node.events, *notices], key=_TIME)),
     )
