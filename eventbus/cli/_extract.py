@@ -8,20 +8,21 @@ import sys
 import tempfile
 from typing import IO
 
-from eventbus import MaskingPolicy
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
 from eventbus.cli._filters import Selection, add_files_argument, add_filters, trace_of
 from eventbus.cli._status import say
 from eventbus.recording._files import open_private
-from eventbus.recording._lines import encode_line
-from eventbus.recording._tree import identity_of
+from eventbus.recording._lines import Joiner, Tracer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_files_argument(parser)
     parser.add_argument("-o", "--output", default="-", metavar="FILE", help="default: standard output")
     parser.add_argument("--force", action="store_true", help="replace that file if it exists")
+    parser.add_argument(
+        "--standalone", action="store_true", help="write each prompt whole, for tools that read one line at a time"
+    )
     options.add_masking_option(parser, "for the content that the files hold")
     add_filters(parser)
 
@@ -35,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{output} exists, so it was left alone; give -o another name, or add --force")
     # The output is opened last, so that a failure leaves it as it was and it may be one of the inputs.
     with tempfile.TemporaryFile() as lines:
-        runs, events = _write(Selection(args), options.POLICIES[args.masking], lines)
+        tracer, joiner = Tracer(options.POLICIES[args.masking]), Joiner(standalone=args.standalone)
+        runs, events = _write(Selection(args), tracer, joiner, lines)
         if not events:
             raise ValueError("no run was picked, so nothing was written")
         lines.seek(0)
@@ -48,12 +50,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _write(selection: Selection, masking: MaskingPolicy, file: IO[bytes]) -> tuple[int, int]:
-    """Returns the numbers of runs and events. An event that is in two files is written once."""
-    runs, seen = set(), set()
+def _write(selection: Selection, tracer: Tracer, joiner: Joiner, file: IO[bytes]) -> tuple[int, int]:
+    """Returns the numbers of runs and events."""
+    runs, count, size = set(), 0, 0
     for event in selection.events():
-        if (identity := identity_of(event)) not in seen:
-            seen.add(identity)
-            runs.add(trace_of(event))
-            file.write(encode_line(event, masking))
-    return len(runs), len(seen)
+        runs.add(trace_of(event))
+        count += 1
+        size += file.write(joiner.join([tracer.line(event)], size))
+    return len(runs), count

@@ -24,9 +24,8 @@ from eventbus.listeners import Printer
 from eventbus.recording import _summary as summary
 from eventbus.recording._files import identity_of, in_sets, members_of, split_name
 from eventbus.recording._gate import Gate
-from eventbus.recording._lines import CHUNK_BYTES, NoEventsError
 from eventbus.recording._outcomes import NEVER_ENDED, UNKNOWN, RunFacts
-from eventbus.recording._reading import distinct_paths, name_of, parse_events
+from eventbus.recording._reading import CHUNK_BYTES, NoEventsError, distinct_paths, name_of, parse_events
 from eventbus.recording._summary import is_notable
 from eventbus.recording._tree import Node, Run, build_runs
 

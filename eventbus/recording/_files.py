@@ -1,5 +1,6 @@
 """A recording's files: the names of a rotated set, and appending whole lines to a file that others may share."""
 
+import errno
 import glob
 import io
 import logging
@@ -8,10 +9,11 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from eventbus._support.fork import lazy_import
+from eventbus.recording._lines import Joiner, Line
 
 _BACKUP = re.compile(r"(.+)\.([1-9]\d{0,5})(?:\.gz)?", re.DOTALL)
 
@@ -82,87 +84,122 @@ def open_private(path: str | os.PathLike[str], mode: str) -> io.FileIO:
 
 _ROTATION_WAIT_SECONDS = 1
 _RETRY_SECONDS = 10
+_UNKNOWN_SIZE = sys.maxsize
+_DESCRIPTOR_PATH = re.compile(r"/(dev|proc/\w+)/fd/")
 
 
 class Appender:
     """Not for several threads at once. Only a rotation takes a lock, which a killed process gives up."""
 
+    _descriptor = -1
+
     def __init__(self, path: str | os.PathLike[str], max_bytes: int | None, backups: int) -> None:
-        self.is_closed = self._is_mid_line = False
+        self.is_closed = False
         self._max_bytes = max_bytes
         self._backups = backups
         self._rotate_after = 0.0
         self._open(path)
         # The program may change its folder later.
         self._path = os.fsdecode(path) if os.path.isabs(path) else os.path.join(os.getcwd(), os.fsdecode(path))
-        if max_bytes and not self._is_regular:
+        # A pipe that is opened again may block, and a path that names a descriptor may lead to another file by then.
+        self._follows_path = stat.S_ISREG(self._status.st_mode) and not _DESCRIPTOR_PATH.match(self._path)
+        if max_bytes and not self._follows_path:
             self.close()
             raise ValueError(f"max_bytes needs a regular file, and {os.fsdecode(path)} is not one")
 
-    def append(self, lines: bytes) -> tuple[int, str]:
+    def append(self, lines: Sequence[Line]) -> tuple[int, str]:
         """One appending write, which other processes' writes cannot split. Returns the lines lost, and why."""
-        if self._is_regular:
-            try:
-                self._follow_path(len(lines))
-            except OSError as error:
-                if self._file.closed or not os.fstat(self._descriptor).st_nlink:  # else the old file will do
-                    return lines.count(b"\n"), f"the file is gone, and making it again failed: {error.strerror}"
-        data = b"\n" + lines if self._is_mid_line else lines
+        try:
+            size, data = self._prepare(lines)
+            is_full = self._max_bytes and size and size + len(data) > self._max_bytes
+            if is_full and time.monotonic() >= self._rotate_after:
+                self._rotate()
+                size, data = self._prepare(lines)
+        except OSError as error:
+            return len(lines), f"the file was closed or deleted, and cannot be opened again: {error.strerror}"
         written = 0
         try:
             while written < len(data):
                 written += os.write(self._descriptor, data[written:])
         except OSError as error:
-            return min(data.count(b"\n", written), lines.count(b"\n")), f"the write failed: {error.strerror}"
+            if error.errno == errno.EBADF:  # the program closed our descriptor, and now reads this file through it
+                self._descriptor = -1
+                return self.append(lines)
+            return min(data.count(b"\n", written), len(lines)), f"the write failed: {error.strerror}"
         finally:
             if written:
                 self._is_mid_line = data[written - 1] != 10
+        self._least_size = size + written
         return 0, ""
 
     def close(self) -> None:
         self.is_closed = True
         self._close_file()
 
+    def __del__(self) -> None:
+        self._close_file()
+
     def _open(self, path: str | os.PathLike[str]) -> None:
-        file = open_private(path, "ab")
-        status = os.fstat(file.fileno())
-        self._file, self._descriptor = file, file.fileno()
-        self._inode, self._device = status.st_ino, status.st_dev
-        self._is_regular = stat.S_ISREG(status.st_mode)
-        self._is_mid_line = status.st_size > 0 and _ends_mid_line(path)
+        # A bare descriptor, as a file object would close its number at last, whoever had that by then.
+        with open_private(path, "ab") as file:
+            if file.fileno() != self._descriptor:
+                self._close_file()
+            self._descriptor, self._status = os.dup(file.fileno()), os.fstat(file.fileno())
+        self._is_mid_line = self._status.st_size > 0 and _ends_mid_line(path)
+        self._least_size = _UNKNOWN_SIZE
+
+    def _own_status(self) -> os.stat_result | None:
+        """None if the program has closed our descriptor, as daemons do. Its number may be another file's by now."""
+        try:
+            status = os.fstat(self._descriptor)
+        except OSError:
+            return None
+        return status if status.st_ino == self._status.st_ino and status.st_dev == self._status.st_dev else None
 
     def _close_file(self) -> None:
+        descriptor, is_ours, self._descriptor = self._descriptor, self._own_status(), -1
         try:
-            self._file.close()
+            if is_ours:
+                os.write(descriptor, b"")  # fails if the program reads this file through our number
+                os.close(descriptor)
         except OSError as error:  # a network file system may report a full disk only now
-            logger.warning("%s may be incomplete: closing it failed: %s", self._file.name, error.strerror)
+            if error.errno != errno.EBADF:
+                logger.warning("A recording may be incomplete: closing it failed: %s", error.strerror)
 
-    def _reopen(self) -> None:
-        old = self._file
-        self._open(self._path)
-        with suppress(OSError):
-            old.close()
+    def _prepare(self, lines: Sequence[Line]) -> tuple[int, bytes]:
+        """The file's size, and the bytes to add to it."""
+        size = self._follow_path().st_size
+        # Only lines that are surely in this file can be referred to: it may be new or emptied, or a write has failed.
+        if size < self._least_size:
+            self._joiner = Joiner(standalone=not stat.S_ISREG(self._status.st_mode))
+        self._least_size = _UNKNOWN_SIZE
+        data = self._joiner.join(lines, size)
+        return size, b"\n" + data if self._is_mid_line else data
 
-    def _follow_path(self, room: int) -> None:
-        """At every write, since one to a deleted file succeeds, and nothing would be left to show for it."""
+    def _follow_path(self) -> os.stat_result:
+        """At every write, since one to a deleted file or to another's succeeds, and the event would be lost."""
+        own = self._own_status()
+        if not self._follows_path:
+            if own is None:
+                raise OSError(errno.EBADF, "its path does not lead back to it")
+            return own
         try:
-            status = os.stat(self._path)
-            is_ours = status.st_ino == self._inode and status.st_dev == self._device
-        except FileNotFoundError:
-            is_ours = False
-        if not is_ours:
-            self._reopen()
-            status = os.fstat(self._descriptor)
-        is_full = self._max_bytes and status.st_size and status.st_size + room > self._max_bytes
-        if is_full and time.monotonic() >= self._rotate_after:
-            self._rotate()
-            self._reopen()
+            if own and (there := os.stat(self._path)).st_ino == own.st_ino and there.st_dev == own.st_dev:
+                return own
+        except OSError:
+            pass
+        try:
+            self._open(self._path)
+        except OSError:
+            if own and own.st_nlink and self._own_status():  # the old file will do
+                return own
+            raise
+        return self._status
 
     def _rotate(self) -> None:
         try:
             with self._alone():
-                status = os.stat(self._path)
-                if (status.st_ino, status.st_dev) == (self._inode, self._device):  # or another process was first
+                if os.path.samestat(os.stat(self._path), self._status):  # or another process was first
                     shift(os.path.realpath(self._path), self._backups)
         except FileNotFoundError:
             pass

@@ -1,108 +1,61 @@
-"""A recording's lines: their format, and splitting bytes into them."""
+"""Events as the lines of a recording, and lines as events again.
 
-import codecs
-import io
+An agent sends its whole history with each call. So a request's line may be `based_on` an earlier line, its *base*, and
+hold `{"same": [start, stop]}` in place of the items that it shares with it. Only such a line has version 2.
+"""
+
 import json
+import os
 import re
-import zlib
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
-from eventbus import ChargeEvent, Event, MaskingPolicy, ModelCallEndEvent, is_masked
+from eventbus import (
+    ChargeEvent,
+    Event,
+    LlmGenerationRequestEvent,
+    MaskingPolicy,
+    Message,
+    ModelCallEndEvent,
+    Prompt,
+    Tool,
+    is_masked,
+)
 from eventbus._core.rebuild import KnownSpans, rebuild
+from eventbus._records.bundled import trusted
 from eventbus._records.flatten import Writer
+from eventbus._records.masking.values import TRUNCATED
 from eventbus._spend.money import Cost, keys_for, recorded_cost
 from eventbus._support.encoding import to_json
 
-CHUNK_BYTES = 1 << 16
-MAX_LINE_CHARACTERS = 1 << 27
-
-_GZIP = b"\x1f\x8b"
-_OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"BZh9": "bzip2", b"\xfd7zX": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-
-
-class UnreadableError(Exception):
-    """The rest of the file cannot be read."""
-
-
-def read_lines(chunks: Iterable[bytes]) -> Iterator[str | None]:
-    """Each line, or None for one past the limit. A byte that is not UTF-8 becomes a lone surrogate."""
-    head, chunks = _peek(chunks)
-    if head.startswith(_GZIP):
-        head, chunks = _peek(_gunzip(chunks))
-    if archive := _OTHER_ARCHIVES.get(head):
-        raise UnreadableError(f"it is compressed with {archive}; unpack it first")
-    encoding = _encoding_of(head)
-    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if encoding == "utf-8" else "replace")
-    decode = io.IncrementalNewlineDecoder(decoder, translate=True).decode
-    parts: list[str] = []
-    size = 0
-    for chunk in chain(chunks, [None]):
-        first, *rest = decode(chunk or b"", chunk is None).split("\n")
-        size += len(first)
-        if size <= MAX_LINE_CHARACTERS:
-            parts.append(first)
-        if rest or chunk is None:
-            yield "".join(parts) if size <= MAX_LINE_CHARACTERS else None
-            yield from rest[:-1]
-            parts = rest[-1:]
-            size = sum(map(len, parts))
-
-
-def _peek(chunks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    rest, head = iter(chunks), b""
-    for chunk in rest:
-        if len(head := head + chunk) >= 4:
-            break
-    return head[:4], chain([head], rest)
-
-
-def _encoding_of(head: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    zeros = "".join("x" if byte else "0" for byte in head)
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8")
-
-
-def _gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Unlike `gzip.open`, this gives everything that precedes a cut, and needs no seekable file."""
-    member = None
-    try:
-        for data in chunks:
-            while data := data if member else data.lstrip(b"\0"):
-                member = member or zlib.decompressobj(wbits=31)
-                yield member.decompress(data, CHUNK_BYTES)
-                data = member.unconsumed_tail
-                if member.eof:
-                    data, member = member.unused_data, None
-        if member:
-            yield member.flush()
-            if not member.eof:
-                raise UnreadableError("its gzip data is cut short")
-    except zlib.error:
-        raise UnreadableError("its gzip data is damaged") from None
-
-
-FORMAT_VERSION = 1
-
+_NEWEST_VERSION = 2
 # How every line that we write begins, which finds a record that follows a torn one on the same line.
 _OPENING = '{"format_version":'
-_LINE_PREFIX = f"{_OPENING}{FORMAT_VERSION},".encode()
+_VERSION_1, _VERSION_2 = b'{"format_version":1,%b\n', b'{"format_version":2,"based_on":%b,%b\n'
 _MAX_OPENINGS = 32
 # A byte order mark is mid-file where files were joined, NULs follow a power cut, and DOS tools end files with ^Z.
 _PADDING = " \t\r\n\ufeff\0\x1a"
 _UP_TO_LAST_BAD_BYTE = re.compile(".*[\udc80-\udcff]")
-
 # Nanoseconds since 1970 fill 63 bits in the year 2262.
 _END_OF_TIME = 1 << 63
+
+# Writers keep within these, so that a reader's memory is bounded: how many bytes back a base may be, how many bases may
+# lie behind a line, and how many items a list may take from its base.
+_REACH, _MAX_DEPTH, _MAX_SHARED = 8 * 2**20, 2000, 20_000
+# `new_parts` has an entry for every message when the system prompt has changed. A short one is not worth sharing.
+_FEW_PARTS = 16
+_MISSING = TRUNCATED + "on an earlier line, which this file lacks]"
+# A request's lists, each with what stands for an item whose line is missing.
+_LISTS: dict[str, Callable[[], object]] = {
+    "messages": lambda: Message(_MISSING),
+    "tools": lambda: Tool(_MISSING),
+    "new_parts": lambda: ["other", None, 0],
+}
+# Holds a list's place in a line until its base is known. No content can contain it.
+_PLACE = os.urandom(16).hex()
 
 _decode = json.JSONDecoder().raw_decode
 
@@ -111,118 +64,339 @@ class RecordingError(ValueError):
     """A file cannot be read as a recording. The message names the file and the cause."""
 
 
-class NoEventsError(RecordingError):
-    """A file holds no events, which need not stop the reading of other files."""
+def _lists_of(request: LlmGenerationRequestEvent) -> dict[str, Any]:
+    """Those that are neither empty nor masked."""
+    lists = (
+        {"messages": request.prompt.messages, "tools": request.prompt.tools} if type(request.prompt) is Prompt else {}
+    )
+    lists["new_parts"] = request.new_parts
+    return {
+        name: items
+        for name, items in lists.items()
+        if type(items) in (tuple, list) and len(items) > (_FEW_PARTS if name == "new_parts" else 0)
+    }
+
+
+def _with_lists(request: LlmGenerationRequestEvent, lists: dict[str, Any]) -> LlmGenerationRequestEvent:
+    changes = {"new_parts": lists["new_parts"]} if "new_parts" in lists else {}
+    if in_prompt := {name: tuple(items) for name, items in lists.items() if name not in changes}:
+        changes["prompt"] = trusted(Prompt, vars(request.prompt) | in_prompt)
+    return trusted(LlmGenerationRequestEvent, vars(request) | changes)
+
+
+def _holder(info: dict[str, Any], name: str) -> dict[str, Any]:
+    """The part of a tracing dict that has the list of this name."""
+    holder = info if name == "new_parts" else info.get("prompt")
+    return holder if type(holder) is dict else {}
+
+
+class RequestLine(NamedTuple):
+    """A request's line, before its base is chosen."""
+
+    text: bytes
+    lists: dict[str, tuple[bytes, ...]]
+    event_id: object
+    trace_id: object
+    span_id: object
+    continues: object
+    #: The bytes that it does not share with an earlier request.
+    size: int
+
+
+Line = bytes | RequestLine
+
+
+class Tracer:
+    """Applies a policy to events. Each message and tool is masked once, and has the policy's limits to itself."""
+
+    def __init__(self, masking: MaskingPolicy, encode: Callable[[Any], bytes] = to_json) -> None:
+        self._masking = masking
+        self._encode = encode
+        self._hides_prompts = not isinstance(masking.apply(Prompt(()), "prompt"), dict)
+        #: By the id of a message or a tool, for as long as that lives.
+        self._items: dict[int, bytes] = {}
+        self._watchers: dict[int, weakref.ref[object]] = {}
+        self._parts: dict[str, bytes] = {}
+        self._bytes_made = 0
+
+    def split(self, event: Event) -> tuple[dict[str, Any], dict[str, tuple[bytes, ...]]]:
+        """The tracing dict with a request's lists left empty, and the JSON of each item of those lists."""
+        if (
+            type(event) is not LlmGenerationRequestEvent
+            or (self._hides_prompts and not event.new_parts)
+            or not (lists := _lists_of(event))
+        ):
+            return event.to_tracing_info(masking=self._masking), {}
+        info = _with_lists(event, dict.fromkeys(lists, ())).to_tracing_info(masking=self._masking)
+        shown = (name for name in lists if _holder(info, name).get(name) == [])
+        return info, {name: self._encode_list(name, lists[name]) for name in shown}
+
+    def line(self, event: Event, cost: Cost | None = None) -> Line:
+        """`cost` is that of the paid call which the event ends. One that was read from a recording is written again."""
+        made_before = self._bytes_made
+        info, lists = self.split(event)
+        if cost := cost or recorded_cost(event):
+            writer = Writer(self._masking)
+            info = info | {key: writer.clear(key, value) for key, value in keys_for(cost).items()}
+        if not lists:
+            return _VERSION_1 % to_json(info)[1:]
+        for name in lists:
+            _holder(info, name)[name] = _PLACE + name
+        text, ids = to_json(info)[1:], map(info.get, ("event_id", "trace_id", "span_id", "continues"))
+        return RequestLine(text, lists, *map(str, ids), size=len(text) + self._bytes_made - made_before)  # type: ignore[misc]
+
+    def _encode_list(self, name: str, items: Sequence[object]) -> tuple[bytes, ...]:
+        if name == "new_parts":
+            return tuple(self._parts.get(key := repr(part)) or self._encode_part(key, part) for part in items)
+        known = map(self._items.get, map(id, items))
+        return tuple([text or self._encode_item(name, item) for text, item in zip(known, items, strict=True)])
+
+    def _encode_item(self, name: str, item: object) -> bytes:
+        # Inside a prompt, so that the policy's rules for keys such as "prompt.messages.content" apply.
+        traced = self._masking.apply(trusted(Prompt, {"messages": (), "tools": (), name: (item,)}), "prompt")
+        key, items, watchers = id(item), self._items, self._watchers
+        watchers[key] = weakref.ref(item, lambda _: (items.pop(key, None), watchers.pop(key, None)))
+        text = items[key] = self._encode(traced[name][0])
+        self._bytes_made += len(text)
+        return text
+
+    def _encode_part(self, key: str, part: object) -> bytes:
+        if len(self._parts) > _MAX_SHARED:
+            self._parts.clear()
+        text = self._parts[key] = self._encode(Writer(self._masking).clear("new_parts", [part])[0])
+        return text
+
+
+class _Base(NamedTuple):
+    event_id: object = None
+    lists: dict[str, Any] = {}  # noqa: RUF012
+    depth: int = 0
+    #: Where its line ends in the file.
+    position: int = 0
+
+
+class _Bases(OrderedDict[tuple[object, object], _Base]):
+    """The requests' lines that are within reach, oldest first."""
+
+    def add(self, key: tuple[object, object], base: _Base) -> None:
+        self[key] = base
+        self.move_to_end(key)
+
+    def forget_before(self, position: int) -> None:
+        while self and next(iter(self.values())).position <= position:
+            self.popitem(last=False)
+
+
+class Joiner:
+    """Makes the bytes that go to one file. A new one knows of no earlier line."""
+
+    def __init__(self, *, standalone: bool = False) -> None:
+        self._reach = 0 if standalone else _REACH
+        #: By trace and span, and each trace's latest under None too.
+        self._bases = _Bases()
+
+    def join(self, lines: Iterable[Line], position: int) -> bytes:
+        """`position` is the size of the file."""
+        texts = []
+        for line in lines:
+            if self._bases:
+                self._bases.forget_before(position - self._reach)
+            texts.append(text := line if isinstance(line, bytes) else self._finish(line, position))
+            position += len(text)
+        return b"".join(texts)
+
+    def _finish(self, line: RequestLine, position: int) -> bytes:
+        base = self._bases.pop((line.trace_id, line.continues), None) or self._bases.get((line.trace_id, None))
+        base = base if base and base.depth < _MAX_DEPTH else _Base()
+        text, shares = line.text, False
+        for name, items in line.lists.items():
+            pieces = _against(base.lists.get(name, ()), items)
+            shares = shares or any(type(piece) is list for piece in pieces)
+            joined = b",".join(piece if type(piece) is bytes else b'{"same":[%d,%d]}' % (*piece,) for piece in pieces)
+            text = text.replace(to_json(_PLACE + name), b"[%b]" % joined, 1)
+        text = _VERSION_2 % (to_json(base.event_id), text) if shares else _VERSION_1 % text
+        written = _Base(line.event_id, line.lists, base.depth + 1 if shares else 0, position + len(text))
+        for span_id in (line.span_id, None):
+            self._bases.add((line.trace_id, span_id), written)
+        return text
+
+
+def _against(base: tuple[bytes, ...], items: tuple[bytes, ...]) -> list[Any]:
+    """The items, with a start and a stop in place of each stretch that `base` has too."""
+    room = min(len(base), _MAX_SHARED)
+    if room and items[:room] == base[:room]:
+        return [[0, room], *items[room:]]
+    places = {item: place for place, item in reversed(list(enumerate(base)))}
+    pieces: list[Any] = []
+    for item in items:
+        if not (room and item in places):
+            pieces.append(item)
+            continue
+        room -= 1
+        if pieces and type(last := pieces[-1]) is list and base[last[1] : last[1] + 1] == (item,):
+            last[1] += 1
+        else:
+            pieces.append([places[item], places[item] + 1])
+    return pieces
 
 
 class Damaged(NamedTuple):
-    """An event that is read without some numbers, as no real event could have them."""
+    """An event that is read without some of its values."""
 
     event: Event
-    #: If "timestamp" is among them, the event's own is 0.
-    keys: list[str]
+    warnings: list[str]
+    #: Its time was impossible, and is 0 here.
+    is_timeless: bool
 
 
-def encode_line(event: Event, masking: MaskingPolicy, cost: Cost | None = None) -> bytes:
-    """`cost` is that of the paid call which the event ends. One that was read from a recording is written again."""
-    info = event.to_tracing_info(masking=masking)
-    if cost := cost or recorded_cost(event):
-        writer = Writer(masking)
-        info = info | {key: writer.clear(key, value) for key, value in keys_for(cost).items()}
-    return _LINE_PREFIX + to_json(info)[1:] + b"\n"
+class Decoder:
+    """Reads the lines of one file, in order."""
 
+    def __init__(self) -> None:
+        self._spans: KnownSpans = {}
+        #: By trace and event.
+        self._bases = _Bases()
+        self._position = 0
 
-def decode_line(line: str, spans: KnownSpans) -> Iterable[Event | Damaged | str]:
-    """The events on a line, and the reason for each part of it that is none. No reason quotes the line."""
-    if line.isascii():
-        try:
-            value, end = _decode(line)
-        except (ValueError, RecursionError):
-            return _decode_unusual(line)
-        if end == len(line):
-            return (_as_event(value, spans),)
-    return _decode_unusual(line)
+    def decode(self, line: str) -> Iterable[Event | Damaged | str]:
+        """The events on a line, and the reason for each part of it that is none. No reason quotes the line."""
+        if self._bases:  # twice a writer's reach, as other writers and tools may have added to the file
+            self._bases.forget_before(self._position - 2 * _REACH)
+        self._position += len(line)
+        if line.isascii():
+            try:
+                value, end = _decode(line)
+            except (ValueError, RecursionError):
+                return self._decode_unusual(line)
+            if end == len(line) - 1 and line[end] == "\n":
+                return (self._as_event(value),)
+        return self._decode_unusual(line)
 
-
-def _decode_unusual(line: str) -> Iterator[Event | Damaged | str]:
-    line = line.strip(_PADDING)
-    if not line.isascii() and (undecodable := _UP_TO_LAST_BAD_BYTE.match(line)):
-        yield from _salvage(line[undecodable.end() :], "it is not UTF-8 text")
-        return
-    position = 0
-    while position < len(line):
-        try:
-            value, position = _decode(line, position)
-        except (ValueError, RecursionError):
-            yield from _salvage(
-                line[position:], "it is torn or invalid JSON" if line[position] == "{" else "it is not JSON"
-            )
+    def _decode_unusual(self, line: str) -> Iterator[Event | Damaged | str]:
+        line = line.strip(_PADDING)
+        if not line.isascii() and (undecodable := _UP_TO_LAST_BAD_BYTE.match(line)):
+            yield from self._salvage(line[undecodable.end() :], "it is not UTF-8 text; save the file as UTF-8")
             return
-        event = _as_event(value, {})
-        if isinstance(event, str) and position < len(line):
-            yield from _salvage(line[position:], "it is not JSON")
-            return
-        yield event
-        while position < len(line) and line[position] in _PADDING:
-            position += 1
+        position = 0
+        while position < len(line):
+            try:
+                value, position = _decode(line, position)
+            except (ValueError, RecursionError):
+                reason = "it is torn or invalid JSON" if line[position] == "{" else "it is not JSON"
+                yield from self._salvage(line[position:], reason)
+                return
+            event = self._as_event(value)
+            if isinstance(event, str) and position < len(line):
+                yield from self._salvage(line[position:], "it is not JSON")
+                return
+            yield event
+            while position < len(line) and line[position] in _PADDING:
+                position += 1
 
+    def _salvage(self, text: str, reason: str) -> Iterator[Event | Damaged | str]:
+        start = len(text)
+        for _ in range(_MAX_OPENINGS):
+            if (start := text.rfind(_OPENING, 0, start)) < 0:
+                break
+            try:
+                value, end = _decode(text, start)
+            except (ValueError, RecursionError):
+                continue
+            if end == len(text):
+                yield from ("it is torn or foreign up to its last record, which is kept", self._as_event(value))
+                return
+        yield reason
 
-def _salvage(text: str, reason: str) -> Iterator[Event | Damaged | str]:
-    for start in islice(_openings_from_the_end(text), _MAX_OPENINGS):
-        try:
-            value, end = _decode(text, start)
-        except (ValueError, RecursionError):
-            continue
-        if end == len(text):
-            yield "it is torn or foreign up to its last record, which is kept"
-            yield _as_event(value, {})
-            return
-    yield reason
-
-
-def _openings_from_the_end(text: str) -> Iterator[int]:
-    start = len(text)
-    while (start := text.rfind(_OPENING, 0, start)) >= 0:
-        yield start
-
-
-def _as_event(value: Any, spans: KnownSpans) -> Event | Damaged | str:
-    if not isinstance(value, dict):
-        return "it is not a JSON object"
-    version = value.get("format_version", FORMAT_VERSION)
-    if version is not FORMAT_VERSION and (reason := _check_version(version)):
-        return reason
-    try:
-        if type(time := value.get("timestamp")) is float:  # a tool that holds every number as a double rewrote the line
-            value = json.loads(json.dumps(value), parse_float=_whole_if_possible)
-            time = value["timestamp"]
-        is_timeless = isinstance(time, int | float) and not 0 <= time < _END_OF_TIME
-        if is_timeless:
-            value["timestamp"] = 0
+    def _as_event(self, value: Any) -> Event | Damaged | str:
+        if not isinstance(value, dict):
+            return "it is not a JSON object"
+        version = value.get("format_version", 1)
+        if type(version) not in (int, float) or not version >= 1:
+            return "its format_version is not a version number"
+        if version > _NEWEST_VERSION:
+            raise RecordingError(f"format version {version} is newer than this eventbus reads; upgrade eventbus")
         impossible: list[str] = []
-        event = rebuild(value, spans, impossible)
-    except (ValueError, TypeError, RecursionError) as error:
-        return str(error)
-    if isinstance(event, ChargeEvent) and is_masked(event.cost):
-        event = _as_gap(event)
-    return Damaged(event, impossible + ["timestamp"] * is_timeless) if impossible or is_timeless else event
+        try:
+            if type(time := value.get("timestamp")) is float:  # a tool that holds every number as a double rewrote it
+                value = json.loads(json.dumps(value), parse_float=_whole_if_possible)
+                time = value["timestamp"]
+            if is_timeless := isinstance(time, int | float) and not 0 <= time < _END_OF_TIME:
+                value["timestamp"] = 0
+            based_on, layouts = (str(value.pop("based_on", "")), _take_layouts(value)) if version > 1 else ("", {})
+            event = rebuild(value, self._spans, impossible)
+        except (ValueError, TypeError, RecursionError) as error:
+            return str(error)
+        warnings = [
+            f"{key} is impossible, so {'the usage' if 'token_usage' in key else 'it'} is read as unknown"
+            for key in impossible
+        ]
+        if is_timeless:
+            warnings.append("timestamp is impossible, so the time of a line beside it is used")
+        if type(event) is LlmGenerationRequestEvent:
+            event = self._made_whole(event, based_on, layouts, warnings)
+        elif isinstance(event, ChargeEvent) and is_masked(event.cost):
+            event = _as_gap(event)
+        return Damaged(event, warnings, is_timeless) if warnings else event
+
+    def _made_whole(
+        self, request: LlmGenerationRequestEvent, based_on: str, layouts: dict[str, list[Any]], warnings: list[str]
+    ) -> Event:
+        """The request with the very objects that its base has, so that a conversation is in memory once."""
+        trace_id, depth = request.span and request.span.trace_id, 0
+        if layouts:
+            base, lists = self._bases.get((trace_id, based_on), _Base()), {}
+            if (depth := base.depth + 1) > _MAX_DEPTH:
+                raise RecordingError(f"it ends a chain of over {_MAX_DEPTH:,} references, which no recorder writes")
+            for name, layout in layouts.items():
+                own = iter(getattr(request if name == "new_parts" else request.prompt, name) or ())
+                lists[name], is_cut = _filled_in(layout, own, base.lists.get(name, ()), _LISTS[name])
+                warnings += ["its request is cut, as an earlier line that it needs is not in this file"] * is_cut
+            request = _with_lists(request, lists)
+        if lists := _lists_of(request):
+            self._bases.add((trace_id, request.event_id), _Base(None, lists, depth, self._position))
+        return request
+
+
+def _take_layouts(info: dict[str, Any]) -> dict[str, list[Any]]:
+    """Takes the references out of a line's lists. A layout has a range for each, and None for each item that stays."""
+    layouts = {}
+    for name in _LISTS:
+        if type(items := _holder(info, name).get(name)) is list and any(layout := list(map(_range_of, items))):
+            if sum(map(len, filter(None, layout))) > _MAX_SHARED:
+                raise RecordingError(f"it refers to over {_MAX_SHARED:,} items, which no recorder does")
+            _holder(info, name)[name] = [item for item, shared in zip(items, layout, strict=True) if not shared]
+            layouts[name] = layout
+    return layouts
+
+
+def _range_of(item: object) -> range | None:
+    match item:
+        case {"same": [int(start), int(stop)]} if 0 <= start < stop < 2**31:
+            return range(start, stop)
+        case {"same": _}:
+            raise ValueError("it has a reference that is no range")
+    return None
+
+
+def _filled_in(
+    layout: list[range | None], own: Iterator[object], base: Sequence[object], missing: Callable[[], object]
+) -> tuple[list[object], bool]:
+    """Also says whether it is cut. Each missing item gets a marker, so that later references keep their places."""
+    items: list[object] = []
+    is_cut = False
+    for shared in layout:
+        found = base[shared.start : shared.stop] if shared else list(islice(own, 1))
+        items += found
+        if shared and len(found) < len(shared):
+            items += [missing()] * (len(shared) - len(found))
+            is_cut = True
+    return items, is_cut
 
 
 def _as_gap(charge: ChargeEvent) -> Event:
     """A charge has no way to be unknown. As a paid call without usage, it shows in every total that lacks it."""
     envelope: dict[str, Any] = {"event_id": charge.event_id, "timestamp": charge.timestamp, "span": charge.span}
     return ModelCallEndEvent(operation="charge", model=charge.name or "charge", **envelope)
-
-
-def _check_version(version: Any) -> str | None:
-    if type(version) not in (int, float) or not version >= 1:
-        return "its format_version is not a version number"
-    if version > FORMAT_VERSION:
-        raise RecordingError(
-            f"format version {version} is newer than version {FORMAT_VERSION}, which this eventbus reads;"
-            " upgrade eventbus"
-        )
-    return None
 
 
 def _whole_if_possible(text: str) -> float:

@@ -1,39 +1,50 @@
 """Any number of recordings as one stream of events, with a warning for each part that cannot be read."""
 
 import glob
+import gzip
 import io
+import json
 import logging
 import os
 import re
+import sqlite3
 import stat
 import sys
 import tempfile
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import IO, Any, Self, TypeAlias, cast
 
 from eventbus import Event, record_event
-from eventbus._core.rebuild import KnownSpans
 from eventbus.recording._files import behind_link, identity_of, in_sets, members_of, split_name
-from eventbus.recording._lines import (
-    CHUNK_BYTES,
-    MAX_LINE_CHARACTERS,
-    Damaged,
-    NoEventsError,
-    RecordingError,
-    UnreadableError,
-    decode_line,
-    read_lines,
-)
+from eventbus.recording._lines import Damaged, Decoder, RecordingError
 
 Source: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
+Sources: TypeAlias = Source | Iterable[Source]
 
 logger = logging.getLogger("eventbus.recording")
 
+CHUNK_BYTES = 1 << 16
+_MAX_LINE = 1 << 27
 _MAX_WARNINGS = 20
 _MAX_UNTIMED = 1000
-_TOO_LONG = [f"it is longer than {MAX_LINE_CHARACTERS:,} characters"]
+# Enough to hold the first event's id.
+_HEAD_BYTES = 256
+_OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"BZh9": "bzip2", b"\xfd7zX": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _INDENTED_OR_ARRAY = re.compile(r"[\s\ufeff]*(\{\s*$|\[\s*($|\{))")
+# The errors after which the rest of a file cannot be read.
+_STOPS = {
+    EOFError: "its gzip data is cut short",
+    gzip.BadGzipFile: "its gzip data is damaged",
+    zlib.error: "its gzip data is damaged",
+    UnicodeDecodeError: "its text is cut short or not in one encoding; save it as UTF-8",
+}
+
+
+class NoEventsError(RecordingError):
+    """A file holds no events, which need not stop the reading of other files."""
 
 
 def name_of(source: Source) -> str:
@@ -50,111 +61,132 @@ def chunks_of(file: Any, limit: int = sys.maxsize) -> Iterator[bytes]:
         yield chunk.encode(errors="surrogatepass") if isinstance(chunk, str) else chunk
 
 
+class _Chunks(io.RawIOBase):
+    """Chunks as a file, with its first four bytes as `head`."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks, self._unread = iter(chunks), b""
+        while len(self._unread) < 4 and (chunk := next(self._chunks, b"")):
+            self._unread += chunk
+        self.head = self._unread[:4]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread or next(self._chunks, b"")
+        size = min(len(buffer), len(data))
+        buffer[:size], self._unread = data[:size], data[size:]
+        return size
+
+
+def _lines_in(chunks: Iterable[bytes]) -> Iterator[str | None]:
+    """Each line, or None for one past the limit. A byte that is not UTF-8 becomes a lone surrogate."""
+    file = _Chunks(chunks)
+    if file.head.startswith(b"\x1f\x8b"):
+        file = _Chunks(chunks_of(gzip.GzipFile(fileobj=io.BufferedReader(file))))
+    if archive := _OTHER_ARCHIVES.get(file.head):
+        raise RecordingError(f"it is compressed with {archive}; unpack it first")
+    # A power cut can leave zeros, which say nothing of the encoding.
+    encoding = json.detect_encoding(file.head if any(file.head) else b"")
+    text = io.TextIOWrapper(io.BufferedReader(file, CHUNK_BYTES), encoding, "surrogateescape")
+    while line := text.readline(_MAX_LINE + 1):
+        yield line if (is_whole := len(line) <= _MAX_LINE or line.endswith("\n")) else None
+        while not is_whole and line and not line.endswith("\n"):
+            line = text.readline(CHUNK_BYTES)
+
+
 def parse_events(chunks: Iterable[bytes], name: str, *, live: bool = False, quiet: bool = False) -> Iterator[Event]:
     """`live` is for a file that has no end to wait for, so that every warning comes at once."""
-    skips = _Skips(name, live)
-    spans: KnownSpans = {}
-    clock = _Clock()
-    number = 0
+    decoder, warnings = Decoder(), _Warnings(name, live, quiet)
+    cause = "it is empty, so either no event reached the recorder or only_on_error or keep let no run through"
+    # An event with an impossible time gets that of the line before it, or at the file's start of the line after it.
+    time, untimed = None, list[Event]()
+    number, has_events = 0, False
     try:
-        for number, line in enumerate(read_lines(chunks), 1):
-            for found in _TOO_LONG if line is None else decode_line(line, spans):
+        for number, line in enumerate(_lines_in(chunks), 1):
+            for found in [f"it is longer than {_MAX_LINE:,} characters"] if line is None else decoder.decode(line):
                 if isinstance(found, str):
-                    if not quiet:
-                        skips.add(number, found, line)
+                    if warnings.add("were skipped", f"{name}: skipped line {number}: {found}") == 1:
+                        cause = f"line {number} is not an event ({found})"
+                        if _INDENTED_OR_ARRAY.match(line or "."):
+                            cause = "it is indented JSON or an array, not one object a line; `jq -c` converts it"
                     continue
-                if not skips.has_events:
-                    skips.has_events = True
-                    skips.release()
+                if not has_events:
+                    has_events = True
+                    warnings.release()
                 if isinstance(found, Damaged):
-                    if not quiet:
-                        skips.add_damaged(number, found.keys)
-                    if "timestamp" in found.keys:
-                        yield from clock.place(found.event)
+                    found, reasons, is_timeless = found
+                    warnings.add("are damaged", *(f"{name}, line {number}: {reason}" for reason in reasons))
+                    if is_timeless:
+                        untimed.append(found)
+                        if time is not None or len(untimed) >= _MAX_UNTIMED:
+                            yield from _timed(untimed, time)
                         continue
-                    found = found.event
-                clock.time = found.timestamp
-                if clock.waiting:
-                    yield from clock.release()
+                time = found.timestamp
+                if untimed:
+                    yield from _timed(untimed, time)
                 yield found
-    except UnreadableError as error:
-        if not skips.has_events:
-            raise RecordingError(f"{name} cannot be read: {error}") from None
-        if not quiet:
-            logger.warning("%s: skipped everything after line %d: %s", name, number, error)
+    except tuple(_STOPS) as error:
+        if not has_events:
+            raise RecordingError(f"{name} cannot be read: {_STOPS[type(error)]}") from None
+        warnings.add("are lost", f"{name}: skipped everything after line {number}: {_STOPS[type(error)]}")
     except RecordingError as error:
-        raise RecordingError(f"{name}, line {number}: {error}") from None
-    yield from clock.release()
-    skips.finish()
+        raise RecordingError(f"{name}, line {number}: {error}" if number else f"{name}: {error}") from None
+    yield from _timed(untimed, time)
+    if not has_events:
+        raise NoEventsError(f"{name} holds no events: {cause}")
+    warnings.finish()
 
 
-class _Clock:
-    """Gives an event with an impossible time that of the line before it, or at a file's start the line after it."""
-
-    def __init__(self) -> None:
-        self.time: int | None = None
-        self.waiting: list[Event] = []
-
-    def place(self, event: Event) -> list[Event]:
-        self.waiting.append(event)
-        return [] if self.time is None and len(self.waiting) < _MAX_UNTIMED else self.release()
-
-    def release(self) -> list[Event]:
-        events, self.waiting = self.waiting, []
-        for event in events:
-            object.__setattr__(event, "timestamp", self.time or 0)
-        return events
+def _timed(events: list[Event], time: int | None) -> Iterator[Event]:
+    for event in events:
+        object.__setattr__(event, "timestamp", time or 0)
+    yield from events
+    events.clear()
 
 
-class _Skips:
-    """Holds warnings back until the first event, so that a file of another kind gets one message, not hundreds."""
+class _Warnings:
+    """They are held back until the first event, so that a file of another kind gets one message, not hundreds."""
 
-    def __init__(self, name: str, live: bool) -> None:
-        self.has_events = False
-        self._live = live
+    def __init__(self, name: str, live: bool, quiet: bool) -> None:
         self._name = name
-        self._count = self._damaged = 0
-        self._held: list[tuple[int, str]] = []
-        self._cause = "it is empty, so either no event reached the recorder or only_on_error or keep let no run through"
+        self._limit = 0 if quiet else sys.maxsize if live else _MAX_WARNINGS
+        self._is_holding = not live
+        self._held: list[str] = []
+        self._counts = Counter[str]()
 
-    def add(self, number: int, reason: str, line: str | None) -> None:
-        self._count += 1
-        if self._count == 1:
-            self._cause = f"line {number} is not an event ({reason})"
-            if _INDENTED_OR_ARRAY.match(line or "."):
-                self._cause = "it is indented JSON or an array, not one object a line; `jq -c` converts it"
-        if self._count <= _MAX_WARNINGS or self._live:
-            self._held.append((number, reason))
-        if self.has_events or self._live:
+    def add(self, kind: str, *messages: str) -> int:
+        """Returns how many lines have had this kind of warning."""
+        self._counts[kind] += 1
+        if self._counts[kind] <= self._limit:
+            self._held += dict.fromkeys(messages)
+        if not self._is_holding:
             self.release()
-
-    def add_damaged(self, number: int, keys: list[str]) -> None:
-        self._damaged += 1
-        if self._damaged <= _MAX_WARNINGS or self._live:
-            for key in dict.fromkeys(keys):
-                unknown = f"{'the usage' if 'token_usage' in key else 'it'} is read as unknown"
-                result = "the time of a line beside it is used" if key == "timestamp" else unknown
-                logger.warning("%s, line %d: %s is impossible, so %s", self._name, number, key, result)
+        return self._counts[kind]
 
     def release(self) -> None:
-        for number, reason in self._held:
-            logger.warning("%s: skipped line %d: %s", self._name, number, reason)
-        self._held.clear()
+        for message in self._held:
+            logger.warning("%s", message)
+        self._held, self._is_holding = [], False
 
     def finish(self) -> None:
-        if not self.has_events:
-            raise NoEventsError(f"{self._name} holds no events: {self._cause}")
-        if self._count > _MAX_WARNINGS and not self._live:
-            logger.warning("%s: skipped %d more lines", self._name, self._count - _MAX_WARNINGS)
-        if self._damaged > _MAX_WARNINGS and not self._live:
-            logger.warning("%s: %d more lines have an impossible number", self._name, self._damaged - _MAX_WARNINGS)
+        for kind, count in self._counts.items():
+            if count > self._limit > 0:
+                logger.warning("%s: %d more lines %s", self._name, count - self._limit, kind)
 
 
-Sources: TypeAlias = Source | Iterable[Source]
-_Watch = Callable[[Iterator[bytes]], Iterable[bytes]]
-
-# Enough to hold the first event's id.
-_HEAD_BYTES = 256
+def _each_once(events: Iterable[Event]) -> Iterator[Event]:
+    """What was seen is in a private temporary database, which moves to disk past a few megabytes."""
+    try:
+        with closing(sqlite3.connect("", check_same_thread=False)) as database:
+            seen = database.execute("CREATE TABLE seen (time, id, PRIMARY KEY (time, id)) WITHOUT ROWID")
+            for event in events:
+                identity = event.timestamp, hash((event.event_id, type(event)))
+                if seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", identity).rowcount:
+                    yield event
+    except sqlite3.OperationalError as error:
+        raise OSError(f"a temporary file cannot be written ({error}); set TMPDIR to a folder with room") from None
 
 
 def distinct_paths(arguments: Iterable[str]) -> list[str]:
@@ -254,7 +286,11 @@ class Inputs:
                     message = "%s has rotated files that are not read, such as %s; name them all with %s*"
                     logger.warning(message, part.name, older[-1], newest)
 
-    def events(self, watch: _Watch = iter) -> Iterator[Event]:
+    def events(self, watch: Callable[[Iterator[bytes]], Iterable[bytes]] = iter) -> Iterator[Event]:
+        """An event that is on several lines, as in a file and its extract, comes once."""
+        return _each_once(self.every_line(watch))
+
+    def every_line(self, watch: Callable[[Iterator[bytes]], Iterable[bytes]] = iter) -> Iterator[Event]:
         """An empty file among others is only a warning: not every worker has something to record."""
         quiet, self._was_read = self._was_read, True
         empty = 0
@@ -305,13 +341,13 @@ def read_events(path: Sources) -> Iterator[Event]:
     A line that is not an event is skipped with a logged warning. Raises `RecordingError` if the files hold no
     events, or on reaching a line of a newer format version.
     """
-    yield from Inputs(path).events()
+    yield from Inputs(path).every_line()
 
 
 def replay(path: Sources) -> int:
-    """Record each event of a recording again, for the current listeners, and return how many there were."""
+    """Record each event of a recording again, once, for the current listeners, and return how many there were."""
     count = 0
-    for event in read_events(path):
+    for event in Inputs(path).events():
         record_event(event)
         count += 1
     return count

@@ -14,7 +14,7 @@ from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.log import Once, log_failure
 from eventbus.recording._files import Appender
 from eventbus.recording._gate import Gate, Judge
-from eventbus.recording._lines import encode_line
+from eventbus.recording._lines import Line, Tracer
 from eventbus.recording._outcomes import RunFacts, is_failure
 from eventbus.recording._runs import RunSummary, summary_fields
 from eventbus.recording._summary import is_spending, spend_of
@@ -28,8 +28,8 @@ class Recorder(EventListener):
 
     At `max_bytes` the file becomes `path.1`, and `backups` such files are kept.
 
-    With `prices`, it writes what each call cost, and readers give that figure. With `chunks="first"`, it writes only
-    the first chunk of each model call.
+    With `prices`, it writes what each call cost, and readers give that figure. It writes the first chunk of each
+    model call, or with `chunks="all"` every one.
 
     With `only_on_error` it writes only the runs that fail, and with `keep` those for whose `RunSummary` that function
     is true. Until then it holds the newest `buffer_bytes` of each run in memory, for up to `max_traces` runs.
@@ -47,7 +47,7 @@ class Recorder(EventListener):
         only_on_error: bool = False,
         buffer_bytes: int = 1 << 20,
         max_traces: int = 1000,
-        chunks: Literal["all", "first"] = "all",
+        chunks: Literal["all", "first"] = "first",
     ) -> None:
         check_masking(masking)
         if chunks not in ("all", "first"):
@@ -63,9 +63,9 @@ class Recorder(EventListener):
         if os.fsdecode(path).endswith(".gz"):
             raise ValueError("a Recorder writes plain text, so that a crash loses nothing; compress the file later")
         self.first_chunk_only = chunks == "first"
-        self._masking = masking
+        self._tracer = Tracer(masking)
         self._prices = None if prices is None else PriceList(prices)
-        self._gate: Gate[bytes] | None = None
+        self._gate: Gate[Line] | None = None
         if only_on_error or keep is not None:
             self._gate = Gate(Keeping(keep, prices, only_on_error).new_judge, buffer_bytes, max_traces)
         self._holds_loose_events = keep is None
@@ -82,20 +82,21 @@ class Recorder(EventListener):
 
     def __call__(self, event: Event) -> None:
         cost = self._prices.cost_at(event) if self._prices and isinstance(event, EndSpanEvent) else None
-        line = encode_line(event, self._masking, cost)
+        line = self._tracer.line(event, cost)
         with self._lock:
             if self._file.is_closed:
                 lost, reason = 1, "the recorder is closed"
             elif self._gate is None or isinstance(event, FeedbackEvent) or not (event.span or self._holds_loose_events):
-                lost, reason = self._file.append(line)
+                lost, reason = self._file.append((line,))
             else:
-                lost, reason = self._write_held(*self._gate.offer(event, line, len(line)))
+                size = len(line) if isinstance(line, bytes) else line.size
+                lost, reason = self._write_held(*self._gate.offer(event, line, size))
             self._dropped += lost
         if lost:
             report_dropped(self, lost, reason)
 
-    def _write_held(self, lines: list[bytes], crowded_out: int) -> tuple[int, str]:
-        lost, reason = self._file.append(b"".join(lines)) if lines else (0, "")
+    def _write_held(self, lines: list[Line], crowded_out: int) -> tuple[int, str]:
+        lost, reason = self._file.append(lines) if lines else (0, "")
         return lost + crowded_out, reason or self._no_room
 
     def close(self) -> None:

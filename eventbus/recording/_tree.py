@@ -138,21 +138,12 @@ def walk(roots: list[Node]) -> Iterator[tuple[Node, int]]:
         pending += ((child, depth + 1) for child in reversed(node.children))
 
 
-def identity_of(event: Event) -> tuple[str, int, type]:
-    """The same for an event in whichever file it is."""
-    return event.event_id, event.timestamp, type(event)
-
-
 def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> list[Run]:
-    """Oldest first. `has_row` picks the events within spans that are nodes too. A repeated event counts once."""
+    """Oldest first. `has_row` picks the events within spans that are nodes too."""
     traces: dict[str, dict[str, Node]] = {}
     feedback: dict[str, list[FeedbackEvent]] = {}
     loose: list[Event] = []
-    seen: set[tuple[str, int, type]] = set()
     for event in events:
-        if (identity := identity_of(event)) in seen:
-            continue
-        seen.add(identity)
         if event.span is None:
             loose.append(event)
             continue
