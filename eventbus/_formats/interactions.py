@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage
-from eventbus._formats.grounding import HostedTools, media_tokens
+from eventbus._formats.gemini import HostedTools, media_tokens
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
 from eventbus._formats.usage import field_at
 from eventbus._formats.values import settings_of, text_or_none

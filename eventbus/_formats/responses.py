@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, Tool, ToolRequest, ToolResult
-from eventbus._formats.grounding import HostedTools
+from eventbus._formats.gemini import HostedTools
 from eventbus._formats.interactions import interaction_usage
 from eventbus._formats.media import image_usage, svg_shares
 from eventbus._formats.reply import Json, MessageDraft, Reply, Share, ToolCallDraft, read_each

@@ -7,17 +7,16 @@ from urllib.parse import unquote
 
 from eventbus import LlmModel
 from eventbus._formats import gemini, media
+from eventbus._formats.bedrock import ConverseReply, invoked_reply
 from eventbus._formats.chat import ChatReply, CompletionsReply
 from eventbus._formats.cohere import CohereEmbeddingsReply, CohereReply
-from eventbus._formats.converse import ConverseReply
+from eventbus._formats.endpoints import paid_operation
 from eventbus._formats.interactions import InteractionReply
-from eventbus._formats.invoke import invoked_reply
 from eventbus._formats.messages import MessagesReply, TextCompletionReply
 from eventbus._formats.ollama import OllamaEmbeddingsReply, OllamaReply
 from eventbus._formats.providers import provider_at
 from eventbus._formats.reply import Json, Reply
 from eventbus._formats.responses import DecisionsReply, ResponsesReply
-from eventbus._formats.unread import paid_operation
 from eventbus._formats.values import text_or_none
 
 

@@ -1,13 +1,30 @@
-"""What the formats' writers share. A writer spells an `LlmCompletion` as its provider would have sent it."""
+"""Replies that we make up: a script's items, and what the writers share that spell them as a provider would."""
 
 import hashlib
 import json
 import math
 import re
 import struct
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
-from eventbus import LlmCompletion, TokenUsage, ToolRequest
+from eventbus import LlmCompletion, Message, Prompt, TokenUsage, ToolRequest
+
+ScriptedReply: TypeAlias = str | ToolRequest | list[ToolRequest] | LlmCompletion | Exception
+ScriptItem: TypeAlias = ScriptedReply | Callable[[Prompt], ScriptedReply]
+
+
+def scripted_completion(
+    reply: str | ToolRequest | list[ToolRequest] | LlmCompletion, usage: TokenUsage | None
+) -> LlmCompletion:
+    """`usage` is for a reply that is not a whole completion."""
+    if isinstance(reply, LlmCompletion):
+        return reply
+    if isinstance(reply, str):
+        return LlmCompletion(reply, usage, "stop")
+    requests = [reply] if isinstance(reply, ToolRequest) else reply
+    return LlmCompletion(Message("", "assistant", requests), usage, "tool_calls")
+
 
 # Each format's words for a reply that stopped, asked for tools, or reached its cap.
 FINISH_WORDS = {

@@ -2,8 +2,7 @@
 
 from eventbus._core.errors import ToolAnswer
 from eventbus._formats.chat import chat_completion, chat_messages
-from eventbus._formats.gateways import prefixed_model
-from eventbus._formats.providers import provider_of
+from eventbus._formats.providers import prefixed_model, provider_of
 from eventbus._formats.responses import (
     responses_completion,
     responses_messages,

@@ -20,8 +20,7 @@ from eventbus import (
     arecord_event,
 )
 from eventbus._core.errors import ToolAnswer, ToolDenied
-from eventbus._formats.scripts import ScriptItem, scripted_completion
-from eventbus._formats.writing import pieces_of
+from eventbus._formats.writing import ScriptItem, pieces_of, scripted_completion
 from eventbus.agent._tools import FunctionTool, allow, call, normalize
 
 

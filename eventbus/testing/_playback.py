@@ -15,7 +15,7 @@ from eventbus._core.delivery import is_refused_already
 from eventbus._core.errors import ToolAnswer
 from eventbus._core.waiting import defer
 from eventbus._formats.routes import Route
-from eventbus._formats.scripts import ScriptItem
+from eventbus._formats.writing import ScriptItem
 from eventbus._support.log import warn
 from eventbus._text.terminal import counted
 from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError

@@ -8,7 +8,7 @@ import attrs
 
 from eventbus import Event, LlmCompletion, Prompt, Span, TokenUsage, ToolRequest
 from eventbus._formats.routes import Route
-from eventbus._formats.scripts import ScriptItem, scripted_completion
+from eventbus._formats.writing import ScriptItem, scripted_completion
 from eventbus._text.terminal import counted
 from eventbus._wire.answers import Answer, PlaybackError, failed, written
 from eventbus.testing._block import Source, answering

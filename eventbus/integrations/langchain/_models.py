@@ -8,7 +8,7 @@ import attrs
 from langchain_core.outputs import LLMResult
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, get_current_span, get_event_listeners
-from eventbus._formats.gateways import with_cost_in_doubt
+from eventbus._formats.providers import with_cost_in_doubt
 from eventbus._wire.late import report_shares
 from eventbus.adapters import contained, cut_short, read_or
 from eventbus.integrations.langchain import _payloads

@@ -10,8 +10,8 @@ from langchain_core.messages import BaseMessage
 from langchain_core.outputs import Generation, LLMResult
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolRequest
-from eventbus._formats.gateways import unless_zero
 from eventbus._formats.messages import MessagesReply
+from eventbus._formats.providers import unless_zero
 from eventbus._formats.reply import Share
 from eventbus._formats.values import count_at, text_or_none
 from eventbus.adapters import field_at, openai_usage, read_or, reported_cost, tool_request

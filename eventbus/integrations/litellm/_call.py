@@ -8,7 +8,7 @@ import attrs
 
 from eventbus import LlmCompletion, Prompt, TokenUsage, llm_span, model_span
 from eventbus._formats.chat import ChatReply
-from eventbus._formats.gateways import unless_zero, with_cost_in_doubt
+from eventbus._formats.providers import unless_zero, with_cost_in_doubt
 from eventbus._formats.responses import LAST_EVENTS
 from eventbus._formats.values import plain
 from eventbus.adapters import (

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool, llm_span
-from eventbus._formats.gateways import unless_zero
+from eventbus._formats.providers import unless_zero
 from eventbus._formats.responses import LAST_EVENTS
 from eventbus._formats.values import text_or_none
 from eventbus._support.log import private_field

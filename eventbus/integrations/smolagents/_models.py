@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, Prompt, Tool, llm_span
-from eventbus._formats.gateways import unless_zero
+from eventbus._formats.providers import unless_zero
 from eventbus._support.optional import require
 from eventbus.adapters import (
     Refusals,
