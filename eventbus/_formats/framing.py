@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import email
 import functools
 import json
 import re
@@ -26,6 +27,23 @@ def parse_json(document: bytes) -> Any:
     except ValueError:
         pass
     return json.loads(document)
+
+
+def form_fields(content: bytes, content_type: str) -> dict[str, Any] | None:
+    """The fields of a multipart body, or None for another kind. A file is given as its size."""
+    boundary = email.message_from_string(f"Content-Type: {content_type}").get_boundary()
+    if not boundary:
+        return None
+    fields: dict[str, Any] = {}
+    # Split here, as `email` would go through a file of audio line by line.
+    for part in (b"\r\n" + content).split(b"\r\n--" + boundary.encode())[1:-1]:
+        head, _, value = part.partition(b"\r\n\r\n")
+        headers = email.message_from_bytes(head.lstrip())
+        name, text = str(headers.get_param("name", header="content-disposition")), f"[{len(value)} bytes]"
+        if headers.get_filename() is None and name not in ("file", "image", "image[]", "mask"):
+            text = value.decode(errors="replace")
+        fields[name.removesuffix("[]")] = text.lower() == "true" if name == "stream" else text
+    return fields
 
 
 class Framing:

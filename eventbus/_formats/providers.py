@@ -71,6 +71,20 @@ _REGIONAL = (
     ),
 )
 
+# Mistral rejects the option. It and Groq send a stream's usage unasked.
+_ACCEPT_INCLUDE_USAGE = frozenset(
+    "baseten cerebras deepinfra deepseek fireworks gcp.gemini moonshotai nebius nvidia ollama openai openrouter "
+    "sambanova together x_ai".split()
+)
+
+
+def accepts_include_usage(host: str, path: str, query: str = "") -> bool:
+    """Whether Chat Completions there is known to take `stream_options.include_usage`."""
+    if (provider := provider_at(host, path)) == "azure.ai.openai":  # its older versions answer 400
+        version = re.search(r"api-version=(\d{4}-\d\d)", query)
+        return "/openai/v1/" in path or bool(version and version[1] >= "2024-09")
+    return provider in _ACCEPT_INCLUDE_USAGE
+
 
 def has_regional_premium(host: str, model_id: str) -> bool:
     return any(hosts.fullmatch(host) and models.search(model_id) for hosts, models in _REGIONAL)
