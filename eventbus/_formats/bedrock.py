@@ -12,8 +12,8 @@ from eventbus._formats.media import EmbeddingsReply, OpaqueReply
 from eventbus._formats.messages import MessagesReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft, read_each
 from eventbus._formats.usage import anthropic_usage, field_at
-from eventbus._formats.values import settings_of, text_or_none, tool_request
-from eventbus._formats.writing import finish_word, known, pieces_of, uncached_tokens
+from eventbus._formats.values import joined, settings_of, text_or_none, tool_request
+from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of, uncached_tokens, vectors_as
 
 _SETTINGS = {
     "maxTokens": "max_tokens",
@@ -21,6 +21,10 @@ _SETTINGS = {
     "topP": "top_p",
     "stopSequences": "stop_sequences",
 }
+_PAID_UNITS = tuple(
+    f"{name}Units"
+    for name in "topicPolicy contentPolicy Image InformationPolicy GroundingPolicy ReasoningPolicy".split()
+)
 
 
 def bedrock_usage(
@@ -36,8 +40,10 @@ def bedrock_usage(
 
 
 class ConverseReply(Reply):
+    format_name = "converse"
     framing: type[Framing] = AwsEventStream
     _metadata: Json | None = None
+    _has_guardrail = False
 
     def read_messages(self, request: Json) -> list[Message]:
         system = _messages({"role": "system", "content": request.get("system") or ()})
@@ -52,6 +58,7 @@ class ConverseReply(Reply):
         ]
 
     def read_settings(self, request: Json) -> Json | None:
+        self._has_guardrail = bool(request.get("guardrailConfig"))
         settings = {_SETTINGS.get(name, name): value for name, value in (request.get("inferenceConfig") or {}).items()}
         settings["thinking"] = field_at(request, "additionalModelRequestFields", "thinking")
         settings["service_tier"] = field_at(request, "serviceTier", "type")
@@ -70,12 +77,16 @@ class ConverseReply(Reply):
             if "text" in delta:
                 return self._add_text(delta["text"])
             if use := delta.get("toolUse"):
-                self.draft.calls.setdefault(changed.get("contentBlockIndex"), ToolCallDraft()).fragments.append(
-                    use["input"]
-                )
-            self.draft.reasoning.append(field_at(delta, "reasoningContent", "text"))
+                call = self.draft.calls.setdefault(changed.get("contentBlockIndex"), ToolCallDraft())
+                call.fragments.append(use["input"])
+            else:
+                self.draft.reasoning.append(field_at(delta, "reasoningContent", "text"))
+                self.draft.add_piece(changed.get("contentBlockIndex"), _piece(delta))
         elif begun := event.get("contentBlockStart"):
             self._begin_call(begun.get("contentBlockIndex"), field_at(begun, "start", "toolUse"))
+            self.draft.add_piece(begun.get("contentBlockIndex"), begun.get("start") or {})
+        elif ended := event.get("contentBlockStop"):
+            self.draft.end_part(ended.get("contentBlockIndex"))
         elif "messageStop" in event:
             self.draft.finish_reason = event["messageStop"].get("stopReason")
         elif "metadata" in event:
@@ -99,24 +110,50 @@ class ConverseReply(Reply):
         ]
         hour_long = sum(each["inputTokens"] for each in counts.get("cacheDetails") or () if each.get("ttl") == "1h")
         usage = bedrock_usage(counts.get("inputTokens"), counts.get("outputTokens"), cache[0], cache[1], hour_long)
-        if usage and (hosted := self.draft.requests(hosted=True)):  # no list has their fees, so totals show the doubt
-            usage += TokenUsage(details={"executed_tools": len(hosted)})
+        fees = {"executed_tools": len(self.draft.requests(hosted=True)), **self._guardrail_fees()}
+        if usage and any(fees.values()):  # no list has these, so totals show the doubt
+            usage += TokenUsage(details={name: count for name, count in fees.items() if count})
         is_fast = field_at(self._metadata, "performanceConfig", "latency") == "optimized"
         tier = "latency_optimized" if is_fast else text_or_none(field_at(self._metadata, "serviceTier", "type"))
         # A prompt router names the model that it chose by its ARN.
         routed = text_or_none(field_at(self._metadata, "trace", "promptRouter", "invokedModelId"))
         return self._drafted(usage, service_tier=tier, model_id=routed and routed.rpartition("/")[2])
 
-    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
-        blocks: list[Json] = (
-            [{"reasoningContent": {"reasoningText": {"text": reply.reasoning}}}] if reply.reasoning else []
-        )
+    def _guardrail_fees(self) -> dict[str, int]:
+        """A reply counts its guardrail's units only if the request asked for a trace."""
+        trace = field_at(self._metadata, "trace", "guardrail") or {}
+        outputs = [each for listed in (trace.get("outputAssessments") or {}).values() for each in listed]
+        assessments = [*(trace.get("inputAssessment") or {}).values(), *outputs]
+        counts = [usage for each in assessments if (usage := field_at(each, "invocationMetrics", "usage"))]
+        units = sum(count for usage in counts for name, count in usage.items() if name.endswith(_PAID_UNITS))
+        return {
+            "guardrail_units": units,
+            "unreported_guardrails": int((self._has_guardrail or bool(trace)) > bool(counts)),
+        }
+
+    def _said(self) -> Any:
+        if whole := field_at(self._metadata, "output", "message", "content"):
+            return whole
+        blocks = self.draft.parts()
+        for index, block in blocks.items():
+            if "toolUse" in block:
+                block["toolUse"] = block["toolUse"] | {"input": dict(self.draft.calls[index].request().args)}
+            elif "citationsContent" in block:
+                block["citationsContent"] = block["citationsContent"] | {"content": [{"text": block.pop("text", "")}]}
+        return joined([[], list(blocks.values())])  # Nova's own streams begin a block for each piece of text
+
+    def _spell(self, reply: LlmCompletion) -> list[Json]:
+        thought = {"reasoningContent": {"reasoningText": {"text": reply.reasoning}}}
+        blocks: list[Json] = [thought] if reply.reasoning else []
         blocks += [{"text": str(reply)}] if str(reply) else []
         blocks += [
             {"toolUse": {"toolUseId": call.tool_request_id, "name": call.name, "input": dict(call.args)}}
             for call in reply.message.tool_requests
         ]
-        usage = reply.token_usage or TokenUsage()
+        return blocks
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        usage, blocks = reply.token_usage or TokenUsage(), self._to_write(reply)
         counts = known(
             inputTokens=uncached_tokens(usage),
             outputTokens=usage.output_tokens or 0,
@@ -131,19 +168,39 @@ class ConverseReply(Reply):
         whole = self.write_body(request, reply)
         events: list[Json] = [{"messageStart": {"role": "assistant"}}]
         for index, block in enumerate(whole["output"]["message"]["content"]):
-            place = {"contentBlockIndex": index}
-            deltas: list[Json] = [{"text": piece} for piece in pieces_of(block.get("text"))]
-            if use := block.get("toolUse"):
-                deltas = [{"toolUse": {"input": json.dumps(use.pop("input"))}}]
-                events.append({"contentBlockStart": place | {"start": block}})
-            elif "reasoningContent" in block:
-                deltas = [{"reasoningContent": {"text": reply.reasoning}}]
-            events += [
-                *({"contentBlockDelta": place | {"delta": delta}} for delta in deltas),
-                {"contentBlockStop": place},
-            ]
+            place, (start, deltas) = {"contentBlockIndex": index}, _streamed(block)
+            events += [{"contentBlockStart": place | {"start": start}}] if start else []
+            events += [{"contentBlockDelta": place | {"delta": delta}} for delta in deltas]
+            events.append({"contentBlockStop": place})
         metadata = {"usage": whole["usage"], "metrics": whole["metrics"]}
         return [*events, {"messageStop": {"stopReason": whole["stopReason"]}}, {"metadata": metadata}]
+
+
+def _piece(delta: Json) -> Json:
+    """A stream's delta, under the names that a whole reply has for it."""
+    if "citation" in delta:
+        return {"citationsContent": {"citations": [delta["citation"]]}}
+    if "toolResult" in delta:
+        return {"toolResult": {"content": delta["toolResult"]}}
+    thought = delta.get("reasoningContent")
+    return {"reasoningContent": {"reasoningText": thought}} if thought and "redactedContent" not in thought else delta
+
+
+def _streamed(block: Json) -> tuple[Json | None, list[Json]]:
+    """A block's start, if it has one, and its deltas."""
+    if use := block.get("toolUse"):
+        text = arguments_text(tool_request("", use.pop("input", None), "unused"))
+        return block, [{"toolUse": {"input": text}}]
+    if result := block.get("toolResult"):
+        return block, [{"toolResult": result.pop("content", [])}]
+    if image := block.get("image"):
+        return block, [{"image": {"source": image.pop("source", None)}}]
+    if thought := block.get("reasoningContent"):
+        return None, [
+            {"reasoningContent": {name: each}} for name, each in thought.get("reasoningText", thought).items()
+        ]
+    cited = [{"citation": each} for each in field_at(block, "citationsContent", "citations") or ()]
+    return None, [*({"text": piece} for piece in pieces_of(_text_in(block))), *cited]
 
 
 def _text_in(block: Json) -> str:
@@ -179,6 +236,7 @@ def _messages(turn: Json) -> list[Message]:
 
 
 _METRICS = "amazon-bedrock-invocationMetrics"
+_GUARDRAIL = "amazon-bedrock-guardrailAction"
 # Each count's name in a stream's last chunk, and in a whole reply's headers.
 _COUNTS = {
     "inputTokenCount": "x-amzn-bedrock-input-token-count",
@@ -196,6 +254,7 @@ class _Invoked(Reply):
     framing: type[Framing] = AwsEventStream
     _billed: TokenUsage | None = None
     _tier: str | None = None
+    _is_guarded = False
 
     def read_headers(self, headers: Mapping[str, str]) -> None:
         self._read_counts({name: int(headers[header]) for name, header in _COUNTS.items() if header in headers})
@@ -207,6 +266,10 @@ class _Invoked(Reply):
             none_out = {"outputTokenCount": 0} if self.operation == "embeddings" else {}
             self._billed = bedrock_usage(*map((none_out | dict(counts)).get, _COUNTS))
 
+    def read_body(self, body: Json) -> None:
+        self._is_guarded = _GUARDRAIL in body
+        super().read_body(body)  # type: ignore[safe-super]
+
     def read_event(self, event: Json) -> str | None:
         if "error" in event and self.failure:  # an exception is a stream's last frame
             self.is_over = True
@@ -214,7 +277,7 @@ class _Invoked(Reply):
         text = super().read_event(event)  # type: ignore[safe-super]
         if _METRICS in event:
             self._read_counts(event[_METRICS])
-            self.is_over = True
+            self.is_over, self._is_guarded = True, _GUARDRAIL in event
         return text
 
     def is_complete(self) -> bool:
@@ -226,6 +289,8 @@ class _Invoked(Reply):
         reply = super().completion()  # type: ignore[safe-super]
         own, billed = reply.token_usage, self._billed
         usage = own if billed is None or (own and own.total_tokens == billed.total_tokens) else billed
+        if usage and self._is_guarded:
+            usage += TokenUsage(details={"unreported_guardrails": 1})
         return reply._with(token_usage=usage, model_id=None, service_tier=self._tier or reply.service_tier)
 
     def write_headers(self, reply: LlmCompletion) -> dict[str, str]:
@@ -273,13 +338,13 @@ class _PlainTextReply(Reply):
 
     def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
         return [
-            *(self._written(piece, None) for piece in pieces_of(str(reply))),
+            *(self._written(piece, None) | {"is_finished": False} for piece in pieces_of(str(reply))),
             self._written("", reply.finish_reason),
         ]
 
     def _written(self, text: str, reason: str | None) -> Json:
         """Under every vendor's names at once, as each client reads only its own."""
-        one: Json = dict.fromkeys(self._TEXTS, text) | dict.fromkeys(self._REASONS, reason)
+        one: Json = dict.fromkeys(self._TEXTS, text) | dict.fromkeys(self._REASONS, reason) | {"is_finished": True}
         return one | {name: [one | {"data": one}] for name in self._LISTS}
 
 
@@ -303,7 +368,10 @@ class _VendorEmbeddingsReply(EmbeddingsReply):
         if "singleEmbeddingParams" in request:
             return {"embeddings": [{"embeddingType": "TEXT", "embedding": vectors[0]}]}
         if "texts" in request:
-            return {"embeddings": {"float": vectors} if request.get("embedding_types") else vectors}
+            return {
+                "embeddings": {kind: vectors_as(kind, vectors) for kind in request.get("embedding_types") or ()}
+                or vectors
+            }
         return {"embedding": vectors[0], "inputTextTokenCount": field_at(reply.token_usage, "input_tokens") or 0}
 
 

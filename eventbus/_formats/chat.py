@@ -7,10 +7,12 @@ from eventbus import LlmCompletion, Message, Prompt, TokenUsage, ToolRequest, To
 from eventbus._formats.framing import DONE
 from eventbus._formats.reply import Json, MessageDraft, Reply, ToolCallDraft
 from eventbus._formats.usage import field_at, openai_usage, reported_cost
-from eventbus._formats.values import read_or, settings_of, text_or_none, tool_request
+from eventbus._formats.values import joined, read_or, settings_of, text_or_none, tool_request
 from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of
 
 _HEAD = ("id", "model", "service_tier", "usage", "x_groq")
+_PLAIN = frozenset(("role", "content"))
+_READ_APART = _PLAIN | {"tool_calls", "executed_tools", "function", "custom", "id", "index"}
 
 
 def chat_messages(messages: Iterable[object]) -> list[Message]:
@@ -28,9 +30,9 @@ def _message(fields: object) -> Message:
 
 
 def _tool_requests(message: object) -> list[ToolRequest]:
-    legacy = field_at(message, "function_call")
-    requests = []
-    for call in [{"function": legacy}] if legacy else field_at(message, "tool_calls") or ():
+    legacy, requests = field_at(message, "function_call"), []
+    # Snowflake sends a legacy call with empty fields in every reply.
+    for call in [{"function": legacy}] if field_at(legacy, "name") else field_at(message, "tool_calls") or ():
         function = field_at(call, "function") or field_at(call, "custom")
         arguments = field_at(function, "arguments") or field_at(function, "input")
         requests.append(tool_request(field_at(function, "name"), arguments, field_at(call, "id")))
@@ -51,7 +53,7 @@ def chat_completion(reply: object) -> LlmCompletion:
         text_or_none(field_at(reply, "model")),
         text_or_none(field_at(reply, "id")),
         [_reply_of(choice) for choice in others],
-        service_tier=text_or_none(field_at(reply, "service_tier")),
+        service_tier=text_or_none(field_at(reply, "service_tier") or field_at(usage, "service_tier")),
         reported_cost=reported_cost(usage),
         reasoning=read_or(None, "a reply's reasoning", _reasoning, message),
         hosted_tool_calls=hosted,
@@ -87,6 +89,7 @@ def _hosted_calls(message: object) -> list[ToolRequest] | None:
 class ChatReply(Reply):
     """A stream is folded into the body that the same reply would have had."""
 
+    format_name = "chat"
     has_done_marker = True
 
     def __init__(self) -> None:
@@ -99,50 +102,64 @@ class ChatReply(Reply):
         return chat_messages(request["messages"])
 
     def read_body(self, body: Json) -> None:
-        self._whole = chat_completion(body)
+        self._whole, self._head = chat_completion(body), body
+        self._check_ending(None, field_at(body, "x_groq", "error"))
+        for choice in field_at(body, "choices") or ():
+            self._check_ending(field_at(choice, "finish_reason"), field_at(choice, "error"))
 
     def read_event(self, event: Json) -> str | None:
-        if not self.response_id or event.get("usage"):  # Azure's first chunk has an empty id and model
+        if (
+            not self.response_id or event.get("usage") or "x_groq" in event
+        ):  # Azure's first chunk has an empty id and model
             self._read_head(event)
         added = ""
         for choice in event.get("choices") or ():
             index = choice.get("index")
             draft = self._choices.setdefault(index, MessageDraft()) if index else self.draft
-            if reason := choice.get("finish_reason"):
-                draft.finish_reason = reason
+            if (reason := choice.get("finish_reason")) or "error" in choice:
+                draft.finish_reason = reason or draft.finish_reason
                 self._read_head(event)
+                self._check_ending(reason, choice.get("error"))
             delta = choice.get("delta")
             if text := delta.get("content") if delta else choice.get("text"):
                 if type(text) is not str:  # some servers send a list of parts
-                    whole = chat_completion({"choices": [{"message": delta}]})
-                    text = str(whole)
-                    draft.reasoning.append(whole.reasoning or "")
+                    draft.add_piece(None, {"content": [each for each in text if "text" not in each]})
+                    text = str(Message(text))
                 draft.texts.append(text)
                 if not index:
                     added += text
-            if delta and (len(delta) > 1 or not text):
+            if delta and not _PLAIN.issuperset(delta):
                 _read_extras(draft, delta)
         return added
 
     def _read_head(self, event: Json) -> None:
         self._head.update({key: event[key] for key in _HEAD if event.get(key)})
         self.response_id = self._head.get("id")
+        self._check_ending(None, field_at(event, "x_groq", "error"))
 
     def is_complete(self) -> bool:
         return self.is_over or all(draft.finish_reason for draft in self._choices.values())
 
     def completion(self) -> LlmCompletion:
-        drafts = [self._choices[index] for index in sorted(self._choices)]
-        return self._whole or chat_completion({**self._head, "choices": list(map(_as_choice, drafts))})
+        if self._whole is None:
+            self._head["choices"] = [_as_choice(self._choices[index]) for index in sorted(self._choices)]
+        return self._with_provider_reply(self._whole or chat_completion(self._head))
+
+    def _said(self) -> Any:
+        return field_at((field_at(self._head, "choices") or [None])[0], "message")
+
+    def _spell(self, reply: LlmCompletion) -> Json:
+        return _written(reply.message, reply.reasoning)
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         reasons = [
             finish_word(reply, "chat"),
             *(reply.alternative_finish_reasons or ["stop"] * len(reply.alternatives)),
         ]
+        messages = [self._to_write(reply), *(_written(other, None) for other in reply.alternatives)]
         choices = [
-            {"index": index, "message": _written(message, None if index else reply.reasoning), "finish_reason": reason}
-            for index, (message, reason) in enumerate(zip((reply.message, *reply.alternatives), reasons, strict=False))
+            {"index": index, "message": message, "finish_reason": reason}
+            for index, (message, reason) in enumerate(zip(messages, reasons, strict=False))
         ]
         head = {"id": reply.response_id, "object": "chat.completion", "created": 1, "model": reply.model_id}
         return head | known(choices=choices, usage=_written_usage(reply.token_usage))
@@ -161,19 +178,27 @@ class ChatReply(Reply):
 
     def _deltas(self, choice: Json) -> list[Json]:
         whole = dict(choice["message"])
-        text, calls = whole.pop("content"), whole.pop("tool_calls", ())
-        deltas = [whole | {"content": ""}, *({"content": piece} for piece in pieces_of(text))]
+        content, calls = whole.pop("content", None) or "", whole.pop("tool_calls", None) or ()
+        deltas = [whole | {"content": ""}]
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            deltas += [{"content": piece} for piece in (pieces_of(part["text"]) if "text" in part else [[part]])]
         deltas += [{"tool_calls": [call | {"index": index}]} for index, call in enumerate(calls)]
         return [{"delta": delta} for delta in (*deltas, {})]
 
 
-class CompletionsReply(ChatReply):
+class FillInReply(ChatReply):
+    """Mistral's `fim` is asked as a legacy completion is, and answers as a chat does."""
+
+    format_name = ""
+
     def read_prompt(self, request: Json) -> Prompt:
         prompt = request.get("prompt") or ""
         is_several = isinstance(prompt, list) and not isinstance(prompt[0], int)  # else text, or its tokens
         messages = [Message(each) for each in (prompt if is_several else [prompt])]
         return Prompt(messages, generation_config=settings_of(request), is_chat=False)
 
+
+class CompletionsReply(FillInReply):
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         body: Json = super().write_body(request, reply) | {"object": "text_completion"}
         for choice in body["choices"]:
@@ -216,31 +241,30 @@ def _written_usage(usage: TokenUsage | None) -> Json | None:
 
 
 def _as_choice(draft: MessageDraft) -> Json:
-    calls = draft.calls.values()
-    message = {
-        "content": "".join(draft.texts),
-        "refusal": "".join(draft.refusal),
-        "reasoning": "".join(draft.reasoning),
-        "tool_calls": [
-            {"id": call.request_id, "function": {"name": call.name, "arguments": call.arguments}}
-            for call in calls
-            if not call.is_hosted
-        ],
-        "executed_tools": [{"type": call.name, "arguments": call.arguments} for call in calls if call.is_hosted],
-    }
+    message, text = joined([{"role": "assistant"}, *draft.pieces.get(None, ())]), "".join(draft.texts)
+    is_legacy = field_at(message, "function_call", "name")
+    calls = [_as_call(call) for call in draft.calls.values() if not (call.is_hosted or is_legacy)]
+    hosted = [{"type": call.name, "arguments": call.arguments} for call in draft.calls.values() if call.is_hosted]
+    parts = message.get("content")
+    message["content"] = [*parts, {"type": "text", "text": text}] if parts else text or (None if calls else "")
+    message |= known(tool_calls=calls or None, executed_tools=hosted or None)
     return {"message": message, "finish_reason": draft.finish_reason}
+
+
+def _as_call(call: ToolCallDraft) -> Json:
+    kind, field = ("custom", "input") if call.others.get("type") == "custom" else ("function", "arguments")
+    return {"id": call.request_id, "type": kind, **call.others, kind: {"name": call.name, field: call.arguments or ""}}
 
 
 def _read_extras(draft: MessageDraft, delta: Json) -> None:
     """Read what a delta holds besides its text."""
-    if refusal := delta.get("refusal"):
-        draft.refusal.append(refusal)
-    if thought := text_or_none(delta.get("reasoning_content") or delta.get("reasoning")):
-        draft.reasoning.append(thought)
+    if others := {name: value for name, value in delta.items() if value and name not in _READ_APART}:
+        draft.add_piece(None, others)
     for tool in delta.get("executed_tools") or ():
         hosted = ToolCallDraft(tool.get("type"), whole=tool.get("arguments"), is_hosted=True)
         draft.calls["hosted", tool.get("index")] = hosted
-    calls = [{"function": legacy}] if (legacy := delta.get("function_call")) else delta.get("tool_calls")
+    legacy = delta.get("function_call")
+    calls = [{"function": legacy}] if legacy and any(legacy.values()) else delta.get("tool_calls")
     for part in calls or ():
         key = part.get("index")
         call = draft.calls.setdefault(key, ToolCallDraft())
@@ -251,6 +275,8 @@ def _read_extras(draft: MessageDraft, delta: Json) -> None:
         function = part.get("function") or part.get("custom") or {}
         call.request_id = call.request_id or part.get("id")
         call.name = call.name or function.get("name")
+        if len(part) > 2 or "index" not in part:
+            call.others |= {name: value for name, value in part.items() if value and name not in _READ_APART}
         arguments = function.get("arguments") or function.get("input")
         if isinstance(arguments, str):
             call.fragments.append(arguments)

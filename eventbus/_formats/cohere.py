@@ -7,12 +7,14 @@ from eventbus._formats.chat import chat_messages, written_tool_calls
 from eventbus._formats.media import EmbeddingsReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
 from eventbus._formats.usage import field_at, openai_usage
-from eventbus._formats.values import settings_of
-from eventbus._formats.writing import finish_word, known, pieces_of
+from eventbus._formats.values import joined, settings_of
+from eventbus._formats.writing import finish_word, known, pieces_of, vectors_as
 
 
 class CohereReply(Reply):
+    format_name = "cohere"
     _usage: object = None
+    _message: Json | None = None
 
     def read_messages(self, request: Json) -> list[Message]:
         return chat_messages(request["messages"])
@@ -22,6 +24,7 @@ class CohereReply(Reply):
 
     def read_body(self, body: Json) -> None:
         self.response_id, message = body.get("id"), body.get("message") or {}
+        self._message = message
         self._read_ending(body)
         self.draft.reasoning.append(message.get("tool_plan"))  # type: ignore[arg-type]
         for part in message.get("content") or ():
@@ -35,6 +38,9 @@ class CohereReply(Reply):
             return self._read_part(message["content"])
         if kind == "tool-plan-delta":
             self.draft.reasoning.append(message["tool_plan"])
+            self.draft.add_piece(None, message)
+        elif kind == "citation-start":
+            self.draft.add_piece(None, {"citations": [message["citations"]]})
         elif kind in ("tool-call-start", "tool-call-delta"):
             self._read_call(event.get("index"), message["tool_calls"])
         elif kind == "message-start":
@@ -55,18 +61,30 @@ class CohereReply(Reply):
 
     def _read_ending(self, ending: Json) -> None:
         self.draft.finish_reason, self._usage = ending.get("finish_reason"), field_at(ending, "usage", "billed_units")
-        if ending.get("error"):
-            self.fail(ending["error"])
+        self._check_ending(self.draft.finish_reason, ending.get("error"))
 
     def completion(self) -> LlmCompletion:
         return self._drafted(openai_usage(self._usage))
 
-    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
-        parts = [
-            {"type": kind, kind: text} for kind, text in (("thinking", reply.reasoning), ("text", str(reply))) if text
+    def _said(self) -> Json:
+        if self._message is not None:
+            return self._message
+        draft, others = self.draft, dict(joined([{}, *self.draft.pieces.get(None, ())]))
+        calls = [
+            {
+                "id": call.request_id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments or ""},
+            }
+            for call in draft.calls.values()
         ]
-        message = known(role="assistant", content=parts or None, tool_calls=written_tool_calls(reply.message) or None)
-        usage = reply.token_usage
+        return _written("" if "tool_plan" in others else "".join(draft.reasoning), "".join(draft.texts), calls) | others
+
+    def _spell(self, reply: LlmCompletion) -> Json:
+        return _written(reply.reasoning, str(reply), written_tool_calls(reply.message))
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        usage, message = reply.token_usage, self._to_write(reply)
         counts = usage and known(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
         ending = known(finish_reason=finish_word(reply, "cohere"), usage=known(billed_units=counts, tokens=counts))
         return {"id": reply.response_id, "message": message, **ending}
@@ -79,11 +97,14 @@ class CohereReply(Reply):
             return {"type": kind, "index": index, "delta": {"message": fields}}
 
         events = [{"type": "message-start", "id": whole.pop("id"), "delta": {"message": {"role": "assistant"}}}]
-        for index, part in enumerate(message.get("content", ())):
+        events += [event("tool-plan-delta", 0, tool_plan=piece) for piece in pieces_of(message.get("tool_plan"))]
+        for index, part in enumerate(message.get("content") or ()):
             events.append(event("content-start", index, content=part | {(kind := part["type"]): ""}))
             events += [event("content-delta", index, content={kind: piece}) for piece in pieces_of(part[kind])]
             events.append({"type": "content-end", "index": index})
-        for index, call in enumerate(message.get("tool_calls", ())):
+        for index, cited in enumerate(message.get("citations") or ()):
+            events += [event("citation-start", index, citations=cited), {"type": "citation-end", "index": index}]
+        for index, call in enumerate(message.get("tool_calls") or ()):
             arguments, call["function"]["arguments"] = call["function"]["arguments"], ""
             events.append(event("tool-call-start", index, tool_calls=call))
             events.append(event("tool-call-delta", index, tool_calls={"function": {"arguments": arguments}}))
@@ -91,7 +112,16 @@ class CohereReply(Reply):
         return [*events, {"type": "message-end", "delta": whole}]
 
 
+def _written(thinking: str | None, text: str, calls: list[Json]) -> Json:
+    parts = [{"type": kind, kind: each} for kind, each in (("thinking", thinking), ("text", text)) if each]
+    return known(role="assistant", content=parts or None, tool_calls=calls or None)
+
+
 class CohereEmbeddingsReply(EmbeddingsReply):
+    """Version 1's, which gives a bare list unless it is asked for types."""
+
+    default_types: tuple[str, ...] = ()
+
     def read_input(self, request: Json) -> object:
         return request.get("texts") or request.get("inputs") or request.get("images")
 
@@ -108,9 +138,10 @@ class CohereEmbeddingsReply(EmbeddingsReply):
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         vectors = self._vectors_for(request, request.get("output_dimension"))
         meta = known(meta=known(billed_units=known(input_tokens=field_at(reply.token_usage, "input_tokens"))))
-        return {
-            "id": reply.response_id,
-            "response_type": "embeddings_by_type",
-            "embeddings": {"float": vectors},
-            **meta,
-        }
+        typed = {kind: vectors_as(kind, vectors) for kind in request.get("embedding_types") or self.default_types}
+        head = {"id": reply.response_id, "response_type": "embeddings_by_type" if typed else "embeddings_floats"}
+        return head | {"embeddings": typed or vectors, "texts": request.get("texts") or [], **meta}
+
+
+class CohereTypedEmbeddingsReply(CohereEmbeddingsReply):
+    default_types = ("float",)

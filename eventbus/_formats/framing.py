@@ -14,19 +14,22 @@ from typing import Any
 DONE = "[DONE]"
 # A stream may begin with a byte order mark.
 _DATA = b"data:", b"\xef\xbb\xbfdata:"
+_BRACE = ord("{")
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+_PING = re.compile(rb"(event:)?\s*(ping|keep[-_ ]?alive|heartbeat)\s*", re.IGNORECASE)
 _decode_first = json.JSONDecoder().raw_decode
 
 
 def parse_json(document: bytes) -> Any:
     """As `json.loads`, which spends as long on a small document's encoding and spaces as on its content."""
+    text = document.decode("utf-8", "replace")  # one bad byte must not cost the usage that follows
     try:
-        value, end = _decode_first(text := document.decode())
+        value, end = _decode_first(text)
         if end == len(text):
             return value
     except ValueError:
         pass
-    return json.loads(document)
+    return json.loads(text.removeprefix("\ufeff"))
 
 
 def form_fields(content: bytes, content_type: str) -> dict[str, Any] | None:
@@ -98,6 +101,8 @@ class ServerSentEvents(JsonLines):
     def __init__(self) -> None:
         super().__init__()
         self._data: list[bytes] = []
+        #: The event's latest line that is no data, which is mostly its name.
+        self._name = b""
         self._after_carriage_return = False
 
     def feed(self, content: bytes) -> list[bytes]:
@@ -109,10 +114,13 @@ class ServerSentEvents(JsonLines):
         for line in self._lines(_LINE_END.split(content) if b"\r" in content else content.split(b"\n")):
             if line.startswith(_DATA):
                 self._data.append(line.partition(b":")[2])
-            elif not line and self._data:
-                data, self._data = b"\n".join(self._data).strip(), []
-                if data:
+            elif line:
+                self._name = line
+            elif self._data:
+                data = b"\n".join(self._data).strip()
+                if data and (data[0] == _BRACE or not (_PING.fullmatch(self._name) or _PING.fullmatch(data))):
                     documents.append(data)
+                self._data, self._name = [], b""
         return documents
 
     def finish(self) -> list[bytes]:

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, Message, TokenUsage, Tool, ToolResult
+from eventbus._formats.framing import Framing
 from eventbus._formats.media import EmbeddingsReply, MediaReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
 from eventbus._formats.usage import field_at
-from eventbus._formats.values import count_at, settings_of, text_or_none, tool_request, usage_or_none
+from eventbus._formats.values import count_at, joined, settings_of, text_or_none, tool_request, usage_or_none
 from eventbus._formats.writing import finish_word, known, pieces_of
 
 # Google bills a document's tokens as an image's.
@@ -91,6 +92,7 @@ class HostedTools:
 
 
 _COUNTS = ("prompt", "toolUsePrompt", "candidates", "thoughts", "cachedContent")
+_STEP = re.compile(r"""\.([^.[]+)|\[(\d+)\]|\[['"](.*?)['"]\]""")
 _MODALITIES = {
     "promptTokensDetails": "input_%s_tokens",
     "cacheTokensDetails": "cache_%s_read_tokens",
@@ -131,8 +133,13 @@ def _messages(content: Mapping[str, Any], role: str) -> Iterator[Message]:
 class GeminiReply(Reply):
     """A whole reply has the shape of a stream's event."""
 
+    format_name = "gemini"
+
     def __init__(self) -> None:
         super().__init__()
+        self._parts: list[Json] = []
+        #: The part of a call whose arguments are still arriving.
+        self._open_call: Json | None = None
         self._asked_for = ""
         self._unfinished = {0}
         self._alternatives: dict[int, str] = {}
@@ -169,7 +176,6 @@ class GeminiReply(Reply):
         return settings_of(settings | {name: request.get(name) for name in ("service_tier", "stream")})
 
     def read_body(self, body: Json | list[Json]) -> None:
-        """A stream that was not asked for as server-sent events is one list."""
         for piece in body if isinstance(body, list) else [body]:
             self.read_event(piece)
 
@@ -188,7 +194,8 @@ class GeminiReply(Reply):
         if grounding := candidate.get("groundingMetadata"):
             self._tools.read_metadata(grounding)
         self._tools.has_billed_results |= bool(candidate.get("urlContextMetadata"))
-        for part in field_at(candidate, "content", "parts") or ():
+        parts = field_at(candidate, "content", "parts") or ()
+        for part in parts:
             if call := part.get("toolCall"):
                 self._tools.read_call(str(call.get("toolType")).lower(), call.get("args"))
             elif part.get("executableCode"):
@@ -199,15 +206,33 @@ class GeminiReply(Reply):
             return ""
         draft, added = self.draft, ""
         draft.finish_reason = reason or draft.finish_reason
-        for part in field_at(candidate, "content", "parts") or ():
+        for part in parts:
             if text := text_or_none(part.get("text")):
                 (draft.reasoning if part.get("thought") else draft.texts).append(text)
                 added += "" if part.get("thought") else text
-            elif call := part.get("functionCall"):
-                draft.calls[len(draft.calls)] = ToolCallDraft(call.get("name"), call.get("id"), whole=call.get("args"))
+            elif part.get("functionCall") is not None:
+                self._read_call(part)
+                continue
             elif code := part.get("executableCode"):
                 draft.calls[len(draft.calls)] = ToolCallDraft("code_execution", whole=code, is_hosted=True)
+            self._parts.append(part)
         return added
+
+    def _read_call(self, part: Json) -> None:
+        """Vertex can stream a call's arguments in further parts, each with values and their JSON paths."""
+        said, whole = part["functionCall"], self._open_call
+        if whole is None or said.get("name") not in (None, "", whole["functionCall"].get("name")):
+            if not said:
+                return
+            call: Json = known(id=said.get("id"), name=said.get("name")) | {"args": dict(said.get("args") or {})}
+            self._parts.append(whole := {"functionCall": call})
+            self.draft.calls[len(self.draft.calls)] = ToolCallDraft(
+                call.get("name"), call.get("id"), whole=call["args"]
+            )
+        whole |= {name: value for name, value in part.items() if name != "functionCall"}
+        for piece in said.get("partialArgs") or ():
+            _add_argument(whole["functionCall"]["args"], piece)
+        self._open_call = whole if said.get("willContinue") else None
 
     def is_complete(self) -> bool:
         return self.is_over or not self._unfinished
@@ -227,14 +252,29 @@ class GeminiReply(Reply):
         others = [Message(text, "assistant") for _, text in sorted(self._alternatives.items())]
         return self._drafted(usage, service_tier=None if tier == "unspecified" else tier, alternatives=others)
 
+    def _said(self) -> Any:
+        return joined([[], [part for part in self._parts if part != {"text": ""}]])
+
+    def _spell(self, reply: LlmCompletion) -> list[Json]:
+        parts: list[Json] = [{"text": reply.reasoning, "thought": True}] if reply.reasoning else []
+        parts += [{"text": str(reply)}] if str(reply) else []
+        parts += [
+            {"functionCall": {"id": call.tool_request_id, "name": call.name, "args": dict(call.args)}}
+            for call in reply.message.tool_requests
+        ]
+        return parts or [{"text": ""}]
+
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
-        return self._written(reply, _written_parts(reply, [str(reply)] if str(reply) else []), is_last=True)
+        return self._written(reply, self._to_write(reply), is_last=True)
 
     def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
-        *parts, last = _written_parts(reply, pieces_of(str(reply)))
-        calls = [part for part in parts if "functionCall" in part]  # they come together, in the last event
-        events = [self._written(reply, [part], is_last=False) for part in parts if part not in calls]
-        return [*events, self._written(reply, [*calls, last], is_last=True)]
+        parts: list[Json] = []
+        for part in self._to_write(reply):
+            parts += [{"text": piece} for piece in pieces_of(part["text"] if part.keys() == {"text"} else "")] or [part]
+        # The calls come together, in the last event.
+        last = next((at for at, part in enumerate(parts) if "functionCall" in part), len(parts) - 1)
+        events = [self._written(reply, [part], is_last=False) for part in parts[:last]]
+        return [*events, self._written(reply, parts[last:], is_last=True)]
 
     def _written(self, reply: LlmCompletion, parts: list[Json], *, is_last: bool) -> Json:
         usage, finish = reply.token_usage, {"finishReason": finish_word(reply, "gemini")} if is_last else {}
@@ -257,14 +297,34 @@ class GeminiReply(Reply):
         )
 
 
-def _written_parts(reply: LlmCompletion, texts: list[str]) -> list[Json]:
-    parts: list[Json] = [{"text": reply.reasoning, "thought": True}] if reply.reasoning else []
-    parts += [{"text": text} for text in texts]
-    parts += [
-        {"functionCall": {"id": call.tool_request_id, "name": call.name, "args": dict(call.args)}}
-        for call in reply.message.tool_requests
-    ]
-    return parts or [{"text": ""}]
+class GeminiListReply(GeminiReply):
+    """A stream that was asked for without `alt=sse` is one list."""
+
+    framing = Framing
+
+    def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
+        return [super().write_events(request, reply)]
+
+
+def _add_argument(args: Json, piece: Json) -> None:
+    """Put a value at its path, such as `$.stops[0].city`. Text continues what is there."""
+    steps = [int(number) if number else plain or quoted for plain, number, quoted in _STEP.findall(piece["jsonPath"])]
+    value = next((piece[name] for name in ("stringValue", "numberValue", "boolValue") if name in piece), None)
+    if value is None and "nullValue" not in piece:  # an empty piece ends a text
+        value = ""
+    holder: Any = args
+    for step, following in zip(steps, [*steps[1:], None], strict=True):
+        empty: object = None if following is None else [] if isinstance(following, int) else {}
+        if isinstance(step, str):
+            holder.setdefault(step, empty)
+        elif step == len(holder):
+            holder.append(empty)
+        if following is not None:
+            holder = holder[step]
+        elif isinstance(value, str):
+            holder[step] = value if holder[step] is None else holder[step] + value if value else holder[step]
+        else:
+            holder[step] = value
 
 
 def _inputs(request: Json) -> list[Json]:

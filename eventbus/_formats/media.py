@@ -1,14 +1,12 @@
 """OpenAI's APIs that generate no text: embeddings, images, speech, transcription and video."""
 
-import base64
-import struct
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, ModelSpanBlock, TokenUsage, model_span
 from eventbus._formats.reply import Json, Reply, Share
 from eventbus._formats.usage import field_at, openai_usage, reported_cost
 from eventbus._formats.values import text_or_none
-from eventbus._formats.writing import known, vectors_for
+from eventbus._formats.writing import known, vectors_as, vectors_for
 
 # Speech models that are billed by the token. Others are billed by the character.
 _BY_TOKEN = ("gpt-", "gemini")
@@ -76,9 +74,8 @@ class EmbeddingsReply(MediaReply):
         return vectors_for(self.read_input(request), dimensions or request.get("dimensions"))
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
-        vectors: list[Any] = self._vectors_for(request, request.get("output_dimension"))
-        if request.get("encoding_format") == "base64":
-            vectors = [base64.b64encode(struct.pack(f"<{len(each)}f", *each)).decode() for each in vectors]
+        vectors = self._vectors_for(request, request.get("output_dimension"))
+        vectors = vectors_as(str(request.get("encoding_format")), vectors)
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
         tokens = field_at(reply.token_usage, "input_tokens")
         usage = known(usage=known(prompt_tokens=tokens, total_tokens=tokens))

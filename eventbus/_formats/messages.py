@@ -1,20 +1,24 @@
 """Anthropic's Messages format, and the legacy Text Completions."""
 
-import json
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolResult
 from eventbus._formats.reply import Json, Reply, Share, ToolCallDraft, read_each
 from eventbus._formats.usage import anthropic_usage, field_at, in_a_region, reported_cost
 from eventbus._formats.values import text_or_none, tool_request
-from eventbus._formats.writing import finish_word, known, pieces_of, uncached_tokens
+from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of, uncached_tokens
 
 _UNKNOWN = TokenUsage()
+# What a later request needs of a reply, beside its content.
+_KEPT = ("container", "stop_sequence")
 
 
 class MessagesReply(Reply):
+    format_name = "messages"
+
     def __init__(self) -> None:
         super().__init__()
+        self._head: Json = {}
         self._usage: Json = {}
 
     def read_messages(self, request: Json) -> list[Message]:
@@ -24,9 +28,11 @@ class MessagesReply(Reply):
     def read_body(self, body: Json) -> None:
         self.response_id, self.model_id = body.get("id"), body.get("model")
         self.draft.finish_reason = body.get("stop_reason")
+        self._head = dict(body)
         self._update_usage(body)
         for index, block in enumerate(body.get("content") or ()):
             self._read_block(index, block)
+            self.draft.end_part(index)
 
     def read_event(self, event: Json) -> str | None:
         kind = event.get("type")
@@ -36,27 +42,36 @@ class MessagesReply(Reply):
                 text: str = "" + delta["text"]
                 self.draft.texts.append(text)
                 return text
-            if delta["type"] == "thinking_delta":
-                self.draft.reasoning.append(delta.get("thinking"))
-            elif delta["type"] == "input_json_delta" and (call := self.draft.calls.get(event["index"])):
-                call.fragments.append(delta["partial_json"])
+            self._read_delta(event["index"], delta)
+        elif kind == "content_block_stop":
+            self.draft.end_part(event.get("index"))
         elif kind == "content_block_start":
             return self._read_block(event["index"], event["content_block"])
         elif kind == "message_start":
             self.read_body(event["message"])
         elif kind == "message_delta":
             self.draft.finish_reason = event["delta"].get("stop_reason")
+            self._head |= known(**event["delta"])
             self._update_usage(event)
         elif kind == "message_stop":
             self.is_over = True
         return None
 
+    def _read_delta(self, index: int, delta: Json) -> None:
+        if delta["type"] == "input_json_delta":
+            if call := self.draft.calls.get(index):
+                call.fragments.append(delta["partial_json"])
+            return
+        if delta["type"] == "thinking_delta":
+            self.draft.reasoning.append(delta["thinking"])
+        piece = {"citations": [delta["citation"]]} if "citation" in delta else delta | {"type": None}
+        self.draft.add_piece(index, piece)
+
     def _read_block(self, index: int, block: Json) -> str | None:
         kind = block["type"]
+        self.draft.add_piece(index, block | {"text": ""} if kind == "text" else block)
         if kind == "text":
-            text: str = "" + block["text"]
-            self.draft.texts.append(text)
-            return text
+            return self._add_text(block["text"])
         if kind == "thinking":
             self.draft.reasoning += ["\n\n" * any(self.draft.reasoning), block.get("thinking", "")]
         elif kind.endswith("tool_use"):
@@ -81,17 +96,29 @@ class MessagesReply(Reply):
             usage = in_a_region(usage)
         tier = "fast" if self._usage.get("speed") == "fast" else text_or_none(self._usage.get("service_tier"))
         cost = reported_cost(self._usage)
-        return self._drafted(usage, model_id=text_or_none(model_id), service_tier=tier, reported_cost=cost)
+        miss = text_or_none(field_at(self._head, "diagnostics", "cache_miss_reason", "type"))
+        miss = None if miss in ("unavailable", "previous_message_not_found") else miss  # these diagnose nothing
+        bill = {"model_id": text_or_none(model_id), "service_tier": tier, "reported_cost": cost}
+        return self._drafted(usage, cache_miss_reason=miss, **bill)
 
-    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
-        blocks: list[Json] = (
-            [{"type": "thinking", "thinking": reply.reasoning, "signature": ""}] if reply.reasoning else []
-        )
+    def _said(self) -> Json | None:
+        blocks = self.draft.parts()
+        for index, call in self.draft.calls.items():
+            if call.fragments and index in blocks:
+                blocks[index]["input"] = dict(call.request().args)
+        return {"content": list(blocks.values()), **{name: self._head.get(name) for name in _KEPT}} if blocks else None
+
+    def _spell(self, reply: LlmCompletion) -> Json:
+        thinking = {"type": "thinking", "thinking": reply.reasoning, "signature": ""}
+        blocks: list[Json] = [thinking] if reply.reasoning else []
         blocks += [{"type": "text", "text": str(reply)}] if str(reply) else []
         blocks += [
             {"type": "tool_use", "id": call.tool_request_id, "name": call.name, "input": dict(call.args)}
             for call in reply.message.tool_requests
         ]
+        return {"content": blocks, **dict.fromkeys(_KEPT)}
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         usage = reply.token_usage or _UNKNOWN
         counts = known(  # the SDK requires the first two
             input_tokens=uncached_tokens(usage),
@@ -101,22 +128,17 @@ class MessagesReply(Reply):
             output_tokens_details=known(thinking_tokens=usage.reasoning_tokens),
         )
         head = {"id": reply.response_id, "type": "message", "role": "assistant", "model": reply.model_id}
-        ending = {"stop_reason": finish_word(reply, "messages"), "stop_sequence": None}
-        return head | ending | {"content": blocks, "usage": counts}
+        return {**head, **self._to_write(reply), "stop_reason": finish_word(reply, "messages"), "usage": counts}
 
     def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
         whole = self.write_body(request, reply)
         events: list[Json] = [{"type": "message_start", "message": whole | {"content": [], "stop_reason": None}}]
         for index, block in enumerate(whole["content"]):
-            if (kind := block["type"]) == "tool_use":
-                empty: Json = {"input": {}}
-                deltas = [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
-            else:
-                empty, deltas = {kind: ""}, [{"type": f"{kind}_delta", kind: piece} for piece in pieces_of(block[kind])]
+            empty, deltas = _streamed(block)
             events.append({"type": "content_block_start", "index": index, "content_block": block | empty})
             events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
             events.append({"type": "content_block_stop", "index": index})
-        ending = {"stop_reason": whole["stop_reason"], "stop_sequence": None}
+        ending = {name: whole[name] for name in ("stop_reason", *_KEPT)}
         return [*events, {"type": "message_delta", "delta": ending, "usage": whole["usage"]}, {"type": "message_stop"}]
 
     def shares(self) -> list[Share]:
@@ -142,6 +164,24 @@ class MessagesReply(Reply):
             is_own = kind not in ("advisor_message", "fallback_message") and model in (None, asked)
             (own if is_own else others).append(part)
         return own, others
+
+
+def _streamed(block: Json) -> tuple[Json, list[Json]]:
+    """The fields that are empty when a block starts, and the deltas that fill them."""
+    kind = block["type"]
+    if kind.endswith("tool_use"):
+        text = arguments_text(tool_request(kind, block.get("input"), kind))
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": text}]
+    if kind == "compaction":
+        return {"content": None}, [block | {"type": "compaction_delta"}]
+    if kind not in ("text", "thinking"):
+        return {}, []
+    deltas = [{"type": f"{kind}_delta", kind: piece} for piece in pieces_of(block.get(kind))]
+    if kind == "thinking":
+        signing = [{"type": "signature_delta", "signature": block["signature"]}] if block.get("signature") else []
+        return {"thinking": "", "signature": ""}, deltas + signing
+    cited = [{"type": "citations_delta", "citation": each} for each in block.get("citations") or ()]
+    return known(text="", citations=[] if cited else None), cited + deltas
 
 
 def _sum_of(iterations: list[Any], overall: TokenUsage) -> TokenUsage | None:

@@ -69,6 +69,9 @@ _REGIONAL = (
         re.compile(r"(?!global-)[\w-]+-aiplatform\.(mtls\.)?googleapis\.com|aiplatform\.\w+\.rep\.googleapis\.com"),
         re.compile(r"gemini-(?![12]\b|embedding)|claude-(?!3|(opus|sonnet)-4(-1)?(@|-2025|$))"),
     ),
+    # Bedrock's listed prices are those in the United States. Only Anthropic's hold elsewhere, and none in GovCloud.
+    (re.compile(r".*bedrock-.*\.us-gov-.*"), re.compile("")),
+    (re.compile(r".*bedrock-[\w-]+\.(?!us-)[a-z]{2,4}(-[a-z]+)+-\d\..*"), re.compile(r"^(?!.*anthropic\.)")),
 )
 
 # Mistral rejects the option. It and Groq send a stream's usage unasked.

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, Tool, ToolRequest, llm_span
 from eventbus._formats.framing import Framing, ServerSentEvents
-from eventbus._formats.values import read_or, settings_of, text_or_none, tool_request, tools_of
+from eventbus._formats.values import joined, read_or, settings_of, text_or_none, tool_request, tools_of
+from eventbus._formats.writing import as_provider_said, provider_reply
 
 Json = dict[str, Any]
+# The finish reasons that mean a failure at Mistral, OpenRouter, Cohere, DeepSeek and Z.ai.
+_FAILURES = ("error", "ERROR", "TIMEOUT", "insufficient_system_resource", "network_error")
 
 
 class ReplyFailedError(Exception):
@@ -37,10 +40,15 @@ class ToolCallDraft:
     whole: object = None
     #: The provider runs it, not the client.
     is_hosted: bool = False
+    #: What else the provider said of it, such as a signature.
+    others: Json = field(default_factory=dict)
 
     @property
     def arguments(self) -> object:
         return "".join(self.fragments) or self.whole
+
+    def request(self) -> ToolRequest:
+        return tool_request(self.name, self.arguments, self.request_id)
 
 
 @dataclass
@@ -50,14 +58,29 @@ class MessageDraft:
     refusal: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     finish_reason: str | None = None
+    #: By a part's place in the reply, what a stream has said of it. Text comes here only when its part ends.
+    pieces: dict[object, list[Json]] = field(default_factory=dict)
+    _texts_placed: int = 0
+
+    def add_piece(self, place: object, piece: Json) -> None:
+        self.pieces.setdefault(place, []).append(piece)
+
+    def end_part(self, place: object) -> None:
+        if texts := self.texts[self._texts_placed :]:
+            self.add_piece(place, {"text": "".join(texts)})
+            self._texts_placed = len(self.texts)
+
+    def parts(self) -> dict[object, Json]:
+        """Empty if the stream never said where some text belongs."""
+        is_placed = not any(self.texts[self._texts_placed :])
+        return {place: joined([{}, *pieces]) for place, pieces in self.pieces.items()} if is_placed else {}
 
     def message(self) -> Message:
         extra = {"refusal": "".join(self.refusal)} if self.refusal else None
         return Message("".join(self.texts), "assistant", self.requests(hosted=False), extra=extra)
 
     def requests(self, *, hosted: bool) -> list[ToolRequest]:
-        calls = [call for call in self.calls.values() if call.is_hosted == hosted]
-        return [tool_request(call.name, call.arguments, call.request_id) for call in calls]
+        return [call.request() for call in self.calls.values() if call.is_hosted == hosted]
 
 
 class Reply(ABC):
@@ -65,6 +88,8 @@ class Reply(ABC):
 
     #: The word for the call in its events.
     operation = "chat"
+    #: The format's name in a `provider_reply`.
+    format_name = ""
     #: How a stream of this format divides into events.
     framing: type[Framing] = ServerSentEvents
     #: Whether `[DONE]`, rather than an event, ends a stream.
@@ -145,6 +170,28 @@ class Reply(ABC):
         details = [error.get(key) for key in ("code", "type", "message")] if isinstance(error, dict) else [error]
         self.failure = ReplyFailedError(": ".join(str(detail) for detail in details if detail) or "the reply failed")
 
+    def _check_ending(self, finish_reason: object, error: object = None) -> None:
+        if error or (finish_reason in _FAILURES and not self.failure):
+            self.fail(error or f"the reply's finish reason is {finish_reason!r}")
+
+    def _said(self) -> Any:  # noqa: B027
+        """What the provider said that a later request takes back, in the form of a whole reply."""
+
+    def _spell(self, reply: LlmCompletion) -> Any:  # noqa: B027
+        """The same, made from a completion's plain fields."""
+
+    def _to_write(self, reply: LlmCompletion) -> Any:
+        return as_provider_said(reply, self.format_name) or self._spell(reply)
+
+    def _with_provider_reply(self, reply: LlmCompletion) -> LlmCompletion:
+        def keep() -> LlmCompletion:
+            said, spelled = self._said(), self._spell(reply)
+            if not said or said == spelled or _filled_in(said) == _filled_in(spelled):
+                return reply
+            return reply._with(provider_reply=provider_reply(reply, self.format_name, said))
+
+        return read_or(reply, "a reply's parts", keep) if self.format_name else reply
+
     def _add_text(self, text: str | None) -> str | None:
         if text:
             self.draft.texts.append("" + text)  # which raises now for what is no text, rather than at the end
@@ -158,7 +205,14 @@ class Reply(ABC):
             "reasoning": "".join(filter(text_or_none, self.draft.reasoning)) or None,
             "hosted_tool_calls": self.draft.requests(hosted=True) or None,
         }
-        return LlmCompletion(self.draft.message(), usage, **drafted | fields)
+        return self._with_provider_reply(LlmCompletion(self.draft.message(), usage, **drafted | fields))
+
+
+def _filled_in(said: Any) -> Any:
+    """Without the fields that are null or empty, which some providers send and others leave out."""
+    if isinstance(said, dict):
+        return {name: _filled_in(value) for name, value in said.items() if value not in (None, [])}
+    return list(map(_filled_in, said)) if isinstance(said, list) else said
 
 
 def read_each(read: Callable[[Any], list[Message]], items: Iterable[object]) -> list[Message]:

@@ -14,7 +14,7 @@ from eventbus._formats.interactions import interaction_usage
 from eventbus._formats.media import image_usage, svg_shares
 from eventbus._formats.reply import Json, MessageDraft, Reply, Share, ToolCallDraft, read_each
 from eventbus._formats.usage import field_at, openai_usage, reported_cost
-from eventbus._formats.values import plain, text_or_none, tool_request
+from eventbus._formats.values import plain, text_or_none
 from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of
 
 UNFINISHED = ("queued", "in_progress")
@@ -22,6 +22,8 @@ _CLIENT_CALLS = ("function", "custom_tool", "computer", "shell", "local_shell", 
 _ARGUMENTS = ("action", "actions", "operation", "queries", "code", "revised_prompt")
 _ARGUMENT_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 _REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+# By an item's type, the fields that start empty in a stream.
+_STREAMED = {"function_call": ("arguments",), "message": ("content",), "reasoning": ("summary", "content")}
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 # The reasons for an incomplete reply that Chat Completions has a word for.
 _REASONS = {"max_output_tokens": "length"}
@@ -54,17 +56,20 @@ def responses_completion(reply: object) -> LlmCompletion:
 
 def responses_tool_request(item: object) -> ToolRequest:
     """The call that an item asks for. One with no name, such as a `shell_call`, is named for its type."""
-    call = _call(item)
-    return tool_request(call.name, call.arguments, call.request_id)
+    return _call(item).request()
 
 
 class ResponsesReply(Reply):
+    format_name = "responses"
+
     def __init__(self) -> None:
         super().__init__()
         self._body: Any = None
         #: The hosted calls, by their keys.
         self._hosted: dict[object, Any] = {}
         self._offered: list[str] = []
+        #: The items that a stream has finished.
+        self._items: list[Json] = []
 
     def read_tools(self, request: Json) -> list[Tool]:
         tools = super().read_tools(request)
@@ -99,8 +104,11 @@ class ResponsesReply(Reply):
             self.draft.reasoning.append(event["delta"])
         elif kind == "response.refusal.delta":
             self.draft.refusal.append(event["delta"])
-        elif kind in ("response.output_item.added", "response.output_item.done") and _is_call(event["item"]):
-            self._read_item(_key(event), event["item"])
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            if _is_call(item := event["item"]):
+                self._read_item(_key(event), item)
+            if kind.endswith("done"):
+                self._items.append(item)
         elif kind in ("response.created", "response.queued"):
             self._read_head(event["response"])
         elif kind in LAST_EVENTS:
@@ -137,7 +145,14 @@ class ResponsesReply(Reply):
         if usage and (fees := self._fees()):
             usage += TokenUsage(details={name: count for name, count in fees.items() if name not in usage.details})
         tier, cost = text_or_none(field_at(self._body, "service_tier")), reported_cost(reported)
-        return self._drafted(usage, finish_reason=self._finish_reason(), service_tier=tier, reported_cost=cost)
+        miss, reason = text_or_none(field_at(self._body, "prompt_cache_diagnostics", "reason")), self._finish_reason()
+        return self._drafted(usage, finish_reason=reason, service_tier=tier, reported_cost=cost, cache_miss_reason=miss)
+
+    def _said(self) -> Any:
+        """A library's own objects are not what the provider said, and a stream that broke off has not said it all."""
+        is_whole = type(self._body) is dict and self.draft.finish_reason is not None
+        items = (self._body.get("output") or self._items) if is_whole else ()
+        return items if all(type(item) is dict for item in items) else None
 
     def _finish_reason(self) -> str | None:
         status = text_or_none(self.draft.finish_reason)
@@ -170,7 +185,7 @@ class ResponsesReply(Reply):
             shares.append(Share("image", field_at(tools[0], "model") if tools else None, usage))
         return [] if self.goes_on else shares
 
-    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+    def _spell(self, reply: LlmCompletion) -> list[Json]:
         text, refusal, items = str(reply), field_at(reply.message.extra, "refusal"), list[Json]()
         if reply.reasoning:
             items.append({"type": "reasoning", "summary": [{"type": "summary_text", "text": reply.reasoning}]})
@@ -187,30 +202,23 @@ class ResponsesReply(Reply):
             }
             for call in reply.message.tool_requests
         ]
-        output = [item | {"id": f"{reply.response_id}_{at}", "status": "completed"} for at, item in enumerate(items)]
-        reason = {"length": "max_output_tokens", "content_filter": "content_filter"}.get(
-            finish_word(reply, "responses")
-        )
-        head: Json = {
-            "id": reply.response_id,
-            "object": "response",
-            "created_at": 1,
-            "model": reply.model_id,
-            "error": None,
-        }
-        head |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": [], "output": output}
-        ending = (
-            {"status": "incomplete", "incomplete_details": {"reason": reason}} if reason else {"status": "completed"}
-        )
-        return head | ending | {"usage": _written_usage(reply.token_usage)}
+        return [item | {"id": f"{reply.response_id}_{at}", "status": "completed"} for at, item in enumerate(items)]
+
+    def write_body(self, request: Json, reply: LlmCompletion) -> Json:
+        word = finish_word(reply, "responses")
+        reason = {"length": "max_output_tokens", "content_filter": "content_filter"}.get(word)
+        body = {"id": reply.response_id, "object": "response", "created_at": 1, "model": reply.model_id, "error": None}
+        ending = known(status="incomplete" if reason else "completed", incomplete_details=known(reason=reason))
+        offer = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+        return body | offer | ending | {"output": self._to_write(reply), "usage": _written_usage(reply.token_usage)}
 
     def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
         whole = self.write_body(request, reply)
         events: list[tuple[str, Json]]
         events = [("created", {"response": whole | {"status": "in_progress", "output": [], "usage": None}})]
         for index, item in enumerate(whole["output"]):
-            empty = {name: type(item[name])() for name in ("summary", "content", "arguments") if name in item}
-            place = {"output_index": index, "item_id": item["id"]}
+            empty = {name: type(item[name])() for name in _STREAMED.get(item["type"], ()) if name in item}
+            place = {"output_index": index, "item_id": item.get("id")}
             events.append(
                 ("output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}})
             )
@@ -250,15 +258,20 @@ def _item_events(item: Json) -> list[tuple[str, Json]]:
     if item["type"] == "function_call":
         done = {"name": item["name"], "arguments": item["arguments"]}
         return [("function_call_arguments.delta", {"delta": item["arguments"]}), ("function_call_arguments.done", done)]
-    [part] = item.get("content") or item["summary"]
-    holder, place = "content_part", dict[str, Any](content_index=0, logprobs=[])
+    names = _STREAMED.get(item["type"], ())
+    return [each for name in names for at, part in enumerate(item.get(name) or ()) for each in _events(name, at, part)]
+
+
+def _events(name: str, index: int, part: Json) -> list[tuple[str, Json]]:
+    """Those of one part of an item's content or summary."""
+    holder, place = "content_part", dict[str, Any](content_index=index, logprobs=[])
     kind, key = part["type"], "refusal" if part["type"] == "refusal" else "text"
-    if item["type"] == "reasoning":
-        holder, place, kind = "reasoning_summary_part", {"summary_index": 0}, "reasoning_summary_text"
+    if name == "summary":
+        holder, place, kind = "reasoning_summary_part", {"summary_index": index}, "reasoning_summary_text"
     return [
         (f"{holder}.added", place | {"part": part | {key: ""}}),
-        *((f"{kind}.delta", place | {"delta": piece}) for piece in pieces_of(part[key])),
-        (f"{kind}.done", place | {key: part[key]}),
+        *((f"{kind}.delta", place | {"delta": piece}) for piece in pieces_of(part.get(key))),
+        (f"{kind}.done", place | {key: part.get(key)}),
         (f"{holder}.done", place | {"part": part}),
     ]
 

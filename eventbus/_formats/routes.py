@@ -8,8 +8,8 @@ from urllib.parse import unquote
 from eventbus import LlmModel
 from eventbus._formats import gemini, media
 from eventbus._formats.bedrock import ConverseReply, invoked_reply
-from eventbus._formats.chat import ChatReply, CompletionsReply
-from eventbus._formats.cohere import CohereEmbeddingsReply, CohereReply
+from eventbus._formats.chat import ChatReply, CompletionsReply, FillInReply
+from eventbus._formats.cohere import CohereEmbeddingsReply, CohereReply, CohereTypedEmbeddingsReply
 from eventbus._formats.endpoints import paid_operation
 from eventbus._formats.interactions import InteractionReply
 from eventbus._formats.messages import MessagesReply, TextCompletionReply
@@ -49,6 +49,7 @@ _GOOGLE = r"/(?:models|tunedModels|endpoints)/(?P<model>[^/:]+)(?::|%3A)"
 _BEDROCK = r"/model/(?P<model>.+)/"
 _APIS = (
     _Api(_AZURE + "/(?:chat|agents)/completions", ChatReply, "messages", needs_model=False),
+    _Api("/fim/completions", FillInReply, "prompt"),
     _Api(_AZURE + "/completions", CompletionsReply, "prompt"),
     _Api("/responses(?:/compact)?", ResponsesReply, "input prompt previous_response_id conversation"),
     _Api("/decisions", DecisionsReply, "questions"),
@@ -85,7 +86,8 @@ _APIS = (
         provider="aws.bedrock",
     ),
     _Api("/v2/chat", CohereReply, "messages", provider="cohere"),
-    _Api("/v[12]/embed", CohereEmbeddingsReply, "texts inputs images", provider="cohere"),
+    _Api("/v2/embed", CohereTypedEmbeddingsReply, "texts inputs images", provider="cohere"),
+    _Api("/v1/embed", CohereEmbeddingsReply, "texts inputs images", provider="cohere"),
     _Api("/api/chat", OllamaReply, "messages", provider="ollama"),
     _Api("/api/generate", OllamaReply, "prompt", provider="ollama"),
 )
@@ -102,7 +104,7 @@ def may_be_a_call(host: str, path: str) -> bool:
     return path.removesuffix("/").endswith(_LAST_WORDS) or provider_at(host, path) is not None
 
 
-def route_of(host: str, path: str, read_body: Callable[[], Json | None]) -> Route | None:
+def route_of(host: str, path: str, read_body: Callable[[], Json | None], query: str | None = None) -> Route | None:
     """The call that a POST makes, if any. `read_body` gives None for a body that is no JSON object or cannot be had."""
     provider = provider_at(host, path)
     operation = provider and paid_operation(provider, host, path)
@@ -110,6 +112,8 @@ def route_of(host: str, path: str, read_body: Callable[[], Json | None]) -> Rout
     body = read_body() if found or operation else None
     for match, api in found:
         named = match.groupdict()
+        if api.reply is gemini.GeminiReply and named["stream"] and query is not None and "alt=sse" not in query:
+            api = api._replace(reply=gemini.GeminiListReply)
         # On a provider's own host, the path alone tells the format of a body that cannot be read.
         # So it does for InvokeModel, whose counts come in one way for any vendor's body.
         if _has_shape(api, body, named.get("model")) or (operation and (body is None or api.reply is None)):

@@ -58,7 +58,10 @@ def openai_usage(usage: object) -> TokenUsage | None:
     whole_input, inputs = _counts(_first(usage, "prompt_tokens", "input_tokens"), _input_parts(usage))
     output, outputs = _counts(_first(usage, "completion_tokens", "output_tokens"), _output_parts(usage))
     total = _count(field_at(usage, "total_tokens"))
-    if total and whole_input is not None and output is not None and (surplus := total - whole_input - output) > 0:
+    if _is_amount(seconds := field_at(usage, "prompt_audio_seconds")) and seconds:
+        # Mistral bills audio by the second, and counts its tokens only in the total.
+        inputs |= {"audio_seconds": seconds, "input_audio_seconds": seconds, "input_audio_tokens": None}
+    elif total and whole_input is not None and output is not None and (surplus := total - whole_input - output) > 0:
         # Some providers count thinking, or the cache, only in the total.
         if surplus == inputs.get("cached", 0) + inputs.get("written", 0) != outputs.get("reasoning"):
             whole_input += surplus

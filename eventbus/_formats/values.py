@@ -1,6 +1,7 @@
 """Helpers for reading other libraries' data, which may have any shape."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -18,6 +19,11 @@ _SETTINGS = frozenset(
 )
 # Frameworks pass on the settings that they have no field for in these. The tier is wanted, as it sets the price.
 _EXTRAS = ("model_kwargs", "extra_args", "extra_body")
+
+# The text fields that a stream sends bit by bit. Any other value comes whole, or is repeated.
+_IN_PIECES = frozenset(
+    "arguments data input reasoning reasoning_content refusal summary text thinking tool_plan transcript".split()
+)
 
 
 def read_or(fallback: _Value, what: str, read: Callable[..., _Value], *args: Any) -> _Value:
@@ -62,6 +68,29 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
     return value.model_dump(exclude_none=True, warnings=False) if hasattr(value, "model_dump") else value
+
+
+def joined(pieces: list[Any], name: str = "") -> Any:
+    """One value from the pieces in which a stream sent it. In lists, neighbours of one kind continue a text."""
+    kinds = set(map(type, pieces)) if len(pieces) > 1 else None
+    if kinds == {dict}:
+        fields: dict[str, list[Any]] = {}
+        for piece in pieces:
+            for key, value in piece.items():
+                if value is not None:
+                    fields.setdefault(key, []).append(value)
+        return {key: joined(values, key) for key, values in fields.items()}
+    if kinds == {list}:
+        return [joined(list(group)) for _, group in itertools.groupby(itertools.chain(*pieces), _kind_of_text)]
+    return "".join(pieces) if kinds == {str} and name in _IN_PIECES else next(filter(None, pieces[::-1]), pieces[-1])
+
+
+def _kind_of_text(part: Any) -> object:
+    """Equal for parts that may be joined. One with a signature and no number stays by itself."""
+    if not isinstance(part, dict) or part.keys().isdisjoint(("text", "thinking", "summary", "signature")):
+        return object()
+    is_bare = part.keys() <= {"type", "text", "thinking", "thought", "closed"}
+    return (part.get("type"), part.get("index"), part.get("thought")) if is_bare or "index" in part else object()
 
 
 def settings_of(request: Mapping[str, Any]) -> dict[str, Any] | None:

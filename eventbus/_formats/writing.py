@@ -1,14 +1,16 @@
 """Replies that we make up: a script's items, and what the writers share that spell them as a provider would."""
 
+import base64
 import hashlib
 import json
 import math
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from eventbus import LlmCompletion, Message, Prompt, TokenUsage, ToolRequest
+from eventbus._records.masking.values import MASK, TRUNCATED
 
 ScriptedReply: TypeAlias = str | ToolRequest | list[ToolRequest] | LlmCompletion | Exception
 ScriptItem: TypeAlias = ScriptedReply | Callable[[Prompt], ScriptedReply]
@@ -36,6 +38,11 @@ FINISH_WORDS = {
     "ollama": ("stop", "stop", "length"),
 }
 _DIMENSIONS = 256
+# The fields of a provider's reply that can repeat the completion's text, reasoning or arguments.
+_REPEATED = frozenset(
+    "args arguments content input reasoning reasoning_content summary text thinking tool_plan".split()
+)
+_SAME_AS = "eventbus.same_as"
 
 
 def finish_word(reply: LlmCompletion, format_name: str) -> str:
@@ -59,6 +66,55 @@ def arguments_text(request: ToolRequest) -> str:
     return text if len(args) == 1 and isinstance(text, str) and text[:1] in "{[" and text else json.dumps(args)
 
 
+def provider_reply(reply: LlmCompletion, format_name: str, said: object) -> dict[str, Any]:
+    """Keep what a provider said. What the completion has too is only pointed to, so it is recorded and masked once."""
+    texts = _texts_in(reply)
+
+    def pointing(value: Any, name: str = "") -> Any:
+        if value and name in _REPEATED and isinstance(value, str | dict):
+            text = value if isinstance(value, str) else json.dumps(value)
+            for index, whole in enumerate(texts):
+                if whole == text or (index < 2 and text is value and text in whole):
+                    return {_SAME_AS: [index, start := whole.find(text), start + len(text), text is value]}
+        if isinstance(value, dict):
+            return {name: pointing(each, name) for name, each in value.items()}
+        return [pointing(each) for each in value] if isinstance(value, list) else value
+
+    kept = pointing(said)
+    return {"format": format_name, "said": kept, "check": _check(kept, texts)}
+
+
+def as_provider_said(reply: LlmCompletion, format_name: str) -> Any:
+    """What `provider_reply` kept. None if that is in another format, or the reply was since redacted, cut or edited."""
+    kept, texts = reply.provider_reply, _texts_in(reply)
+    if not isinstance(kept, Mapping) or kept.get("format") != format_name:
+        return None
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, dict) and _SAME_AS in value:
+            index, start, end, is_text = value[_SAME_AS]
+            return texts[index][start:end] if is_text else json.loads(texts[index])
+        if isinstance(value, dict):
+            return {name: filled(each) for name, each in value.items()}
+        return [filled(each) for each in value] if isinstance(value, list) else value
+
+    return filled(kept["said"]) if kept.get("check") == _check(kept.get("said"), texts) else None
+
+
+def _texts_in(reply: LlmCompletion) -> list[str]:
+    """The text, the reasoning, and each call's arguments as JSON with spaces and without."""
+    texts = [str(reply), reply.reasoning or ""]
+    for call in reply.message.tool_requests:
+        texts += [arguments_text(call), json.dumps(dict(call.args), separators=(",", ":"), ensure_ascii=False)]
+    return texts
+
+
+def _check(said: object, texts: list[str]) -> list[int]:
+    """A redaction that keeps the size still adds a marker. A hash would give away the secret that it replaced."""
+    whole = json.dumps([said, texts])
+    return [len(whole), whole.count("[REDACTED:") + whole.count(MASK) + whole.count(TRUNCATED)]
+
+
 def uncached_tokens(usage: TokenUsage) -> int:
     """The input count of a format that counts the cache apart."""
     return max((usage.input_tokens or 0) - (usage.cached_tokens or 0) - (usage.cache_write_tokens or 0), 0)
@@ -78,3 +134,13 @@ def vectors_for(inputs: object, dimensions: int | None) -> list[list[float]]:
         length = math.hypot(*values) or 1
         vectors.append([value / length for value in values])
     return vectors
+
+
+def vectors_as(kind: str, vectors: list[list[float]]) -> list[Any]:
+    """`kind` is one of Cohere's embedding types, or OpenAI's encoding format."""
+    if kind == "base64":
+        return [base64.b64encode(struct.pack(f"<{len(each)}f", *each)).decode() for each in vectors]
+    if not kind.endswith(("int8", "binary")):
+        return vectors
+    lowest, step = 0 if kind.startswith("u") else -128, 8 if kind.endswith("binary") else 1  # a bit for each dimension
+    return [[lowest + round(127.5 + 127 * value) for value in each[::step]] for each in vectors]

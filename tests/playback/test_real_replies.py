@@ -49,7 +49,7 @@ def by_openai(url, path, request):
             return (list(reply)[-1].response if is_streamed else reply).output_text
         reply = sdk.chat.completions.create(messages=[], stream=is_streamed, **others)
         said = [each.delta for chunk in reply for each in chunk.choices] if is_streamed else [reply.choices[0].message]
-        return "".join(each.content or "" for each in said)
+        return "".join(str(bus.Message(each.content or "")) for each in said)
 
 
 def by_anthropic(url, path, request):
@@ -122,9 +122,13 @@ CLIENTS = {"^/model/": by_boto3, "/v1/messages": by_anthropic, "enerateContent":
 CLIENTS |= {"^/api/(chat|generate)": by_ollama, "": by_openai}
 
 
-def essence(end):
+def essence(end, body):
+    """An id that the provider did not give is made anew each time."""
     reply = end.completion
-    calls = [(call.name, call.args, call.tool_request_id) for call in reply.message.tool_requests]
+    calls = [
+        (call.name, call.args, call.tool_request_id.encode() in body and call.tool_request_id)
+        for call in reply.message.tool_requests
+    ]
     return end.outcome, str(reply), calls, reply.reasoning, reply.token_usage, reply.reported_cost
 
 
@@ -138,6 +142,6 @@ def test_a_real_reply_plays_through_its_client(row, ledger, recording, path):
     ask = next(client for pattern, client in CLIENTS.items() if re.search(pattern, route))
     with playback(path, match="order"), capture_events() as played:
         text = ask(ledger.url, route, row["request"])
-    expected = essence(live.one(bus.LlmGenerationResponseEvent))
-    assert essence(played.one(bus.LlmGenerationResponseEvent)) == expected
+    expected = essence(live.one(bus.LlmGenerationResponseEvent), body)
+    assert essence(played.one(bus.LlmGenerationResponseEvent), body) == expected
     assert (text, ledger.requests) == (expected[1], []) and (expected[1] or expected[2] or expected[3])
