@@ -5,9 +5,10 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from eventbus._records.flatten import SHORT, Column, Writer, columns_of, fill, masked_keys
+from eventbus._records.flatten import Column, Writer, columns_of, fill, masked_keys
 from eventbus._records.layout import Field, fields_of
 from eventbus._records.masking.policy import MASKED, UNMASKED, MaskingPolicy, check_masking
+from eventbus._records.masking.rules import SHORT, is_plain
 from eventbus._records.masking.values import MASK
 
 BASE_FIELDS = ("name", "event_id", "timestamp", "span")
@@ -69,21 +70,21 @@ def _plan(cls: type) -> _Plan:
 def to_tracing_info(event: Any, policy: MaskingPolicy) -> dict[str, Any]:
     class_keys, columns, all_masked = _plan(event.__class__)
     span, event_id, name, timestamp = event.span, event.event_id, event.name, event.timestamp
-    span_keys, is_plain = _NO_SPAN if span is None else span._keys or keys_of_span(span)
+    span_keys, are_plain = _NO_SPAN if span is None else span._keys or keys_of_span(span)
     info = {**class_keys, "event_id": event_id, "name": name or class_keys["event_type"], "timestamp": timestamp}
     info.update(span_keys)
     for key in _LIST_KEYS:
         if key in info:
             info[key] = [*info[key]]
     # The envelope nearly always holds only short, plain text.
-    text = event_id + name if name else event_id
-    is_plain = is_plain and text.isascii() and len(text) < SHORT and timestamp.bit_length() < 128
+    are_plain = are_plain and event_id.isascii() and len(event_id) < SHORT and timestamp.bit_length() < 128
+    are_plain = are_plain and (not name or is_plain(name))
     has_metadata, recorded = span is not None and span.metadata, event.__dict__.get("_recorded")
-    if all_masked is not None and policy is MASKED and is_plain and not (has_metadata or recorded):
+    if all_masked is not None and policy is MASKED and are_plain and not (has_metadata or recorded):
         info.update(all_masked)
         return info
-    writer = Writer(policy)
-    if not (is_plain and writer.has_no_rules):
+    writer = Writer(policy, event._tool_names)
+    if not (are_plain and writer.has_no_rules):
         for key, value in info.items():
             info[key] = writer.clear(key, value) if key == "name" or key in SPAN_KEYS else UNMASKED.apply(value)
     if has_metadata:
@@ -97,14 +98,14 @@ def to_tracing_info(event: Any, policy: MaskingPolicy) -> dict[str, Any]:
 
 
 def keys_of_span(span: Any) -> tuple[dict[str, Any], bool]:
-    """The span's keys, less the empty ones to keep recordings small, and whether their text is plain and short."""
+    """The span's keys, less the empty ones to keep recordings small, and whether they can be written as they are."""
     keys = {"trace_id": span.trace_id, "span_id": span.span_id, "parent_span_id": span.parent_span_id}
     for key, name in SPAN_KEYS.items():
         if value := getattr(span, name):
             keys[key] = value
-    ids = (span.trace_id, span.span_id, span.parent_span_id or "", span.conversation_id or "")
-    text = "".join((*ids, span.name, *span.agent_path, *span.tags))
-    span.__dict__["_keys"] = found = keys, text.isascii() and len(text) < SHORT
+    ids = span.trace_id + span.span_id + (span.parent_span_id or "")
+    names = span.name, span.conversation_id or "", *span.agent_path, *span.tags
+    span.__dict__["_keys"] = found = keys, ids.isascii() and len(ids) < SHORT and all(map(is_plain, names))
     return found
 
 

@@ -13,6 +13,7 @@ _Held = TypeVar("_Held")
 PUBLIC = "public"
 SPARSE = "left out of tracing dicts when None or EMPTY"
 FRAGMENT = "may hold part of a secret, which redaction cannot recognise"
+TOOL_NAME = "a model may have made it up, so it is content unless its event holds a tool of that name"
 
 Public: TypeAlias = Annotated[_Held, PUBLIC]
 

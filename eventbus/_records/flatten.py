@@ -4,18 +4,17 @@ from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
+from eventbus._records.annotations import TOOL_NAME
 from eventbus._records.layout import EMPTY, Field, fields_of
 from eventbus._records.masking import exceptions
 from eventbus._records.masking.policy import MaskingPolicy
+from eventbus._records.masking.rules import SHORT, is_plain
 from eventbus._records.masking.values import MASK, Walker, exception_text
 
-AS_PUBLIC, AS_CONTENT, AS_FRAGMENT, AS_GROUP = range(4)
-# The key, how to read its value, which of the four kinds it is, whether None leaves it out, and a group's columns.
+AS_PUBLIC, AS_CONTENT, AS_FRAGMENT, AS_GROUP, AS_TOOL_NAME = range(5)
+# The key, how to read its value, its kind, whether None leaves it out, and a group's columns.
 # A group is an optional payload or an exception. Plain tuples, because they unpack fastest.
 Column = tuple[str, Callable[[Any], Any], int, bool, Any]
-
-# Clear text up to this length skips the limits, which keeps the usual name or id cheap.
-SHORT = 1024
 
 EXCEPTION_PARTS: dict[str, tuple[Callable[[BaseException], object], bool]] = {
     "type": (exceptions.type_name, True),
@@ -44,6 +43,8 @@ def _columns(fields: tuple[Field, ...], prefix: str, path: str, renamed: dict[st
                 for name, (read_part, is_public) in EXCEPTION_PARTS.items()
             )
             yield key, read, AS_GROUP, True, parts
+        elif TOOL_NAME in field.hint.marks:
+            yield key, read, AS_TOOL_NAME, True, None
         elif payload is None or (field.public and field.hint.optional and not payload._always_flat):
             kind = AS_PUBLIC if field.public else AS_FRAGMENT if field.fragment else AS_CONTENT
             yield renamed.get(key, key), read, kind, field.sparse and key not in renamed, None
@@ -79,13 +80,13 @@ def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writ
             continue
         if sparse and (value is None or value is EMPTY):
             continue
-        if not kind:
-            is_plain = has_no_rules and (
-                (value.isascii() and len(value) < SHORT)
+        if not kind or (kind == AS_TOOL_NAME and value in writer.tool_names()):
+            is_as_it_is = has_no_rules and (
+                is_plain(value)
                 if (cls := type(value)) is str
                 else (value is None or cls is bool or (cls is int and value.bit_length() < 128))
             )
-            info[key] = value if is_plain else writer.clear(key, value)
+            info[key] = value if is_as_it_is else writer.clear(key, value)
         elif kind == AS_GROUP and (issubclass(type(value), BaseException) or hasattr(type(value), "_coerce")):
             fill(info, parts, value, writer)
         else:
@@ -95,11 +96,12 @@ def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writ
 class Writer:
     """Applies a policy to the values of one event."""
 
-    __slots__ = ("_clear_walker", "_walker", "has_no_rules", "masks_all", "policy")
+    __slots__ = ("_clear_walker", "_walker", "has_no_rules", "masks_all", "policy", "tool_names")
 
-    def __init__(self, policy: MaskingPolicy) -> None:
+    def __init__(self, policy: MaskingPolicy, tool_names: Callable[[], list[str]] = list) -> None:
         self.policy = policy
-        self.has_no_rules = not policy._by_key
+        self.tool_names = tool_names
+        self.has_no_rules = policy._keeps_plain
         self.masks_all = self.has_no_rules and policy._content == "mask"
         self._walker: Walker | None = None
         self._clear_walker: Walker | None = None
@@ -115,7 +117,7 @@ class Writer:
     def _for_clear_values(self) -> Walker:
         # An allowance of their own, so that long content cannot crowd out names and counts.
         if self._clear_walker is None:
-            self._clear_walker = Walker(self.policy, spare=SHORT)
+            self._clear_walker = Walker(self.policy, SHORT, self.tool_names())
         return self._clear_walker
 
     def content(self, key: str, value: object, *, fragment: bool = False) -> Any:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import attrs
 
-from eventbus._records.annotations import FRAGMENT, PUBLIC, SPARSE, Hint, Key, own_annotations, read_hint
+from eventbus._records.annotations import FRAGMENT, PUBLIC, SPARSE, TOOL_NAME, Hint, Key, own_annotations, read_hint
 from eventbus._records.masking.exceptions import type_name
-from eventbus._records.masking.rules import Treatment
+from eventbus._records.masking.rules import Treatment, is_plain
 from eventbus._records.masking.values import MASK, SelfDescribing, Walker, Withheld
 
 
@@ -131,6 +131,10 @@ def is_masked(value: object) -> bool:
     return type(value) is Withheld
 
 
+def _is_public(field: Field, value: object, walker: Walker) -> bool:
+    return field.public or (TOOL_NAME in field.hint.marks and value in walker.tool_names)
+
+
 def describe(record: Any, walker: Walker, treatment: Treatment | None) -> object:
     """A record inside another value, as a nested dict."""
     if is_masked(record):
@@ -140,9 +144,10 @@ def describe(record: Any, walker: Walker, treatment: Treatment | None) -> object
         value = getattr(record, field.name, None)
         if field.sparse and (value is None or value is EMPTY):
             continue
-        if field.public and type(value) is str and len(value) <= 32 and value.isascii() and not walker.policy._by_key:
+        is_public = _is_public(field, value, walker)
+        if is_public and type(value) is str and len(value) <= 32 and walker.policy._keeps_plain and is_plain(value):
             described[field.key] = value  # a role or an id, which is worth keeping even past the text limit
-        elif field.public or (field.payload and treatment is None):
+        elif is_public or (field.payload and treatment is None):
             described[field.key] = walker.entry(field.key, value, treatment if field.payload else None)
         else:
             described[field.key] = walker.entry(field.key, value, "mask" if field.fragment and own == "redact" else own)
@@ -160,6 +165,6 @@ def masked_repr(record: Any, walker: Walker) -> str:
         elif issubclass(type(value), BaseException):
             text = f"{type_name(value)}({MASK!r})"
         else:
-            text = repr(walker.convert(value, None if field.public else "mask"))
+            text = repr(walker.convert(value, None if _is_public(field, value, walker) else "mask"))
         shown.append(f"{field.name}={text}")
     return f"{type(record).__name__}({', '.join(shown)})"

@@ -69,6 +69,14 @@ class Record(SelfDescribing):
     def _complete(self) -> None:
         """Fill in the fields that depend on other fields."""
 
+    def _tool_names(self) -> list[str]:
+        """The names of the tools that this record holds, which the program chose and a model did not."""
+        names: list[str] = []
+        for field, kind in _fields_with_tools(self.__class__):
+            if issubclass(type(part := getattr(self, field, None)), kind):
+                names += kind._tool_names(part)
+        return names
+
     def _check(self) -> None:
         """Do for a user's class what the bundled constructors do."""
         for field in fields_of(type(self)):
@@ -103,7 +111,15 @@ class Record(SelfDescribing):
         return hash(tuple(value for value in self._values().values() if isinstance(value, str | int)))
 
     def __repr__(self) -> str:
-        return masked_repr(self, Walker(MASKED))
+        return masked_repr(self, Walker(MASKED, tool_names=self._tool_names()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fields_with_tools(cls: Any) -> list[tuple[str, Any]]:
+    payloads = [(field.name, field.payload) for field in fields_of(cls) if field.payload]
+    return [
+        (name, kind) for name, kind in payloads if getattr(kind, "_tool_names", None) not in (None, Record._tool_names)
+    ]
 
 
 # Set from outside, so that type checkers do not take Record for a dataclass.

@@ -96,7 +96,7 @@ class Loop:
             await arecord_event(eventbus.AgentExecutionIterationStartedEvent(execution_state=state))
             await arecord_event(eventbus.AgentNextActionDecisionStartEvent(execution_state=state))
             decision = await self._decide(await self._ask_model())
-            decided = AgentExecutionState(iteration, tool_call_queue=decision.requests)
+            decided = state._with(tool_call_queue=decision.requests)
             await arecord_event(
                 eventbus.AgentDecidedNextActionEvent(should_yield=decision.is_final, execution_state=decided)
             )

@@ -99,7 +99,7 @@ class ContextProviderExecutionResultEvent(EndSpanEvent):
 
 @bundled
 class AgentExecutionState(Payload):
-    """Where an agent's loop stands. A masked dict shows each request's name and id, but not its arguments."""
+    """Where an agent's loop stands. A masked dict shows each request's id, and its name if that tool was retrieved."""
 
     curr_iter: Public[int] = 0
     memory: Copied = None
@@ -107,6 +107,9 @@ class AgentExecutionState(Payload):
     tool_call_queue: Public[Accepts[tuple[ToolRequest, ...]]] = attrs.field(default=())
     current_tool_request: Public[ToolRequest | None] = None
     current_retrieved_tools: Public[Accepts[tuple[Tool, ...] | None]] = attrs.field(default=None)
+
+    def _tool_names(self) -> list[str]:
+        return [tool.name for tool in self.current_retrieved_tools or ()]
 
 
 @bundled

@@ -7,7 +7,7 @@ import attrs
 
 from eventbus._core import sources
 from eventbus._core.event import Event
-from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Copied, Key, Public
+from eventbus._records.annotations import FRAGMENT, SPARSE, TOOL_NAME, Accepts, Convert, Copied, Key, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.record import Payload
 from eventbus._support.fork import lazy_import
@@ -29,12 +29,15 @@ class Tool(Payload):
         name: Any = inner.get("name", inner.get("type"))
         return cls(name, inner.get("description"), inner.get("parameters", inner.get("input_schema")))
 
+    def _tool_names(self) -> list[str]:
+        return [self.name]
+
 
 @bundled
 class ToolRequest(Payload):
     """One call of a tool. Its id is generated if left out."""
 
-    name: Public[str]
+    name: Annotated[str, TOOL_NAME]
     args: Annotated[Mapping[str, Any], Key("inputs")] = attrs.field(factory=dict)
     tool_request_id: Annotated[Public[str], Key("id")] = attrs.field(factory=sources.new_request_id)
     confirmed: Annotated[Public[bool | None], Key("tool_execution_confirmed"), SPARSE] = None

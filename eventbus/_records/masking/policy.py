@@ -62,6 +62,10 @@ class MaskingPolicy(Rules):
         """Return `value` as it may leave the process under the tracing key `key`: strict JSON data."""
         return Walker(self).entry(key, value, self._rule_for(key) or self._content, key)
 
+    def _name(self, name: str) -> str:
+        """A model's name or the like, less any credential, for what writes it outside a tracing dict."""
+        return str(Walker(self).convert(name, None))
+
     def __repr__(self) -> str:
         return f"MaskingPolicy({self._content!r})"
 

@@ -63,6 +63,8 @@ _LOOKAHEAD = 65_536
 _MAY_HOLD_FALSE_ESCAPES = ("url_credentials", "card_number", "iban")
 # No built-in rule matches a word or two, and most keys and many values are just that.
 _PLAIN_WORDS = re.compile(r"[A-Za-z_ ]{0,17}")
+# A name alone is weak evidence: prose has "secret: be kind", and code has "token = next(words)".
+_LOOKS_RANDOM = re.compile(r"(?=[^0-9]*+[0-9])(?=[^A-Za-z]*+[A-Za-z])[^\s(\[{<]{8,}+")
 
 
 class Redactor:
@@ -74,9 +76,12 @@ class Redactor:
         allowed_keys: tuple[str, ...],
         allowed_kinds: tuple[str, ...],
         *,
-        built_in: bool,
+        built_in: bool = True,
+        any_value: bool = True,
     ) -> None:
+        """Without `any_value`, what follows a secret's name in a text counts only if it looks random."""
         self._built_in = built_in
+        self._any_value = any_value
         self._names = SecretNames(secret_keys, allowed_keys, built_in=built_in)
         self._assignments = Assignments(self._names)
         self._finders = {kind: find for kind, find in FINDERS.items() if built_in and kind not in allowed_kinds}
@@ -119,7 +124,11 @@ class Redactor:
                 for start, end in find(version):
                     yield start, end, kind
         for start, end in self._assignments.values(text):
-            yield start, end, None
+            if self.may_be_secret(text[start:end]):
+                yield start, end, None
+
+    def may_be_secret(self, value: str) -> bool:
+        return self._any_value or _LOOKS_RANDOM.fullmatch(value) is not None
 
     def number(self, value: int) -> int | str:
         # Only the common lengths: longer integers are far more often ids and timestamps.

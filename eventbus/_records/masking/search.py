@@ -11,8 +11,6 @@ from eventbus._records.masking.shapes import FINDERS, PERSONAL_KINDS
 from eventbus._records.masking.values import MASK, Withheld
 
 _MAX_REMEMBERED = 100_000
-# A name alone is weak evidence: prose has "secret: be kind", and code has "token = next(words)".
-_LOOKS_RANDOM = re.compile(r"(?=[^0-9]*+[0-9])(?=[^A-Za-z]*+[A-Za-z])[^\s(\[{<]{8,}+")
 # A provider's encrypted reasoning is random enough to look like a key now and then.
 _ENCRYPTED = ("signature", "thought_signature", "thoughtSignature", "encrypted_content")
 _PLACEHOLDER = re.compile(r"\[REDACTED:(\w+)\]")
@@ -31,10 +29,9 @@ class Search:
             if kind not in known:
                 raise ValueError(f"kinds: {kind!r} is not one of {', '.join(sorted(known))}")
         self._kinds = known - PERSONAL_KINDS - set(policy._allowed_kinds) | set(kinds)
-        self._takes_any_name = "secret" in kinds
         self._is_masked = is_masked
         own = policy._patterns, policy._secrets, policy._secret_keys, policy._allowed_keys
-        self._redactor = Redactor(*own, tuple(FINDERS.keys() - self._kinds), built_in=True)
+        self._redactor = Redactor(*own, tuple(FINDERS.keys() - self._kinds), any_value="secret" in kinds)
         self.clean: set[int] = set()
 
     def kind_in(self, value: object) -> str | None:
@@ -70,10 +67,7 @@ class Search:
                 yield key, entry
 
     def _is_named_secret(self, key: object, text: str) -> bool:
-        return self._redactor.under(key, text) is not text and self._may_be_secret(text)
-
-    def _may_be_secret(self, text: str) -> bool:
-        return self._takes_any_name or _LOOKS_RANDOM.fullmatch(text) is not None
+        return self._redactor.under(key, text) is not text and self._redactor.may_be_secret(text)
 
     def _kind_in_text(self, whole: str) -> str | None:
         if self._is_masked:
@@ -81,10 +75,8 @@ class Search:
                 return str(found)
             if whole == MASK or "[TRUNCATED: " in whole:
                 return "masked"
-        text = redactor.without_data_urls(whole)
-        for start, end, kind in self._redactor.secrets(text):
-            if kind or self._may_be_secret(text[start:end]):
-                return kind or "secret"
+        for _, _, kind in self._redactor.secrets(redactor.without_data_urls(whole)):
+            return kind or "secret"
         if len(self.clean) >= _MAX_REMEMBERED:
             self.clean.clear()
         self.clean.add(hash(whole))

@@ -10,7 +10,7 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Final
 
-from eventbus._records.masking.rules import Rules, Treatment
+from eventbus._records.masking.rules import Rules, Treatment, is_plain
 
 MASK: Final = "** MASKED **"
 #: A key in the `__dict__` of an event that a worker has sent through a policy, which may have changed its content.
@@ -80,8 +80,10 @@ class SelfDescribing:
 class Walker:
     """Converts the values of one event, which share one allowance of values and text."""
 
-    def __init__(self, policy: Rules, spare: int = 0) -> None:
+    def __init__(self, policy: Rules, spare: int = 0, tool_names: Sequence[str] = ()) -> None:
         self.policy = policy
+        #: The tools that the event holds. A request's name is clear only if it is one of these.
+        self.tool_names = tool_names
         self._values_left = policy._limits["max_values"] + spare
         self._text_left = policy._limits["max_text"] + spare
         self._enclosing: set[int] = set()
@@ -119,11 +121,13 @@ class Walker:
                 return value
             redactor = treatment and self.policy._redactor(treatment)
             if kind is str:
+                if treatment is None and not (self.policy._keeps_plain and is_plain(value)):
+                    redactor = self.policy._redactor(None)
                 return self._text(value, redactor)
             if kind in _CONTAINERS or not isinstance(value, _SCALARS) or isinstance(value, Enum):
                 return self._nested(value, treatment, redactor)
             if isinstance(value, str):
-                return MASK if kind is Withheld else self._text(str.__str__(value), redactor)
+                return MASK if kind is Withheld else self.convert(str.__str__(value), treatment)
             if isinstance(value, int):
                 return self._integer(int.__int__(value), redactor)
             if isinstance(value, float):

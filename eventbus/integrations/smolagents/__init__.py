@@ -112,7 +112,7 @@ def _watch_step(name: str, agent: Any, memory: Any, items: _Items) -> _Items:
             if is_action:
                 record_event(eventbus.AgentExecutionIterationStartedEvent(execution_state=state))
             for item in items:
-                is_over = _read_step(block, agent, memory, item, requests)
+                is_over = _read_step(block, agent, item, requests)
                 yield item
         except GeneratorExit:
             if not is_over:  # else the step is done, and a check of its answer has failed, say
@@ -128,7 +128,7 @@ def _watch_step(name: str, agent: Any, memory: Any, items: _Items) -> _Items:
                 block.record(eventbus.AgentExecutionIterationFinishedEvent, execution_state=state)
 
 
-def _read_step(block: SpanBlock, agent: Any, memory: Any, item: Any, requests: list[ToolRequest]) -> bool:
+def _read_step(block: SpanBlock, agent: Any, item: Any, requests: list[ToolRequest]) -> bool:
     """Returns whether the item is the step's last."""
     if isinstance(item, _smolagents.ToolCall):
         if isinstance(agent, _smolagents.CodeAgent):
@@ -137,10 +137,7 @@ def _read_step(block: SpanBlock, agent: Any, memory: Any, item: Any, requests: l
             requests.append(request := tool_request(item.name, item.arguments, item.id))
             block.record(eventbus.LlmOutputParsedEvent, output={"tool": request.name, "args": request.args})
             if request.name not in agent.tools and request.name not in agent.managed_agents:
-                # smolagents takes any JSON in a reply for a call. Its "name" is then content, and names are public.
-                is_content = "{" in str(field_at(memory, "model_output") or "")
-                unknown = ToolRequest("unknown", request.args, request.tool_request_id)
-                block.record(eventbus.ToolNotFoundEvent, tool_request=unknown if is_content else request)
+                block.record(eventbus.ToolNotFoundEvent, tool_request=request)
     elif isinstance(item, _smolagents.PlanningStep):
         block.set_result(StepResult({"plan": item.plan}, step_type="planning"))
         return True
