@@ -57,7 +57,7 @@ def test_library_adapters_reach_the_bus_only_through_public_names(imports):
         for target in imports[module]
         if target.startswith("eventbus._") and not target.startswith(shared)
     ]
-    assert len(modules) > 2 * len(adapters)
+    assert len(modules) > len(adapters)
     assert reaching == []
 
 

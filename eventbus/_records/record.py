@@ -72,7 +72,7 @@ class Record(SelfDescribing):
     def _tool_names(self) -> list[str]:
         """The names of the tools that this record holds, which the program chose and a model did not."""
         names: list[str] = []
-        for field, kind in _fields_with_tools(self.__class__):
+        for field, kind in _fields_with_tools(cast(Any, type(self))):
             if issubclass(type(part := getattr(self, field, None)), kind):
                 names += kind._tool_names(part)
         return names

@@ -60,6 +60,35 @@ class Patches:
         self._applied[holder, name] = original, wrapper
         setattr(holder, name, wrapper)
 
+    def wrap_subclasses(
+        self,
+        base: Any,
+        wrappers: dict[str, Callable[[Function], Function]],
+        unless: Callable[[type], bool] = lambda cls: False,
+    ) -> None:
+        """Wrap these methods wherever a subclass overrides them, also in subclasses that are defined later."""
+
+        def wrap(cls: Any) -> None:
+            for name, make_wrapper in wrappers.items():
+                method = inspect.getattr_static(cls, name, None)
+                if inspect.isfunction(method) and method is not vars(base).get(name) and not unless(cls):
+                    self.wrap(cls, name, make_wrapper)
+            for subclass in cls.__subclasses__():
+                wrap(subclass)
+
+        def watching(init_subclass: Function) -> Function:
+            def watched(cls: type, /, **options: Any) -> None:
+                init_subclass(cls, **options)
+                with lock:
+                    wrap(cls)
+
+            return watched
+
+        if "__init_subclass__" not in vars(base):  # the inherited one serves other classes too, so it must stay
+            base.__init_subclass__ = classmethod(lambda cls, **options: super(base, cls).__init_subclass__(**options))
+        self.wrap(base, "__init_subclass__", watching)
+        wrap(base)
+
     def undo(self) -> None:
         """Put the originals back. A wrapper under another library's patch stays, so it must be able to lie idle."""
         while self._undos:

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from eventbus._records.masking.escapes import FILLER
-from eventbus._records.masking.shapes import from_rarest
+from eventbus._records.masking.shapes import FILLER, from_rarest
 
 _Words = tuple[str, ...]
 

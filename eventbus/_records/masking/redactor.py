@@ -9,8 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from eventbus._records.masking.assignments import Assignments, SecretNames
-from eventbus._records.masking.escapes import unescaped
-from eventbus._records.masking.shapes import FINDERS, is_card_number
+from eventbus._records.masking.shapes import FINDERS, is_card_number, unescaped
 
 _DATA_URL = re.compile(r"data:([\w.+-]{1,40}/[\w.+-]{1,80})(?:;[\w=-]{1,40}){0,4}?;base64,([A-Za-z0-9+/=]*+)")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]+")

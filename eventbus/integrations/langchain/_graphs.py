@@ -1,16 +1,87 @@
-"""Recognises LangGraph's graphs, agents and unknown tools, for which LangChain has no callbacks of their own."""
+"""What LangChain's callbacks leave out: which runs are graphs and agents, their breakpoints, and unknown tools.
 
+No callback is given the graph, so it is read from the stack frame that made the callback. Where a version's code looks
+otherwise, that is logged once, and the run's metadata is all there is.
+"""
+
+import inspect
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from eventbus import ToolRequest
 from eventbus._formats.values import text_or_none
-from eventbus.adapters import tool_request
-from eventbus.integrations.langchain._callers import GraphCall, warn_of_hidden_graph
+from eventbus._support.log import private_field, warn_not_found
+from eventbus.adapters import field_at, tool_request
 
+_DISPATCHERS = ("eventbus.integrations.langchain.", "langchain_core.callbacks.")
 _CREATE_AGENT = "langchain_create_agent"
+_AGENT_FACTORIES = ("create_agent.", "create_react_agent.")
+
+
+def _caller_in(package: str) -> FrameType | None:
+    """The frame that started the run whose callback this is, if it belongs to that package."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (module := str(frame.f_globals.get("__name__"))).startswith(_DISPATCHERS):
+        frame = frame.f_back
+    return frame if frame and module.startswith(package) else None
+
+
+def _local(frame: FrameType, name: str, loss: str) -> object:
+    if name not in (variables := frame.f_locals):
+        warn_not_found(f"the variable {name} in {frame.f_code.co_qualname}", loss)
+    return variables.get(name)
+
+
+def tool_call_id() -> object:
+    """The model's id for a tool's call, which early versions keep from the callback. None if no tool made that."""
+    frame = _caller_in("langchain_core.tools.")
+    return frame and _local(frame, "tool_call_id", "tool spans lack the model's id for the call")
+
+
+def is_awaited() -> bool:
+    """Whether a coroutine made this callback. Another handler may start a plain run in the midst of an async start."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not str(frame.f_globals.get("__name__")).startswith("langchain_core.callbacks."):
+        frame = frame.f_back
+    return frame is not None and bool(frame.f_code.co_flags & inspect.CO_COROUTINE)
+
+
+def is_model_stream() -> bool:
+    frame = _caller_in("langchain_core.language_models.")
+    return frame is not None and frame.f_code.co_name in ("stream", "astream")
+
+
+class GraphCall:
+    """One run of a graph."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+
+    @property
+    def is_agent(self) -> bool:
+        """A prebuilt agent is a plain graph, whose model node is a function that its factory has defined."""
+        loss = "a prebuilt agent may be recorded as a flow"
+        graph = _local(self._frame, "self", loss)
+        nodes = graph and private_field(graph, "nodes", loss)
+        names = (field_at(nodes, node, "bound", "func", "__qualname__") for node in ("model", "agent"))
+        return any(str(name).startswith(_AGENT_FACTORIES) for name in names)
+
+    @property
+    def pause(self) -> str | None:
+        """Once the graph has returned: the kind of breakpoint that it stopped at, if any."""
+        loss = "a graph that stops at a breakpoint is recorded as finished"
+        loop = _local(self._frame, "loop", loss)
+        status = loop and private_field(loop, "status", loss)
+        return str(status) if status in ("interrupt_before", "interrupt_after") else None
+
+
+def graph_call() -> GraphCall | None:
+    frame = _caller_in("langgraph.pregel")
+    return GraphCall(frame) if frame and frame.f_code.co_name in ("stream", "astream") else None
 
 
 def is_graph(metadata: dict[str, Any], call: GraphCall | None) -> bool:
@@ -18,7 +89,7 @@ def is_graph(metadata: dict[str, Any], call: GraphCall | None) -> bool:
     is_marked = metadata.get("ls_integration") in ("langgraph", _CREATE_AGENT)
     is_outermost = (call is not None or is_marked) and "langgraph_node" not in metadata
     if is_outermost and call is None:
-        warn_of_hidden_graph()
+        warn_not_found("LangGraph among a callback's callers", "prebuilt agents and breakpoints may not be recognised")
     return is_outermost
 
 

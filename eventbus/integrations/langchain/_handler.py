@@ -10,24 +10,11 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 
-import eventbus
-from eventbus import (
-    CustomEvent,
-    Event,
-    LlmSpanBlock,
-    Prompt,
-    RetryEvent,
-    RunInterrupted,
-    SpanBlock,
-    TextEvent,
-    Tool,
-    ToolNotFoundEvent,
-    ToolRequest,
-)
+import eventbus as bus
 from eventbus._formats.values import text_or_none
 from eventbus.adapters import ToolAnswer, deferrable, read_or, tool_request
-from eventbus.integrations.langchain import _callers, _graphs, _payloads, _starts
-from eventbus.integrations.langchain._models import ModelCall, Request, is_detached_from_model, start_model_call
+from eventbus.integrations.langchain import _graphs, _guards, _payloads
+from eventbus.integrations.langchain._models import ModelCall, is_detached_from_model, start_model_call
 from eventbus.integrations.langchain._runs import LangChainRun, find_run, is_detached_from_run, start_run
 
 _RETRY_TAG = "retry:attempt:"
@@ -52,10 +39,10 @@ class EventBusCallbackHandler(BaseCallbackHandler):
 
     def on_chain_start(self, serialized: dict[str, Any] | None, inputs: Any, **run: Any) -> None:
         name, metadata = _name(serialized, run, "chain"), run.get("metadata") or {}
-        call = _callers.graph_call()
+        call = _graphs.graph_call()
         agent = _graphs.agent_name(name, run, call)
         is_graph = agent is not None or _graphs.is_graph(metadata, call)
-        kind: Any = eventbus.agent_span if agent else eventbus.flow_span if is_graph else eventbus.step_span
+        kind: Any = bus.agent_span if agent else bus.flow_span if is_graph else bus.step_span
         thread_id = str(metadata["thread_id"]) if is_graph and metadata.get("thread_id") is not None else None
         if started := _start(lambda **options: kind(agent or name, _plain(inputs), **options), run, thread_id):
             started.inputs, started.graph_call = inputs, call
@@ -73,16 +60,16 @@ class EventBusCallbackHandler(BaseCallbackHandler):
         _fail(run_id, error)
 
     def on_tool_start(self, serialized: dict[str, Any] | None, input_str: str, **run: Any) -> None:
-        tool = Tool(
+        tool = bus.Tool(
             _name(serialized, {}, run.get("name") or "tool"), text_or_none((serialized or {}).get("description"))
         )
         args = {"input": input_str} if run.get("inputs") is None else run["inputs"]
-        call_id = run["tool_call_id"] if "tool_call_id" in run else _callers.tool_call_id()
+        call_id = run["tool_call_id"] if "tool_call_id" in run else _graphs.tool_call_id()
         request = tool_request(tool.name, args, call_id)
         try:
-            started = _start(lambda **options: _awaitable(eventbus.tool_span(tool, request, **options)), run)
+            started = _start(lambda **options: _awaitable(bus.tool_span(tool, request, **options)), run)
         except ToolAnswer as answer:
-            return _starts.hold(answer, tool.name)
+            return _guards.hold(answer, tool.name)
         if started:
             started.make_current(may_leak=False)
 
@@ -90,7 +77,9 @@ class EventBusCallbackHandler(BaseCallbackHandler):
         if isinstance(output, ToolMessage):
             if output.status == "error" and (run := find_run(run_id)):
                 run.block.set_outcome("error")  # the tool handled its own exception
-            output = output.content
+            output = (
+                output.content if output.artifact is None else {"content": output.content, "artifact": output.artifact}
+            )
         _end(run_id, output)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
@@ -98,7 +87,7 @@ class EventBusCallbackHandler(BaseCallbackHandler):
 
     def on_retriever_start(self, serialized: dict[str, Any] | None, query: str, **run: Any) -> None:
         name = _name(serialized, run, "retriever")
-        if started := _start(functools.partial(eventbus.retrieval_span, name, query), run):
+        if started := _start(functools.partial(bus.retrieval_span, name, query), run):
             started.make_current(may_leak=False)
 
     def on_retriever_end(self, documents: Any, *, run_id: UUID, **details: Any) -> None:
@@ -126,7 +115,7 @@ class EventBusCallbackHandler(BaseCallbackHandler):
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **details: Any) -> None:
         if (run := find_run(run_id)) and run.model_call:
             run.model_call.take_result(response)
-            run.end(run.model_call.silent_failure())
+            run.end()
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         if call := _model_call(run_id):
@@ -137,13 +126,13 @@ class EventBusCallbackHandler(BaseCallbackHandler):
     def on_retry(self, retry_state: Any, *, run_id: UUID, **details: Any) -> None:
         outcome, action = retry_state.outcome, retry_state.next_action
         error, wait = outcome and outcome.exception(), action and float(action.sleep)
-        _record(run_id, RetryEvent, attempt=retry_state.attempt_number, exception=error, wait_seconds=wait)
+        _record(run_id, bus.RetryEvent, attempt=retry_state.attempt_number, exception=error, wait_seconds=wait)
 
     def on_text(self, text: str, *, run_id: UUID, **details: Any) -> None:
-        _record(run_id, TextEvent, text=str(text))
+        _record(run_id, bus.TextEvent, text=str(text))
 
     def on_custom_event(self, name: str, data: Any, *, run_id: UUID, **details: Any) -> None:
-        _record(run_id, CustomEvent, name=str(name), data=data)
+        _record(run_id, bus.CustomEvent, name=str(name), data=data)
 
 
 def _name(serialized: dict[str, Any] | None, run: dict[str, Any], default: str) -> str:
@@ -154,12 +143,12 @@ def _plain(value: object) -> object:
     return read_or(value, "a LangChain run's input or output", _payloads.plain, value)
 
 
-def _awaitable(block: SpanBlock) -> SpanBlock:
-    return deferrable(block) if _callers.is_awaited() else block
+def _awaitable(block: bus.SpanBlock) -> bus.SpanBlock:
+    return deferrable(block) if _graphs.is_awaited() else block
 
 
 def _start(
-    make_block: Callable[..., SpanBlock], run: dict[str, Any], thread_id: str | None = None
+    make_block: Callable[..., bus.SpanBlock], run: dict[str, Any], thread_id: str | None = None
 ) -> LangChainRun | None:
     tags, metadata = list(map(str, run.get("tags") or ())), run.get("metadata") or {}
     options = {"tags": [tag for tag in tags if not tag.startswith(_PLACE_TAGS)], "metadata": metadata}
@@ -171,9 +160,9 @@ def _start(
     if parent:
         is_retry = task is not None or any(tag.startswith(_RETRY_TAG) for tag in tags)
         if is_retry and (failure := parent.failures.get(task)):
-            parent.block.record(RetryEvent, attempt=failure[0], exception=failure[1])
+            parent.block.record(bus.RetryEvent, attempt=failure[0], exception=failure[1])
     if errors := sys.modules.get("langgraph.errors"):
-        RunInterrupted.register(errors.GraphBubbleUp)
+        bus.RunInterrupted.register(errors.GraphBubbleUp)
     try:
         started = start_run(lambda span: make_block(parent=span, **options), run["run_id"], parent, thread_id)
     except Exception as refusal:
@@ -187,19 +176,18 @@ def _start(
 
 def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMessage], run: dict[str, Any]) -> None:
     params = run.get("invocation_params") or {}
-    if _callers.is_model_stream():  # the parameters have only the model's default
+    if _graphs.is_model_stream():  # the parameters have only the model's default
         params = {**params, "stream": True}
     llm = _payloads.model_of(_name(serialized, run, "unknown"), run.get("metadata") or {}, params, serialized)
 
-    def make_block(**options: Any) -> LlmSpanBlock:
-        prompt = read_or(Prompt([]), "a LangChain prompt", _payloads.prompt_of, content, params)
-        return eventbus.llm_span(llm, prompt, **options)
+    def start(**joining: Any) -> LangChainRun | None:
+        def make_block(**options: Any) -> bus.SpanBlock:
+            prompt = read_or(bus.Prompt([]), "a LangChain prompt", _payloads.prompt_of, content, params)
+            return _awaitable(bus.llm_span(llm, prompt, **options).as_request(**joining))
 
-    def start(as_request: Callable[[LlmSpanBlock], LlmSpanBlock]) -> LangChainRun | None:
-        return _start(lambda **options: _awaitable(as_request(make_block(**options))), run)
+        return _start(make_block, run)
 
-    request = Request(llm, (content, params))
-    start_model_call(start, run.get("batch_size") or 1, request, is_chat=not isinstance(content, str))
+    start_model_call(start, run.get("batch_size") or 1, is_chat=not isinstance(content, str))
 
 
 def _model_call(run_id: UUID) -> ModelCall | None:
@@ -215,11 +203,11 @@ def _end(run_id: UUID, output: object) -> None:
 
 def _report_unknown_tools(run: LangChainRun, outputs: object) -> None:
     """The runs around a `ToolNode` can have the same input and output, so only the innermost reports."""
-    requests: list[ToolRequest] = read_or([], "a tool's answer", _graphs.unknown_tool_requests, run.inputs, outputs)
+    requests: list[bus.ToolRequest] = read_or([], "a tool's answer", _graphs.unknown_tool_requests, run.inputs, outputs)
     for request in requests:
         if request.tool_request_id not in run.unknown_calls:
             run.unknown_calls.add(request.tool_request_id)
-            run.block.record(ToolNotFoundEvent, tool_request=request)
+            run.block.record(bus.ToolNotFoundEvent, tool_request=request)
     if run.parent:
         run.parent.unknown_calls |= run.unknown_calls
 
@@ -231,15 +219,15 @@ def _fail(run_id: UUID, error: BaseException) -> None:
     if errors and isinstance(error, errors.ParentCommand):  # a hand-over to the parent graph
         return run.end()
     if parent := run.parent:
-        if not isinstance(error, RunInterrupted):
+        if not isinstance(error, bus.RunInterrupted):
             parent.count_failure(run.task, error)
         elif run.task is not None:
             parent.mark_interrupted()  # the graph itself returns normally
     run.end(error)
 
 
-def _record(run_id: UUID, event_class: type[Event], /, **fields: Any) -> None:
+def _record(run_id: UUID, event_class: type[bus.Event], /, **fields: Any) -> None:
     if run := find_run(run_id):
         run.block.record(event_class, **fields)
     else:
-        eventbus.record_event(event_class(**fields))
+        bus.record_event(event_class(**fields))

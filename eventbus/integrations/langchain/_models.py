@@ -1,59 +1,56 @@
-"""A model's run: its chunks, its result, and its wait for the SDK request behind it."""
+"""The span of a LangChain model's run, from its start to its result, and that of an embedding call.
 
-from collections.abc import Callable
+The HTTP request inside such a span gives its bill. LangChain's own counts stand only if no request was heard.
+"""
+
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token
-from typing import NamedTuple
+from typing import Any
 
-import attrs
 from langchain_core.outputs import LLMResult
 
-from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Message, get_current_span, get_event_listeners
-from eventbus._formats.providers import with_cost_in_doubt
-from eventbus._wire.late import report_shares
-from eventbus.adapters import contained, cut_short, read_or
+import eventbus as bus
+from eventbus._formats.values import text_or_none
+from eventbus._support.patches import libraries_on
+from eventbus.adapters import Patches, cut_short, deferrable, read_or
+from eventbus.integrations._beneath import hear_requests_beneath
 from eventbus.integrations.langchain import _payloads
-from eventbus.integrations.langchain._replies import Reply
 from eventbus.integrations.langchain._runs import LangChainRun
 
+_NO_PROVIDERS = ("core", "classic", "community")  # as in langchain_core
 # The model run that started last in this context.
 _latest: ContextVar["ModelCall | None"] = ContextVar("eventbus.langchain_model", default=None)
 
 
-class Request(NamedTuple):
-    model: LlmModel
-    #: The prompt and the parameters, as LangChain has them.
-    sent: object
-
-
 class ModelCall:
-    """`batch` holds the calls that one `generate` starts together, this one included."""
+    """What the callbacks of one model run must remember. `generate` starts several at once, which share a `batch`."""
 
-    def __init__(
-        self, run: LangChainRun, batch: list["ModelCall"], batch_size: int, request: Request, is_chat: bool
-    ) -> None:
+    def __init__(self, run: LangChainRun, batch: list["ModelCall"], batch_size: int, is_chat: bool) -> None:
         self.run = run
         self.batch = batch
         self.batch_size = batch_size
-        self._request = request
-        self._reply: Reply | None = None
-        self._has_streamed = False
-        self.listeners = set(map(id, get_event_listeners()))
-        self.is_waiting = True
+        self.listeners = set(map(id, bus.get_event_listeners()))
+        #: True until the first token. Only the model's own code runs till then, so any request is this call's.
+        self.expects_request = True
         self._is_chat = is_chat
+        self._reply = bus.LlmCompletion("")
         self._chunks: list[str] = []
         self._chunk_source: str | None = None
         batch.append(self)
+        # A handler that is passed by hand gets the whole bill too, though nothing was instrumented.
+        self._taps = Patches()
+        if "langchain-core" not in libraries_on():
+            hear_requests_beneath(self._taps)
         run.block.expect_request(own_chunks=True)
         self._token: Token[ModelCall | None] | None = _latest.set(self)
 
-    def stop_waiting(self) -> None:
-        self.is_waiting = False
+    def _expect_no_request(self) -> None:
+        self.expects_request = False
         self.run.block.expect_no_request()
 
     def add_token(self, token: object, *, source: str) -> None:
-        self._has_streamed = True
-        if self.is_waiting:
-            self.stop_waiting()  # the stream's consumer may now run, and make requests of its own
+        if self.expects_request:
+            self._expect_no_request()  # the stream's reader runs next, and may make requests of its own
         if text := _payloads.text_of(token):
             # Some models report the same text both as tokens and as events.
             self._chunk_source = self._chunk_source or source
@@ -63,84 +60,89 @@ class ModelCall:
 
     def take_result(self, result: LLMResult | None) -> None:
         if result is not None and result.generations and result.generations[0]:
-            self._reply = read_or(None, "a LangChain model's result", Reply, result, self._request.sent)
-
-    def silent_failure(self) -> Exception | None:
-        """LangChain takes a stream that stops mid-reply for a whole one. A layer nearer the wire knows for itself."""
-        is_cut = self._has_streamed and self._reply and self._reply.lacks_its_end and not self.run.block.saw_request
-        return ConnectionError("the stream ended before the reply did") if is_cut else None
+            given = result, self.run.block.saw_request
+            self._reply = read_or(self._reply, "a LangChain model's result", _payloads.completion_of, *given)
 
     def finish(self, error: BaseException | None) -> None:
         """Set the span's result, just before it ends."""
-        self.stop_waiting()
-        given = LlmCompletion("")
-        if self._reply:
-            given = read_or(given, "a LangChain model's result", self._reply.completion)
-            self._report_shares(self._reply, given)
-            if self._reply.may_have_lost_its_cost:
-                given = with_cost_in_doubt(given, self._request.model)
-        if error is not None and given.finish_reason is None:
-            given = cut_short(given)
-        if not given.message.content and not given.message.tool_requests:
-            given = attrs.evolve(given, message=Message("".join(self._chunks), "assistant"))  # type: ignore[misc]
-        self.run.block.set_result(given)
-        # The context keeps this object, and must not keep the reply, or through the token every earlier call.
-        self._request = self._request._replace(sent=None)
-        self._reply, self._chunks, self._token = None, [], None
-
-    @contained("another model's share of a LangChain reply")
-    def _report_shares(self, reply: Reply, whole: LlmCompletion) -> None:
-        if (shares := reply.shares()) and not self.run.block.saw_request:
-            report_shares(shares, self.run.block.span, self._request.model, whole)
+        self._expect_no_request()
+        self._taps.undo()
+        reply = self._reply
+        if error is not None and reply.finish_reason is None:
+            reply = cut_short(reply)
+        if not reply.message.content and not reply.message.tool_requests:
+            reply = reply._with(message="".join(self._chunks))
+        self.run.block.set_result(reply)
+        # `_latest` keeps this object alive, so it lets go of the reply, and of the token that holds the call before.
+        self._reply, self._chunks, self._token = bus.LlmCompletion(""), [], None
 
     def fail_batch(self) -> None:
-        """Call this before the failed run ends."""
+        """Tell the rest of the batch that this run is about to end with an error."""
         others = [call for call in self.batch if call is not self]
         for call in others:
-            call.stop_waiting()
-        # A sync chat model never ends the other runs. An async one, which reports from another context, does.
+            call._expect_no_request()
+        # A sync chat model never ends the other runs. An async one does, and it reports from another context.
         if others and self._is_chat and self._is_in_starting_context():
-            _abandon(others)
+            _cancel(others)
 
     def _is_in_starting_context(self) -> bool:
         try:
             if self._token:
-                _latest.reset(self._token)
+                _latest.reset(self._token)  # only the context that made a token can reset it
         except (ValueError, RuntimeError):
             return False
         return True
 
 
 def is_detached_from_model() -> bool:
-    """Whether this is a model's own code, with no span and with none of the listeners that heard it start."""
+    """Whether a model's own code has called `detach`, so that it has no span, and none of the model's listeners."""
     call = _latest.get()
-    if call is None or not call.is_waiting or not call.listeners or get_current_span():
+    if call is None or not call.expects_request or not call.listeners or bus.get_current_span():
         return False
-    return call.listeners.isdisjoint(map(id, get_event_listeners()))
+    return call.listeners.isdisjoint(map(id, bus.get_event_listeners()))
 
 
-def start_model_call(
-    start: Callable[[Callable[[LlmSpanBlock], LlmSpanBlock]], LangChainRun | None],
-    batch_size: int,
-    request: Request,
-    *,
-    is_chat: bool,
-) -> None:
-    """`start` takes what makes its block a request."""
+def start_model_call(start: Callable[..., LangChainRun | None], batch_size: int, *, is_chat: bool) -> None:
+    """`start` starts the run's span, and takes the options of `as_request`.
+
+    A run that starts before the last one has answered is either the next of its batch, or a model that it wraps.
+    """
     latest = _latest.get()
-    waiting = latest if latest and latest.is_waiting else None
-    batch = waiting.batch if waiting and batch_size == waiting.batch_size > len(waiting.batch) else []
-    # A model that hands its work to another keeps a span of its own, as it has a run of its own.
-    may_join, first = not waiting, batch[0].run.block if batch else None
+    unanswered = latest if latest and latest.expects_request else None
+    is_next_in_batch = unanswered is not None and batch_size == unanswered.batch_size > len(unanswered.batch)
+    batch = unanswered.batch if unanswered and is_next_in_batch else []
     try:
-        run = start(lambda block: block.as_request(join=may_join, batched_with=first))
+        # A wrapped model has a run of its own in LangChain, so it gets a span of its own.
+        run = start(join=not unanswered, batched_with=batch[0].run.block if batch else None)
     except BaseException:
-        _abandon(batch)
+        _cancel(batch)
         raise
     if run:
-        run.model_call = ModelCall(run, batch, batch_size, request, is_chat)
+        run.model_call = ModelCall(run, batch, batch_size, is_chat)
 
 
-def _abandon(calls: list[ModelCall]) -> None:
+def _cancel(calls: list[ModelCall]) -> None:
     for call in calls:
         call.run.end(GeneratorExit())
+
+
+def embedding(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Runs around an `Embeddings` method, as those have no callbacks. An object that names no model makes no call."""
+    llm = read_or(None, "a LangChain embedding model", _embedding_model, model)
+    texts = args[0] if args else kwargs.get("texts", kwargs.get("text"))
+    if llm is None or (isinstance(texts, list) and not texts):
+        yield None
+        return
+    with deferrable(bus.model_span("embeddings", llm, texts).as_request()) as block:
+        yield block.set_result
+
+
+def _embedding_model(model: Any) -> bus.LlmModel | None:
+    names = (getattr(model, name, None) for name in ("model", "model_name", "model_id"))
+    if (model_id := next(filter(text_or_none, names), None)) is None:
+        return None
+    package = type(model).__module__.partition(".")[0]
+    named = package.removeprefix("langchain_") if package.startswith("langchain_") else None
+    if getattr(model, "azure_endpoint", None):
+        named = "azure"
+    return bus.LlmModel(model_id, _payloads.provider_for(model, None if named in _NO_PROVIDERS else named))

@@ -1,4 +1,4 @@
-"""Turns LangChain's models, messages and documents into the catalogue's payloads."""
+"""Turns LangChain's models, messages, results and documents into the catalogue's payloads."""
 
 import functools
 import os
@@ -7,10 +7,12 @@ from typing import Any, cast
 
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.outputs import Generation, LLMResult
 
-from eventbus import LlmModel, Message, Prompt, ToolResult
+from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, ToolResult
+from eventbus._formats.providers import unless_zero
 from eventbus._formats.values import text_or_none
-from eventbus.adapters import field_at, provider_of, settings_of, tool_request, tools_of
+from eventbus.adapters import field_at, openai_usage, provider_of, settings_of, tool_request, tools_of
 
 _ROLES = {HumanMessage: "user", AIMessage: "assistant", SystemMessage: "system", ToolMessage: "tool"}
 _PROVIDERS = {
@@ -20,6 +22,13 @@ _PROVIDERS = {
     "google_vertexai": "gcp.vertex_ai",
     "mistral": "mistral_ai",
     "xai": "x_ai",
+}
+# LangChain's names for the parts of a count, and OpenAI's.
+_COUNTS = {
+    "audio": "audio_tokens",
+    "cache_creation": "cache_write_tokens",
+    "cache_read": "cached_tokens",
+    "reasoning": "reasoning_tokens",
 }
 _URL_FIELDS = ("openai_api_base", "anthropic_api_url", "api_base", "base_url")
 
@@ -55,6 +64,47 @@ def message_of(message: BaseMessage) -> Message:
     requests = tuple([tool_request(call.get("name"), call.get("args"), call.get("id")) for call in calls])
     result = ToolResult(message.content, fields["tool_call_id"]) if role == "tool" else None
     return Message(message.content, role or fields.get("role", message.type), requests, result)
+
+
+def completion_of(result: LLMResult, saw_request: bool) -> LlmCompletion:
+    """With `saw_request`, the reasoning is left to that request's reader, as LangChain is slow to extract it."""
+    first, *others = result.generations[0]
+    message = getattr(first, "message", None)
+    fields = {**(result.llm_output or {}), **(first.generation_info or {}), **getattr(message, "response_metadata", {})}
+    has_blocks = message is not None and (not isinstance(message.content, str) or message.additional_kwargs)
+    blocks = message.content_blocks if message and has_blocks and not saw_request else ()
+    thoughts = [block.get("reasoning") for block in blocks if block["type"] == "reasoning"]
+    reasons = [field_at(other.generation_info, "finish_reason") for other in others]
+    return LlmCompletion(
+        _said(first),
+        _usage(getattr(message, "usage_metadata", None), fields.get("token_usage")),
+        text_or_none(fields.get("finish_reason") or fields.get("stop_reason")),
+        text_or_none(fields.get("model_name") or fields.get("model")),
+        text_or_none(fields.get("id")),
+        list(map(_said, others)),
+        service_tier=text_or_none(fields.get("service_tier")),
+        reasoning="".join(filter(text_or_none, thoughts)) or None,
+        alternative_finish_reasons=[text_or_none(reason) or "unknown" for reason in reasons] or None,
+    )
+
+
+def _said(generation: Generation) -> Message:
+    message = getattr(generation, "message", None)
+    return Message(generation.text, "assistant") if message is None else message_of(message)
+
+
+def _usage(counts: Mapping[str, Any] | None, providers_own: object) -> TokenUsage | None:
+    """`counts` is a message's `usage_metadata`. A model of plain text has only the provider's own object."""
+    if not counts:
+        return unless_zero(openai_usage(providers_own))
+    if counts.get("total_cost") == 0:  # LangChain's cache marks a reply so, and keeps its old counts
+        return TokenUsage(0, 0)
+    details = {
+        side: {_COUNTS.get(name): count for name, count in (counts.get(side) or {}).items()}
+        for side in ("input_token_details", "output_token_details")
+    }
+    # LangChain writes 0 for an input count that it did not get.
+    return unless_zero(openai_usage({**counts, **details, "input_tokens": counts.get("input_tokens") or None}))
 
 
 def plain(value: object, depth: int = 2) -> object:

@@ -9,16 +9,9 @@ from uuid import UUID
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from eventbus import (
-    RunSpanBlock,
-    Span,
-    SpanBlock,
-    conversation_span,
-    get_current_span,
-    get_event_listeners,
-    has_listeners,
-)
-from eventbus.integrations.langchain._callers import GraphCall
+import eventbus as bus
+from eventbus import Span, SpanBlock, get_current_span, get_event_listeners
+from eventbus.integrations.langchain._graphs import GraphCall
 
 MakeBlock = Callable[[Span | None], SpanBlock]
 # A run's block, and that of the conversation around it if the run began one.
@@ -36,8 +29,9 @@ class LangChainRun:
         self.block = block
         self._conversation = conversation
         self.parent = parent
-        #: What tells this run's attempts from its siblings', and the attempts that failed among its children.
+        #: For a graph's node, the key that its retries share.
         self.task: object = None
+        #: By that key, how often a child of this run has failed, and its last error.
         self.failures: dict[object, tuple[int, BaseException]] = {}
         #: For a chain, its input, and the ids of the calls to unknown tools that were reported inside it.
         self.inputs: object = None
@@ -63,7 +57,7 @@ class LangChainRun:
     def mark_interrupted(self, status: str = "interrupted") -> None:
         for block in filter(None, (self.block, self._conversation)):
             block.set_outcome("interrupted")
-            if isinstance(block, RunSpanBlock):
+            if isinstance(block, bus.RunSpanBlock):
                 block.set_status(status)
 
     def end(self, error: BaseException | None = None) -> None:
@@ -95,7 +89,7 @@ class _Outside:
 
 
 class _Place:
-    """Marks a run as current. It is emptied rather than reset, as the run may end in another context."""
+    """A run that is current in some context. Its end empties this, as a variable cannot be reset from elsewhere."""
 
     def __init__(self, span: Span, outside: _Outside | None) -> None:
         self.span: Span | None = span
@@ -133,7 +127,7 @@ def start_run(
     make_block: MakeBlock, run_id: UUID, parent: LangChainRun | None, thread_id: str | None
 ) -> LangChainRun | None:
     """Start a run's span, unless nobody listens. Raises what a guard raises."""
-    if parent is None and not has_listeners():
+    if parent is None and not bus.has_listeners():
         return None
     start = functools.partial(_start_blocks, make_block, thread_id)
     return LangChainRun(*(_start_child(start, parent.block.span) if parent else _start_root(start)), run_id, parent)
@@ -142,7 +136,7 @@ def start_run(
 def _start_blocks(make_block: MakeBlock, thread_id: str | None, parent: Span | None) -> _Blocks:
     if not thread_id or (parent and parent.conversation_id is not None):
         return make_block(parent).start(), None
-    conversation = conversation_span(thread_id, parent=parent).start()
+    conversation = bus.conversation_span(thread_id, parent=parent).start()
     try:
         return make_block(conversation.span).start(), conversation
     except BaseException as error:

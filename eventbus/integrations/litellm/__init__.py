@@ -12,9 +12,7 @@ from eventbus import ThreadPoolExecutor, Undo, model_span
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around, deferrable, field_at, prefixed_model
 from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
-from eventbus.integrations.litellm._call import Attempt
-from eventbus.integrations.litellm._messages import MessagesAttempt
-from eventbus.integrations.litellm._streams import is_stream, refusals, watched
+from eventbus.integrations.litellm._attempts import Attempt, MessagesAttempt, is_stream, refusals, watched
 
 __all__ = ["instrument", "uninstrument"]
 

@@ -3,8 +3,6 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-import attrs
-
 from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool, llm_span
 from eventbus._formats.providers import unless_zero
 from eventbus._formats.responses import LAST_EVENTS
@@ -80,7 +78,7 @@ def _completion(response: object) -> LlmCompletion:
     reply = responses_completion(response)
     response_id = text_or_none(field_at(response, "response_id")) or reply.response_id
     usage = unless_zero(reply.token_usage)
-    return attrs.evolve(reply, token_usage=usage, response_id=None if response_id == _NO_ID else response_id)  # type: ignore[misc]
+    return reply._with(token_usage=usage, response_id=None if response_id == _NO_ID else response_id)
 
 
 def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LlmSpanBlock:

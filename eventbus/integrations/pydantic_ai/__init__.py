@@ -1,193 +1,125 @@
 """Records pydantic-ai's agents, tools and model requests.
 
-Runs and tools are seen at the capability that combines an agent's others. One more capability would show in the
-run's context, and have the library rebuild the agent's toolsets for each run.
-
-Requests are seen at each model's own methods. A capability's hook would miss a fallback's tries and the direct API,
-and would count a reply that came from a cache.
+Runs and tools are seen at the hooks of the capability that combines an agent's others. One more capability would show
+in the run's context, and have the library rebuild the agent's toolsets for each run.
 """
 
 import functools
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from eventbus import LlmSpanBlock, Prompt, RunStopped, Undo, llm_span, model_span
+import eventbus as bus
 from eventbus._support.optional import require
-from eventbus.adapters import Adapter, Patches, around, contained, cut_short, read_or
-from eventbus.integrations._beneath import counted_already, hear_requests_beneath, is_counted_already, left_to_the_wire
-from eventbus.integrations.pydantic_ai import _batches, _payloads, _runs
+from eventbus._support.patches import Function
+from eventbus.adapters import Adapter, Patches, ToolAnswer, around, contained, denial_in, field_at
+from eventbus.integrations._beneath import counted_already, hear_requests_beneath, left_to_the_wire
+from eventbus.integrations.pydantic_ai import _models
+from eventbus.integrations.pydantic_ai._models import request_of
 
 if not TYPE_CHECKING:
     require("pydantic_ai", "pydantic-ai-slim", __name__)
 
+from pydantic_ai import Agent, DeferredToolRequests, ToolReturn, exceptions
+
 __all__ = ["instrument", "uninstrument"]
 
-_Function = Callable[..., Any]
-# These models pass requests on to other models, which are observed themselves.
+bus.RunInterrupted.register(exceptions.ApprovalRequired)
+bus.RunInterrupted.register(exceptions.CallDeferred)
+
+# Calls the library's own hook, around which one of ours stands.
+_Proceed = Callable[[], Awaitable[Any]]
+_TOLD_TO_THE_MODEL = {"ToolRetryError": exceptions.ModelRetry, "ToolFailedError": exceptions.ToolFailed}
+_RETURN_FIELDS = ("return_value", "content", "metadata")
 _GO_BETWEENS = {"FallbackModel", "WrapperEmbeddingModel", "WrapperImageGenerationModel", "WrapperModel"}
 
 
-def _request_block(
-    is_streamed: bool,
-    model: Any,
-    messages: list[Any],
-    model_settings: Any,
-    model_request_parameters: Any,
-    *others: Any,
-    **options: Any,
-) -> LlmSpanBlock | None:
-    with contained("a pydantic-ai request"):
-        is_a_fetch = messages and _payloads.is_in_background(messages[-1])  # asking after a job is no new request
-        if not (is_a_fetch or is_counted_already()):
-            given = model, messages, model_settings, model_request_parameters, is_streamed
-            prompt = read_or(Prompt([]), "a request's prompt", _payloads.prompt_of, *given)
-            llm = _payloads.model_of(model)
-            return llm_span(llm, prompt).as_request()
-    return None
+async def _wrap_run(proceed: _Proceed, ctx: Any, **others: Any) -> Any:
+    async with bus.agent_span(field_at(ctx, "agent", "name") or "agent", ctx.prompt) as block:
+        result = await proceed()
+        with contained("a pydantic-ai run's result"):
+            _finish(block, result.output)
+        return result
 
 
-def _wrap_request(request: _Function) -> _Function:
-    async def observed(*args: Any, **kwargs: Any) -> Any:
-        if not (block := _adapter.is_heard and _request_block(False, *args, **kwargs)):
-            return await request(*args, **kwargs)
-        async with block:
-            response = await request(*args, **kwargs)
-            with contained("a pydantic-ai reply"):
-                block.set_result(_payloads.completion_of(response))
-            return response
-
-    return observed
-
-
-def _wrap_request_stream(request_stream: _Function) -> _Function:
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        opening = request_stream(*args, **kwargs)
-        block = _adapter.is_heard and _request_block(True, *args, **kwargs)
-        return _Stream(block).around(opening) if block else opening
-
-    return observed
-
-
-class _Stream:
-    """The span is never current, as the stream's consumer runs inside it."""
-
-    def __init__(self, block: LlmSpanBlock) -> None:
-        self._block = block
-        self._response: Any = None
-        #: What stopped the reply. If the consumer raises, the stream counts as left early.
-        self._error: BaseException | None = GeneratorExit()
-
-    @asynccontextmanager
-    async def around(self, opening: Any) -> AsyncIterator[Any]:
-        (await self._block.astart()).expect_request()
-        async with AsyncExitStack() as stack:
-            stack.callback(self._end)
-            try:
-                self._response = response = await stack.enter_async_context(opening)
-            except BaseException as error:
-                self._error = error
-                raise
-            self._block.expect_no_request()
-            with contained("a pydantic-ai stream"):
-                response._get_event_iterator = functools.partial(self._watch, response._get_event_iterator)
-            yield response
-
-    async def _watch(self, events: _Function) -> AsyncIterator[Any]:
-        block = self._block
-        try:
-            block.expect_request()  # a model may send its request only now
-            async with aclosing(events()) as stream:
-                async for event in stream:
-                    block.expect_no_request()
-                    if text := _payloads.text_in(event):
-                        block.add_chunk(text)
-                    yield event
-            self._error = None
-        except BaseException as error:
-            self._error = error
-            raise
-
-    def _end(self) -> None:
-        response, self._response = self._response, None
-        error = GeneratorExit() if self._error and response and response.cancelled else self._error
-        if response:
-            with contained("a pydantic-ai reply"):
-                reply = _payloads.completion_of(response.get())
-                self._block.set_result(cut_short(reply) if error else reply)
-        self._block.end(error)
-
-
-def _wrap_embed(embed: _Function) -> _Function:
-    async def observed(model: Any, inputs: Any, **options: Any) -> Any:
-        if not (called := _adapter.is_heard and read_or(None, "an embedding model", _payloads.model_of, model)):
-            return await embed(model, inputs, **options)
-        async with model_span("embeddings", called, inputs).as_request() as block:
-            result = await embed(model, inputs, **options)
-            with contained("a pydantic-ai embedding"):
-                usage = _payloads.usage_of(result.usage)
-                block.set_result(result.embeddings, token_usage=usage, model_id=result.model_name)
-            return result
-
-    return observed
-
-
-@contextmanager
-def _last_refusal() -> Iterator[None]:
-    """A `FallbackModel` that falls back on any error tries each model after a refusal, and raises them as a group."""
+async def _wrap_tool_execute(proceed: _Proceed, ctx: Any, *, call: Any, tool_def: Any, **others: Any) -> Any:
+    request = request_of(call)
+    if ctx.tool_call_approved:
+        _confirm(request, True)
     try:
-        yield
-    except ExceptionGroup as group:
-        if isinstance(last := group.exceptions[-1], RunStopped):
-            raise last from None
+        return await _execute(proceed, bus.tool_span(bus.Tool(tool_def.name, tool_def.description), request))
+    except Exception as error:
+        if denial := denial_in(error):
+            raise exceptions.ToolFailed(str(denial)) from None
+        # A recorded error keeps only the name of its class, and these two are messages to the model.
+        if told := _TOLD_TO_THE_MODEL.get(getattr(error, "type_name", "")):
+            raise told(str(getattr(error, "message", error))) from None
         raise
 
 
-def _wrap_fallback(request: _Function) -> _Function:
-    async def observed(*args: Any, **kwargs: Any) -> Any:
-        with _last_refusal():
-            return await request(*args, **kwargs)
-
-    return observed
-
-
-def _wrap_fallback_stream(request_stream: _Function) -> _Function:
-    @asynccontextmanager
-    async def observed(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async with AsyncExitStack() as stack:
-            with _last_refusal():
-                response = await stack.enter_async_context(request_stream(*args, **kwargs))
-            yield response
-
-    return observed
+async def _execute(proceed: _Proceed, block: bus.ToolSpanBlock) -> Any:
+    async with AsyncExitStack() as stack:
+        try:
+            await stack.enter_async_context(block)
+        except ToolAnswer as answer:
+            given = answer.give()
+            return ToolReturn(**given) if isinstance(given, dict) and given.keys() == set(_RETURN_FIELDS) else given
+        try:
+            result = await proceed()
+        except exceptions.SkipToolExecution as skipped:  # a hook's way to answer in the tool's place
+            block.set_result(skipped.result)
+            block.end()
+            raise
+        block.set_result(_recorded(result) if isinstance(result, ToolReturn) else result)
+        return result
 
 
-def _wrap_subclasses(patches: Patches, base: type, wrappers: dict[str, Callable[[_Function], _Function]]) -> None:
-    """Wrap present and future subclasses, since each provider's model is imported only when it is first named."""
-
-    def wrap(cls: Any) -> None:
-        if _GO_BETWEENS.isdisjoint(each.__name__ for each in cls.__mro__ if each.__module__.startswith("pydantic_ai.")):
-            for name, wrapper in wrappers.items():
-                if getattr(cls, name, None) is not getattr(base, name, None):
-                    patches.wrap(cls, name, wrapper)
-            for subclass in cls.__subclasses__():
-                wrap(subclass)
-
-    def wrap_init_subclass(init_subclass: _Function) -> _Function:
-        def observed(cls: type, **options: Any) -> None:
-            init_subclass(cls, **options)
-            with contained("a pydantic-ai model"):
-                wrap(cls)
-
-        return observed
-
-    if "__init_subclass__" not in vars(base):  # the inherited one serves other classes too, so it must stay as it is
-        base.__init_subclass__ = classmethod(lambda cls, **options: super(base, cls).__init_subclass__(**options))  # type: ignore[assignment,arg-type]
-    patches.wrap(base, "__init_subclass__", wrap_init_subclass)
-    wrap(base)
+def _recorded(result: Any) -> object:
+    """A `ToolReturn`'s other fields are kept if it has any, or a replay could not give them back."""
+    has_more = result.content is not None or result.metadata is not None
+    return {name: getattr(result, name) for name in _RETURN_FIELDS} if has_more else result.return_value
 
 
-def _wrap_hook(observe: _Function, hook: _Function) -> _Function:
+async def _before_node_run(proceed: _Proceed, ctx: Any, *, node: Any) -> Any:
+    if Agent.is_model_request_node(node):
+        with contained("pydantic-ai's retries"):
+            for part in node.request.parts:
+                _tell_of(part, ctx.messages)
+    return await proceed()
+
+
+def _finish(block: bus.RunSpanBlock, output: object) -> None:
+    if not isinstance(output, DeferredToolRequests):
+        return block.set_result(output)
+    for call in output.approvals:
+        with bus.tool_confirmation_span(call.tool_name, request_of(call)) as question:
+            question.set_outcome("interrupted")
+    block.set_result([request_of(call) for call in (*output.approvals, *output.calls)])
+    block.set_outcome("interrupted")
+    block.set_status("waiting_for_approval" if output.approvals else "waiting_for_tool_results")
+
+
+def _confirm(request: bus.ToolRequest, answer: bool | str) -> None:
+    with bus.tool_confirmation_span(request.name, request) as question:
+        question.set_result(answer)
+
+
+def _tell_of(part: Any, history: list[Any]) -> None:
+    """What the model is about to be told of calls that did not run, and of answers to try again."""
+    retry = getattr(part, "retry", None)
+    is_denied, is_unknown = getattr(part, "outcome", None) == "denied", field_at(retry, "cause") == "unknown_tool"
+    if is_denied or is_unknown:
+        calls = (call for turn in reversed(history) for call in getattr(turn, "tool_calls", ()))
+        request = request_of(next(call for call in calls if call.tool_call_id == part.tool_call_id))
+        if is_denied:
+            _confirm(request, str(part.content))
+        else:
+            bus.record_event(bus.ToolNotFoundEvent(tool_request=request))
+    if retry:
+        bus.record_event(bus.RetryEvent(attempt=retry.attempt or 1))
+
+
+def _wrap_hook(observe: Function, hook: Function) -> Function:
     async def observed(capability: Any, ctx: Any, **details: Any) -> Any:
         if capability is ctx.root_capability and _adapter.is_heard:
             return await observe(lambda: hook(capability, ctx, **details), ctx, **details)
@@ -196,41 +128,67 @@ def _wrap_hook(observe: _Function, hook: _Function) -> _Function:
     return observed
 
 
-def _when_heard(hook: Callable[..., Iterator[Any]]) -> Callable[[_Function], _Function]:
-    return around(hook, lambda: _adapter.is_heard)
+def _last_refusal(*args: Any, **kwargs: Any) -> Iterator[None]:
+    """A `FallbackModel` that falls back on any error tries each model after a refusal, and raises them as a group."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        if isinstance(last := group.exceptions[-1], bus.RunStopped):
+            raise last from None
+        raise
+
+
+def _wrap_fallback_stream(request_stream: Function) -> Function:
+    @asynccontextmanager
+    async def observed(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        async with AsyncExitStack() as stack:
+            with contextmanager(_last_refusal)():
+                response = await stack.enter_async_context(request_stream(*args, **kwargs))
+            yield response
+
+    return observed
+
+
+def _is_a_go_between(cls: type) -> bool:
+    """Such a model passes requests on to other models, which are observed themselves."""
+    return any(each.__name__ in _GO_BETWEENS and each.__module__.startswith("pydantic_ai.") for each in cls.__mro__)
 
 
 def _install(patches: Patches) -> None:
-    hear_requests_beneath(patches)
     from pydantic_ai.capabilities import CombinedCapability
     from pydantic_ai.embeddings import EmbeddingModel
     from pydantic_ai.models import Model
     from pydantic_ai.models.fallback import FallbackModel
 
-    for observe in (_runs.wrap_run, _runs.wrap_tool_execute, _runs.before_node_run):
-        patches.wrap(CombinedCapability, observe.__name__, functools.partial(_wrap_hook, observe))
-    wrappers = {
-        "request": _wrap_request,
-        "request_stream": _wrap_request_stream,
-        "batch_encode": _when_heard(_batches.encoding),
-        "batch_create": _when_heard(counted_already),
-        "batch_decode": _when_heard(_batches.decoding),
-        "compact_messages": _when_heard(left_to_the_wire),
-    }
-    _wrap_subclasses(patches, Model, wrappers)
+    def wrap_models(base: type, **hooks: Function) -> None:
+        wrappers = {name: around(hook, lambda: _adapter.is_heard) for name, hook in hooks.items()}
+        patches.wrap_subclasses(base, wrappers, unless=_is_a_go_between)
+
+    hear_requests_beneath(patches)
+    for observe in (_wrap_run, _wrap_tool_execute, _before_node_run):
+        patches.wrap(CombinedCapability, observe.__name__.removeprefix("_"), functools.partial(_wrap_hook, observe))
+    wrap_models(
+        Model,
+        request=_models.requesting,
+        request_stream=_models.streaming,
+        batch_encode=_models.encoding,
+        batch_create=counted_already,
+        batch_decode=_models.decoding,
+        compact_messages=left_to_the_wire,
+    )
+    wrap_models(EmbeddingModel, embed=_models.embedding)
     with suppress(ModuleNotFoundError):  # older releases have no image models
         from pydantic_ai.images import ImageGenerationModel
 
-        _wrap_subclasses(patches, ImageGenerationModel, {"generate": _when_heard(left_to_the_wire)})
-    patches.wrap(FallbackModel, "request", _wrap_fallback)
+        wrap_models(ImageGenerationModel, generate=left_to_the_wire)
+    patches.wrap(FallbackModel, "request", around(_last_refusal, lambda: _adapter.is_heard))
     patches.wrap(FallbackModel, "request_stream", _wrap_fallback_stream)
-    _wrap_subclasses(patches, EmbeddingModel, {"embed": _wrap_embed})
 
 
 _adapter = Adapter("pydantic-ai-slim", _install, floor="2.66")
 
 
-def instrument() -> Undo:
+def instrument() -> bus.Undo:
     """Observe every agent and model, also those that exist already."""
     return _adapter.instrument()
 

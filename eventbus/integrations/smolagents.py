@@ -2,48 +2,66 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator
-from contextvars import ContextVar
+from collections.abc import Generator, Iterator
+from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
-import eventbus
-from eventbus import AgentExecutionState, RunSpanBlock, SpanBlock, StepResult, Tool, ToolRequest, Undo, record_event
+import eventbus as bus
+from eventbus._formats.providers import unless_zero
 from eventbus._formats.values import text_or_none
 from eventbus._support.optional import require
+from eventbus._support.patches import Function
 from eventbus.adapters import (
     Adapter,
     Patches,
+    Refusals,
     ToolAnswer,
     around,
+    chat_messages,
     contained,
     denial_in,
     field_at,
+    openai_usage,
+    prefixed_model,
+    provider_of,
+    read_or,
     refusals_unwrapped,
+    settings_of,
     tool_request,
 )
 from eventbus.integrations._beneath import hear_requests_beneath
-from eventbus.integrations.smolagents import _models
-from eventbus.integrations.smolagents._models import refusals
-from eventbus.integrations.smolagents._stepping import in_own_context
 
 __all__ = ["instrument", "uninstrument"]
 
-_smolagents = require("smolagents", "smolagents", "eventbus.integrations.smolagents")
-_Function = Callable[..., Any]
+_smolagents = require("smolagents", "smolagents", __name__)
+_PROVIDERS = {"AzureOpenAIModel": "azure.ai.openai", "OpenAIModel": "openai", "AmazonBedrockModel": "aws.bedrock"}
+_ARGUMENTS = ("messages", "stop_sequences", "response_format", "tools_to_call_from")
+_refusals = Refusals()
+_END = object()
 _Items = Generator[Any, None, None]
 
 
 class _Step(NamedTuple):
     agent: object
     #: The calls that the model asked for. A tool is not told its call's id.
-    requests: list[ToolRequest]
+    requests: list[bus.ToolRequest]
 
 
 _current_step: ContextVar[_Step | None] = ContextVar("eventbus.smolagents_step", default=None)
 _running_tool: ContextVar[object] = ContextVar("eventbus.smolagents_tool", default=None)
 
 
-def _run(patches: Patches, original: _Function) -> _Function:
+def _in_own_context(items: _Items) -> _Items:
+    """Keeps a generator's open spans from its consumer. Unlike `bind`, it takes the blocks of its first step."""
+    context = copy_context()
+    try:
+        while (item := context.run(next, items, _END)) is not _END:
+            yield item
+    finally:
+        context.run(items.close)
+
+
+def _run(patches: Patches, original: Function) -> Function:
     def observed(agent: Any, task: Any, stream: bool = False, *args: Any, **kwargs: Any) -> Any:
         if stream:  # the blocks that count are those around its first step
             return _streamed_run(patches, agent, task, original(agent, task, stream, *args, **kwargs))
@@ -76,22 +94,22 @@ def _streamed_run(patches: Patches, agent: Any, task: Any, items: _Items) -> _It
                         raise
                     return
 
-    yield from in_own_context(observed()) if _adapter.is_heard else items
+    yield from _in_own_context(observed()) if _adapter.is_heard else items
 
 
 @contextlib.contextmanager
-def _agent(patches: Patches, agent: Any, task: Any) -> Iterator[RunSpanBlock]:
+def _agent(patches: Patches, agent: Any, task: Any) -> Iterator[bus.RunSpanBlock]:
     with contained("a smolagents agent's own classes"):
         _wrap_classes(patches, type(agent), type(agent.model), *map(type, agent.tools.values()))
-    block = eventbus.agent_span(text_or_none(agent.name) or type(agent).__name__, task)
-    with refusals.carried(block, catches=True):
+    block = bus.agent_span(text_or_none(agent.name) or type(agent).__name__, task)
+    with _refusals.carried(block, catches=True):
         yield block
         last = agent.memory.steps[-1] if agent.memory.steps else None
         if isinstance(field_at(last, "error"), _smolagents.AgentMaxStepsError):
             block.set_status("max_steps")
 
 
-def _step(name: str, original: _Function) -> _Function:
+def _step(name: str, original: Function) -> Function:
     def observed(agent: Any, /, *args: Any, **kwargs: Any) -> Any:
         items = original(agent, *args, **kwargs)
         if not _adapter.is_heard or field_at(_current_step.get(), "agent") is agent:  # a subclass has called its base
@@ -102,15 +120,15 @@ def _step(name: str, original: _Function) -> _Function:
 
 
 def _watch_step(name: str, agent: Any, memory: Any, items: _Items) -> _Items:
-    block = eventbus.step_span(name, {"step_number": agent.step_number})
-    state, is_action, is_over = AgentExecutionState(agent.step_number), name == "action", False
-    requests: list[ToolRequest] = []
+    block = bus.step_span(name, {"step_number": agent.step_number})
+    state, is_action, is_over = bus.AgentExecutionState(agent.step_number), name == "action", False
+    requests: list[bus.ToolRequest] = []
     outer, step = _current_step.get(), _Step(agent, requests)
-    with refusals.carried(block, catches=True), contextlib.closing(items):
+    with _refusals.carried(block, catches=True), contextlib.closing(items):
         _current_step.set(step)
         try:
             if is_action:
-                record_event(eventbus.AgentExecutionIterationStartedEvent(execution_state=state))
+                bus.record_event(bus.AgentExecutionIterationStartedEvent(execution_state=state))
             for item in items:
                 is_over = _read_step(block, agent, item, requests)
                 yield item
@@ -119,36 +137,36 @@ def _watch_step(name: str, agent: Any, memory: Any, items: _Items) -> _Items:
                 raise
         except (_smolagents.AgentParsingError, _smolagents.AgentToolCallError) as error:
             text = field_at(memory, "model_output") or [request.args for request in requests]
-            record_event(eventbus.LlmOutputParseErrorEvent(text=str(text), exception=error))
+            bus.record_event(bus.LlmOutputParseErrorEvent(text=str(text), exception=error))
             raise
         finally:
             if _current_step.get() is step:
                 _current_step.set(outer)
             if is_action:
-                block.record(eventbus.AgentExecutionIterationFinishedEvent, execution_state=state)
+                block.record(bus.AgentExecutionIterationFinishedEvent, execution_state=state)
 
 
-def _read_step(block: SpanBlock, agent: Any, item: Any, requests: list[ToolRequest]) -> bool:
+def _read_step(block: bus.SpanBlock, agent: Any, item: Any, requests: list[bus.ToolRequest]) -> bool:
     """Returns whether the item is the step's last."""
     if isinstance(item, _smolagents.ToolCall):
         if isinstance(agent, _smolagents.CodeAgent):
-            block.record(eventbus.LlmOutputParsedEvent, output={"code": item.arguments})
+            block.record(bus.LlmOutputParsedEvent, output={"code": item.arguments})
         else:
             requests.append(request := tool_request(item.name, item.arguments, item.id))
-            block.record(eventbus.LlmOutputParsedEvent, output={"tool": request.name, "args": request.args})
+            block.record(bus.LlmOutputParsedEvent, output={"tool": request.name, "args": request.args})
             if request.name not in agent.tools and request.name not in agent.managed_agents:
-                block.record(eventbus.ToolNotFoundEvent, tool_request=request)
+                block.record(bus.ToolNotFoundEvent, tool_request=request)
     elif isinstance(item, _smolagents.PlanningStep):
-        block.set_result(StepResult({"plan": item.plan}, step_type="planning"))
+        block.set_result(bus.StepResult({"plan": item.plan}, step_type="planning"))
         return True
     elif isinstance(item, _smolagents.agents.ActionOutput):
         branch = "final_answer" if item.is_final_answer else None
-        block.set_result(StepResult({"output": item.output}, branch, "action"))
+        block.set_result(bus.StepResult({"output": item.output}, branch, "action"))
         return True
     return False
 
 
-def _tool(original: _Function) -> _Function:
+def _tool(original: Function) -> Function:
     """Also around a managed agent, which is a tool to its manager."""
 
     def observed(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +175,7 @@ def _tool(original: _Function) -> _Function:
         if not _adapter.is_heard or outer is tool or field_at(tool, "name") == "final_answer":
             return original(tool, *args, **kwargs)
         block = _tool_block(tool, args, {key: kwargs[key] for key in kwargs if key != "sanitize_inputs_outputs"})
-        with refusals.carried(catches=False), contextlib.ExitStack() as stack:
+        with _refusals.carried(catches=False), contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(block)
             except ToolAnswer as answer:
@@ -171,15 +189,15 @@ def _tool(original: _Function) -> _Function:
     return observed
 
 
-def _tool_block(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SpanBlock:
+def _tool_block(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bus.SpanBlock:
     name = text_or_none(field_at(tool, "name")) or type(tool).__name__
     inputs = field_at(tool, "inputs") or {"task": None}
     is_packed = len(args) == 1 and not kwargs and isinstance(args[0], dict) and all(key in inputs for key in args[0])
     request = _request_for(name, args[0] if is_packed else dict(zip(inputs, args, strict=False)) | kwargs)
-    return eventbus.tool_span(Tool(name, text_or_none(field_at(tool, "description"))), request)
+    return bus.tool_span(bus.Tool(name, text_or_none(field_at(tool, "description"))), request)
 
 
-def _telling_denials(execute_tool_call: _Function) -> _Function:
+def _telling_denials(execute_tool_call: Function) -> Function:
     """As an error, one call's denial would keep the results of the calls beside it from the model."""
 
     def observed(*args: Any, **kwargs: Any) -> Any:
@@ -193,38 +211,114 @@ def _telling_denials(execute_tool_call: _Function) -> _Function:
     return observed
 
 
-def _request_for(name: str, args: dict[str, Any]) -> ToolRequest:
+def _request_for(name: str, args: dict[str, Any]) -> bus.ToolRequest:
     waiting = field_at(_current_step.get(), "requests") or []
 
-    def differs(request: ToolRequest) -> bool:
+    def differs(request: bus.ToolRequest) -> bool:
         # Not by equality: an argument may have been replaced by a variable's value, such as an array.
         return any(args.get(key) is not value for key, value in request.args.items())
 
     for request in sorted((each for each in waiting.copy() if each.name == name), key=differs):
         with contextlib.suppress(ValueError):  # a parallel call has taken it
             waiting.remove(request)
-            return ToolRequest(name, args, request.tool_request_id)
-    return ToolRequest(name, args)
+            return bus.ToolRequest(name, args, request.tool_request_id)
+    return bus.ToolRequest(name, args)
 
 
-def _timeout(original: _Function) -> _Function:
+def _timeout(original: Function) -> Function:
     """A `CodeAgent` runs its code, and so its tools, on a thread that has no context."""
 
     def observed(*args: Any, **kwargs: Any) -> Any:
         limit = original(*args, **kwargs)
         if not _adapter.is_heard:
             return limit
-        return lambda code: limit(eventbus.bind(refusals.carried(catches=True)(code)))
+        return lambda code: limit(bus.bind(_refusals.carried(catches=True)(code)))
 
     return observed
 
 
-def _generate_stream(original: _Function) -> _Function:
+def _generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    block = _span(model, args, kwargs)
+    with _refusals.carried(block, catches=False):
+        yield lambda reply: block.set_result(read_or(None, "a smolagents model's reply", _completion, reply))
+
+
+def _generate_stream(original: Function) -> Function:
     def observed(model: Any, /, *args: Any, **kwargs: Any) -> _Items:
         deltas = original(model, *args, **kwargs)
-        yield from in_own_context(_models.streamed(deltas, model, args, kwargs)) if _adapter.is_heard else deltas
+        yield from _in_own_context(_streamed(deltas, model, args, kwargs)) if _adapter.is_heard else deltas
 
     return observed
+
+
+def _streamed(deltas: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Items:
+    block, seen = _span(model, args, kwargs), []
+    with _refusals.carried(block, catches=False):
+        block.expect_request(own_chunks=True)
+        try:
+            for delta in deltas:
+                seen.append(delta)
+                if text := field_at(delta, "content"):
+                    block.add_chunk(str(text))
+                yield delta
+        finally:
+            if close := getattr(deltas, "close", None):
+                close()
+            whole = read_or(None, "a smolagents model's stream", _smolagents.models.agglomerate_stream_deltas, seen)
+            block.set_result(whole and read_or(None, "a smolagents model's reply", _completion, whole))
+
+
+def _retrying(original: Function) -> Function:
+    """smolagents retries any error with "429" in its text, which a refusal's amounts may have."""
+
+    def observed(retryer: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        def attempt(*args: Any, **kwargs: Any) -> Any:
+            with _refusals.carried(catches=False):
+                return function(*args, **kwargs)
+
+        attempt.__name__ = getattr(function, "__name__", "attempt")  # smolagents logs this name
+        with _refusals.carried(catches=True):
+            return original(retryer, attempt, *args, **kwargs)
+
+    return observed
+
+
+def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bus.LlmSpanBlock:
+    request = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+    llm = read_or(bus.LlmModel(type(model).__name__), "a smolagents model's name", _model_of, model)
+    return bus.llm_span(llm, read_or(bus.Prompt([]), "a smolagents prompt", _prompt, model, request)).as_request()
+
+
+def _model_of(model: Any) -> bus.LlmModel:
+    name = str(field_at(model, "model_id") or type(model).__name__)
+    if isinstance(model, _smolagents.models.LiteLLMModel):
+        return prefixed_model(name, model.api_base)
+    by_class = next(filter(None, (_PROVIDERS.get(kind.__name__) for kind in type(model).__mro__)), None)
+    return bus.LlmModel(name, provider_of(field_at(model, "client", "base_url")) or by_class)
+
+
+def _prompt(model: Any, request: dict[str, Any]) -> bus.Prompt:
+    tools = [
+        bus.Tool(tool.name, tool.description, {"type": "object", "properties": tool.inputs})
+        for tool in request.get("tools_to_call_from") or ()
+    ]
+    settings = settings_of(request | (field_at(model, "kwargs") or {}))
+    return bus.Prompt(chat_messages(map(_as_sent, request["messages"])), tools, settings)
+
+
+def _as_sent(message: object) -> dict[str, Any]:
+    """A message's fields, with the role that smolagents sends for it."""
+    role = field_at(message, "role")
+    role = _smolagents.models.tool_role_conversions.get(role, role)
+    fields = {name: field_at(message, name) for name in ("content", "tool_calls")}
+    return fields | {"role": getattr(role, "value", role)}
+
+
+def _completion(reply: Any) -> bus.LlmCompletion:
+    """smolagents keeps only two counts, which stand if no request was heard."""
+    [said] = chat_messages([_as_sent(reply)])
+    message = bus.Message(said.content, "assistant", said.tool_requests)
+    return bus.LlmCompletion(message, unless_zero(openai_usage(reply.token_usage)))
 
 
 def _wrap_classes(patches: Patches, *classes: type) -> None:
@@ -237,7 +331,7 @@ def _wrap_classes(patches: Patches, *classes: type) -> None:
             patches.wrap(kind, "__call__", _tool)
             continue
         if hasattr(kind, "generate"):
-            patches.wrap(kind, "generate", around(_models.generating, _is_heard))
+            patches.wrap(kind, "generate", around(_generating, _is_heard))
         if hasattr(kind, "generate_stream"):
             patches.wrap(kind, "generate_stream", _generate_stream)
 
@@ -254,7 +348,7 @@ def _install(patches: Patches) -> None:
     hear_requests_beneath(patches)
     patches.wrap(_smolagents.MultiStepAgent, "run", functools.partial(_run, patches))
     patches.wrap(_smolagents.local_python_executor, "timeout", _timeout)
-    patches.wrap(_smolagents.utils.Retrying, "__call__", _models.retrying)
+    patches.wrap(_smolagents.utils.Retrying, "__call__", _retrying)
     patches.wrap(_smolagents.ToolCallingAgent, "execute_tool_call", _telling_denials)
     agents = _smolagents.CodeAgent, _smolagents.ToolCallingAgent
     _wrap_classes(patches, *agents, _smolagents.Tool, *_family(_smolagents.Model))
@@ -263,7 +357,7 @@ def _install(patches: Patches) -> None:
 _adapter = Adapter("smolagents", _install, floor="1.24")
 
 
-def instrument() -> Undo:
+def instrument() -> bus.Undo:
     """Observe every smolagents run that starts inside a block."""
     return _adapter.instrument()
 

@@ -1,23 +1,28 @@
-"""One attempt of a LiteLLM call: its span, and the reading of its request and reply."""
+"""One attempt of a LiteLLM call: its span, its reply, and the proxy that reads its stream."""
 
+import functools
+import weakref
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
-import attrs
+import wrapt
 
-from eventbus import LlmCompletion, Prompt, TokenUsage, llm_span, model_span
+from eventbus import LlmCompletion, Prompt, RunStopped, TokenUsage, llm_span, model_span
 from eventbus._formats.chat import ChatReply
-from eventbus._formats.providers import unless_zero, with_cost_in_doubt
+from eventbus._formats.framing import ServerSentEvents
+from eventbus._formats.messages import MessagesReply
+from eventbus._formats.providers import unless_zero
 from eventbus._formats.responses import LAST_EVENTS
 from eventbus._formats.values import plain
+from eventbus._wire.exchange import Exchange
 from eventbus.adapters import (
+    Refusals,
     chat_completion,
     chat_messages,
     cut_short,
     deferrable,
     field_at,
-    openai_usage,
     prefixed_model,
     read_or,
     responses_completion,
@@ -26,6 +31,9 @@ from eventbus.adapters import (
     tools_of,
 )
 
+_Proxy = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
+_END = object()
+refusals = Refusals()
 _entered: ContextVar["Attempt | None"] = ContextVar("eventbus.litellm_call", default=None)
 
 
@@ -46,6 +54,7 @@ class Attempt:
         self._texts: list[str] = []
         self._chunks: list[Any] = []
         self._outer: Attempt | None = None
+        #: The streamed attempts that LiteLLM made inside this one, and whose chunks it passes on.
         self._sources: list[Attempt] = []
 
     def _read_prompt(self, request: Mapping[str, Any]) -> Prompt:
@@ -80,7 +89,7 @@ class Attempt:
         self.end()
 
     def follow(self, stream: object) -> None:
-        # Only a chat stream's own list has the provider's usage. Its reader may be given an estimate.
+        # A chat stream keeps the provider's chunks in this list. Those that it yields may hold estimated usage.
         self._chunks = getattr(stream, "chunks", [])
         if self._outer:  # LiteLLM serves one API with another, and a fallback with a call inside the first
             self._outer._sources.append(self)
@@ -107,15 +116,14 @@ class Attempt:
             error = None  # the caller stopped reading at the last chunk
         if error is None and reply.finish_reason == "failed":
             self._block.set_outcome("error")
-        # LiteLLM writes its own estimate over a provider's cost. The request beneath the span gives the real one.
-        usage = TokenUsage(0, 0) if self._is_cached else None if is_relayed else reply.token_usage
-        reply = with_cost_in_doubt(attrs.evolve(reply, token_usage=usage, reported_cost=None), self._model)  # type: ignore[misc]
+        # The request inside the span gives the bill. If none was heard, LiteLLM's counts stand, but not its cost.
+        usage = TokenUsage(0, 0) if self._is_cached else None if is_relayed else unless_zero(reply.token_usage)
+        reply = reply._with(token_usage=usage, reported_cost=None)
         if error and not reply.finish_reason and not self._is_cached:
             reply = cut_short(reply)
         if self._api == "embedding":
             vectors = read_or(None, "LiteLLM's embeddings", _vectors, self._reply)
-            usage, cost = reply.token_usage, reply.reported_cost
-            self._block.set_result(vectors, token_usage=usage, model_id=reply.model_id, reported_cost=cost)
+            self._block.set_result(vectors, token_usage=reply.token_usage, model_id=reply.model_id)
         else:
             self._block.set_result(reply)
         self._reply, self._chunks, self._texts = None, [], []
@@ -125,13 +133,8 @@ class Attempt:
         if self._reply is None and not self._chunks:
             return LlmCompletion("".join(self._texts))
         if self._api == "responses":
-            reply = responses_completion(self._reply)
-            return attrs.evolve(reply, token_usage=unless_zero(reply.token_usage))  # type: ignore[misc]
-        reported = [chunk.usage for chunk in self._chunks if field_at(chunk, "usage")] or [
-            field_at(self._reply, "usage")
-        ]
-        reply = chat_completion(self._reply) if self._reply else _folded(self._chunks)
-        return attrs.evolve(reply, token_usage=_usage(reported))  # type: ignore[misc]
+            return responses_completion(self._reply)
+        return chat_completion(self._reply) if self._reply else _folded(self._chunks)
 
 
 def _text_in(item: Any) -> str | None:
@@ -145,23 +148,118 @@ def _vectors(reply: object) -> object:
     return {"vectors": len(vectors)} if vectors and isinstance(vectors[0], str) else vectors or None  # text is base64
 
 
-def _usage(reports: list[Any]) -> TokenUsage | None:
-    """A stream's reports are running totals, and LiteLLM writes 0 for a count that one of them leaves out."""
-    counts: dict[str, Any] = {}
-    for report in reports:
-        if usage := openai_usage(report):
-            fields = attrs.asdict(usage, recurse=False)  # type: ignore[arg-type]
-            inputs = field_at(report, "prompt_tokens_details")
-            fields["cache_write_tokens"] = usage.cache_write_tokens or field_at(inputs, "cache_creation_tokens")
-            if hour_long := field_at(inputs, "cache_creation_token_details", "ephemeral_1h_input_tokens"):
-                fields["details"] = {**usage.details, "cache_write_1h_tokens": hour_long}
-            fields["details"] = {**counts.get("details", {}), **fields["details"]}
-            counts |= {name: count for name, count in fields.items() if count or counts.get(name) is None}
-    return unless_zero(TokenUsage(**counts))
-
-
 def _folded(chunks: list[Any]) -> LlmCompletion:
     reply = ChatReply()
     for chunk in chunks:
         reply.read_event(plain(chunk))
     return reply.completion()
+
+
+class MessagesAttempt(Attempt):
+    """A call of `anthropic_messages`. No tap hears LiteLLM's Rust core, but it hands over the provider's own bytes."""
+
+    def __init__(self, api: str, request: Mapping[str, Any], provider: str | None) -> None:
+        self._format = MessagesReply()
+        super().__init__(api, request, provider)
+        self._exchange = Exchange(self._block, self._model, self._format)
+        if self._model.provider == "gcp.vertex_ai":
+            self._exchange.host = f"{request.get('vertex_location') or 'unknown'}-aiplatform.googleapis.com"
+
+    def _read_prompt(self, request: Mapping[str, Any]) -> Prompt:
+        return self._format.read_prompt(dict(request))
+
+    def finish(self, reply: object) -> None:
+        self._exchange.attempt(self._format.read_body, plain(reply))
+        self._format.is_over = True
+        self.end()
+
+    def follow(self, stream: object) -> None:
+        self._exchange.begin_body({}, is_streamed=True, content_type=ServerSentEvents.content_type)
+
+    def read(self, item: object) -> None:
+        self._exchange.feed(item) if isinstance(item, bytes) else self._exchange.read_event(plain(item))
+
+    def end(self, error: BaseException | None = None) -> None:
+        self._has_ended = True
+        self._exchange.end(error) if error else self._exchange.end_of_body()
+
+
+def is_stream(result: object) -> bool:
+    return hasattr(type(result), "__next__") or hasattr(type(result), "__anext__")
+
+
+def watched(stream: Any, call: Attempt | None) -> Any:
+    """A proxy for a stream. A Router's has no call, and its proxy only raises the refusals from streams inside it."""
+    proxy = _proxy_class(stream.__class__)(stream)
+    proxy._self_call = call
+    if call:
+        call.follow(stream)
+        weakref.finalize(proxy, call.end, GeneratorExit())
+    return proxy
+
+
+@functools.lru_cache(maxsize=32)
+def _proxy_class(kind: Any) -> Any:
+    """A proxy has only the methods that its stream has, because callers tell plain from async streams by them."""
+    return type(kind.__name__, (_Proxy,), {name: method for name, method in _METHODS.items() if hasattr(kind, name)})
+
+
+def _take(call: Attempt | None, item: object) -> None:
+    if call:
+        call.end() if item is _END else call.read(item)
+
+
+def _next(proxy: Any) -> Any:
+    stream, call = proxy.__wrapped__, proxy._self_call
+    with refusals.carried(call, catches=True):
+        item = next(stream, _END)
+        try:
+            _take(call, item)
+        except RunStopped as refusal:
+            _close(proxy, refusal)
+            raise
+    if item is _END:
+        raise StopIteration
+    return item
+
+
+async def _anext(proxy: Any) -> Any:
+    stream, call = proxy.__wrapped__, proxy._self_call
+    with refusals.carried(call, catches=True):
+        item = await anext(stream, _END)
+        try:
+            _take(call, item)
+        except RunStopped as refusal:
+            await _aclose(proxy, refusal)
+            raise
+    if item is _END:
+        raise StopAsyncIteration
+    return item
+
+
+def _close(proxy: Any, reason: BaseException | None = None) -> None:
+    try:
+        if close := getattr(proxy.__wrapped__, "close", None):
+            close()
+    finally:
+        if proxy._self_call:
+            proxy._self_call.end(reason or GeneratorExit())
+
+
+async def _aclose(proxy: Any, reason: BaseException | None = None) -> None:
+    try:
+        if aclose := getattr(proxy.__wrapped__, "aclose", None):
+            await aclose()
+    finally:
+        if proxy._self_call:
+            proxy._self_call.end(reason or GeneratorExit())
+
+
+_METHODS = {
+    "__iter__": lambda proxy: proxy,
+    "__aiter__": lambda proxy: proxy,
+    "__next__": _next,
+    "__anext__": _anext,
+    "close": _close,
+    "aclose": _aclose,
+}

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-import eventbus
-from eventbus import Prompt, RunStopped, StepResult, Tool, ToolRequest, Undo
+import eventbus as bus
 from eventbus._support.optional import require
 from eventbus._support.patches import Function
 from eventbus.adapters import (
@@ -20,28 +19,31 @@ from eventbus.adapters import (
     contained,
     deferrable,
     denial_in,
+    openai_usage,
     read_or,
     refusals_unwrapped,
+    settings_of,
+    tool_request,
 )
 from eventbus.integrations._beneath import hear_requests_beneath
-from eventbus.integrations.dspy._reading import completion_of, model_id, prompt_of
 
 __all__ = ["instrument", "uninstrument"]
 
-_dspy = require("dspy", "dspy", "eventbus.integrations.dspy")
+_dspy = require("dspy", "dspy", __name__)
 _refusals = Refusals()
+_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "service_tier")
 _OUR_WRAPPERS = ("eventbus.integrations.", "eventbus.adapters.")
 
 
 def _module(method: str, module: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     name, inputs = type(module).__name__, {str(place): value for place, value in enumerate(args)} | kwargs
     is_agent = isinstance(module, _dspy.ReAct | _dspy.RLM)
-    block = eventbus.agent_span(name, inputs) if is_agent else eventbus.step_span(name, inputs)
+    block = bus.agent_span(name, inputs) if is_agent else bus.step_span(name, inputs)
 
     @contained("a DSPy module's result")
     def take(result: Any) -> None:
         outputs = dict(result.items()) if isinstance(result, _dspy.Prediction) else {"output": result}
-        block.set_result(outputs if is_agent else StepResult(outputs))
+        block.set_result(outputs if is_agent else bus.StepResult(outputs))
 
     # DSPy's own modules swallow errors. The user's `forward` gets a refusal as it is.
     is_dspys = getattr(getattr(type(module), method, None), "__module__", "").startswith("dspy.")
@@ -53,7 +55,7 @@ def _tool_block(tool: Any, args: dict[str, Any]) -> Any:
     """Answering is no tool call, and so no limit refuses a reply that has been paid for."""
     if not _adapter.is_heard or (tool.name == "submit" and getattr(tool.func, "__module__", "").startswith("dspy.")):
         return None
-    return eventbus.tool_span(Tool(tool.name, tool.desc), ToolRequest(tool.name, args))
+    return bus.tool_span(bus.Tool(tool.name, tool.desc), bus.ToolRequest(tool.name, args))
 
 
 def _tool(original: Function) -> Function:
@@ -96,15 +98,52 @@ def _execution(*args: Any) -> Iterator[None]:
 
 
 def _attempt(lm: Any, call: Any, backend: Any, provider: Any, state: Any, results: Any) -> Iterator[None]:
-    prompt = read_or(Prompt([]), "a DSPy request", prompt_of, call.request)
-    with deferrable(eventbus.llm_span(model_id(lm.model), prompt).as_request()) as block:
+    prompt = read_or(bus.Prompt([]), "a DSPy request", _prompt, call.request)
+    model = lm.model.partition("/")[2] or lm.model  # the prefix only chooses DSPy's client
+    with deferrable(bus.llm_span(model, prompt).as_request()) as block:
         yield
         with contained("a DSPy response"):
-            block.set_result(completion_of(state.result))
+            block.set_result(_completion(state.result))
+
+
+def _prompt(request: Any) -> bus.Prompt:
+    messages = [bus.Message(_content(request.system), "system")] if request.system else []
+    for message in request.messages:
+        results = [
+            bus.ToolResult(_content(part.content), part.id) for part in message.parts if part.type == "tool_result"
+        ]
+        messages += [bus.Message(each.content, "tool", tool_result=each) for each in results] or [_message(message)]
+    tools = [
+        bus.Tool(each.name, getattr(each, "description", None), getattr(each, "parameters", None))
+        for each in request.tools
+    ]
+    return bus.Prompt(messages, tools, settings_of({name: getattr(request.config, name, None) for name in _SETTINGS}))
+
+
+def _completion(result: Any) -> bus.LlmCompletion:
+    response = result.responses[0]
+    return bus.LlmCompletion(
+        _message(response.message), openai_usage(result.usage), finish_reason=response.finish_reason
+    )
+
+
+def _message(message: Any) -> bus.Message:
+    calls = [tool_request(part.name, part.input, part.id) for part in message.parts if part.type == "tool_call"]
+    return bus.Message(_content(message.parts), message.role, calls)
+
+
+def _content(parts: Any) -> Any:
+    """Media keeps only its kind."""
+    if isinstance(parts, str):
+        return parts
+    said = [part for part in parts if part.type not in ("tool_call", "thinking")]
+    if all(part.type == "text" for part in said):
+        return "".join(part.text for part in said)
+    return [{"type": "text", "text": part.text} if part.type == "text" else {"type": part.type} for part in said]
 
 
 def _embedding(*, model: str, input: object, **options: Any) -> Iterator[None]:
-    block = eventbus.model_span("embeddings", model, input).as_request()
+    block = bus.model_span("embeddings", model, input).as_request()
     with _refusals.carried(deferrable(block), catches=False):
         yield
 
@@ -127,19 +166,19 @@ def _in_parallel(execute: Function) -> Function:
     def observed(executor: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
         if not _adapter.is_heard:
             return execute(executor, function, *args, **kwargs)
-        refusals: list[RunStopped] = []
+        refusals: list[bus.RunStopped] = []
 
         def noting(item: Any) -> Any:
             try:
                 with _refusals.carried(catches=False):
                     return function(item)
-            except RunStopped as refusal:
+            except bus.RunStopped as refusal:
                 refusals.append(refusal)
                 raise
 
         with _refusals.carried(catches=False):
             try:
-                return execute(executor, eventbus.bind(noting), *args, **kwargs)
+                return execute(executor, bus.bind(noting), *args, **kwargs)
             finally:
                 if refusal := next((each for each in refusals if not denial_in(each)), None):
                     raise refusal
@@ -192,7 +231,7 @@ def _install(patches: Patches) -> None:
 _adapter = Adapter("dspy", _install, floor="3.5.1")
 
 
-def instrument() -> Undo:
+def instrument() -> bus.Undo:
     """Observe every DSPy module, tool and model call that starts inside a block."""
     return _adapter.instrument()
 

@@ -1,16 +1,36 @@
-"""What a callback cannot do at a run's start: await a guard, and answer in a tool's place."""
+"""What guards need and a callback cannot do.
+
+That is: to await a guard at a run's start, to answer in a tool's place, to keep a refusal from being retried, and to
+hear the questions of `HumanInTheLoopMiddleware`.
+"""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.messages import ToolMessage
 
+from eventbus import RetryEvent, RunStopped, ToolRequest, record_event, tool_confirmation_span
+from eventbus._formats.values import text_or_none
 from eventbus._support.patches import Function
-from eventbus.adapters import Adapter, AwaitedStarts, Patches, ToolAnswer, denial_in
+from eventbus.adapters import (
+    Adapter,
+    AwaitedStarts,
+    Patches,
+    ToolAnswer,
+    contained,
+    denial_in,
+    read_or,
+    refusal_in,
+    tool_request,
+)
+from eventbus.integrations.langchain._graphs import open_calls
+from eventbus.integrations.langchain._runs import current_run
 
 
 class _ToolCall:
@@ -49,7 +69,11 @@ def _standing_in(function: Function) -> Function:
         return call.answer if call and call.tool is tool else None
 
     def give(tool: Any, answer: ToolAnswer) -> Any:
-        return (answer.give(), None) if tool.response_format == "content_and_artifact" else answer.give()
+        result = answer.give()
+        if tool.response_format != "content_and_artifact":
+            return result
+        has_artifact = isinstance(result, dict) and result.keys() == {"content", "artifact"}  # as it is recorded
+        return (result["content"], result["artifact"]) if has_artifact else (result, None)
 
     def run(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
         return give(tool, answer) if (answer := answer_for(tool)) else function(tool, *args, **kwargs)
@@ -62,7 +86,7 @@ def _standing_in(function: Function) -> Function:
 
 @contextlib.contextmanager
 def _calling(tool: Any, patches: Patches, call_id: str | None) -> Iterator[list[ToolMessage]]:
-    """A denial of a call that a model asked for is left in the list, as the message to that model."""
+    """Runs around a tool. If a model's call is denied, the message that tells it so is left in the list."""
     told: list[ToolMessage] = []
     outer, call = _current.get(), _ToolCall(tool, patches)
     _current.set(call)
@@ -177,3 +201,87 @@ def install(adapter: Adapter, patches: Patches) -> None:
         patches.wrap(manager, "on_tool_start", _starting_tool)
     for name in ("on_chat_model_start", "on_llm_start"):
         patches.wrap(AsyncCallbackManager, name, _starting_models)
+
+
+def _is_final_refusal(error: BaseException | None) -> bool:
+    """A refusal that is due only to calls in flight is not final, as the next try may well pass."""
+    refusal = refusal_in(error) if isinstance(error, BaseExceptionGroup) else error
+    return isinstance(refusal, RunStopped) and not getattr(refusal, "temporary", False)
+
+
+def passing_refusals(adapter: Adapter, should_retry: Function) -> Function:
+    """Raises a refusal out of a retry loop. Told only not to retry, some loops would turn it into a reply."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if adapter.is_heard and _is_final_refusal(sys.exception()):
+            raise
+        return should_retry(*args, **kwargs)
+
+    return wrapper
+
+
+def stopping_at_refusals(adapter: Adapter, make_retrying: Function) -> Function:
+    """For `with_retry`, which makes a tenacity loop for each call."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        retrying = make_retrying(*args, **kwargs)
+        if adapter.is_heard:
+            stop = retrying.stop
+            retrying.stop = lambda state: _is_final_refusal(state.outcome.exception()) or stop(state)
+        return retrying
+
+    return wrapper
+
+
+def reporting_waits(adapter: Adapter, calculate_delay: Function) -> Function:
+    """The retry middlewares ask for a delay once for each retry, while they handle the error."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        delay = calculate_delay(*args, **kwargs)
+        if adapter.is_heard:
+            with contained("a middleware's retry"):
+                record_event(RetryEvent(attempt=args[0] + 1, exception=sys.exception(), wait_seconds=float(delay)))
+        return delay
+
+    return wrapper
+
+
+def confirming(adapter: Adapter, interrupt: Function) -> Function:
+    """The middleware's `interrupt` raises in the run that asks, and returns the decisions in the one that resumes."""
+
+    def wrapper(value: Any, *args: Any, **kwargs: Any) -> Any:
+        if not adapter.is_heard:
+            return interrupt(value, *args, **kwargs)
+        requests: list[ToolRequest] = read_or([], "a request for approval", _requests, value)
+        with ExitStack() as ends:
+            blocks = [ends.push(tool_confirmation_span(each.name, each).start()) for each in requests]
+            answer = interrupt(value, *args, **kwargs)
+            with contained("the answer to a request for approval"):
+                for block, request, decision in zip(blocks, requests, answer.get("decisions", [answer]), strict=True):
+                    block.set_result(_decided(request, decision))
+            return answer
+
+    return wrapper
+
+
+def _requests(value: Mapping[str, Any]) -> list[ToolRequest]:
+    if "action_requests" not in value:
+        return [tool_request(value["name"], value["args"], value["tool_call_id"])]
+    # A batch has no ids, but the node's input does.
+    run = current_run()
+    calls, requests = open_calls(run and run.inputs), []
+    for action in value["action_requests"]:
+        same = (call for call in calls if (call["name"], call["args"]) == (action["name"], action["args"]))
+        if call := next(same, None):
+            calls.remove(call)
+        requests.append(tool_request(action["name"], action["args"], call and call["id"]))
+    return requests
+
+
+def _decided(request: ToolRequest, decision: Mapping[str, Any]) -> ToolRequest:
+    if decision["type"] == "edit":
+        action = decision["edited_action"]
+        return ToolRequest(action["name"], action["args"], request.tool_request_id, True)
+    is_approved = decision["type"] == "approve"
+    reason = None if is_approved else text_or_none(decision.get("message"))
+    return ToolRequest(request.name, request.args, request.tool_request_id, is_approved, reason)

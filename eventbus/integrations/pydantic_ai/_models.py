@@ -1,0 +1,273 @@
+"""The calls of pydantic-ai's models: whole, streamed, embeddings and batches, and their messages as ours.
+
+These are seen at each model's own methods. A capability's hook would miss a fallback's tries and the direct API, and
+would count a reply that came from a cache.
+"""
+
+import functools
+import hashlib
+from collections.abc import AsyncIterator, Hashable, Iterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import Any
+
+from eventbus import (
+    LlmCompletion,
+    LlmModel,
+    LlmSpanBlock,
+    Message,
+    Prompt,
+    Span,
+    TokenUsage,
+    Tool,
+    ToolRequest,
+    ToolResult,
+    llm_span,
+    model_span,
+)
+from eventbus._formats.values import text_or_none, usage_or_none
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import after_fork, new_lock
+from eventbus._support.patches import Function
+from eventbus.adapters import contained, cut_short, deferrable, prefixed_model, read_or, settings_of, tool_request
+from eventbus.integrations._beneath import is_counted_already
+
+_PARTS = ("cache_read_tokens", "cache_write_tokens", "output_reasoning_tokens")
+# pydantic-ai's other counts have genai-prices' names, as our details do.
+_NOT_DETAILS = {"input_tokens", "output_tokens", "unmeasured_requests", "cost", *_PARTS}
+_OPENAI_FEES = {
+    "code_execution": "code_executions",
+    "file_search": "storage_searches",
+    "image_generation": "image_generations",
+}
+_TIER_SETTINGS = {
+    "anthropic_speed": "speed",
+    **{f"{api}_service_tier": "service_tier" for api in ("openai", "groq", "google_interactions")},
+}
+
+
+@contained("a pydantic-ai request")
+def _span(
+    is_streamed: bool, model: Any, messages: Any, model_settings: Any, model_request_parameters: Any, *_: Any, **__: Any
+) -> LlmSpanBlock | None:
+    """Takes a request's own arguments. None for one that only asks after a background job, or was counted already."""
+    if (messages and _is_in_background(messages[-1])) or is_counted_already():
+        return None
+    given = model, messages, model_settings, model_request_parameters, is_streamed
+    return llm_span(_model(model), read_or(Prompt([]), "a request's prompt", _prompt, *given)).as_request()
+
+
+def requesting(*args: Any, **kwargs: Any) -> Iterator[Any]:
+    if (block := _span(False, *args, **kwargs)) is None:
+        yield None
+        return
+    with deferrable(block):
+        yield lambda response: block.set_result(read_or(None, "a pydantic-ai reply", _completion, response))
+
+
+def streaming(*args: Any, **kwargs: Any) -> Iterator[Any]:
+    block = _span(True, *args, **kwargs)
+    yield block and _Stream(block).around
+
+
+class _Stream:
+    """The span is never current, as the stream's consumer runs inside it."""
+
+    def __init__(self, block: LlmSpanBlock) -> None:
+        self._block = block
+        self._response: Any = None
+        #: What stopped the reply. If the consumer raises, the stream counts as left early.
+        self._error: BaseException | None = GeneratorExit()
+
+    @asynccontextmanager
+    async def around(self, opening: Any) -> AsyncIterator[Any]:
+        (await self._block.astart()).expect_request()
+        async with AsyncExitStack() as stack:
+            stack.callback(self._end)
+            try:
+                self._response = response = await stack.enter_async_context(opening)
+            except BaseException as error:
+                self._error = error
+                raise
+            self._block.expect_no_request()
+            with contained("a pydantic-ai stream"):
+                response._get_event_iterator = functools.partial(self._watch, response._get_event_iterator)
+            yield response
+
+    async def _watch(self, events: Function) -> AsyncIterator[Any]:
+        block = self._block
+        try:
+            block.expect_request()  # a model may send its request only now
+            async with aclosing(events()) as stream:
+                async for event in stream:
+                    block.expect_no_request()
+                    if text := _text_in(event):
+                        block.add_chunk(text)
+                    yield event
+            self._error = None
+        except BaseException as error:
+            self._error = error
+            raise
+
+    def _end(self) -> None:
+        response, self._response = self._response, None
+        error = GeneratorExit() if self._error and response and response.cancelled else self._error
+        if response:
+            with contained("a pydantic-ai reply"):
+                reply = _completion(response.get())
+                self._block.set_result(cut_short(reply) if error else reply)
+        self._block.end(error)
+
+
+def embedding(model: Any, inputs: Any, **options: Any) -> Iterator[Any]:
+    @contained("a pydantic-ai embedding")
+    def take(result: Any) -> None:
+        block.set_result(result.embeddings, token_usage=_usage(result.usage), model_id=result.model_name)
+
+    llm = read_or(LlmModel(type(model).__name__), "an embedding model", _model, model)
+    with deferrable(model_span("embeddings", llm, inputs).as_request()) as block:
+        yield take
+
+
+# A request in a provider's batch is a call that ends as "queued" when it is encoded, while its own run can still
+# refuse it. Its usage follows as late spend when its result is decoded.
+
+_lock = new_lock()
+#: The spans of the requests whose results have yet to be read. Equal requests share a key.
+_queued: Bounded[list[Span]] = Bounded()
+after_fork(_queued.clear)
+
+
+def _key(model: Any, request: Any) -> Hashable:
+    """A request gets its id only after it is encoded, so it is known by its last message, whose parts have times."""
+    last = next(message for message in reversed(request.messages) if message.kind == "request")
+    return model.system, model.model_name, hashlib.sha256(repr(last.parts).encode(errors="replace")).digest()
+
+
+def encoding(model: Any, request: Any) -> Iterator[Any]:
+    given = model, request.messages, request.model_settings, request.model_request_parameters, False
+    prompt = read_or(Prompt([]), "a request's prompt", _prompt, *given)
+    with deferrable(llm_span(_model(model), prompt).as_request()) as block:
+        yield None
+        block.set_result(LlmCompletion("", finish_reason="queued"))
+    with contained("a pydantic-ai batch"):
+        key = _key(model, request)
+        with _lock:
+            _queued.add(key, [*_queued.get(key, ()), block.span])
+
+
+def decoding(model: Any, result: Any, request: Any) -> Iterator[Any]:
+    @contained("the result of a pydantic-ai batch")
+    def report(response: Any) -> None:
+        key = _key(model, request)
+        with _lock:
+            spans = _queued.pop(key, None)
+            if not spans:  # it was read before, or another process queued it
+                return
+            if spans[:-1]:
+                _queued.add(key, spans[:-1])
+        late = model_span("chat", _model(model), already_spent=True, replaces=spans[-1].span_id, parent=spans[-1])
+        reply = _completion(response)
+        usage = reply.token_usage and reply.token_usage + TokenUsage(details=_uncounted(response, reply.token_usage))
+        late.set_result(token_usage=usage, model_id=reply.model_id, service_tier="batch")
+        late.start().end()
+
+    yield report
+
+
+def _model(model: Any) -> LlmModel:
+    return prefixed_model(f"{model.system}/{model.model_name}", model.base_url)
+
+
+def request_of(call: Any) -> ToolRequest:
+    return tool_request(call.tool_name, call.args, call.tool_call_id)
+
+
+def _prompt(model: Any, history: list[Any], settings: Any, parameters: Any, is_streamed: bool) -> Prompt:
+    instructions = "\n\n".join(part.content for part in parameters.instruction_parts or ())
+    instructions = instructions or (history and getattr(history[-1], "instructions", None)) or ""
+    messages = [Message(instructions, "system")] if instructions else []
+    for turn in history:
+        messages += [_reply_of(turn)] if turn.kind == "response" else _messages_of(turn)
+    definitions = [*parameters.function_tools, *parameters.output_tools]
+    tools = [Tool(tool.name, tool.description, tool.parameters_json_schema) for tool in definitions]
+    tools += [Tool(tool.kind) for tool in parameters.native_tools]
+    given = {**(model.settings or {}), **(settings or {}), "stream": is_streamed or None}
+    given |= {name: given[key] for key, name in _TIER_SETTINGS.items() if key in given}
+    if parameters.output_object and not parameters.output_tools:  # an output tool has the same schema
+        given["response_format"] = parameters.output_object.json_schema
+    return Prompt(messages, tools, settings_of(given))
+
+
+def _messages_of(request: Any) -> Iterator[Message]:
+    for part in request.parts:
+        content = getattr(part, "content", None)
+        if hasattr(part, "model_response_str"):
+            yield Message(part.model_response_str(), "tool", tool_result=ToolResult(content, part.tool_call_id))
+        elif hasattr(part, "model_response"):
+            yield Message(part.model_response())
+        elif isinstance(content, str):
+            yield Message(content, "system" if part.part_kind == "system-prompt" else "user")
+        elif part.part_kind == "user-prompt":
+            yield Message([_content_part(item) for item in content or ()])
+
+
+def _content_part(item: Any) -> dict[str, Any]:
+    text = item if isinstance(item, str) else text_or_none(getattr(item, "content", None))
+    return {"type": getattr(item, "kind", "unknown")} if text is None else {"type": "text", "text": text}
+
+
+def _reply_of(response: Any) -> Message:
+    return Message(response.text or "", "assistant", [request_of(call) for call in response.tool_calls])
+
+
+def _usage(usage: Any) -> TokenUsage | None:
+    """pydantic-ai says 0 for what it was not told."""
+    if getattr(usage, "unmeasured_requests", 0) or not (usage.input_tokens or usage.output_tokens):
+        return None
+    details = {
+        name: count
+        for name, count in vars(usage).items()
+        if name not in _NOT_DETAILS and type(count) in (int, float) and "text_" not in name
+    }
+    parts = [getattr(usage, name, 0) or None for name in _PARTS]
+    return usage_or_none(usage.input_tokens, usage.output_tokens, *parts, details=details)
+
+
+def _is_in_background(response: Any) -> bool:
+    return getattr(response, "state", None) == "suspended" and bool((response.provider_details or {}).get("background"))
+
+
+def _uncounted(response: Any, usage: TokenUsage) -> dict[str, int]:
+    """What a batch's result is billed for beyond the library's counts. The last two have no rate, so totals show it."""
+    calls = [part.tool_name for part in response.parts if part.part_kind == "builtin-tool-call"]
+    is_openai = response.provider_name in ("openai", "azure")
+    counts = {detail: calls.count(tool) for tool, detail in _OPENAI_FEES.items() if is_openai}
+    region = (response.provider_details or {}).get("inference_geo")
+    counts["regional_requests"] = int(region not in (None, "", "global", "not_available"))
+    counts["advisor_requests"] = response.usage.details.get("advisor_iterations", 0)  # the advisor's model is lost
+    return {name: count for name, count in counts.items() if count and name not in usage.details}
+
+
+def _completion(response: Any) -> LlmCompletion:
+    details, is_pending = response.provider_details or {}, _is_in_background(response)
+    usage = None if is_pending else _usage(response.usage)
+    hosted = [request_of(part) for part in response.parts if part.part_kind == "builtin-tool-call"]
+    return LlmCompletion(
+        _reply_of(response),
+        usage,
+        "in_progress" if is_pending else text_or_none(details.get("finish_reason")) or response.finish_reason,
+        text_or_none(response.model_name),
+        text_or_none(response.provider_response_id),
+        service_tier=text_or_none(details.get("service_tier")),
+        reasoning=response.thinking or None,
+        hosted_tool_calls=hosted or None,
+    )
+
+
+def _text_in(event: Any) -> str | None:
+    """The text that an event of a stream adds to the reply."""
+    if event.event_kind == "part_start" and event.part.part_kind == "text":
+        return text_or_none(event.part.content)
+    if event.event_kind == "part_delta" and event.delta.part_delta_kind == "text":
+        return text_or_none(event.delta.content_delta)
+    return None
