@@ -1,8 +1,9 @@
-"""What a call through LangChain costs, whether or not the SDK under it is observed too."""
+"""What a call through LangChain costs, with only LangChain's adapter on."""
 
 import asyncio
 from decimal import Decimal
 
+import httpx
 import pytest
 from langchain_anthropic import ChatAnthropic
 from langchain_core.caches import InMemoryCache
@@ -23,10 +24,10 @@ TEXT = {"type": "text", "text": "Sunny"}
 OPENROUTER = {"base_url": "https://openrouter.ai/api/v1"}  # only a name: the mock transport answers
 
 
-@pytest.fixture(params=[False, True], ids=["alone", "with the SDKs"])
-def has_sdk(request):
-    with eventbus.instrument(libraries=["langchain", "openai", "anthropic"] if request.param else ["langchain"]):
-        yield request.param
+@pytest.fixture(autouse=True)
+def observed():
+    with eventbus.instrument(libraries=["langchain"]):
+        yield
 
 
 def ask(model, is_streamed=False, prompt="hi"):
@@ -88,30 +89,30 @@ def written(short, long):
 
 @whole_or_streamed
 @pytest.mark.parametrize(("tier", "cost"), [("flex", "0.1125"), ("priority", "0.45"), ("default", "0.225")])
-def test_the_service_tier_sets_the_price(has_sdk, is_streamed, tier, cost):
+def test_the_service_tier_sets_the_price(is_streamed, tier, cost):
     heard, stats = ask(gpt(is_streamed, tokens(100_000, 10_000), service_tier=tier), is_streamed)
     assert (heard.response.completion.service_tier, stats.cost) == (tier, Decimal(cost))
 
 
 @whole_or_streamed
-def test_audio_tokens_are_kept(has_sdk, is_streamed):
+def test_audio_tokens_are_kept(is_streamed):
     usage = tokens(100, 50, prompt_tokens_details={"audio_tokens": 80}, completion_tokens_details={"audio_tokens": 40})
     _, stats = ask(gpt(is_streamed, usage), is_streamed)
     assert stats.usage.details == {"input_audio_tokens": 80, "output_audio_tokens": 40}
 
 
 @whole_or_streamed
-def test_thinking_that_is_only_in_the_total_counts(has_sdk, is_streamed):
+def test_thinking_that_is_only_in_the_total_counts(is_streamed):
     _, stats = ask(gpt(is_streamed, tokens(100, 10, total_tokens=610)), is_streamed)
     assert (stats.usage.total_tokens, stats.usage.reasoning_tokens) == (610, 500)
 
 
-def test_a_count_that_the_provider_left_out_is_a_gap(has_sdk):
+def test_a_count_that_the_provider_left_out_is_a_gap():
     _, stats = ask(gpt(False, {"prompt_tokens": 100}))
     assert (stats.usage.output_tokens, stats.calls_missing_usage) == (None, 1)
 
 
-def test_an_input_count_that_only_starts_a_stream_is_read(has_sdk):
+def test_an_input_count_that_only_starts_a_stream_is_read():
     pieces = MESSAGES.stream()
     pieces[-2:-1] = sse(
         [{"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 9}}]
@@ -120,13 +121,13 @@ def test_an_input_count_that_only_starts_a_stream_is_read(has_sdk):
     assert (stats.usage.input_tokens, stats.calls_missing_usage) == (23, 0)
 
 
-def test_the_providers_own_cost_counts_once_though_the_reply_is_cached(has_sdk):
+def test_the_providers_own_cost_counts_once_though_the_reply_is_cached():
     model = gpt(False, tokens(10, 1, cost=0.0123), options={"cache": InMemoryCache()})
     assert [ask(model)[1].cost for _ in range(2)] == [Decimal("0.0123"), 0]
 
 
 @pytest.mark.parametrize("from_environment", [False, True])
-def test_the_provider_is_the_one_at_the_host(has_sdk, from_environment, monkeypatch):
+def test_the_provider_is_the_one_at_the_host(from_environment, monkeypatch):
     url = "https://api.cerebras.ai/v1"  # only a name: the mock transport answers
     if from_environment:
         monkeypatch.setenv("OPENAI_BASE_URL", url)
@@ -138,24 +139,24 @@ def test_the_provider_is_the_one_at_the_host(has_sdk, from_environment, monkeypa
 @pytest.mark.parametrize(
     ("ttl", "usage", "cost"), [("1h", written(0, 100_000), "0.6"), ("5m", written(100_000, 0), "0.375")]
 )
-def test_the_caches_lifetime_sets_the_price(has_sdk, is_streamed, ttl, usage, cost):
+def test_the_caches_lifetime_sets_the_price(is_streamed, ttl, usage, cost):
     _, stats = ask(claude(is_streamed, usage), is_streamed, cached_for(ttl))
     assert (stats.cost, stats.calls_partly_priced) == (Decimal(cost), 0)
 
 
 @whole_or_streamed
-def test_mixed_lifetimes_are_priced(has_sdk, is_streamed):
+def test_mixed_lifetimes_are_priced(is_streamed):
     _, stats = ask(claude(is_streamed, written(50_000, 50_000)), is_streamed, cached_for("1h", "5m"))
     assert (stats.cost, stats.calls_partly_priced) == (Decimal("0.4875"), 0)
 
 
 @whole_or_streamed
-def test_the_providers_own_cost_is_kept(has_sdk, is_streamed):
+def test_the_providers_own_cost_is_kept(is_streamed):
     _, stats = ask(gpt(is_streamed, tokens(10, 1, cost=0.0123), options=OPENROUTER), is_streamed)
     assert (stats.cost, stats.calls_partly_priced) == (Decimal("0.0123"), 0)
 
 
-def test_a_streams_running_totals_are_not_added_up(has_sdk):
+def test_a_streams_running_totals_are_not_added_up():
     chunks = [
         samples.chat_chunk({"role": "assistant", "content": "Sun"}),
         samples.chat_chunk({"content": "ny"}, "stop"),
@@ -166,7 +167,7 @@ def test_a_streams_running_totals_are_not_added_up(has_sdk):
 
 @pytest.mark.parametrize("how", ["stream", "astream"])
 @pytest.mark.parametrize("version", ["v0", "v1"])
-def test_the_bill_is_kept_without_changing_a_chunk(has_sdk, how, version):
+def test_the_bill_is_kept_without_changing_a_chunk(how, version):
     def chunks():
         model = gpt(True, tokens(10, 1, cost=0.0123), options={"output_version": version})
         return [chunk.model_dump(exclude={"id"}) for chunk in asyncio.run(read_all(getattr(model, how)("hi")))]
@@ -178,7 +179,7 @@ def test_the_bill_is_kept_without_changing_a_chunk(has_sdk, how, version):
 
 @whole_or_streamed
 @pytest.mark.parametrize("version", ["v0", "v1"])
-def test_anthropics_tier_is_kept(has_sdk, is_streamed, version):
+def test_anthropics_tier_is_kept(is_streamed, version):
     usage = {"input_tokens": 10, "output_tokens": 1, "service_tier": "priority"}
     model = claude(is_streamed, usage)
     model.output_version = version
@@ -186,25 +187,21 @@ def test_anthropics_tier_is_kept(has_sdk, is_streamed, version):
     assert (heard.response.completion.service_tier, stats.calls_partly_priced) == ("priority", 1)
 
 
-def test_what_a_stream_hides_from_the_handler_alone_is_inferred_or_shows_as_a_gap():
-    def seen(model, prompt="hi"):
+def test_the_handler_alone_gets_the_whole_bill_and_leaves_nothing_patched():
+    def cost(model, prompt="hi"):
         with listening(stats := RunStats()):
             list(model.stream(prompt, {"callbacks": [EventBusCallbackHandler()]}))
-        return stats.cost, stats.calls_partly_priced
+        return stats.cost
 
-    assert seen(claude(True, written(0, 100_000)), cached_for("1h")) == (Decimal("0.6"), 0)
-    assert seen(claude(True, written(50_000, 50_000)), cached_for("1h", "5m")) == (Decimal("0.375"), 1)
-    assert seen(gpt(True, tokens(10, 1, cost=0.0123), model="openai/gpt-5", options=OPENROUTER))[1] == 1
-    fast = claude(True, {"input_tokens": 1000, "output_tokens": 100})
-    assert seen(fast) == (Decimal("0.0045"), 0)
-    fast = claude(True, {"input_tokens": 1000, "output_tokens": 100}).bind(extra_body={"speed": "fast"})
-    assert seen(fast) == (Decimal("0.0045"), 1)
-    advice = {"type": "advisor_tool_result", "tool_use_id": "a", "content": {"type": "advisor_result", "text": "Go"}}
-    assert seen(claude(True, {"input_tokens": 1, "output_tokens": 1}, [advice, TEXT])) == (None, 0)
+    eventbus.uninstrument()
+    send = httpx.Client.send
+    assert cost(claude(True, written(50_000, 50_000)), cached_for("1h", "5m")) == Decimal("0.4875")
+    assert cost(gpt(True, tokens(10, 1, cost=0.0123), model="openai/gpt-5", options=OPENROUTER)) == Decimal("0.0123")
+    assert httpx.Client.send is send
 
 
 @whole_or_streamed
-def test_web_searches_are_billed_unless_they_failed(has_sdk, is_streamed):
+def test_web_searches_are_billed_unless_they_failed(is_streamed):
     failure = {"type": "web_search_tool_result_error", "error_code": "unavailable"}
     blocks = []
     for number in range(6):
@@ -218,7 +215,7 @@ def test_web_searches_are_billed_unless_they_failed(has_sdk, is_streamed):
     assert [call.name for call in heard.response.completion.hosted_tool_calls] == ["web_search"] * 6
 
 
-def test_the_responses_api_gives_searches_reasoning_and_why_it_stopped(has_sdk):
+def test_the_responses_api_gives_searches_reasoning_and_why_it_stopped():
     body = samples.responses_body() | {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
     search = {"type": "web_search_call", "status": "completed"}
     body["output"][1:] = [
@@ -232,7 +229,7 @@ def test_the_responses_api_gives_searches_reasoning_and_why_it_stopped(has_sdk):
 
 
 @whole_or_streamed
-def test_reasoning_is_kept_apart_and_masked(has_sdk, is_streamed):
+def test_reasoning_is_kept_apart_and_masked(is_streamed):
     thought = {"type": "thinking", "thinking": "hush", "signature": "s"}
     heard, _ = ask(claude(is_streamed, {"input_tokens": 1, "output_tokens": 1}, [thought, TEXT]), is_streamed)
     assert (heard.response.completion.reasoning, str(heard.response.completion)) == ("hush", "Sunny")
@@ -240,7 +237,7 @@ def test_reasoning_is_kept_apart_and_masked(has_sdk, is_streamed):
 
 
 @whole_or_streamed
-def test_an_advisors_share_is_priced(has_sdk, is_streamed):
+def test_an_advisors_share_is_priced(is_streamed):
     own = {"input_tokens": 1000, "output_tokens": 100}
     advice = {"type": "advisor_message", "model": "claude-opus-4-6", "input_tokens": 50_000, "output_tokens": 2000}
     result = {"type": "advisor_tool_result", "tool_use_id": "a", "content": {"type": "advisor_result", "text": "Go"}}
@@ -250,7 +247,7 @@ def test_an_advisors_share_is_priced(has_sdk, is_streamed):
 
 
 @pytest.mark.parametrize("api", [CHAT, RESPONSES, MESSAGES], ids=lambda api: api.name)
-def test_a_stream_that_ends_mid_reply_is_an_error(has_sdk, api):
+def test_a_stream_that_ends_mid_reply_is_an_error(api):
     server = Server(api.stream()[: api.to_first_word])
     model = claude_on(server) if api is MESSAGES else chat_model(server, use_responses_api=api is RESPONSES)
     heard, stats = ask(model, is_streamed=True)
@@ -259,13 +256,13 @@ def test_a_stream_that_ends_mid_reply_is_an_error(has_sdk, api):
     assert (stats.calls_missing_usage, len(heard.of(eventbus.ExceptionRaisedEvent))) == (1, 1)
 
 
-def test_a_stream_with_its_end_marker_is_whole_without_a_reason_or_usage(has_sdk):
+def test_a_stream_with_its_end_marker_is_whole_without_a_reason_or_usage():
     model = chat_model(Server([*CHAT.stream()[: CHAT.to_first_word], samples.DONE.encode()]))
     assert ask(model, is_streamed=True)[0].response.outcome == "ok"
 
 
 @pytest.mark.parametrize("how", ["invoke", "ainvoke", "stream", "astream"])
-def test_a_call_inside_the_users_own_span_counts_once(has_sdk, how):
+def test_a_call_inside_the_users_own_span_counts_once(how):
     call = getattr(chat_model(Server(CHAT.stream() if "stream" in how else CHAT.body())), how)
 
     async def work():
@@ -304,7 +301,7 @@ def embedder(**options):
 
 
 @pytest.mark.parametrize("how", ["embed_query", "aembed_query", "embed_documents", "aembed_documents"])
-def test_embeddings_are_priced(has_sdk, how):
+def test_embeddings_are_priced(how):
     server, model = embedder(chunk_size=1)
     with listening(stats := RunStats()):
         asyncio.run(samples.result(getattr(model, how)("a" if "query" in how else ["a", "b"])))
@@ -313,7 +310,7 @@ def test_embeddings_are_priced(has_sdk, how):
     assert (stats.model_calls.total, stats.calls_missing_usage, stats.cost or 0) == expected
 
 
-def test_a_budget_refuses_an_embedding(has_sdk):
+def test_a_budget_refuses_an_embedding():
     server, model = embedder()
     with listening(Budget(tokens=0)), pytest.raises(BudgetExceeded):
         model.embed_query("a")
@@ -321,7 +318,7 @@ def test_a_budget_refuses_an_embedding(has_sdk):
 
 
 def test_an_embedding_class_defined_later_is_observed_if_it_names_a_model():
-    with eventbus.instrument(libraries=["langchain"]), listening() as heard:
+    with listening() as heard:
 
         class Own(Embeddings):
             model = "own"
@@ -335,17 +332,18 @@ def test_an_embedding_class_defined_later_is_observed_if_it_names_a_model():
         assert (asyncio.run(Own().aembed_query("a")), Own().embed_documents([])) == ([0.5], [])
         FakeEmbeddings(size=2).embed_query("a")
     assert [event.model.model_id for event in heard.of(ModelCallEndEvent)] == ["own"]
+    eventbus.uninstrument()
     assert not hasattr(Own.embed_query, "__wrapped__")
 
 
 @whole_or_streamed
-def test_the_prompt_says_whether_the_call_streams(has_sdk, is_streamed):
+def test_the_prompt_says_whether_the_call_streams(is_streamed):
     heard, _ = ask(gpt(is_streamed, tokens(10, 1)), is_streamed)
     assert heard[0].prompt.generation_config["stream"] is is_streamed
 
 
 @whole_or_streamed
 @pytest.mark.parametrize("usage", [dict.fromkeys(["prompt_tokens", "completion_tokens"]), {"words": 7}])
-def test_the_zeros_that_langchain_makes_of_unreadable_usage_are_a_gap(has_sdk, is_streamed, usage):
+def test_the_zeros_that_langchain_makes_of_unreadable_usage_are_a_gap(is_streamed, usage):
     _, stats = ask(gpt(is_streamed, usage), is_streamed)
     assert (stats.usage.total_tokens, stats.cost, stats.calls_missing_usage) == (None, None, 1)

@@ -11,7 +11,7 @@ from langchain_core.outputs import Generation, LLMResult
 
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, ToolResult
 from eventbus._formats.providers import unless_zero
-from eventbus._formats.values import text_or_none
+from eventbus._formats.values import sum_known, text_or_none, usage_or_none
 from eventbus.adapters import field_at, openai_usage, provider_of, settings_of, tool_request, tools_of
 
 _ROLES = {HumanMessage: "user", AIMessage: "assistant", SystemMessage: "system", ToolMessage: "tool"}
@@ -22,13 +22,6 @@ _PROVIDERS = {
     "google_vertexai": "gcp.vertex_ai",
     "mistral": "mistral_ai",
     "xai": "x_ai",
-}
-# LangChain's names for the parts of a count, and OpenAI's.
-_COUNTS = {
-    "audio": "audio_tokens",
-    "cache_creation": "cache_write_tokens",
-    "cache_read": "cached_tokens",
-    "reasoning": "reasoning_tokens",
 }
 _URL_FIELDS = ("openai_api_base", "anthropic_api_url", "api_base", "base_url")
 
@@ -67,7 +60,7 @@ def message_of(message: BaseMessage) -> Message:
 
 
 def completion_of(result: LLMResult, saw_request: bool) -> LlmCompletion:
-    """With `saw_request`, the reasoning is left to that request's reader, as LangChain is slow to extract it."""
+    """With `saw_request`, the wire gives the finish reason, and the reasoning, which LangChain is slow to extract."""
     first, *others = result.generations[0]
     message = getattr(first, "message", None)
     fields = {**(result.llm_output or {}), **(first.generation_info or {}), **getattr(message, "response_metadata", {})}
@@ -78,7 +71,7 @@ def completion_of(result: LLMResult, saw_request: bool) -> LlmCompletion:
     return LlmCompletion(
         _said(first),
         _usage(getattr(message, "usage_metadata", None), fields.get("token_usage")),
-        text_or_none(fields.get("finish_reason") or fields.get("stop_reason")),
+        None if saw_request else text_or_none(fields.get("finish_reason") or fields.get("stop_reason")),
         text_or_none(fields.get("model_name") or fields.get("model")),
         text_or_none(fields.get("id")),
         list(map(_said, others)),
@@ -99,12 +92,16 @@ def _usage(counts: Mapping[str, Any] | None, providers_own: object) -> TokenUsag
         return unless_zero(openai_usage(providers_own))
     if counts.get("total_cost") == 0:  # LangChain's cache marks a reply so, and keeps its old counts
         return TokenUsage(0, 0)
-    details = {
-        side: {_COUNTS.get(name): count for name, count in (counts.get(side) or {}).items()}
-        for side in ("input_token_details", "output_token_details")
-    }
-    # LangChain writes 0 for an input count that it did not get.
-    return unless_zero(openai_usage({**counts, **details, "input_tokens": counts.get("input_tokens") or None}))
+    inputs, outputs = (
+        {name.removeprefix("priority_").removeprefix("flex_"): count for name, count in (parts or {}).items()}
+        for parts in map(counts.get, ("input_token_details", "output_token_details"))
+    )
+    hour_long = inputs.get("ephemeral_1h_input_tokens")
+    written = inputs.get("cache_creation") or sum_known(hour_long, inputs.get("ephemeral_5m_input_tokens"))
+    whole = counts.get("input_tokens") or None, counts.get("output_tokens")  # it writes 0 for a count that it lacks
+    audio = {"input_audio_tokens": inputs.get("audio"), "output_audio_tokens": outputs.get("audio")}
+    parts = inputs.get("cache_read"), written or inputs.get("cache_creation"), outputs.get("reasoning")
+    return unless_zero(usage_or_none(*whole, *parts, details={**audio, "cache_write_1h_tokens": hour_long}))
 
 
 def plain(value: object, depth: int = 2) -> object:
