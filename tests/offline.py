@@ -27,6 +27,12 @@ def go_offline():
         PYDANTIC_AI_NO_VERSION_CHECK="1",
         FASTMCP_CHECK_FOR_UPDATES="off",
         DO_NOT_TRACK="1",
+        CREWAI_DISABLE_TELEMETRY="true",
+        CREWAI_DISABLE_TRACKING="true",
+        CREWAI_DISABLE_VERSION_CHECK="true",
+        CREWAI_TRACING_ENABLED="false",
+        CREWAI_TESTING="true",  # or its first run collects a trace, and offers to upload it
+        CREWAI_STORAGE_DIR=os.path.join(tempfile.gettempdir(), "eventbus-tests-crewai"),
         DSPY_CACHEDIR=os.path.join(tempfile.gettempdir(), "eventbus-tests-dspy"),  # not in the home folder
         MISTRAL_SDK_TELEMETRY="false",
         AWS_EC2_METADATA_DISABLED="true",

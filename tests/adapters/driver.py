@@ -50,7 +50,7 @@ class Driver:
     def run(self, url, prompt, lookup):
         """Build the story's agents on the server at `url`, with `API_KEY`, run them, and return the answer's text.
 
-        `lookup` is a plain function with a docstring. This may be `async def`. It is called from 50 threads or
+        `lookup` is a plain function with a docstring. This may be `async def`. It is called from several threads or
         tasks at once, and in the benchmark's loop, so keep a client that is slow to make (`shared`).
         """
         raise NotImplementedError

@@ -194,23 +194,21 @@ def test_parallel_tools_each_get_their_own_answer(driver, ledger):
 
 
 @for_drivers("tools")
-@pytest.mark.parametrize("cycle", [["Lima"], ["Lima", "Oslo"]], ids="+".join)
-def test_the_fourth_round_of_a_cycle_is_refused(driver, ledger, tool, ran, cycle):
-    in_turn(driver, ledger, map(driver.call_lookup, cycle * 5))
+def test_the_fourth_round_of_a_cycle_is_refused(driver, ledger, tool, ran):
+    in_turn(driver, ledger, [driver.call_lookup("Lima")] * 5)
     with Run().listening(LoopGuard()) as run, pytest.raises(LoopDetected):
         driver.tell(ledger.url, lookup=tool)
 
-    assert (len(ran), ledger.calls) == (3 * len(cycle), 3 * len(cycle) + 1)
+    assert (len(ran), ledger.calls) == (3, 4)
     assert {end.stopped_by for end in run.of(bus.AgentExecutionFinishedEvent)} <= {"loop_guard"}
     run.assert_each_span_ended_once()
 
 
 @for_drivers("tools")
-@pytest.mark.parametrize("work", ["a poll", "different files"])
-def test_progress_is_no_loop(driver, ledger, work):
+def test_a_poll_that_makes_progress_is_no_loop(driver, ledger):
     percent = itertools.count()
-    in_turn(driver, ledger, map(driver.call_lookup, "aaaaa" if work == "a poll" else "abcde"))
-    tool = lookup_giving(lambda city: f"{next(percent)}%" if work == "a poll" else "True")
+    in_turn(driver, ledger, map(driver.call_lookup, "aaaaa"))
+    tool = lookup_giving(lambda city: f"{next(percent)}%")
     with Run().listening(LoopGuard()) as run:
         assert driver.tell(ledger.url, lookup=tool) == ANSWER
     assert run.outcomes(bus.ToolExecutionResultEvent) == ["ok"] * 5

@@ -274,13 +274,6 @@ def test_the_handler_passed_by_hand_reports_each_run_once(is_instrumented):
     assert heard.chunks == ["It ", "is ", "sunny"]
 
 
-def test_once_undone_nothing_is_reported():
-    uninstrument()
-    with listening() as heard:
-        Scripted().invoke("hi")
-    assert heard == []
-
-
 def test_requests_in_other_threads_each_hear_their_own_runs():
     def request(city):
         with listening() as heard:

@@ -25,9 +25,9 @@ def litellm():
     return pytest.importorskip("litellm")
 
 
-@pytest.fixture(params=[["litellm"], ["litellm", "openai"]], ids=["alone", "with-sdk"], autouse=True)
-def observed(request, litellm, nothing_logged):
-    with bus.instrument(libraries=request.param):
+@pytest.fixture(autouse=True)
+def observed(litellm, nothing_logged):
+    with bus.instrument(libraries=["litellm"]):
         yield
 
 

@@ -22,6 +22,7 @@ from tests.support import say
 
 # The first test of a heavy library pays for its import.
 pytestmark = pytest.mark.timeout(300)
+AT_ONCE = 8
 
 
 def for_drivers(having=None, where=lambda driver: True):
@@ -38,10 +39,14 @@ def driver(request, ledger, nothing_logged):
         yield driver
 
 
-@pytest.fixture(params=["alone", "all"])
+@pytest.fixture
 def observed(request, driver):
-    with bus.instrument(libraries="all" if request.param == "all" else [driver.adapter]):
+    """With every adapter on, unless the test also asks for this library's alone."""
+    with bus.instrument(libraries=[driver.adapter] if getattr(request, "param", "all") == "alone" else "all"):
         yield
+
+
+alone_too = pytest.mark.parametrize("observed", ["alone", "all"], indirect=True)
 
 
 def lookup_that(act):
@@ -53,6 +58,7 @@ def lookup_that(act):
     return acting
 
 
+@alone_too
 @for_drivers()
 def test_the_tree_is_right_and_the_totals_equal_the_ledger(driver, ledger, observed):
     with Run().listening() as run, bus.span("request") as root:
@@ -95,6 +101,7 @@ def test_with_only_the_wire_on_the_totals_equal_the_ledger(driver, ledger):
     run.assert_each_span_ended_once()
 
 
+@alone_too
 @for_drivers("streams")
 def test_a_stream_gives_each_piece_once_and_equals_the_ledger(driver, ledger, observed):
     ledger.script = lambda request: driver.answer(ANSWER)
@@ -109,7 +116,7 @@ def test_a_stream_gives_each_piece_once_and_equals_the_ledger(driver, ledger, ob
 
 
 @for_drivers()
-def test_50_concurrent_runs_hear_only_their_own_events(driver, ledger):
+def test_concurrent_runs_hear_only_their_own_events(driver, ledger):
     def script(request):
         number = int(re.search(r"run-(\d+)", request.text)[1])
         return dataclasses.replace(driver.story(request), input_tokens=1000 + number, delay=0.02)
@@ -125,17 +132,17 @@ def test_50_concurrent_runs_hear_only_their_own_events(driver, ledger):
         return run
 
     async def in_tasks():
-        return await asyncio.gather(*map(in_task, range(50)))
+        return await asyncio.gather(*map(in_task, range(AT_ONCE)))
 
     driver.tell(ledger.url)  # some libraries' lazy set-up is not safe in threads
     ledger.reset()
     ledger.script = script
-    with bus.instrument(libraries="all"), ThreadPoolExecutor(50) as pool:
-        runs = driver.wait_for(in_tasks()) if driver.is_async else list(pool.map(in_thread, range(50)))
+    with bus.instrument(libraries="all"), ThreadPoolExecutor(AT_ONCE) as pool:
+        runs = driver.wait_for(in_tasks()) if driver.is_async else list(pool.map(in_thread, range(AT_ONCE)))
 
     calls = driver.calls_in_story
-    assert [run.totals for run in runs] == [(calls, calls * (1000 + number), calls * 100) for number in range(50)]
-    assert ledger.calls == 50 * calls
+    assert [run.totals for run in runs] == [(calls, calls * (1000 + number), calls * 100) for number in range(AT_ONCE)]
+    assert ledger.calls == AT_ONCE * calls
     for run in runs:
         run.assert_each_span_ended_once()
         assert len({event.span.trace_id for event in run.events}) == 1

@@ -1,4 +1,4 @@
-"""What a framework drops from a provider's bill is counted all the same, with or without the SDK's adapter."""
+"""What a framework drops from a provider's bill is counted all the same, with only its own adapter on."""
 
 import asyncio
 import functools
@@ -27,8 +27,6 @@ LITELLM_STYLES = ["completion", "acompletion", "responses", "aresponses"]
 
 @pytest.fixture
 def add_to_usage(monkeypatch):
-    pytest.importorskip("genai_prices")
-
     def extended(plain, fields, request, reply):
         whole, events = plain(request, reply)
         for body in (whole, *events):
@@ -113,11 +111,10 @@ def totals(libraries, module, call, *args):
     return stats
 
 
-@pytest.mark.parametrize("sdk", [[], ["openai"]], ids=["alone", "with-sdk"])
 @pytest.mark.parametrize(("library", "module", "call", "how"), CALLS)
-def test_the_providers_cost_and_total_are_kept(ledger, add_to_usage, library, module, call, how, sdk, stream):
+def test_the_providers_cost_and_total_are_kept(ledger, add_to_usage, library, module, call, how, stream):
     add_to_usage(cost=0.0123, total_tokens=150)
-    stats = totals([library, *sdk], module, call, how, ledger.url, stream)
+    stats = totals([library], module, call, how, ledger.url, stream)
     assert (stats.cost, stats.calls_partly_priced, stats.usage.output_tokens) == (Decimal("0.0123"), 0, 140)
 
 

@@ -7,7 +7,7 @@ in the run's context, and have the library rebuild the agent's toolsets for each
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import eventbus as bus
 from eventbus._support.optional import require
@@ -17,19 +17,12 @@ from eventbus.integrations._beneath import counted_already, hear_requests_beneat
 from eventbus.integrations.pydantic_ai import _models
 from eventbus.integrations.pydantic_ai._models import request_of
 
-if not TYPE_CHECKING:
-    require("pydantic_ai", "pydantic-ai-slim", __name__)
-
-from pydantic_ai import Agent, DeferredToolRequests, ToolReturn, exceptions
-
 __all__ = ["instrument", "uninstrument"]
 
-bus.RunInterrupted.register(exceptions.ApprovalRequired)
-bus.RunInterrupted.register(exceptions.CallDeferred)
-
+_library = require("pydantic_ai", "pydantic-ai-slim", __name__)
 # Calls the library's own hook, around which one of ours stands.
 _Proceed = Callable[[], Awaitable[Any]]
-_TOLD_TO_THE_MODEL = {"ToolRetryError": exceptions.ModelRetry, "ToolFailedError": exceptions.ToolFailed}
+_TOLD_TO_THE_MODEL = {"ToolRetryError": "ModelRetry", "ToolFailedError": "ToolFailed"}
 _RETURN_FIELDS = ("return_value", "content", "metadata")
 _GO_BETWEENS = {"FallbackModel", "WrapperEmbeddingModel", "WrapperImageGenerationModel", "WrapperModel"}
 
@@ -50,10 +43,10 @@ async def _wrap_tool_execute(proceed: _Proceed, ctx: Any, *, call: Any, tool_def
         return await _execute(proceed, bus.tool_span(bus.Tool(tool_def.name, tool_def.description), request))
     except Exception as error:
         if denial := denial_in(error):
-            raise exceptions.ToolFailed(str(denial)) from None
+            raise _library.exceptions.ToolFailed(str(denial)) from None
         # A recorded error keeps only the name of its class, and these two are messages to the model.
         if told := _TOLD_TO_THE_MODEL.get(getattr(error, "type_name", "")):
-            raise told(str(getattr(error, "message", error))) from None
+            raise getattr(_library.exceptions, told)(str(getattr(error, "message", error))) from None
         raise
 
 
@@ -63,14 +56,18 @@ async def _execute(proceed: _Proceed, block: bus.ToolSpanBlock) -> Any:
             await stack.enter_async_context(block)
         except ToolAnswer as answer:
             given = answer.give()
-            return ToolReturn(**given) if isinstance(given, dict) and given.keys() == set(_RETURN_FIELDS) else given
+            return (
+                _library.ToolReturn(**given)
+                if isinstance(given, dict) and given.keys() == set(_RETURN_FIELDS)
+                else given
+            )
         try:
             result = await proceed()
-        except exceptions.SkipToolExecution as skipped:  # a hook's way to answer in the tool's place
+        except _library.exceptions.SkipToolExecution as skipped:  # a hook's way to answer in the tool's place
             block.set_result(skipped.result)
             block.end()
             raise
-        block.set_result(_recorded(result) if isinstance(result, ToolReturn) else result)
+        block.set_result(_recorded(result) if isinstance(result, _library.ToolReturn) else result)
         return result
 
 
@@ -81,7 +78,7 @@ def _recorded(result: Any) -> object:
 
 
 async def _before_node_run(proceed: _Proceed, ctx: Any, *, node: Any) -> Any:
-    if Agent.is_model_request_node(node):
+    if _library.Agent.is_model_request_node(node):
         with contained("pydantic-ai's retries"):
             for part in node.request.parts:
                 _tell_of(part, ctx.messages)
@@ -89,7 +86,7 @@ async def _before_node_run(proceed: _Proceed, ctx: Any, *, node: Any) -> Any:
 
 
 def _finish(block: bus.RunSpanBlock, output: object) -> None:
-    if not isinstance(output, DeferredToolRequests):
+    if not isinstance(output, _library.DeferredToolRequests):
         return block.set_result(output)
     for call in output.approvals:
         with bus.tool_confirmation_span(call.tool_name, request_of(call)) as question:
@@ -165,6 +162,8 @@ def _install(patches: Patches) -> None:
         patches.wrap_subclasses(base, wrappers, unless=_is_a_go_between)
 
     hear_requests_beneath(patches)
+    bus.RunInterrupted.register(_library.exceptions.ApprovalRequired)
+    bus.RunInterrupted.register(_library.exceptions.CallDeferred)
     for observe in (_wrap_run, _wrap_tool_execute, _before_node_run):
         patches.wrap(CombinedCapability, observe.__name__.removeprefix("_"), functools.partial(_wrap_hook, observe))
     wrap_models(

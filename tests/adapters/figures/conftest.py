@@ -10,14 +10,13 @@ from tests.adapters.figures.providers import Providers
 NOW = datetime(2026, 12, 20, 12, tzinfo=UTC)
 
 
-@pytest.fixture(params=["alone", "all"])
-def providers(request, monkeypatch, nothing_logged):
+@pytest.fixture
+def providers(monkeypatch, nothing_logged):
     """Every httpx client gets a mock transport, so a provider's URL is only a name.
 
     LiteLLM's Rust core uses no such client, so test its Messages API and OCR against the ledger instead.
     """
-    pytest.importorskip("genai_prices")
-    mock = Providers(is_alone=request.param == "alone")
+    mock = Providers()
     monkeypatch.setattr(sources, "wall_ns", lambda: int(NOW.timestamp()) * 10**9)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: pytest.fail("a client went past the mock"))
     monkeypatch.setenv("DISABLE_AIOHTTP_TRANSPORT", "True")  # for LiteLLM

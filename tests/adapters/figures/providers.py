@@ -21,8 +21,7 @@ _APIS = {
 
 
 class Providers:
-    def __init__(self, *, is_alone):
-        self.is_alone = is_alone
+    def __init__(self):
         self.requests = []
         self.reply = Reply(input_tokens=100_000, output_tokens=10_000)
         self.headers = {}
@@ -73,7 +72,7 @@ class Providers:
         for module in stack.needs:
             pytest.importorskip(module)
         with (
-            bus.instrument(libraries=[stack.library] if self.is_alone else "all"),
+            bus.instrument(libraries="all"),
             bus.register_event_listeners([stats := RunStats(prices=prices), *listeners]),
         ):
             yield stats

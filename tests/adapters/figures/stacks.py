@@ -13,9 +13,9 @@ OPENAI = "https://api.openai.com/v1"
 MARKS = [pytest.mark.timeout(300), pytest.mark.filterwarnings("ignore::UserWarning:pydantic")]
 
 
-def stack(library, *needs):
+def stack(*needs):
     def mark(call):
-        call.library, call.needs = library, needs
+        call.needs = needs
         return call
 
     return mark
@@ -61,17 +61,17 @@ def openai_client(url, kind="OpenAI"):
     return getattr(openai, kind)(base_url=url, api_key=API_KEY)
 
 
-@stack("openai", "openai")
+@stack("openai")
 def openai_chat(model, url=OPENAI):
     openai_client(url).chat.completions.create(model=model, messages=ask("hi"))
 
 
-@stack("litellm", "litellm")
+@stack("litellm")
 def litellm_chat(model, url=OPENAI, **options):
     run_litellm(f"openai/{model}", api_base=url, **options)
 
 
-@stack("pydantic-ai", "pydantic_ai", "openai")
+@stack("pydantic_ai", "openai")
 def pydantic_ai_chat(model, url=OPENAI, **options):
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
@@ -79,7 +79,7 @@ def pydantic_ai_chat(model, url=OPENAI, **options):
     run_pydantic_ai(OpenAIChatModel(model, provider=OpenAIProvider(base_url=url, api_key=API_KEY)), **options)
 
 
-@stack("openai-agents", "agents")
+@stack("agents")
 def agents_chat(model, url=OPENAI, **options):
     import agents
 
@@ -87,21 +87,21 @@ def agents_chat(model, url=OPENAI, **options):
     asyncio.run(agents.Runner.run(agents.Agent("planner", model=made, **options), "hi"))
 
 
-@stack("smolagents", "smolagents", "openai")
+@stack("smolagents", "openai")
 def smolagents_chat(model, url=OPENAI, **options):
     import smolagents
 
     smolagents.OpenAIModel(model, url, API_KEY).generate(ask("hi"), **options)
 
 
-@stack("langchain", "langchain_openai")
+@stack("langchain_openai")
 def langchain_chat(model, url=OPENAI, **options):
     from langchain_openai import ChatOpenAI
 
     ChatOpenAI(model=model, base_url=url, api_key=API_KEY).invoke("hi", **options)
 
 
-@stack("wayflow", "wayflowcore")
+@stack("wayflowcore")
 def wayflow_chat(model, url=OPENAI, **options):
     from wayflowcore import Message
     from wayflowcore.models import OpenAICompatibleModel, Prompt
@@ -115,19 +115,19 @@ def wayflow_chat(model, url=OPENAI, **options):
 CHAT = openai_chat, litellm_chat, pydantic_ai_chat, agents_chat, smolagents_chat, langchain_chat, wayflow_chat
 
 
-@stack("openai", "openai")
+@stack("openai")
 def openai_responses(model, tool):
     openai_client(OPENAI).responses.create(model=model, input="hi", tools=[{"type": tool}])
 
 
-@stack("litellm", "litellm")
+@stack("litellm")
 def litellm_responses(model, tool):
     import litellm
 
     litellm.responses("hi", f"openai/{model}", tools=[{"type": tool}], api_key=API_KEY)
 
 
-@stack("langchain", "langchain_openai")
+@stack("langchain_openai")
 def langchain_responses(model, tool):
     from langchain_openai import ChatOpenAI
 
@@ -149,7 +149,7 @@ def claude_client(place, kind=""):
     return getattr(anthropic, f"{kind}Anthropic")(api_key=API_KEY)
 
 
-@stack("anthropic", "anthropic", "botocore")
+@stack("anthropic", "botocore")
 def anthropic_messages(model, place=None, stream=False):
     reply = claude_client(place).messages.create(model=model, messages=ask("hi"), max_tokens=50, stream=stream)
     return list(reply) if stream else reply
@@ -163,12 +163,12 @@ def pydantic_ai_claude(model, place=None):
     return AnthropicModel(model, provider=provider, settings={"max_tokens": 50})
 
 
-@stack("pydantic-ai", "pydantic_ai", "anthropic", "botocore")
+@stack("pydantic_ai", "anthropic", "botocore")
 def pydantic_ai_messages(model, place=None, stream=False):
     run_pydantic_ai(pydantic_ai_claude(model, place), stream)
 
 
-@stack("langchain", "langchain_anthropic", "botocore")
+@stack("langchain_anthropic", "botocore")
 def langchain_messages(model, place=None, stream=False):
     from langchain_anthropic import ChatAnthropic
 
@@ -177,7 +177,7 @@ def langchain_messages(model, place=None, stream=False):
     return list(chat.stream("hi")) if stream else chat.invoke("hi")
 
 
-@stack("litellm", "litellm")
+@stack("litellm")
 def litellm_messages(model, stream=False):
     run_litellm(f"anthropic/{model}", stream)
 
@@ -199,7 +199,7 @@ def gemini_client(region=None):
     return genai.Client(vertexai=True, http_options=options, **place)
 
 
-@stack("google-genai", "google.genai")
+@stack("google.genai")
 def genai_gemini(model, region=None, stream=False):
     with gemini_client(region) as client:
         if stream:
@@ -207,7 +207,7 @@ def genai_gemini(model, region=None, stream=False):
         return client.models.generate_content(model=model, contents="hi")
 
 
-@stack("pydantic-ai", "pydantic_ai", "google.genai")
+@stack("pydantic_ai", "google.genai")
 def pydantic_ai_gemini(model, region=None, stream=False):
     from pydantic_ai.models.google import GoogleModel
     from pydantic_ai.providers.google import GoogleProvider
@@ -215,7 +215,7 @@ def pydantic_ai_gemini(model, region=None, stream=False):
     run_pydantic_ai(GoogleModel(model, provider=GoogleProvider(client=gemini_client(region))), stream)
 
 
-@stack("litellm", "litellm")
+@stack("litellm")
 def litellm_gemini(model, stream=False):
     run_litellm(f"gemini/{model}", stream)
 
@@ -224,20 +224,20 @@ VERTEX = genai_gemini, pydantic_ai_gemini
 GEMINI = (*VERTEX, litellm_gemini)
 
 
-@stack("google-genai", "google.genai")
+@stack("google.genai")
 def genai_embedding(model):
     with gemini_client() as client:
         client.models.embed_content(model=model, contents="hi")
 
 
-@stack("litellm", "litellm")
+@stack("litellm")
 def litellm_embedding(model):
     import litellm
 
     litellm.embedding(f"gemini/{model}", ["hi"], api_key=API_KEY)
 
 
-@stack("pydantic-ai", "pydantic_ai", "google.genai")
+@stack("pydantic_ai", "google.genai")
 def pydantic_ai_embedding(model):
     from pydantic_ai import Embedder
     from pydantic_ai.embeddings.google import GoogleEmbeddingModel

@@ -21,7 +21,7 @@ QUESTIONS = [{"type": "predicate", "name": "sunny", "instructions": "Is it sunny
 
 
 def litellm_call(path, **arguments):
-    @stack("litellm", "litellm")
+    @stack("litellm")
     def call():
         import litellm
 
@@ -34,7 +34,7 @@ def litellm_call(path, **arguments):
     return call
 
 
-@stack("google-genai", "google.genai")
+@stack("google.genai")
 def genai_decisions(is_async=False):
     question = {"sunny": {"type": "noul", "instructions": "Is it sunny?"}}
     with stacks.gemini_client() as client:
@@ -42,7 +42,7 @@ def genai_decisions(is_async=False):
         finish(decisions.create(model="gemini-decision-1", input="hi", questions=question))
 
 
-@stack("google-genai", "google.genai")
+@stack("google.genai")
 def genai_decisions_async():
     genai_decisions(is_async=True)
 
@@ -53,14 +53,14 @@ def openai_provider():
     return OpenAIProvider(api_key=API_KEY)
 
 
-@stack("pydantic-ai", "pydantic_ai.images", "openai")
+@stack("pydantic_ai.images", "openai")
 def pydantic_ai_image():
     from pydantic_ai.images.openai import OpenAIImageGenerationModel
 
     asyncio.run(OpenAIImageGenerationModel("gpt-image-1", provider=openai_provider()).generate("A llama"))
 
 
-@stack("pydantic-ai", "pydantic_ai.models.batch", "anthropic")
+@stack("pydantic_ai.models.batch", "anthropic")
 def pydantic_ai_batch(stream=False):
     from pydantic_ai.capabilities import BatchModelRequests
 
@@ -68,7 +68,7 @@ def pydantic_ai_batch(stream=False):
     stacks.run_pydantic_ai(stacks.pydantic_ai_claude("claude-haiku-4-5"), stream, capabilities=[batching])
 
 
-@stack("pydantic-ai", "pydantic_ai.models.batch", "anthropic")
+@stack("pydantic_ai.models.batch", "anthropic")
 def pydantic_ai_direct_batch(ids="a"):
     from pydantic_ai.direct import model_request_batch
     from pydantic_ai.messages import ModelRequest

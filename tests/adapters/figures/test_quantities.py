@@ -70,7 +70,7 @@ def test_grounding_in_any_spelling_is_a_fee_or_a_gap(providers, call, grounding,
     assert figure(providers.bill(call, FLASH)) == expected
 
 
-@stacks.stack("google-genai", "google.genai")
+@stacks.stack("google.genai")
 def interaction(model):
     with stacks.gemini_client() as client:
         client.interactions.create(model=model, input="hi")
