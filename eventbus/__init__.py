@@ -113,7 +113,7 @@ _LAZY = {
     "uninstrument": "eventbus.integrations",
     "ProcessPoolExecutor": "eventbus.workers._pool",
     "ThreadPoolExecutor": "eventbus._core.threads",
-    "propagate_to_threads": "eventbus._core.threads",
+    "propagate_to_threads": "eventbus.integrations.threads",
     "EventIterator": "eventbus._spans.streams",
     "EventStream": "eventbus._spans.streams",
     "iter_events": "eventbus._spans.streams",
@@ -124,11 +124,12 @@ _SUBMODULES = ("adapters", "integrations", "listeners", "recording", "workers")
 if _typing.TYPE_CHECKING:
     from eventbus._core.fanout import Fanout
     from eventbus._core.rebuild import from_tracing_info
-    from eventbus._core.threads import ThreadPoolExecutor, propagate_to_threads
+    from eventbus._core.threads import ThreadPoolExecutor
     from eventbus._spans.cancellation import CancellationToken
     from eventbus._spans.streams import EventIterator, EventStream, iter_events, stream_events
     from eventbus._spans.traced import traced
     from eventbus.integrations import instrument, uninstrument
+    from eventbus.integrations.threads import propagate_to_threads
     from eventbus.workers._pool import ProcessPoolExecutor
 else:
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
@@ -40,25 +40,25 @@ class Binding:
     def here(cls) -> "Binding":
         return cls(scope_var.get(), live_frame(), seat_var.get())
 
-    def _lease(self, *call: object) -> "Lease":
+    def lease(self, *call: object) -> "Lease":
         return Lease(self)
 
     def wrap(self, work: Any) -> Any:
         if inspect.iscoroutine(work):
             return self._await(Unstarted(work))
         if inspect.isgenerator(work):
-            return private_generator(lambda: work, self._lease)()
+            return private_generator(lambda: work, self.lease)()
         if inspect.isasyncgen(work):
-            return private_async_generator(lambda: work, self._lease)()
+            return private_async_generator(lambda: work, self.lease)()
         if not callable(work):
             raise TypeError(f"expected a function, a coroutine or a generator, got {type(work).__name__}")
         return functools.wraps(work, updated=())(self._wrap_function(work))
 
     def _wrap_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if inspect.isgeneratorfunction(function):
-            return private_generator(function, self._lease)
+            return private_generator(function, self.lease)
         if inspect.isasyncgenfunction(function):
-            return private_async_generator(function, self._lease)
+            return private_async_generator(function, self.lease)
 
         async def bound_coroutine(*args: Any, **kwargs: Any) -> Any:
             return await bound(*args, **kwargs)
@@ -70,12 +70,17 @@ class Binding:
         return bound_coroutine if inspect.iscoroutinefunction(function) else bound
 
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._lease():
+        with self.lease():
             return function(*args, **kwargs)
 
     async def _await(self, unstarted: Unstarted) -> Any:
-        with Private(self._lease, (), {}) as (context, _):
+        with Private(self.lease, (), {}) as (context, _):
             return await await_in(context, unstarted.coroutine)
+
+
+def longest_lived(blocks: Iterable[Block]) -> tuple[Block, ...]:
+    """The user's own blocks while they are open, rather than those that stand for them in bound work."""
+    return tuple(block.origin if block.origin.is_open else block for block in blocks)
 
 
 class _LeasedBlock(Block):

@@ -1,18 +1,50 @@
-"""Threads do not inherit context variables. These are the two ways to carry a block into them."""
+"""How a block follows work into another thread: a pool's task is bound to it, and a plain thread has it on loan.
+
+`integrations/threads.py` puts these on the standard library.
+"""
 
 import concurrent.futures
 import threading
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from eventbus._core.binding import bind, detach
-from eventbus._core.scope import NO_SCOPE, scope_var
-from eventbus._core.span import NO_FRAME, frame_var, seat_var
-from eventbus._support.patches import Function, Patches, Switch, Undo, lock
+from eventbus._core.binding import Binding, detach, longest_lived
+from eventbus._core.local import current_delivery
+from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
+from eventbus._core.span import NO_FRAME, Frame, frame_var, live_frame, seat_var
+from eventbus._support.fork import after_fork
 
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
+# The threads of these modules serve a pool, whose tasks bring their own blocks.
 _POOL_MODULES = ("concurrent.futures.", "multiprocessing.", "anyio.", "trio.")
+
+
+def has_work_to_hand_over() -> bool:
+    """Whether a block is open here. What a listener hands over is not the block's work, or it would hear itself."""
+    scope = scope_var.get()
+    return not scope.is_silent and bool(scope.live_blocks()) and current_delivery().event is None
+
+
+class Task:
+    """A pool's task, bound to the place where it was handed over."""
+
+    __slots__ = ("_binding", "_function")
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._binding = function, Binding.here()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Not in a copy of the context: the worker's own context variables last from one task to the next.
+        before = Place(scope_var.get(), frame_var.get(), seat_var.get())
+        try:
+            with self._binding.lease():
+                return self._function(*args, **kwargs)
+        finally:
+            before.enter()
 
 
 class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
@@ -22,69 +54,150 @@ class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
         self, fn: Callable[_Params, _Result], /, *args: _Params.args, **kwargs: _Params.kwargs
     ) -> concurrent.futures.Future[_Result]:
         # Detached, because a worker that starts now may inherit this context and serve others later.
-        return detach(super().submit)(_bind_once(fn), *args, **kwargs)
+        return detach(super().submit)(Task(fn), *args, **kwargs)
 
 
-def _bind_once(function: Any) -> Any:
-    """Bind a task, unless this pool's own `submit` has just done so."""
-    if getattr(function, "_is_pool_task", False) is True or not callable(function):
-        return function
-    # The result goes through a list, so that a generator which the task returns is not wrapped.
-    bound = bind(lambda args, kwargs: [function(*args, **kwargs)])
+class Loan(Block):
+    """A block as a plain thread has it: the block itself while that is open, and then nothing, not even its guards."""
 
-    def task(*args: Any, **kwargs: Any) -> Any:
-        return bound(args, kwargs)[0]  # type: ignore[no-untyped-call]
+    __slots__ = ("_lent",)
+    _lent: Block
 
-    vars(task)["_is_pool_task"] = True
-    return task
+    def __init__(self, lent: Block) -> None:
+        object.__setattr__(self, "_lent", lent)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lent, name)
 
-_patches = Patches()
-_propagating = Switch(_patches.undo, observes=False)
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._lent, name, value)
 
+    @property
+    def origin(self) -> Block:
+        return self._lent.origin
 
-def propagate_to_threads() -> Undo:
-    """Carry blocks into threads and standard thread pools that code you cannot change starts.
-
-    A pool task is bound at `submit`; a plain thread inherits the block while it lasts. This patches
-    the standard library for the whole process, until `undo()` or the end of a `with` block.
-    """
-    with lock:
-        _patches.wrap(concurrent.futures.ThreadPoolExecutor, "submit", _while_propagating(_submit_bound))
-        _patches.wrap(threading.Thread, "start", _while_propagating(_start_inheriting))
-        return _propagating.turn_on()
+    def current(self) -> Block | None:
+        return self if self._lent.is_open and self._lent.current() else None
 
 
-def _while_propagating(replacement: Function) -> Callable[[Function], Function]:
-    def make_wrapper(original: Function) -> Function:
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs) if _propagating.is_on else original(*args, **kwargs)
-
-        return patched
-
-    return make_wrapper
+# By each open block that has been lent.
+_loans: dict[Block, Loan] = {}
+after_fork(_loans.clear)
 
 
-def _submit_bound(submit: Callable[..., Any], pool: object, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if type(pool).__name__ == "InterpreterPoolExecutor":  # its tasks are pickled
-        return submit(pool, function, *args, **kwargs)
-    return detach(submit)(pool, _bind_once(function), *args, **kwargs)
+def _loan_of(block: Block) -> Loan:
+    block = block._lent if isinstance(block, Loan) else block
+    if (loan := _loans.get(block)) is None:
+        loan = _loans.setdefault(block, Loan(block))
+        if block.before_close is None:
+            block.before_close = {}
+        block.before_close[loan] = _forget_loan
+        if not block.is_open:  # another thread has just closed it
+            _forget_loan(block)
+    return loan
 
 
-def _start_inheriting(start: Callable[..., None], thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
+def _forget_loan(block: Block) -> None:
+    _loans.pop(block, None)
+
+
+class Place(NamedTuple):
+    """The blocks and the spans that some code runs under."""
+
+    scope: Scope
+    frame: Frame
+    seat: object
+
+    @classmethod
+    def on_loan(cls) -> "Place":
+        blocks = longest_lived(block for block in scope_var.get().live_blocks() if block.is_open)
+        return cls(Scope(tuple(map(_loan_of, blocks))), live_frame(), seat_var.get())
+
+    def enter(self) -> None:
+        scope_var.set(self.scope)
+        frame_var.set(self.frame)
+        seat_var.set(self.seat)
+
+
+NOWHERE = Place(NO_SCOPE, NO_FRAME, None)
+
+
+def _is_plain(thread: threading.Thread) -> bool:
+    """Neither the main thread, nor a pool's worker, nor one of our own."""
     modules = (type(thread).__module__, getattr(getattr(thread, "_target", None), "__module__", None) or "")
-    is_pool_worker = any(module.startswith(_POOL_MODULES) for module in modules)
-    here = scope_var.get(), frame_var.get(), seat_var.get()
-    scope, frame, seat = (NO_SCOPE, NO_FRAME, None) if is_pool_worker else here
-    run = thread.run
+    is_in_a_pool = any(module.startswith(_POOL_MODULES) for module in modules)
+    return not (is_in_a_pool or thread.name.startswith("eventbus ") or thread is threading.main_thread())
 
-    def run_inheriting() -> None:
+
+def lend_to(thread: threading.Thread) -> None:
+    """Call this before the thread starts. Free-threaded Python would give even a pool's worker its starter's blocks."""
+    place, run = Place.on_loan() if _is_plain(thread) and has_work_to_hand_over() else NOWHERE, thread.run
+
+    def run_on_loan() -> None:
         vars(thread).pop("run", None)  # the reference cycle would keep the finished thread alive
-        scope_var.set(scope)
-        frame_var.set(frame)
-        seat_var.set(seat)
+        place.enter()
         run()
 
-    if thread.ident is None:
-        thread.run = run_inheriting  # type: ignore[method-assign]
-    start(thread, *args, **kwargs)
+    # Since Python 3.14, a thread may have been given a context to run in.
+    if thread.ident is None and not hasattr(vars(thread).get("_context"), "run"):
+        thread.run = run_on_loan  # type: ignore[method-assign]
+
+
+class _Senders(dict[int, deque[Place | None]]):
+    """Where each item in one queue was put from, by the item's id. One object may be in a queue several times."""
+
+    def __init__(self, queue: object, waiting: Iterable[object]) -> None:
+        key = id(queue)
+        self._reference = weakref.ref(queue, lambda _: _senders.pop(key, None))
+        for item in waiting:
+            self.add(item, None)
+
+    def add(self, item: object, sender: Place | None) -> None:
+        self.setdefault(id(item), deque()).append(sender)
+
+    def take(self, item: object) -> Place | None:
+        senders = self.pop(id(item), None) or deque([None])
+        sender = senders.popleft()
+        if senders:
+            self[id(item)] = senders
+        return sender
+
+
+# By the id of each queue that has items whose senders are known.
+_senders: dict[int, _Senders] = {}
+# The ids of the queue and of the item that this thread took last, and that item's sender.
+_last_taken: ContextVar[tuple[int, int, Place | None]] = ContextVar("eventbus.last_taken", default=(0, 0, None))
+
+
+def note_put(queue: Any, item: object) -> None:
+    """Call this just before an item goes into a queue."""
+    if scope_var.get().is_silent and not (_loans or _senders):
+        return
+    queue_id, item_id, sender = _last_taken.get()
+    # An item that is put back keeps its sender: it is a job to try again, or something shared, such as a client.
+    if (queue_id, item_id) != (id(queue), id(item)):
+        sender = Place.on_loan() if has_work_to_hand_over() else NOWHERE if _loans else None
+    if not queue.queue:
+        _senders.pop(id(queue), None)  # the program may have emptied the queue by hand
+    if sender and id(queue) not in _senders:
+        _senders[id(queue)] = _Senders(queue, queue.queue)
+    if (senders := _senders.get(id(queue))) is not None:
+        senders.add(item, sender)
+
+
+def note_taken(queue: Any, item: object) -> None:
+    """Call this once an item has left a queue. An item from before any block was lent leaves the thread as it is."""
+    if scope_var.get().is_silent and not _senders:
+        return
+    sender = senders.take(item) if (senders := _senders.get(id(queue))) else None
+    if senders is not None and not senders:
+        _senders.pop(id(queue), None)
+    _last_taken.set((id(queue), id(item), sender))
+    if sender is None or not _is_plain(threading.current_thread()):
+        return
+    blocks = scope_var.get().live_blocks()
+    if all(isinstance(block, Loan) for block in blocks):
+        sender.enter()
+    else:  # a thread in a block of its own is at work for that one, and keeps only the loans that the sender shares
+        kept = (block for block in blocks if not isinstance(block, Loan) or block in sender.scope.blocks)
+        scope_var.set(Scope(tuple(kept)))

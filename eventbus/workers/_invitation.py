@@ -79,11 +79,6 @@ class Invitation(Scope):
         return {}
 
 
-def longest_lived(blocks: Iterable[Block]) -> tuple[Block, ...]:
-    """The user's own blocks while they are open, rather than those that stand for them in bound work."""
-    return tuple(block.origin if block.origin.is_open else block for block in blocks)
-
-
 def _refuses_starts(subscription: Subscription) -> bool:
     return any(declared(each, "refuses_starts") is True for each in (subscription.listener, subscription.call))
 

@@ -10,12 +10,11 @@ from typing import Any, ParamSpec, TypeVar
 import eventbus
 from eventbus import get_current_span
 from eventbus._core import sources
-from eventbus._core.binding import Binding, Lease
+from eventbus._core.binding import Binding, Lease, longest_lived
 from eventbus._core.errors import mark_reported, unreported
 from eventbus._support.log import Once, warn
 from eventbus._support.patches import libraries_on
 from eventbus._wire import switches
-from eventbus.workers._invitation import longest_lived
 from eventbus.workers._local import LOCAL
 from eventbus.workers._roster import report_unheard
 from eventbus.workers._seam import heard_blocks, join

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 from eventbus import get_current_span, register_event_listeners, report_dropped
 from eventbus._core import sources
+from eventbus._core.binding import longest_lived
 from eventbus._core.errors import unreported
 from eventbus._core.scope import Block, Scope, scope_var
 from eventbus._core.span import Frame, Lifetime, frame_var, live_frame, seat_var
@@ -16,7 +17,6 @@ from eventbus._spend.stores.ledger import flush_all
 from eventbus.workers import _roster as roster
 from eventbus.workers import _wire as wire
 from eventbus.workers._home import start_thread
-from eventbus.workers._invitation import longest_lived
 from eventbus.workers._link import Link
 from eventbus.workers._local import LOCAL
 from eventbus.workers._relay import Relay

@@ -6,6 +6,7 @@ from typing import Any
 
 import eventbus as bus
 from eventbus import EndSpanEvent, Event, RunStopped, StartSpanEvent, report_dropped
+from eventbus._core.binding import longest_lived
 from eventbus._core.delivery import deliver_to_blocks
 from eventbus._core.errors import note_reported
 from eventbus._core.registration import ask_guards
@@ -15,7 +16,7 @@ from eventbus._records.masking.values import MAY_BE_MASKED
 from eventbus._support.bounded import Bounded
 from eventbus.workers import _roster as roster
 from eventbus.workers import _wire as wire
-from eventbus.workers._invitation import Invitation, longest_lived
+from eventbus.workers._invitation import Invitation
 from eventbus.workers._roster import WORKER
 from eventbus.workers._seats import SeatKeeper
 from eventbus.workers._unfinished import WorkerLostError, end_of

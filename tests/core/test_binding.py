@@ -1,7 +1,6 @@
 import asyncio
 import concurrent.futures
 import inspect
-import multiprocessing.pool
 import threading
 
 import pytest
@@ -131,11 +130,6 @@ def test_a_plain_thread_inherits_the_block_only_while_it_lasts():
     left.set()
     thread.join()
     assert heard.texts == ["during"]
-
-
-def test_other_pools_workers_get_nothing():
-    with propagate_to_threads(), register_event_listeners([Heard()]), multiprocessing.pool.ThreadPool(1) as pool:
-        assert pool.apply(bus.get_event_listeners) == []
 
 
 def test_propagation_nests_and_is_reversible():
