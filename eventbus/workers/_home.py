@@ -5,17 +5,17 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from eventbus import MaskingPolicy, detach, report_dropped
 from eventbus._core.scope import Block
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
 from eventbus._support.log import Once, log_failure
-from eventbus.workers import _wire as wire
-from eventbus.workers._invitation import Invitation
+from eventbus.workers import _messages as messages
+from eventbus.workers._messages import Batch, Destination, News
 from eventbus.workers._roster import WORKER
-from eventbus.workers._session import Session
-from eventbus.workers._wire import Batch, News
+from eventbus.workers._session import Invitation, Session
 
 #: How long a tripped guard goes on refusing jobs after its block has ended.
 MARKER_SECONDS = 3600
@@ -80,7 +80,9 @@ class Home(ABC):
         close_blocks()
 
     def _secret_in(self, path: str) -> str:
-        return next((each for each in wire.secrets_in(path) if each in self._invitations or each in self._markers), "")
+        return next(
+            (each for each in messages.secrets_in(path) if each in self._invitations or each in self._markers), ""
+        )
 
     def blocks_of(self, path: str) -> tuple[Block, ...]:
         with self._lock:
@@ -100,7 +102,7 @@ class Home(ABC):
             secret = self._secret_in(batch.ticket)
             if invitation := self._invitations.get(secret):
                 invitation.has_had_a_job = True
-                return self.resume(Session(invitation, send, wire.job_name_in(batch.ticket)))
+                return self.resume(Session(invitation, send, messages.job_name_in(batch.ticket)))
             stop, until = self._markers.get(secret, (News(), 0.0))
         send(News(lapsed=True) | (stop if time.monotonic() < until else News()))
         return None
@@ -129,7 +131,7 @@ class Home(ABC):
 
     def refuse(self, error: Exception, session: Session | None = None) -> None:
         """Report a message that could not be heard. Only our own errors are known not to quote it."""
-        cause = error if isinstance(error, wire.BadMessageError) else f"it caused a {type(error).__name__}"
+        cause = error if isinstance(error, messages.BadMessageError) else f"it caused a {type(error).__name__}"
         reason = f"a worker's message was refused: {cause}"
         if session:
             session.note_gap(1, reason)
@@ -197,3 +199,42 @@ class Home(ABC):
 
     def _withdraw(self, markers: dict[str, News]) -> None:  # noqa: B027
         """Take these secrets off the transport's list. A secret with news of a tripped guard leaves a marker."""
+
+
+class Line(Protocol):
+    """A job's connection to its home. Its methods raise `OSError` if home cannot be reached."""
+
+    #: How often an idle job looks for news from home.
+    poll_seconds: float
+
+    def greeting(self) -> News | None:
+        """The news that the ticket has lapsed, if the transport knows that without asking home."""
+
+    def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:
+        """Send the batches, and return home's messages, waiting about `wait_seconds` for the first."""
+
+    def close(self) -> None: ...
+
+
+class Transport(ABC):
+    _kind: str
+
+    def __init__(self, masking: MaskingPolicy) -> None:
+        self._masking = masking
+        # A ticket must fit in a header.
+        self._ticket_masking = masking.derive(max_text=4096, max_values=200)
+
+    @abstractmethod
+    def _home(self) -> Home:
+        """This process's home on this transport."""
+
+    @abstractmethod
+    def _own_blocks(self, destination: Destination) -> tuple[Block, ...]:
+        """The blocks behind a destination, if they are this process's."""
+
+    @abstractmethod
+    def _connect(self, destination: Destination, job: str) -> Line: ...
+
+    @abstractmethod
+    def _route(self) -> object:
+        """A value that is equal for transports that reach the same homes."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import sys
 import threading
 import time
 from collections import deque
@@ -10,14 +11,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from eventbus import RunStopped, report_dropped
+from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, StartSpanEvent, report_dropped
+from eventbus._core.event import catalogue_classes
+from eventbus._core.waiting import defer
 from eventbus._support.fork import new_lock
-from eventbus.workers import _wire as wire
-from eventbus.workers._home import start_thread
+from eventbus.workers import _messages as messages
+from eventbus.workers._home import Line, Transport, start_thread
+from eventbus.workers._messages import Destination, Item, News, Stop
 from eventbus.workers._roster import WORKER
-from eventbus.workers._ticket import Destination
-from eventbus.workers._transport import Line, Transport
-from eventbus.workers._wire import Item, News, Stop
 
 # The longest that one wait for a home without guards may take, however steadily that home gets on.
 _DEADLINE_SECONDS = 30.0
@@ -54,7 +55,7 @@ class Link:
         self.was_welcomed = False
         self._pid = os.getpid()
         self._job = secrets.token_hex(12)
-        self._head = wire.encode({"ticket": destination.secret, "job": self._job})[:-1]
+        self._head = messages.encode({"ticket": destination.secret, "job": self._job})[:-1]
         self._line: Line | None = None
         self._lock = new_lock()
         self._is_busy = self._has_ended = self._has_flushed = False
@@ -74,7 +75,7 @@ class Link:
             self._take_in(self._line.greeting() or News())
 
         self._safely(connect)
-        self.ask(Item(wire.HELLO).to_text())
+        self.ask(Item(messages.HELLO).to_text())
         if self.broken:
             report_dropped(WORKER, 1, f"a whole job goes unheard: {self.broken}")
             return
@@ -115,21 +116,21 @@ class Link:
     def catch_up(self) -> None:
         """Wait until home has heard everything so far, in the middle of the job."""
         if self._queued or self._unconfirmed:
-            self.ask(Item(wire.SYNC, True).to_text())
+            self.ask(Item(messages.SYNC, True).to_text())
 
     def flush(self) -> None:
         """Wait until home has heard everything so far, and knows that the job's result may arrive next."""
         if not self._has_flushed:
             self._has_flushed = True
-            self.ask(Item(wire.SYNC).to_text())
+            self.ask(Item(messages.SYNC).to_text())
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked child leaves the job's block too, but the job goes on
             return
         if self._has_flushed and not (self._queued or self._unconfirmed):
-            self.send(Item(wire.BYE, False).to_text(), at_once=True, is_event=False)
+            self.send(Item(messages.BYE, False).to_text(), at_once=True, is_event=False)
         else:
-            self.ask(Item(wire.BYE, True).to_text())
+            self.ask(Item(messages.BYE, True).to_text())
         with self._lock:
             self._break("the job has ended")
             self._has_ended = True  # from now on, each lost event is reported at once
@@ -220,7 +221,9 @@ class Link:
             is_first, now = False, time.monotonic()
             began = max(began, self._told_to_wait_at)
             progressed_at = now if self._heard > heard else max(progressed_at, began)
-            is_late = now - progressed_at > wire.PATIENCE_SECONDS or (now - began > _DEADLINE_SECONDS and not self.asks)
+            is_late = now - progressed_at > messages.PATIENCE_SECONDS or (
+                now - began > _DEADLINE_SECONDS and not self.asks
+            )
             if is_late and not is_done():
                 raise TimeoutError
 
@@ -230,7 +233,7 @@ class Link:
         if not outgoing and self._polled_at - self._sent_at > _HEARTBEAT_SECONDS:
             outgoing = [self._batch([])]
         for message in self._line.exchange(outgoing, wait_seconds):
-            self._take_in(wire.decode_news(message))
+            self._take_in(messages.decode_news(message))
 
     def _take_in(self, news: News) -> None:
         self.wants, self.asks = news.get("wants", self.wants), news.get("asks", self.asks)
@@ -246,6 +249,77 @@ class Link:
             self._bytes_ahead -= len(item.text)
             if item.on_answer:
                 is_refused = refused and refused.item_number == number
-                item.on_answer(wire.unpack_refusal(refused.refusal) if refused and is_refused else None)
+                item.on_answer(messages.unpack_refusal(refused.refusal) if refused and is_refused else None)
         if news.get("lapsed"):
             self._break(_LAPSED)
+
+
+# These events do not wait for a batch, so that a worker's death loses no call and no spend.
+_URGENT = (StartSpanEvent, EndSpanEvent, ChargeEvent)
+
+
+class Relay(EventListener):
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.event_classes = [catalogue_classes.get(str(base), Event) for base in link.wants.values()]
+        # A pushed stop is raised at a start or a chunk, so the relay hears those even if home does not want them.
+        self.event_classes += [cls for cls in catalogue_classes.values() if cls._refusable]
+        self.refuses_starts = bool(link.asks)
+        self.first_chunk_only = link.first_chunk_only
+        self._masking = link.transport._masking
+        # By class: whether home wants it, and whether it must be asked.
+        self._interest: dict[type[Event], tuple[bool, bool]] = {}
+
+    @property
+    def tripped(self) -> bool:
+        return self.link.stop is not None
+
+    def raise_if_stopped(self) -> None:
+        if self.link.asks and (refusal := self.link.ask(Item(messages.CHECK).to_text())):
+            raise refusal
+        if (stop := self.link.stop) and stop.stops_chunks:
+            raise messages.unpack_refusal(stop.refusal)
+
+    def _readmit(self, start: Event) -> None:
+        if self._interest_in(type(start))[1]:
+            self._ask_about(start, messages.READMIT)
+
+    def _ask_about(self, start: Event, kind: str) -> None:
+        """Raise home's refusal of a start: now, or when an async producer awaits it."""
+        item, is_event, asyncio = self._item(kind, start), kind == messages.START, sys.modules.get("asyncio")
+
+        async def wait() -> None:
+            if refusal := await sys.modules["asyncio"].wrap_future(answer):
+                raise refusal
+
+        if self.link.has_pump and asyncio and asyncio._get_running_loop() and defer(self, start, wait):
+            answer = self.link.ask_later(item, is_event=is_event)
+        elif refusal := self.link.ask(item, is_event=is_event):
+            raise refusal
+
+    def __call__(self, event: Event) -> None:
+        link = self.link
+        is_wanted, is_asked = self._interest.get(type(event)) or self._interest_in(type(event))
+        if is_wanted and link.broken:
+            link.send("", at_once=True)  # a broken link only counts the event as lost
+        elif is_asked and event._refusable:
+            self._ask_about(event, messages.START)
+        elif is_wanted:
+            link.send(self._item(messages.EVENT, event), at_once=isinstance(event, _URGENT))
+        if (stop := link.stop) and event._refusable and (stop.stops_chunks or isinstance(event, StartSpanEvent)):
+            raise messages.unpack_refusal(stop.refusal)
+
+    def _interest_in(self, event_class: type[Event]) -> tuple[bool, bool]:
+        names = {base.__name__ for base in event_class.__mro__}
+        is_asked = issubclass(event_class, StartSpanEvent) and not names.isdisjoint(self.link.asks)
+        return self._interest.setdefault(event_class, (not names.isdisjoint(self.link.wants), is_asked))
+
+    def _item(self, kind: str, event: Event) -> str:
+        item = Item(kind, *messages.pack_event(event, self._masking)).to_text()
+        if len(item) <= messages.MAX_EVENT_BYTES:
+            return item
+        report_dropped(
+            WORKER, 1, f"an event of more than {messages.MAX_EVENT_BYTES >> 20} MiB went without its content"
+        )
+        hidden = [key for key, rule in self._masking._by_key.items() if rule == "mask"]
+        return Item(kind, *messages.pack_event(event, MASKED.derive(hide=hidden, max_text=1 << 20))).to_text()

@@ -13,12 +13,10 @@ from multiprocessing.util import Finalize
 from eventbus import UNMASKED
 from eventbus._core.scope import Block
 from eventbus._support.fork import WeakBag, after_fork, new_lock
-from eventbus.workers import _wire as wire
-from eventbus.workers._home import Home, start_thread
+from eventbus.workers import _messages as messages
+from eventbus.workers._home import Home, Line, Transport, start_thread
+from eventbus.workers._messages import Batch, Destination, News
 from eventbus.workers._session import Session
-from eventbus.workers._ticket import Destination
-from eventbus.workers._transport import Line, Transport
-from eventbus.workers._wire import Batch, News
 
 _READ_BYTES = 1 << 16
 # A socket's path can have about a hundred bytes.
@@ -80,7 +78,7 @@ class LocalHome(Home):
         self._server.listen(socket.SOMAXCONN)
 
     def _listen(self) -> None:
-        self._server.settimeout(wire.PULSE_SECONDS)
+        self._server.settimeout(messages.PULSE_SECONDS)
         pulsed_at = time.monotonic()
         while True:
             try:
@@ -91,7 +89,7 @@ class LocalHome(Home):
                 pass
             except (OSError, RuntimeError):  # out of descriptors or threads; the job says that it went unheard
                 time.sleep(0.1)
-            if time.monotonic() - pulsed_at >= wire.PULSE_SECONDS:
+            if time.monotonic() - pulsed_at >= messages.PULSE_SECONDS:
                 pulsed_at = time.monotonic()
                 for session in self.sessions_kept_waiting():
                     session.send(News(keep_waiting=True))
@@ -99,14 +97,14 @@ class LocalHome(Home):
     def _converse(self, connection: socket.socket) -> None:
         def send(news: News) -> None:
             with contextlib.suppress(OSError):  # a job that has gone, or that reads nothing, needs no answer
-                connection.send(wire.encode_news(news) + b"\n", socket.MSG_DONTWAIT)
+                connection.send(messages.encode_news(news) + b"\n", socket.MSG_DONTWAIT)
 
         session: Session | None = None
-        with connection, connection.makefile("rb", _READ_BYTES) as messages:
-            connection.settimeout(wire.PATIENCE_SECONDS)
+        with connection, connection.makefile("rb", _READ_BYTES) as lines:
+            connection.settimeout(messages.PATIENCE_SECONDS)
             try:
-                while message := messages.readline(wire.MAX_MESSAGE_BYTES + 1):
-                    if not message.endswith(b"\n") and len(message) <= wire.MAX_MESSAGE_BYTES:
+                while message := lines.readline(messages.MAX_MESSAGE_BYTES + 1):
+                    if not message.endswith(b"\n") and len(message) <= messages.MAX_MESSAGE_BYTES:
                         break  # the job died while it was writing this message
                     batch = Batch.from_bytes(message)
                     if session is None:
@@ -134,7 +132,7 @@ class LocalLine:
             raise OSError("that is not the address of a home")
         self._socket = _new_socket()
         try:
-            self._socket.settimeout(wire.PATIENCE_SECONDS)
+            self._socket.settimeout(messages.PATIENCE_SECONDS)
             self._socket.connect(path)
         except (OSError, ValueError) as error:
             self._socket.close()
@@ -162,10 +160,10 @@ class LocalLine:
                 raise ConnectionResetError
         except BlockingIOError:
             return []
-        *messages, self._unread = (self._unread + data).split(b"\n")
-        if len(self._unread) > wire.MAX_MESSAGE_BYTES:
+        *received, self._unread = (self._unread + data).split(b"\n")
+        if len(self._unread) > messages.MAX_MESSAGE_BYTES:
             raise ConnectionAbortedError
-        return messages
+        return received
 
     def close(self) -> None:
         self._socket.close()

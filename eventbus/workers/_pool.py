@@ -15,10 +15,10 @@ from eventbus._core.errors import mark_reported, unreported
 from eventbus._support.log import Once, warn
 from eventbus._support.patches import libraries_on
 from eventbus._wire import switches
+from eventbus.workers._jobs import heard_blocks, join, ticket_here
 from eventbus.workers._local import LOCAL
+from eventbus.workers._messages import Destination
 from eventbus.workers._roster import report_unheard
-from eventbus.workers._seam import heard_blocks, join
-from eventbus.workers._ticket import Destination, Ticket
 
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
@@ -51,7 +51,7 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
         invitation = home.open(lease.blocks, LOCAL._masking)
         # Once the job has ended, a ticket that it has passed on leads to the blocks themselves.
         path = f"{invitation.secret}.{home.invitation_for(longest_lived(blocks), LOCAL._masking).path}"
-        ticket = Ticket.here([Destination(LOCAL._kind, home.address, path)])
+        ticket = ticket_here([Destination(LOCAL._kind, home.address, path)])
         try:
             future = super().submit(_run, ticket.to_text(LOCAL._ticket_masking), libraries, fn, *args, **kwargs)
         except BaseException:

@@ -18,13 +18,10 @@ from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.optional import require
 from eventbus._support.redis import address_of, check_client, impatient_twin, login_of
-from eventbus.workers import _wire as wire
-from eventbus.workers._home import MARKER_SECONDS, Home, start_thread
-from eventbus.workers._invitation import Invitation
-from eventbus.workers._session import Session
-from eventbus.workers._ticket import Destination
-from eventbus.workers._transport import Line, Transport
-from eventbus.workers._wire import Batch, Item, News
+from eventbus.workers import _messages as messages
+from eventbus.workers._home import MARKER_SECONDS, Home, Line, Transport, start_thread
+from eventbus.workers._messages import Batch, Destination, Item, News
+from eventbus.workers._session import Invitation, Session
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -41,7 +38,7 @@ _MAX_BATCHES, _MAX_REPLIES = 100_000, 10_000
 #: A job that says nothing for this long is taken for dead. A live one speaks every two seconds.
 _SILENCE_SECONDS = 10.0
 _OPEN = b"{}"
-_BYE_WITHOUT_WAITING = list(astuple(Item(wire.BYE, False)))
+_BYE_WITHOUT_WAITING = list(astuple(Item(messages.BYE, False)))
 
 _servers: dict[object, "_Server"] = {}
 _lock = new_lock()
@@ -154,7 +151,7 @@ class _RedisHome(Home):
 
     def _withdraw(self, markers: dict[str, News]) -> None:
         commands = [
-            ("SET", key, wire.encode(News(lapsed=True) | stop), "EX", MARKER_SECONDS) if stop else ("DEL", key)
+            ("SET", key, messages.encode(News(lapsed=True) | stop), "EX", MARKER_SECONDS) if stop else ("DEL", key)
             for key, stop in zip(map(_TICKET.format, markers), markers.values(), strict=True)
         ]
         with self._list_lock:
@@ -167,7 +164,7 @@ class _RedisHome(Home):
             self._is_needed.clear()
             if self._invitations or self._inboxes:
                 needed_at = time.monotonic()
-            elif time.monotonic() - needed_at > wire.PATIENCE_SECONDS:  # no job is still on its way
+            elif time.monotonic() - needed_at > messages.PATIENCE_SECONDS:  # no job is still on its way
                 self._is_needed.wait()
                 continue
             try:
@@ -193,7 +190,7 @@ class _RedisHome(Home):
     def _pulses(self) -> list[tuple[object, ...]]:
         if time.monotonic() < self._pulse_at:
             return []
-        self._pulse_at = time.monotonic() + wire.PULSE_SECONDS
+        self._pulse_at = time.monotonic() + messages.PULSE_SECONDS
         lists = filter(None, map(self._reply_lists.get, self.sessions_kept_waiting()))
         return [command for replies in lists for command in _reply(replies, News(keep_waiting=True))]
 
@@ -264,7 +261,7 @@ def _opening(secret: str) -> tuple[object, ...]:
 
 
 def _reply(replies: str, news: News) -> list[tuple[object, ...]]:
-    return [("RPUSH", replies, wire.encode_news(news)), ("LTRIM", replies, -_MAX_REPLIES, -1), _expire(replies)]
+    return [("RPUSH", replies, messages.encode_news(news)), ("LTRIM", replies, -_MAX_REPLIES, -1), _expire(replies)]
 
 
 def _expire(key: str) -> tuple[object, ...]:
@@ -286,7 +283,7 @@ class _RedisLine:
         self._server = server
         self._home = destination.home
         self._is_in_doubt = False
-        self._tickets = list(map(_TICKET.format, wire.secrets_in(destination.secret)))
+        self._tickets = list(map(_TICKET.format, messages.secrets_in(destination.secret)))
         self._inbox, self._replies = _INBOX.format(destination.home), _REPLIES.format(job)
 
     def greeting(self) -> News | None:
@@ -294,7 +291,7 @@ class _RedisLine:
             raise ConnectionError("Redis failed a moment ago")
         is_complete, *tickets = self._server.run(("MGET", _COMPLETE.format(self._home), *self._tickets))[0]
         if found := next(filter(None, tickets), None):
-            return wire.decode_news(found)
+            return messages.decode_news(found)
         if is_complete:
             return News(lapsed=True)
         if self._home in self._server.asked_in_vain:

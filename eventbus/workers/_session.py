@@ -1,26 +1,213 @@
-"""One job, as its home hears it. Each session has its own thread, so a slow listener holds up no other job."""
+"""Home's side of a job: the invitation that its ticket names, and the session in which it is heard."""
 
+import secrets
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import eventbus as bus
-from eventbus import EndSpanEvent, Event, RunStopped, StartSpanEvent, report_dropped
+from eventbus import (
+    ConversationMessageStreamChunkEvent,
+    EndSpanEvent,
+    Event,
+    MaskingPolicy,
+    RunStopped,
+    Span,
+    StartSpanEvent,
+    paid_call,
+    report_dropped,
+)
 from eventbus._core.binding import longest_lived
 from eventbus._core.delivery import deliver_to_blocks
 from eventbus._core.errors import note_reported
+from eventbus._core.event import catalogue_classes
+from eventbus._core.flat import is_catalogued
+from eventbus._core.listener import Subscription, declared, wanting_later_chunks
 from eventbus._core.registration import ask_guards
-from eventbus._core.scope import scope_var
+from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
 from eventbus._core.signals import report_failure
+from eventbus._records.layout import fields_of
 from eventbus._records.masking.values import MAY_BE_MASKED
+from eventbus._spans.joining import Seat, seat_here
 from eventbus._support.bounded import Bounded
+from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
-from eventbus.workers import _wire as wire
-from eventbus.workers._invitation import Invitation
+from eventbus.workers._messages import Batch, Item, News, Refused, Stop
 from eventbus.workers._roster import WORKER
-from eventbus.workers._seats import SeatKeeper
-from eventbus.workers._unfinished import WorkerLostError, end_of
-from eventbus.workers._wire import Batch, Item, News, Refused, Stop
+
+# By a start's class, subclasses before their bases: the class of its end, and the fields that stand for no result.
+_ENDS: dict[type[bus.Event], tuple[type[bus.EndSpanEvent], dict[str, Any]]] = {
+    # "in_progress" lets the usage follow, should the worker turn out to be alive.
+    bus.LlmGenerationRequestEvent: (
+        bus.LlmGenerationResponseEvent,
+        {"completion": {"message": "", "finish_reason": "in_progress"}},
+    ),
+    bus.ModelCallStartEvent: (bus.ModelCallEndEvent, {}),
+    bus.ToolExecutionStartEvent: (bus.ToolExecutionResultEvent, {}),
+    bus.ToolConfirmationRequestStartEvent: (bus.ToolConfirmationRequestEndEvent, {}),
+    bus.StepInvocationStartEvent: (bus.StepInvocationResultEvent, {"step_result": {}}),
+    bus.RetrievalStartEvent: (bus.RetrievalResultEvent, {"documents": []}),
+    bus.ContextProviderExecutionRequestEvent: (bus.ContextProviderExecutionResultEvent, {"output": ""}),
+    bus.AgentExecutionStartedEvent: (bus.AgentExecutionFinishedEvent, {}),
+    bus.FlowExecutionStartedEvent: (bus.FlowExecutionFinishedEvent, {}),
+    bus.ConversationExecutionStartedEvent: (bus.ConversationExecutionFinishedEvent, {}),
+    bus.StartSpanEvent: (bus.EndSpanEvent, {}),
+}
+
+
+class WorkerLostError(ConnectionError):
+    """The worker died, or can no longer be reached."""
+
+
+def starts_needed_for(wanted: type[bus.Event]) -> list[type[bus.Event]]:
+    """The starts that home must hear in order to make the ends of this class, should the worker die."""
+    return [start for start, (end, _) in _ENDS.items() if issubclass(end, wanted) and not issubclass(start, wanted)]
+
+
+def end_of(start: Any, outcome: str, error: BaseException | None, duration_ns: int) -> bus.EndSpanEvent:
+    end_class, result = next(ending for cls, ending in _ENDS.items() if isinstance(start, cls))
+    own = {"outcome": outcome, "exception": error, "duration_ns": duration_ns, "execution_status": outcome, **result}
+    if isinstance(start, bus.ToolExecutionStartEvent):
+        own["tool_result"] = bus.ToolResult(None, start.tool_request.tool_request_id)
+    shared = {field.name: getattr(start, field.name) for field in fields_of(type(start))}
+    del shared["event_id"], shared["timestamp"]
+    given = shared | own
+    return end_class(**{field.name: given[field.name] for field in fields_of(end_class) if field.name in given})
+
+
+#: Home needs these starts to tell which request a seat is for, whether or not a listener wants them.
+PAID_STARTS = {name: name for name in ("LlmGenerationRequestEvent", "ModelCallStartEvent")}
+# The seats that tickets have offered to jobs, by span id. Each is dropped with its span.
+_offered: "weakref.WeakValueDictionary[str, Seat]" = weakref.WeakValueDictionary()
+
+
+def offer_seat() -> tuple[str, str] | None:
+    """The operation and the id of the model span that a request made here would join."""
+    if (seat := seat_here()) is None or seat.batch:
+        return None
+    _offered[seat.span.span_id] = seat
+    return seat.operation, seat.span.span_id
+
+
+def stand_in(current: Span, operation: str, span_id: str) -> Seat:
+    """The job's copy of home's seat. It has no blocks, so the request that takes it names the span in `replaces`."""
+    seat = Seat(operation, current._with(span_id=span_id), NO_SCOPE, None, None)
+    seat.expect(None)
+    return seat
+
+
+class SeatKeeper:
+    """Runs at home, and tells the seat that a job was offered when each of that job's requests begins and ends."""
+
+    _seat: Seat | None = None
+
+    def note(self, event: Any) -> None:
+        """Takes the start or the end of a span."""
+        if not (self._seat or _offered) or not (call := paid_call(event)):
+            return
+        key, is_end = hash(event.span.span_id), isinstance(event, EndSpanEvent)
+        if event._refusable and (seat := _offered.get(event.replaces)):
+            self._seat = seat
+            if not seat.take(None):  # a request at home, or another job's, has taken the seat
+                object.__setattr__(event, "replaces", None)
+        if (seat := self._seat) and seat.operation == call.operation:
+            if is_end:
+                seat.request_ended(key, has_usage=call.token_usage is not None)
+            else:
+                seat.request_began(key)
+
+
+class Invitation(Scope):
+    """An invitation lapses once all its blocks have ended. It is a scope because a closing block tells its scopes."""
+
+    __slots__ = (
+        "_is_awaiting_end",
+        "_on_end",
+        "has_had_a_job",
+        "has_lapsed",
+        "is_announced",
+        "masking",
+        "on_retired",
+        "path",
+        "secret",
+        "sessions",
+    )
+
+    def __init__(
+        self, blocks: tuple[Block, ...], masking: MaskingPolicy, on_end: Callable[[Any], None], outer_path: str = ""
+    ) -> None:
+        """`on_end` is called at the lapse. With an `outer_path`, it is also called when the innermost block ends."""
+        self.secret = secrets.token_hex(16)
+        #: What a ticket holds: this secret, then those of the outer blocks, which may last much longer.
+        self.path = f"{self.secret}.{outer_path}" if outer_path else self.secret
+        self._is_awaiting_end = bool(outer_path)
+        self.masking = masking
+        self.has_lapsed = self.has_had_a_job = self.is_announced = False
+        #: How many jobs are reporting to this invitation.
+        self.sessions = 0
+        #: For a pool's job: closes its leased blocks, once no job is reporting.
+        self.on_retired: Callable[[], None] | None = None
+        self._on_end = on_end
+        super().__init__(blocks)
+        self.forget_routes()  # a block may have closed before it knew of this scope
+
+    def forget_routes(self) -> None:
+        super().forget_routes()
+        if not self.has_lapsed and not any(block.is_open for block in self.live_blocks()):
+            self.has_lapsed, self._is_awaiting_end = True, False
+            self._on_end(self)
+        elif self._is_awaiting_end and not ((innermost := self.blocks[-1].current()) and innermost.is_open):
+            self._is_awaiting_end = False
+            self._on_end(self)
+
+    def welcome(self) -> News:
+        """What a job must know before it begins."""
+        wanted = {cls for each in self.subscribers() for cls in each.classes}
+        wanted |= {start for cls in wanted for start in starts_needed_for(cls)}
+        asked = {cls for each in self.subscribers() if _refuses_starts(each) for cls in each.classes}
+        first_only = not wanting_later_chunks(self.subscribers(ConversationMessageStreamChunkEvent))
+        return News(wants=_class_names(wanted), asks=_class_names(asked), first_chunk_only=first_only) | self.stop()
+
+    @property
+    def has_guards_to_ask(self) -> bool:
+        return any(map(_refuses_starts, self.subscribers()))
+
+    def stop(self) -> News:
+        """The refusal of a guard that has tripped, unless jobs learn of it by asking."""
+        # A budget lets the calls in flight finish, so its refusal stops no chunk and comes last.
+        for each in sorted(self.subscribers(), key=_refuses_starts):
+            is_asked = _refuses_starts(each)
+            if getattr(each.listener, "tripped", False) is True and (self.has_lapsed or not is_asked):
+                return News(stop=Stop(messages.pack_refusal(_refusal_of(each.listener), self.masking), not is_asked))
+        return {}
+
+
+def _refuses_starts(subscription: Subscription) -> bool:
+    return any(declared(each, "refuses_starts") is True for each in (subscription.listener, subscription.call))
+
+
+def _class_names(classes: Iterable[type[Event]]) -> dict[str, str]:
+    """Map each wanted class's name to that of its nearest bundled base, since a job may lack a user's own class."""
+    return {
+        cls.__name__: next(
+            (base.__name__ for base in cls.__mro__ if is_catalogued(base) and base.__name__ in catalogue_classes),
+            "Event",
+        )
+        for cls in classes
+    }
+
+
+def _refusal_of(guard: Any) -> RunStopped:
+    try:
+        getattr(guard, "raise_if_stopped", tuple)()
+        guard(StartSpanEvent(name="a worker's job", span=None))  # a tripped guard refuses every start
+    except RunStopped as stop:
+        return stop
+    except Exception:  # a tripped guard that fails still stops the run
+        pass
+    return RunStopped("a guard has stopped the run")
+
 
 _PROGRESS_SECONDS = 0.5
 _ITEMS_BETWEEN_ANSWERS = 1000
@@ -122,46 +309,50 @@ class Session:
         try:
             item = Item(*fields[:3])
             kind, data = item.kind, item.data
-            event = wire.unpack_event(data, item.flags) if kind in (wire.EVENT, wire.START, wire.READMIT) else None
+            event = (
+                messages.unpack_event(data, item.flags)
+                if kind in (messages.EVENT, messages.START, messages.READMIT)
+                else None
+            )
         except Exception:  # the job's later items are still heard
             self.note_gap(1, "a worker sent an event that is malformed")
             return {}
         if event is not None and self.invitation.masking is not bus.UNMASKED:
             event.__dict__[MAY_BE_MASKED] = True
-        if event is not None and kind != wire.READMIT:
+        if event is not None and kind != messages.READMIT:
             self._job.has_flushed, self._job.span = False, self._job.span or event.span
             stop = self._deliver(event) if self._track(event) else None
-            if kind == wire.START:
+            if kind == messages.START:
                 return self._verdict(stop)
             if stop is None or self._has_stopped or getattr(stop, "temporary", False):
                 return None
             # A limit that refuses a start lets the streams in flight finish. Any other refusal stops them.
             stops_chunks = not hasattr(stop, "limit") or not isinstance(event, StartSpanEvent)
             self._has_stopped = stops_chunks
-            return News(stop=Stop(wire.pack_refusal(stop, self.invitation.masking), stops_chunks))
-        if kind in (wire.READMIT, wire.CHECK):
+            return News(stop=Stop(messages.pack_refusal(stop, self.invitation.masking), stops_chunks))
+        if kind in (messages.READMIT, messages.CHECK):
             try:
                 ask_guards("_readmit", event) if event else ask_guards("raise_if_stopped")
             except RunStopped as refusal:
                 return self._verdict(refusal)
-        elif kind == wire.HELLO:
+        elif kind == messages.HELLO:
             return self.invitation.welcome()
-        elif kind == wire.SYNC:
+        elif kind == messages.SYNC:
             self._job.has_flushed = self._job.has_flushed or not data
-        elif kind == wire.EXPECT:
+        elif kind == messages.EXPECT:
             roster.expect(str(data)[:256], longest_lived(self.invitation.blocks), self._job.span)
-        elif kind == wire.FORGET:
+        elif kind == messages.FORGET:
             roster.forget(str(data)[:256])
-        elif kind == wire.RAISED:
+        elif kind == messages.RAISED:
             note_reported(str(data)[:256])
-        elif kind == wire.BYE:
+        elif kind == messages.BYE:
             self.end_open_spans(is_lost=False)
             self.is_over = True
             return {} if data else None
         return {}
 
     def _verdict(self, stop: RunStopped | None) -> News:
-        return News(refused=Refused(self._heard, wire.pack_refusal(stop, self.invitation.masking))) if stop else {}
+        return News(refused=Refused(self._heard, messages.pack_refusal(stop, self.invitation.masking))) if stop else {}
 
     def _track(self, event: Any) -> bool:
         """Note which spans are open. Returns False for a second end: home ended the span when the job seemed dead."""

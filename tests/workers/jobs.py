@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import eventbus as bus
-from eventbus.workers import _wire as wire
+from eventbus.workers import _messages as messages
 from tests.support import say, wait_until
 
 
@@ -80,7 +80,7 @@ def around_a_pause(folder):
 
 def lose_patience(seconds=0.5):
     """From now on, this process takes a home for gone after so long without a sign of life."""
-    wire.PATIENCE_SECONDS = seconds
+    messages.PATIENCE_SECONDS = seconds
 
 
 def record_own_event():

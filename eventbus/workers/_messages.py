@@ -4,6 +4,7 @@ A job sends a `Batch` of `Item`s, and home answers with `News`. Unknown keys and
 and its home may run different releases.
 """
 
+import base64
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,15 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple, TypedDict, cast
 
-from eventbus import EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, from_tracing_info
+from eventbus import (
+    EndSpanEvent,
+    Event,
+    MaskingPolicy,
+    RunCancelled,
+    RunStopped,
+    Span,
+    from_tracing_info,
+)
 from eventbus._core.errors import LoopDetected, SecretFound, ToolDenied
 from eventbus._core.span import SAMPLED
 from eventbus._records.masking.exceptions import is_rejection
@@ -223,3 +232,51 @@ def unpack_refusal(packed: Any) -> RunStopped:
     except (LookupError, TypeError, ValueError, ArithmeticError):  # a refusal that we cannot read still refuses
         return RunStopped("a guard has stopped the run")
     return stop
+
+
+_PREFIX = "eventbus1."
+_MAX_CHARACTERS = 1 << 17
+MAX_DESTINATIONS = 16
+
+
+class Destination(NamedTuple):
+    #: "local" or "redis".
+    transport: str
+    #: The process that issued the invitation: its socket's path, or its name in Redis.
+    home: str
+    #: An invitation's path.
+    secret: str
+
+
+class OfferedSeat(NamedTuple):
+    """A model span at home that may stand for the job's first request."""
+
+    operation: str
+    span_id: str
+
+
+class Ticket(NamedTuple):
+    destinations: list[Destination]
+    span: Span | None
+    model_span: OfferedSeat | None = None
+
+    def to_text(self, masking: MaskingPolicy) -> str:
+        span = self.span and pack_event(Event(span=self.span, event_id="", timestamp=0), masking)
+        data = {"to": self.destinations, "span": span, "model_span": self.model_span}
+        return _PREFIX + base64.urlsafe_b64encode(encode(data).encode()).decode()
+
+    @classmethod
+    def from_text(cls, text: Any) -> "Ticket":
+        """Raises `ValueError`, whose text does not quote the ticket."""
+        try:
+            text = (text.decode() if isinstance(text, bytes) else text).strip()
+            if len(text) <= _MAX_CHARACTERS and text.startswith(_PREFIX):
+                data = decode(base64.urlsafe_b64decode(text.removeprefix(_PREFIX)))
+                destinations = [Destination(*map(str, each[:3])) for each in data["to"][:MAX_DESTINATIONS]]
+                if destinations:
+                    span = unpack_event(*data["span"][:2]).span if data["span"] else None
+                    around = data.get("model_span")
+                    return cls(destinations, span, OfferedSeat(*map(str, around[:2])) if around else None)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            pass
+        raise ValueError("its ticket is malformed")

@@ -14,17 +14,14 @@ from eventbus._core.errors import unreported
 from eventbus._core.scope import Block, Scope, scope_var
 from eventbus._core.span import Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._spend.stores.ledger import flush_all
+from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
-from eventbus.workers import _wire as wire
-from eventbus.workers._home import start_thread
-from eventbus.workers._link import Link
+from eventbus.workers._home import Transport, start_thread
+from eventbus.workers._link import Link, Relay
 from eventbus.workers._local import LOCAL
-from eventbus.workers._relay import Relay
+from eventbus.workers._messages import MAX_DESTINATIONS, Destination, Item, OfferedSeat, Ticket
 from eventbus.workers._roster import WORKER
-from eventbus.workers._seats import PAID_STARTS, stand_in
-from eventbus.workers._ticket import MAX_DESTINATIONS, Destination, Ticket
-from eventbus.workers._transport import Transport
-from eventbus.workers._wire import Item
+from eventbus.workers._session import PAID_STARTS, offer_seat, stand_in
 
 
 def invite(transport: Transport | None = None, *, job_id: str | None = None) -> str | None:
@@ -44,16 +41,16 @@ def invite(transport: Transport | None = None, *, job_id: str | None = None) -> 
         # A job passes its own ticket on, so that the next one is heard after this one has ended.
         if link and link.transport._route() == transport._route() and len(destinations) < MAX_DESTINATIONS - 1:
             if job_name:
-                link.send(Item(wire.EXPECT, job_name).to_text(), at_once=False, is_event=False)
+                link.send(Item(messages.EXPECT, job_name).to_text(), at_once=False, is_event=False)
             link.catch_up()  # so that home hears the cause before the effect
             if link.stop or not link.broken:
-                path = wire.with_job_name(link.destination.secret, job_name)
+                path = messages.with_job_name(link.destination.secret, job_name)
                 destinations.append(link.destination._replace(secret=path))
         else:
             own.append(block)
     if own and (destination := _destination_here(transport, longest_lived(own), job_name)):
         destinations.append(destination)
-    return Ticket.here(destinations).to_text(transport._ticket_masking) if destinations else None
+    return ticket_here(destinations).to_text(transport._ticket_masking) if destinations else None
 
 
 def settle(job_id: str, *, has_run: bool = True) -> None:
@@ -63,7 +60,7 @@ def settle(job_id: str, *, has_run: bool = True) -> None:
         return roster.note_finished(job_name)
     roster.forget(job_name)
     for link in filter(None, map(_link_of, heard_blocks())):
-        link.send(Item(wire.FORGET, job_name).to_text(), at_once=True, is_event=False)
+        link.send(Item(messages.FORGET, job_name).to_text(), at_once=True, is_event=False)
 
 
 def _name_of(job_id: str) -> str:
@@ -82,7 +79,7 @@ def _destination_here(transport: Transport, blocks: tuple[Block, ...], job_name:
     # While the transport fails, a ticket that nobody seems to use may well have been used.
     if job_name := job_name or (secrets.token_hex(8) if home.is_cut_off else None):
         roster.expect(job_name, blocks, get_current_span())
-    return Destination(transport._kind, home.address, wire.with_job_name(path, job_name))
+    return Destination(transport._kind, home.address, messages.with_job_name(path, job_name))
 
 
 class Job:
@@ -117,7 +114,7 @@ class Job:
     def _name_failure(self, error: BaseException, name: str) -> None:
         """If this exception has been reported, tell home the name under which the queue will raise it again."""
         for link in self._links if not unreported(error, self._began) else ():
-            link.ask(Item(wire.RAISED, name).to_text())
+            link.ask(Item(messages.RAISED, name).to_text())
 
 
 class _Joining(contextlib.ContextDecorator):
@@ -204,6 +201,11 @@ def join(ticket: str | None, transport: Transport | None = None) -> _Joining:
     cannot be reached, or the ticket is no good, the work goes on unheard, and `events_dropped` says so.
     """
     return _Joining(ticket, _checked(transport))
+
+
+def ticket_here(destinations: list[Destination]) -> Ticket:
+    offered = offer_seat()
+    return Ticket(destinations, get_current_span(), offered and OfferedSeat(*offered))
 
 
 def heard_blocks() -> tuple[Block, ...]:

@@ -1,0 +1,341 @@
+"""An MCP tool call is a tool span, and its server's own work reports to the caller's blocks."""
+
+import contextlib
+import functools
+import importlib.metadata
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+import eventbus
+from eventbus import Undo
+from eventbus._spans.kinds import current_tool_request
+from eventbus._support.log import private_field
+from eventbus._support.optional import require
+from eventbus._support.patches import Function, lock
+from eventbus.adapters import Patches, ToolAnswer
+from eventbus.workers import RedisTransport, invite, join
+
+__all__ = ["instrument", "uninstrument"]
+
+_mcp = require("mcp", "mcp", __name__)
+_to_thread = require("anyio.to_thread", "mcp", __name__)
+
+
+_patches = Patches()
+
+
+def instrument(transport: RedisTransport | None = None, *, trusted: Iterable[str] = ()) -> Undo:
+    """Observe MCP tool calls. Call it both in the client and in the server, before either connects.
+
+    A ticket goes only to a stdio server, or to a URL at or below one in `trusted`. For a server on another machine,
+    give both sides the same `transport`.
+    """
+    return _apply(_Settings(transport, trusted))
+
+
+def _keep_instrumented() -> Undo:
+    """Like `instrument`, with the settings that the program has given, if any."""
+    return _apply(_current_settings() or _Settings(None, ()))
+
+
+def _apply(settings: "_Settings") -> Undo:
+    with lock:
+        _patch()
+        _in_force.append(settings)
+
+    def undo() -> None:
+        with lock:
+            with contextlib.suppress(ValueError):  # `uninstrument` came first
+                _in_force.remove(settings)
+            if not _in_force:
+                _patches.undo()
+
+    return Undo(undo)
+
+
+def uninstrument() -> None:
+    """Undo every `instrument` call."""
+    with lock:
+        _in_force.clear()
+        _patches.undo()
+
+
+def _patch() -> None:
+    version = importlib.metadata.version("mcp")
+    major, minor = map(int, version.split(".")[:2])
+    if not ((major == 1 and minor >= 30) or (major == 2 and minor >= 2)):
+        raise ImportError(
+            f"eventbus.integrations.mcp needs mcp 1.30 or a later 1.x, or 2.2 or a later 2.x, not {version}"
+        )
+    if major == 1:
+        _patches.wrap(_module("server.lowlevel.server").Server, "_handle_request", _serving_v1)
+    else:
+        _patches.wrap(_module("server.runner").ServerRunner, "_on_request", _serving_v2)
+        _patches.wrap(_mcp.Client, "call_tool", _observing_client)
+    _patches.wrap(_mcp.ClientSession, "call_tool", _observing_session)
+    _patches.wrap(_module("client.streamable_http").StreamableHTTPTransport, "post_writer", _watching_http)
+    _watch_stdio(_module("client.stdio").stdio_client)
+
+
+def _module(name: str) -> Any:
+    return require(f"mcp.{name}", "mcp", "eventbus.integrations.mcp")
+
+
+# Settings
+
+_LOCAL_TICKET, _REDIS_TICKET = "eventbus/local-ticket", "eventbus/redis-ticket"
+#: In a result: the server had a ticket, and could not report with it.
+_UNHEARD = "eventbus/unheard"
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+class _Place(NamedTuple):
+    origin: tuple[str, str, int]
+    segments: list[str]
+
+
+class _Settings:
+    def __init__(self, transport: RedisTransport | None, trusted: Iterable[str]) -> None:
+        if not isinstance(transport, RedisTransport | None):
+            raise TypeError(f"transport is None or RedisTransport(client), not {type(transport).__name__}")
+        if isinstance(trusted, str | bytes) or not isinstance(trusted, Iterable):
+            raise TypeError(f"trusted is a list of URLs, not {type(trusted).__name__}")
+        self.transport = transport
+        self._trusted: list[_Place] = []
+        for number, url in enumerate(trusted):
+            if (place := _place_of(str(url))) is None:
+                raise ValueError(f'trusted[{number}] is not a plain URL, such as "https://tools.example.com/mcp"')
+            self._trusted.append(place)
+
+    def trusts(self, url: str) -> bool:
+        """Whether the URL has a trusted one's scheme, host and port, and its path or one below that."""
+        place = _place_of(url)
+        return place is not None and any(
+            each.origin == place.origin and each.segments == place.segments[: len(each.segments)]
+            for each in self._trusted
+        )
+
+
+def _place_of(url: str) -> _Place | None:
+    """None for what is no HTTP URL, or one that a client and a server might read differently."""
+    try:
+        parts = urlsplit(url)
+        origin = parts.scheme, parts.hostname or "", parts.port or _DEFAULT_PORTS[parts.scheme]
+    except (ValueError, KeyError):
+        return None
+    segments = [each for each in unquote(parts.path).split("/") if each]
+    is_plain = parts.scheme in _DEFAULT_PORTS and parts.hostname and "*" not in parts.hostname and "\\" not in url
+    return _Place(origin, segments) if is_plain and ".." not in segments else None
+
+
+#: One for each `instrument` call that has not been undone. The last applies, and with none every wrapper lies idle.
+_in_force: list[_Settings] = []
+
+
+def _current_settings() -> _Settings | None:
+    return next(iter(_in_force[-1:]), None)
+
+
+# The client: one tool span for each call, with a `traceparent` and tickets in the call's `_meta`
+
+
+class _McpServer:
+    """The sender on `events_dropped` for a server that could not report."""
+
+
+_SERVER = _McpServer()
+
+
+def _observing_session(call_tool: Function) -> Function:
+    """Around `ClientSession.call_tool`, which sends one request."""
+
+    async def call(session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any) -> Any:
+        settings = _current_settings()
+        # A proxy passes on its own caller's `_meta`, whose tickets were meant for the proxy alone.
+        if settings and (meta := kwargs.get("meta")):
+            kwargs["meta"] = {key: value for key, value in meta.items() if key not in (_LOCAL_TICKET, _REDIS_TICKET)}
+        if not (settings and eventbus.has_listeners()):
+            return await call_tool(session, name, arguments, *args, **kwargs)
+
+        async def send() -> Any:
+            span, tickets = eventbus.get_current_span(), await _tickets_for(_address_of(session), settings)
+            kwargs["meta"] = {"traceparent": span and span.traceparent, **(kwargs.get("meta") or {}), **tickets}
+            result = await call_tool(session, name, arguments, *args, **kwargs)
+            if tickets and result.meta and result.meta.pop(_UNHEARD, None):
+                result.meta = result.meta or None
+                _report_unheard()
+            return result
+
+        return await _in_tool_span(name, arguments, send)
+
+    return call
+
+
+def _observing_client(call_tool: Function) -> Function:
+    """Around `Client.call_tool` of mcp 2.x, which may send several requests for one call, as when it needs input."""
+
+    async def call(client: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not (_current_settings() and eventbus.has_listeners()):
+            return await call_tool(client, name, arguments, *args, **kwargs)
+        return await _in_tool_span(name, arguments, lambda: call_tool(client, name, arguments, *args, **kwargs))
+
+    return call
+
+
+async def _in_tool_span(name: str, arguments: Any, call: Callable[[], Awaitable[Any]]) -> Any:
+    # A call with the wrong types is left for the library to refuse in its own way.
+    if not (isinstance(name, str) and isinstance(arguments, dict | None)) or _has_a_span(name, arguments or {}):
+        return await call()
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            block = await stack.enter_async_context(eventbus.tool_span(name, arguments))
+        except ToolAnswer as answer:
+            return _mcp.types.CallToolResult.model_validate(answer.give())
+        result = await call()
+        block.set_result(data := result.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude_none=True))
+        if data.get("isError"):
+            block.set_outcome("error")
+        elif data.get("resultType") == "input_required":
+            block.set_outcome("interrupted")
+        return result
+
+
+def _has_a_span(name: str, arguments: dict[str, Any]) -> bool:
+    """Whether the current span is a framework's for this very call. A framework may add its server's name."""
+    request = current_tool_request()
+    if request is None:
+        return False
+    return request.name == name or (_plain(name) in _plain(request.name) and dict(request.args) == arguments)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"\W", "_", name)
+
+
+async def _tickets_for(address: str | None, settings: _Settings) -> dict[str, str]:
+    """A stdio server gets a ticket for each transport, since it need not have the client's Redis."""
+
+    def issue() -> dict[str, str]:
+        tickets = {
+            _LOCAL_TICKET: invite() if address == _STDIO or not settings.transport else None,
+            _REDIS_TICKET: invite(settings.transport) if settings.transport else None,
+        }
+        return {key: ticket for key, ticket in tickets.items() if ticket}
+
+    if address is None or not (address == _STDIO or settings.trusts(address)):
+        return {}
+    issued: dict[str, str] = await _to_thread.run_sync(issue)  # `invite` may wait for Redis
+    return issued
+
+
+def _report_unheard() -> None:
+    reason = "an MCP server could not report with its ticket; give both sides the same transport"
+    eventbus.report_dropped(_SERVER, 1, reason)
+    eventbus.record_event(eventbus.JobLostEvent(reason=reason))
+
+
+# Which server a session talks to. A session knows only its streams, so the transports are watched.
+
+_STDIO = "stdio"
+# By the id of an open transport's write stream: _STDIO, or its URL. The streams of mcp 2.x allow no weak reference.
+_addresses: dict[int, str] = {}
+
+
+def _address_of(session: Any) -> str | None:
+    """None for a transport that is not watched, or that was opened before `instrument`."""
+    holder = getattr(session, "_dispatcher", session)
+    return _addresses.get(id(private_field(holder, "_write_stream", "its server gets no ticket")))
+
+
+@contextlib.contextmanager
+def _known_as(address: str, write_stream: object) -> Iterator[None]:
+    _addresses[id(write_stream)] = address
+    try:
+        yield
+    finally:
+        del _addresses[id(write_stream)]
+
+
+def _watching_http(post_writer: Function) -> Function:
+    """`post_writer` runs for as long as a streamable HTTP connection lasts, whichever function opened it."""
+
+    async def write(transport: Any, client: Any, reader: Any, writer: Any, write_stream: Any, *others: Any) -> Any:
+        with _known_as(str(transport.url), write_stream):
+            return await post_writer(transport, client, reader, writer, write_stream, *others)
+
+    return write
+
+
+@functools.cache
+def _watch_stdio(stdio_client: Any) -> None:
+    """Frameworks import `stdio_client` by name, so a patch of its module would miss them.
+
+    This wraps, once and for good, the generator function that `asynccontextmanager` keeps in its closure.
+    """
+    cell = stdio_client.__closure__[stdio_client.__code__.co_freevars.index("func")]
+    connect = contextlib.asynccontextmanager(cell.cell_contents)
+
+    async def watched(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        async with connect(*args, **kwargs) as (read_stream, write_stream):
+            with _known_as(_STDIO, write_stream):
+                yield read_stream, write_stream
+
+    cell.cell_contents = watched
+
+
+# The server: a tool runs as a job of its caller's blocks
+
+
+async def _serve(meta: Any, run_tool: Callable[[], Awaitable[Any]]) -> tuple[Any, bool]:
+    """Returns the result, once the caller's blocks have heard everything, and whether they could not be reached."""
+    if (settings := _current_settings()) is None or not isinstance(meta, Mapping):
+        return await run_tool(), False
+    if settings.transport and meta.get(_REDIS_TICKET):
+        joining = join(meta[_REDIS_TICKET], settings.transport)
+    elif ticket := meta.get(_LOCAL_TICKET) or meta.get(_REDIS_TICKET):
+        joining = join(ticket)  # it reports a ticket that is for another transport
+    elif isinstance(meta.get("traceparent"), str) and eventbus.has_listeners():
+        async with eventbus.span("tools/call", traceparent=meta["traceparent"]):
+            return await run_tool(), False
+    else:
+        return await run_tool(), False
+    async with joining as job:
+        return await run_tool(), job._never_reached_home
+
+
+def _serving_v1(handle_request: Function) -> Function:
+    """`Server._handle_request` also sends the response, which must come after the job's end. So wrap its handler."""
+
+    def handle(server: Any, *args: Any, **kwargs: Any) -> Any:
+        handler = server.request_handlers.get(_mcp.types.CallToolRequest)
+        if handler and not isinstance(handler, _Handler):
+            server.request_handlers[_mcp.types.CallToolRequest] = _Handler(handler)
+        return handle_request(server, *args, **kwargs)
+
+    return handle
+
+
+class _Handler:
+    def __init__(self, handler: Function) -> None:
+        self._handler = handler
+
+    async def __call__(self, request: Any) -> Any:
+        meta = request.params.meta
+        result, is_unheard = await _serve(meta and meta.model_extra, lambda: self._handler(request))
+        if is_unheard:  # in a copy, since a tool may return the same object to every caller
+            marked = result.root.model_copy(update={"meta": {**(result.root.meta or {}), _UNHEARD: True}})
+            return type(result)(marked)
+        return result
+
+
+def _serving_v2(on_request: Function) -> Function:
+    """Around `ServerRunner._on_request`, which returns the result as JSON data."""
+
+    async def handle(runner: Any, context: Any, method: str, params: Any) -> Any:
+        meta = params.get("_meta") if method == "tools/call" and isinstance(params, Mapping) else None
+        result, is_unheard = await _serve(meta, lambda: on_request(runner, context, method, params))
+        return {**result, "_meta": {**(result.get("_meta") or {}), _UNHEARD: True}} if is_unheard else result
+
+    return handle
