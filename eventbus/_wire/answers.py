@@ -7,13 +7,14 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from eventbus import EventListener, LlmCompletion, LlmModel, RunStopped, Span, get_event_listeners
+from eventbus import EventListener, LlmCompletion, LlmModel, Prompt, RunStopped, Span, get_event_listeners
 from eventbus._core import sources
 from eventbus._formats.framing import DONE, AwsEventStream, Framing
 from eventbus._formats.media import OpaqueReply
 from eventbus._formats.reply import Json, Reply
 from eventbus._formats.routes import Route
 from eventbus._formats.values import text_or_none
+from eventbus._wire import switches
 
 IN_A_THREAD = "In a thread, use eventbus.ThreadPoolExecutor, bind() or propagate_to_threads()."
 # No API but a model's has these paths, whatever the host and the body.
@@ -50,6 +51,8 @@ class Answer(NamedTuple):
     #: The body, in the pieces in which a server would send it.
     pieces: list[bytes]
     reply: LlmCompletion | None = None
+    #: Whether an earlier run has paid for it, so that it is free in every total.
+    is_replay: bool = False
 
     @property
     def reason(self) -> str:
@@ -57,15 +60,27 @@ class Answer(NamedTuple):
 
 
 class Answerer(EventListener):
-    """A listener that answers the model requests in its block. The innermost one does."""
+    """A listener that answers the model requests in its block. A `prompt` is None for a call that generates no text."""
+
+    #: The first error that it has stopped something with. A library may swallow that, so its block raises it again.
+    failure: RunStopped | None = None
+    #: Whether no request in the process may reach the network while its block is open.
+    keeps_offline = False
 
     @abstractmethod
-    def answer(self, route: Route, span: Span | None) -> Answer:
-        """`span` is that of the request. Raises `PlaybackError` if there is no answer."""
+    def answer(self, route: Route, prompt: Prompt | None, span: Span | None) -> Answer | None:
+        """None leaves the request to the blocks further out, and then to the provider."""
 
-    @abstractmethod
-    def note_failure(self, error: PlaybackError) -> PlaybackError:
-        """Remember an error that a library may swallow, and return it."""
+    def holds(self, route: Route, prompt: Prompt | None) -> bool:
+        """Whether the answer will be a replay. Asked before the request's span starts."""
+        return False
+
+    def hear_reply(self, form: Reply, reply: LlmCompletion) -> None:
+        """The request whose route has `form` got this whole reply. It may be any block's request."""
+
+    def fail(self, error: RunStopped) -> RunStopped:
+        self.failure = self.failure or error
+        return error
 
 
 #: Those whose blocks are open, anywhere in the process.
@@ -87,24 +102,45 @@ def suspected_route(path: str, read_body: Callable[[], Json | None]) -> Route | 
     return Route(OpaqueReply("other"), LlmModel(text_or_none((body or {}).get("model")) or "unknown"), {})
 
 
-def _innermost() -> list[Answerer]:
-    return [listener for listener in get_event_listeners() if isinstance(listener, Answerer)][-1:]
+def answerers_here() -> list[Answerer]:
+    """Innermost first."""
+    return [each for each in reversed(get_event_listeners()) if Answerer in type(each).__mro__]  # type: ignore[misc]
 
 
-def answer_for(route: Route, span: Span | None) -> Answer:
-    for answerer in _innermost():
-        return answerer.answer(route, span)
-    raise fail_blocks(
-        f"a request to {route.model.model_id!r} came from a thread or a process that inherited no scripted block, and "
-        f"was not sent. {IN_A_THREAD}"
-    )
+def is_answering() -> bool:
+    """Whether a request that is made here must be put to `answer_for`."""
+    return switches.offline.is_on or bool(answerers and answerers_here())
+
+
+def is_held(route: Route, prompt: Prompt | None) -> bool:
+    return bool(answerers) and any(each.holds(route, prompt) for each in answerers_here()[:1])
+
+
+def answer_for(route: Route, prompt: Prompt | None, span: Span | None) -> Answer | None:
+    """`span` is that of the request. None means that it is to be sent."""
+    for answerer in answerers_here():
+        if answer := answerer.answer(route, prompt, span):
+            return answer
+    if switches.offline.is_on:
+        raise fail_blocks(
+            f"a request to {route.model.model_id!r} came from a thread or a process that inherited no scripted block, "
+            f"and was not sent. {IN_A_THREAD}"
+        )
+    return None
+
+
+def note_reply(form: Reply, reply: LlmCompletion) -> None:
+    """Call this from any context, as soon as a reply is whole, and before anything may refuse it."""
+    for answerer in answerers.copy():
+        answerer.hear_reply(form, reply)
 
 
 def fail_blocks(problem: str) -> PlaybackError:
-    """Fail the innermost block here, or with none, every open one. Returns the error."""
+    """Fail the innermost scripted block here, or with none, every open one. Returns the error."""
     error = PlaybackError(problem)
-    for answerer in _innermost() or answerers.copy():
-        answerer.note_failure(error)
+    for answerer in [each for each in answerers_here() if each.keeps_offline][:1] or answerers.copy():
+        if answerer.keeps_offline:
+            answerer.fail(error)
     return error
 
 

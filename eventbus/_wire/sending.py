@@ -215,7 +215,9 @@ class Sending:
         elif switches.offline.is_on:
             reader = self._reader
             try:
-                self.answer = answer_for(self._route, getattr(reader and reader.block, "span", None))
+                route = self._route
+                prompt = route.reply.read_prompt(route.body) if route.reply.operation == "chat" else None
+                self.answer = answer_for(route, prompt, getattr(reader and reader.block, "span", None))
             except BaseException as error:
                 if self.exchange:
                     self.exchange.end(error)

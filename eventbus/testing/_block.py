@@ -26,11 +26,12 @@ class Source(Answerer):
     # An adapter works only while somebody hears its calls.
     event_classes: tuple[type[eventbus.Event], ...] = (eventbus.LlmGenerationRequestEvent,)
 
+    keeps_offline = True
+
     def __init__(self) -> None:
         self._lock = new_lock()
-        self._failures: list[PlaybackError] = []
 
-    def answer(self, route: Route, span: eventbus.Span | None) -> Answer:
+    def answer(self, route: Route, prompt: eventbus.Prompt | None, span: eventbus.Span | None) -> Answer:
         try:
             if route.body.keys() <= {"stream"} and route.reply.operation in ("chat", "embeddings", "other"):
                 raise PlaybackError(
@@ -39,18 +40,14 @@ class Source(Answerer):
                 )
             return self.find_answer(route, span)
         except PlaybackError as error:
-            self.note_failure(error)
+            self.fail(error)
             raise
 
     @abstractmethod
     def find_answer(self, route: Route, span: eventbus.Span | None) -> Answer: ...
 
-    def failures(self) -> list[PlaybackError]:
-        return self._failures
-
-    def note_failure(self, error: PlaybackError) -> PlaybackError:
-        self._failures.append(error)
-        return error
+    def failures(self) -> list[eventbus.RunStopped]:
+        return [self.failure] if self.failure else []
 
     @abstractmethod
     def check_all_used(self) -> None:

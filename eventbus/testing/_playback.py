@@ -114,7 +114,7 @@ class _Player(Source):
                 problem = (
                     f"the recording has no result for this call of the tool {name!r}, which was not run. {nearest}"
                 )
-                raise self.note_failure(PlaybackError(problem))
+                raise self.fail(PlaybackError(problem))
             answer = _RecordedTool(
                 f"the tool {name!r} was not run, and its caller cannot take a recorded result in its place. "
                 "Call it in this process, as a @traced(kind='tool') function, or leave it out of tools=[...].",
@@ -123,7 +123,7 @@ class _Player(Source):
             self._tools_given[start.span and start.span.span_id] = answer
         raise answer
 
-    def failures(self) -> list[PlaybackError]:
+    def failures(self) -> list[eventbus.RunStopped]:
         return [*super().failures(), *(each for each in self._tools_given.values() if not each.was_given)]
 
     def find_answer(self, route: Route, span: Span | None) -> Answer:
@@ -195,7 +195,7 @@ class _StrayTools(eventbus.EventListener):
     def __call__(self, start: Any) -> None:
         if self._player._stands_in_for(name := start.tool.name) and not _sources_here():
             problem = f"the tool {name!r} was called in a thread that inherited no scripted block, and was not run"
-            raise self._player.note_failure(PlaybackError(f"{problem}. {IN_A_THREAD}"))
+            raise self._player.fail(PlaybackError(f"{problem}. {IN_A_THREAD}"))
 
 
 def _sources_here() -> list[Source]:
