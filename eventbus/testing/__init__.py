@@ -3,8 +3,7 @@
 import importlib.util
 
 from eventbus._wire.answers import PlaybackError
-from eventbus.testing._capture import CapturedEvents, capture_events
-from eventbus.testing._clock import fixed_clock_and_ids
+from eventbus.testing._capture import CapturedEvents, capture_events, fixed_clock_and_ids
 from eventbus.testing._playback import playback
 from eventbus.testing._scripts import HttpError, ScriptedModels, scripted_models
 

@@ -1,11 +1,14 @@
-"""Keeping a block's events, and asserting on them."""
+"""Keeping a block's events, asserting on them, and making their times and ids repeat."""
 
 import contextlib
 import io
+import itertools
+import random
 from collections.abc import Iterator, Sequence
 from typing import TypeVar, overload
 
 from eventbus import MASK, MASKED, Event, MaskingPolicy, listener_failed, register_event_listeners
+from eventbus._core import sources
 from eventbus.listeners import Printer
 
 _Selected = TypeVar("_Selected", bound=Event)
@@ -139,3 +142,25 @@ def _contains(value: object, secret: str) -> bool:
     if isinstance(value, list):
         return any(_contains(item, secret) for item in value)
     return secret in str(value)
+
+
+@contextlib.contextmanager
+def fixed_clock_and_ids(
+    *, start_ns: int = 1_735_689_600_000_000_000, tick_ns: int = 1_000_000, seed: int = 0
+) -> Iterator[None]:
+    """Make timestamps, durations and ids repeat from run to run, in the whole process.
+
+    The clock starts at `start_ns`, 2025-01-01 UTC by default, and moves on by `tick_ns` each time it is read.
+    """
+    if not (isinstance(start_ns, int) and isinstance(tick_ns, int) and tick_ns > 0):
+        raise ValueError("start_ns must be an integer, and tick_ns a positive one")
+    ticks = itertools.count(0, tick_ns)
+    real = sources.wall_ns, sources.monotonic_ns, sources.random_bits
+    origin = sources.monotonic_ns()
+    sources.wall_ns = lambda: start_ns + next(ticks)
+    sources.monotonic_ns = lambda: origin + next(ticks)
+    sources.random_bits = random.Random(seed).getrandbits
+    try:
+        yield
+    finally:
+        sources.wall_ns, sources.monotonic_ns, sources.random_bits = real

@@ -20,11 +20,10 @@ from eventbus._support.log import warn
 from eventbus._text.terminal import counted
 from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError
 from eventbus.recording import RecordedRun
+from eventbus.recording._matching import Pool, Traits, lines_of, traits_of
 from eventbus.recording._tree import Run
-from eventbus.testing._block import Source, answering
-from eventbus.testing._matching import Pool, Traits, lines_of, traits_of
 from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_run
-from eventbus.testing._scripts import HttpError, Script, answer_with, unbilled_answer
+from eventbus.testing._scripts import HttpError, Script, Source, answer_with, answering, unbilled_answer
 
 _NO_TOOLS = "It has no tool calls at all: record with the framework's adapter on, as libraries='all' does."
 
