@@ -106,7 +106,7 @@ def _payload_gatherer(field: Field, key: str, renamed: dict[str, str]) -> Callab
             return assemble(payload, values) if (values := take_fields(steps, keys)) else _ABSENT
         if not payload._traced_whole:
             return _revive(field, whole)
-        inner = withheld if whole == MASK else _from_nested(payload, whole)._values()
+        inner = withheld if whole == MASK else from_nested(payload, whole)._values()
         return assemble(payload, inner | take_fields(public_steps, keys))
 
     return gather
@@ -148,7 +148,7 @@ def _revive(field: Field, value: Any) -> Any:
 
 def _with_payloads(hint: Hint, value: Any) -> Any:
     if isinstance(value, dict) and hasattr(hint.type, "_coerce"):
-        return _from_nested(hint.type, value)
+        return from_nested(hint.type, value)
     if not isinstance(value, list):
         return value
     arguments = typing.get_args(hint.type)
@@ -157,7 +157,7 @@ def _with_payloads(hint: Hint, value: Any) -> Any:
     return value
 
 
-def _from_nested(payload: Any, value: Any) -> Any:
+def from_nested(payload: Any, value: Any) -> Any:
     if not isinstance(value, dict):
         if isinstance(value, str) and value != MASK and not value.startswith("["):  # not a marker
             return payload._coerce(value)

@@ -1,12 +1,14 @@
 """Answering a model request in place of its provider, in that request's own format."""
 
+import contextlib
 import copy
 import http.client
 import re
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import eventbus
 from eventbus import EventListener, LlmCompletion, LlmModel, Prompt, RunStopped, Span, get_event_listeners
 from eventbus._core import sources
 from eventbus._formats.framing import DONE, AwsEventStream, Framing
@@ -62,7 +64,7 @@ class Answer(NamedTuple):
 class Answerer(EventListener):
     """A listener that answers the model requests in its block. A `prompt` is None for a call that generates no text."""
 
-    #: The first error that it has stopped something with. A library may swallow that, so its block raises it again.
+    #: The first error that it has stopped something with.
     failure: RunStopped | None = None
     #: Whether no request in the process may reach the network while its block is open.
     keeps_offline = False
@@ -81,6 +83,32 @@ class Answerer(EventListener):
     def fail(self, error: RunStopped) -> RunStopped:
         self.failure = self.failure or error
         return error
+
+    def first_failure(self) -> RunStopped | None:
+        return self.failure
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        __tracebackhide__ = True
+        answerers.append(self)
+        try:
+            with self.raising_failure(), eventbus.register_event_listeners([self]):
+                yield
+        finally:
+            answerers.remove(self)
+
+    @contextlib.contextmanager
+    def raising_failure(self) -> Iterator[None]:
+        """Leaving it raises the first failure, even if a library has swallowed or wrapped that."""
+        __tracebackhide__ = True
+        try:
+            yield
+        except Exception as error:
+            if (failure := self.first_failure()) and failure is not error:
+                raise failure  # noqa: B904  (what the library made of it stays as its context)
+            raise
+        if failure := self.first_failure():
+            raise failure
 
 
 #: Those whose blocks are open, anywhere in the process.
@@ -151,6 +179,8 @@ def written(route: Route, reply: LlmCompletion, failure: str | None = None) -> A
         reply.response_id or f"played_{sources.new_span_id()}",
     )
     reply, form = reply._with(model_id=model_id, response_id=response_id), route.reply
+    if failure is not None and form.framing is Framing:  # such a stream is one document
+        return failed(502, failure)
     if route.is_streamed:
         events = form.write_events(route.body, reply)
         pieces = list(map(form.framing.write, events if failure is None else _broken(form, events, failure)))

@@ -3,6 +3,7 @@
 from eventbus.recording._lines import RecordingError
 from eventbus.recording._reading import read_events, replay
 from eventbus.recording._recorder import Recorder
+from eventbus.recording._resume import ResumeError, resume
 from eventbus.recording._runs import RecordedRun, RecordedSpan, RunSummary, read_runs
 
 __all__ = [
@@ -10,8 +11,10 @@ __all__ = [
     "RecordedSpan",
     "Recorder",
     "RecordingError",
+    "ResumeError",
     "RunSummary",
     "read_events",
     "read_runs",
     "replay",
+    "resume",
 ]

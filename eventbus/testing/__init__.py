@@ -19,11 +19,7 @@ __all__ = [
 ]
 
 if importlib.util.find_spec("pytest"):
-    from eventbus.testing._pytest import (  # noqa: F401  (pytest finds a plugin's hooks by name)
-        _eventbus_playback,
-        pytest_addoption,
-        pytest_configure,
-        recorded_events,
-    )
+    # pytest finds a plugin's hooks by name, so this module is the plugin where entry points are not loaded.
+    from _eventbus_pytest import pytest_addoption, pytest_configure, pytest_runtest_setup, recorded_events  # noqa: F401
 
     __all__ += ["recorded_events"]

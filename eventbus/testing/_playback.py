@@ -1,50 +1,125 @@
-"""Answers from a recorded run."""
+"""Answers from a recording, whose prompts may be redacted."""
 
 import contextlib
 import functools
 import importlib.util
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import eventbus
-from eventbus import LlmCompletion, Prompt, Span, get_event_listeners, is_masked
+from eventbus import MASK, REDACTED, LlmCompletion, LlmModel, Prompt, Span, is_masked
 from eventbus._core.delivery import is_refused_already
-from eventbus._core.errors import ToolAnswer
 from eventbus._core.waiting import defer
 from eventbus._formats.routes import Route
 from eventbus._formats.writing import ScriptItem
+from eventbus._records.masking.shapes import PERSONAL_KINDS
 from eventbus._support.log import warn
-from eventbus._text.terminal import counted
-from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError
+from eventbus._text.terminal import clip, counted
+from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError, answerers_here
 from eventbus.recording import RecordedRun
-from eventbus.recording._matching import Pool, Traits, lines_of, traits_of
+from eventbus.recording._matching import WHOLE, Lines, Pool, RecordedTool, Traits, span_id_of, wording_of
 from eventbus.recording._tree import Run
-from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_run
-from eventbus.testing._scripts import HttpError, Script, Source, answer_with, answering, unbilled_answer
+from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_runs
+from eventbus.testing._scripts import HttpError, Script, Source, answer_with, unbilled_answer
 
-_NO_TOOLS = "It has no tool calls at all: record with the framework's adapter on, as libraries='all' does."
+_NO_TOOLS = "It has no tool calls at all: record with the framework's adapter on, as instrument() does."
+_CONTEXT = 40
+_PERSONAL = re.compile(rf"\[REDACTED:({'|'.join(sorted(PERSONAL_KINDS))})\]")
+_WITHHELD = re.compile(rf"(?!{_PERSONAL.pattern.replace('(', '(?:')})\[REDACTED:\w+\]|{re.escape(MASK)}")
+# Looser than the redactor's own shapes, since a policy may have had a pattern of its own for the kind.
+_ADDRESS, _NUMBER = r"\S{1,256}@\S{1,256}", r"[^a-z\n]{1,64}"
 
 
-class _RecordedTool(ToolAnswer, PlaybackError):  # noqa: N818
-    """A tool's recorded outcome. Where no producer takes it, it is the error that says so."""
+def _fits(recorded: str, live: str) -> bool:
+    """Personal data matches other data of its kind. A secret matches any text, as a test has another in its place."""
+    if recorded == live or not (marks := [at for mark in ("[REDACTED:", MASK) if (at := recorded.find(mark)) >= 0]):
+        return recorded == live
+    if not live.startswith(recorded[: min(marks)]):
+        return False
+    position = 0
+    for piece in _pieces(recorded):
+        if (found := piece.search(live, position)) is None:
+            return False
+        position = found.end()
+    return True
 
-    _stands_in = True
+
+@functools.lru_cache(maxsize=256)
+def _pieces(recorded: str) -> list[re.Pattern[str]]:
+    """The text between the secrets. One pattern for all of it could take very long to fail."""
+    patterns = []
+    for piece in _WITHHELD.split(recorded):
+        parts = _PERSONAL.split(piece)
+        shapes = [rf"(?:\[REDACTED:{kind}\]|{_ADDRESS if kind == 'email' else _NUMBER}?)" for kind in parts[1::2]]
+        patterns.append("".join(re.escape(text) + shape for text, shape in zip(parts[::2], [*shapes, ""], strict=True)))
+    patterns[0] = r"\A" + patterns[0]
+    patterns[-1] += r"\Z"
+    return list(map(re.compile, patterns))
+
+
+def _agreeing(recorded: Lines, live: Lines) -> int:
+    """How many lines agree, from the first."""
+    pairs = zip(recorded, live, strict=False)
+    return next(
+        (at for at, (one, other) in enumerate(pairs) if one[0] != other[0] or not _fits(one[1], other[1])),
+        min(len(recorded), len(live)),
+    )
+
+
+def _take_like(pool: Pool[Recorded], subjects: list[Any], traits: Traits = ()) -> Recorded | None:
+    """`subjects` are one call as each layer saw it."""
+    seen = []
+    for masking in (WHOLE, REDACTED):
+        for subject in subjects:
+            seen.append(live := wording_of(subject, masking).lines)
+            if call := pool.take(live, traits):
+                return call
+    fitting = (key for key in pool.by_key for live in seen if len(key) == len(live) == _agreeing(key, live))
+    return pool.take(next(fitting, None), traits)
+
+
+def _difference(pool: Pool[Recorded], subjects: list[Any]) -> str:
+    """The first place where the nearest recorded call differs, redacted."""
+    seen = [wording_of(subject, REDACTED).lines for subject in subjects]
+    recorded, live = max(((key, live) for key in pool.by_key for live in seen), key=_nearness)
+    at = _agreeing(recorded, live)
+    (speaker, was), (now_speaker, now) = (
+        lines[at] if at < len(lines) else ("nothing", "") for lines in (recorded, live)
+    )
+    was = REDACTED.apply(was)
+    start = max(_common_length(was, now) - _CONTEXT, 0) if speaker == now_speaker else 0
+    shown = [f"{'…' * bool(start)}{clip(text[start:], 3 * _CONTEXT)}" for text in (was, now)]
+    rows = f"  recorded ({speaker}): {shown[0]}\n  now      ({now_speaker}): {shown[1]}"
+    return f"The nearest differs at item {at + 1}:\n{rows}"
+
+
+def _nearness(pair: tuple[Lines, Lines]) -> tuple[int, int, int]:
+    at = _agreeing(*pair)
+    shared = _common_length(*(" ".join(lines[at]) if at < len(lines) else "" for lines in pair))
+    return at, shared, -abs(len(pair[0]) - len(pair[1]))
+
+
+def _common_length(one: str, other: str) -> int:
+    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def _traits_of(model: LlmModel, prompt: Prompt, span: Span | None) -> Traits:
+    """A program may put one question to several models or agents, or about several pictures."""
+    _, stamps, media = wording_of(prompt)
+    tools = tuple(tool.name for tool in prompt.tools)
+    return stamps, model.model_id, _agent_of(span), tools, str(REDACTED.apply(media))
+
+
+def _agent_of(span: Span | None) -> tuple[str, ...]:
+    return span.agent_path if span else ()
+
+
+class _PlayedTool(RecordedTool, PlaybackError):  # noqa: N818
     _stopped_by = "PlaybackError"
-    was_given = False
-
-    def __init__(self, message: str, call: Recorded | None = None) -> None:
-        super().__init__(message)
-        if call:
-            self._result, self._error = call.end.tool_result.content, call.tool_error
-
-    def give(self) -> Any:
-        self.was_given = True
-        if self._error:
-            raise self._error from None
-        return self._result
 
 
 class _Player(Source):
@@ -54,29 +129,28 @@ class _Player(Source):
         eventbus.ToolExecutionStartEvent,
         eventbus.ToolExecutionResultEvent,
     )
-    refuses_starts = True
 
-    def __init__(self, run: Run, by_prompt: bool, tools: frozenset[str] | None, then: Script | None) -> None:
+    def __init__(self, runs: list[Run], by_prompt: bool, tools: frozenset[str] | None, then: Script | None) -> None:
         """`tools` are the names to stand in for, or None for all."""
         super().__init__()
         self._by_prompt, self._tool_names, self._then = by_prompt, tools, then
-        calls = calls_of(run, self._stands_in_for)
-        for call in calls.chats if by_prompt else ():
-            if is_masked(call.start.prompt):
+        self._chats, self._embeddings, self._tools = Pool[Recorded](), Pool[Recorded](), Pool[Recorded]()
+        calls = calls_of(runs, self._stands_in_for)
+        for call in calls.chats:
+            start = call.start
+            if not by_prompt:
+                self._chats.add(_agent_of(start.span), (), call)
+            elif is_masked(start.prompt):
                 raise PlaybackError("the recording's prompts are masked, so none can be matched; pass match='order'")
-            check_uncut("a prompt, which match='order' would not need,", call.start.prompt.messages)
+            else:
+                self._chats.add(wording_of(start.prompt).lines, _traits_of(start.llm, start.prompt, start.span), call)
+        check_uncut("a prompt, which match='order' would not need,", set().union(*self._chats.by_key))
+        for call in calls.embeddings:
+            self._embeddings.add(call.start.model.model_id, (), call)
+        for call in calls.tools:
+            self._tools.add(wording_of(call.start.tool_request).lines, (), call)
         self._agents = {_agent_of(call.start.span) for call in calls.chats}
-        self._chats = Pool(
-            (lines_of(call.start.prompt), _traits_at(call.start), call)
-            if by_prompt
-            else (_agent_of(call.start.span), (), call)
-            for call in calls.chats
-        )
-        self._embeddings = Pool((call.start.model.model_id, (), call) for call in calls.embeddings)
-        self._tools = Pool((lines_of(call.start.tool_request), (), call) for call in calls.tools)
-        self._has_tools = bool(calls.tools)
-        #: By the id of the tool's span.
-        self._tools_given: dict[object, _RecordedTool] = {}
+        self._called_tools = {call.start.tool.name for call in calls.tools}
         #: By span id, the starts of open model spans. A recording has their prompts, which differ from the wire's.
         self._starts: dict[str, eventbus.LlmGenerationRequestEvent] = {}
 
@@ -89,17 +163,28 @@ class _Player(Source):
             if self._answers_for(event) and not defer(self, event, functools.partial(self._stand_in_later, event)):
                 self._stand_in(event)
         elif isinstance(event, eventbus.ToolExecutionResultEvent):
-            if event.refused and event.stopped_by != _RecordedTool._stopped_by and event.span:  # a guard overruled it
-                self._tools_given.pop(event.span.span_id, None)
+            if event.refused and event.stopped_by != _PlayedTool._stopped_by:  # a guard overruled it
+                self._stand_ins.pop(span_id_of(event), None)
         elif isinstance(event, eventbus.LlmGenerationRequestEvent) and event.span:
             self._starts[event.span.span_id] = event
         elif event.span:
             self._starts.pop(event.span.span_id, None)
 
     def _answers_for(self, start: Any) -> bool:
-        if not self._stands_in_for(start.tool.name) or is_refused_already():
+        if start.inferred or not self._stands_in_for(start.tool.name) or is_refused_already():
             return False
-        return _players_here()[-1:] in ([self], [])  # a script has no say in tools
+        return next((each for each in answerers_here() if isinstance(each, _Player)), self) is self
+
+    def _judge_tool_call(self, start: Any, is_forced: bool) -> None:
+        """A reply asks for a plain function. One that the request forced may only be the shape of its output."""
+        name = start.tool.name
+        if self._answers_for(start) and (name in self._called_tools or not is_forced):
+            raise self.fail(
+                PlaybackError(
+                    f"a reply asks for the tool {name!r}, which cannot be stood in for, so the reply was held back. "
+                    "Put @eventbus.traced(kind='tool') on it and record again, or leave it out of tools=[...]."
+                )
+            )
 
     async def _stand_in_later(self, start: Any) -> None:
         self._stand_in(start)
@@ -107,33 +192,28 @@ class _Player(Source):
     def _stand_in(self, start: Any) -> None:
         name = start.tool.name
         with self._lock:
-            if (call := self._tools.take_like([start.tool_request])) is None:
-                nearest = "It has no tool calls left." if self._has_tools else _NO_TOOLS
-                nearest = self._tools.difference([start.tool_request]) if self._tools else nearest
+            if (call := _take_like(self._tools, [start.tool_request])) is None:
+                nearest = "It has no tool calls left." if self._called_tools else _NO_TOOLS
+                nearest = _difference(self._tools, [start.tool_request]) if self._tools.by_key else nearest
                 problem = (
                     f"the recording has no result for this call of the tool {name!r}, which was not run. {nearest}"
                 )
                 raise self.fail(PlaybackError(problem))
-            answer = _RecordedTool(
+            answer = self._stand_ins[span_id_of(start)] = _PlayedTool(
                 f"the tool {name!r} was not run, and its caller cannot take a recorded result in its place. "
                 "Call it in this process, as a @traced(kind='tool') function, or leave it out of tools=[...].",
-                call,
+                call.end.tool_result.content,
+                call.tool_error,
             )
-            self._tools_given[start.span and start.span.span_id] = answer
         raise answer
 
-    def failures(self) -> list[eventbus.RunStopped]:
-        return [*super().failures(), *(each for each in self._tools_given.values() if not each.was_given)]
-
-    def find_answer(self, route: Route, span: Span | None) -> Answer:
-        if route.reply.operation != "chat":
-            return self._embed(route)
-        prompt = route.reply.read_prompt(route.body)
+    def answer_prompt(self, route: Route, prompt: Prompt, span: Span | None) -> Answer:
         around = list(filter(None, map(self._starts.get, (span.span_id, span.parent_span_id or "")))) if span else []
         prompts = [*(start.prompt for start in around), prompt]
-        traits = _traits_at(around[0]) if around else traits_of(route.model, prompt, _agent_of(span))
+        traits = _traits_of(around[0].llm if around else route.model, prompts[0], span)
         with self._lock:
-            call = self._chats.take_like(prompts, traits) if self._by_prompt else self._chats.take(self._queue_of(span))
+            chats = self._chats
+            call = _take_like(chats, prompts, traits) if self._by_prompt else chats.take(self._queue_of(span))
             if call is None:
                 script = self._script_for(route, span, prompts)
                 item = script.take(route)
@@ -149,7 +229,7 @@ class _Player(Source):
         request = f"a request to {route.model.model_id!r}, which was not sent"
         if self._by_prompt and self._unused():
             advice = "To play a run whose prompts have changed, pass match='order'."
-            raise PlaybackError(f"no recorded prompt matches {request}. {self._chats.difference(prompts)}\n{advice}")
+            raise PlaybackError(f"no recorded prompt matches {request}. {_difference(self._chats, prompts)}\n{advice}")
         if self._then is None:
             whose = (
                 f" for the agent {'/'.join(agent)!r}" if not self._by_prompt and (agent := self._queue_of(span)) else ""
@@ -159,7 +239,7 @@ class _Player(Source):
             )
         return self._then
 
-    def _embed(self, route: Route) -> Answer:
+    def answer_other(self, route: Route) -> Answer:
         with self._lock:
             call = self._embeddings.take(route.model.model_id)
         if call is None or route.reply.operation != "embeddings":
@@ -192,17 +272,9 @@ class _StrayTools(eventbus.EventListener):
         self._player = player
 
     def __call__(self, start: Any) -> None:
-        if self._player._stands_in_for(name := start.tool.name) and not _sources_here():
+        if self._player._stands_in_for(name := start.tool.name) and not (start.inferred or answerers_here()):
             problem = f"the tool {name!r} was called in a thread that inherited no scripted block, and was not run"
             raise self._player.fail(PlaybackError(f"{problem}. {IN_A_THREAD}"))
-
-
-def _sources_here() -> list[Source]:
-    return [each for each in get_event_listeners() if isinstance(each, Source)]
-
-
-def _players_here() -> list[Source]:
-    return [each for each in _sources_here() if isinstance(each, _Player)]
 
 
 def observing_mcp() -> contextlib.AbstractContextManager[object]:
@@ -217,14 +289,6 @@ def observing_mcp() -> contextlib.AbstractContextManager[object]:
         if is_in_use:
             warn("MCP's tools are neither recorded nor stood in for: %s", error)
     return contextlib.nullcontext()
-
-
-def _traits_at(start: eventbus.LlmGenerationRequestEvent) -> Traits:
-    return traits_of(start.llm, start.prompt, _agent_of(start.span))
-
-
-def _agent_of(span: Span | None) -> tuple[str, ...]:
-    return span.agent_path if span else ()
 
 
 @contextlib.contextmanager
@@ -248,13 +312,19 @@ def playback(
     if not isinstance(trace, str | None):
         raise TypeError(f"trace is a trace id, or the start of one, not {type(trace).__name__}")
     names = None if tools == "recorded" else frozenset(() if tools == "live" else _tool_names(tools))
+    if isinstance(then, str):
+        raise TypeError(
+            "then is a script of further replies, such as ['Done.']. To go on with the real model where a recording "
+            "ends, use eventbus.recording.resume."
+        )
     script = None if then is None else Script(then)
-    run = pick_run(source, trace)
-    called = {node.start.tool.name for node in run.nodes if isinstance(node.start, eventbus.ToolExecutionStartEvent)}
+    runs = pick_runs(source, trace)
+    starts = [node.start for run in runs for node in run.nodes]
+    called = {start.tool.name for start in starts if isinstance(start, eventbus.ToolExecutionStartEvent)}
     if missing := (names or frozenset()) - called:
         raise PlaybackError(f"tools= names {min(missing)!r}, which the recorded run never called")
-    player = _Player(run, match == "prompt", names, script)
-    with answering(player), _keeping_tools_from_running(player) if names != frozenset() else contextlib.nullcontext():
+    player = _Player(runs, match == "prompt", names, script)
+    with player.block(), _keeping_tools_from_running(player) if names != frozenset() else contextlib.nullcontext():
         yield
 
 

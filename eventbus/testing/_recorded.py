@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import eventbus
-from eventbus import UNMASKED, EndSpanEvent, Event, LlmCompletion, RecordedError, is_masked, paid_call
+from eventbus import EndSpanEvent, Event, LlmCompletion, RecordedError, is_masked, paid_call
 from eventbus._records.masking.values import TRUNCATED
 from eventbus._spend.calls import CallReader, CallState
 from eventbus._wire.answers import PlaybackError
 from eventbus.recording import RecordedRun
+from eventbus.recording._matching import WHOLE
 from eventbus.recording._reading import Inputs
 from eventbus.recording._tree import Run, build_runs, in_order_heard
 from eventbus.testing._scripts import HttpError
@@ -49,8 +50,8 @@ class Recorded(NamedTuple):
 
     @property
     def is_optional(self) -> bool:
-        """A reply that used nothing came from a cache, so there may be no request for it."""
-        return getattr(self.end.completion.token_usage, "total_tokens", None) == 0
+        """A reply that used nothing came from a cache, and a replayed one repeats another. Neither needs a request."""
+        return bool(self.end.replayed) or getattr(self.end.completion.token_usage, "total_tokens", None) == 0
 
     @property
     def tool_error(self) -> BaseException | None:
@@ -79,28 +80,33 @@ class Calls(NamedTuple):
     tools: list[Recorded]
 
 
-def pick_run(source: str | os.PathLike[str] | RecordedRun, trace: str | None) -> Run:
+def pick_runs(source: str | os.PathLike[str] | RecordedRun, trace: str | None) -> list[Run]:
     if not isinstance(source, str | os.PathLike | RecordedRun):
         raise TypeError(f"playback takes a recording's path or a RecordedRun, not {type(source).__name__}")
     runs = [source._tree] if isinstance(source, RecordedRun) else build_runs(Inputs(source).events(), lambda _: False)
-    runs = [run for run in runs if run.trace_id] or runs
-    picked = [run for run in runs if (run.trace_id or "").startswith((trace or "").lower())]
+    if trace is None:
+        return runs
+    picked = [run for run in runs if run.trace_id and run.trace_id.startswith(trace.lower())]
     if len(picked) == 1:
-        return picked[0]
-    listed = ", ".join(f"{run.trace_id} ({_name_of(run)})" for run in (picked or runs)[:_MAX_LISTED])
-    problem = f"has {len(picked)} runs" if picked else f"has no run whose trace id begins with {trace!r}"
-    raise PlaybackError(f"the recording {problem}. Pass trace= one of these ids, or use `eventbus extract`: {listed}")
+        return picked
+    listed = ", ".join(f"{run.trace_id} ({_name_of(run)})" for run in (picked or runs)[:_MAX_LISTED] if run.trace_id)
+    problem = f"{len(picked)} runs whose trace ids begin" if picked else "no run whose trace id begins"
+    raise PlaybackError(f"the recording has {problem} with {trace!r}. Pass trace= one of these ids: {listed}")
 
 
 def _name_of(run: Run) -> str:
     return next((node.span.name for node in run.nodes if node.span), "")
 
 
-def calls_of(run: Run, stands_in_for: Callable[[str], bool]) -> Calls:
+def calls_of(runs: list[Run], stands_in_for: Callable[[str], bool]) -> Calls:
     """Without the calls inside a tool that will not run. Raises `PlaybackError` for a run that cannot be played."""
-    _check_whole(run)
-    parents = {node.span.span_id: node.span.parent_span_id for node in run.nodes if node.span}
-    pairs = list(_pairs(sorted(run.events, key=in_order_heard)))
+    if any(run.is_cut for run in runs):
+        raise PlaybackError(
+            "the recording is truncated: a span in it lacks its start, so some answers may be missing. "
+            "If a Recorder holds runs back with keep= or only_on_error=, give it a larger buffer_bytes."
+        )
+    parents = {node.span.span_id: node.span.parent_span_id for run in runs for node in run.nodes if node.span}
+    pairs = list(_pairs(sorted((event for run in runs for event in run.events), key=in_order_heard)))
     tools = [each for each in pairs if isinstance(each.start, eventbus.ToolExecutionStartEvent)]
     tools = [each for each in tools if stands_in_for(each.start.tool.name) and each.start.owns_span]
     skipped = {each.start.span.span_id for each in tools}
@@ -121,7 +127,7 @@ def calls_of(run: Run, stands_in_for: Callable[[str], bool]) -> Calls:
         list(filter(will_be_made, tools)),
     )
     for call in calls.chats:
-        _check_content("a model's reply", call.end.completion)
+        _check_content("a model's reply", call.end.completion._with(provider_reply=None))  # it plays without that
     for call in calls.tools:
         _check_content(f"the result of the tool {call.start.tool.name!r}", call.end.tool_result.content)
     return calls
@@ -155,14 +161,6 @@ def _pairs(events: list[Event]) -> Iterator[Recorded]:
         yield from [each] * (1 + retries[each.start.span.span_id] if has_failed else 1)
 
 
-def _check_whole(run: Run) -> None:
-    if run.is_cut or any(node.is_span and node.start and not node.end for node in run.nodes):
-        raise PlaybackError(
-            "the recording is truncated: a span in it lacks its start or its end, so some answers may be missing. "
-            "If a Recorder holds runs back with keep= or only_on_error=, give it a larger buffer_bytes."
-        )
-
-
 def _check_content(what: str, content: object) -> None:
     if is_masked(content):
         raise PlaybackError(
@@ -172,7 +170,7 @@ def _check_content(what: str, content: object) -> None:
 
 
 def check_uncut(what: str, content: object) -> None:
-    if TRUNCATED in str(UNMASKED.apply(content)):
+    if TRUNCATED in str(WHOLE.apply(content)):
         raise PlaybackError(
             f"{what} was cut at a size limit when it was recorded. Record it again under a policy with higher limits, "
             "as in REDACTED.derive(max_text=..., max_values=..., max_depth=...)."

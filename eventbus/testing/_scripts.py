@@ -4,6 +4,7 @@ import contextlib
 import http.client
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,60 +20,86 @@ from eventbus._text.terminal import counted
 from eventbus._wire import switches
 from eventbus._wire.answers import (
     Answer,
-    Answerer,
     PlaybackError,
-    answerers,
     fail_blocks,
     failed,
     is_only_for_models,
     written,
 )
+from eventbus.recording._matching import Replayer
 
 _lock = new_lock()
 # Blocks that overlap share one set-up, as finding and patching the libraries takes milliseconds.
 _set_up = contextlib.ExitStack()
 _patches = Patches()
+_open_blocks = 0
 
 
-class Source(Answerer):
-    """Where a block's answers come from."""
+class Source(Replayer):
+    """Where the answers come from in a block that lets no model request reach the network."""
 
     # An adapter works only while somebody hears its calls.
-    event_classes: tuple[type[eventbus.Event], ...] = (eventbus.LlmGenerationRequestEvent,)
-
+    event_classes: tuple[type[Event], ...] = (eventbus.LlmGenerationRequestEvent,)
     keeps_offline = True
 
-    def __init__(self) -> None:
-        self._lock = new_lock()
-
-    def answer(self, route: Route, prompt: eventbus.Prompt | None, span: eventbus.Span | None) -> Answer:
+    def answer(self, route: Route, prompt: Prompt | None, span: Span | None) -> Answer:
         try:
             if route.body.keys() <= {"stream"} and route.reply.operation in ("chat", "embeddings", "other"):
                 raise PlaybackError(
                     f"a request to {route.model.model_id!r} cannot be answered, and was not sent: its API is unknown, "
                     "or its body is incomplete, compressed, too large, or given as a file or an iterator"
                 )
-            return self.find_answer(route, span)
+            return self.answer_other(route) if prompt is None else self.answer_prompt(route, prompt, span)
         except PlaybackError as error:
             self.fail(error)
             raise
 
     @abstractmethod
-    def find_answer(self, route: Route, span: eventbus.Span | None) -> Answer: ...
+    def answer_prompt(self, route: Route, prompt: Prompt, span: Span | None) -> Answer: ...
 
-    def failures(self) -> list[eventbus.RunStopped]:
-        return [self.failure] if self.failure else []
+    @abstractmethod
+    def answer_other(self, route: Route) -> Answer:
+        """For a call that generates no text."""
 
     @abstractmethod
     def check_all_used(self) -> None:
         """Raise `PlaybackError` if answers are left."""
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        __tracebackhide__ = True
+        with _offline(), super().block():
+            yield
+        self.check_all_used()
+
+
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    global _open_blocks
+    with _lock:
+        if not _open_blocks:
+            with contextlib.ExitStack() as handles:
+                handles.enter_context(switches.turn_on(switches.offline))
+                # An adapter is what stands in for its library's tools, and what lets a refusal through unwrapped.
+                handles.enter_context(eventbus.instrument(libraries="all"))
+                handles.callback(_patches.undo)
+                _patches.wrap(http.client.HTTPConnection, "putrequest", _refusing_models)
+                _set_up.push(handles.pop_all())
+        _open_blocks += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks -= 1
+            if not _open_blocks:
+                _set_up.close()
 
 
 def _refusing_models(begin_request: Function) -> Function:
     """urllib and urllib3 have no tap, so their model requests cannot be answered."""
 
     def checked(connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
-        if answerers and method == "POST":
+        if _open_blocks and method == "POST":
             address = urlsplit(url)  # the whole URL, if the request goes through a proxy
             host = address.hostname or connection._tunnel_host or connection.host
             if is_only_for_models(address.path) or route_of(host, address.path, lambda: None):
@@ -85,37 +112,9 @@ def _refusing_models(begin_request: Function) -> Function:
     return checked
 
 
-@contextlib.contextmanager
-def answering(source: Source) -> Iterator[None]:
-    __tracebackhide__ = True
-    with _lock:
-        if not answerers:
-            with contextlib.ExitStack() as handles:
-                handles.enter_context(switches.turn_on(switches.offline))
-                # An adapter is what stands in for its library's tools, and what lets a refusal through unwrapped.
-                handles.enter_context(eventbus.instrument(libraries="all"))
-                handles.callback(_patches.undo)
-                _patches.wrap(http.client.HTTPConnection, "putrequest", _refusing_models)
-                _set_up.push(handles.pop_all())
-        answerers.append(source)
-    try:
-        with eventbus.register_event_listeners([source]):
-            yield
-    except Exception as error:
-        if (failures := source.failures()) and error not in failures:  # a library has wrapped it, or gone on without it
-            raise failures[0]  # noqa: B904  (what the library made of it stays as its context)
-        raise
-    finally:
-        with _lock:
-            answerers.remove(source)
-            if not answerers:
-                _set_up.close()
-    if failures := source.failures():
-        raise failures[0]
-    source.check_all_used()
-
-
 _END = object()
+_MAX_NESTED_FUNCTIONS = 5
+_nested_functions = ContextVar("eventbus.nested_script_functions", default=0)
 _ITEMS = (
     "text, a ToolRequest or a list of them, an LlmCompletion, an HttpError, an exception, or a function of the prompt"
 )
@@ -169,7 +168,9 @@ class Script:
 
     def take(self, route: Route) -> Any:
         """Call this under a lock."""
-        if (item := next(self._items, _END)) is _END:
+        with _running_the_script():
+            item = next(self._items, _END)
+        if item is _END:
             raise PlaybackError(
                 f"the script has no answer for request {self.used + 1}, to {route.model.model_id!r}, which was not sent"
             )
@@ -177,10 +178,8 @@ class Script:
         return item
 
     def answer(self, item: Any, route: Route, prompt: Prompt) -> Answer:
-        try:
+        with _running_the_script():
             reply = _check(item(prompt) if callable(item) else item)
-        except Exception as error:  # a client would take it for a lost connection, and try the next item
-            raise PlaybackError(f"a script's function failed with {error!r}") from error
         if isinstance(reply, Exception):
             raise reply
         if isinstance(reply, HttpError):
@@ -191,6 +190,25 @@ class Script:
         __tracebackhide__ = True
         if self.used < self.size:
             raise PlaybackError(f"the script has {counted(self.size, 'answer')}, and only {self.used} were asked for")
+
+
+@contextlib.contextmanager
+def _running_the_script() -> Iterator[None]:
+    """Around a script's own code: a function, or a step of a generator."""
+    if (depth := _nested_functions.get()) > _MAX_NESTED_FUNCTIONS:
+        raise PlaybackError(
+            "a script's function calls a model, and the script answers that with a function again, without end. "
+            "Give the function's own call a scripted_models block of its own."
+        )
+    token = _nested_functions.set(depth + 1)
+    try:
+        yield
+    except PlaybackError:
+        raise
+    except Exception as error:  # a client would take it for a lost connection, and try the next item
+        raise PlaybackError(f"a script's function failed with {error!r}") from error
+    finally:
+        _nested_functions.reset(token)
 
 
 def _check(item: Any) -> Any:
@@ -209,6 +227,8 @@ class ScriptedModels:
 
 
 class _ScriptSource(Source):
+    refuses_starts = False
+
     def __init__(self, script: Script) -> None:
         super().__init__()
         self._script = script
@@ -217,11 +237,11 @@ class _ScriptSource(Source):
     def __call__(self, event: Event) -> None:
         """A script needs nothing from the events."""
 
-    def find_answer(self, route: Route, span: Span | None) -> Answer:
-        if route.reply.operation != "chat":
-            usage = self._script.usage
-            return unbilled_answer(route, LlmCompletion("", usage and TokenUsage(usage.input_tokens, 0)))
-        prompt = route.reply.read_prompt(route.body)
+    def answer_other(self, route: Route) -> Answer:
+        usage = self._script.usage
+        return unbilled_answer(route, LlmCompletion("", usage and TokenUsage(usage.input_tokens, 0)))
+
+    def answer_prompt(self, route: Route, prompt: Prompt, span: Span | None) -> Answer:
         with self._lock:
             self.models.prompts.append(prompt)
             item = self._script.take(route)
@@ -242,5 +262,5 @@ def scripted_models(
     """
     __tracebackhide__ = True
     source = _ScriptSource(Script(replies, usage))
-    with answering(source):
+    with source.block():
         yield source.models
