@@ -124,7 +124,7 @@ def test_work_that_the_generator_does_not_own_goes_on():
 
 
 def test_a_generator_that_fails_to_close_is_logged_and_spans_left_open_are_reported(caplog, drops, monkeypatch):
-    monkeypatch.setattr("eventbus.integrations._web.watch._WIND_DOWN_SECONDS", 0.05)
+    monkeypatch.setattr("eventbus.integrations._web._WIND_DOWN_SECONDS", 0.05)
     app, heard = FastAPI(), []
 
     def body():

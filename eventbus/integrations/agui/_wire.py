@@ -1,10 +1,26 @@
-"""Writes AG-UI events, and keeps the protocol's rules on what may be open, reused and closed."""
+"""What goes to the browser: events that keep the protocol's rules, each text once, and the run's usage."""
 
 import collections
 import dataclasses
+from collections import deque
 from typing import Any
 
 from ag_ui import core as ag
+
+from eventbus import UNMASKED, EndSpanEvent, Event, LlmModel, PaidCall, TokenUsage
+from eventbus._spend.calls import CallEntry, CallReader, CallState
+
+# How many messages back a repeat is looked for.
+_REMEMBERED = 256
+# The protocol's name for each count, and ours.
+_COUNTS = {
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "total_tokens": "total_tokens",
+    "reasoning_tokens": "reasoning_tokens",
+    "cached_input_tokens": "cached_tokens",
+    "cache_write_input_tokens": "cache_write_tokens",
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,6 +40,8 @@ class Lane:
 
 
 class Wire:
+    """Keeps the protocol's rules on what may be open, reused and closed."""
+
     def __init__(self) -> None:
         self.run = Lane()
         self.timestamp: int | None = None
@@ -101,3 +119,132 @@ class Wire:
             self.end_message(lane, message_id)
         for name in reversed([*lane.steps]):
             self.end_step(lane, name)
+
+
+@dataclasses.dataclass
+class _Message:
+    id: str
+    lane: Lane
+    # Of the model calls that are nested in one another, the one whose chunks are sent.
+    depth: int = 0
+    pieces: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class _Said:
+    lane: Lane
+    text: str
+    message_id: str
+    # The kinds of event that have carried it. A kind that comes again is a new message with the same words.
+    carriers: set[str]
+
+
+class Speech:
+    """Sends each piece of the assistant's text once, though chunks, ends and added messages may all carry it.
+
+    A speaker is the outermost model call around some text, or else the span that it was recorded in.
+    """
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        self._streaming: dict[str | None, _Message] = {}
+        self._said: deque[_Said] = deque(maxlen=_REMEMBERED)
+        self._reasoned: deque[tuple[str, str]] = deque(maxlen=_REMEMBERED)
+
+    def add_reasoning(self, speaker: str, lane: Lane, text: str, wanted_id: str) -> None:
+        if (speaker, text) not in self._reasoned:
+            self._reasoned.append((speaker, text))
+            self._wire.write_reasoning(lane, wanted_id, text)
+
+    def is_streaming(self, speaker: str | None) -> bool:
+        return speaker in self._streaming
+
+    def add_chunk(self, speaker: str | None, depth: int, lane: Lane, text: str, wanted_id: str) -> None:
+        if not text:
+            return
+        message = self._streaming.get(speaker)
+        if message is None or not message.lane.is_open:
+            message = self._streaming[speaker] = _Message(self._wire.start_message(lane, wanted_id), lane, depth)
+        if message.depth == depth:
+            self._write(message, text)
+
+    def end_stream(self, speaker: str | None, carrier: str = "") -> str | None:
+        """Close the message that is being streamed, if there is one, and return its id."""
+        message = self._streaming.pop(speaker, None)
+        return self._close(message, carrier) if message else None
+
+    def add_whole(self, lane: Lane, text: str, carrier: str, wanted_id: str) -> str | None:
+        """Send a message unless it has been sent, and return its id."""
+        if not (words := text.strip()):
+            return None
+        for said in reversed(self._said):
+            if said.lane is lane and said.text == words and carrier not in said.carriers:
+                said.carriers.add(carrier)
+                return said.message_id
+        for streaming in self._streaming.values():
+            if streaming.lane is lane and "".join(streaming.pieces).strip() == words and carrier != "call":
+                return streaming.id
+        message = _Message(self._wire.start_message(lane, wanted_id), lane)
+        self._write(message, text)
+        return self._close(message, carrier)
+
+    def _write(self, message: _Message, text: str) -> None:
+        message.pieces.append(text)
+        # In clear, but made safe for JSON.
+        self._wire.write(ag.TextMessageContentEvent, message.lane, message_id=message.id, delta=UNMASKED.apply(text))
+
+    def _close(self, message: _Message, carrier: str) -> str:
+        self._wire.end_message(message.lane, message.id)
+        self._said.append(_Said(message.lane, "".join(message.pieces).strip(), message.id, {carrier}))
+        return message.id
+
+
+class Usage:
+    """A run's token usage by model. The protocol cannot say "at least", so a count is exact or left out."""
+
+    def __init__(self) -> None:
+        self._reader: CallReader[None] = CallReader()
+        self._calls: dict[str, CallEntry[None]] = {}
+
+    def add(self, event: Event) -> CallEntry[None]:
+        """Takes the start or the end of a paid call."""
+        call = self._reader.close(event) if isinstance(event, EndSpanEvent) else self._reader.open(event)
+        if isinstance(event, EndSpanEvent) or getattr(event, "owns_span", False):  # a start by hand never ends
+            self._calls[call.id] = call
+        return call
+
+    def describe(self) -> list[ag.TokenUsage] | None:
+        exact: dict[LlmModel, dict[str, int]] = {}
+        for call in self._counted():
+            so_far = exact.get(call.model, dict.fromkeys(_COUNTS, 0))
+            exact[call.model] = {
+                name: total + count
+                for name, total in so_far.items()
+                if isinstance(count := getattr(call.token_usage, _COUNTS[name], None), int)
+            }
+        described = [
+            ag.TokenUsage(
+                provider=UNMASKED.apply(llm.provider),
+                model=UNMASKED.apply(llm.model_id),
+                # The protocol refuses what JavaScript cannot count, and a bad figure must not end the stream.
+                **{name: count for name, count in counts.items() if 0 <= count < 2**53},
+            )
+            for llm, counts in exact.items()
+        ]
+        return described or None
+
+    def _counted(self) -> list[PaidCall]:
+        """Without the spans that stand for a request which another span reports."""
+        calls = [
+            call.bill
+            for call in self._calls.values()
+            if call.state in (CallState.SETTLED, CallState.UNBILLED)
+            or (call.state is CallState.OPEN and not call.is_covered)
+        ]
+        # A call that used nothing names no parts, which must not make those of the model's other calls unknown.
+        in_use = {call.model for call in calls if _total(call.token_usage) != 0}
+        return [call for call in calls if _total(call.token_usage) != 0 or call.model not in in_use]
+
+
+def _total(usage: TokenUsage | None) -> int | None:
+    return getattr(usage, "total_tokens", None)

@@ -14,12 +14,9 @@ from eventbus._spend.calls import bill_for_charge
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS
 from eventbus.integrations.otel import _conventions
-from eventbus.integrations.otel._calls import Settlements
 from eventbus.integrations.otel._conventions import MODEL, OPERATION, PROVIDER, UNKNOWN_PROVIDER, Description
-from eventbus.integrations.otel._counters import Counting
-from eventbus.integrations.otel._metrics import ModelMetrics
-from eventbus.integrations.otel._table import OpenSpan, SpanTable
-from eventbus.integrations.otel._tracer import BusTracer, context_of
+from eventbus.integrations.otel._metrics import Counting, ModelMetrics, Settlements
+from eventbus.integrations.otel._spans import BusTracer, OpenSpan, SpanTable, context_of
 
 # Later chunks of one call are not timed, so that an endless stream holds no more memory.
 _MAX_CHUNKS = 200_000

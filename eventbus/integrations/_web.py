@@ -1,10 +1,11 @@
-"""A middleware's arguments, and the events that it makes of a request."""
+"""What the ASGI and WSGI middlewares share."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import eventbus
-from eventbus import Event, EventListener, Public
+from eventbus import EndSpanEvent, Event, EventListener, Public, StartSpanEvent
 from eventbus._core.listener import as_listeners
 from eventbus._records.bundled import bundled
 from eventbus._spans.lineage import check_options
@@ -13,6 +14,7 @@ from eventbus._support.log import Once, log_failure
 REFUSAL = b"Internal Server Error"
 #: Stands for the part of a route that is known only as text from the path.
 UNKNOWN_PREFIX = "/..."
+_WIND_DOWN_SECONDS = 5.0
 
 # A client can send any word as the method.
 _SPAN_NAMES = {
@@ -84,3 +86,35 @@ class Middleware:
             if self._is_first("route"):
                 log_failure("EventBusMiddleware could not read a request's route.", error=error)
             return None
+
+
+class RequestWatch(EventListener):
+    """What a middleware learns of the work in one request."""
+
+    event_classes = (StartSpanEvent, EndSpanEvent)
+
+    def __init__(self) -> None:
+        self.open_span_ids: set[str] = set()
+        #: What ended the run that the response tells of, if the response kept it from the server.
+        self.absorbed: BaseException | None = None
+
+    def __call__(self, event: Event) -> None:
+        if event.span and getattr(event, "owns_span", False):
+            ids = self.open_span_ids
+            (ids.add if isinstance(event, StartSpanEvent) else ids.discard)(event.span.span_id)
+
+    def pauses_until_spans_end(self, middleware: object) -> Iterator[float]:
+        """The seconds to sleep. A cancelled run takes a moment to stop, and the block must hear its ends."""
+        deadline = time.monotonic() + _WIND_DOWN_SECONDS
+        while self.open_span_ids and time.monotonic() < deadline:
+            yield 0.01
+        if unended := len(self.open_span_ids):
+            reason = "spans were still open when it gave up on a client that had left"
+            eventbus.report_dropped(middleware, unended, reason)
+
+
+def note_run_ending(error: BaseException | None) -> None:
+    """Have the request around this code, if there is one, end as its run did."""
+    for listener in eventbus.get_event_listeners():
+        if isinstance(listener, RequestWatch):
+            listener.absorbed = error

@@ -1,24 +1,91 @@
-"""One request, from the call of the application until the server closes the body."""
+"""WSGI middleware that gives each request a block of listeners and a root span of its own."""
 
+import inspect
 import io
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import Context
-from typing import Any, Self
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import eventbus
 from eventbus import Listener, SpanBlock
 from eventbus._core.delivery import record_quietly, run_in
-from eventbus.integrations._web.middleware import UNKNOWN_PREFIX, HttpResponseEvent, Middleware
-from eventbus.integrations._web.watch import RequestWatch
-from eventbus.integrations.wsgi._place import Place
-from eventbus.integrations.wsgi._routes import route_of
+from eventbus._core.listener import as_listeners, is_async, listener_name
+from eventbus._core.scope import NO_SCOPE, scope_var
+from eventbus._core.span import NO_FRAME, frame_var, seat_var
+from eventbus.integrations._web import (
+    REFUSAL,
+    UNKNOWN_PREFIX,
+    HttpResponseEvent,
+    Middleware,
+    RequestWatch,
+    default_span_name,
+)
+
+__all__ = ["EventBusMiddleware", "HttpResponseEvent"]
+
+_Value = TypeVar("_Value")
+_PerRequest: TypeAlias = _Value | Callable[[WSGIEnvironment], _Value]
 
 _FILES = (io.BufferedReader, io.BufferedRandom, io.FileIO)
+_DJANGO_HANDLER = "django.core.handlers.wsgi"
 
 
-class Exchange:
+def _as_plain_listeners(listeners: Iterable[Listener]) -> tuple[Listener, ...]:
+    checked = as_listeners(listeners)
+    for listener in filter(is_async, checked):
+        raise TypeError(f"the listener {listener_name(listener)} is async, and WSGI has no event loop to run it")
+    return checked
+
+
+class EventBusMiddleware(Middleware):
+    """Runs each request, with its streamed body, in a clean block of `listeners`, under a root span.
+
+    The arguments are those of `eventbus.integrations.asgi.EventBusMiddleware`. Their functions take the WSGI environ,
+    and cannot be async.
+    """
+
+    _request_noun = "WSGI environ"
+    _checks = Middleware._checks | {"listeners": _as_plain_listeners}
+
+    def __init__(
+        self,
+        app: WSGIApplication,
+        listeners: _PerRequest[Iterable[Listener]],
+        *,
+        span_name: Callable[[WSGIEnvironment], str] | None = None,
+        trust_traceparent: bool = True,
+        tags: _PerRequest[Iterable[str] | None] = None,
+        metadata: _PerRequest[Mapping[str, Any] | None] = None,
+        on_listeners_error: Literal["serve", "refuse"] = "serve",
+    ) -> None:
+        super().__init__(listeners, span_name, trust_traceparent, tags, metadata, on_listeners_error)
+        self.app = app
+        for argument, function, _ in self._functions:
+            if inspect.iscoroutinefunction(function):
+                raise TypeError(f"the {argument} function is async, and WSGI has no event loop to run it")
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        options = self._values.copy()
+        for argument, function, check in self._functions:
+            try:
+                options[argument] = check(function(environ))
+            except Exception as error:
+                if self._refuses_after(argument, error):
+                    headers = [("Content-Type", "text/plain; charset=utf-8"), ("Content-Length", str(len(REFUSAL)))]
+                    start_response("500 Internal Server Error", headers)
+                    return [REFUSAL]
+        # A server joins repeated headers with commas, and two of them are as malformed as one bad one.
+        if self._trust_traceparent and (header := environ.get("HTTP_TRACEPARENT")) and "," not in header:
+            options["traceparent"] = header
+        listeners = options.pop("listeners", None)
+        name = options.pop("span_name", None) or default_span_name(environ.get("REQUEST_METHOD"))
+        return _WatchedBody(self, listeners, eventbus.span(name, **options)).serve(self.app, environ, start_response)
+
+
+class _WatchedBody:
     """Stands for the application's body, and notes in the root span how the response went."""
 
     # A server answers 500 for an application that gives no status.
@@ -31,7 +98,7 @@ class Exchange:
     _is_open = _has_responded = _is_exhausted = False
 
     def __init__(self, middleware: Middleware, listeners: Iterable[Listener] | None, root: SpanBlock) -> None:
-        self._middleware, self._root, self._place, self._watch = middleware, root, Place(), RequestWatch()
+        self._middleware, self._root, self._place, self._watch = middleware, root, _Place(), RequestWatch()
         self._block = eventbus.register_event_listeners([*listeners, self._watch] if listeners else [])
 
     def serve(self, app: WSGIApplication, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
@@ -62,7 +129,7 @@ class Exchange:
             write = start_response(status, headers, *rest, **options)
             if isinstance(status, str) and status[:3].isdecimal():
                 self._status, self._headers = int(status[:3]), headers
-            if route := self._middleware._read_route(route_of, environ):
+            if route := self._middleware._read_route(_route_of, environ):
                 is_mounted = environ.get("SCRIPT_NAME") != script_name and environ.get("PATH_INFO") != path
                 self._route = UNKNOWN_PREFIX + route if is_mounted else route
 
@@ -143,3 +210,35 @@ class Exchange:
                 self._root.end(error)
             finally:
                 self._block.__exit__()
+
+
+class _Place:
+    """A `with` block that can be entered again, and begins with no listeners and no span.
+
+    Only our own variables are swapped. In a copy of the context, the application would lose what it keeps in its own
+    from one request to the next, as Django does its connections to caches.
+    """
+
+    _other: tuple[Any, Any, Any] = NO_SCOPE, NO_FRAME, None
+
+    def _swap(self, *exception: object) -> None:
+        (scope, frame, seat), self._other = self._other, (scope_var.get(), frame_var.get(), seat_var.get())
+        scope_var.set(scope)
+        frame_var.set(frame)
+        seat_var.set(seat)
+
+    __enter__ = __exit__ = _swap
+
+
+def _route_of(environ: WSGIEnvironment) -> str | None:
+    """The pattern that matched. Call this from `start_response`: Flask and Django drop their request as they return."""
+    if rule := getattr(environ.get("werkzeug.request"), "url_rule", None):
+        return str(rule.rule)
+    if _DJANGO_HANDLER not in sys.modules:
+        return None
+    # Django leaves nothing in the environ, but its handler is among the callers.
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") != _DJANGO_HANDLER:
+        frame = frame.f_back
+    match = getattr(frame.f_locals.get("request"), "resolver_match", None) if frame else None
+    return "/" + match.route.removeprefix("^").removesuffix("$") if match else None

@@ -1,1 +1,0 @@
-"""What the ASGI and WSGI middlewares share."""
