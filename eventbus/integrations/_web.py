@@ -1,5 +1,7 @@
 """What the ASGI and WSGI middlewares share."""
 
+import ipaddress
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
@@ -20,6 +22,13 @@ _WIND_DOWN_SECONDS = 5.0
 _SPAN_NAMES = {
     method: f"HTTP {method}" for method in "CONNECT DELETE GET HEAD OPTIONS PATCH POST PUT QUERY TRACE".split()
 }
+# A proxy's own address says nothing of whose request it passes on, and these headers tell that there is a proxy.
+_FORWARDING = re.compile(r"(x-.*)?forwarded.*|via|.*-(real|client|connecting)-ip|x-envoy-external-address", re.I)
+# Not `is_private`, which also takes in ranges that are merely reserved.
+_PRIVATE_NETWORKS = [
+    ipaddress.ip_network(network)
+    for network in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8", "::1", "fc00::/7")
+]
 
 
 @bundled
@@ -49,7 +58,7 @@ class Middleware:
     }
 
     def __init__(
-        self, listeners: Any, span_name: Any, trust_traceparent: bool, tags: Any, metadata: Any, on_listeners_error: str
+        self, listeners: Any, span_name: Any, trust_traceparent: Any, tags: Any, metadata: Any, on_listeners_error: str
     ) -> None:
         a_function = f"a function from the {self._request_noun}"
         if isinstance(listeners, EventListener):
@@ -67,6 +76,18 @@ class Middleware:
         self._trust_traceparent = trust_traceparent
         self._refuses = on_listeners_error == "refuse"
         self._is_first = Once()
+
+    def _trusts(self, address: object, header_names: Iterable[str]) -> bool:
+        """Whether to continue a request's `traceparent`, by which a stranger could stop sampling or merge runs."""
+        if self._trust_traceparent is not None:
+            return bool(self._trust_traceparent)
+        try:
+            peer = ipaddress.ip_address(str(address).removeprefix("::ffff:"))
+        except ValueError:
+            return False
+        return any(peer in network for network in _PRIVATE_NETWORKS) and not any(
+            map(_FORWARDING.fullmatch, header_names)
+        )
 
     def _refuses_after(self, name: str, error: Exception) -> bool:
         """Report that an argument's function has failed, and say whether the request must be refused for it."""

@@ -42,9 +42,9 @@ class EventBusMiddleware(Middleware):
     """Runs each HTTP request and WebSocket in a clean block of `listeners`, under a root span.
 
     `listeners`, `tags` and `metadata` are each a value, or a plain or async function of the ASGI scope. If the
-    `listeners` function fails, the request is served without them, or answered 500 with `on_listeners_error="refuse"`.
-    The span is named "HTTP GET" and so on, or `span_name(scope)`. It continues the request's `traceparent` header
-    if `trust_traceparent`.
+    `listeners` function fails, the request is answered 500, or served without them with `on_listeners_error="serve"`.
+    The span is named "HTTP GET" and so on, or `span_name(scope)`. It continues the `traceparent` header of a request
+    that comes straight from a private address; `trust_traceparent` makes that every request, or none.
     """
 
     _request_noun = "ASGI scope"
@@ -55,10 +55,10 @@ class EventBusMiddleware(Middleware):
         listeners: _PerRequest[Iterable[Listener]],
         *,
         span_name: Callable[[Scope], str] | None = None,
-        trust_traceparent: bool = True,
+        trust_traceparent: bool | None = None,
         tags: _PerRequest[Iterable[str] | None] = None,
         metadata: _PerRequest[Mapping[str, Any] | None] = None,
-        on_listeners_error: Literal["serve", "refuse"] = "serve",
+        on_listeners_error: Literal["serve", "refuse"] = "refuse",
     ) -> None:
         super().__init__(listeners, span_name, trust_traceparent, tags, metadata, on_listeners_error)
         self.app = app
@@ -82,7 +82,7 @@ class EventBusMiddleware(Middleware):
                 if self._refuses_after(argument, error):
                     return await _refuse(scope, receive, send)
         listeners, is_http = options.pop("listeners", None), scope["type"] == "http"
-        if self._trust_traceparent and (traceparent := _traceparent(scope)):
+        if traceparent := self._trusted_traceparent(scope):
             options["traceparent"] = traceparent
         name = options.pop("span_name", None) or (default_span_name(scope.get("method")) if is_http else "WebSocket")
         watch = RequestWatch()
@@ -121,11 +121,14 @@ class EventBusMiddleware(Middleware):
         for seconds in watch.pauses_until_spans_end(self):
             await asyncio.sleep(seconds)
 
-
-def _traceparent(scope: Scope) -> str | None:
-    values = [value for name, value in scope.get("headers", ()) if name.lower() == b"traceparent"]
-    # Two of them are as malformed as one bad one.
-    return values[0].decode("latin-1") if len(values) == 1 else None
+    def _trusted_traceparent(self, scope: Scope) -> str | None:
+        headers = scope.get("headers", ())
+        values: list[bytes] = [value for name, value in headers if name.lower() == b"traceparent"]
+        if len(values) != 1:  # two of them are as malformed as one bad one
+            return None
+        address, *_ = scope.get("client") or [None]
+        is_trusted = self._trusts(address, (name.decode("latin-1") for name, _ in headers))
+        return values[0].decode("latin-1") if is_trusted else None
 
 
 class _Traffic:

@@ -56,10 +56,10 @@ class EventBusMiddleware(Middleware):
         listeners: _PerRequest[Iterable[Listener]],
         *,
         span_name: Callable[[WSGIEnvironment], str] | None = None,
-        trust_traceparent: bool = True,
+        trust_traceparent: bool | None = None,
         tags: _PerRequest[Iterable[str] | None] = None,
         metadata: _PerRequest[Mapping[str, Any] | None] = None,
-        on_listeners_error: Literal["serve", "refuse"] = "serve",
+        on_listeners_error: Literal["serve", "refuse"] = "refuse",
     ) -> None:
         super().__init__(listeners, span_name, trust_traceparent, tags, metadata, on_listeners_error)
         self.app = app
@@ -78,8 +78,10 @@ class EventBusMiddleware(Middleware):
                     start_response("500 Internal Server Error", headers)
                     return [REFUSAL]
         # A server joins repeated headers with commas, and two of them are as malformed as one bad one.
-        if self._trust_traceparent and (header := environ.get("HTTP_TRACEPARENT")) and "," not in header:
-            options["traceparent"] = header
+        if (header := environ.get("HTTP_TRACEPARENT")) and "," not in header:
+            names = (key.removeprefix("HTTP_").replace("_", "-") for key in environ if key.startswith("HTTP_"))
+            if self._trusts(environ.get("REMOTE_ADDR"), names):
+                options["traceparent"] = header
         listeners = options.pop("listeners", None)
         name = options.pop("span_name", None) or default_span_name(environ.get("REQUEST_METHOD"))
         return _WatchedBody(self, listeners, eventbus.span(name, **options)).serve(self.app, environ, start_response)

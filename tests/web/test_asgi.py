@@ -181,10 +181,10 @@ def test_only_a_well_formed_traceparent_is_continued(site):
     assert spans == [(True, PARENT)] * len(good) + [(False, None)] * (len(bad) + 1)
 
 
-def test_the_header_can_be_distrusted_and_the_span_renamed():
-    site = Site(trust_traceparent=False, span_name=lambda scope: f"api {scope['method']}")
-    site.get(headers={"traceparent": HEADER})
-    assert (site.requests[0][0].span.name, site.requests[0][0].span.parent_span_id) == ("api GET", None)
+def test_the_span_can_be_renamed():
+    site = Site(span_name=lambda scope: f"api {scope['method']}")
+    TestClient(site.app).get("/")
+    assert site.requests[0][0].span.name == "api GET"
 
 
 @pytest.mark.parametrize(
@@ -235,8 +235,8 @@ def test_the_factory_and_the_listeners_may_be_async():
 
 
 @pytest.mark.parametrize("listeners", [lambda scope: 1 / 0, lambda scope: None, lambda scope: [RunStats]])
-def test_a_broken_factory_is_reported_and_the_request_is_served(listeners, drops, caplog):
-    assert Site(listeners=listeners, span_name=lambda scope: 1 / 0).get().status_code == 200
+def test_a_broken_factory_is_reported_and_the_request_may_be_served(listeners, drops, caplog):
+    assert Site(listeners=listeners, span_name=lambda scope: 1 / 0, on_listeners_error="serve").get().status_code == 200
     assert "went unheard" in drops[0][1]
     assert "listeners function failed" in caplog.text
     assert "span_name function failed" in caplog.text

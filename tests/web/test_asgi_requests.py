@@ -68,7 +68,7 @@ def test_tags_and_metadata_may_be_values(tags):
 
 @pytest.mark.parametrize("broken", [tenant, lambda scope: [7], lambda scope: 7])
 def test_a_broken_tags_function_costs_only_the_tags(broken, caplog):
-    site = Site(tags=broken, metadata={"release": 7}, on_listeners_error="refuse")
+    site = Site(tags=broken, metadata={"release": 7})
     client = TestClient(site.app)
     assert [client.get("/").status_code for _ in range(2)] == [200, 200]
     assert (site.requests[0][0].span.tags, site.requests[0][0].span.metadata) == ((), {"release": 7})
@@ -100,7 +100,7 @@ def test_a_run_that_is_stopped_and_answered_with_429_is_recorded_as_stopped(tmp_
 
 def test_a_client_cannot_switch_off_its_budget_by_leaving_out_a_header(drops, caplog):
     calls, limits = [], {"acme": 3}
-    site = Site(listeners=lambda scope: [Budget(llm_calls=limits[tenant(scope)])], on_listeners_error="refuse")
+    site = Site(listeners=lambda scope: [Budget(llm_calls=limits[tenant(scope)])])
 
     @site.app.get("/ask")
     async def ask():
@@ -123,7 +123,7 @@ def test_a_client_cannot_switch_off_its_budget_by_leaving_out_a_header(drops, ca
 
 
 def test_a_websocket_is_closed_where_the_server_cannot_deny_it_with_a_status():
-    middleware = EventBusMiddleware(FastAPI(), tenant, on_listeners_error="refuse")
+    middleware = EventBusMiddleware(FastAPI(), tenant)
 
     async def plain_server(scope, receive, send):
         await middleware({**scope, "extensions": None}, receive, send)
@@ -228,7 +228,7 @@ def test_a_websocket_reports_its_handshake(answer, status, outcome):
 
 @pytest.mark.parametrize(("given", "sent"), [("00", "00"), ("01", "01"), ("02", "02"), ("03", "03"), ("ff", "03")])
 def test_the_trace_flags_go_out_as_they_came_in(given, sent):
-    site = Site()
+    site = Site(trust_traceparent=True)
 
     @site.app.get("/call")
     def call():
@@ -269,6 +269,6 @@ def test_a_tripped_budget_stops_neither_the_next_request_in_its_task_nor_the_cal
 
 
 def test_a_refused_request_is_not_logged_as_served_without_its_tags(caplog):
-    site = Site(listeners=tenant, tags=tenant, on_listeners_error="refuse")
+    site = Site(listeners=tenant, tags=tenant)
     assert TestClient(site.app).get("/").status_code == 500
     assert "Requests are refused" in caplog.text and "served" not in caplog.text

@@ -59,7 +59,6 @@ def service(model_url, recorders):
         EventBusMiddleware,
         listeners=lambda scope: [*recorders, Budget(llm_calls=3)],
         tags=tags,
-        on_listeners_error="refuse",
     )
     app.add_exception_handler(BudgetExceeded, lambda request, error: JSONResponse({}, 429))
 

@@ -151,14 +151,11 @@ def test_lists_and_files_reach_the_server_as_they_are_and_other_readers_are_hear
     assert (story(heard), heard.texts) == (([200] * 3, "ok"), ["speaking"])
 
 
-@pytest.mark.parametrize(
-    ("header", "trusts", "continues"),
-    [(TRACEPARENT, True, True), (TRACEPARENT, False, False), (f"{TRACEPARENT},{TRACEPARENT}", True, False)],
-)
-def test_the_root_span_takes_the_arguments(header, trusts, continues):
+@pytest.mark.parametrize(("header", "continues"), [(TRACEPARENT, True), (f"{TRACEPARENT},{TRACEPARENT}", False)])
+def test_the_root_span_takes_the_arguments(header, continues):
     options = {"tags": lambda environ: [environ["who"]], "metadata": {"a": 1}, "span_name": lambda environ: "page"}
-    app = EventBusMiddleware(streaming, [heard := Heard()], trust_traceparent=trusts, **options)
-    read(call(app, who="tenant:acme", HTTP_TRACEPARENT=header))
+    app = EventBusMiddleware(streaming, [heard := Heard()], **options)
+    read(call(app, who="tenant:acme", HTTP_TRACEPARENT=header, REMOTE_ADDR="127.0.0.1"))
     root = heard.events[0].span
     assert (root.name, root.tags, dict(root.metadata)) == ("page", ("tenant:acme",), {"a": 1})
     assert (root.trace_id == TRACE) is continues
@@ -169,9 +166,11 @@ async def async_function(argument):
 
 
 @pytest.mark.parametrize("listeners", [lambda environ: environ["missing"], lambda environ: [async_function]])
-@pytest.mark.parametrize(("choice", "status"), [("serve", "200 OK"), ("refuse", "500 Internal Server Error")])
+@pytest.mark.parametrize(
+    ("choice", "status"), [({"on_listeners_error": "serve"}, "200 OK"), ({}, "500 Internal Server Error")]
+)
 def test_a_failing_listeners_function(listeners, choice, status, caplog):
-    read(call(EventBusMiddleware(streaming, listeners, on_listeners_error=choice), statuses := []))
+    read(call(EventBusMiddleware(streaming, listeners, **choice), statuses := []))
     assert statuses == [status]
     assert "listeners function failed" in caplog.text
 
