@@ -18,9 +18,8 @@ _STEP_SECONDS = 0.025
 class Latch:
     """Set once, from any thread, for one waiter."""
 
-    def __init__(self) -> None:
-        self.is_set = False
-        self._wake: Callable[[], object] | None = None
+    is_set = False
+    _wake: Callable[[], object] | None = None
 
     def set(self) -> None:
         self.is_set, wake, self._wake = True, self._wake, None
@@ -59,7 +58,7 @@ class Latch:
     def _steps(self, seconds: float) -> Iterator[float]:
         """A wait in short steps, so that time in which this process cannot run is not held against the store.
 
-        Otherwise, busy threads that starve the courier would make a healthy store seem dead.
+        Otherwise, busy threads that starve the one that asks it would make a healthy store seem dead.
         """
         while seconds > 0 and not self.is_set:
             yield min(seconds, _STEP_SECONDS)

@@ -85,7 +85,8 @@ class Middleware:
             peer = ipaddress.ip_address(str(address).removeprefix("::ffff:"))
         except ValueError:
             return False
-        return any(peer in network for network in _PRIVATE_NETWORKS) and not any(
+        is_private = any(peer in network for network in _PRIVATE_NETWORKS)
+        return is_private and not any(
             map(_FORWARDING.fullmatch, header_names)
         )
 
