@@ -11,7 +11,15 @@ from typing import Any
 
 from eventbus._core import signals
 from eventbus._core.event import Event
-from eventbus._core.listener import EventListener, Route, Subscription, members_of, on_change, wanting_later_chunks
+from eventbus._core.listener import (
+    EventListener,
+    Route,
+    Subscription,
+    declared,
+    members_of,
+    on_change,
+    wanting_later_chunks,
+)
 from eventbus._support.fork import WeakBag, after_fork
 
 _all_scopes: "WeakBag[Scope]" = WeakBag()
@@ -178,7 +186,7 @@ class Scope:
                 if (live := block.current()) and (live.is_open or event_class is None or event_class._refusable):
                     for subscription in live.subscriptions:
                         found += subscription.expand(event_class)
-            cache[event_class] = tuple(found)
+            cache[event_class] = tuple(found) if len(found) < 2 else _without_repeats(found)
         return cache[event_class]
 
     def note_tool(self, start: Event) -> None:
@@ -196,6 +204,14 @@ class Scope:
                 each for each in self.subscribers() if getattr(type(each.listener), method, default) is not default
             )
         return cache[method]
+
+
+def _without_repeats(route: list[Subscription]) -> Route:
+    """A total or a limit hears an event once, at its outermost place, however many blocks it is in."""
+    if len({id(each.call) for each in route}) == len(route):
+        return tuple(route)
+    firsts = {id(each.call): each for each in reversed(route) if declared(each.call, "_hears_once") is True}
+    return tuple(each for each in route if firsts.get(id(each.call), each) is each)
 
 
 NO_SCOPE = Scope(())

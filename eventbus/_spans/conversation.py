@@ -197,6 +197,7 @@ class Turn:
     """One model call: what its start says of its place in a conversation, and what later requests need of it."""
 
     is_continued = False
+    _facts: list[_Facts]
     #: The tools that the framework which made this call will open spans for.
     spanned: Container[str] = ()
 
@@ -277,7 +278,9 @@ class Turn:
 
     def _best(self, keys: Sequence[object]) -> "Turn | None":
         with _lock:
-            found = list({turn: None for table in self._tables for key in keys for turn in table.turns_by(key)})
+            found: list[Turn] = list(
+                {turn: None for table in self._tables for key in keys for turn in table.turns_by(key)}
+            )
         if len(found) < 2:
             return found[0] if found else None
         self._facts, parent = list(map(_facts, self.messages)), self.span.parent_span_id
@@ -445,4 +448,4 @@ def table_of(scope: Scope) -> Conversations | None:
     if block and block.conversations is None:
         with _lock:
             block.conversations = block.conversations or Conversations()
-    return block and block.conversations
+    return block.conversations if block else None

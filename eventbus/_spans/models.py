@@ -11,7 +11,7 @@ from eventbus._core.errors import RunStopped
 from eventbus._core.event import trusted_event
 from eventbus._core.scope import NO_SCOPE, scope_var
 from eventbus._core.span import Span
-from eventbus._core.waiting import await_all
+from eventbus._core.waiting import Waits, await_all
 from eventbus._records.converters import wrong_type
 from eventbus._spans import asked_tools, sizes
 from eventbus._spans.conversation import AskedTool, EveryTool, Turn
@@ -95,7 +95,8 @@ class LlmSpanBlock(_ModelBlock):
     async def _judge_tools_async(self) -> None:
         for asked in self._tools_to_judge():
             with self._stopping_at(asked):
-                asked_tools.judge(asked, self._turn, self._prompt, self._scope, waits := [])
+                waits: Waits = []
+                asked_tools.judge(asked, self._turn, self._prompt, self._scope, waits)
                 await await_all(waits)
 
     @contextlib.contextmanager

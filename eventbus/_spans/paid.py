@@ -26,10 +26,7 @@ from eventbus.events import LlmCompletion, LlmModel, TokenUsage
 
 BILL = ("token_usage", "model_id", "service_tier", "reported_cost")
 # Frameworks often drop these, so the wire's reading fills them in.
-_DETAILS = (
-    *("finish_reason", "response_id", "reasoning", "hosted_tool_calls", "alternative_finish_reasons"),
-    *("cache_miss_reason", "provider_reply"),
-)
+_DETAILS = "finish_reason response_id reasoning hosted_tool_calls alternative_finish_reasons cache_miss_reason".split()
 _lock = new_lock()
 
 
@@ -129,7 +126,7 @@ class Seat:
         #: The seat of the layer that records the start and the end, if that is another.
         self.outermost: Seat | None = taken and (taken.outermost or taken)
         self.owner_records_chunks = bool(taken and taken.owner_records_chunks)
-        self.open_requests: set[int] = set()
+        self._open_requests: set[int] = set()
 
     def move(self, move: Move) -> State | None:
         """Make a move if the table allows it, and return the state that it left."""
@@ -156,7 +153,7 @@ class Seat:
         self.batch.last_messages.setdefault(self, None)
         return self.batch
 
-    def take(self, last_message: str | None, joining_from: Scope | None) -> "tuple[Seat, Move, State] | None":
+    def take(self, last_message: str | None, joining_from: Scope | None = None) -> "tuple[Seat, Move, State] | None":
         """Give a request this seat or one of its batch, and return that with the move and the state before."""
         known = self.batch.last_messages.copy() if self.batch else {self: last_message}
         for seat in sorted(known, key=lambda seat: known[seat] != last_message):
@@ -176,9 +173,13 @@ class Seat:
         first, self.chunks = self.chunks, None if self.chunks is None else []
         return max(len(first), len(own)) if first else None
 
-    def note_inner_usage(self) -> None:
+    def request_began(self, key: int) -> None:
+        self._open_requests.add(key)
+
+    def request_ended(self, key: int, *, has_usage: bool) -> None:
+        self._open_requests.discard(key)
         seat: Seat | None = self
-        while seat:
+        while seat and has_usage:
             for member in seat.together:
                 member.has_inner_usage = member.has_inner_usage or member.operation == self.operation
             seat = seat.enclosing
@@ -203,12 +204,12 @@ class Seat:
         reply = own.reply
         if self.state is State.OWED:
             if self.enclosing:
-                self.enclosing.note_inner_usage()
+                self.enclosing.request_ended(0, has_usage=True)
             finish_reason = reply.finish_reason if is_cut_short else "in_progress"
             reply = reply._with(token_usage=None, reported_cost=None, finish_reason=finish_reason)
         elif inner and was is not State.VACANT:
             reply = self.billed(reply, inner.reply)
-        elif self.has_inner_usage or (self.open_requests and was is not State.JOINED):
+        elif self.has_inner_usage or (self._open_requests and was is not State.JOINED):
             reply = reply._with(token_usage=TokenUsage(0, 0), reported_cost=None)
         error = own.error
         # The inner layer knows best how the call went, since a framework may hide a failure.
@@ -224,6 +225,8 @@ class Seat:
     def billed(self, own: LlmCompletion, wire: LlmCompletion) -> LlmCompletion:
         said = own if own.message.content or own.message.tool_requests else wire
         changes = {name: getattr(own, name) or getattr(wire, name) for name in _DETAILS}
+        if wire.provider_reply and (self.is_adapters or said is wire):  # it fits only the wire's own text
+            said, changes["reasoning"] = wire, wire.reasoning
         changes |= {name: getattr(own if getattr(wire, name) is None else wire, name) for name in BILL}
         if not is_whole(wire.token_usage):
             # A framework guesses what the provider left out. Only the application's own count may stand.
@@ -325,7 +328,7 @@ class PaidBlock(SpanBlock):
             if around:
                 last_message = self._last_message() if around.batch else None
                 taken = around.take(last_message, scope_var.get() if self._may_join else None)
-                around.open_requests.add(id(self))
+                around.request_began(id(self))
                 if parent is around.outside:  # a model span is its request's parent even when it is not current
                     parent = around.span
             elif by_hand := recorded_by_hand(is_chat=self._operation == "chat"):
@@ -437,11 +440,8 @@ class PaidBlock(SpanBlock):
         if report.provider != self._model.provider:
             self._model = LlmModel(self._model.model_id, report.provider)
         self._report = report._replace(error=None)  # an error's traceback may lead back to this block
-        if self._enclosing:
-            if not self._owes_usage:
-                self._enclosing.open_requests.discard(id(self))
-            if report.reply.token_usage is not None:
-                self._enclosing.note_inner_usage()
+        if self._enclosing and not self._owes_usage:
+            self._enclosing.request_ended(id(self), has_usage=report.reply.token_usage is not None)
         if not (self._owes_usage or report.was_refused):
             self._note_reply(report.reply)
         if self._joined:

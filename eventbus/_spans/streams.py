@@ -54,6 +54,7 @@ class StreamedWork:
         self.thread: threading.Thread | None = None
         self._work = work
         self._token = CancellationToken()
+        self._token._limits_model_calls = False  # the program did not ask for a guard
         self._context = copy_context()
         self._own_loop_task: asyncio.Task[Any] | None = None
 

@@ -109,16 +109,21 @@ def libraries_on() -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, _on.copy().values()))) if _on else ()
 
 
+def observe(**options: Any) -> Undo:
+    """`instrument()`, for a feature of ours that needs it. That is not the program's own choice of what to observe."""
+    with lazy_import():
+        integrations = importlib.import_module("eventbus.integrations")  # by name, as it is built on its callers
+    handle: Undo = integrations._instrument(**options)
+    return handle
+
+
 class _DefaultObserving:
     """A block with a limit or a guard turns every library on, unless the program has chosen for itself."""
 
     is_decided = False
 
     def turn_on(self) -> None:
-        # By name, since the adapters are built on the blocks that call this.
-        with lazy_import():
-            integrations = importlib.import_module("eventbus.integrations")
-        integrations._instrument()
+        observe()
         self.is_decided = True  # only now, so that a block in another thread does not begin unobserved
 
 

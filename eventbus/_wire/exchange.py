@@ -24,7 +24,7 @@ from eventbus._wire.late import Fetch, expect_fetch, report_shares
 
 #: A body that is larger than this is not kept. Such a reply makes its call a gap.
 SIZE_LIMIT = 64 * 2**20
-_PLAYED = ("token_usage", "service_tier", "reported_cost", "hosted_tool_calls")
+_PLAYED = ("token_usage", "service_tier", "reported_cost", "hosted_tool_calls", "cache_miss_reason")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 

@@ -40,7 +40,7 @@ def intercept(method: str, host: str, path: str, read_body: Callable[[], object]
     `read_body` gives the body as bytes or text, a form's fields as a dict, or anything else if reading would use it up.
     """
     one_call = one_call_var.get()
-    sdk = one_call and one_call.sdk
+    sdk = one_call.sdk if one_call else None
     is_call = method == "POST" and bool(sdk or switches.offline.is_on or may_be_a_call(host, path))
     if not (is_call or "/responses/" in path):
         return None
@@ -111,7 +111,7 @@ class Sending:
             self._parsed = self._parsed or self._parse(read_body())
             return self._parsed[0]
 
-        self._is_heard, route = is_heard, route_of(*self.address, parse)
+        self._is_heard, route = is_heard, route_of(*self.address, parse, self._query)
         if self._sdk:
             route = self._as_the_sdk_knows_it(route, self._sdk, parse)
         if route is None and switches.offline.is_on:
@@ -197,7 +197,7 @@ class Sending:
         reply, model, body = self._route
         history = self._parsed[1] if self._parsed and body else None
         # A format whose messages are each read from one item can be given only the new items.
-        if history and read_or(True, "a request", reply.read_messages, {history.key: []}) == []:
+        if history and reply.operation == "chat" and not reply.read_messages({history.key: []}):
             block = reply.open_block(model, body | {history.key: []})
             if type(block) is LlmSpanBlock:
                 block._prompt.__dict__["messages"] = (*block._prompt.messages, *history.messages(reply))

@@ -86,9 +86,7 @@ class Middleware:
         except ValueError:
             return False
         is_private = any(peer in network for network in _PRIVATE_NETWORKS)
-        return is_private and not any(
-            map(_FORWARDING.fullmatch, header_names)
-        )
+        return is_private and not any(map(_FORWARDING.fullmatch, header_names))
 
     def _refuses_after(self, name: str, error: Exception) -> bool:
         """Report that an argument's function has failed, and say whether the request must be refused for it."""

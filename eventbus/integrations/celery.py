@@ -26,7 +26,7 @@ _TASK_ID_POSITION = 5
 
 class _ObservedApp:
     def __init__(self) -> None:
-        self.switch = Switch(observes=False)
+        self.switch = Switch()
         self.transport: RedisTransport | None = None
         self.masking = MASKED
 

@@ -1,4 +1,4 @@
-"""Records the calls of the `google-genai` SDK: a hint to the wire around each request, and spans for the tools it runs."""
+"""The `google-genai` SDK: a hint to the wire around each request, and a span for each tool that it runs."""
 
 import functools
 import inspect

@@ -30,6 +30,7 @@ from eventbus._records.masking.values import MASK, exception_text
 from eventbus._records.unflatten import from_nested
 from eventbus._support.fork import WeakBag, after_fork
 from eventbus._support.log import Once, warn
+from eventbus._support.patches import observe
 from eventbus._wire.answers import Answer, answerers_here, written
 from eventbus.recording._lines import RecordingError
 from eventbus.recording._matching import WHOLE, Pool, RecordedTool, Replayer, span_id_of, wording_of
@@ -437,7 +438,7 @@ def resume(path: str | os.PathLike[str], *, rerun: Iterable[str] = ()) -> Iterat
         job = _Job(file, recorder, frozenset(names))
         job.load(read_events(os.path.abspath(path)) if has_events else ())
         stack.enter_context(eventbus.events_dropped.connected_to(job.stop_for_loss, sender=recorder))
-        stack.enter_context(eventbus.instrument(libraries="all"))
+        stack.enter_context(observe())
         stack.enter_context(job.block())
         stack.push(job.finish)
         yield

@@ -14,6 +14,7 @@ from typing import Any
 import pytest
 
 import eventbus
+from eventbus._support.patches import observe
 from eventbus._wire.answers import PlaybackError, answerers_here
 from eventbus.recording import Recorder
 from eventbus.testing._capture import CapturedEvents, capture_events
@@ -131,7 +132,7 @@ def _recording(path: Path, name: str) -> Iterator[None]:
     __tracebackhide__ = True
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
-        eventbus.instrument(libraries="all", outside_blocks="refuse"),
+        observe(outside_blocks="refuse"),
         observing_mcp(),
         Recorder(path, eventbus.REDACTED, chunks="first") as recorder,
         eventbus.register_event_listeners([recorder]),

@@ -15,7 +15,7 @@ from eventbus import Event, LlmCompletion, Prompt, Span, TokenUsage, ToolRequest
 from eventbus._formats.routes import Route, route_of
 from eventbus._formats.writing import ScriptItem, scripted_completion
 from eventbus._support.fork import new_lock
-from eventbus._support.patches import Function, Patches
+from eventbus._support.patches import Function, Patches, observe
 from eventbus._text.terminal import counted
 from eventbus._wire import switches
 from eventbus._wire.answers import (
@@ -81,7 +81,7 @@ def _offline() -> Iterator[None]:
             with contextlib.ExitStack() as handles:
                 handles.enter_context(switches.turn_on(switches.offline))
                 # An adapter is what stands in for its library's tools, and what lets a refusal through unwrapped.
-                handles.enter_context(eventbus.instrument(libraries="all"))
+                handles.enter_context(observe())
                 handles.callback(_patches.undo)
                 _patches.wrap(http.client.HTTPConnection, "putrequest", _refusing_models)
                 _set_up.push(handles.pop_all())

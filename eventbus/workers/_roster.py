@@ -39,7 +39,7 @@ class AwaitedJob:
         """Stop waiting for the job. Returns the blocks that were still waiting."""
         waiting = []
         for block in self._blocks:
-            if block.before_close and block.before_close.pop(self, None):
+            if block.before_close.pop(self, None) is not None:
                 waiting.append(block)
         return waiting
 

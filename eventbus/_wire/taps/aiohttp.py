@@ -96,7 +96,7 @@ def _watched(sending: Sending, response: Any, *, is_decoded: bool) -> Any:
 def _body_in(session: Any, options: dict[str, Any]) -> object:
     if (document := options.get("json")) is not None:
         return (getattr(session, "_json_serialize_bytes", None) or session.json_serialize)(document)
-    body = options.get("data")
+    body: Any = options.get("data")
     if hasattr(body, "_fields"):  # a form
         return {part["name"]: value if isinstance(value, str) else "[a file]" for part, _, value in body._fields}
     body = getattr(body, "_value", body)  # a payload

@@ -10,10 +10,10 @@ import wrapt
 
 from eventbus import LlmCompletion, Prompt, RunStopped, TokenUsage, llm_span, model_span
 from eventbus._formats.chat import ChatReply
-from eventbus._formats.framing import ServerSentEvents
 from eventbus._formats.messages import MessagesReply
 from eventbus._formats.providers import unless_zero
 from eventbus._formats.responses import LAST_EVENTS
+from eventbus._formats.routes import Route
 from eventbus._formats.values import plain
 from eventbus._wire.exchange import Exchange
 from eventbus.adapters import (
@@ -161,9 +161,9 @@ class MessagesAttempt(Attempt):
     def __init__(self, api: str, request: Mapping[str, Any], provider: str | None) -> None:
         self._format = MessagesReply()
         super().__init__(api, request, provider)
-        self._exchange = Exchange(self._block, self._model, self._format)
-        if self._model.provider == "gcp.vertex_ai":
-            self._exchange.host = f"{request.get('vertex_location') or 'unknown'}-aiplatform.googleapis.com"
+        is_vertex = self._model.provider == "gcp.vertex_ai"
+        host = f"{request.get('vertex_location') or 'unknown'}-aiplatform.googleapis.com" if is_vertex else ""
+        self._exchange = Exchange(self._block, Route(self._format, self._model, {}), host)
 
     def _read_prompt(self, request: Mapping[str, Any]) -> Prompt:
         return self._format.read_prompt(dict(request))
@@ -174,7 +174,7 @@ class MessagesAttempt(Attempt):
         self.end()
 
     def follow(self, stream: object) -> None:
-        self._exchange.begin_body({}, is_streamed=True, content_type=ServerSentEvents.content_type)
+        self._exchange.begin_body({}, is_read_as_events=True)
 
     def read(self, item: object) -> None:
         self._exchange.feed(item) if isinstance(item, bytes) else self._exchange.read_event(plain(item))
@@ -182,6 +182,7 @@ class MessagesAttempt(Attempt):
     def end(self, error: BaseException | None = None) -> None:
         self._has_ended = True
         self._exchange.end(error) if error else self._exchange.end_of_body()
+        self._block.end(error)  # which has ended, and now only lets guards judge the reply's tool calls
 
 
 def is_stream(result: object) -> bool:
