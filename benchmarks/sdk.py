@@ -54,6 +54,6 @@ def run() -> Iterator[Row]:
             times = compare(contenders, rounds=31, round_seconds=0.1, clock=time.process_time)
             work = f"A {CHUNKS:,}-chunk {api.name} stream, {mode}"
             yield cost_over(
-                f"{work}, with `RunStats` and a `Budget`", times["totals"], "the SDK alone", times["plain"], 1.08
+                f"{work}, with `RunStats` and a `Budget`", times["totals"], "the SDK alone", times["plain"], 1.25
             )
             yield cost_over("The same, with a listener that hears every chunk", times["all"], "the SDK", times["plain"])

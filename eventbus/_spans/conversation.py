@@ -219,7 +219,8 @@ class Turn:
         blocks = self._scope.live_blocks()[::-1]
         self._tables = [table for block in blocks if (table := _holder_of(block).conversations)]
         try:
-            self.fields = self._link(previous_id)
+            with _lock:  # or two agents that are alike could both continue one call
+                self.fields = self._link(previous_id)
         except Exception as error:  # the content is the application's, and may not even be comparable
             warn_unreadable("a prompt's history", error)
             self.fields, self._facts, self._size, self.tools_size = {"prompt": prompt}, [], 0, 0
@@ -271,22 +272,24 @@ class Turn:
         start = None
         for start, end in _last_replies(self.messages):
             before = _facts(self.messages[start - 1]).digest if start else None
-            if earlier := self._best(_keys_of_reply(self.messages[start:end], before)):
+            if earlier := self._best(_keys_of_reply(self.messages[start:end], before), start):
                 return earlier, start
         results = [message.tool_result for message in self.messages if start is None and message.tool_result]
         return self._best([("answered", result.tool_request_id) for result in results]), None
 
-    def _best(self, keys: Sequence[object]) -> "Turn | None":
-        with _lock:
-            found: list[Turn] = list(
-                {turn: None for table in self._tables for key in keys for turn in table.turns_by(key)}
-            )
+    def _best(self, keys: Sequence[object], reply_at: int = 0) -> "Turn | None":
+        """Of several, the one that shares most of the history before the reply, and that is not yet another agent's."""
+        found: dict[Turn, None] = {turn: None for table in self._tables for key in keys for turn in table.turns_by(key)}
         if len(found) < 2:
-            return found[0] if found else None
-        self._facts, parent = list(map(_facts, self.messages)), self.span.parent_span_id
-        return max(
-            found, key=lambda turn: (self._kept_from(turn), turn.span.parent_span_id == parent, not turn.is_continued)
-        )
+            return next(iter(found), None)
+        self._facts, parent = list(map(_facts, self.messages[:reply_at])), self.span.parent_span_id
+
+        def fit(turn: Turn) -> tuple[int, ...]:
+            is_beside = turn.span.parent_span_id == parent
+            is_ours = turn.conversation is _latest.get()
+            return self._kept_from(turn), len(turn._facts) == reply_at, is_beside, is_ours, not turn.is_continued
+
+        return max(found, key=fit)
 
     def _share(self, earlier: "Turn") -> list[_Facts]:
         """Use the earlier turn's objects where ours are equal, so that listeners can know them again."""
@@ -320,16 +323,15 @@ class Turn:
         self.conversation, self.replied_at = earlier.conversation, earlier.replied_at
         if self.span.parent_span_id is None:
             self.span.__dict__.update(trace_id=earlier.span.trace_id, sampled=earlier.span.sampled)
-        with _lock:
-            unpaired = list(earlier.asked)
-            for at, request in answers.items():
-                if asked := _likest(unpaired, request):
-                    unpaired.remove(asked)
-                    if not (asked.has_span or asked.request.name in earlier.spanned):
-                        self.answered.append((asked, self.messages[at]))
-                    asked.has_span = True
-            self.conversation.is_continued = True
-            earlier._table.note_continued(earlier)
+        unpaired = list(earlier.asked)
+        for at, request in answers.items():
+            if asked := _likest(unpaired, request):
+                unpaired.remove(asked)
+                if not (asked.has_span or asked.request.name in earlier.spanned):
+                    self.answered.append((asked, self.messages[at]))
+                asked.has_span = True
+        self.conversation.is_continued = True
+        earlier._table.note_continued(earlier)
 
     def _prompt_key(self) -> int:
         return hash(tuple(each.digest for each in self._facts))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Self
 
 from eventbus import RunStopped
@@ -13,6 +13,7 @@ _LONGEST_EXTRA = 2**14
 _MAY_BE_EXTRA = re.compile(rb'"choices"\s*:\s*(?:\[\s*\]|null)|^(?!.*"choices")', re.DOTALL)
 
 
+@AsyncGenerator.register  # httpx2 closes a body's iterator only if it is one
 class Watched:
     """Iterates over a body's pieces, plain or async, and passes every byte and error through.
 

@@ -22,6 +22,7 @@ _GROUP = "eventbus.adapters"
 _BUNDLED = {
     "openai": "openai",
     "anthropic": "anthropic",
+    "groq": "groq",
     "langchain": "langchain_core",
     "google-genai": "google.genai",
     "pydantic-ai": "pydantic_ai",

@@ -1,4 +1,4 @@
-"""The adapter of the OpenAI and Anthropic SDKs. It tells the wire which requests are one call, and reads nothing."""
+"""The adapter of the OpenAI, Anthropic and Groq SDKs. It tells the wire which requests are one call, and reads none."""
 
 import functools
 import inspect
@@ -185,3 +185,4 @@ OPENAI = SdkAdapter("openai", "api.openai.com", {"Azure": "azure.ai.openai", "Be
 ANTHROPIC = SdkAdapter(
     "anthropic", "api.anthropic.com", {"Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"}, floor="0.50"
 )
+GROQ = SdkAdapter("groq", "api.groq.com", {}, floor="1.0")

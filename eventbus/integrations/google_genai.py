@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from eventbus import ToolNotFoundEvent, ToolRequest, Undo, record_event, tool_span
 from eventbus._support.optional import require, when_imported
 from eventbus._wire import switches
-from eventbus._wire.hints import OneCall, SdkCall
+from eventbus._wire.hints import OneCall, SdkCall, one_call_var
 from eventbus.adapters import (
     Adapter,
     Patches,
@@ -71,6 +71,16 @@ def _as_one_call(send: _Function) -> _Function:
                 return await send(owner, *args, **kwargs)
 
     return observed_async if inspect.iscoroutinefunction(send) else observed
+
+
+def _trying(*args: Any, **kwargs: Any) -> Iterator[None]:
+    """Around one try, so that a `RetryEvent` has the library's own error."""
+    try:
+        yield
+    except _genai.errors.APIError as error:
+        if (call := one_call_var.get()) and call.exchange:
+            call.exchange.retry_error = error
+        raise
 
 
 _failures: ContextVar[list[BaseException] | None] = ContextVar("eventbus_google_genai_failures", default=None)
@@ -202,6 +212,7 @@ def _install(patches: Patches) -> None:
     client, functions = _genai._api_client.BaseApiClient, _genai._extra_utils
     for name in ("_request", "_async_request"):
         patches.wrap(client, name, _as_one_call)
+        patches.wrap(client, f"{name}_once", around(_trying, lambda: _adapter.is_heard))
     patches.wrap(functions, "get_function_map", _mapping_functions)
     patches.wrap(functions, "get_function_response_parts", _wrap_tools)
     patches.wrap(functions, "get_function_response_parts_async", _wrap_tools_async)

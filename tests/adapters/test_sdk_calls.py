@@ -1,6 +1,7 @@
 """Every call style of both SDKs gives one span, and is otherwise unchanged."""
 
 import asyncio
+import gc
 import json
 
 import anthropic
@@ -18,7 +19,7 @@ from eventbus import (
     LlmModel,
     RetryEvent,
     RunCancelled,
-    ToolExecutionStartEvent,
+    StepInvocationStartEvent,
     ToolRequest,
     register_event_listeners,
     tool_span,
@@ -188,13 +189,18 @@ def test_no_key_header_or_url_credential_is_recorded(api):
 @each_api
 def test_nothing_is_parsed_or_wrapped_when_nobody_listens_for_model_calls(api):
     client = api.client(Server(api.stream()))
-    plain_body = type(api.create(client, stream=True).response.stream)
+
+    def is_watched():
+        body = api.create(client, stream=True).response.stream
+        inner = [each for part in gc.get_referents(body) for each in (part, *gc.get_referents(part))]
+        return any("Watched" in repr(type(each)) for each in [*inner, *gc.get_referents(*inner)])
+
     with instrument(client):
-        assert type(api.create(client, stream=True).response.stream) is plain_body
-        with register_event_listeners([GenericEventListener(ToolExecutionStartEvent, print)]):
-            assert type(api.create(client, stream=True).response.stream) is plain_body
+        assert not is_watched()
+        with register_event_listeners([GenericEventListener(StepInvocationStartEvent, print)]):
+            assert not is_watched()
         with listening():
-            assert type(api.create(client, stream=True).response.stream) is not plain_body
+            assert is_watched()
 
 
 @pytest.mark.parametrize("api", [CHAT, MESSAGES], ids=["openai", "anthropic"])

@@ -144,4 +144,4 @@ for action in ("eventbus.integrations.instrument()", "import eventbus.integratio
         print(error)
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert "nothing to observe" in printed and "needs the langchain-core library" in printed
+    assert printed.count("\n") == 1 and "needs the langchain-core library" in printed

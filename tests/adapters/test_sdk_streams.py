@@ -132,18 +132,19 @@ def test_the_connection_breaks(api, is_async, read):
     pieces = [*api.stream()[: api.to_first_word], samples.http.ReadError]
     with pytest.raises((api.sdk.APIError, samples.http.ReadError)) as unobserved:
         asyncio.run(read(api, pieces, is_async))
-    with listening() as heard, pytest.raises(unobserved.type) as caught:
+    with listening() as heard, pytest.raises(unobserved.type):
         asyncio.run(read(api, pieces, is_async))
-    assert (*ending(heard), heard.response.exception) == ("error", WORDS[0], caught.value)
+    assert (*ending(heard), heard.response.exception.type_name) == ("error", WORDS[0], "ReadError")
 
 
 @each_api
 @each_mode
 def test_an_error_event_after_status_200(api, is_async):
     pieces = api.stream()[: api.to_first_word] + api.error_event
-    with listening() as heard, pytest.raises(api.sdk.APIError, match="overloaded") as caught:
+    with listening() as heard, pytest.raises(api.sdk.APIError, match="overloaded"):
         asyncio.run(read_items(api, pieces, is_async))
-    assert (*ending(heard), heard.response.exception) == ("error", WORDS[0], caught.value)
+    assert ending(heard) == ("error", WORDS[0])
+    assert "overloaded" in str(heard.response.exception)
     with listening() as heard:
         asyncio.run(read_lines(api, pieces, is_async))
     assert ending(heard) == ("error", WORDS[0])

@@ -116,7 +116,7 @@ def test_a_token_budget_stops_a_llama_index_agent_only_with_the_option(ledger, l
     "name",
     "plain.Httpx plain.Requests plain.Aiohttp bedrock.Converse bedrock.AsyncInvoke openai.Chat".split(),
 )
-def test_a_call_from_a_standard_pool_is_refused_and_not_sent(ledger, name):
+def test_a_call_that_no_block_hears_is_refused_and_not_sent(ledger, name):
     for module in all_drivers()[name].needs:
         pytest.importorskip(module)
     with (
@@ -126,9 +126,9 @@ def test_a_call_from_a_standard_pool_is_refused_and_not_sent(ledger, name):
         concurrent.futures.ThreadPoolExecutor(1) as pool,
     ):
         with pytest.raises(bus.RunStopped, match=r"no block hears the model call at .*\.py:\d+"):
-            pool.submit(driver.tell, ledger.url).result()
+            pool.submit(bus.detach(driver.tell), ledger.url).result()
         assert ledger.requests == []
-        pool.submit(bus.bind(driver.tell), ledger.url).result()
+        pool.submit(driver.tell, ledger.url).result()
 
     assert run.totals == ledger.totals == (1, 10, 100)
 
@@ -164,30 +164,51 @@ def test_a_wrong_option_is_named(options, error):
 
 
 @pytest.mark.parametrize(
-    ("before", "limit", "warnings"),
+    ("before", "listener", "calls"),
     [
-        ("import botocore", "Budget(llm_calls=2)", 1),
-        ("import botocore", "Quota('a', tokens=9, store='quota.db')", 1),
-        ("import botocore; eventbus.propagate_to_threads()", "Budget(cost=2, prices={})", 1),
-        ("import botocore", "RunStats(prices=False)", 0),
-        ("import botocore; eventbus.instrument(libraries='all')", "Budget(llm_calls=2)", 0),
-        ("", "Budget(llm_calls=2)", 0),
+        ("", "Budget(llm_calls=9)", 1),
+        ("", "Quota('a', tokens=9999, store='quota.db')", 1),
+        ("eventbus.propagate_to_threads()", "LoopGuard()", 1),
+        ("with scripted_models([]): pass", "eventbus.GenericEventListener(eventbus.Event, SecretGuard())", 1),
+        ("eventbus.instrument()", "RunStats(prices=False)", 1),
+        ("", "RunStats(prices=False)", 0),
+        ("eventbus.uninstrument()", "Budget(llm_calls=9)", 0),
+        ("eventbus.instrument(libraries=['threads'])", "Budget(llm_calls=9)", 0),
     ],
 )
-def test_a_limit_beside_a_library_that_nobody_instrumented_warns_once(before, limit, warnings):
-    pytest.importorskip("botocore")
+def test_a_limit_or_a_guard_turns_observing_on_unless_the_program_has_chosen(ledger, before, listener, calls):
+    pytest.importorskip("httpx")
     printed = run_program(f"""
-        import logging, sys
-        import eventbus
-        from eventbus.listeners import Budget, Quota, RunStats
-        logging.basicConfig(stream=sys.stdout)
+        import httpx, eventbus
+        from eventbus.listeners import Budget, LoopGuard, Quota, RunStats, SecretGuard
+        from eventbus.testing import scripted_models
         {before}
-        for _ in range(2):
-            with eventbus.register_event_listeners([{limit}]):
-                pass
+        with eventbus.register_event_listeners([{listener}, stats := RunStats(prices=False)]):
+            httpx.post("{ledger.url}{CHAT}", json={ASK})
+        print(stats.llm_calls.total)
     """)
 
-    assert len(printed.splitlines()) == printed.count("botocore is imported, but nothing is instrumented") == warnings
+    assert (printed, ledger.calls) == (str(calls), 1)
+
+
+@pytest.mark.parametrize(
+    ("host", "option", "is_asked"),
+    [("api.openai.com", None, True), ("api.openai.com", False, False), ("my.gateway", None, False)],
+)
+def test_a_stream_is_asked_for_its_usage_on_the_hosts_that_accept_that(host, option, is_asked):
+    httpx, bodies = pytest.importorskip("httpx"), []
+
+    def answer(request):
+        bodies.append(json.loads(request.content))
+        response = scripted(bodies[-1])
+        return httpx.Response(200, headers=response.headers, content=iter(response.pieces))
+
+    client = httpx.Client(transport=httpx.MockTransport(answer))
+    with bus.instrument(libraries=["http"], ask_for_usage=option), Run().listening() as run:
+        got = client.post(f"https://{host}{CHAT}", json=ASK | {"stream": True}).content
+
+    assert ("stream_options" in bodies[0], run.stats.calls_missing_usage) == (is_asked, not is_asked)
+    assert b"prompt_tokens" not in got
 
 
 def test_clients_that_are_imported_later_are_heard(ledger):
