@@ -10,7 +10,7 @@ from eventbus import LlmCompletion, LlmModel, TokenUsage
 
 # OpenTelemetry's name for the provider where it has one, else genai-prices'. A domain includes its subdomains.
 _DOMAINS = {
-    "anthropic": "anthropic.com claude.googleapis.com",
+    "anthropic": "api.anthropic.com claude.googleapis.com",
     "arcee": "arcee.ai",
     "avian": "avian.io",
     "azure.ai.inference": "services.ai.azure.com inference.ai.azure.com models.ai.azure.com",
@@ -28,6 +28,7 @@ _DOMAINS = {
     "elevenlabs": "elevenlabs.io",
     "fireworks": "fireworks.ai",
     "gcp.gemini": "generativelanguage.googleapis.com",
+    "gcp.vertex_ai": "prediction.vertexai.goog",
     "github-copilot": "githubcopilot.com",
     "groq": "groq.com",
     "heroku": "inference.heroku.com",
@@ -55,9 +56,14 @@ _DOMAINS = {
     "zhipuai": "bigmodel.cn",
 }
 _BY_DOMAIN = {domain: name for name, domains in _DOMAINS.items() for domain in domains.split()}
+# The service and the region in a host of AWS's.
+_AWS = re.compile(
+    r"(?:.+\.)?(bedrock[a-z-]*?|sagemaker|aws-external-anthropic)(?:-fips)?\.([a-z]{2,4}(?:-[a-z]+)+-\d+)\."
+    r"(?:vpce\.)?(?:amazonaws\.(?:com|com\.cn|eu)|api\.aws|api\.amazonwebservices\.(?:com\.cn|eu))\.?"
+)
+_AWS_PROVIDERS = {"sagemaker": "aws.sagemaker", "aws-external-anthropic": "anthropic"}
 # Where the region or the path matters. These are tried first, on the host and path.
 _PATTERNS = {
-    r"([\w.-]+\.)?bedrock-[\w.-]+\.(amazonaws\.com|api\.aws)/": "aws.bedrock",
     r"([\w-]+-)?aiplatform\.([\w.-]+\.)?googleapis\.com/": "gcp.vertex_ai",
     r"[\w.-]+\.services\.ai\.azure\.com/(.*/)?openai/": "azure.ai.openai",
     r"router\.huggingface\.co/(?!v1/)([a-z-]{1,30})/": r"huggingface_\1",
@@ -69,11 +75,7 @@ _REGIONAL = (
         re.compile(r"(?!global-)[\w-]+-aiplatform\.(mtls\.)?googleapis\.com|aiplatform\.\w+\.rep\.googleapis\.com"),
         re.compile(r"gemini-(?![12]\b|embedding)|claude-(?!3|(opus|sonnet)-4(-1)?(@|-2025|$))"),
     ),
-    # Bedrock's listed prices are those in the United States. Only Anthropic's hold elsewhere, and none in GovCloud.
-    (re.compile(r".*bedrock-.*\.us-gov-.*"), re.compile("")),
-    (re.compile(r".*bedrock-[\w-]+\.(?!us-)[a-z]{2,4}(-[a-z]+)+-\d\..*"), re.compile(r"^(?!.*anthropic\.)")),
 )
-
 # Mistral rejects the option. It and Groq send a stream's usage unasked.
 _ACCEPT_INCLUDE_USAGE = frozenset(
     "baseten cerebras deepinfra deepseek fireworks gcp.gemini moonshotai nebius nvidia ollama openai openrouter "
@@ -90,7 +92,14 @@ def accepts_include_usage(host: str, path: str, query: str = "") -> bool:
 
 
 def has_regional_premium(host: str, model_id: str) -> bool:
+    if "bedrock" in host and (aws := _AWS.fullmatch(host)):
+        # The listed prices are those in the United States. Only Anthropic's hold elsewhere, and none in GovCloud.
+        return aws[2].startswith("us-gov-") or not (aws[2].startswith("us-") or "anthropic." in model_id)
     return any(hosts.fullmatch(host) and models.search(model_id) for hosts, models in _REGIONAL)
+
+
+def aws_service(host: str) -> str | None:
+    return aws[1] if (aws := _AWS.fullmatch(host)) else None
 
 
 def provider_of(base_url: object) -> str | None:
@@ -113,9 +122,11 @@ def provider_at(host: str, path: str) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def _provider_of_host(host: str) -> tuple[str | None, bool]:
     """Cached by the host alone, since paths hold ids and most traffic goes to no provider."""
+    if service := aws_service(host):
+        return _AWS_PROVIDERS.get(service, "aws.bedrock"), False
     labels = host.rstrip(".").split(".")
     by_domain = next(filter(None, (_BY_DOMAIN.get(".".join(labels[start:])) for start in range(len(labels)))), None)
-    return by_domain, bool(re.search("bedrock|aiplatform|azure|huggingface", host))
+    return by_domain, bool(re.search("aiplatform|azure|huggingface", host))
 
 
 # LiteLLM's and pydantic-ai's prefixes, where our name for the provider differs.

@@ -10,7 +10,7 @@ from eventbus._formats import gemini, media
 from eventbus._formats.bedrock import ConverseReply, invoked_reply
 from eventbus._formats.chat import ChatReply, CompletionsReply, FillInReply
 from eventbus._formats.cohere import CohereEmbeddingsReply, CohereReply, CohereTypedEmbeddingsReply
-from eventbus._formats.endpoints import paid_operation
+from eventbus._formats.endpoints import ALSO_FOR_MODELS, ONLY_FOR_MODELS, is_among, is_free_by_its_body, paid_operation
 from eventbus._formats.interactions import InteractionReply
 from eventbus._formats.messages import MessagesReply, TextCompletionReply
 from eventbus._formats.ollama import OllamaEmbeddingsReply, OllamaReply
@@ -85,6 +85,7 @@ _APIS = (
         "messages message prompt inputText inputImage texts images taskType text_prompts documents",
         provider="aws.bedrock",
     ),
+    _Api("/serving-endpoints/(?P<model>[^/]+)/invocations", ChatReply, "messages", provider="databricks"),
     _Api("/v2/chat", CohereReply, "messages", provider="cohere"),
     _Api("/v2/embed", CohereTypedEmbeddingsReply, "texts inputs images", provider="cohere"),
     _Api("/v1/embed", CohereEmbeddingsReply, "texts inputs images", provider="cohere"),
@@ -95,7 +96,7 @@ _PATHS = [(re.compile(f"{api.path}/?$"), api) for api in _APIS]
 _LAST_WORDS = tuple(
     "completions responses compact decisions embed embeddings generations edits variations speech transcriptions "
     "translations messages complete redict Running Content Contents interactions converse invoke -stream "
-    "chat generate".split()
+    "chat generate invocations".split()
 )
 
 
@@ -118,10 +119,25 @@ def route_of(host: str, path: str, read_body: Callable[[], Json | None], query: 
         # So it does for InvokeModel, whose counts come in one way for any vendor's body.
         if _has_shape(api, body, named.get("model")) or (operation and (body is None or api.reply is None)):
             return _route(api, named, body or {}, provider or _provider_of_format(api, path))
-    if not operation:
+    if not operation or (body and is_free_by_its_body(path, body)):
         return None
     model = text_or_none((body or {}).get("model")) or "unknown"
     return Route(media.OpaqueReply(operation), LlmModel(model_name(model), provider), {})
+
+
+def is_only_for_models(path: str) -> bool:
+    return is_among(path, ONLY_FOR_MODELS)
+
+
+def suspected_route(path: str, read_body: Callable[[], Json | None]) -> Route | None:
+    """For a request that no format knows. Off a provider's host it is not heard, but no script may let it pass."""
+    is_certain = is_only_for_models(path)
+    if not (is_certain or is_among(path, ALSO_FOR_MODELS)):
+        return None
+    body = read_body()
+    if not (is_certain or body is None or body.keys() & ("model", "input_file_id", "max_tokens", "input")):
+        return None
+    return Route(media.OpaqueReply("other"), LlmModel(text_or_none((body or {}).get("model")) or "unknown"), {})
 
 
 def _has_shape(api: _Api, body: Json | None, model_in_path: str | None) -> bool:
