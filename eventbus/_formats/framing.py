@@ -14,6 +14,7 @@ from typing import Any
 DONE = "[DONE]"
 # A stream may begin with a byte order mark.
 _DATA = b"data:", b"\xef\xbb\xbfdata:"
+_ONE_EVENT = re.compile(rb"(?:event:.*\n)?data: (\{.*)\n\n")
 _BRACE = ord("{")
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 _PING = re.compile(rb"(event:)?\s*(ping|keep[-_ ]?alive|heartbeat)\s*", re.IGNORECASE)
@@ -108,6 +109,9 @@ class ServerSentEvents(JsonLines):
     def feed(self, content: bytes) -> list[bytes]:
         if not content:
             return []
+        if not (self._pending or self._data or b"\r" in content) and (event := _ONE_EVENT.fullmatch(content)):
+            self._after_carriage_return = False
+            return [event[1]]  # which is how nearly every piece comes
         is_split_line_end = self._after_carriage_return and content.startswith(b"\n")
         self._after_carriage_return = content.endswith(b"\r")
         content, documents = content[1:] if is_split_line_end else content, []

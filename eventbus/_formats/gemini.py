@@ -137,7 +137,6 @@ class GeminiReply(Reply):
 
     def __init__(self) -> None:
         super().__init__()
-        self._parts: list[Json] = []
         #: The part of a call whose arguments are still arriving.
         self._open_call: Json | None = None
         self._asked_for = ""
@@ -207,16 +206,32 @@ class GeminiReply(Reply):
         draft, added = self.draft, ""
         draft.finish_reason = reason or draft.finish_reason
         for part in parts:
-            if text := text_or_none(part.get("text")):
-                (draft.reasoning if part.get("thought") else draft.texts).append(text)
-                added += "" if part.get("thought") else text
+            text = text_or_none(part.get("text"))
+            if text and len(part) == 1:
+                draft.texts.append(text)
+                added += text
             elif part.get("functionCall") is not None:
                 self._read_call(part)
-                continue
-            elif code := part.get("executableCode"):
-                draft.calls[len(draft.calls)] = ToolCallDraft("code_execution", whole=code, is_hosted=True)
-            self._parts.append(part)
+            elif part != {"text": ""}:
+                added += self._read_other(part, text or "")
         return added
+
+    def _read_other(self, part: Json, text: str) -> str:
+        draft = self.draft
+        if code := part.get("executableCode"):
+            draft.calls[len(draft.calls)] = ToolCallDraft("code_execution", whole=code, is_hosted=True)
+        if part.get("thought"):
+            draft.reasoning.append(text)
+            text = ""
+        self._add_part(part | {"text": ""} if text else part, text)
+        return text
+
+    def _add_part(self, part: Json, text: str = "") -> None:
+        """The text since the last such part comes before it."""
+        self.draft.end_part(object())
+        self.draft.add_piece(place := object(), part)
+        self._add_text(text)
+        self.draft.end_part(place)
 
     def _read_call(self, part: Json) -> None:
         """Vertex can stream a call's arguments in further parts, each with values and their JSON paths."""
@@ -225,7 +240,7 @@ class GeminiReply(Reply):
             if not said:
                 return
             call: Json = known(id=said.get("id"), name=said.get("name")) | {"args": dict(said.get("args") or {})}
-            self._parts.append(whole := {"functionCall": call})
+            self._add_part(whole := {"functionCall": call})
             self.draft.calls[len(self.draft.calls)] = ToolCallDraft(
                 call.get("name"), call.get("id"), whole=call["args"]
             )
@@ -253,7 +268,8 @@ class GeminiReply(Reply):
         return self._drafted(usage, service_tier=None if tier == "unspecified" else tier, alternatives=others)
 
     def _said(self) -> Any:
-        return joined([[], [part for part in self._parts if part != {"text": ""}]])
+        self.draft.end_part(object())
+        return joined([[], list(self.draft.parts().values())])
 
     def _spell(self, reply: LlmCompletion) -> list[Json]:
         parts: list[Json] = [{"text": reply.reasoning, "thought": True}] if reply.reasoning else []
