@@ -95,7 +95,7 @@ class Loop:
             await arecord_event(eventbus.AgentExecutionIterationStartedEvent(execution_state=state))
             await arecord_event(eventbus.AgentNextActionDecisionStartEvent(execution_state=state))
             decision = await self._decide(await self._ask_model())
-            decided = AgentExecutionState(iteration, tool_call_queue=decision.requests)
+            decided = state._with(tool_call_queue=decision.requests)
             await arecord_event(
                 eventbus.AgentDecidedNextActionEvent(should_yield=decision.is_final, execution_state=decided)
             )
@@ -121,6 +121,7 @@ class Loop:
             block.add_chunk(text)
 
         async with eventbus.llm_span(self._settings.model.llm, prompt) as block:
+            block.expect_tool_spans()
             block.expect_request(own_chunks=True)  # they must follow the event that starts the stream
             completion = await self._settings.model.generate(prompt, on_chunk)
             block.set_result(completion)
