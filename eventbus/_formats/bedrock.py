@@ -189,8 +189,7 @@ def _piece(delta: Json) -> Json:
 def _streamed(block: Json) -> tuple[Json | None, list[Json]]:
     """A block's start, if it has one, and its deltas."""
     if use := block.get("toolUse"):
-        text = arguments_text(tool_request("", use.pop("input", None), "unused"))
-        return block, [{"toolUse": {"input": text}}]
+        return block, [{"toolUse": {"input": arguments_text(use.pop("input", None))}}]
     if result := block.get("toolResult"):
         return block, [{"toolResult": result.pop("content", [])}]
     if image := block.get("image"):

@@ -214,7 +214,7 @@ def written_tool_calls(message: Message) -> list[Json]:
         {
             "id": call.tool_request_id,
             "type": "function",
-            "function": {"name": call.name, "arguments": arguments_text(call)},
+            "function": {"name": call.name, "arguments": arguments_text(call.args)},
         }
         for call in message.tool_requests
     ]

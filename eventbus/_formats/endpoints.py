@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from eventbus._formats.providers import aws_service
+from eventbus._formats.providers import aws_service, provider_at
 
 FREE = "free"
 #: A shared host's paths that `_MODEL_APIS` classes.
@@ -75,7 +75,7 @@ _SHARED_HOSTS: dict[str, dict[str, str]] = {
         "other": "/generateQuery /optimize-prompt /knowledgebases/*/retrieve",
     },
     "bedrock-agentcore": {
-        "assistant_run": "/runtimes/**/invocations /harnesses/invoke",
+        "assistant_run": "/runtimes/**/invocations /runtimes/**/ws /harnesses/invoke",
         "batch": "/evaluations/batch-evaluate /datasets/*/generations /memories/*/extractionJobs/start",
         "other": "**/invoke /runtimes/**/commands /evaluations/evaluate/* /recommendations /memories/*/retrieve",
     },
@@ -121,6 +121,7 @@ ONLY_FOR_MODELS = """
 ALSO_FOR_MODELS = "**/api/generate **/api/embed " + " ".join(
     f"**/v{n}/{name}" for n in (1, 2) for name in "messages responses completions embed rerank batches videos".split()
 )
+_SOCKETS = "**/v1/responses **/v1/realtime/** **/openai/realtime **/v1/live/** **/ws/*BidiGenerate**"
 
 
 def is_among(path: str, paths: str) -> bool:
@@ -145,6 +146,12 @@ def paid_operation(provider: str, host: str, path: str) -> str | None:
     if found == MODEL_API:
         found = _class_in(_MODEL_APIS, _ROOT.sub("", path, count=1), "other")
     return None if found == FREE else found
+
+
+def is_model_socket(host: str, path: str) -> bool:
+    """Whether a WebSocket there leads to a model, as those of Responses, Realtime and Live do."""
+    provider = provider_at(host, path)
+    return is_among(path, _SOCKETS) or bool(provider and paid_operation(provider, host, path))
 
 
 def is_free_by_its_body(path: str, body: Mapping[str, Any]) -> bool:

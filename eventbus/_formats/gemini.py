@@ -326,8 +326,8 @@ def _add_argument(args: Json, piece: Json) -> None:
     """Put a value at its path, such as `$.stops[0].city`. Text continues what is there."""
     steps = [int(number) if number else plain or quoted for plain, number, quoted in _STEP.findall(piece["jsonPath"])]
     value = next((piece[name] for name in ("stringValue", "numberValue", "boolValue") if name in piece), None)
-    if value is None and "nullValue" not in piece:  # an empty piece ends a text
-        value = ""
+    if value is None and "nullValue" not in piece:  # such a piece only ends a text
+        return
     holder: Any = args
     for step, following in zip(steps, [*steps[1:], None], strict=True):
         empty: object = None if following is None else [] if isinstance(following, int) else {}
@@ -335,12 +335,9 @@ def _add_argument(args: Json, piece: Json) -> None:
             holder.setdefault(step, empty)
         elif step == len(holder):
             holder.append(empty)
-        if following is not None:
-            holder = holder[step]
-        elif isinstance(value, str):
-            holder[step] = value if holder[step] is None else holder[step] + value if value else holder[step]
-        else:
-            holder[step] = value
+        if following is None:
+            holder[step] = holder[step] + value if isinstance(holder[step], str) else value
+        holder = holder[step]
 
 
 def _inputs(request: Json) -> list[Json]:

@@ -7,7 +7,7 @@ from eventbus import LlmCompletion, Message, TokenUsage
 from eventbus._formats.gemini import HostedTools, media_tokens
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
 from eventbus._formats.usage import field_at
-from eventbus._formats.values import settings_of, text_or_none, tool_request
+from eventbus._formats.values import settings_of, text_or_none
 from eventbus._formats.writing import arguments_text, known, pieces_of
 
 _MEDIA = ("audio", "document", "image", "video")
@@ -140,7 +140,7 @@ class InteractionReply(Reply):
 def _take_deltas(step: Json) -> list[Json]:
     """Take out of a step what a stream sends after its start."""
     if step["type"] == "function_call":
-        text, step["arguments"] = arguments_text(tool_request("", step.get("arguments"), "unused")), {}
+        text, step["arguments"] = arguments_text(step.get("arguments")), {}
         return [{"type": "arguments_delta", "arguments": text}]
     deltas: list[Json] = [{"type": "thought_summary", "content": part} for part in step.pop("summary", None) or ()]
     if step["type"] == "thought" and step.get("signature"):

@@ -170,8 +170,7 @@ def _streamed(block: Json) -> tuple[Json, list[Json]]:
     """The fields that are empty when a block starts, and the deltas that fill them."""
     kind = block["type"]
     if kind.endswith("tool_use"):
-        text = arguments_text(tool_request(kind, block.get("input"), kind))
-        return {"input": {}}, [{"type": "input_json_delta", "partial_json": text}]
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": arguments_text(block.get("input"))}]
     if kind == "compaction":
         return {"content": None}, [block | {"type": "compaction_delta"}]
     if kind not in ("text", "thinking"):

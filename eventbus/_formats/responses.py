@@ -198,7 +198,7 @@ class ResponsesReply(Reply):
                 "type": "function_call",
                 "call_id": call.tool_request_id,
                 "name": call.name,
-                "arguments": arguments_text(call),
+                "arguments": arguments_text(call.args),
             }
             for call in reply.message.tool_requests
         ]

@@ -58,6 +58,7 @@ _APIS = (
     _Api(_AZURE + "/images/(?:generations|edits|variations)", media.ImagesReply, "prompt"),
     _Api(_AZURE + "/audio/speech", media.SpeechReply, "input"),
     _Api(_AZURE + "/audio/(?:transcriptions|translations)", media.TranscriptionReply, "file"),
+    _Api("/v1/videos(?:/edits|/extensions|/[^/]+/remix)?", media.VideoReply, "prompt"),
     _Api("/v1/messages", MessagesReply, "messages"),
     _Api("/v1/complete", TextCompletionReply, "max_tokens_to_sample"),
     _Api(_GOOGLE + "(?:streamR|r)awPredict", MessagesReply, "anthropic_version", provider="gcp.vertex_ai"),
@@ -96,7 +97,7 @@ _PATHS = [(re.compile(f"{api.path}/?$"), api) for api in _APIS]
 _LAST_WORDS = tuple(
     "completions responses compact decisions embed embeddings generations edits variations speech transcriptions "
     "translations messages complete redict Running Content Contents interactions converse invoke -stream "
-    "chat generate invocations".split()
+    "chat generate invocations videos extensions remix".split()
 )
 
 

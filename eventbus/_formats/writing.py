@@ -59,9 +59,9 @@ def pieces_of(text: str | None) -> list[str]:
     return re.findall(r"\S+\s*|\s+", text or "")
 
 
-def arguments_text(request: ToolRequest) -> str:
+def arguments_text(arguments: Mapping[str, Any] | None) -> str:
     """A model's arguments that were no JSON object are kept as text under "arguments", and go back as that text."""
-    args = dict(request.args)
+    args = dict(arguments or {})
     text = args.get("arguments")
     return text if len(args) == 1 and isinstance(text, str) and text[:1] in "{[" and text else json.dumps(args)
 
@@ -105,7 +105,7 @@ def _texts_in(reply: LlmCompletion) -> list[str]:
     """The text, the reasoning, and each call's arguments as JSON with spaces and without."""
     texts = [str(reply), reply.reasoning or ""]
     for call in reply.message.tool_requests:
-        texts += [arguments_text(call), json.dumps(dict(call.args), separators=(",", ":"), ensure_ascii=False)]
+        texts += [arguments_text(call.args), json.dumps(dict(call.args), separators=(",", ":"), ensure_ascii=False)]
     return texts
 
 

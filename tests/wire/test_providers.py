@@ -49,6 +49,22 @@ def test_mistrals_audio_is_billed_by_the_second_and_is_no_output():
     assert run.stats.cost > Decimal("0.24") * 203 / 3600
 
 
+def test_a_transcription_that_is_sent_as_a_form_has_its_model_and_its_price():
+    sender = httpx.Client(transport=httpx.MockTransport(lambda request: httpx.Response(200, json={"duration": 600})))
+    sdk = pytest.importorskip("groq").Groq(api_key="none", http_client=sender)
+    with Run().listening(stats := RunStats()) as run:
+        sdk.audio.transcriptions.create(model="whisper-large-v3", file=("a.wav", b"\r\n--\r\n\r\n" * 99))
+
+    assert run.of(bus.ModelCallStartEvent)[0].model == bus.LlmModel("whisper-large-v3", "groq")
+    assert (stats.cost, stats.calls_partly_priced) == (Decimal("0.111") / 6, 0)
+
+
+def test_a_video_has_its_model_on_any_host():
+    run, end = heard("gateway.example/v1/videos", {"model": "sora-2", "prompt": "A cat"}, {"id": "v"})
+
+    assert (end.operation, end.model.model_id, run.stats.calls_missing_usage) == ("video", "sora-2", 1)
+
+
 def test_mistrals_priority_tier_is_not_priced_as_its_standard_one():
     reply = {"choices": [SAID], "usage": COUNTS | {"service_tier": "priority"}}
     run, end = heard("api.mistral.ai/v1/chat/completions", ASK | {"model": "mistral-small-latest"}, reply)
@@ -225,3 +241,11 @@ def test_langchain_reads_a_scripted_stream_of_cohere_on_bedrock():
     llm = pytest.importorskip("langchain_aws").BedrockLLM(client=sdk, model="cohere.command-text-v14", **keys)
     with scripted_models(["Hello there"]):
         assert "".join(llm.stream("Hi")) == "Hello there"
+
+
+def test_a_scripted_gemini_stream_without_alt_sse_is_one_list():
+    with scripted_models(["Hello there"]), Run().listening() as run:
+        pieces = httpx.post(f"{NOWHERE}/v1beta/models/m:streamGenerateContent", json={"contents": [{}]}).json()
+
+    assert [piece["candidates"][0]["content"]["parts"][0]["text"] for piece in pieces] == ["Hello ", "there"]
+    assert str(run.of(bus.LlmGenerationResponseEvent)[0].completion) == "Hello there"
