@@ -90,7 +90,6 @@ class ChatReply(Reply):
     """A stream is folded into the body that the same reply would have had."""
 
     format_name = "chat"
-    has_done_marker = True
 
     def __init__(self) -> None:
         super().__init__()

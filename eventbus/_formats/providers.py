@@ -4,9 +4,7 @@ import functools
 import re
 from urllib.parse import urlsplit
 
-import attrs
-
-from eventbus import LlmCompletion, LlmModel, TokenUsage
+from eventbus import LlmModel, TokenUsage
 
 # OpenTelemetry's name for the provider where it has one, else genai-prices'. A domain includes its subdomains.
 _DOMAINS = {
@@ -154,8 +152,6 @@ _PROVIDERS = {
     "voyage": "voyageai",
     "xai": "x_ai",
 }
-# These providers report what they charged, and their list prices are only a guide.
-_OWN_FIGURES = ("openrouter", "perplexity")
 
 
 def prefixed_model(name: str, base_url: object = None, provider: str | None = None) -> LlmModel:
@@ -164,15 +160,6 @@ def prefixed_model(name: str, base_url: object = None, provider: str | None = No
     if rest and provider in (None, prefix):
         provider, name = prefix, rest
     return LlmModel(name, (provider_of(base_url) if base_url else None) or _PROVIDERS.get(provider or "", provider))
-
-
-def with_cost_in_doubt(reply: LlmCompletion, model: LlmModel) -> LlmCompletion:
-    """For a reply whose provider's own figure may have been dropped on the way."""
-    usage = unless_zero(reply.token_usage)
-    if usage is None or reply.reported_cost is not None or model.provider not in _OWN_FIGURES:
-        return reply
-    usage += TokenUsage(details={"unreported_charges": 1})  # which has no rate, so totals show the doubt
-    return attrs.evolve(reply, token_usage=usage)  # type: ignore[misc]
 
 
 def unless_zero(usage: TokenUsage | None) -> TokenUsage | None:

@@ -92,8 +92,6 @@ class Reply(ABC):
     format_name = ""
     #: How a stream of this format divides into events.
     framing: type[Framing] = ServerSentEvents
-    #: Whether `[DONE]`, rather than an event, ends a stream.
-    has_done_marker = False
     #: Whether a body that is not a stream of events is wanted only for its size.
     is_opaque = False
 
