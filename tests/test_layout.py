@@ -65,6 +65,7 @@ def test_integrations_import_what_adapters_exports_from_there():
     private = [
         (path.name, name.name)
         for path in Path(eventbus.integrations.__file__).parent.rglob("*.py")
+        if path.name != "threads.py"  # it observes no library, and is part of the core in all but name
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("eventbus._")
         for name in node.names

@@ -10,7 +10,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from itertools import takewhile
+from itertools import compress, count, takewhile
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -272,7 +272,7 @@ class Turn:
         start = None
         for start, end in _last_replies(self.messages):
             before = _facts(self.messages[start - 1]).digest if start else None
-            if earlier := self._best(_keys_of_reply(self.messages[start:end], before), start):
+            if earlier := self._best(_keys_of_reply(self.messages[start:end], before), end - 1):
                 return earlier, start
         results = [message.tool_result for message in self.messages if start is None and message.tool_result]
         return self._best([("answered", result.tool_request_id) for result in results]), None
@@ -287,21 +287,24 @@ class Turn:
         def fit(turn: Turn) -> tuple[int, ...]:
             is_beside = turn.span.parent_span_id == parent
             is_ours = turn.conversation is _latest.get()
-            return self._kept_from(turn), len(turn._facts) == reply_at, is_beside, is_ours, not turn.is_continued
+            return self._kept_from(turn), len(turn._facts) <= reply_at, is_beside, is_ours, not turn.is_continued
 
         return max(found, key=fit)
 
     def _share(self, earlier: "Turn") -> list[_Facts]:
         """Use the earlier turn's objects where ours are equal, so that listeners can know them again."""
         theirs, messages = earlier.messages, list(self.messages)
-        identical = _leading(map(operator.is_, messages, theirs))
-        for at in range(identical, min(len(messages), len(theirs))):
-            if _is_same(messages[at], theirs[at]):
+        # The wire's own messages stay, since it will give the same ones with the next request.
+        differing = list(compress(count(), map(operator.is_not, messages, theirs)))
+        facts = earlier._facts[: min(len(messages), len(theirs))]
+        for at in differing:
+            if PASSED_SEARCHES not in vars(messages[at]) and _is_same(messages[at], theirs[at]):
                 messages[at] = theirs[at]
+            facts[at] = _facts(messages[at])
         self.messages, self.tools = tuple(messages), earlier.tools if self.tools == earlier.tools else self.tools
         if type(self.prompt) is Prompt:
             self.prompt = trusted(Prompt, self.prompt.__dict__ | {"messages": self.messages, "tools": self.tools})
-        return earlier._facts[:identical] + list(map(_facts, messages[identical:]))
+        return facts + list(map(_facts, messages[len(facts) :]))
 
     def _kept_from(self, earlier: "Turn") -> int:
         digest = operator.attrgetter("digest")
