@@ -55,8 +55,7 @@ def _is_named_in(choice: object, name: str) -> bool:
 def record_refusal(asked: AskedTool, turn: Turn, parent: Span | None, scope: Scope, stop: RunStopped) -> None:
     """The model cannot be told of this refusal, so it stops the conversation."""
     asked.has_span = stop._stays = True
-    note_stop(turn.span, stop, was_refused=True)
-    turn.note_stop()
+    note_stop(turn.span, stop, scope, was_refused=True)
     ending = {"outcome": "cancelled", "exception": stop, "refused": True, "stopped_by": stop._stopped_by}
     _record(asked, turn, parent, scope, None, ending)
 

@@ -191,7 +191,7 @@ class SpanBlock:
         fields.update(outcome=outcome_of(error), exception=error, refused=refused)
         if stop := _stop_in(error):
             fields["stopped_by"] = stop._stopped_by
-            note_stop(self.span, stop, was_refused=refused)
+            note_stop(self.span, stop, self._scope, was_refused=refused)
         try:
             if fields["outcome"] == "error" and not _is_unheard(self._scope):
                 for part in unreported(error, started_at):

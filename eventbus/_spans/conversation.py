@@ -259,8 +259,11 @@ class Turn:
                 fields["asks_for_cache"] = True
         if earlier:
             self._continue(earlier, {at: answers[at] for at in answers if start or at > (reply_at or -1)})
-        elif stopped := self._tables and self._tables[0].stopped.get(self._prompt_key()):
-            self.conversation = stopped  # a client is trying the first call again
+        else:
+            # A client that tries again, and a framework that begins its task again, send the same first prompt.
+            opening = self.conversation.opening = hash(tuple(each.digest for each in facts))
+            stopped = (table.stopped.get(opening) for table in self._tables)
+            self.conversation = next(filter(None, stopped), self.conversation)
         self._size = sum(map(operator.attrgetter("estimate"), facts))
         input_size = self._size + self.tools_size + sizes.size_beside_parts(self.prompt)
         return fields | {"prompt": self.prompt, "new_parts": tuple(parts), "input_size": input_size}
@@ -336,9 +339,6 @@ class Turn:
         self.conversation.is_continued = True
         earlier._table.note_continued(earlier)
 
-    def _prompt_key(self) -> int:
-        return hash(tuple(each.digest for each in self._facts))
-
     def note_reply(self, reply: LlmCompletion) -> None:
         """The wire and a framework may each give their reading of it."""
         before = self._facts[-1].digest if self._facts else None
@@ -357,11 +357,6 @@ class Turn:
             if keys and (table := table_of(self._scope)):
                 self._table = table
                 table.add(self, keys, self._size + _BYTES_OF_AN_IMAGE * sum(each.size.media for each in self._facts))
-
-    def note_stop(self) -> None:
-        if table := table_of(self._scope):
-            with _lock:
-                table.stopped.add(self._prompt_key(), self.conversation)
 
     def forget_request(self) -> None:
         """Call this once the start is recorded, so that the table does not keep the prompt."""
@@ -384,7 +379,7 @@ class Conversations:
         self._weight = 0
         #: The tool calls that no span has stood for yet.
         self._waiting: dict[AskedTool, None] = {}
-        #: The stopped conversations, by the prompt of the call whose reply was refused.
+        #: The stopped conversations, by the digest of their first prompt.
         self.stopped: Bounded[Actor] = Bounded(limit=_CONTINUED_TURNS)
 
     def turns_by(self, key: object) -> list[Turn]:

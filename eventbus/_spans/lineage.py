@@ -108,6 +108,8 @@ class Actor:
     stop: RunStopped | None = None
     #: For a conversation: whether it has had a second call.
     is_continued = False
+    #: For a conversation: the digest of its first prompt.
+    opening: int | None = None
 
 
 def lasting_stop(span: Span, scope: Scope) -> RunStopped | None:
@@ -118,9 +120,12 @@ def lasting_stop(span: Span, scope: Scope) -> RunStopped | None:
     return None
 
 
-def note_stop(span: Span, stop: RunStopped, *, was_refused: bool) -> None:
+def note_stop(span: Span, stop: RunStopped, scope: Scope, *, was_refused: bool) -> None:
     if was_refused and stop._stays and (actor := span._agent or span._conversation):
         actor.stop = copy.copy(stop)  # without its traceback, which holds content
+        for block in scope.blocks if actor.opening is not None else ():
+            if table := block.conversations or block.origin.conversations:
+                table.stopped.add(actor.opening, actor)
     if stop._ends_the_run and not getattr(stop, "temporary", False):  # a temporary refusal may lift
         for stops in span.__dict__.get(_RUNS, ()):
             stops.setdefault(stop._guard_id, stop._stopped_by)

@@ -160,6 +160,15 @@ def test_a_stop_stays_a_stop_and_others_in_the_block_go_on(guard, runs, has_agen
     assert ran == ["a"] * runs + ["b"] * runs and run.stats.usage.total_tokens == 15 * (2 * (runs + 1) + 1)
 
 
+def test_a_task_that_is_begun_again_after_its_stop_is_refused():
+    with Run().listening(ToolPolicy(deny="delete_file")) as run:
+        reply = call([user("Tidy up.")], asks("read_file"))
+        refusal(ToolDenied, call, [user("Tidy up."), reply, result("old")], asks("delete_file", "call_2"))
+        refusal(ToolDenied, call, [user("Tidy up.")], asks("read_file"))
+
+    assert run.totals == (2, 20, 10)
+
+
 def test_separate_conversations_that_use_a_tool_alike_are_no_loop():
     with bus.register_event_listeners([LoopGuard()]):
         for number in range(6):
