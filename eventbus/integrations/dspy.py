@@ -20,12 +20,12 @@ from eventbus.adapters import (
     deferrable,
     denial_in,
     openai_usage,
-    read_or,
     refusals_unwrapped,
     settings_of,
     tool_request,
 )
 from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations._frameworks import is_in_tool_runner, request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -47,7 +47,10 @@ def _module(method: str, module: Any, /, *args: Any, **kwargs: Any) -> Iterator[
 
     # DSPy's own modules swallow errors. The user's `forward` gets a refusal as it is.
     is_dspys = getattr(getattr(type(module), method, None), "__module__", "").startswith("dspy.")
+    asks_for_tools = is_agent or (isinstance(module, _dspy.Predict) and is_in_tool_runner())
     with _refusals.carried(block, catches=is_dspys):
+        if asks_for_tools:
+            runs_tools(block.span)
         yield take
 
 
@@ -98,9 +101,8 @@ def _execution(*args: Any) -> Iterator[None]:
 
 
 def _attempt(lm: Any, call: Any, backend: Any, provider: Any, state: Any, results: Any) -> Iterator[None]:
-    prompt = read_or(bus.Prompt([]), "a DSPy request", _prompt, call.request)
     model = lm.model.partition("/")[2] or lm.model  # the prefix only chooses DSPy's client
-    with deferrable(bus.llm_span(model, prompt).as_request()) as block:
+    with deferrable(request_span(model, _prompt, call.request)) as block:
         yield
         with contained("a DSPy response"):
             block.set_result(_completion(state.result))

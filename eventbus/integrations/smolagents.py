@@ -30,6 +30,7 @@ from eventbus.adapters import (
     tool_request,
 )
 from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations._frameworks import request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -126,6 +127,7 @@ def _watch_step(name: str, agent: Any, memory: Any, items: _Items) -> _Items:
     outer, step = _current_step.get(), _Step(agent, requests)
     with _refusals.carried(block, catches=True), contextlib.closing(items):
         _current_step.set(step)
+        runs_tools(block.span)
         try:
             if is_action:
                 bus.record_event(bus.AgentExecutionIterationStartedEvent(execution_state=state))
@@ -286,7 +288,7 @@ def _retrying(original: Function) -> Function:
 def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bus.LlmSpanBlock:
     request = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
     llm = read_or(bus.LlmModel(type(model).__name__), "a smolagents model's name", _model_of, model)
-    return bus.llm_span(llm, read_or(bus.Prompt([]), "a smolagents prompt", _prompt, model, request)).as_request()
+    return request_span(llm, _prompt, model, request)
 
 
 def _model_of(model: Any) -> bus.LlmModel:

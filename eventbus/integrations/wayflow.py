@@ -27,6 +27,7 @@ from eventbus.adapters import (
     settings_of,
 )
 from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations._frameworks import request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -42,7 +43,7 @@ _lasting = Patches()
 _PROVIDERS = {"OpenAIModel": "openai", "GeminiModel": "gcp.gemini", "OCIGenAIModel": "oci", "OllamaModel": "ollama"}
 # For each class of span: what the names of its two events start with, and our block for it.
 _SPANS: dict[str, tuple[str, Callable[[Any], bus.SpanBlock]]] = {
-    "LlmGenerationSpan": ("Llm", lambda s: bus.llm_span(_model(s.llm), _prompt(s.prompt)).as_request()),
+    "LlmGenerationSpan": ("Llm", lambda s: request_span(_model(s.llm), _prompt, s.prompt)),
     "ToolExecutionSpan": ("ToolExecution", lambda s: bus.tool_span(_tool(s.tool), _request(s.tool_request))),
     "StepInvocationSpan": ("Step", lambda s: bus.step_span(s.step.name, s.inputs)),
     "ContextProviderExecutionSpan": ("Context", lambda s: bus.context_provider_span(s.context_provider.name)),
@@ -69,6 +70,8 @@ def _listener(event: Any) -> None:
     elif is_own and not _open.get(span.span_id):
         _start(span, block := make_block(span))
         _open.add(span.span_id, block)
+        if prefix == "Agent":
+            runs_tools(block.span)
         # A model's span may be suspended in a stream, where its reader's work is not part of it.
         block.expect_request(own_chunks=True) if isinstance(block, bus.LlmSpanBlock) else block.make_current()
     elif kind != "ExceptionRaisedEvent":  # our spans report exceptions

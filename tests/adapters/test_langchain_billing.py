@@ -156,6 +156,19 @@ def test_the_providers_own_cost_is_kept(is_streamed):
     assert (stats.cost, stats.calls_partly_priced) == (Decimal("0.0123"), 0)
 
 
+@pytest.mark.parametrize("has_usage", [True, False], ids=["at its usage", "at its first word"])
+def test_an_async_stream_that_is_left_is_settled_before_its_block_ends(has_usage):
+    async def leave_early():
+        with listening(stats := RunStats()) as heard:
+            async for chunk in chat_model(Server(CHAT.stream()), stream_usage=True).astream("hi"):
+                if chunk.usage_metadata if has_usage else chunk.text:
+                    return heard, stats
+
+    heard, stats = asyncio.run(leave_early())
+    assert (heard.response.completion.token_usage, stats.calls_missing_usage) == ((USAGE, 0) if has_usage else (None, 1))
+    assert str(heard.response.completion) == (samples.TEXT if has_usage else samples.WORDS[0])
+
+
 def test_a_streams_running_totals_are_not_added_up():
     chunks = [
         samples.chat_chunk({"role": "assistant", "content": "Sun"}),

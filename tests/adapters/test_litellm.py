@@ -12,6 +12,7 @@ import eventbus as bus
 from eventbus.listeners import Budget, BudgetExceeded
 from tests.adapters.drivers.litellm import CLAUDE, GEMINI, GPT, ask, route, router
 from tests.adapters.run import Run
+from tests.adapters.sdk_samples import result
 from tests.ledger import Reply, Request
 from tests.ledger_formats import FORMATS
 
@@ -101,7 +102,6 @@ def test_hour_long_cache_writes_are_kept(litellm, ledger, monkeypatch):
 
 
 def test_a_model_with_no_prefix_is_priced_as_its_providers(litellm, ledger):
-    pytest.importorskip("genai_prices")
     stats = bus.listeners.RunStats()
     with Run().listening(stats) as run:
         litellm.completion("claude-haiku-4-5", ask("hi"), api_base=ledger.url, api_key="none")
@@ -245,6 +245,26 @@ def test_a_stream_is_still_litellms_and_its_readers_calls_are_their_own(litellm,
 
     assert [end.span.parent_span_id for end in run.of(bus.EndSpanEvent)] == [None, None]
     assert run.totals == ledger.totals == (2, 20, 200)
+
+
+@pytest.mark.parametrize("has_usage", [True, False], ids=["at its usage", "at its first word"])
+@pytest.mark.parametrize("name", ["completion", "acompletion"])
+@pytest.mark.parametrize("model", [GPT, CLAUDE, GEMINI])
+def test_a_stream_whose_variable_outlives_the_block_is_settled_in_it(litellm, ledger, model, name, has_usage):
+    ledger.script = lambda request: Reply("one two") if has_usage else Reply("word " * 2000, pause=0.01)
+
+    async def leave_early():
+        with Run().listening() as run:
+            stream = await result(getattr(litellm, name)(messages=ask("hi"), **route(ledger.url, model), **WITH_USAGE))
+            while True:
+                chunk = await anext(stream) if name == "acompletion" else next(stream)
+                if not has_usage or getattr(chunk, "usage", None):
+                    break
+        return run, stream
+
+    run, _ = asyncio.run(leave_early())
+    assert run.outcomes(bus.EndSpanEvent) == ["ok" if has_usage else "cancelled"]
+    assert (run.totals == ledger.totals, run.stats.calls_missing_usage) == (has_usage, not has_usage)
 
 
 def test_a_batchs_threads_report_to_the_block(litellm, ledger):

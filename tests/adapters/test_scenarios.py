@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import gc
+import inspect
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -71,6 +70,7 @@ def test_the_tree_is_right_and_the_totals_equal_the_ledger(driver, ledger, obser
     assert {event.span.trace_id for event in run.events} == {root.span.trace_id}
     calls = run.of(bus.LlmGenerationRequestEvent)
     assert len(calls) == ledger.calls
+    assert not [start for start in run.of(bus.ToolExecutionStartEvent) if start.inferred]
     assert any(QUESTION in str(message) for message in calls[0].prompt.messages)
     planner = [] if "agents" in driver.lacks else ["planner"]
     if planner:
@@ -215,10 +215,6 @@ def test_a_stream_left_early_ends_once_as_cancelled(driver, ledger, observed):
     ledger.script = lambda request: dataclasses.replace(driver.answer("word " * 2000), pause=0.02)
     with Run().listening() as run:
         assert len(driver.read(ledger.url, limit=2)) == 2
-        deadline = time.monotonic() + 10
-        while run.span_ids(bus.StartSpanEvent) != run.span_ids(bus.EndSpanEvent) and time.monotonic() < deadline:
-            gc.collect()  # a stream with no `close` ends when it is collected
-            driver.wait_for(asyncio.sleep(0.02))
 
     run.assert_each_span_ended_once()
     assert run.outcomes(bus.LlmGenerationResponseEvent) == ["cancelled"]

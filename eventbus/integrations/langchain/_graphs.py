@@ -4,15 +4,16 @@ No callback is given the graph, so it is read from the stack frame that made the
 otherwise, that is logged once, and the run's metadata is all there is.
 """
 
+import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from eventbus import ToolRequest
+from eventbus import Tool, ToolRequest
 from eventbus._formats.values import text_or_none
 from eventbus._support.log import private_field, warn_not_found
 from eventbus.adapters import field_at, tool_request
@@ -61,7 +62,7 @@ class GraphCall:
     def __init__(self, frame: FrameType) -> None:
         self._frame = frame
 
-    @property
+    @functools.cached_property
     def is_agent(self) -> bool:
         """A prebuilt agent is a plain graph, whose model node is a function that its factory has defined."""
         loss = "a prebuilt agent may be recorded as a flow"
@@ -69,6 +70,18 @@ class GraphCall:
         nodes = graph and private_field(graph, "nodes", loss)
         names = (field_at(nodes, node, "bound", "func", "__qualname__") for node in ("model", "agent"))
         return any(str(name).startswith(_AGENT_FACTORIES) for name in names)
+
+    def tools_with_spans(self, offered: Sequence[Tool]) -> set[str] | None:
+        """Those that a `ToolNode` of this graph runs, or None if it runs whatever the model may ask for."""
+        names = self._tool_node_names
+        runs_all = self.is_agent or (names and offered and all(tool.name in names for tool in offered))
+        return None if runs_all else names
+
+    @functools.cached_property
+    def _tool_node_names(self) -> set[str]:
+        nodes = [field_at(node, "bound") for node in (field_at(self._frame.f_locals, "self", "nodes") or {}).values()]
+        nodes += [field_at(node, "runnable") for node in nodes]  # as `with_fallbacks` wraps one
+        return {name for node in nodes for name in field_at(node, "tools_by_name") or ()}
 
     @property
     def pause(self) -> str | None:

@@ -183,7 +183,10 @@ def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMess
     def start(**joining: Any) -> LangChainRun | None:
         def make_block(**options: Any) -> bus.SpanBlock:
             prompt = read_or(bus.Prompt([]), "a LangChain prompt", _payloads.prompt_of, content, params)
-            return _awaitable(bus.llm_span(llm, prompt, **options).as_request(**joining))
+            block = bus.llm_span(llm, prompt, **options).as_request(**joining)
+            if (parent := find_run(run.get("parent_run_id"))) and (graph := parent.nearest_graph()):
+                block.expect_tool_spans(read_or(set(), "a graph's tools", graph.tools_with_spans, prompt.tools))
+            return _awaitable(block)
 
         return _start(make_block, run)
 

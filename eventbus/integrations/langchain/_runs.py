@@ -51,6 +51,12 @@ class LangChainRun:
         _place_var.set(self._place)
         self.block.make_current()
 
+    def nearest_graph(self) -> GraphCall | None:
+        """The graph whose node this run is part of. What a tool runs is part of none."""
+        if self.graph_call or not self.parent or isinstance(self.block, bus.ToolSpanBlock):
+            return self.graph_call
+        return self.parent.nearest_graph()
+
     def count_failure(self, task: object, error: BaseException) -> None:
         self.failures[task] = self.failures.get(task, (0,))[0] + 1, error
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool, llm_span
+from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool
 from eventbus._formats.providers import unless_zero
 from eventbus._formats.responses import LAST_EVENTS
 from eventbus._formats.values import text_or_none
@@ -20,6 +20,7 @@ from eventbus.adapters import (
     responses_messages,
     settings_of,
 )
+from eventbus.integrations._frameworks import request_span
 
 _ARGUMENTS = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs")
 _NO_ID = "__fake_id__"
@@ -84,7 +85,7 @@ def _completion(response: object) -> LlmCompletion:
 def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LlmSpanBlock:
     request = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
     llm = read_or(LlmModel(type(model).__name__), "an Agents SDK model's name", _model_of, model)
-    return llm_span(llm, read_or(Prompt([]), "an Agents SDK prompt", _prompt, request)).as_request()
+    return request_span(llm, _prompt, request)
 
 
 def _model_of(model: Any) -> LlmModel:

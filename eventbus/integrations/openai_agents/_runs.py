@@ -10,6 +10,7 @@ from eventbus import AgentExecutionState, RunSpanBlock, RunStopped, StepResult, 
 from eventbus._support.log import private_field
 from eventbus._support.optional import require
 from eventbus.adapters import contained, field_at, refusals_unwrapped
+from eventbus.integrations._frameworks import runs_tools
 from eventbus.integrations.openai_agents._tools import note_pause, request_in
 
 _agents = require("agents", "openai-agents", "eventbus.integrations.openai_agents")
@@ -35,6 +36,7 @@ class AgentsRun:
             parent = self.blocks[-1].span if self.blocks else None
             self.blocks.append(eventbus.agent_span(agent.name, inputs, parent=parent).start())
             self.agent = agent
+            runs_tools(self.blocks[-1].span)
         if eventbus.get_current_span() is not self.blocks[-1].span:
             self.blocks[-1].make_current()
 

@@ -14,6 +14,7 @@ from eventbus._support.optional import require
 from eventbus._support.patches import Function
 from eventbus.adapters import Adapter, Patches, ToolAnswer, around, contained, denial_in, field_at
 from eventbus.integrations._beneath import counted_already, hear_requests_beneath, left_to_the_wire
+from eventbus.integrations._frameworks import runs_tools
 from eventbus.integrations.pydantic_ai import _models
 from eventbus.integrations.pydantic_ai._models import request_of
 
@@ -29,6 +30,7 @@ _GO_BETWEENS = {"FallbackModel", "WrapperEmbeddingModel", "WrapperImageGeneratio
 
 async def _wrap_run(proceed: _Proceed, ctx: Any, **others: Any) -> Any:
     async with bus.agent_span(field_at(ctx, "agent", "name") or "agent", ctx.prompt) as block:
+        runs_tools(block.span)
         result = await proceed()
         with contained("a pydantic-ai run's result"):
             _finish(block, result.output)

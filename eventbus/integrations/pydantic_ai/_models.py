@@ -21,7 +21,6 @@ from eventbus import (
     Tool,
     ToolRequest,
     ToolResult,
-    llm_span,
     model_span,
 )
 from eventbus._formats.values import text_or_none, usage_or_none
@@ -30,6 +29,7 @@ from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.patches import Function
 from eventbus.adapters import contained, cut_short, deferrable, prefixed_model, read_or, settings_of, tool_request
 from eventbus.integrations._beneath import is_counted_already
+from eventbus.integrations._frameworks import is_in_tool_runner, request_span
 
 _PARTS = ("cache_read_tokens", "cache_write_tokens", "output_reasoning_tokens")
 # pydantic-ai's other counts have genai-prices' names, as our details do.
@@ -52,8 +52,11 @@ def _span(
     """Takes a request's own arguments. None for one that only asks after a background job, or was counted already."""
     if (messages and _is_in_background(messages[-1])) or is_counted_already():
         return None
-    given = model, messages, model_settings, model_request_parameters, is_streamed
-    return llm_span(_model(model), read_or(Prompt([]), "a request's prompt", _prompt, *given)).as_request()
+    block = request_span(_model(model), _prompt, model, messages, model_settings, model_request_parameters, is_streamed)
+    tools = [*model_request_parameters.function_tools, *model_request_parameters.output_tools]
+    if is_in_tool_runner() and any(tool.kind == "external" for tool in tools):  # the application runs those itself
+        block.expect_tool_spans({tool.name for tool in tools if tool.kind != "external"})
+    return block
 
 
 def requesting(*args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -145,8 +148,7 @@ def _key(model: Any, request: Any) -> Hashable:
 
 def encoding(model: Any, request: Any) -> Iterator[Any]:
     given = model, request.messages, request.model_settings, request.model_request_parameters, False
-    prompt = read_or(Prompt([]), "a request's prompt", _prompt, *given)
-    with deferrable(llm_span(_model(model), prompt).as_request()) as block:
+    with deferrable(request_span(_model(model), _prompt, *given)) as block:
         yield None
         block.set_result(LlmCompletion("", finish_reason="queued"))
     with contained("a pydantic-ai batch"):
