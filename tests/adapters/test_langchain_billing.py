@@ -165,7 +165,8 @@ def test_an_async_stream_that_is_left_is_settled_before_its_block_ends(has_usage
                     return heard, stats
 
     heard, stats = asyncio.run(leave_early())
-    assert (heard.response.completion.token_usage, stats.calls_missing_usage) == ((USAGE, 0) if has_usage else (None, 1))
+    assert heard.response.completion.token_usage == (USAGE if has_usage else None)
+    assert stats.calls_missing_usage == (not has_usage)
     assert str(heard.response.completion) == (samples.TEXT if has_usage else samples.WORDS[0])
 
 

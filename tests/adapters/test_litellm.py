@@ -12,7 +12,6 @@ import eventbus as bus
 from eventbus.listeners import Budget, BudgetExceeded
 from tests.adapters.drivers.litellm import CLAUDE, GEMINI, GPT, ask, route, router
 from tests.adapters.run import Run
-from tests.adapters.sdk_samples import result
 from tests.ledger import Reply, Request
 from tests.ledger_formats import FORMATS
 
@@ -255,7 +254,8 @@ def test_a_stream_whose_variable_outlives_the_block_is_settled_in_it(litellm, le
 
     async def leave_early():
         with Run().listening() as run:
-            stream = await result(getattr(litellm, name)(messages=ask("hi"), **route(ledger.url, model), **WITH_USAGE))
+            stream = getattr(litellm, name)(messages=ask("hi"), **route(ledger.url, model), **WITH_USAGE)
+            stream = await stream if name == "acompletion" else stream
             while True:
                 chunk = await anext(stream) if name == "acompletion" else next(stream)
                 if not has_usage or getattr(chunk, "usage", None):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import inspect
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +16,7 @@ from eventbus.recording import Recorder, read_events
 from tests.adapters.driver import ANSWER, CITY, QUESTION, WEATHER, all_drivers, lookup
 from tests.adapters.run import Run
 from tests.ledger import Reply
-from tests.support import say
+from tests.support import say, wait_until
 
 # The first test of a heavy library pays for its import.
 pytestmark = pytest.mark.timeout(300)
@@ -215,6 +214,9 @@ def test_a_stream_left_early_ends_once_as_cancelled(driver, ledger, observed):
     ledger.script = lambda request: dataclasses.replace(driver.answer("word " * 2000), pause=0.02)
     with Run().listening() as run:
         assert len(driver.read(ledger.url, limit=2)) == 2
+        # An agent's task may need a few turns of its loop to be cancelled. The model's span needs none.
+        agents = bus.AgentExecutionStartedEvent, bus.AgentExecutionFinishedEvent
+        wait_until(lambda: driver.wait_for(asyncio.sleep(0)) or run.span_ids(agents[0]) == run.span_ids(agents[1]))
 
     run.assert_each_span_ended_once()
     assert run.outcomes(bus.LlmGenerationResponseEvent) == ["cancelled"]

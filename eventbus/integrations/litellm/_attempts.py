@@ -91,6 +91,7 @@ class Attempt:
     def follow(self, stream: object) -> None:
         # A chat stream keeps the provider's chunks in this list. Those that it yields may hold estimated usage.
         self._chunks = getattr(stream, "chunks", [])
+        self._block._read_so_far = self._set_result  # for a block that closes before the stream has ended
         if self._outer:  # LiteLLM serves one API with another, and a fallback with a call inside the first
             self._outer._sources.append(self)
 
@@ -108,26 +109,29 @@ class Attempt:
         if self._has_ended:
             return
         self._has_ended = True
-        is_relayed = bool(self._sources)  # the inner attempts give the usage, and this one's may be an estimate
-        while self._sources:
-            self._sources.pop().end(error or GeneratorExit())
-        reply = read_or(LlmCompletion(""), "a reply from LiteLLM", self._completion)
-        if isinstance(error, GeneratorExit) and reply.finish_reason:
+        for source in reversed(self._sources):
+            source.end(error or GeneratorExit())
+        if self._set_result(is_cut=error is not None) and isinstance(error, GeneratorExit):
             error = None  # the caller stopped reading at the last chunk
-        if error is None and reply.finish_reason == "failed":
+        self._reply, self._chunks, self._texts, self._sources = None, [], [], []
+        self._block.end(error)
+
+    def _set_result(self, *, is_cut: bool = True) -> bool:
+        """Give the span what has been read so far. Returns whether the model has said that it is done."""
+        reply = read_or(LlmCompletion(""), "a reply from LiteLLM", self._completion)
+        if reply.finish_reason == "failed":
             self._block.set_outcome("error")
         # The request inside the span gives the bill. If none was heard, LiteLLM's counts stand, but not its cost.
-        usage = TokenUsage(0, 0) if self._is_cached else None if is_relayed else unless_zero(reply.token_usage)
-        reply = reply._with(token_usage=usage, reported_cost=None)
-        if error and not reply.finish_reason and not self._is_cached:
-            reply = cut_short(reply)
+        # What it passes on from inner attempts may be an estimate, and those have reported their own.
+        usage = None if self._sources else unless_zero(reply.token_usage)
+        reply = reply._with(token_usage=TokenUsage(0, 0) if self._is_cached else usage, reported_cost=None)
         if self._api == "embedding":
             vectors = read_or(None, "LiteLLM's embeddings", _vectors, self._reply)
             self._block.set_result(vectors, token_usage=reply.token_usage, model_id=reply.model_id)
         else:
-            self._block.set_result(reply)
-        self._reply, self._chunks, self._texts = None, [], []
-        self._block.end(error)
+            is_whole = reply.finish_reason or self._is_cached or not is_cut
+            self._block.set_result(reply if is_whole else cut_short(reply))
+        return bool(reply.finish_reason)
 
     def _completion(self) -> LlmCompletion:
         if self._reply is None and not self._chunks:
