@@ -116,7 +116,7 @@ class Appender:
                 self._rotate()
                 size, data = self._prepare(lines)
         except OSError as error:
-            return len(lines), f"the file was closed or deleted, and cannot be opened again: {error.strerror}"
+            return len(lines), f"the file is gone or was closed, and opening it again failed: {error.strerror}"
         written = 0
         try:
             while written < len(data):

@@ -66,10 +66,9 @@ class RecordingError(ValueError):
 
 def _lists_of(request: LlmGenerationRequestEvent) -> dict[str, Any]:
     """Those that are neither empty nor masked."""
-    lists = (
-        {"messages": request.prompt.messages, "tools": request.prompt.tools} if type(request.prompt) is Prompt else {}
-    )
-    lists["new_parts"] = request.new_parts
+    lists = {"new_parts": request.new_parts}
+    if type(request.prompt) is Prompt:
+        lists |= {"messages": request.prompt.messages, "tools": request.prompt.tools}
     return {
         name: items
         for name, items in lists.items()
@@ -142,8 +141,9 @@ class Tracer:
             return _VERSION_1 % to_json(info)[1:]
         for name in lists:
             _holder(info, name)[name] = _PLACE + name
-        text, ids = to_json(info)[1:], map(info.get, ("event_id", "trace_id", "span_id", "continues"))
-        return RequestLine(text, lists, *map(str, ids), size=len(text) + self._bytes_made - made_before)  # type: ignore[misc]
+        text = to_json(info)[1:]
+        size, trace_id = len(text) + self._bytes_made - made_before, info["trace_id"]
+        return RequestLine(text, lists, info["event_id"], trace_id, info["span_id"], str(info.get("continues")), size)
 
     def _encode_list(self, name: str, items: Sequence[object]) -> tuple[bytes, ...]:
         if name == "new_parts":

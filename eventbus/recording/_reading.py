@@ -35,7 +35,7 @@ _HEAD_BYTES = 256
 _OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"BZh9": "bzip2", b"\xfd7zX": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _INDENTED_OR_ARRAY = re.compile(r"[\s\ufeff]*(\{\s*$|\[\s*($|\{))")
 # The errors after which the rest of a file cannot be read.
-_STOPS = {
+_STOPS: dict[type[Exception], str] = {
     EOFError: "its gzip data is cut short",
     gzip.BadGzipFile: "its gzip data is damaged",
     zlib.error: "its gzip data is damaged",

@@ -165,7 +165,8 @@ def read_runs(paths: Sources, *, prices: Prices = None) -> list[RecordedRun]:
 
 def _recorded_run(run: Run, prices: Prices) -> RecordedRun:
     events = sorted(run.events, key=_TIME)
-    fields = summary_fields(run.facts, run_spend(run, prices)) | {"timestamp": run.began}
+    fields = summary_fields(run.facts, run_spend(run, prices))
+    fields["timestamp"] = run.began
     totals = spend_by_node(run, prices)
     spans = [
         _recorded_span(node, depth, spend_fields(totals[node])["cost"], prices)

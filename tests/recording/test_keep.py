@@ -140,7 +140,7 @@ def test_keep_must_be_a_plain_function(path, keep):
 
 def test_chunks_do_not_crowd_the_calls_out_of_a_long_run(path):
     heard = []
-    keeping = recording(path, keep=lambda run: True, buffer_bytes=20_000)
+    keeping = recording(path, keep=lambda run: True, buffer_bytes=20_000, chunks="all")
     with keeping as recorder, register_event_listeners([heard.append]), span("run"):
         for _ in range(5):
             with llm_span("gpt-4o", "hi") as call:

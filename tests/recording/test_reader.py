@@ -133,7 +133,7 @@ def test_a_line_past_the_limit_is_skipped(caplog):
         (json.dumps(RECORDS[0], indent=2).encode(), "indented JSON"),
         (lzma.compress(TEXT.encode()), "compressed with xz"),
         (b"\x1f\x8b not gzip at all", "damaged"),
-        (b'\n{"format_version": 2}', "line 2: format version 2 is newer"),
+        (b'\n{"format_version": 3}', "line 2: format version 3 is newer"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
