@@ -7,6 +7,7 @@ from typing import Any
 
 import eventbus
 from eventbus import MASK, MASKED, REDACTED, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, TokenUsage
+from eventbus._records.bundled import trusted
 from eventbus._records.masking.policy import check_masking
 from eventbus._text.terminal import USAGE_FIELDS, clip, escape, format_duration, format_tokens
 
@@ -70,6 +71,13 @@ _GROUPS_NOT_SHOWN = ("span.", "metadata.", "exception.", "tool.description", "to
 
 class Description:
     def __init__(self, event: Event, masking: MaskingPolicy) -> None:
+        self._earlier = 0
+        if type(event) is eventbus.LlmGenerationRequestEvent and type(prompt := event.prompt) is eventbus.Prompt:
+            # Only the last message is shown, and masking the whole history at each call would be slow.
+            if masking is not MASKED and type(prompt.messages) is tuple and prompt.messages:
+                self._earlier = len(prompt.messages) - 1
+                prompt = trusted(eventbus.Prompt, vars(prompt) | {"messages": prompt.messages[-1:], "tools": ()})
+            event = trusted(type(event), vars(event) | {"prompt": prompt, "new_parts": None})
         self._event = event
         self._info = event.to_tracing_info(masking=masking)
         # What the default policy masks is content; the rest are facts.
@@ -95,6 +103,7 @@ class Description:
         event, info = self._event, self._info
         if isinstance(event, EndSpanEvent):
             yield from self._end_facts(event)
+            yield from (word for word in ("inferred", "replayed") if info.get(word) is True)
         elif not isinstance(event, StartSpanEvent):
             if "exception.type" in info:
                 yield self._exception() + self._place()
@@ -108,8 +117,8 @@ class Description:
         for key, value in self._info.items():
             if self._masked.get(key) == MASK and (_is_shown(key, value) or self._is_new_error_text(key, value)):
                 if key in ("prompt", "completion", "message", "messages"):
-                    value = _last_message(value)
-                if text := as_text(value):
+                    value = _last_message(value, self._earlier)
+                if text := _as_words(value):
                     yield f"{_name(key.rpartition('.')[2])}: {escape(clip(text, limit))}"
 
     def _is_new_error_text(self, key: str, value: object) -> bool:
@@ -162,14 +171,25 @@ def _name(value: object) -> str:
     return escape(clip(str(value), _MAX_NAME))
 
 
-def _last_message(value: Any) -> object:
+def _as_words(value: object) -> str:
+    """Of a list of parts, those that are text are given as text."""
+    if isinstance(value, list) and any(map(_is_text_part, value)):
+        return " ".join(as_text(part["text"] if _is_text_part(part) else part) for part in value)
+    return as_text(value)
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and "text" in part and (len(part) == 1 or str(part.get("type")).endswith("text"))
+
+
+def _last_message(value: Any, left_out: int) -> object:
     """What is new in a prompt or a history is its last message. Other shapes are shown as they are."""
     try:
         messages = value if isinstance(value, list) else value.get("messages") or [value.get("message", value)]
         last = messages[-1]
         calls = [f"→ {call['name']}({as_text(call['inputs'])})" for call in last["tool_requests"]]
-        earlier = f"[{len(messages) - 1} earlier] " if len(messages) > 1 else ""
-        said = " ".join(filter(None, [as_text(last["content"]), *calls]))
+        earlier = f"[{count} earlier] " if (count := left_out + len(messages) - 1) else ""
+        said = " ".join(filter(None, [_as_words(last["content"]), *calls]))
         return f"{earlier}({last['role']}) {said}" if earlier or said else ""
     except (AttributeError, LookupError, TypeError):
         return value

@@ -36,7 +36,7 @@ from eventbus.recording._comparing import (
     align_tools,
     changed_content,
     content_of,
-    has_masked_arguments,
+    hides_arguments,
     name_of_run,
     pair_runs,
 )
@@ -47,6 +47,10 @@ from eventbus.recording._summary import Outlay, own_spend, run_spend
 from eventbus.recording._tree import Node, Run, build_runs
 
 _HOW = "name two files, the old and the new, or pick two runs with --trace A --trace B"
+_BLIND = (
+    "masked or redacted arguments were not compared; record with masking=UNMASKED,"
+    ' or with a policy derived with reveal=["tool_request.inputs"]'
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compare only which tools ran, with what arguments and outcomes",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
-    parser.add_argument("--exit-code", action="store_true", help="exit with 1 if there is a difference")
+    parser.add_argument("--exit-code", action="store_true", help="exit with 1 on a difference or hidden arguments")
     options.add_masking_option(parser, "for changed content")
     options.add_price_option(parser)
 
@@ -75,16 +79,17 @@ def run(args: argparse.Namespace) -> int:
     masking, prices = options.POLICIES[args.masking], dict(args.price)
     comparisons = [Comparison(pair, prices, tools_only=args.behaviour) for pair in pairs]
     differs = bool(only_old or only_new) or any(comparison.differs for comparison in comparisons)
-    if args.behaviour and any(map(has_masked_arguments, olds + news)):
-        say("warning: masked arguments were not compared; record with masking=REDACTED to keep them")
+    is_blind = any(comparison.is_blind for comparison in comparisons)
+    if is_blind and (args.behaviour or args.exit_code):
+        say(f"{'error' if args.exit_code else 'warning'}: {_BLIND}")
     if args.json:
         data = DiffData(masking, prices).of_files(comparisons, only_old, only_new)
-        print(json.dumps({"differs": differs, **data}, indent=2))
+        print(json.dumps({"differs": differs, "arguments_hidden": is_blind, **data}, indent=2))
     else:
         text = DiffText(masking, prices, wants_color(sys.stdout))
         lines = text.of_pair(comparisons[0]) if is_one_pair else text.of_files(comparisons, only_old, only_new)
         print(encodable("\n".join(lines), sys.stdout))
-    return int(differs and args.exit_code)
+    return int((differs or is_blind) and args.exit_code)
 
 
 def _pick(files: list[str], prefixes: list[str]) -> tuple[list[Run], list[Run]]:
@@ -155,6 +160,7 @@ class Comparison:
         pairs = (align_tools if tools_only else align)(runs.old, runs.new)
         self.rows = [_compare_tools(pair) if tools_only else _compare(pair, prices) for pair in pairs]
         self.differs = any(row.kind != "same" for row in self.rows)
+        self.is_blind = hides_arguments(runs.old) or hides_arguments(runs.new)
         self.first = _first_difference(self.rows)
 
 
@@ -226,10 +232,11 @@ def shown_content(row: Row, masking: MaskingPolicy) -> Iterator[Shown]:
 def _text_at(value: Any, path: tuple[str | int, ...]) -> str | None:
     try:
         for part in path:
+            value = json.loads(value) if isinstance(value, bytes) else value
             value = value if value == MASK else value[part]
     except (LookupError, TypeError):
         return None
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, default=json.loads)
 
 
 _MARKS = {"added": ("+", "green"), "dropped": ("-", "red"), "changed": ("~", "yellow"), "same": (" ", "dim")}
@@ -252,7 +259,8 @@ class DiffText:
             text = "  ".join(filter(None, [row.label, " · ".join(row.course + row.size)]))
             yield paint(f"{mark} {indent}{text}", style, self._color) + "  <- first difference" * (row is first)
             yield from (f"  {indent}    {line}" for line in self._content(row))
-        compared = "tools, arguments or outcomes" if comparison.tools_only else "spans, tokens or content"
+        behaviour = "tools or outcomes" if comparison.is_blind else "tools, arguments or outcomes"
+        compared = behaviour if comparison.tools_only else "spans, tokens or content"
         yield from ("", f"first difference: {first.label}" if first else f"no difference in {compared}")
         counts = Counter(row.kind for row in comparison.rows)
         tally = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("added", "dropped", "changed"))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 import eventbus
-from eventbus import MASK, MASKED, Event, MaskingPolicy, StartSpanEvent, is_masked
+from eventbus import MASK, MASKED, ChargeEvent, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, is_masked
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS, Description
 from eventbus._text.terminal import clip, counted, encodable, escape, paint, wants_color
@@ -110,8 +110,19 @@ class _LiveJudge:
         return self._filters.accepts(self._run)
 
 
+class _PricingPrinter(Printer):
+    def __init__(self, masking: MaskingPolicy, prices: Prices) -> None:
+        super().__init__(masking=masking)
+        self._prices = prices
+
+    def _facts(self, event: Event, described: Description) -> list[str]:
+        is_billed = isinstance(event, EndSpanEvent | ChargeEvent) and summary.is_spending(event)
+        cost = summary.cost_in(summary.spend_of(summary.totals_of([event], self._prices))) if is_billed else ""
+        return [*described.facts(), *filter(None, [cost])]
+
+
 def _print_live(classes: _ClassFilter, args: argparse.Namespace) -> None:
-    filters, printer = Filters(args), Printer(masking=options.POLICIES[args.masking])
+    filters, printer = Filters(args), _PricingPrinter(options.POLICIES[args.masking], dict(args.price))
     gate = Gate[Event](lambda trace, _: _LiveJudge(filters, trace), _FOLLOWED_EVENTS_A_TRACE, _FOLLOWED_TRACES)
 
     def show(events: list[Event], lost: int) -> None:

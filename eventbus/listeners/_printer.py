@@ -86,7 +86,7 @@ class Printer(EventListener):
         if self._is_absorbed(event):
             return
         described = Description(event, self._masking)
-        label, facts, content = described.label, list(described.facts()), list(described.content(self._max_chars))
+        label, facts, content = described.label, self._facts(event, described), list(described.content(self._max_chars))
         with self._lock:
             if isinstance(event, CHUNKS):
                 label, facts, content = "streaming", [], []
@@ -105,6 +105,9 @@ class Printer(EventListener):
             self._write(node, mark, facts, content)
             if isinstance(event, StartSpanEvent) and node.depth < _MAX_INDENT:
                 self._apparent[node.depth] = node.span_id
+
+    def _facts(self, event: Event, described: Description) -> list[str]:
+        return list(described.facts())
 
     def _is_absorbed(self, event: Event) -> bool:
         """Whether other lines, such as those of the span around this event, speak for it."""

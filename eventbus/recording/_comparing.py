@@ -1,6 +1,7 @@
 """Two recordings side by side: which run stands for which, which span for which, and where their content differs."""
 
 import json
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from difflib import SequenceMatcher
@@ -14,13 +15,16 @@ from eventbus import (
     MASKED,
     REDACTED,
     UNMASKED,
+    Event,
     FeedbackEvent,
+    LlmGenerationRequestEvent,
     MaskingPolicy,
     StartSpanEvent,
     ToolExecutionResultEvent,
     ToolExecutionStartEvent,
-    is_masked,
 )
+from eventbus._records.masking.values import TRUNCATED
+from eventbus.recording._lines import Tracer, with_lists
 from eventbus.recording._outcomes import http_response_in
 from eventbus.recording._page_data import question_in
 from eventbus.recording._summary import ending_of, kind_and_name
@@ -28,6 +32,8 @@ from eventbus.recording._tree import Node, Run
 
 # How many siblings ahead a match is looked for. One further on shows as a move.
 _WINDOW = 200
+ARGUMENTS = "tool_request.inputs"
+_HIDDEN = re.compile("|".join(map(re.escape, [MASK, TRUNCATED, "[REDACTED:"])))
 _NOT_CONTENT = ("exception.traceback", "metadata.")
 _CALL_IDS = frozenset("tool_request_id tool_call_id tool_use_id".split())
 # A message, a reply or a tool call is known by one of these sets of keys. Another dict's `id` is the user's data.
@@ -69,7 +75,7 @@ def _pair(olds: list[Node], news: list[Node], depth: int, named: Callable[[Node]
         return [*(Pair(node, None, depth) for node in olds), *(Pair(None, node, depth) for node in news)]
     parallel: set[Node] = set()
     olds, news = (_in_fixed_order(nodes, named, parallel) for nodes in (olds, news))
-    gaps = _match([(olds, news)], lambda node: (named(node), input_of(node)))
+    gaps = _match([(olds, news)], lambda node: (named(node), _input_of(node)))
     pairs = _flatten(_match(gaps, named))
     # What is dropped in one place and added in another has moved.
     added: defaultdict[Hashable, deque[Node]] = defaultdict(deque)
@@ -88,8 +94,9 @@ def _pair(olds: list[Node], news: list[Node], depth: int, named: Callable[[Node]
             if not rest or isinstance(rest[-1], Pair):
                 rest.append(([], []))
             rest[-1][one is None].append(one or other)
-    # Another model in the same place is a change. Another tool is not.
-    rest = _match(rest, lambda node: 0 if depth == 0 else "llm" if named(node)[0] == "llm" else node)
+    # Another model in the same place is a change, and so is another name for the whole run. Another tool is not.
+    is_outermost = depth == 0 and len(olds) == len(news) == 1
+    rest = _match(rest, lambda node: "same" if is_outermost or named(node)[0] == "llm" else node)
     return [one if isinstance(one, Pair) else Pair(one[0], one[1], depth) for one in _flatten(rest)]
 
 
@@ -101,17 +108,17 @@ def _match(parts: list[Any], key: Callable[[Node], Hashable]) -> list[Any]:
             matched.append(part)
             continue
         olds, news = part
-        for is_equal, ours, theirs in blocks(list(map(key, olds)), list(map(key, news))):
+        for is_equal, ours, theirs in _blocks(list(map(key, olds)), list(map(key, news))):
             matched += zip(olds[ours], news[theirs], strict=True) if is_equal else [(olds[ours], news[theirs])]
     return matched
 
 
-def blocks(ours: list[Hashable], theirs: list[Hashable]) -> Iterator[tuple[bool, slice, slice]]:
+def _blocks(ours: list[Hashable], theirs: list[Hashable]) -> Iterator[tuple[bool, slice, slice]]:
     """A common beginning is matched first, even where a longer match lies elsewhere: it says where runs part."""
     at = their_at = 0
     while at < len(ours) or their_at < len(theirs):
         one, other = ours[at : at + _WINDOW], theirs[their_at : their_at + _WINDOW]
-        same = sum(takewhile(bool, map(eq, one, other)))
+        same = _common_length(one, other)
         skip = their_skip = 0
         if not same:
             skip, their_skip, same = SequenceMatcher(None, one, other, autojunk=False).get_matching_blocks()[0]
@@ -128,7 +135,7 @@ def _flatten(parts: list[Any]) -> list[Any]:
     return pairs
 
 
-def waves_of(nodes: list[Node]) -> list[list[Node]]:
+def _waves_of(nodes: list[Node]) -> list[list[Node]]:
     """Siblings, in groups that ran side by side."""
     waves: list[list[Node]] = []
     ended = 0
@@ -141,34 +148,41 @@ def waves_of(nodes: list[Node]) -> list[list[Node]]:
 
 
 def _in_fixed_order(nodes: list[Node], named: Callable[[Node], tuple[str, str]], parallel: set[Node]) -> list[Node]:
-    waves = waves_of(nodes)
+    waves = _waves_of(nodes)
     for wave in waves:
         if len(wave) > 1:
-            wave.sort(key=lambda node: (named(node), input_of(node)))
+            wave.sort(key=lambda node: (named(node), _input_of(node)))
             parallel.update(wave)
     return [node for wave in waves for node in wave]
 
 
-def input_of(node: Node, key: str | None = None) -> str:
-    """The content of its start, or one field of that, as text to compare."""
-    content = _content(node.start, UNMASKED)
-    return json.dumps(content.get(key) if key else content, sort_keys=True)
+def _input_of(node: Node) -> tuple[Any, ...]:
+    """The content of its start, in a form that can be sorted and hashed."""
+    content, lists = _content(node.start, UNMASKED)
+    return json.dumps(content, sort_keys=True), *lists.values()
 
 
 def content_of(node: Node, masking: MaskingPolicy = UNMASKED) -> dict[str, Any]:
-    """What the default policy would mask, without ids and times."""
-    return _content(node.start, masking) | _content(node.end, masking)
+    """What the default policy would mask, without ids and times. A prompt's messages and tools are JSON bytes."""
+    content, lists = _content(node.start, masking)
+    if lists:
+        content["prompt"] |= lists
+    return content | _content(node.end, masking)[0]
 
 
-def _content(event: Any, masking: MaskingPolicy) -> dict[str, Any]:
+@cache
+def _tracer(masking: MaskingPolicy) -> Tracer:
+    return Tracer(masking, lambda item: json.dumps(_without_stamps(item), sort_keys=True).encode())
+
+
+def _content(event: Event | None, masking: MaskingPolicy) -> tuple[dict[str, Any], dict[str, tuple[bytes, ...]]]:
     if event is None:
-        return {}
-    masked = event.to_tracing_info()
-    return {
-        key: _without_stamps(value)
-        for key, value in event.to_tracing_info(masking=masking).items()
-        if masked.get(key) == MASK and not key.startswith(_NOT_CONTENT)
-    }
+        return {}, {}
+    if type(event) is LlmGenerationRequestEvent:
+        event = with_lists(event, {"new_parts": None})  # which may be long, and is no content
+    masked, (info, lists) = event.to_tracing_info(), _tracer(masking).split(event)
+    keys = [key for key in info if masked.get(key) == MASK and not key.startswith(_NOT_CONTENT)]
+    return {key: _without_stamps(info[key]) for key in keys}, lists
 
 
 def _without_stamps(value: Any) -> Any:
@@ -186,50 +200,58 @@ def changed_content(old: Node, new: Node) -> Iterator[Change]:
     """What either file masked is no difference."""
     ours, theirs = content_of(old), content_of(new)
     for key in ours:
-        if key in theirs and (path := _first_difference(ours[key], theirs[key])) is not None:
-            yield Change(key, path, key in _content(old.start, MASKED))
+        if key in theirs and (path := first_difference(ours[key], theirs[key])) is not None:
+            yield Change(key, path, key in _content(old.start, MASKED)[0])
 
 
-def _first_difference(one: Any, other: Any) -> tuple[str | int, ...] | None:
+def first_difference(one: Any, other: Any) -> tuple[str | int, ...] | None:
+    """The path to the first place where two JSON values differ, if they do."""
+    one, other = (json.loads(value) if isinstance(value, bytes) else value for value in (one, other))
     if MASK in (one, other):
         return None
-    if isinstance(one, list) and isinstance(other, list):
-        one, other = dict(enumerate(one)), dict(enumerate(other))
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        same = _common_length(one, other) if isinstance(one, tuple) else 0
+        one, other = dict(enumerate(one[same:], same)), dict(enumerate(other[same:], same))
     if not (isinstance(one, dict) and isinstance(other, dict)):
         return None if one == other and isinstance(one, bool) == isinstance(other, bool) else ()
     for key in one | other:
         if key not in one or key not in other:
             return (key,)
-        if (path := _first_difference(one[key], other[key])) is not None:
+        if (path := first_difference(one[key], other[key])) is not None:
             return (key, *path)
     return None
 
 
-ARGUMENTS = "tool_request.inputs"
+def _common_length(one: Iterable[object], other: Iterable[object]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
-def has_masked_arguments(run: Run) -> bool:
-    starts = (node.start for node in run.nodes)
-    return any(isinstance(start, ToolExecutionStartEvent) and is_masked(start.tool_request.args) for start in starts)
+def _arguments_of(node: Node) -> str:
+    return json.dumps(_content(node.start, UNMASKED)[0].get(ARGUMENTS, MASK), sort_keys=True)
+
+
+def hides_arguments(run: Run) -> bool:
+    """Whether any part of a tool's arguments is masked, redacted or cut, so that a change there would not show."""
+    return any(_HIDDEN.search(_arguments_of(node)) for node in run.nodes if node.start and _is_tool(node))
 
 
 def align_tools(old: Run, new: Run) -> Iterator[Pair]:
     """In the new run's order, with a dropped call after the one that it followed."""
     (olds, old_parallel), (news, new_parallel) = _tools_of(old), _tools_of(new)
-    knows_arguments = not (has_masked_arguments(old) or has_masked_arguments(new))
+    knows_arguments = all(_arguments_of(node) != json.dumps(MASK) for node in olds + news if node.start)
 
     @cache
     def facts(node: Node) -> tuple[str, str, str]:
-        return kind_and_name(node)[1], input_of(node, ARGUMENTS) if knows_arguments else "", ending_of(node)
+        return kind_and_name(node)[1], _arguments_of(node) if knows_arguments else "", ending_of(node)
 
     partners: dict[Node, Node] = {}
-    for is_equal, ours, theirs in blocks(list(map(facts, olds)), list(map(facts, news))):
+    for is_equal, ours, theirs in _blocks(list(map(facts, olds)), list(map(facts, news))):
         if is_equal:
             partners.update(zip(news[theirs], olds[ours], strict=True))
 
     def match_the_rest(key: Callable[[Node], Hashable]) -> dict[Node, Node]:
         taken = set(partners.values())
-        found = match_by((one for one in olds if one not in taken), (one for one in news if one not in partners), key)
+        found = _match_by((one for one in olds if one not in taken), (one for one in news if one not in partners), key)
         partners.update(found)
         return found
 
@@ -268,7 +290,7 @@ def _tools_of(run: Run) -> tuple[list[Node], set[Node]]:
             with_tools.add(node)
 
     def side_by_side(nodes: list[Node]) -> list[Node]:
-        waves = waves_of([node for node in nodes if node in with_tools])
+        waves = _waves_of([node for node in nodes if node in with_tools])
         return [node for wave in waves if len(wave) > 1 for node in wave]
 
     parallel = set(side_by_side(run.roots))
@@ -291,11 +313,11 @@ class _Identity(NamedTuple):
     name: str
     tags: frozenset[str]
     #: The first input, and of that what the user said. Both are empty where the recording has none.
-    input: str
+    input: tuple[Any, ...]
     question: str
 
 
-def match_by(olds: Iterable[_Item], news: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[_Item, _Item]:
+def _match_by(olds: Iterable[_Item], news: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[_Item, _Item]:
     """Each new item's old partner. Those with equal keys are taken in order."""
     waiting: defaultdict[Hashable, deque[_Item]] = defaultdict(deque)
     for old in olds:
@@ -316,7 +338,7 @@ def pair_runs(olds: list[Run], news: list[Run]) -> tuple[list[Partners], list[Ru
         # Tags settle which of several like runs belong together, and keep no pair apart.
         for fields in ((field, "name", "tags"), (field, "name")):
             keys = {run: tuple(getattr(identity(run), name) for name in fields) for run in (*olds, *news)}
-            for new, old in match_by(left(olds, old_has_input), left(news, new_has_input), keys.get).items():
+            for new, old in _match_by(left(olds, old_has_input), left(news, new_has_input), keys.get).items():
                 pairs[new] = Partners(old, new, field == "name")
                 taken.update((old, new))
 
@@ -340,5 +362,5 @@ def _identity(run: Run) -> _Identity:
         if isinstance(node.start, StartSpanEvent) and (
             question := question_in(node.start.to_tracing_info(masking=REDACTED))
         ):
-            return _Identity(name_of_run(run), frozenset(run.tags), input_of(node), question)
-    return _Identity(name_of_run(run), frozenset(run.tags), "", "")
+            return _Identity(name_of_run(run), frozenset(run.tags), _input_of(node), question)
+    return _Identity(name_of_run(run), frozenset(run.tags), (), "")

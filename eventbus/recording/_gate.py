@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from eventbus import EndSpanEvent, Event, StartSpanEvent
+from eventbus import EndSpanEvent, Event, LlmGenerationResponseEvent, StartSpanEvent
 from eventbus._support.bounded import Bounded
 from eventbus._text.describe import CHUNKS
 
@@ -39,7 +39,7 @@ class _Held(Generic[_Item]):
 
     def __init__(self, judge: Judge) -> None:
         self.judge = judge
-        self.has_root = False
+        self.is_over = False
         self.open_spans: set[str] = set()
         self.older_starts: dict[str, _Item] = {}
         #: The last end to be crowded out. It stays without its start, which tells a reader that the run was cut.
@@ -120,14 +120,18 @@ class Gate(Generic[_Item]):
             if started:
                 open_spans.add(started)
             return [item], self._want(trace_id, open_spans, ended)
-        held = self._held.take(trace_id) or self._hold(trace_id, is_new=bool(started and is_root))
+        is_inferred = getattr(event, "inferred", None)
+        is_new = bool(started and is_root and not (is_inferred or getattr(event, "continues", None)))
+        held = self._held.take(trace_id) or self._hold(trace_id, is_new=is_new)
         if started:
             held.open_spans.add(started)
-        held.has_root = held.has_root or bool(ended and is_root)
-        is_quiet = bool(ended) and len(held.open_spans) <= (ended in held.open_spans)
+        # With no span around it a conversation has no known end, since another call may continue any of its calls.
+        may_go_on = is_inferred or isinstance(event, LlmGenerationResponseEvent)
+        held.is_over = held.is_over or bool(ended and is_root and not may_go_on)
+        is_quiet = bool(ended) and not is_inferred and len(held.open_spans) <= (ended in held.open_spans)
         if held.judge.hear(event) or (is_quiet and held.judge.decide()):
             return [*held.items(), item], held.lost + self._want(trace_id, held.open_spans, ended)
-        if is_quiet and held.has_root:
+        if is_quiet and held.is_over:
             self._discarded.add(trace_id, item)
             return [], 0
         if ended:

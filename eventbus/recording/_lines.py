@@ -76,7 +76,7 @@ def _lists_of(request: LlmGenerationRequestEvent) -> dict[str, Any]:
     }
 
 
-def _with_lists(request: LlmGenerationRequestEvent, lists: dict[str, Any]) -> LlmGenerationRequestEvent:
+def with_lists(request: LlmGenerationRequestEvent, lists: dict[str, Any]) -> LlmGenerationRequestEvent:
     changes = {"new_parts": lists["new_parts"]} if "new_parts" in lists else {}
     if in_prompt := {name: tuple(items) for name, items in lists.items() if name not in changes}:
         changes["prompt"] = trusted(Prompt, vars(request.prompt) | in_prompt)
@@ -126,7 +126,7 @@ class Tracer:
             or not (lists := _lists_of(event))
         ):
             return event.to_tracing_info(masking=self._masking), {}
-        info = _with_lists(event, dict.fromkeys(lists, ())).to_tracing_info(masking=self._masking)
+        info = with_lists(event, dict.fromkeys(lists, ())).to_tracing_info(masking=self._masking)
         shown = (name for name in lists if _holder(info, name).get(name) == [])
         return info, {name: self._encode_list(name, lists[name]) for name in shown}
 
@@ -324,6 +324,8 @@ class Decoder:
                 value["timestamp"] = 0
             based_on, layouts = (str(value.pop("based_on", "")), _take_layouts(value)) if version > 1 else ("", {})
             event = rebuild(value, self._spans, impossible)
+        except RecordingError:
+            raise
         except (ValueError, TypeError, RecursionError) as error:
             return str(error)
         warnings = [
@@ -351,7 +353,7 @@ class Decoder:
                 own = iter(getattr(request if name == "new_parts" else request.prompt, name) or ())
                 lists[name], is_cut = _filled_in(layout, own, base.lists.get(name, ()), _LISTS[name])
                 warnings += ["its request is cut, as an earlier line that it needs is not in this file"] * is_cut
-            request = _with_lists(request, lists)
+            request = with_lists(request, lists)
         if lists := _lists_of(request):
             self._bases.add((trace_id, request.event_id), _Base(None, lists, depth, self._position))
         return request

@@ -175,7 +175,11 @@ def format_spend(spend: Outlay) -> str:
 
 
 def cost_of(node: Node, prices: Prices) -> str:
-    spend = own_spend(node, prices)
+    return cost_in(own_spend(node, prices))
+
+
+def cost_in(spend: Outlay) -> str:
+    """Nothing where not even the tokens are known."""
     return "" if spend[:3] == (None, None, None) else format_spend(spend)
 
 

@@ -167,7 +167,7 @@ def test_an_argument_named_like_an_id_is_content(diff):
 
 def test_a_conversations_id_is_no_difference(tmp_path):
     for name, chosen in (("a", "search"), ("b", "search"), ("c", "refund")):
-        with recording(tmp_path / name), conversation_span():
+        with recording(tmp_path / name, UNMASKED), conversation_span():
             tool(chosen)
     same, other = (eventbus("diff", tmp_path / "a", tmp_path / name, "--exit-code") for name in "bc")
     assert (same.code, other.code) == (0, 1)

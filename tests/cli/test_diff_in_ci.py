@@ -105,7 +105,32 @@ def test_masked_runs_are_paired_by_tags_and_order_and_it_says_so(diff, masking):
         return lambda: [serve("hi", [case], tags=[f"case:{case}"]) for case in cases]
 
     code, out, err = diff(work("ab"), work("ba"), "--behaviour", masking=masking)
-    assert code == 0 and "2 pairs by name and order" in out and "masked arguments were not compared" in err
+    assert (code, out.split(",")[0]) == (1, "runs        2 the same") and "2 pairs by name and order" in out
+    assert "arguments were not compared" in err
+
+
+@pytest.mark.parametrize("mode", [["--behaviour"], []], ids=["behaviour", "whole"])
+@pytest.mark.parametrize(
+    ("masking", "old", "new"),
+    [
+        (MASKED, 5, 5000),
+        (UNMASKED.derive(hide=["tool_request.inputs.what"]), 5, 5000),
+        (REDACTED, "ada@example.com", "eve@example.com"),
+        (UNMASKED.derive(max_text=100), "x" * 200 + "5", "x" * 200 + "9"),
+    ],
+    ids=["masked", "one key hidden", "redacted", "cut"],
+)
+def test_a_comparison_that_cannot_see_the_arguments_does_not_pass(diff, mode, masking, old, new):
+    runs = in_agent(("refund", {"what": old})), in_agent(("refund", {"what": new}))
+    code, out, err = diff(*runs, *mode, "--json", masking=(masking, masking))
+    assert (code, json.loads(out)["differs"], json.loads(out)["arguments_hidden"]) == (1, False, True)
+    assert err.startswith("eventbus: error: masked or redacted arguments were not compared")
+
+
+def test_the_policy_that_the_error_suggests_lets_a_masked_run_pass(diff):
+    policy = MASKED.derive(reveal=["tool_request.inputs"])
+    five, more = (in_agent(("refund", {"to": "ada@example.com", "amount": amount})) for amount in (5, 5000))
+    assert [diff(five, new, "--behaviour", masking=(policy, policy))[::2] for new in (five, more)] == [(0, ""), (1, "")]
 
 
 def in_agent(*calls):

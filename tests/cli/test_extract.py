@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from eventbus import MASKED, REDACTED, UNMASKED, FeedbackEvent, record_event, tool_span
-from eventbus.recording import read_runs
+from eventbus.recording import read_runs, replay
 from tests.cli.commands import eventbus
 from tests.recording.runs import SECRET, VERSION_1, failing_run, good_run, recording, traceparent_of
 
@@ -66,6 +66,16 @@ def test_a_run_is_joined_from_several_files_and_an_event_in_two_is_written_once(
     (tmp_path / "b").write_text("".join(lines[3:]))
     eventbus("extract", tmp_path / "a", tmp_path / "b", "-o", case)
     assert records(case.read_text()) == records(path.read_text())
+
+
+def test_totals_over_a_file_and_its_extract_count_each_event_once(path, case):
+    with recording(path):
+        good_run()
+        failing_run()
+    eventbus("extract", path, "--failures", "-o", case)
+    for options in (["--json"], ["--by", "model"]):
+        assert eventbus("stats", path, case, *options) == eventbus("stats", path, *options)
+    assert replay([case, path]) == 21
 
 
 def test_a_file_is_replaced_only_when_forced_and_may_be_the_input(path):

@@ -22,6 +22,7 @@ from eventbus import (
     ToolExecutionStartEvent,
     agent_span,
     detach,
+    llm_span,
     record_event,
     register_event_listeners,
     span,
@@ -270,10 +271,20 @@ def test_follow_with_failures_prints_whole_failed_runs_and_ends_with_its_pipe(pa
     with recording(path):
         good_run()
         failing_run()
-    process = start("show", "--follow", "--failures", "-", stdin=subprocess.PIPE, encoding="utf-8")
+    process = start(
+        "show", "--follow", "--failures", "-", "--price=gpt-4o=2,10", stdin=subprocess.PIPE, encoding="utf-8"
+    )
     out, err = process.communicate(path.read_text())
     assert (process.returncode, err) == (0, "")
     assert out.startswith("▸ agent booker") and "tool charge" in out and "helper" not in out
+    assert "1,000 in, 100 out · $0.003" in out
+
+
+def test_text_parts_are_shown_as_text(path):
+    parts = [{"type": "text", "text": 'Say "hi"', "cache_control": {"type": "ephemeral"}}, {"type": "image", "id": 1}]
+    with recording(path, UNMASKED), llm_span("m", ["earlier", {"role": "user", "content": parts}]):
+        pass
+    assert 'prompt: [1 earlier] (user) Say "hi" {"type": "image", "id": 1}' in show(path, "-v")
 
 
 def test_chunks_outside_a_span_share_a_row_unless_they_are_asked_for(path):

@@ -50,6 +50,7 @@ FORMS = {
     "sorted keys": "\n".join(json.dumps(record, sort_keys=True) for record in RECORDS).encode(),
     "bare tracing dicts": TEXT.replace('{"format_version":1,', "{").encode(),
     "times as doubles": "\n".join(json.dumps({**one, "timestamp": 1.7e18}) for one in RECORDS).encode(),
+    "zeros at the start": bytes(500) + TEXT.encode(),
     "zeros from a power cut": HALVES[0].encode() + bytes(500) + HALVES[1].encode(),
 }
 
@@ -113,6 +114,11 @@ def test_a_cut_gzip_file_gives_what_it_has(caplog):
     assert "after line 2: its gzip data is cut short" in caplog.text
 
 
+def test_utf_16_that_is_cut_inside_a_character_gives_what_it_has(caplog):
+    assert texts(TEXT.encode("utf-16") + b"{") == TEXTS
+    assert "after line 4: its text is cut short" in caplog.text
+
+
 def test_a_large_gzip_file_is_read_whole():
     assert texts(gzip.compress(TEXT.encode() * 1000)) == TEXTS * 1000
 
@@ -132,6 +138,7 @@ def test_a_line_past_the_limit_is_skipped(caplog):
         (json.dumps(RECORDS).encode(), "an array"),
         (json.dumps(RECORDS[0], indent=2).encode(), "indented JSON"),
         (lzma.compress(TEXT.encode()), "compressed with xz"),
+        (codecs.BOM_UTF16_LE + b"\0\xd8" + TEXT.encode("utf-16-le"), "save it as UTF-8"),
         (b"\x1f\x8b not gzip at all", "damaged"),
         (b'\n{"format_version": 3}', "line 2: format version 3 is newer"),
     ],

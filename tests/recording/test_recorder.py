@@ -177,6 +177,35 @@ print(recorder.dropped, losses)
     assert (json.loads(first)["text"], len(torn), json.loads(last)["text"]) == ("first", 40, "last")
 
 
+@pytest.mark.parametrize("last_step", ["recorder(TextEvent(text='after'))", "recorder.close()", "del recorder"])
+@pytest.mark.parametrize("opening", ['f"{sys.argv[1]}.{number}", "w"', "sys.argv[1]"], ids=["others", "the recording"])
+def test_a_program_that_closes_every_descriptor_keeps_its_files_and_loses_no_event(path, opening, last_step):
+    code = f"""
+recorder(TextEvent(text="before"))
+os.closerange(3, 200)
+files = [open({opening}) for number in range(5)]
+{last_step}
+for file in files:
+    file.write("mine") if file.writable() else file.read()
+    file.close()
+"""
+    with start_python(code, path) as process:
+        assert process.wait() == 0
+    assert [line["text"] for line in lines(path)] == ["before", "after"][: 1 + ("after" in last_step)]
+    assert {other.read_text() for other in path.parent.glob("run.jsonl.*")} <= {"mine"}
+
+
+def test_a_recorder_whose_pipe_was_closed_under_it_counts_the_loss(path):
+    code = """
+recorder = Recorder(f"/dev/fd/{os.pipe()[1]}")
+os.closerange(3, 200)
+files = [open(sys.argv[1], "a") for _ in range(9)]
+recorder(TextEvent(text="lost"))
+print(recorder.dropped)
+"""
+    assert (start_python(code, path).communicate()[0], path.read_text()) == (b"1\n", "")
+
+
 def test_a_closed_recorder_counts_what_it_misses(path, drops):
     with recording(path) as recorder:
         recorder.close()

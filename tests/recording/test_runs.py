@@ -104,6 +104,15 @@ def test_a_partly_priced_call_and_its_details_are_shown(path):
     assert ">= $0.0035" in table and "2 carrier_pigeons" in table
 
 
+def test_a_spans_row_has_what_an_invoice_is_checked_by(path):
+    usage = TokenUsage(1000, 100, cached_tokens=600, cache_write_tokens=300)
+    with recording(path), span("run"), llm_span(LlmModel("gpt-4o", "openai"), "hi") as call:
+        call.set_result(LlmCompletion("", usage, response_id="resp_1"))
+    columns = "provider", "response_id", "cached_tokens", "cache_write_tokens"
+    rows = [[one.to_dict()[column] for column in columns] for one in read_runs(path)[0].spans]
+    assert rows == [[None, None, 0, 0], ["openai", "resp_1", 600, 300]]
+
+
 def test_a_call_that_never_ended_makes_the_cost_partial(path):
     with recording(path), span("run"):
         ask()
