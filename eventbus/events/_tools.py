@@ -7,7 +7,8 @@ import attrs
 
 from eventbus._core import sources
 from eventbus._core.event import Event
-from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Copied, Key, Public
+from eventbus._core.scope import scope_var
+from eventbus._records.annotations import FRAGMENT, SPARSE, TOOL_NAME, Accepts, Convert, Copied, Key, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.record import Payload
 from eventbus._support.fork import lazy_import
@@ -29,12 +30,15 @@ class Tool(Payload):
         name: Any = inner.get("name", inner.get("type"))
         return cls(name, inner.get("description"), inner.get("parameters", inner.get("input_schema")))
 
+    def _tool_names(self) -> list[str]:
+        return [self.name]
+
 
 @bundled
 class ToolRequest(Payload):
     """One call of a tool. Its id is generated if left out."""
 
-    name: Public[str]
+    name: Annotated[str, TOOL_NAME]
     args: Annotated[Mapping[str, Any], Key("inputs")] = attrs.field(factory=dict)
     tool_request_id: Annotated[Public[str], Key("id")] = attrs.field(factory=sources.new_request_id)
     confirmed: Annotated[Public[bool | None], Key("tool_execution_confirmed"), SPARSE] = None
@@ -98,7 +102,13 @@ class ToolExecutionStartEvent(StartSpanEvent):
     tool_request: _RequestField
     inferred: Flag = None
 
-    _complete = _name_request
+    def _complete(self) -> None:
+        _name_request(self)
+        self._on_arrival()  # here for one that is recorded by hand, as `_on_record` would slow every tool's span
+
+    def _on_arrival(self) -> None:
+        if not self.inferred:
+            scope_var.get().note_tool(self)
 
     @property
     def _refusable(self) -> bool:  # type: ignore[override]
