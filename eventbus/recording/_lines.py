@@ -208,11 +208,10 @@ class Joiner:
     def _finish(self, line: RequestLine, position: int) -> bytes:
         base = self._bases.pop((line.trace_id, line.continues), None) or self._bases.get((line.trace_id, None))
         base = base if base and base.depth < _MAX_DEPTH else _Base()
-        text, shares = line.text, False
-        for name, items in line.lists.items():
-            pieces = _against(base.lists.get(name, ()), items)
-            shares = shares or any(type(piece) is list for piece in pieces)
-            joined = b",".join(piece if type(piece) is bytes else b'{"same":[%d,%d]}' % (*piece,) for piece in pieces)
+        lists = {name: _against(base.lists.get(name, ()), items) for name, items in line.lists.items()}
+        text, shares = line.text, any(type(piece) is list for pieces in lists.values() for piece in pieces)
+        for name, pieces in lists.items():
+            joined = b",".join(map(_in_version_2, pieces) if shares else pieces)
             text = text.replace(to_json(_PLACE + name), b"[%b]" % joined, 1)
         text = _VERSION_2 % (to_json(base.event_id), text) if shares else _VERSION_1 % text
         written = _Base(line.event_id, line.lists, base.depth + 1 if shares else 0, position + len(text))
@@ -238,6 +237,18 @@ def _against(base: tuple[bytes, ...], items: tuple[bytes, ...]) -> list[Any]:
         else:
             pieces.append([places[item], places[item] + 1])
     return pieces
+
+
+def _in_version_2(piece: bytes | list[int]) -> bytes:
+    """A tool's result is mostly the content of its message again, and then it is left out."""
+    if isinstance(piece, list):
+        return to_json({"same": piece})
+    if b'"tool_result":{"output":' in piece:
+        match message := json.loads(piece):
+            case {"content": str(content), "tool_result": {"output": output} as result} if output == content:
+                del result["output"]
+                return to_json(message)
+    return piece
 
 
 class Damaged(NamedTuple):
@@ -363,7 +374,7 @@ def _take_layouts(info: dict[str, Any]) -> dict[str, list[Any]]:
     """Takes the references out of a line's lists. A layout has a range for each, and None for each item that stays."""
     layouts = {}
     for name in _LISTS:
-        if type(items := _holder(info, name).get(name)) is list and any(layout := list(map(_range_of, items))):
+        if type(items := _holder(info, name).get(name)) is list and any(layout := list(map(_read_piece, items))):
             if sum(map(len, filter(None, layout))) > _MAX_SHARED:
                 raise RecordingError(f"it refers to over {_MAX_SHARED:,} items, which no recorder does")
             _holder(info, name)[name] = [item for item, shared in zip(items, layout, strict=True) if not shared]
@@ -371,8 +382,11 @@ def _take_layouts(info: dict[str, Any]) -> dict[str, list[Any]]:
     return layouts
 
 
-def _range_of(item: object) -> range | None:
+def _read_piece(item: object) -> range | None:
+    """The range that it refers to, if it is a reference. A message gets back the result that was left out."""
     match item:
+        case {"content": content, "tool_result": dict(result)}:
+            result.setdefault("output", content)
         case {"same": [int(start), int(stop)]} if 0 <= start < stop < 2**31:
             return range(start, stop)
         case {"same": _}:

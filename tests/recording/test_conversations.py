@@ -25,6 +25,7 @@ from eventbus import (
     TextEvent,
     TokenUsage,
     Tool,
+    ToolResult,
     llm_span,
     record_event,
     register_event_listeners,
@@ -108,7 +109,8 @@ TEXTS = st.sampled_from(["yes", "no", "é", "ada@example.com", '{"same":[0,1]}']
 def test_any_histories_are_read_as_the_policy_would_have_written_them_whole(tmp_path_factory, histories, masking):
     with checked_recording(tmp_path_factory.mktemp("any") / "run", masking), span("run"):
         for texts in histories:
-            prompt = Prompt([Message(text, extra={"name": text}) for text in texts], TOOLS[: len(texts) % 2])
+            messages = [Message(text, tool_result=ToolResult(text[:3]), extra={"name": text}) for text in texts]
+            prompt = Prompt(messages, TOOLS[: len(texts) % 2])
             record_event(LlmGenerationRequestEvent(llm="m", prompt=prompt, new_parts=[(t, 1, 0) for t in texts]))
 
 
