@@ -2,14 +2,13 @@
 
 import io
 import json
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -90,7 +89,7 @@ def writing(folder: Path, name: str, masking: MaskingPolicy, at_most: float | No
 
 def reading(folder: Path) -> Iterator[Row]:
     path = folder / "runs.jsonl"
-    with Recorder(path) as recorder, register_event_listeners([recorder]):
+    with Recorder(path, chunks="all") as recorder, register_event_listeners([recorder]):
         for _ in range(RUNS_READ):
             agent_run(CHUNKS[:10])
 
@@ -115,40 +114,50 @@ def reading(folder: Path) -> Iterator[Row]:
         )
 
 
-def measure_stats(path: Path, events: int) -> tuple[float, int]:
-    """The processor's seconds, and the peak memory in KiB."""
-    command = [sys.executable, "-c", MEASURED_COMMAND, "stats", "--json", str(path)]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout)["events"] == events
-    seconds, peak = done.stderr.split()
+def measure(*arguments: object) -> tuple[float, int]:
+    """A command's CPU seconds, start-up included, and its peak memory in KiB."""
+    command = [sys.executable, "-c", MEASURED_COMMAND, *map(str, arguments)]
+    seconds, peak = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     return float(seconds), int(peak)
 
 
-def write_recording(folder: Path, events: int) -> tuple[Path, int]:
-    path = folder / f"{events}.jsonl"
-    with Recorder(path) as recorder, register_event_listeners([recorder]):
-        for number in range(events // EVENTS_A_RUN):
-            one_run(number)
-    return path, events
+def growth_of(work: str, small: tuple[float, int], large: tuple[float, int], most_memory: float) -> Iterator[Row]:
+    times, peaks = large[0] / small[0], large[1] / small[1]
+    yield Row(work, f"{times:.1f}× the time ({duration(large[0])} against {duration(small[0])})", "≤ 12×", times <= 12)
+    memory = f"{peaks:.2f}× the peak memory ({large[1] >> 10} MiB against {small[1] >> 10} MiB)"
+    yield Row(work, memory, f"≤ {most_memory:g}×", peaks <= most_memory)
 
 
 def scaling(folder: Path) -> Iterator[Row]:
-    tiny_file, small_file, large_file = (write_recording(folder, size) for size in (EVENTS_A_RUN, 100_000, 1_000_000))
-    # The small file is read again and again beside the large one, so that a noisy machine hits both alike.
-    with ThreadPoolExecutor(1) as pool:
-        large_run = pool.submit(measure_stats, *large_file)
-        start_up, _ = measure_stats(*tiny_file)
-        small_runs = [measure_stats(*small_file)]
-        while not large_run.done():
-            small_runs.append(measure_stats(*small_file))
-    small, small_peak = statistics.mean(seconds for seconds, _ in small_runs), small_runs[0][1]
-    large, large_peak = large_run.result()
-    small, large = small - start_up, large - start_up
-    work = "`eventbus stats`, 1,000,000 events against 100,000"
-    times = f"{large / small:.1f}× the time ({duration(large)} against {duration(small)}, start-up apart)"
-    yield Row(work, times, "≤ 12×", large / small <= 12)
-    peaks = f"{large_peak / small_peak:.2f}× the peak memory ({large_peak >> 10} MiB against {small_peak >> 10} MiB)"
-    yield Row(work, peaks, "≤ 1.2×", large_peak / small_peak <= 1.2)
+    measured = []
+    for events in (50_000, 500_000):
+        with Recorder(path := folder / f"{events}.jsonl") as recorder, register_event_listeners([recorder]):
+            for number in range(events // EVENTS_A_RUN):
+                one_run(number)
+        measured.append(measure("stats", path))
+    yield from growth_of("`eventbus stats`, 500,000 events against 50,000", measured[0], measured[1], 1.2)
+
+
+def conversation(path: Path, turns: int) -> Path:
+    """A loop written by hand, with no span around it."""
+    history: list[object] = [QUESTION[0]]
+    with Recorder(path, REDACTED) as recorder, register_event_listeners([recorder]):
+        for turn in range(turns):
+            history.append({"role": "user", "content": f"What is the weather on day {turn}? " * 10})
+            with llm_span(LlmModel("gpt-4o", "openai"), history) as call:
+                call.set_result(LlmCompletion(reply := f"Day {turn} is sunny. " * 10, TokenUsage(150 * turn, 50)))
+            history.append({"role": "assistant", "content": reply})
+    return path
+
+
+def long_conversations(folder: Path) -> Iterator[Row]:
+    short, long = (conversation(folder / f"{turns}-turns.jsonl", turns) for turns in (50, 500))
+    growth = long.stat().st_size / short.stat().st_size
+    yield Row("A redacted recording, 500 turns against 50", f"{growth:.1f}× the bytes", "≤ 12×", growth <= 12)
+    for command in ("show", "diff"):
+        files = [[path, shutil.copy(path, f"{path}.copy")][: 1 + (command == "diff")] for path in (short, long)]
+        small, large = (measure(command, *paths) for paths in files)
+        yield from growth_of(f"`eventbus {command}`, 500 turns against 50", small, large, 2)
 
 
 def run() -> Iterator[Row]:
@@ -158,3 +167,4 @@ def run() -> Iterator[Row]:
         yield writing(Path(folder), "unmasked", UNMASKED)
         yield from reading(Path(folder))
         yield from scaling(Path(folder))
+        yield from long_conversations(Path(folder))

@@ -9,10 +9,10 @@ from functools import cache
 from itertools import takewhile
 from operator import eq
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 from eventbus import (
     MASK,
-    MASKED,
     REDACTED,
     UNMASKED,
     Event,
@@ -42,6 +42,10 @@ _ENVELOPES = [
     for keys in "role,content role,parts type,content model,choices type,function name,inputs name,args".split()
 ]
 _STAMPS = frozenset("id created created_at timestamp response_metadata".split())
+
+# An event's content, and apart from that its prompt's lists.
+_Content = tuple[dict[str, Any], dict[str, tuple[bytes, ...]]]
+_starts: WeakKeyDictionary[Node, _Content] = WeakKeyDictionary()
 
 
 class Pair(NamedTuple):
@@ -115,16 +119,19 @@ def _match(parts: list[Any], key: Callable[[Node], Hashable]) -> list[Any]:
 
 def _blocks(ours: list[Hashable], theirs: list[Hashable]) -> Iterator[tuple[bool, slice, slice]]:
     """A common beginning is matched first, even where a longer match lies elsewhere: it says where runs part."""
+    numbers: dict[Hashable, int] = {}  # a key that holds a whole conversation is slow to hash again and again
+    ours, theirs = ([numbers.setdefault(key, len(numbers)) for key in keys] for keys in (ours, theirs))
     at = their_at = 0
     while at < len(ours) or their_at < len(theirs):
         one, other = ours[at : at + _WINDOW], theirs[their_at : their_at + _WINDOW]
         same = _common_length(one, other)
-        skip = their_skip = 0
-        if not same:
-            skip, their_skip, same = SequenceMatcher(None, one, other, autojunk=False).get_matching_blocks()[0]
-            yield False, slice(at, at + skip), slice(their_at, their_at + their_skip)
-        at, their_at = at + skip + same, their_at + their_skip + same
-        yield True, slice(at - same, at), slice(their_at - same, their_at)
+        found = [(0, 0, same)] if same else SequenceMatcher(None, one, other, autojunk=False).get_matching_blocks()
+        # Matches far into the window may be wrong, for want of what follows it. The last block only marks its end.
+        start, their_start = at, their_at
+        for skip, their_skip, same in [found[0], *(block for block in found[1:-1] if max(block[:2]) < _WINDOW / 2)]:
+            yield False, slice(at, start + skip), slice(their_at, their_start + their_skip)
+            at, their_at = start + skip + same, their_start + their_skip + same
+            yield True, slice(at - same, at), slice(their_at - same, their_at)
 
 
 def _flatten(parts: list[Any]) -> list[Any]:
@@ -158,16 +165,18 @@ def _in_fixed_order(nodes: list[Node], named: Callable[[Node], tuple[str, str]],
 
 def _input_of(node: Node) -> tuple[Any, ...]:
     """The content of its start, in a form that can be sorted and hashed."""
-    content, lists = _content(node.start, UNMASKED)
+    content, lists = _start_of(node)
     return json.dumps(content, sort_keys=True), *lists.values()
 
 
 def content_of(node: Node, masking: MaskingPolicy = UNMASKED) -> dict[str, Any]:
     """What the default policy would mask, without ids and times. A prompt's messages and tools are JSON bytes."""
-    content, lists = _content(node.start, masking)
-    if lists:
-        content["prompt"] |= lists
-    return content | _content(node.end, masking)[0]
+    content, lists = _start_of(node) if masking is UNMASKED else _content(node.start, masking)
+    return content | ({"prompt": content["prompt"] | lists} if lists else {}) | _content(node.end, masking)[0]
+
+
+def _start_of(node: Node) -> _Content:
+    return _starts.get(node) or _starts.setdefault(node, _content(node.start, UNMASKED))
 
 
 @cache
@@ -175,7 +184,7 @@ def _tracer(masking: MaskingPolicy) -> Tracer:
     return Tracer(masking, lambda item: json.dumps(_without_stamps(item), sort_keys=True).encode())
 
 
-def _content(event: Event | None, masking: MaskingPolicy) -> tuple[dict[str, Any], dict[str, tuple[bytes, ...]]]:
+def _content(event: Event | None, masking: MaskingPolicy) -> _Content:
     if event is None:
         return {}, {}
     if type(event) is LlmGenerationRequestEvent:
@@ -201,7 +210,7 @@ def changed_content(old: Node, new: Node) -> Iterator[Change]:
     ours, theirs = content_of(old), content_of(new)
     for key in ours:
         if key in theirs and (path := first_difference(ours[key], theirs[key])) is not None:
-            yield Change(key, path, key in _content(old.start, MASKED)[0])
+            yield Change(key, path, key in _start_of(old)[0])
 
 
 def first_difference(one: Any, other: Any) -> tuple[str | int, ...] | None:
@@ -227,7 +236,7 @@ def _common_length(one: Iterable[object], other: Iterable[object]) -> int:
 
 
 def _arguments_of(node: Node) -> str:
-    return json.dumps(_content(node.start, UNMASKED)[0].get(ARGUMENTS, MASK), sort_keys=True)
+    return json.dumps(_start_of(node)[0].get(ARGUMENTS, MASK), sort_keys=True)
 
 
 def hides_arguments(run: Run) -> bool:

@@ -10,7 +10,8 @@ import re
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import compress, count, islice
+from operator import not_
 from typing import Any, NamedTuple
 
 from eventbus import (
@@ -148,8 +149,10 @@ class Tracer:
     def _encode_list(self, name: str, items: Sequence[object]) -> tuple[bytes, ...]:
         if name == "new_parts":
             return tuple(self._parts.get(key := repr(part)) or self._encode_part(key, part) for part in items)
-        known = map(self._items.get, map(id, items))
-        return tuple([text or self._encode_item(name, item) for text, item in zip(known, items, strict=True)])
+        texts: list[Any] = list(map(self._items.get, map(id, items)))
+        for at in list(compress(count(), map(not_, texts))):  # those not yet known, found at C's speed
+            texts[at] = self._encode_item(name, items[at])
+        return tuple(texts)
 
     def _encode_item(self, name: str, item: object) -> bytes:
         # Inside a prompt, so that the policy's rules for keys such as "prompt.messages.content" apply.

@@ -6,12 +6,22 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 import eventbus
-from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, JobLostEvent, StartSpanEvent, paid_call
+from eventbus import (
+    MASKED,
+    ChargeEvent,
+    EndSpanEvent,
+    Event,
+    JobLostEvent,
+    LlmGenerationRequestEvent,
+    StartSpanEvent,
+    paid_call,
+)
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import Totals
 from eventbus._text.describe import Description
 from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration, format_tokens
+from eventbus.recording._lines import with_lists
 from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, http_response_in
 from eventbus.recording._tree import Node, Run, count_errors, in_order_heard
 
@@ -40,9 +50,11 @@ def _known_sum(one: int | None, other: int | None) -> int | None:
 
 
 def totals_of(events: Iterable[Event], prices: Prices) -> RunStats:
-    """The totals that a live listener had. It heard the events in order, and the starts say what replaces what."""
+    """The totals that a live listener had, less the bytes sent. The starts say what replaces what, so order matters."""
     stats = RunStats(prices=prices)
     for event in sorted(events, key=in_order_heard):
+        if type(event) is LlmGenerationRequestEvent:
+            event = with_lists(event, {"messages": ()})  # counting each call's whole history would be slow
         stats(event)
     return stats
 
@@ -108,6 +120,8 @@ _CATALOGUE = frozenset(eventbus.events.__all__)
 
 def is_notable(event: Event) -> bool:
     """Whether an event says something that the span around it does not. Users' own events always do."""
+    if isinstance(event, eventbus.CustomEvent) and event.name == "resume":  # `resume`'s notes to itself
+        return False
     return isinstance(event, _NOTABLE) or type(event).__name__ not in _CATALOGUE
 
 

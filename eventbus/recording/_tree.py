@@ -24,7 +24,7 @@ _BEGAN, _ENDED, _TIME = map(attrgetter, ("began", "ended", "timestamp"))
 class Node:
     """A span, one event that has a row of its own, or consecutive chunks outside any span."""
 
-    __slots__ = ("began", "children", "end", "ended", "events", "is_covered", "is_span", "span", "start")
+    __slots__ = ("__weakref__", "began", "children", "end", "ended", "events", "is_covered", "is_span", "span", "start")
 
     def __init__(self, span: Span | None, *, is_span: bool) -> None:
         self.span = span
