@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 import eventbus
@@ -68,6 +67,7 @@ def system_calls(recorded: Path, path: Path) -> Contender:
         for _ in range(count):
             for line in lines:
                 os.stat(name)
+                os.fstat(file.fileno())
                 file.write(line)
 
     return runs
@@ -78,26 +78,26 @@ def run() -> Iterator[Row]:
 
     with tempfile.TemporaryDirectory() as name:
         path, other = Path(name, "run.jsonl"), Path(name, "other.jsonl")
-        recorder = Recorder(path, chunks="first")
+        recorder = Recorder(path)
         observed(recorder, path)(1)
         size = path.stat().st_size
         parts = {
             "The run with no listener, which is the spans and 900 calls of `add_chunk`": heard_by(),
             "The run with only a `RunStats`": heard_by(RunStats),
             "The run with a `RunStats` and a `Budget`": heard_by(RunStats, lambda: Budget(cost=5)),
-            "A `stat` and a write for each of the recorder's lines": system_calls(path, other),
+            "Two `stat`s and a write for each of the recorder's lines": system_calls(path, other),
         }
         contenders = {
             "ours": observed(recorder, path),
             "no chunks": observed(recorder, path, ()),
-            "all chunks": observed(Recorder(path), path),
-            "with content": observed(Recorder(path, eventbus.UNMASKED, chunks="first"), path),
+            "all chunks": observed(Recorder(path, chunks="all"), path),
+            "with content": observed(Recorder(path, eventbus.UNMASKED), path),
             "Langfuse": with_langfuse(),
             "Logfire": with_logfire(),
         }
         times = compare(contenders | parts, rounds=21, round_seconds=0.1, clock=time.process_time)
-    work = f'The run, with a new `RunStats` and `Budget`, and a masked `Recorder(chunks="first")`: {size / 1000:.0f} kB'
-    yield cost_over(work, times["ours"], "Langfuse recording the 7 spans with content", times["Langfuse"], 0.6)
+    work = f"The run, with a new `RunStats` and `Budget`, and a masked `Recorder`: {size / 1000:.0f} kB"
+    yield cost_over(work, times["ours"], "Langfuse recording the 7 spans with content", times["Langfuse"], 0.7)
     yield cost_over("The same", times["ours"], "the same run with no chunks", times["no chunks"], 1.4)
     yield cost_over("The same", times["ours"], "Logfire", times["Logfire"])
     yield cost_over("The same, recording content too", times["with content"], "Langfuse", times["Langfuse"])
@@ -105,4 +105,4 @@ def run() -> Iterator[Row]:
     for part in parts:
         yield cost_over(part, times[part], "Langfuse", times["Langfuse"])
     versions = [f"{name} {metadata.version(name)}" for name in ("langfuse", "logfire")]
-    yield Row("Versions", ", ".join([*versions, "with orjson" if find_spec("orjson") else "without orjson"]))
+    yield Row("Versions", ", ".join(versions))

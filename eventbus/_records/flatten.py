@@ -16,6 +16,8 @@ AS_PUBLIC, AS_CONTENT, AS_FRAGMENT, AS_GROUP, AS_TOOL_NAME = range(5)
 # A group is an optional payload or an exception. Plain tuples, because they unpack fastest.
 Column = tuple[str, Callable[[Any], Any], int, bool, Any]
 
+_FEW_ROWS = 32
+
 EXCEPTION_PARTS: dict[str, tuple[Callable[[BaseException], object], bool]] = {
     "type": (exceptions.type_name, True),
     "message": (exception_text, False),
@@ -93,6 +95,14 @@ def fill(info: dict[str, Any], columns: tuple[Column, ...], source: object, writ
             info[key] = MASK if masks_all else writer.content(key, value, fragment=kind == AS_FRAGMENT)
 
 
+def _is_plain_row(row: object) -> bool:
+    """A name and two counts, as every request has in `new_parts`. Walking those was much of the cost of its keys."""
+    if type(row) is not tuple or len(row) != 3:
+        return False
+    name, size, count = row
+    return type(size) is type(count) is int and (size | count) >> 64 == 0 and type(name) is str and is_plain(name)
+
+
 class Writer:
     """Applies a policy to the values of one event."""
 
@@ -111,6 +121,8 @@ class Writer:
         return self._for_clear_values().key(name, "keep" if self.policy._content == "keep" else "redact")
 
     def clear(self, key: str, value: object) -> Any:
+        if self.has_no_rules and type(value) is tuple and len(value) < _FEW_ROWS and all(map(_is_plain_row, value)):
+            return list(map(list, value))
         # No parent key's rule applies: hiding "completion" must not hide its token counts.
         return self._for_clear_values().entry(key, value, None)
 

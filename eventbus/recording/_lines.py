@@ -65,16 +65,15 @@ class RecordingError(ValueError):
     """A file cannot be read as a recording. The message names the file and the cause."""
 
 
-def _lists_of(request: LlmGenerationRequestEvent) -> dict[str, Any]:
-    """Those that are neither empty nor masked."""
-    lists = {"new_parts": request.new_parts}
-    if type(request.prompt) is Prompt:
-        lists |= {"messages": request.prompt.messages, "tools": request.prompt.tools}
-    return {
-        name: items
-        for name, items in lists.items()
-        if type(items) in (tuple, list) and len(items) > (_FEW_PARTS if name == "new_parts" else 0)
-    }
+def _lists_of(request: LlmGenerationRequestEvent, with_prompt: bool = True) -> dict[str, Any]:
+    """Those that are worth sharing, and not masked."""
+    parts, prompt = request.new_parts, request.prompt
+    lists: dict[str, Any] = {"new_parts": parts} if type(parts) in (tuple, list) and len(parts) > _FEW_PARTS else {}
+    if with_prompt and type(prompt) is Prompt:
+        for name, items in (("messages", prompt.messages), ("tools", prompt.tools)):
+            if items and type(items) is tuple:
+                lists[name] = items
+    return lists
 
 
 def with_lists(request: LlmGenerationRequestEvent, lists: dict[str, Any]) -> LlmGenerationRequestEvent:
@@ -112,7 +111,7 @@ class Tracer:
     def __init__(self, masking: MaskingPolicy, encode: Callable[[Any], bytes] = to_json) -> None:
         self._masking = masking
         self._encode = encode
-        self._hides_prompts = not isinstance(masking.apply(Prompt(()), "prompt"), dict)
+        self._shows_prompts = isinstance(masking.apply(Prompt(()), "prompt"), dict)
         #: By the id of a message or a tool, for as long as that lives.
         self._items: dict[int, bytes] = {}
         self._watchers: dict[int, weakref.ref[object]] = {}
@@ -121,11 +120,7 @@ class Tracer:
 
     def split(self, event: Event) -> tuple[dict[str, Any], dict[str, tuple[bytes, ...]]]:
         """The tracing dict with a request's lists left empty, and the JSON of each item of those lists."""
-        if (
-            type(event) is not LlmGenerationRequestEvent
-            or (self._hides_prompts and not event.new_parts)
-            or not (lists := _lists_of(event))
-        ):
+        if type(event) is not LlmGenerationRequestEvent or not (lists := _lists_of(event, self._shows_prompts)):
             return event.to_tracing_info(masking=self._masking), {}
         info = with_lists(event, dict.fromkeys(lists, ())).to_tracing_info(masking=self._masking)
         shown = (name for name in lists if _holder(info, name).get(name) == [])
