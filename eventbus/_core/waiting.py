@@ -26,6 +26,11 @@ def defer(guard: object, start: Event, wait: Wait) -> bool:
     return waits is not None
 
 
+def is_deferred(start: Event) -> bool:
+    """Whether a guard that heard `start` earlier has yet to answer."""
+    return bool(start.__dict__.get(_WAITS))
+
+
 def collecting(waits: Waits, deliver: Callable[[Event], None]) -> Callable[[Event], None]:
     """`deliver`, with what guards defer collected in `waits`."""
 

@@ -19,7 +19,6 @@ from eventbus import (
     TokenUsage,
     paid_call,
 )
-from eventbus._core.local import current_delivery
 from eventbus._records.masking.exceptions import is_rejection
 from eventbus._spend.money import Cost, to_decimal, to_units
 from eventbus._spend.prices import Prices, price_list
@@ -50,6 +49,8 @@ class CallState(enum.Enum):
     COVERED = enum.auto()
     #: The call was unbilled until late spend gave its usage. Whatever its own end added is taken back.
     CORRECTED = enum.auto()
+    #: A recording gave the answer, so the call was never made.
+    REPLAYED = enum.auto()
 
 
 class CallEntry(Generic[_Note]):
@@ -76,6 +77,9 @@ class CallEntry(Generic[_Note]):
     was_rejected = False
     #: Set when the call ends unbilled: it goes on after its span, as a background response does.
     is_pending = False
+    #: For a limit: what it expects the call to come to, and what it counts in place of a bill that the call lacks.
+    estimate: Any = None
+    stand_in: Any = None
 
     def __init__(self, call_id: str, bill: PaidCall) -> None:
         #: The span's id, or the event's for a call that was recorded by hand.
@@ -87,6 +91,13 @@ class CallEntry(Generic[_Note]):
         """The tokens that are known."""
         usage = self.bill.token_usage
         return (usage.input_tokens or 0) + (usage.output_tokens or 0) if usage else 0
+
+    @property
+    def has_no_bill(self) -> bool:
+        """Whether the call was never made, or its whole bill is another span's, a fee for each call included."""
+        if self.state is CallState.COVERED:
+            return self.bill.token_usage is None and self.bill.reported_cost is None
+        return self.state is CallState.REFUSED or self.state is CallState.REPLAYED
 
 
 class CallReader(Generic[_Note]):
@@ -116,7 +127,7 @@ class CallReader(Generic[_Note]):
             self._open.add(call.id, call)
         return call
 
-    def close(self, end: EndSpanEvent) -> CallEntry[_Note]:
+    def close(self, end: Any) -> CallEntry[_Note]:
         """Hear an end, and return its call in its final state."""
         heard = self._new_entry(end)
         call = self._open.pop(heard.id, heard)
@@ -124,6 +135,8 @@ class CallReader(Generic[_Note]):
         usage = call.bill.token_usage
         if end.refused:
             call.state = CallState.REFUSED
+        elif end.replayed:
+            call.state, call.bill = CallState.REPLAYED, PaidCall(call.bill.operation, call.bill.model)
         elif call.is_covered and not call.tokens:
             call.state = CallState.COVERED
         elif usage and usage.total_tokens is not None:
@@ -145,7 +158,7 @@ class CallReader(Generic[_Note]):
         call.is_pending = getattr(getattr(end, "completion", None), "finish_reason", None) in ("queued", "in_progress")
         if call.bill.operation == "abandoned_attempt" and end.span:
             call.retried_as = self._open.get(end.span.parent_span_id)
-        elif end.owns_span and not call.was_rejected and (call.is_pending or end.outcome != "ok"):
+        elif end.owns_span and not call.was_rejected:
             if self._unbilled is None:  # most readers never need one
                 self._unbilled = Bounded(limit=1000)
             self._unbilled.add((self._group, call.id), call)
@@ -212,7 +225,7 @@ class Biller:
             call = self._reader.close(end)
             call.note = _Billed(usage := call.bill.token_usage, cost)
         is_unpaid = call.was_rejected or call.state is CallState.COVERED
-        if call.state is CallState.REFUSED or (is_unpaid and not (cost and cost.units)):
+        if call.has_no_bill or (is_unpaid and not (cost and cost.units)):
             return call, None
         is_partial = cost is None or cost.is_partial
         if call.corrects and (before := call.corrects.note):
@@ -259,6 +272,7 @@ class CostListener(EventListener):
     """
 
     event_classes = SPEND_EVENTS
+    _hears_once = _outlasts_block = True
 
     def __init__(self, function: Callable[[CallCost], object], *, prices: Prices = None) -> None:
         if not callable(function):
@@ -268,24 +282,13 @@ class CostListener(EventListener):
 
     def __call__(self, event: Event) -> object:
         bill = None
-        if self._has_just_heard(event):
-            pass
-        elif isinstance(event, ChargeEvent):
+        if isinstance(event, ChargeEvent):
             bill = bill_for_charge(event)
         elif isinstance(event, StartSpanEvent) and eventbus.paid_call(event):
             self._biller.open(event)
         elif isinstance(event, EndSpanEvent) and eventbus.paid_call(event):
             _, bill = self._biller.close(event)
         return self._function(bill) if bill else None
-
-    def _has_just_heard(self, event: Event) -> bool:
-        """A listener that is in two blocks gets each event twice in one delivery."""
-        delivery = current_delivery()
-        if delivery.event is not event:
-            return False
-        notes = delivery.notes = delivery.notes or {}
-        was_heard, notes[id(self)] = id(self) in notes, True
-        return was_heard
 
 
 def value_under(prefix: str, own_tags: Iterable[str], run_tags: Iterable[str]) -> str | None:

@@ -1,28 +1,32 @@
-"""What budgets and quotas share: their arguments, a call's estimate, and whether it fits."""
+"""What a paid call counts as towards a limit while its bill is not known: before it ends, and if it ends without one."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
+from eventbus import PaidCall, TokenUsage, paid_call
 from eventbus._core.signals import report_failure
+from eventbus._records.bundled import trusted
+from eventbus._spans.sizes import size_of
 from eventbus._spend.calls import CallEntry, CallState
-from eventbus._spend.limits import Number
-from eventbus._spend.prices import Amount, Cost, PriceList, Prices, as_dollars
+from eventbus._spend.limits import check_choice, checked_number, shown_name
+from eventbus._spend.prices import Cost, PriceList
 from eventbus._support.bounded import Bounded
-from eventbus._support.fork import new_lock
 from eventbus._support.log import Once, warn
 
 Reserve: TypeAlias = bool | Callable[[Any], TokenUsage]
-OnUnknown: TypeAlias = Literal["allow", "refuse"]
+OnUnknown: TypeAlias = Literal["allow", "refuse"] | None
+#: By operation and model, what the last call of one budget or quota cost, or None if nothing could tell.
+LastCosts: TypeAlias = Bounded[int | None]
 
-DEFAULT_OUTPUT_TOKENS = 4096
-# English has about four bytes a token. Code and other scripts have fewer, and an estimate should err on the high side.
-_BYTES_A_TOKEN = 3
+_DEFAULT_OUTPUT_TOKENS = 4096
+# English has about four bytes a token. Code and other scripts have fewer, so what is set aside for a call assumes three.
+_BYTES_A_TOKEN, _FEWEST_BYTES_A_TOKEN = 4, 3
 _OVERHEAD_TOKENS = 4
-_lock = new_lock()
-# For each requested model that has no price, such as an alias, this holds the model that last answered for it.
-# The whole process shares this table, because a guard may be made anew for each request.
-_answered_as: Bounded[str | None] = Bounded(limit=1000)
+# The model that last answered for each name, such as a deployment's. The whole process shares this table and the
+# warnings, because a limit may be made anew for each request.
+_answered_as: dict[object, str] = {}
+_MAX_NAMES = 1000
+_is_first = Once()
 
 
 class Tally(NamedTuple):
@@ -43,115 +47,6 @@ class Tally(NamedTuple):
 
 
 NOTHING = Tally()
-
-
-def checked_limits(owner: str, cost: Amount | None, prices: Prices, **counts: float | None) -> dict[str, Number]:
-    limits = {name: _checked(name, limit) for name, limit in counts.items() if limit is not None}
-    if cost is not None:
-        limits["cost"] = as_dollars(cost, "cost")
-    if not limits:
-        first, *others, last = counts
-        raise ValueError(f"a {owner} needs a limit: {', '.join([first, 'cost', *others])} or {last}")
-    if cost is not None and prices is False:
-        raise ValueError("a cost limit needs prices, so it cannot go with prices=False")
-    return limits
-
-
-def says_refuse(name: str, choice: str) -> bool:
-    if choice not in ("allow", "refuse"):
-        raise ValueError(f"{name} must be 'allow' or 'refuse', not {choice!r}")
-    return choice == "refuse"
-
-
-def _checked(name: str, limit: object) -> Number:
-    is_time = name.endswith("seconds")
-    if isinstance(limit, bool) or not isinstance(limit, int | float) or not (is_time or isinstance(limit, int)):
-        raise TypeError(f"{name} must be {'a number' if is_time else 'an integer'}, not {limit!r}")
-    if not limit >= 0:
-        raise ValueError(f"{name} must be 0 or more, not {limit!r}")
-    return limit
-
-
-class Estimator:
-    def __init__(self, reserve: Reserve, reserve_seconds: float, prices: PriceList) -> None:
-        if not (isinstance(reserve, bool) or callable(reserve)):
-            raise TypeError(f"reserve is True, False or a function of the start event, not {type(reserve).__name__}")
-        self.is_on = reserve is not False
-        self.seconds = float(_checked("reserve_seconds", reserve_seconds))
-        self._function = reserve if callable(reserve) else None
-        self._prices = prices
-
-    def __call__(self, start: Any) -> Tally:
-        """The tokens and the cost, in the units of `to_decimal`, that a paid call may come to."""
-        call = paid_call(start)
-        if call is None or not (self.is_on and start.owns_span):
-            return NOTHING
-        usage = self._ask_the_user(start) or _usual_estimate(start, call)
-        call = PaidCall(call.operation, call.model, usage)
-        cost = self._prices.cost_of(call, start.timestamp)
-        if cost is None and self._prices.is_on:
-            cost = self._cost_as_last_answered(call, start.timestamp)
-        return Tally(cost.units if cost else 0, usage.total_tokens or 0)
-
-    def lacks_price(self, start: Any) -> bool:
-        """Whether this starts a paid call to a model that has no rates."""
-        call = paid_call(start)
-        return call is not None and not self._prices.knows(call.model.model_id, call.model.provider)
-
-    def unknown_spend(self, call: CallEntry[Any], estimate: Tally, now: int) -> Tally:
-        """Count what an ended call leaves neither known nor estimated: 1 in `cost`, 1 in `tokens`, or both."""
-        is_unbilled = call.state is CallState.UNBILLED and not call.was_rejected
-        if not (is_unbilled or call.state is CallState.SETTLED):
-            return NOTHING
-        lacks_cost = self._prices.cost_of(call.bill, now) is None
-        if lacks_cost and is_unbilled:
-            rate = self._prices.cost_of(call.bill._replace(token_usage=TokenUsage(1, 1)), now)
-            lacks_cost = not estimate.cost and (rate is None or rate.units > 0)  # a free model costs nothing anyhow
-        return Tally(int(lacks_cost), int(is_unbilled and not estimate.tokens))
-
-    def _cost_as_last_answered(self, call: PaidCall, now: int) -> Cost | None:
-        asked_for = call.operation, call.model
-        with _lock:
-            model_id = _answered_as.get(asked_for)
-            _answered_as.add(asked_for, model_id)  # `learn` only updates the entries that exist
-        return self._prices.cost_of(call._replace(model_id=model_id), now) if model_id else None
-
-    def learn(self, end: EndSpanEvent, owner: str | None) -> None:
-        """Note which model answered a call that had no price. `owner` is the guard's name, if it limits cost."""
-        bill = paid_call(end) if _answered_as and owner else None
-        if bill is None or (asked_for := (bill.operation, bill.model)) not in _answered_as:
-            return
-        cost = self._prices.cost_of(bill, end.timestamp)
-        if not (cost and cost.units):
-            return
-        with _lock:
-            is_first = _answered_as.get(asked_for) is None
-            _answered_as.add(asked_for, bill.model_id or "")
-        if is_first:
-            warn(
-                "A %s reserved no cost for a call to %r, as only the reply told its price. Name that model in prices=.",
-                owner,
-                bill.model.model_id,
-            )
-
-    def _ask_the_user(self, start: Any) -> TokenUsage | None:
-        if self._function is None:
-            return None
-        try:
-            usage = self._function(start)
-            if not isinstance(usage, TokenUsage):
-                raise TypeError(f"the reserve function must return a TokenUsage, not {type(usage).__name__}")
-            return usage + TokenUsage(0, 0)
-        except Exception as error:  # the usual estimate takes over, so the limit still holds
-            report_failure(self._function, start, error)
-            return None
-
-
-def _usual_estimate(start: Any, call: PaidCall) -> TokenUsage:
-    cap = 0 if call.operation == "embeddings" else getattr(start, "max_output_tokens", None)
-    inputs = -(-max(start.input_size or 0, 0) // _BYTES_A_TOKEN) + _OVERHEAD_TOKENS
-    details = {"input_characters": start.input_size} if call.operation == "speech" and start.input_size else {}
-    return TokenUsage(inputs, DEFAULT_OUTPUT_TOKENS if cap is None or cap < 0 else cap, details=details)
 
 
 class Shortfall(NamedTuple):
@@ -175,16 +70,152 @@ def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, neede
     return passing
 
 
-def warn_of_gap(is_first: Once, owner: str, gap: str, end: EndSpanEvent) -> None:
-    call, outcome = paid_call(end), end.outcome
-    # Warnings are told apart by outcome too, so that a failed call does not use up that of a model with no usage.
-    if call and is_first((call.model.model_id, gap, outcome)):
-        advice = {
-            "usage": "Have the call report its usage; a stream may need to be asked to.",
-            "price": "Pass prices=, or install genai-prices for the well-known models.",
-        }
-        warn(
-            "A %s cannot see the %s of a call to %r, so the real spend may be higher than it counts. %s",
-            *(owner, gap, call.model.model_id),
-            advice[gap] if outcome == "ok" else f"The call's outcome was {outcome!r}.",
-        )
+class Estimate(NamedTuple):
+    #: The most that the call should come to.
+    amounts: Tally = NOTHING
+    #: The most that it should use, or None if the request tells nothing of its size.
+    usage: TokenUsage | None = None
+    likely_input_tokens: int = _OVERHEAD_TOKENS
+    #: The call's key in `LastCosts`, if a cost limit has nothing to price it by.
+    unpriced: object = None
+    #: Whether a cost limit must refuse the call for that.
+    is_refused: bool = False
+
+
+class StandIn(NamedTuple):
+    """What a limit counts for a call that ended without its whole bill."""
+
+    estimated: Tally = NOTHING
+    #: For `on_unknown="refuse"`: 1 in `cost`, in `tokens` or in both, where not even a reservation covers the call.
+    unknown: Tally = NOTHING
+
+
+_NO_ESTIMATE, NO_STAND_IN = Estimate(), StandIn()
+
+
+class Estimator:
+    """One limit's estimates. Its costs are in multiples of `unit`, which is itself in the units of `to_decimal`."""
+
+    def __init__(
+        self,
+        prices: PriceList,
+        reserve: Reserve,
+        reserve_seconds: float,
+        on_unknown: OnUnknown,
+        *,
+        limits_cost: bool,
+        unit: int = 1,
+    ) -> None:
+        if not (isinstance(reserve, bool) or callable(reserve)):
+            raise TypeError(f"reserve is True, False or a function of the start event, not {type(reserve).__name__}")
+        check_choice("on_unknown", on_unknown)
+        self.reserves, self.refuses_unknown = reserve is not False, on_unknown == "refuse"
+        self.seconds = float(checked_number("reserve_seconds", reserve_seconds))
+        self._function = reserve if callable(reserve) else None
+        self._prices, self._limits_cost, self._unit = prices, limits_cost, unit
+        self._tries_once = limits_cost and on_unknown is None
+
+    def estimate(self, start: Any, last_costs: LastCosts, cost_left: Callable[[], int]) -> Estimate:
+        call = paid_call(start)
+        assert call is not None
+        size, given = max(start.input_size or 0, 0), self._ask_the_user(start) if self._function else None
+        most = given or _most_used(start, call.operation, size)
+        usage = most if given or size or call.operation == "chat" else None
+        key, cost = _key_of(call), self._cost_of(call, usage, start.timestamp)
+        if cost is None and (cost := last_costs.get(key)) and self._limits_cost:
+            cost = min(cost, max(cost_left(), 0))  # one dear call must not lock out the cheap ones after it
+        unpriced = key if cost is None and self._tries_once and call.operation != "other" else None
+        lacks_rates = self.refuses_unknown and self._limits_cost and not self._prices.knows(call)
+        amounts = Tally(cost or 0, most.total_tokens or 0, call.operation == "chat") if start.owns_span else NOTHING
+        likely = (given and given.input_tokens) or size // _BYTES_A_TOKEN + _OVERHEAD_TOKENS
+        return Estimate(amounts, usage, likely, unpriced, lacks_rates or unpriced in last_costs)
+
+    def stand_in(self, call: CallEntry[Any], end: Any, cost: Cost | None, last_costs: LastCosts) -> StandIn:
+        """What comes on top of the known part of an ended call's bill. The caller has the lock of `last_costs`."""
+        bill, is_unbilled = call.bill, call.state is CallState.UNBILLED
+        if call.was_rejected or not (is_unbilled or call.state is CallState.SETTLED):
+            return NO_STAND_IN
+        if cost:
+            self._learn(bill, cost, last_costs)
+        if not is_unbilled and (cost or not self._limits_cost):
+            return NO_STAND_IN
+        held: Estimate = (call.retried_as or call.corrects or call).estimate or _NO_ESTIMATE
+        usage, key = self._probably_used(call, end, held), _key_of(bill)
+        is_sized = held.usage or bill.operation == "chat" or call.tokens
+        guess = 0 if cost else self._cost_of(bill, usage if is_sized else None, end.timestamp)
+        if guess is None and (guess := last_costs.get(key)) is None and self._limits_cost:
+            self._note_unpriced(call, end, last_costs)
+        is_reserved = is_unbilled and self.reserves and any(held.amounts)
+        unknown = Tally(int(guess != 0 and not (guess and is_reserved)), int(is_unbilled and not is_reserved))
+        estimated = Tally(guess or 0, max((usage.total_tokens or 0) - call.tokens, 0) if is_unbilled else 0)
+        return StandIn(estimated, unknown if self.refuses_unknown else NOTHING)
+
+    def _probably_used(self, call: CallEntry[Any], end: Any, held: Estimate) -> TokenUsage:
+        known, is_text = call.bill.token_usage or TokenUsage(), call.bill.operation == "chat"
+        if call.state is CallState.SETTLED:  # the counts have no price as they stand, though they may as plain tokens
+            return TokenUsage(known.input_tokens, known.output_tokens) if call.tokens else held.usage or TokenUsage()
+        heard = _tokens_heard(end)
+        # A provider goes on with a request that nobody waits for, but stops a stream that is left.
+        is_a_cut_reply = is_text and (heard or call.bill.model_id) and not call.is_pending
+        if self.reserves and held.usage and any(held.amounts) and not is_a_cut_reply:
+            return held.usage
+        inputs = held.likely_input_tokens if known.input_tokens is None else known.input_tokens
+        return known._with(input_tokens=inputs, output_tokens=known.output_tokens or heard)
+
+    def _cost_of(self, call: PaidCall, usage: TokenUsage | None, now: int) -> int | None:
+        prices, call = self._prices, PaidCall(call.operation, call.model, usage, call.model_id)
+        cost = prices.cost_of(call, now) or prices.flat_fee(call)
+        if cost is None and (model_id := _answered_as.get(_key_of(call))):
+            cost = prices.cost_of(call._replace(model_id=model_id), now)
+        return -(-cost.units // self._unit) if cost else None
+
+    def _learn(self, bill: PaidCall, cost: Cost, last_costs: LastCosts) -> None:
+        last_costs.add(key := _key_of(bill), -(-cost.units // self._unit))
+        if bill.model_id and cost.units:
+            if len(_answered_as) > _MAX_NAMES:
+                _answered_as.clear()
+            _answered_as[key] = bill.model_id
+
+    def _note_unpriced(self, call: CallEntry[Any], end: Any, last_costs: LastCosts) -> None:
+        if call.is_pending or not (end.outcome == "ok" or call.bill.model_id):
+            return  # no reply has named the model, which may be a priced one behind a deployment's name
+        if self._tries_once and call.bill.operation != "other":
+            last_costs.add(_key_of(call.bill), None)
+        elif not self.refuses_unknown and _is_first(name := shown_name(call.bill)):
+            warn("A cost limit cannot count calls to %r, which has no price, so the real spend may be higher.", name)
+
+    def _ask_the_user(self, start: Any) -> TokenUsage | None:
+        assert self._function is not None
+        try:
+            usage = self._function(start) if start.owns_span else TokenUsage()
+            if not isinstance(usage, TokenUsage):
+                raise TypeError(f"the reserve function must return a TokenUsage, not {type(usage).__name__}")
+            return usage + TokenUsage(0, 0)
+        except Exception as error:  # the usual estimate takes over, so the limit still holds
+            report_failure(self._function, start, error)
+            return None
+
+
+def _key_of(call: PaidCall) -> object:
+    return call.operation, call.model.model_id, call.model.provider
+
+
+def _most_used(start: Any, operation: str, size: int) -> TokenUsage:
+    cap = 0 if operation == "embeddings" else start.max_output_tokens
+    counts: dict[str, Any] = {
+        "input_tokens": -(-size // _FEWEST_BYTES_A_TOKEN) + _OVERHEAD_TOKENS,
+        "output_tokens": _DEFAULT_OUTPUT_TOKENS if cap is None or cap < 0 else cap,
+    }
+    if operation == "speech" and size:
+        return TokenUsage(**counts, details={"input_characters": size})
+    return trusted(TokenUsage, counts)
+
+
+def _tokens_heard(end: Any) -> int:
+    """A chunk has a token or more, which is all that can be told of a reply whose text is masked."""
+    if (reply := getattr(end, "completion", None)) is None:
+        return 0
+    parts = [reply.reasoning]
+    for message in (reply.message, *reply.alternatives):
+        parts += [message.content, *([call.name, call.args] for call in message.tool_requests or ())]
+    return max(-(-size_of(parts) // _BYTES_A_TOKEN), end.chunk_count or 0)

@@ -9,11 +9,13 @@ from typing import Literal, TypeAlias
 
 import attrs
 
-from eventbus import LimitWarningEvent, RunStopped
+from eventbus import MASKED, Event, LimitWarningEvent, PaidCall, RunStopped, paid_call
+from eventbus._spend.prices import Amount, Prices, as_dollars, priced_name
 from eventbus._text.terminal import clip, format_cost
 
 Number = int | float | Decimal
 Unknown = Literal["price", "spend"] | None
+WarnAt: TypeAlias = float | Iterable[float] | None
 
 
 @attrs.frozen(kw_only=True)
@@ -29,8 +31,8 @@ class BudgetExceeded(RunStopped):
     """A call was refused. `limit` is the name of the argument whose `allowed` amount was reached.
 
     If it was the call's `estimate` that did not fit, that is set. `temporary` means that only calls in flight stood
-    in its way, so that it may fit once they have ended. With `on_unknown="refuse"`, `unknown` says what the limit
-    could not see: this call's "price", or an earlier call's "spend".
+    in its way, so that it may fit once they have ended. `unknown` says what the limit could not see: this call's
+    "price", or an earlier call's "spend".
     """
 
     def __init__(
@@ -41,17 +43,18 @@ class BudgetExceeded(RunStopped):
         temporary: bool = False,
         estimate: Number | None = None,
         unknown: Unknown = None,
+        advice: str = "",
     ) -> None:
         # Every field is passed as an argument, because pickle and Celery keep only an exception's arguments.
-        super().__init__(limit, allowed, spent, *((temporary, estimate) if temporary or estimate is not None else ()))
-        if unknown:
-            self.args = limit, allowed, spent, temporary, estimate, unknown
+        rest = (temporary, estimate, unknown, advice) if unknown else (temporary, estimate)
+        super().__init__(limit, allowed, spent, *(rest if any(rest) else ()))
         self.limit = limit
         self.allowed = allowed
         self.spent = spent
         self.temporary = temporary
         self.estimate = estimate
         self.unknown = unknown
+        self._advice = advice
 
     @property
     def _stopped_by(self) -> str:
@@ -64,7 +67,7 @@ class BudgetExceeded(RunStopped):
         spent = f"{_shown(self.spent)} spent"
         call = "this call" if self.estimate is None else f"this call's estimate of {_shown(self.estimate)}"
         if self.unknown == "price":
-            return f"{limit} cannot count this call, as its model has no price; name the model in prices="
+            return f"{limit} cannot count this call, as its model has no price; {self._advice or 'name it in prices='}"
         if self.unknown:
             return f"{limit} cannot be kept, as an earlier call's spend is unknown: at least {spent}"
         if self.temporary:
@@ -89,9 +92,10 @@ class QuotaExceeded(BudgetExceeded):
         key: str = "",
         resets_at: datetime | None = None,
         unknown: Unknown = None,
+        advice: str = "",
     ) -> None:
-        super().__init__(limit, allowed, spent, temporary, estimate, unknown)
-        self.args = limit, allowed, spent, temporary, estimate, key, resets_at, *([unknown] if unknown else [])
+        super().__init__(limit, allowed, spent, temporary, estimate, unknown, advice)
+        self.args = limit, allowed, spent, temporary, estimate, key, resets_at, *([unknown, advice] if unknown else [])
         self.key = key
         self.resets_at = resets_at
 
@@ -108,7 +112,43 @@ def _shown(amount: Number) -> str:
     return format_cost(amount) if isinstance(amount, Decimal) else f"{round(amount, 3):,}"
 
 
-WarnAt: TypeAlias = float | Iterable[float] | None
+def shown_name(call: PaidCall) -> str:
+    return clip(MASKED.apply(priced_name(call), "llm.model_id"), 200)
+
+
+def how_to_price(start: Event) -> str:
+    call = paid_call(start)
+    assert call is not None
+    rates = "input=..., output=..." if call.operation in ("chat", "embeddings") else "per_call=..."
+    return (
+        f'give the limit prices={{{shown_name(call)!r}: Price({rates})}}, or on_unknown="allow" to leave it uncounted'
+    )
+
+
+def checked_limits(owner: str, cost: Amount | None, prices: Prices, **counts: float | None) -> dict[str, Number]:
+    limits = {name: checked_number(name, limit) for name, limit in counts.items() if limit is not None}
+    if cost is not None:
+        limits["cost"] = as_dollars(cost, "cost")
+    if not limits:
+        first, *others, last = counts
+        raise ValueError(f"a {owner} needs a limit: {', '.join([first, 'cost', *others])} or {last}")
+    if cost is not None and prices is False:
+        raise ValueError("a cost limit needs prices, so it cannot go with prices=False")
+    return limits
+
+
+def check_choice(name: str, choice: str | None) -> None:
+    if choice not in ("allow", "refuse", None):
+        raise ValueError(f"{name} must be 'allow' or 'refuse', not {choice!r}")
+
+
+def checked_number(name: str, limit: object) -> Number:
+    is_time = name.endswith("seconds")
+    if isinstance(limit, bool) or not isinstance(limit, int | float) or not (is_time or isinstance(limit, int)):
+        raise TypeError(f"{name} must be {'a number' if is_time else 'an integer'}, not {limit!r}")
+    if not limit >= 0:
+        raise ValueError(f"{name} must be 0 or more, not {limit!r}")
+    return limit
 
 
 def checked_shares(warn_at: WarnAt) -> list[float]:

@@ -19,7 +19,7 @@ class Cost(NamedTuple):
     is_partial: bool
 
 
-def as_dollars(amount: Amount, name: str) -> Decimal:
+def as_dollars(amount: Amount | None, name: str) -> Decimal:
     try:
         dollars = Decimal(str(amount))
     except InvalidOperation:

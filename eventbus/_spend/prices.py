@@ -3,7 +3,8 @@
 import functools
 import operator
 import re
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -14,7 +15,10 @@ from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._spend.money import Amount, Cost, as_dollars, has_recorded_cost, recorded_cost, to_decimal, to_units
 from eventbus._support.fork import lazy_import
 
-MILLION = 1_000_000
+# Other packages import the names of `money` from here too.
+__all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
+
+_MILLION = 1_000_000
 _MINUTE_NS = 60 * 10**9
 # OpenTelemetry's names for providers, where genai-prices would miss or mistake them.
 _PROVIDERS = {"x_ai": "x-ai", "gcp.gen_ai": "google"}
@@ -27,6 +31,14 @@ _INPUT_MEDIUM = re.compile(r"(?:input|cache)_(audio|image|video)_(?:read_|tool_)
 # genai-prices lists one price for the Gemini API and Vertex. Only its notes say that a change does not apply to Vertex.
 _REROUTED = re.compile(r"From (\d{4}-\d\d-\d\d) the Gemini API routes")
 _SECONDS = ("input_audio_seconds", "output_audio_seconds")
+# These words end the name of a version of a model. Any other word that the list lacks may name another model.
+_VERSION_WORDS = ("latest", "preview", "exp", "beta", "default", "customtools")
+_BEDROCK_REGION = re.compile(r"(?:^|/)(us-gov|apac|(?!us)[a-z]{2})\.(?=[a-z])")
+_FREE = Cost(0, False)
+_IN_TABLE = ("_tokens", "regional_requests")
+# These models search the web for a fee, and their replies do not say how often.
+_SEARCH_MODEL = re.compile(r"\b(gpt|sonar)-.*-search\b")
+_SOME_SEARCHES = TokenUsage(details={"unreported_web_searches": 1})
 
 
 class Counts(NamedTuple):
@@ -39,21 +51,36 @@ class Counts(NamedTuple):
     reasoning: int
 
 
-class _Rates(NamedTuple):
-    """A model's rates at one time."""
+class Rates(NamedTuple):
+    """What one token of each kind in `Counts` costs, in the units of `to_decimal`, or None if that is unknown."""
+
+    input: int | None
+    cached: int | None
+    cache_write: int | None
+    output: int | None
+    reasoning: int | None
+
+
+class _Tariff(NamedTuple):
+    """A listed model's rates at one time."""
 
     #: The rates as genai-prices has them, by its names for them.
     listed: Mapping[str, Any]
-    has_tier: bool
-    #: For each size of input, largest first: its lower bound, a token's rates in the order of `Counts`, and the fee.
-    by_size: list[tuple[int, tuple[int | None, ...], int]]
+    #: Whether they are those of this very model, region and tier.
+    is_exact: bool
+    #: For each size of input, largest first: its lower bound, the rates, and the fee for a request.
+    by_size: list[tuple[int, Rates, int]]
+
+    def for_size(self, size: int) -> tuple[int, Rates, int]:
+        return self.by_size[0] if len(self.by_size) == 1 else next(each for each in self.by_size if size > each[0])
 
 
 class Listing:
     """One model at one provider and tier."""
 
-    def __init__(self, provider: Any, model: Any, tier: str | None, *, is_vertex: bool) -> None:
+    def __init__(self, provider: Any, model: Any, name: str, tier: str | None, *, is_vertex: bool) -> None:
         self._provider, self._model, self._tier = provider, model, tier
+        self._is_exact = _is_listed_as(name.lower(), f"{model.id} {model.match}".lower(), provider.id)
         rerouted = _REROUTED.search(model.price_comments or "") if is_vertex else None
         #: The model keeps the rates that it had at this time, whatever the list says of later dates.
         self._frozen_at = rerouted and datetime.fromisoformat(rerouted[1]).replace(tzinfo=UTC) - timedelta(minutes=1)
@@ -62,31 +89,35 @@ class Listing:
         self._context = dict.fromkeys(_TIER_KEYS, tier) if tier and is_own else None
         self._is_output_free = provider.id == "openai-decisions"
         # Rates change with the date and the time of day, but only on the minute.
-        self._latest: tuple[int, _Rates] | None = None
+        self._latest: tuple[int, _Tariff] | None = None
 
-    def cost_of(self, operation: str, usage: TokenUsage, counts: Counts, requested_at_ns: int) -> Cost | None:
-        minute, latest = requested_at_ns // _MINUTE_NS, self._latest
+    def tariff_at(self, nanoseconds: int) -> _Tariff | None:
+        minute, latest = nanoseconds // _MINUTE_NS, self._latest
         if latest is None or latest[0] != minute:
             try:
-                latest = self._latest = minute, self._rates_at(self._time_of(minute))
+                latest = self._latest = minute, self._read_tariff(self._time_of(minute))
             except (OverflowError, OSError, ValueError, IndexError):  # no such date, or a model with no prices
                 return None
-        rates = latest[1]
-        cost = _cost_of_tokens(rates, counts)
+        return latest[1]
+
+    def cost_of(self, operation: str, usage: TokenUsage, counts: Counts, requested_at_ns: int) -> Cost | None:
+        if (tariff := self.tariff_at(requested_at_ns)) is None:
+            return None
+        cost = _cost_of_tokens(tariff, counts)
         if not usage.details:
             return cost
-        priced = {name: count for name, count in usage.details.items() if count and _has_rate(name, rates)}
+        priced = {name: count for name, count in usage.details.items() if count and _has_rate(name, tariff)}
         if not priced and not any(counts):
             return None
         lacks_rate = any(
-            count and name not in priced and not self._is_ordinary(name, operation, rates)
+            count and name not in priced and not self._is_ordinary(name, operation, tariff)
             for name, count in usage.details.items()
         )
         is_partial = lacks_rate or cost is None or cost.is_partial
         if not priced:
             return cost and Cost(cost.units, is_partial)
         try:
-            return Cost(self._ask_library(usage, priced, self._time_of(minute)), is_partial)
+            return Cost(self._ask_library(usage, priced, self._time_of(requested_at_ns // _MINUTE_NS)), is_partial)
         except ValueError:  # genai-prices needs a count that was not reported, such as the cached audio
             return cost and Cost(cost.units, True)
 
@@ -94,14 +125,14 @@ class Listing:
         when = datetime.fromtimestamp(minute * 60, UTC)
         return min(when, self._frozen_at) if self._frozen_at else when
 
-    def _is_ordinary(self, name: str, operation: str, rates: _Rates) -> bool:
+    def _is_ordinary(self, name: str, operation: str, tariff: _Tariff) -> bool:
         """Whether a detail that has no rate of its own is billed as any other token."""
         if (operation, name) in (("image", "output_image_tokens"), ("speech", "output_audio_tokens")):
             return True
         if found := _INPUT_MEDIUM.fullmatch(name):
             # Google lists a rate for audio wherever it differs. Other lists may just lack one.
             is_flat = found[1] != "audio" or self._provider.id == "google"
-            return is_flat and f"input_{found[1]}_mtok" not in rates.listed
+            return is_flat and f"input_{found[1]}_mtok" not in tariff.listed
         return name.startswith(_ORDINARY) and name.endswith("_tokens")
 
     def _ask_library(self, usage: TokenUsage, details: dict[str, float], when: datetime) -> int:
@@ -119,7 +150,7 @@ class Listing:
         )
         return to_units(price.total_price)
 
-    def _rates_at(self, when: datetime) -> _Rates:
+    def _read_tariff(self, when: datetime) -> _Tariff:
         prices = vars(self._model.get_prices(when, self._context))
         listed = {key: price for key, price in prices.items() if price is not None}
         if self._is_output_free:
@@ -130,11 +161,23 @@ class Listing:
             for variant in self._model.price_variants or ()
         )
         bounds = {-1, *(tier.start for price in listed.values() for tier in getattr(price, "tiers", ()))}
-        return _Rates(listed, has_tier, [_rates_above(bound, listed) for bound in sorted(bounds, reverse=True)])
+        by_size = [_rates_above(bound, listed) for bound in sorted(bounds, reverse=True)]
+        return _Tariff(listed, has_tier and self._is_exact, by_size)
 
 
-def _rates_above(bound: int, listed: Mapping[str, Any]) -> tuple[int, tuple[int | None, ...], int]:
-    def rate(key: str, otherwise: int | None = None, per: int = MILLION) -> int | None:
+def _is_listed_as(name: str, listed_names: str, provider: str) -> bool:
+    """genai-prices also matches a name that only begins like a listed one, and has Bedrock's prices for one region."""
+    if provider == "aws" and (region := _BEDROCK_REGION.search(name)):
+        # GovCloud is dearer even for the models that the list names there.
+        if region[1] == "us-gov" or f"{region[1]}." not in listed_names:
+            return False
+    words = [word for word in re.split(r"[\W_]", name) if word.isalpha() and word not in _VERSION_WORDS]
+    is_fine_tuned = name.startswith("ft:") or ".ft-" in name  # its owner chose how its name ends
+    return is_fine_tuned or not words or words[-1] in listed_names
+
+
+def _rates_above(bound: int, listed: Mapping[str, Any]) -> tuple[int, Rates, int]:
+    def rate(key: str, otherwise: int | None = None, per: int = _MILLION) -> int | None:
         if (price := listed.get(key)) is None:
             return otherwise
         if not isinstance(price, Decimal):
@@ -143,42 +186,36 @@ def _rates_above(bound: int, listed: Mapping[str, Any]) -> tuple[int, tuple[int 
 
     plain, output = rate("input_mtok"), rate("output_mtok")
     cached, written = rate("cache_read_mtok", plain), rate("cache_write_mtok", plain)
-    rates = plain, cached, written, output, rate("output_reasoning_mtok", output)
+    rates = Rates(plain, cached, written, output, rate("output_reasoning_mtok", output))
     return bound, rates, rate("requests_kcount", per=1000) or 0
 
 
-def _cost_of_tokens(rates: _Rates, counts: Counts) -> Cost | None:
+def _cost_of_tokens(tariff: _Tariff, counts: Counts) -> Cost | None:
     """Add up the cost at genai-prices' rates. Its own `calc_price` takes many times as long."""
-    size = counts.input + counts.cached + counts.cache_write
-    for bound, per_token, total in rates.by_size:  # noqa: B007
-        if size > bound:
-            break
+    _, rates, total = tariff.for_size(counts.input + counts.cached + counts.cache_write)
     has_rate = lacks_rate = False
-    for rate, count in zip(per_token, counts):  # noqa: B905  (the keyword would double its cost)
+    for rate, count in zip(rates, counts):  # noqa: B905  (the keyword would double its cost)
         if count and rate is None:
             lacks_rate = True
         elif count and rate is not None:
             total += rate * count
             has_rate = True
-    return None if lacks_rate and not has_rate else Cost(total, lacks_rate or not rates.has_tier)
+    return None if lacks_rate and not has_rate else Cost(total, lacks_rate or not tariff.is_exact)
 
 
-def _has_rate(name: str, rates: _Rates) -> bool:
+def _has_rate(name: str, tariff: _Tariff) -> bool:
     unit = _library().data_units.unit_data.get(name)
-    is_listed = unit is not None and name != "requests" and unit["price_key"] in rates.listed
-    return is_listed or (name in _SECONDS and "audio_hours" in rates.listed)
+    is_listed = unit is not None and name != "requests" and unit["price_key"] in tariff.listed
+    return is_listed or (name in _SECONDS and "audio_hours" in tariff.listed)
 
 
 @functools.cache
 def _library() -> Any:
-    try:
-        with lazy_import():
-            import genai_prices.data_snapshot
-            import genai_prices.data_units
+    with lazy_import():
+        import genai_prices.data_snapshot
+        import genai_prices.data_units
 
-            genai_prices.data_snapshot.get_snapshot()  # this imports the prices
-    except ImportError:
-        return None
+        genai_prices.data_snapshot.get_snapshot()  # this imports the prices
     return genai_prices
 
 
@@ -186,11 +223,9 @@ def _library() -> Any:
 _known: tuple[object, Any] = (None, None)
 
 
-def find_listing(model: str, provider: str | None, tier: str | None) -> Listing | None:
+def _find_listing(model: str, provider: str | None, tier: str | None) -> Listing | None:
     global _known
-    if (library := _library()) is None:
-        return None
-    snapshot, known = library.data_snapshot.get_snapshot(), _known
+    snapshot, known = _library().data_snapshot.get_snapshot(), _known
     if known[0] is not snapshot:
         known = _known = snapshot, functools.lru_cache(maxsize=1024)(functools.partial(_look_up, snapshot))
     listing: Listing | None = known[1](model, provider, tier)
@@ -208,36 +243,46 @@ def _look_up(snapshot: Any, model: str, provider: str | None, tier: str | None) 
     except LookupError:
         # genai-prices tells a provider from the names of its text models, but not from "whisper-1", say.
         return None if provider else _look_up(snapshot, model, "openai", tier)
-    return Listing(seller, listed, tier, is_vertex=is_vertex)
-
-
-__all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
-
-_FREE = Cost(0, False)
-_IN_TABLE = ("_tokens", "regional_requests")
-# These models search the web for a fee, and their replies do not say how often.
-_SEARCH_MODEL = re.compile(r"\b(gpt|sonar)-.*-search\b")
-_SOME_SEARCHES = TokenUsage(details={"unreported_web_searches": 1})
+    return Listing(seller, listed, model, tier, is_vertex=is_vertex)
 
 
 @attrs.frozen(init=False)
 class Price:
-    """US dollars for a million tokens. Cache reads and writes cost the same as other input unless given."""
+    """US dollars for a million tokens, and a fee for each call. The two cache rates are that of `input` unless given."""
 
     input: Decimal
     output: Decimal
     cached: Decimal
     cache_write: Decimal
+    per_call: Decimal
 
     def __init__(
-        self, input: Amount, output: Amount, *, cached: Amount | None = None, cache_write: Amount | None = None
+        self,
+        input: Amount | None = None,
+        output: Amount | None = None,
+        *,
+        cached: Amount | None = None,
+        cache_write: Amount | None = None,
+        per_call: Amount | None = None,
     ) -> None:
+        if input is None and output is None and per_call is not None:
+            input = output = 0
         read, written = (input if rate is None else rate for rate in (cached, cache_write))
-        for name, rate in {"input": input, "output": output, "cached": read, "cache_write": written}.items():
+        rates = {"input": input, "output": output, "cached": read, "cache_write": written, "per_call": per_call or 0}
+        for name, rate in rates.items():
             object.__setattr__(self, name, as_dollars(rate, name))
 
 
 Prices: TypeAlias = Mapping[str, Price] | Literal[False] | None
+
+
+def priced_name(call: PaidCall) -> str:
+    """The name under which a table prices a call: its model's, or its operation's if the request names no model."""
+    return call.operation if call.model.model_id == "unknown" else call.model.model_id
+
+
+# Totals, limits and the recorder price the same end in turn, so the last one's cost is kept.
+_latest: tuple[Callable[[], object], object, Cost | None] = (tuple, None, None)
 
 
 class PriceList:
@@ -246,52 +291,74 @@ class PriceList:
         if not isinstance(table, Mapping) or not all(isinstance(price, Price) for price in table.values()):
             raise TypeError("prices maps a model id to a Price, as in {'my-model': Price(input=0.5, output=1.5)}")
         self.is_on = prices is not False
-        self._table = {model: _rates_of(price) for model, price in table.items()}
+        self._table = {model: (_rates_of(price), to_units(price.per_call)) for model, price in table.items()}
 
     def __eq__(self, other: object) -> bool:
         return other is self or (isinstance(other, PriceList) and vars(other) == vars(self))
 
-    def knows(self, model_id: str, provider: str | None) -> bool:
-        """Whether there are rates for this model."""
-        return self.is_on and (model_id in self._table or find_listing(model_id, provider, None) is not None)
+    def knows(self, call: PaidCall) -> bool:
+        """Whether there are rates for the call's model."""
+        return self.is_on and bool(self._in_table(call) or _listing_of(call))
 
     def cost_at(self, end: EndSpanEvent, call: PaidCall | None = None) -> Cost | None:
         """The cost of the paid call that this event ends. Only the user's table overrules a recorded cost."""
+        global _latest
+        priced, prices, cost = _latest
+        if priced() is end and self == prices:
+            return cost
         if end.refused or not (self.is_on and (call := call or paid_call(end))):
             return None
-        if has_recorded_cost(end) and not (call.model_id in self._table or call.model.model_id in self._table):
-            return recorded_cost(end)
-        return self.cost_of(call, end.timestamp - (end.duration_ns or 0))
+        if getattr(end, "replayed", None):
+            cost = _FREE
+        elif has_recorded_cost(end) and not self._in_table(call):
+            cost = recorded_cost(end)
+        else:
+            cost = self.cost_of(call, end.timestamp - (end.duration_ns or 0))
+            if cost is None and end.outcome == "ok":
+                cost = self.flat_fee(call)
+        _latest = weakref.ref(end), self, cost
+        return cost
+
+    def rates_at(self, end: EndSpanEvent) -> Rates | None:
+        """The rates for the tokens of the call that this event ends, at its size, tier and time."""
+        if not (self.is_on and (call := paid_call(end))):
+            return None
+        if entry := self._in_table(call):
+            return entry[0]
+        tariff = (listing := _listing_of(call)) and listing.tariff_at(end.timestamp - (end.duration_ns or 0))
+        return tariff.for_size((call.token_usage and call.token_usage.input_tokens) or 0)[1] if tariff else None
+
+    def flat_fee(self, call: PaidCall) -> Cost | None:
+        """The call's cost, if the table gives one that does not depend on its usage."""
+        entry = self._in_table(call)
+        return Cost(entry[1], False) if entry and not any(entry[0]) else None
 
     def cost_of(self, call: PaidCall, requested_at_ns: int) -> Cost | None:
         """The call's cost, or None if its usage or its price is unknown."""
         if not self.is_on:
             return None
-        usage = call.token_usage
-        counts = usage and _split(usage)
-        # The model that answered comes first: the one asked for may be an alias or a deployment's name.
-        asked = call.model.model_id
-        answered = call.model_id or asked
+        usage, answered = call.token_usage, call.model_id or call.model.model_id
+        counts, entry = usage and _split(usage), self._in_table(call)
         if "-search" in answered and usage and usage.total_tokens and _SEARCH_MODEL.search(answered):
             usage = usage if usage.details.get("web_searches") else usage + _SOME_SEARCHES
-        rates = self._table.get(answered) or self._table.get(asked)
-        if usage and counts and rates and (cost := _cost_by_table(rates, counts, usage.details)):
-            return cost
-        if call.reported_cost is not None:
+        is_unused = usage and counts and not any(counts) and not any(usage.details.values())
+        if usage and counts and entry and (cost := _cost_by_table(*entry, counts, usage.details)):
+            return _FREE if is_unused else cost
+        # A gateway reports 0 for a model that it has no price for, or that the user's own key pays for.
+        is_doubted = call.reported_cost == 0 and call.operation in ("chat", "embeddings") and ":free" not in answered
+        if call.reported_cost is not None and not is_doubted:
             return Cost(to_units(call.reported_cost), False)
-        if not (usage and counts):
-            return None
-        if not any(counts) and not any(usage.details.values()):
+        if is_unused:
             return _FREE
-        provider, tier = call.model.provider, call.service_tier
-        is_route_unknown = False
-        if provider == "aws.bedrock" and answered.startswith("claude"):
-            # Only the id that was asked for says whether the route was global or regional, and their rates differ.
-            is_route_unknown = "anthropic." not in asked
-            answered = answered if is_route_unknown else asked
-        listing = find_listing(answered, provider, tier) or find_listing(asked, provider, tier)
-        cost = listing.cost_of(call.operation, usage, counts, requested_at_ns) if listing else None
-        return Cost(cost.units, True) if cost and is_route_unknown else cost
+        listing = _listing_of(call) or (is_doubted and _find_listing(answered, "litellm", call.service_tier))
+        if not listing:
+            return _FREE if is_doubted else None
+        cost = listing.cost_of(call.operation, usage, counts, requested_at_ns) if usage and counts else None
+        return Cost(cost.units, True) if cost and _is_route_unknown(call) else cost
+
+    def _in_table(self, call: PaidCall) -> tuple[Rates, int] | None:
+        """The model that answered comes first: the one asked for may be an alias or a deployment's name."""
+        return (self._table.get(call.model_id or "") or self._table.get(priced_name(call))) if self._table else None
 
 
 _LISTED = PriceList(None)
@@ -301,16 +368,31 @@ def price_list(prices: Prices) -> PriceList:
     return _LISTED if prices is None else PriceList(prices)
 
 
-def _rates_of(price: Price) -> tuple[int, ...]:
-    """The rates for one token of each kind, in the order of `Counts`."""
+def _listing_of(call: PaidCall) -> Listing | None:
+    asked, provider, tier = call.model.model_id, call.model.provider, call.service_tier
+    answered = call.model_id or asked
+    if provider == "aws.bedrock" and "anthropic." in asked and answered.startswith("claude"):
+        answered = asked  # only this id says whether the route was global or regional, and their rates differ
+    return _find_listing(answered, provider, tier) or _find_listing(asked, provider, tier)
+
+
+def _is_route_unknown(call: PaidCall) -> bool:
+    asked = call.model.model_id
+    return (
+        call.model.provider == "aws.bedrock" and "anthropic." not in asked and (call.model_id or asked)[:6] == "claude"
+    )
+
+
+def _rates_of(price: Price) -> Rates:
     rates = price.input, price.cached, price.cache_write, price.output, price.output
-    return tuple(to_units(rate, MILLION) for rate in rates)
+    return Rates(*(to_units(rate, _MILLION) for rate in rates))
 
 
-def _cost_by_table(rates: tuple[int, ...], counts: Counts, details: Mapping[str, float]) -> Cost | None:
-    """A table has rates for tokens only, at any tier and in any region, unless it says that the model is free."""
+def _cost_by_table(rates: Rates, fee: int, counts: Counts, details: Mapping[str, float]) -> Cost | None:
+    """A table's rates are for tokens only, at any tier and in any region. Without such rates, its fee covers all."""
     is_partial = bool(details) and any(rates) and any(details[name] for name in details if not name.endswith(_IN_TABLE))
-    return None if is_partial and not any(counts) else Cost(sum(map(operator.mul, rates, counts)), is_partial)
+    units = fee + sum(map(operator.mul, rates, counts))
+    return None if is_partial and not (fee or any(counts)) else Cost(units, is_partial)
 
 
 def _split(usage: TokenUsage) -> Counts | None:

@@ -4,6 +4,8 @@ import contextvars
 import functools
 import math
 import os
+import weakref
+from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -11,25 +13,31 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import eventbus
 from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, paid_call, record_event
 from eventbus._core import sources
-from eventbus._core.waiting import defer
 from eventbus._spend.calls import SPEND_EVENTS, CallEntry, CallReader, CallState
-from eventbus._spend.estimates import (
-    NOTHING,
-    Estimator,
-    OnUnknown,
-    Reserve,
-    Tally,
+from eventbus._spend.estimates import NOTHING, Estimate, Estimator, OnUnknown, Reserve, Tally, shortfall
+from eventbus._spend.in_flight import CallsInFlight, Turn
+from eventbus._spend.limits import (
+    Number,
+    QuotaExceeded,
+    Spend,
+    Unknown,
+    WarnAt,
+    amount_at,
+    check_choice,
     checked_limits,
-    says_refuse,
-    shortfall,
-    warn_of_gap,
+    checked_shares,
+    how_to_price,
+    warning,
 )
-from eventbus._spend.limits import Number, QuotaExceeded, Spend, Unknown, WarnAt, amount_at, checked_shares, warning
 from eventbus._spend.prices import Amount, Prices, price_list, to_decimal, to_units
 from eventbus._spend.stores.base import Account, Ask, Change, Standing, Threshold, Verdict
 from eventbus._support.bounded import Bounded
-from eventbus._support.fork import lazy_import, new_lock
-from eventbus._support.log import Once
+from eventbus._support.fork import after_fork, lazy_import, new_lock
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+    from eventbus._spend.stores.ledger import Ledger
 
 Period = Literal["minute", "hour", "day", "week", "month"] | None
 # How each period's window is named in UTC. No name has a colon, because a colon ends the name in a Redis key.
@@ -108,41 +116,45 @@ def _midnight(day: date, zone: tzinfo) -> datetime:
     return datetime.combine(day, time(), zone).astimezone(UTC)
 
 
-if TYPE_CHECKING:
-    from redis import Redis
-
 _NANODOLLAR = to_units(Decimal("1e-9"))
 # Redis's scripts count in doubles, which are exact up to here: nine million dollars.
 _MOST = 9 * 10**15
 
 
-class _Hold(NamedTuple):
+class _Entry(NamedTuple):
     """What a quota keeps about a paid call."""
 
     account: Account
-    #: The hold's name in the store, or "" if the call has none there.
-    name: str = ""
-    estimate: Tally = NOTHING
-    #: What an unbilled call was settled at, to take back if its usage is learned after all.
+    in_flight: CallsInFlight
+    #: What a call that lacks its bill was settled at, to take back if that is learned after all.
     settled: Change | None = None
 
 
 # The whole process shares these, because a quota may be made anew for each request.
-_is_first = Once()
 _lock = new_lock()
-_unbilled: Bounded[CallEntry[_Hold]] = Bounded()
+_unbilled: Bounded[CallEntry[_Entry]] = Bounded()
+_in_flight: "weakref.WeakKeyDictionary[Ledger, Bounded[CallsInFlight]]" = weakref.WeakKeyDictionary()
+after_fork(_in_flight.clear)
+
+
+@functools.cache
+def _ledger_finder() -> "Callable[[Any], Ledger]":
+    with lazy_import():
+        from eventbus._spend.stores.ledger import ledger_for  # this import registers handlers for exit and fork
+
+    return ledger_for
 
 
 class Quota(EventListener):
     """Limits what `key` may spend in each `period`, in every process that shares `store`. Raises `QuotaExceeded`.
 
-    `store` is the path of a SQLite file, or a Redis client. If it fails, a call goes ahead unless this process knows
-    that it does not fit, or `on_store_error` is "refuse". Periods follow the clock of `timezone`, an IANA name. The
-    other arguments are as for `Budget`.
+    `store` is the path of a SQLite file, or a Redis client. While it fails, a call is judged by what this process knows
+    of the key, and refused if that is nothing. `on_store_error="allow"` starts such a key at zero, and "refuse" refuses
+    every call. Periods follow the clock of `timezone`, an IANA name. The other arguments are as for `Budget`.
     """
 
-    event_classes = SPEND_EVENTS
-    refuses_starts = _limits_model_calls = True
+    event_classes = (*SPEND_EVENTS, eventbus.ConversationMessageStreamChunkEvent)
+    refuses_starts = first_chunk_only = _limits_model_calls = _hears_once = True
 
     def __init__(
         self,
@@ -156,14 +168,11 @@ class Quota(EventListener):
         prices: Prices = None,
         reserve: Reserve = True,
         reserve_seconds: float = 600.0,
-        on_store_error: Literal["allow", "refuse"] = "allow",
+        on_store_error: Literal["allow", "refuse"] | None = None,
         timezone: str = "UTC",
         warn_at: WarnAt = None,
-        on_unknown: OnUnknown = "allow",
+        on_unknown: OnUnknown = None,
     ) -> None:
-        with lazy_import():
-            from eventbus._spend.stores.ledger import ledger_for  # this import registers handlers for exit and fork
-
         if not isinstance(key, str):
             raise TypeError(f"a quota's key is text, such as 'tenant:acme', not {type(key).__name__}")
         check_period(period)
@@ -175,8 +184,8 @@ class Quota(EventListener):
         if max(self._limits.values()) > _MOST:
             raise ValueError("a quota can be at most 9,000,000 dollars, or 9e15 tokens or calls")
         self._key, self._period, self._zone = key, period, zone_named(timezone)
-        self._refuses_without_store = says_refuse("on_store_error", on_store_error)
-        self._refuses_unknown = says_refuse("on_unknown", on_unknown)
+        check_choice("on_store_error", on_store_error)
+        self._on_store_error = on_store_error
         shares = checked_shares(warn_at)
         # Each warning's limit and share, by the name under which the store remembers that warning.
         self._warnings = {f"{name}:{share}": (name, share) for share in shares for name in self._limits}
@@ -185,9 +194,11 @@ class Quota(EventListener):
             for warned, (name, share) in self._warnings.items()
         ]
         self._prices = price_list(prices)
-        self._estimate = Estimator(reserve, reserve_seconds, self._prices)
-        self._ledger = ledger_for(store)
-        self._calls: CallReader[_Hold] = CallReader(_unbilled, (self._ledger, key, period, self._zone))
+        self._estimator = Estimator(
+            self._prices, reserve, reserve_seconds, on_unknown, limits_cost=cost is not None, unit=_NANODOLLAR
+        )
+        self._ledger = _ledger_finder()(store)
+        self._calls: CallReader[_Entry] = CallReader(_unbilled, (weakref.ref(self._ledger), key, period, self._zone))
         self._ledger.check(self)
 
     @property
@@ -217,70 +228,100 @@ class Quota(EventListener):
             cost = _in_nanodollars(Tally(to_units(event.cost)))
             self._ledger.settle(Change(account := self._account_at(event.timestamp), "", cost), event)
             self._warn_if_due(account)
+        elif isinstance(event, eventbus.ConversationMessageStreamChunkEvent):
+            if (call := self._calls.find(event.span and event.span.span_id)) and call.note:
+                call.note.in_flight.note_chunk(call.id)
         elif isinstance(event, EndSpanEvent) and paid_call(event):
             self._settle(event)
         elif paid_call(event):
             with _lock:
                 call = self._calls.open(event)
-            call.note = _Hold(self._account_at(event.timestamp))
-            if (outer := call.withdraws) and outer.note:  # this request takes over the hold of the span around it
-                call.note, outer.note = outer.note, _Hold(outer.note.account)
-            if not call.is_afterwards:
-                self._check_price(event)
-                self._admit(event, call, self._needs(event))
+                call.note = self._entry_at(event.timestamp)
+            if outer := call.withdraws:
+                self._release(outer)
+            if not (call.is_afterwards or event.replayed):
+                self._admit(event, call, is_again=outer is not None)
 
     def _readmit(self, start: Any) -> None:
-        call, needed = self._calls.find(start.span.span_id), self._needs(start)
-        self._check_price(start)
+        if not ((call := self._calls.find(start.span.span_id)) and call.note):
+            return
+        held, estimate = call.estimate, self._estimate(start, call.note)
+        amounts = zip(estimate.amounts, held.amounts if held else NOTHING, strict=True)
         # An estimate that still covers the call, and not by far, is not worth another round trip.
-        if call and call.note and not all(n <= held <= n * 1.25 for n, held in zip(needed, call.note.estimate)):  # noqa: B905
-            self._admit(start, call, needed)
+        if not (start.replayed or estimate.unpriced) and held and all(new <= old <= new * 1.25 for new, old in amounts):
+            return Turn(call.note.in_flight, call, start).hold()
+        self._release(call)
+        if not start.replayed:
+            self._admit(start, call, is_again=True)
 
-    def _needs(self, start: Event) -> Tally:
-        is_text = isinstance(start, eventbus.LlmGenerationRequestEvent)
-        cost, tokens, _ = self._estimate(start)
-        return Tally(min(-(-cost // _NANODOLLAR), _MOST), min(tokens, _MOST), int(is_text))
+    def _release(self, call: CallEntry[_Entry]) -> None:
+        if call.note:
+            self._ledger.settle(Change(call.note.account, call.id))
+            call.note.in_flight.remove(call.id)
 
-    def _check_price(self, start: Any) -> None:
-        if self._refuses_unknown and "cost" in self._limits and self._estimate.lacks_price(start):
-            account, now = self._account_at(start.timestamp), start.timestamp // 10**9
-            raise self._refusal("cost", self._ledger.last_known(account, now), start, unknown="price")
+    def _estimate(self, start: Any, entry: _Entry) -> Estimate:
+        def known() -> Standing:
+            return self._ledger.last_known(entry.account, start.timestamp // 10**9)
 
-    def _admit(self, start: Any, call: CallEntry[_Hold], needed: Tally) -> None:
+        last_costs = entry.in_flight.last_costs
+        estimate = self._estimator.estimate(start, last_costs, lambda: self._limits["cost"] - known().settled.cost)
+        if estimate.is_refused and not start.replayed:
+            raise self._refusal("cost", known(), start, unknown="price")
+        return estimate
+
+    def _admit(self, start: Any, call: CallEntry[_Entry], *, is_again: bool) -> None:
         assert call.note is not None
-        account, now = call.note.account, sources.wall_ns() // 10**9
-        hold = call.note.name or (call.id if start.owns_span else "")
-        limits = {name: limit for name, limit in self._limits.items() if name != "llm_calls" or needed.llm_calls}
-        held = self._ledger.shared_hold(start, account, hold, needed)
-        expires = now + math.ceil(min(self._estimate.seconds, 1e9))
-        ask = Ask(account, now, limits, hold, held, expires, self._refuses_unknown, self._thresholds)
-        # Whatever happens next, the span's end gives back what the store holds for it.
-        call.note = _Hold(account, hold, needed)
+        entry, turn = call.note, Turn(call.note.in_flight, call, start, is_again=is_again)
         context = contextvars.copy_context()  # a warning goes to the blocks that heard the start
 
-        async def wait() -> None:
-            context.run(self._decide, ask, await self._ledger.aadmit(ask, self), start)
+        def prepare() -> Ask | None:
+            call.estimate = self._estimate(start, entry)
+            with _lock:
+                if turn.waits_for_a_price():
+                    return None
+                if start.owns_span:
+                    turn.hold()  # before the store answers, so that the next call sees this one
+            return self._ask_for(start, call, entry.account)
 
-        if not defer(self, start, wait):
-            self._decide(ask, self._ledger.admit(ask, self), start)
+        def decide(ask: Ask, verdict: Verdict) -> bool:
+            if self._thresholds:
+                context.run(self._warn, ask)
+            if not verdict.answer.is_granted:
+                entry.in_flight.remove(call.id)
+                self._refuse_unless_waiting(ask, verdict.answer.standing, start, turn)
+            elif verdict.error and self._on_store_error == "refuse":
+                raise RunStopped(f"{verdict.error}, and on_store_error is 'refuse'")
+            elif verdict.error and self._on_store_error is None and not verdict.is_known:
+                raise RunStopped(f"{verdict.error}, and this process does not know what the key has spent")
+            return verdict.answer.is_granted
 
-    def _decide(self, ask: Ask, verdict: Verdict, start: Event) -> None:
-        if self._thresholds:
-            self._warn(ask)
-        if not verdict.answer.is_granted:
-            raise self._explain(ask, verdict.answer.standing, start)
-        if verdict.error and self._refuses_without_store:
-            raise RunStopped(f"{verdict.error}, and on_store_error is 'refuse'")
+        def attempt() -> bool:
+            return (ask := prepare()) is not None and decide(ask, self._ledger.admit(ask, self))
 
-    def _explain(self, ask: Ask, standing: Standing, start: Event) -> QuotaExceeded:
+        async def awaited() -> bool:
+            return (ask := prepare()) is not None and decide(ask, await self._ledger.aadmit(ask, self))
+
+        turn.take(self, attempt, awaited)
+
+    def _ask_for(self, start: Any, call: CallEntry[_Entry], account: Account) -> Ask:
+        cost, tokens, _ = call.estimate.amounts if self._estimator.reserves else NOTHING
+        is_text = isinstance(start, eventbus.LlmGenerationRequestEvent)
+        name, now = call.id if start.owns_span else "", sources.wall_ns() // 10**9
+        held = self._ledger.shared_hold(start, account, name, Tally(min(cost, _MOST), min(tokens, _MOST), int(is_text)))
+        limits = {name: limit for name, limit in self._limits.items() if name != "llm_calls" or is_text}
+        expires = now + math.ceil(min(self._estimator.seconds, 1e9))
+        return Ask(account, now, limits, name, held, expires, self._estimator.refuses_unknown, self._thresholds)
+
+    def _refuse_unless_waiting(self, ask: Ask, standing: Standing, start: Event, turn: Turn) -> None:
         limits = ask.limits or {}
         lack = shortfall(limits, standing.settled, standing.reserved, ask.needed)
         unknown = [name for name in limits if ask.refuses_unknown and getattr(standing.unknown, name)]
         if unknown and (lack is None or lack.temporary):
-            return self._refusal(unknown[0], standing, start, unknown="spend")
+            raise self._refusal(unknown[0], standing, start, unknown="spend")
         assert lack is not None
-        estimate = _shown(lack.limit, getattr(ask.needed, lack.limit)) if lack.is_by_estimate else None
-        return self._refusal(lack.limit, standing, start, lack.temporary, estimate)
+        if not (lack.temporary and turn.waits_for_room(limits, standing.settled, ask.needed)):
+            estimate = _shown(lack.limit, getattr(ask.needed, lack.limit)) if lack.is_by_estimate else None
+            raise self._refusal(lack.limit, standing, start, lack.temporary, estimate)
 
     def _refusal(
         self,
@@ -292,43 +333,34 @@ class Quota(EventListener):
         unknown: Unknown = None,
     ) -> QuotaExceeded:
         spent = _shown(name, getattr(standing.settled.plus(Tally(llm_calls=standing.reserved.llm_calls)), name))
-        resets_at = self._window_at(start.timestamp).ends
-        return QuotaExceeded(name, self._allowed[name], spent, temporary, estimate, self._key, resets_at, unknown)
+        ends, advice = self._window_at(start.timestamp).ends, how_to_price(start) if unknown == "price" else ""
+        return QuotaExceeded(name, self._allowed[name], spent, temporary, estimate, self._key, ends, unknown, advice)
 
     def _settle(self, end: EndSpanEvent) -> None:
+        cost = self._prices.cost_at(end)
         with _lock:
             call = self._calls.close(end)
-        began = end.timestamp - (end.duration_ns or 0)
-        hold = call.note or _Hold(self._account_at(began))  # a call belongs to the period in which it began
-        if call.state is CallState.REFUSED:
-            if hold.name:
-                self._ledger.settle(Change(hold.account, hold.name))
-            return
-        cost = self._prices.cost_of(call.bill, began)
+            # A call belongs to the period in which it began.
+            entry = call.note or self._entry_at(end.timestamp - (end.duration_ns or 0))
+            stand_in = self._estimator.stand_in(call, end, cost, entry.in_flight.last_costs)
+        name = call.id if end.owns_span else ""
+        if call.state in (CallState.REFUSED, CallState.REPLAYED):
+            if call.estimate and name:
+                self._ledger.settle(Change(entry.account, name))
+            return entry.in_flight.end(call.id)
+        if call.corrects and call.corrects.note and (wrong := call.corrects.note.settled):
+            billed = wrong.spent._replace(llm_calls=0)
+            self._ledger.settle(
+                Change(wrong.account, "", *map(NOTHING.minus, (billed, wrong.estimated, wrong.unknown)))
+            )
         is_a_call = isinstance(end, eventbus.LlmGenerationResponseEvent) and not call.is_withdrawn
-        spent = _in_nanodollars(Tally(cost.units if cost else 0, call.tokens, int(is_a_call)))
-        change, estimate = Change(hold.account, hold.name, spent), hold.estimate
-        if (other := call.retried_as or call.corrects) and other.note:
-            estimate = other.note.estimate._replace(llm_calls=0)
-            if wrong := other.note.settled:
-                billed = wrong.spent._replace(llm_calls=0)
-                taken_back = map(NOTHING.minus, (billed, wrong.estimated, wrong.unknown))
-                self._ledger.settle(Change(wrong.account, "", *taken_back))
-        if self._refuses_unknown:
-            change = change._replace(unknown=self._estimate.unknown_spend(call, estimate, began))
-        if call.state is CallState.SETTLED:
-            self._estimate.learn(end, "Quota" if "cost" in self._limits else None)
-            if cost is None and "cost" in self._limits:
-                warn_of_gap(_is_first, "Quota", "price", end)
-        elif call.state is CallState.UNBILLED and not call.was_rejected:
-            if any(estimate[:2]):
-                change = change._replace(estimated=estimate.beyond(spent._replace(llm_calls=0)))
-            if self._limits.keys() & {"tokens", "cost"} and not call.is_pending:
-                warn_of_gap(_is_first, "Quota", "usage", end)
-        settled = self._ledger.settle(change, end)
+        spent = _in_nanodollars(Tally(cost.units if cost and not call.has_no_bill else 0, call.tokens, int(is_a_call)))
+        estimated = Tally(*(min(amount, _MOST) for amount in stand_in.estimated))
+        settled = self._ledger.settle(Change(entry.account, name, spent, estimated, stand_in.unknown), end)
         if call.state is CallState.UNBILLED:
-            call.note = _Hold(hold.account, "", estimate, settled)
-        self._warn_if_due(hold.account)
+            call.note = entry._replace(settled=settled)
+        entry.in_flight.end(call.id)
+        self._warn_if_due(entry.account)
 
     def _warn_if_due(self, account: Account) -> None:
         if self._thresholds:
@@ -347,6 +379,16 @@ class Quota(EventListener):
     def _account_at(self, nanoseconds: int) -> Account:
         window = self._window_at(nanoseconds)
         return Account(self._key.encode(errors="surrogatepass"), window.name, window.kept_until)
+
+    def _entry_at(self, nanoseconds: int) -> _Entry:
+        """Quotas of one account queue apart if their limits differ, as one may have room while the other has none."""
+        account = self._account_at(nanoseconds)
+        key = account, *self._limits.items()
+        if (known := _in_flight.get(self._ledger)) is None:
+            known = _in_flight[self._ledger] = Bounded()
+        if (in_flight := known.get(key)) is None:
+            known.add(key, in_flight := CallsInFlight(_lock))
+        return _Entry(account, in_flight)
 
     def _standing(self) -> Standing:
         now = sources.wall_ns()

@@ -60,6 +60,8 @@ def measure(event: Any, kind: str, prices: PriceList) -> Amounts:
 def _measure(event: Any, kind: str, prices: PriceList) -> Amounts:
     amounts: Amounts
     if isinstance(event, StartSpanEvent):
+        if getattr(event, "replayed", None):
+            return {}
         amounts = {(kind, "started", event.owns_span): 1}
         if kind == "llm":
             _add_prompt(amounts, event)
@@ -70,6 +72,8 @@ def _measure(event: Any, kind: str, prices: PriceList) -> Amounts:
         return dict.fromkeys(("cost", "charges"), to_units(event.cost)) if kind == "charge" else {kind: 1}
     if event.refused:
         return {(kind, "refused"): 1}
+    if getattr(event, "replayed", None):
+        return {(kind, "replayed"): 1, "cost": 0} if prices.is_on else {(kind, "replayed"): 1}
     duration_ns = event.duration_ns or 0
     outcome = _OUTCOMES.get(event.outcome) or _kind_of_failure(event)
     amounts = {(kind, "ended", event.owns_span): 1, (kind, outcome): 1, (kind, "duration_ns"): duration_ns}
@@ -156,7 +160,7 @@ class RunStats(Totals, EventListener):
     `prices` maps model ids to a `Price`, and comes before genai-prices. `False` turns pricing off.
     """
 
-    first_chunk_only = True
+    first_chunk_only = _hears_once = True
 
     def __init__(self, *, prices: Prices = None) -> None:
         super().__init__()
@@ -216,7 +220,7 @@ class RunStats(Totals, EventListener):
         amounts, now = measure(start, kind, self._prices) if kind else _NOTHING, start.timestamp
         work = _Work(self._locate(start, kind, start.owns_span), amounts)
         if call:
-            call.note, work.waiting_since = work, now if kind == "llm" else None
+            call.note, work.waiting_since = work, now if kind == "llm" and amounts else None
         if start.owns_span:
             self._open.add(_span_id(start), work)
         elif kind == "llm":
@@ -229,8 +233,8 @@ class RunStats(Totals, EventListener):
             self._count(work.rows, {key: -amount for key, amount in work.added.items()}, now, now)
             work.added = _NOTHING
 
-    def _end(self, end: EndSpanEvent, kind: str | None) -> tuple[Amounts, CallEntry[_Work] | None]:
-        """Returns what the event added, and its paid call if it has one."""
+    def _end(self, end: EndSpanEvent, kind: str | None) -> CallEntry[_Work] | None:
+        """Returns the event's paid call, if it has one."""
         # The event is measured outside the lock, because the first price loads a library.
         amounts, now = measure(end, kind, self._prices) if kind else _NOTHING, end.timestamp
         span_id = _span_id(end)
@@ -241,19 +245,20 @@ class RunStats(Totals, EventListener):
             work = self._open.pop(span_id, None) if end.owns_span else None
             began = now if work else now - (end.duration_ns or 0)
             work = work or _Work(self._locate(end, kind, end.owns_span), _NOTHING)
-            if end.refused:
+            if end.refused or (kind, "replayed") in amounts:
                 self._take_back(work, now)
             if call := self._paid.close(end) if kind in PAID_KINDS else None:
                 amounts = self._settle(call, work, amounts, kind, now)
             self._count(work.rows, amounts, began, now)
-        return amounts, call
+        return call
 
     def _settle(self, call: CallEntry[_Work], work: _Work, amounts: Amounts, kind: str | None, now: int) -> Amounts:
         """Return the part of an end's amounts that counts."""
         if call.corrects:
             self._take_back(call.corrects.note, now)
         if call.state is CallState.COVERED:
-            amounts = {key: amount for key, amount in amounts.items() if key not in _GAPS}
+            left_out = (*_GAPS, "cost") if call.has_no_bill else _GAPS
+            amounts = {key: amount for key, amount in amounts.items() if key not in left_out}
         elif call.state is CallState.UNBILLED:
             call.note, work.added = work, {key: amount for key, amount in amounts.items() if _is_of_the_bill(key)}
         if call.is_withdrawn:

@@ -12,15 +12,19 @@ from eventbus._support.fork import new_lock
 from eventbus._text.terminal import USAGE_FIELDS, counted, format_cost, format_count, format_duration, format_tokens
 
 _OUTCOMES = ("succeeded", "failed", "timed_out", "cancelled", "interrupted")
+_UNMADE = ("refused", "replayed")
 _PLAIN_TOTALS = (
-    "calls_missing_usage calls_missing_price calls_partly_priced duration_ns time_to_first_token_ns "
+    "is_whole calls_missing_usage calls_missing_price calls_partly_priced duration_ns time_to_first_token_ns "
     "messages_sent messages_added bytes_sent bytes_received tools_not_found retries jobs_lost"
 ).split()
 
 
 @attrs.frozen(kw_only=True)
 class CallCounts:
-    """Calls of one kind. The five outcomes and `unfinished` add up to `total`; a refused call was never made."""
+    """Calls of one kind. The five outcomes and `unfinished` add up to `total`.
+
+    A call that was refused, or replayed from a recording, was never made, and is in no other count.
+    """
 
     total: int = 0
     succeeded: int = 0
@@ -30,14 +34,15 @@ class CallCounts:
     interrupted: int = 0
     unfinished: int = 0
     refused: int = 0
+    replayed: int = 0
     #: The sum of the calls' own durations, so calls that overlap count twice.
     duration_ns: int = 0
 
     def __str__(self) -> str:
         counts = {name: getattr(self, name) for name in (*_OUTCOMES[1:], "unfinished")}
         details = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
-        refused = f", and {self.refused:,} refused" if self.refused else ""
-        return f"{self.total:,}{f' ({details})' if details else ''}{refused}"
+        unmade = "".join(f", and {count:,} {name}" for name in _UNMADE if (count := getattr(self, name)))
+        return f"{self.total:,}{f' ({details})' if details else ''}{unmade}"
 
 
 class _Counts(dict[Any, int]):
@@ -84,6 +89,13 @@ class Totals(Sums):
         """US dollars for the calls that could be priced, or None if none could. See `calls_missing_price`."""
         units = self._counts.get("cost")
         return None if units is None else to_decimal(units)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `usage` and `cost` lack nothing: each paid call has ended, with its usage and its whole price."""
+        with self._lock:
+            gaps = self.calls_missing_usage, self.calls_missing_price, self.calls_partly_priced
+            return not (any(gaps) or self.llm_calls.unfinished or self.model_calls.unfinished)
 
     @property
     def calls_missing_usage(self) -> int:
@@ -209,7 +221,7 @@ class Totals(Sums):
             ("duration", self.duration_ns is not None and format_duration(self.duration_ns)),
             ("agent calls", (agents.total or agents.refused) and agents),
             ("LLM calls", self.llm_calls),
-            ("model calls", (models.total or models.refused) and models),
+            ("model calls", (models.total or models.refused or models.replayed) and models),
             ("tool calls", self.tool_calls),
             ("not found", self.tools_not_found and counted(self.tools_not_found, "tool")),
             ("retries", self.retries),
@@ -229,9 +241,9 @@ class Totals(Sums):
         with self._lock:
             counts = self._counts
             outcomes = {name: counts[kind, name] for name in _OUTCOMES}
-            total, refused, duration_ns = self._call_total(kind), counts[kind, "refused"], counts[kind, "duration_ns"]
-        unfinished = total - sum(outcomes.values())
-        return CallCounts(total=total, unfinished=unfinished, refused=refused, duration_ns=duration_ns, **outcomes)
+            others = {name: counts[kind, name] for name in (*_UNMADE, "duration_ns")}
+            total = self._call_total(kind)
+        return CallCounts(total=total, unfinished=total - sum(outcomes.values()), **outcomes, **others)
 
     def _call_total(self, kind: str) -> int:
         # A call recorded by hand may have only a start or only an end, and either is a call.

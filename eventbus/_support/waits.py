@@ -18,8 +18,9 @@ _STEP_SECONDS = 0.025
 class Latch:
     """Set once, from any thread, for one waiter."""
 
-    def __init__(self) -> None:
+    def __init__(self, step_seconds: float = _STEP_SECONDS) -> None:
         self.is_set = False
+        self._step_seconds = step_seconds
         self._wake: Callable[[], object] | None = None
 
     def set(self) -> None:
@@ -62,8 +63,8 @@ class Latch:
         Otherwise, busy threads that starve the courier would make a healthy store seem dead.
         """
         while seconds > 0 and not self.is_set:
-            yield min(seconds, _STEP_SECONDS)
-            seconds -= _STEP_SECONDS
+            yield min(seconds, self._step_seconds)
+            seconds -= self._step_seconds
 
 
 class _Allowance(threading.local):
@@ -88,6 +89,12 @@ loop_allowance = _Allowance()
 
 def is_on_a_loop() -> bool:
     return bool(_running_asyncio_loop() or _running_trio())
+
+
+def running_task() -> Any:
+    if loop := _running_asyncio_loop():
+        return sys.modules["asyncio"].current_task(loop)
+    return (trio := _running_trio()) and trio.lowlevel.current_task()
 
 
 def _running_asyncio_loop() -> Any:
