@@ -47,10 +47,10 @@ class _Reason(NamedTuple):
 class Budget(EventListener):
     """Once a limit is reached, raises `BudgetExceeded` at the next call, and at every start after that.
 
-    `cost` is in US dollars, with `prices` as for `RunStats`. `seconds` count from when the budget is made. A call waits
-    while the estimates of those in flight fill the budget. With `reserve`, its own estimate must fit as well. Each share
-    in `warn_at` gives a `LimitWarningEvent`. A model that has no price gets one call under a cost limit: none with
-    `on_unknown="refuse"`, and any number with "allow".
+    `cost` is in US dollars, with `prices` as for `RunStats`. `seconds` count from when the budget is made. A call
+    waits while the estimates of those in flight fill the budget. With `reserve`, its own estimate must fit as well.
+    Each share in `warn_at` gives a `LimitWarningEvent`. A model that has no price gets one call under a cost limit:
+    none with `on_unknown="refuse"`, and any number with "allow".
     """
 
     refuses_starts = first_chunk_only = _limits_model_calls = _hears_once = True

@@ -1,4 +1,4 @@
-"""What a paid call counts as towards a limit while its bill is not known: before it ends, and if it ends without one."""
+"""What a paid call counts as towards a limit before it ends, and if it ends without its bill."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -19,7 +19,7 @@ OnUnknown: TypeAlias = Literal["allow", "refuse"] | None
 LastCosts: TypeAlias = Bounded[int | None]
 
 _DEFAULT_OUTPUT_TOKENS = 4096
-# English has about four bytes a token. Code and other scripts have fewer, so what is set aside for a call assumes three.
+# English has about four bytes a token. Code and other scripts have fewer, so a call in flight is held at three.
 _BYTES_A_TOKEN, _FEWEST_BYTES_A_TOKEN = 4, 3
 _OVERHEAD_TOKENS = 4
 # The model that last answered for each name, such as a deployment's. The whole process shares this table and the

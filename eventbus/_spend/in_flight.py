@@ -168,7 +168,8 @@ class Turn:
     def _is_next(self) -> bool:
         queue, self._ran_at = self._calls.queue, monotonic()
         with self._calls.lock:
-            self.latch = Latch(_POLL_SECONDS)
+            self.latch = Latch()
+            self.latch.step_seconds = _POLL_SECONDS
             while queue and self._ran_at - (first := next(iter(queue)))._ran_at > _IDLE_SECONDS:
                 first._leave_queue()  # its loop has stopped, or its thread was left behind by a fork
             if not queue or first is self or not self._can_wait():

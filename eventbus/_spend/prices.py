@@ -167,10 +167,10 @@ class Listing:
 
 def _is_listed_as(name: str, listed_names: str, provider: str) -> bool:
     """genai-prices also matches a name that only begins like a listed one, and has Bedrock's prices for one region."""
-    if provider == "aws" and (region := _BEDROCK_REGION.search(name)):
-        # GovCloud is dearer even for the models that the list names there.
-        if region[1] == "us-gov" or f"{region[1]}." not in listed_names:
-            return False
+    region = _BEDROCK_REGION.search(name) if provider == "aws" else None
+    # GovCloud is dearer even for the models that the list names there.
+    if region and (region[1] == "us-gov" or f"{region[1]}." not in listed_names):
+        return False
     words = [word for word in re.split(r"[\W_]", name) if word.isalpha() and word not in _VERSION_WORDS]
     is_fine_tuned = name.startswith("ft:") or ".ft-" in name  # its owner chose how its name ends
     return is_fine_tuned or not words or words[-1] in listed_names
@@ -248,7 +248,7 @@ def _look_up(snapshot: Any, model: str, provider: str | None, tier: str | None) 
 
 @attrs.frozen(init=False)
 class Price:
-    """US dollars for a million tokens, and a fee for each call. The two cache rates are that of `input` unless given."""
+    """US dollars for a million tokens, and a fee for each call. The cache rates default to that of `input`."""
 
     input: Decimal
     output: Decimal
