@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Coroutine
@@ -14,7 +15,7 @@ from eventbus._core.channel import Channel, Wakeup
 from eventbus._core.delivery import CASCADE_CUT, MAX_CASCADE_DEPTH, finish_delivery, reaches_producer
 from eventbus._core.errors import RunStopped
 from eventbus._core.event import Event
-from eventbus._core.listener import Subscription, listener_name, members_of
+from eventbus._core.listener import Subscription, declared, listener_name, members_of
 from eventbus._core.local import current_delivery
 from eventbus._support.fork import new_lock
 from eventbus._support.log import Once, log_failure
@@ -97,6 +98,7 @@ class PostOffice:
         while (busy := [box for box in self._mailboxes.copy().values() if box.is_busy]) and time.monotonic() < deadline:
             busy[0].wake_when_idle = idle = Wakeup()
             await idle.wait(deadline - time.monotonic())
+            deadline = max(deadline, *(box.progressed_at + self._drain_timeout for box in busy))
         self.close()
         if workers := [box.worker for box in busy if box.worker]:
             await asyncio.wait(workers, timeout=0.1)  # lets the cancelled listeners unwind
@@ -112,6 +114,8 @@ class PostOffice:
 
 
 class Mailbox:
+    _has_given_up = False
+
     def __init__(self, post_office: PostOffice, subscription: Subscription) -> None:
         self.worker: asyncio.Task[None] | None = None
         self.wake_when_idle: Wakeup | None = None
@@ -119,6 +123,9 @@ class Mailbox:
         self._listener = subscription.listener
         self._raises = functools.partial(reaches_producer, Subscription(self._listener, subscription.raises))
         self._is_inline = any(getattr(each, "run_inline", False) is True for each in members_of(self._listener))
+        # Such a listener has spend to save. It is waited for while it makes progress, and goes on after the block.
+        self._outlasts_block = any(declared(each, "_outlasts_block") is True for each in members_of(self._listener))
+        self.progressed_at = -math.inf
         self._hearing: _Letter | None = None
         self._channel = Channel[_Letter](self._listener, post_office.queue_size)
         self._channel.attach_reader(post_office.loop, post_office.thread)
@@ -175,18 +182,20 @@ class Mailbox:
             raise letter.error
 
     def _schedule_worker(self) -> None:
-        if not self._channel.is_closed:
+        if not self._has_given_up:
             with contextlib.suppress(RuntimeError):  # the loop has closed; close() counts the letters
                 self._post_office.loop.call_soon_threadsafe(self._start_worker)
 
     def _start_worker(self) -> None:
-        if not self._channel.is_closed:
+        if not self._has_given_up and self._channel.items:
             context = self._post_office.context.copy()
             self.worker = self._post_office.loop.create_task(self._work(), name="eventbus listener", context=context)
             self.worker.add_done_callback(self._after_work)
 
-    def _after_work(self, worker: object) -> None:
+    def _after_work(self, worker: "asyncio.Task[None]") -> None:
         self.worker = None
+        if self._channel.is_closed and worker.cancelled():
+            self._give_up()
         if not self._channel.notify_on_item(self._schedule_worker):
             self._start_worker()
         if self.wake_when_idle:
@@ -205,7 +214,7 @@ class Mailbox:
                 await letter.coroutine
             except (Exception, asyncio.CancelledError) as error:
                 if self._channel.is_closed and isinstance(error, asyncio.CancelledError):
-                    return
+                    return self._give_up()
                 if letter.wake and isinstance(error, Exception) and self._raises(error):
                     letter.error = error
                 else:
@@ -215,9 +224,18 @@ class Mailbox:
                 self._hearing = None
                 letter.coroutine.close()
                 letter.finish()
+                if self._outlasts_block:
+                    self.progressed_at = time.monotonic()
 
     def close(self) -> None:
         self._channel.close()
+        if not (self._outlasts_block and self._post_office.loop.is_running()):
+            self._give_up()
+
+    def _give_up(self) -> None:
+        if self._has_given_up:
+            return
+        self._has_given_up = True
         missed = 1 if self._hearing else 0
         with contextlib.suppress(IndexError):
             while letter := self._channel.take():
