@@ -5,15 +5,20 @@ One unit is a model span under a new `Quota`, less the same span under a listene
 
 import asyncio
 import contextlib
+import importlib
+import io
 import itertools
 import socket
-import sqlite3
+import subprocess
+import sys
+import tarfile
 import tempfile
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import eventbus
 from benchmarks.harness import Contender, Row, compare, cost_over, duration
@@ -21,49 +26,50 @@ from eventbus.listeners import Price, Quota
 from tests.redis_server import RedisServer
 from tests.spend.slow_proxy import SlowProxy
 
+FIRST_COMMIT = "907141b"
+WORK = "Make a quota, and admit and settle a call, on"
 PRICES = {"m": Price(1, 10)}
 PROMPT = eventbus.Prompt("hi", generation_config={"max_tokens": 100})
 REPLY = eventbus.LlmCompletion("", eventbus.TokenUsage(10, 100))
 
 
-def call() -> None:
-    with eventbus.llm_span("m", PROMPT) as block:
-        block.set_result(REPLY)
+def call(bus: Any = eventbus, prompt: object = PROMPT, reply: object = REPLY) -> None:
+    with bus.llm_span("m", prompt) as block:
+        block.set_result(reply)
 
 
-def calls(store: object, keys: int) -> Contender:
-    order = itertools.cycle(str(number * 7919 % keys) for number in range(keys))
+def calls(store: object, keys: int, bus: Any = eventbus) -> Contender:
+    """With no store, the calls are under a listener that does nothing."""
+    order, listeners = itertools.cycle(str(number * 7919 % keys) for number in range(keys)), bus.listeners
+    prices, reply = {"m": listeners.Price(1, 10)}, bus.LlmCompletion("", bus.TokenUsage(10, 100))
+    prompt = bus.Prompt("hi", generation_config={"max_tokens": 100})
 
     def run(count: int) -> None:
         for _ in range(count):
-            quota = Quota(next(order), cost=10**6, store=store, prices=PRICES, period="month")
-            with eventbus.register_event_listeners([quota], raise_errors=True):
-                call()
-        assert quota.spent.llm_calls  # which waits for the last settlement
+            quota = store and listeners.Quota(next(order), cost=10**6, store=store, prices=prices, period="month")
+            with bus.register_event_listeners([quota or id], raise_errors=True):
+                call(bus, prompt, reply)
+        assert not store or quota.spent.llm_calls  # which waits for the last settlement
 
     run(keys)
     return run
 
 
-def unguarded(count: int) -> None:
-    for _ in range(count):
-        with eventbus.register_event_listeners([id]):
-            call()
-
-
-def transactions(path: Path, *pragmas: str) -> Contender:
-    connection = sqlite3.connect(path, isolation_level=None)
-    for statement in (*pragmas, "CREATE TABLE t (key PRIMARY KEY, spent)", "INSERT INTO t VALUES ('k', 0)"):
-        connection.execute(statement)
-
-    def run(count: int) -> None:
-        for _ in range(count):
-            connection.execute("BEGIN IMMEDIATE")
-            (spent,) = connection.execute("SELECT spent FROM t WHERE key = 'k'").fetchone()
-            connection.execute("UPDATE t SET spent = ? WHERE key = 'k'", (spent + 1,))
-            connection.execute("COMMIT")
-
-    return run
+def against_the_first_quota(folder: Path) -> Iterator[Row]:
+    """That commit had no deadlines, no judging in an outage and no warnings. It is imported under another name."""
+    archive = subprocess.run(["git", "archive", FIRST_COMMIT, "eventbus"], capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    for path in (folder / "eventbus").rename(folder / "firstbus").rglob("*.py"):
+        path.write_text(path.read_text().replace("eventbus", "firstbus"))
+    sys.path.append(str(folder))
+    importlib.import_module("firstbus.listeners")
+    buses = {"now": eventbus, "first": sys.modules["firstbus"]}
+    contenders = {name: calls(folder / f"{name}.db", 10, bus) for name, bus in buses.items()}
+    contenders |= {f"{name}, no quota": calls(None, 1, bus) for name, bus in buses.items()}
+    times = compare(contenders, rounds=25, round_seconds=0.05, clock=time.process_time)
+    now, first = (times[name] - times[f"{name}, no quota"] for name in buses)
+    yield cost_over(f"{WORK} SQLite", now, f"the same at commit {FIRST_COMMIT}", first, 1.2)
 
 
 def round_trips(server: RedisServer) -> Iterator[Row]:
@@ -131,28 +137,22 @@ def run() -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server = stack.enter_context(RedisServer(folder))
+        yield from against_the_first_quota(folder)
         yield from round_trips(server)
         yield from slow_store(server)
         client = server.client()
         times = compare(
             {
-                "span": unguarded,
+                "span": calls(None, 1),
                 "sqlite": calls(folder / "few.db", 10),
                 "sqlite, many": calls(folder / "many.db", 100_000),
                 "redis": calls(client, 10),
                 "redis, many": calls(type(client)(host="127.0.0.1", port=server.port, db=1), 100_000),
-                "bare": transactions(folder / "bare.db"),
-                "bare, tuned": transactions(folder / "wal.db", "PRAGMA journal_mode = WAL", "PRAGMA synchronous = 1"),
                 "ping": lambda count: [client.ping() for _ in range(count)],
             },
             round_seconds=0.1,
         )
     ours = {name: seconds - times["span"] for name, seconds in times.items()}
-    work = "Make a quota, and admit and settle a call, on"
-    yield cost_over(f"{work} SQLite", ours["sqlite"], "a transaction with SQLite's defaults", times["bare"], 2)
-    yield cost_over(
-        f"{work} SQLite", ours["sqlite"], "one that, like ours, does not wait for the disk", times["bare, tuned"]
-    )
-    yield Row(f"{work} Redis", f"{duration(ours['redis'])}, where a PING takes {duration(times['ping'])}")
+    yield Row(f"{WORK} Redis", f"{duration(ours['redis'])}, where a PING takes {duration(times['ping'])}")
     for name, title in (("sqlite", "SQLite"), ("redis", "Redis")):
         yield cost_over(f"The same with 100,000 keys, on {title}", ours[f"{name}, many"], "10 keys", ours[name], 1.5)

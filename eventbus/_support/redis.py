@@ -1,8 +1,10 @@
 """Our own connections to the server of a user's Redis client, so that our timeouts hold whatever theirs are."""
 
+import contextlib
 import copy
 import functools
 import inspect
+import os
 import sys
 import threading
 from typing import Any
@@ -68,7 +70,7 @@ def impatient_twin(client: Any, timeout: float) -> Any:
 
     @functools.lru_cache(maxsize=16)
     def pool_of(thread: int) -> Any:
-        return new_pool(connection_class=pool.connection_class, max_connections=2**16, **options)
+        return new_pool(connection_class=_careful(pool.connection_class), max_connections=2**16, **options)
 
     def pool_here(twin: object) -> Any:
         # One of gevent's sockets works only in the thread that opened it.
@@ -76,6 +78,34 @@ def impatient_twin(client: Any, timeout: float) -> Any:
 
     members = {"connection_pool": property(pool_here, lambda twin, pool: None)}
     return type("Redis", (redis.Redis,), members)(connection_pool=pool_here(None))
+
+
+@functools.cache
+def _careful(base: Any) -> type:
+    class Connection(base):  # type: ignore[misc]
+        """Lets go of a socket that the program has closed, as daemons do. Its number may by now be another file's."""
+
+        def connect(self) -> None:  # the pool calls this before each command
+            if self._sock and _inode_of(self._sock) != self._inode:
+                self.disconnect()
+            super().connect()
+
+        def _connect(self) -> object:
+            self._inode = _inode_of(sock := super()._connect())
+            return sock
+
+        def disconnect(self, *args: object, **kwargs: object) -> None:
+            if self._sock and _inode_of(self._sock) != self._inode:
+                self._sock.detach()
+            super().disconnect(*args, **kwargs)
+
+    return Connection
+
+
+def _inode_of(sock: Any) -> object:
+    with contextlib.suppress(OSError):
+        return os.fstat(sock.fileno())[1:3]
+    return None
 
 
 def _server_of(client: Any) -> str:

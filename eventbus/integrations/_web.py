@@ -85,9 +85,8 @@ class Middleware:
             peer = ipaddress.ip_address(str(address).removeprefix("::ffff:"))
         except ValueError:
             return False
-        return any(peer in network for network in _PRIVATE_NETWORKS) and not any(
-            map(_FORWARDING.fullmatch, header_names)
-        )
+        is_private = any(peer in network for network in _PRIVATE_NETWORKS)
+        return is_private and not any(map(_FORWARDING.fullmatch, header_names))
 
     def _refuses_after(self, name: str, error: Exception) -> bool:
         """Report that an argument's function has failed, and say whether the request must be refused for it."""

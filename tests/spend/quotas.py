@@ -46,7 +46,7 @@ _seeds = itertools.count()
 def at(moment, really=None):
     """The wall clock shows `moment`. The machine's uptime has moved on to it too, or else only to `really`."""
     shown, true = (int(datetime.fromisoformat(f"{each}Z").timestamp()) for each in (moment, really or moment))
-    uptime = mock.patch("eventbus._spend.stores.sqlite_clearing.time", types.SimpleNamespace(monotonic=lambda: true))
+    uptime = mock.patch("eventbus._spend.stores.sqlite.time", types.SimpleNamespace(monotonic=lambda: true))
     with fixed_clock_and_ids(start_ns=shown * 10**9, seed=next(_seeds)), uptime:
         yield
 

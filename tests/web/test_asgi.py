@@ -183,7 +183,7 @@ def test_only_a_well_formed_traceparent_is_continued(site):
 
 def test_the_span_can_be_renamed():
     site = Site(span_name=lambda scope: f"api {scope['method']}")
-    TestClient(site.app).get("/")
+    site.get()
     assert site.requests[0][0].span.name == "api GET"
 
 

@@ -1,13 +1,24 @@
-"""What a store is asked to do. Amounts are nanodollars, tokens and calls, and times are seconds since the epoch."""
+"""What a store is asked, the rules by which it answers, and what a process knows without asking. None of it does I/O.
 
-from collections.abc import Iterable, Mapping, Sequence
+Amounts are nanodollars, tokens and calls, and times are seconds since the epoch.
+"""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
-from eventbus._spend.estimates import NOTHING, Tally
+import attrs
+
+from eventbus import Event
+from eventbus._core.local import current_delivery
+from eventbus._spend.estimates import NOTHING, Tally, shortfall
+from eventbus._support.bounded import Bounded
 
 FORMAT_VERSION = 1
 #: How long a caller waits for a store, its time in the queue included.
 TIMEOUT_SECONDS = 1.0
+#: The most changes, and the most asks, that go to a store at once.
+BATCH = 500
 #: What is reserved for a call in flight: its cost, tokens and calls, and when the reservation expires.
 Hold: TypeAlias = Sequence[int]
 
@@ -84,28 +95,18 @@ class Ask(NamedTuple):
 
 
 class Standing(NamedTuple):
-    """An account's totals, without the hold that was asked for."""
+    """An account's totals, without the hold that was asked for. An expired hold counts as settled at its estimate."""
 
     spent: Tally
     estimated: Tally
     reserved: Tally
     unknown: Tally
 
-    @classmethod
-    def of(cls, spent: Tally, estimated: Tally, unknown: Tally, holds: Iterable[Hold], now: int) -> "Standing":
-        """An expired hold counts as settled at its estimate. It stays, in case its end comes after all."""
-        reserved = NOTHING
-        for *amounts, expires in holds:
-            if expires <= now:
-                spent, estimated = spent.plus(Tally(llm_calls=amounts[2])), estimated.plus(Tally(*amounts))
-            else:
-                reserved = reserved.plus(Tally(*amounts))
-        return cls(spent, estimated, reserved, unknown)
-
     @property
     def settled(self) -> Tally:
         """Every call that was made is in `spent`, so only its tokens and cost can be estimates."""
-        return self.spent.plus(Tally(self.estimated.cost, self.estimated.tokens))
+        spent, estimated = self.spent, self.estimated
+        return Tally(spent.cost + estimated.cost, spent.tokens + estimated.tokens, spent.llm_calls)
 
 
 class Reached(NamedTuple):
@@ -117,14 +118,14 @@ class Reached(NamedTuple):
     is_news: bool
 
 
-class Answer(NamedTuple):
+class Decision(NamedTuple):
     is_granted: bool
     standing: Standing
     reached: Sequence[Reached] = ()
 
 
 class Verdict(NamedTuple):
-    answer: Answer
+    answer: Decision
     #: Why the store gave no answer, if this one comes from what the process knows by itself.
     error: StoreError | None
     #: Whether the store has ever answered this process about the key.
@@ -138,16 +139,222 @@ class Store(Protocol):
     #: Set when the store finds that its data was removed. Whoever reports the loss clears it.
     was_emptied: bool
 
-    def check(self) -> None:
-        """Raise `StoreFormatError` if this is no store of ours, as far as can be told without waiting."""
-
     def lock(self) -> None:
         """Make ready for an exchange that writes, or raise `StoreBusyError` at once. Reading needs no lock."""
 
-    def exchange(self, changes: list[Change], first_number: int, asks: list[Ask]) -> list[Answer]:
+    def exchange(self, changes: list[Change], first_number: int, asks: list[Ask]) -> list[Decision]:
         """Make the changes and then answer each ask in turn, all as one step, and unlock.
 
         Changes are numbered, so that a store can skip those which it has made already.
         """
 
     def close(self) -> None: ...
+
+
+@attrs.define
+class Row:
+    """One account in memory. The Redis script has the same rules, and tests hold both to one table of cases."""
+
+    spent: Tally = NOTHING
+    estimated: Tally = NOTHING
+    unknown: Tally = NOTHING
+    #: An expired hold stays, in case its call's end comes after all.
+    holds: dict[str, Hold] = attrs.Factory(dict)
+    #: The names of the thresholds that have been reached.
+    warned: frozenset[str] = frozenset()
+    is_changed: bool = False
+
+    def apply(self, change: Change) -> None:
+        self.holds.pop(change.hold, None)
+        if change.held:
+            self.holds[change.hold] = change.held
+        self.spent = _sum(self.spent, change.spent)
+        if change.estimated != NOTHING or change.unknown != NOTHING:
+            self.estimated, self.unknown = _sum(self.estimated, change.estimated), _sum(self.unknown, change.unknown)
+        self.is_changed = True
+
+    def decide(self, ask: Ask) -> Decision:
+        spent, estimated, reserved = self.spent, self.estimated, NOTHING
+        for name, (cost, tokens, calls, expires) in self.holds.items():
+            if name != ask.hold and expires > ask.now:
+                reserved = reserved.plus(Tally(cost, tokens, calls))
+            elif name != ask.hold:
+                spent, estimated = spent.plus(Tally(llm_calls=calls)), estimated.plus(Tally(cost, tokens, calls))
+        standing = Standing(spent, estimated, reserved, self.unknown)
+        is_granted = (
+            ask.limits is not None
+            and shortfall(ask.limits, standing.settled, reserved, ask.needed) is None
+            and not (ask.refuses_unknown and any(getattr(self.unknown, name) for name in ask.limits))
+        )
+        if is_granted and ask.hold:
+            self.holds[ask.hold], self.is_changed = (*ask.needed, ask.expires), True
+            reserved = reserved.plus(ask.needed) if ask.thresholds else reserved
+        if not ask.thresholds:
+            return Decision(is_granted, standing)
+        # A call counts from its admission, but its tokens and cost only from its end.
+        used = standing.settled.plus(Tally(llm_calls=reserved.llm_calls))
+        reached = [
+            Reached(name, getattr(used, limit), name not in self.warned)
+            for name, limit, amount in ask.thresholds
+            if getattr(used, limit) >= amount
+        ]
+        if news := {threshold.name for threshold in reached if threshold.is_news}:
+            self.warned, self.is_changed = self.warned | news, True
+        return Decision(is_granted, standing, reached)
+
+
+def _sum(total: Tally, added: Tally) -> Tally:
+    """Never below zero, though an estimate may be taken back from a store that has been emptied since."""
+    total = total.plus(added)
+    return total if min(total) >= 0 else total.beyond(NOTHING)
+
+
+class Books:
+    """What this process has yet to write to one store, and what it knows of the accounts there.
+
+    Together they give the least that a key has spent, by which a call is judged when the store does not answer.
+    The ledger's lock guards everything but `queue`, which any thread or finalizer may call.
+    """
+
+    def __init__(self, store_name: str) -> None:
+        self._store_name = store_name
+        # By account and hold: the id of the start that was last heard, and the most that any quota wants held for it.
+        self._wanted: Bounded[tuple[str, Tally]] = Bounded()
+        # By account: the store's last answer, with the changes written since. The holds are only this process's.
+        self._known: Bounded[Row] = Bounded()
+        # The holds that the store may have. Only these need a change of their own to drop them.
+        self._placed: set[tuple[Account, str]] = set()
+        #: The keys about which the store has answered, in any period.
+        self.answered: Bounded[None] = Bounded()
+        self.forget_changes()
+
+    def forget_changes(self) -> None:
+        self._queued: deque[Change] = deque()
+        # By account and hold. Changes with no hold are summed, so that an outage takes no memory for each call.
+        self._unsent: dict[Account, dict[str, Change]] = {}
+        # These have numbers, and an exchange whose answer was lost may have made them already.
+        self._sent: list[Change] = []
+        self._next_number = 0
+        # By account and threshold: the warnings that the store has left to this process to give.
+        self._news: Bounded[Reached] = Bounded()
+        #: The accounts whose calls were judged without the store, each with the read that will bring it up to date.
+        self.stale: dict[Account, Ask] = {}
+
+    def forget_holds(self) -> None:
+        for row in self._known.values():
+            row.holds.clear()
+
+    def forget_accounts(self) -> None:
+        self._known.clear()
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._queued or self._unsent or self._sent)
+
+    def count_changes(self) -> int:
+        self._collect()
+        return len(self._sent) + sum(map(len, self._unsent.values()))
+
+    def shared_hold(self, start_id: str, hold: tuple[Account, str], needed: Tally) -> Tally:
+        """The quotas of one key share a call's hold, so it is the most that any of them needs for this start."""
+        if (earlier := self._wanted.get(hold)) and earlier[0] == start_id:
+            needed = needed.plus(earlier[1].beyond(needed))
+        self._wanted.add(hold, (start_id, needed))
+        return needed
+
+    def queue(self, change: Change, cause: Event | None) -> Change:
+        """Of the changes of one key's quotas that hear the same `cause`, the most counts once, and is returned."""
+        whole = new = change
+        if cause and (delivery := current_delivery()).event is not None:
+            notes = delivery.notes = delivery.notes or {}
+            if earlier := notes.get(key := (self._store_name, change.account, cause.event_id)):
+                spent, estimated = change.spent.beyond(earlier.spent), change.estimated.beyond(earlier.estimated)
+                new = Change(change.account, change.hold, spent, estimated, change.unknown.beyond(earlier.unknown))
+                whole = earlier.then(new)
+            notes[key] = whole
+        self._wanted.pop((change.account, change.hold), None)
+        self._queued.append(new)
+        return whole
+
+    def _collect(self) -> None:
+        while self._queued:
+            change = self._queued.popleft()
+            changes = self._unsent.setdefault(change.account, {})
+            if earlier := changes.pop(change.hold, None):
+                change = earlier.then(change)
+            if change.hold and not change.held and (change.account, change.hold) not in self._placed:
+                change = change._replace(hold="")
+                change = changes.pop("").then(change) if "" in changes else change
+            if change.hold or any(map(any, (change.spent, change.estimated, change.unknown))):
+                changes[change.hold] = change
+            elif not changes:
+                del self._unsent[change.account]
+
+    def next_batch(self) -> tuple[list[Change], int, bool]:
+        """The changes to send, the number of the first, and whether they are all that there are."""
+        self._collect()
+        if not self._sent:
+            while self._unsent and len(self._sent) < BATCH:
+                self._sent += self._unsent.pop(next(iter(self._unsent))).values()
+            for change in self._sent:
+                (self._placed.add if change.held else self._placed.discard)((change.account, change.hold))
+        return self._sent, self._next_number, not self._unsent
+
+    def note_written(self) -> None:
+        written, self._sent = self._sent, []
+        self._next_number += len(written)
+        for change in written:
+            self._row(change.account).apply(change)
+
+    def note_asked(self, asks: list[Ask]) -> set[tuple[Account, str]]:
+        """Note that the store may grant these. Returns the holds that it cannot have had before."""
+        new = {(ask.account, ask.hold) for ask in asks if ask.hold} - self._placed
+        self._placed |= new
+        return new
+
+    def note_answer(self, ask: Ask, answer: Decision, new_holds: set[tuple[Account, str]]) -> None:
+        row, standing = self._row(ask.account), answer.standing
+        self._known.move_to_end(ask.account)
+        self.answered.add(ask.account.key, None)
+        self.answered.move_to_end(ask.account.key)
+        # The standing counts an expired hold as settled, so it must not count here too.
+        row.holds = {name: hold for name, hold in row.holds.items() if hold[3] > ask.now}
+        # A call that another process has in flight has been made, whatever its tokens and cost come to.
+        ours = sum(hold[2] for name, hold in row.holds.items() if name != ask.hold)
+        row.spent = standing.spent.plus(Tally(llm_calls=max(standing.reserved.llm_calls - ours, 0)))
+        row.estimated, row.unknown = standing.estimated, standing.unknown
+        if answer.is_granted and ask.hold:
+            row.holds[ask.hold] = *ask.needed, ask.expires
+            self._placed.add((ask.account, ask.hold))
+        elif (ask.account, ask.hold) in new_holds and ask.hold not in row.holds:
+            self._placed.discard((ask.account, ask.hold))
+        for threshold in answer.reached:
+            row.warned |= {threshold.name}
+            if threshold.is_news:
+                self._news.add((ask.account, threshold.name), threshold)
+
+    def take_news(self, ask: Ask) -> list[Reached]:
+        taken = (self._news.pop((ask.account, threshold.name), None) for threshold in ask.thresholds)
+        return [threshold for threshold in taken if threshold]
+
+    def judge(self, ask: Ask) -> Decision:
+        """What the store would answer if no other process had spent anything since it last did. Changes nothing."""
+        self._collect()
+        known = self._row(ask.account)
+        row = attrs.evolve(known, holds=known.holds.copy())
+        for change in (*self._sent, *self._unsent.get(ask.account, {}).values()):
+            if change.account == ask.account:
+                row.apply(change)
+        return row.decide(ask)
+
+    def admit(self, ask: Ask) -> Decision:
+        """Judge a call without the store, and queue its hold if it fits."""
+        answer = self.judge(ask)
+        if answer.is_granted and ask.hold:
+            self._queued.append(Change(ask.account, ask.hold, held=(*ask.needed, ask.expires)))
+        return answer
+
+    def _row(self, account: Account) -> Row:
+        if (row := self._known.get(account)) is None:
+            self._known.add(account, row := Row())
+        return row

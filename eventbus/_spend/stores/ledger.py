@@ -1,10 +1,15 @@
 """This process's dealings with one store: admissions wait for it, and settlements are queued.
 
-An admission takes the queued settlements with it, so it sees this process's own spend. A thread sees to the rest.
+Each exchange takes the queued settlements and all the asks that wait, so an admission sees this process's own spend.
+A thread makes the exchanges, so that each caller can give up at its deadline whatever the store or its client does.
 """
 
 import atexit
+import contextlib
+import functools
 import os
+import random
+import signal
 import sys
 import threading
 import time
@@ -13,13 +18,16 @@ from typing import Any
 
 from eventbus import Event, detach, report_dropped
 from eventbus._core.errors import is_interruption
-from eventbus._core.local import current_delivery
-from eventbus._spend.estimates import NOTHING, Tally
+from eventbus._core.signals import report_failure
+from eventbus._spend.estimates import Tally
 from eventbus._spend.stores.base import (
+    BATCH,
     TIMEOUT_SECONDS,
     Account,
     Ask,
+    Books,
     Change,
+    Decision,
     Reached,
     Standing,
     Store,
@@ -28,197 +36,377 @@ from eventbus._spend.stores.base import (
     StoreFormatError,
     Verdict,
 )
-from eventbus._spend.stores.courier import Request, StoreCourier
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import lazy_import, new_lock
+from eventbus._support.log import warn
 from eventbus._support.redis import address_of, check_client, login_of
-from eventbus._support.waits import QUICK_SECONDS, is_on_a_loop, loop_allowance
+from eventbus._support.waits import QUICK_SECONDS, Latch, is_on_a_loop, loop_allowance
 
-_TICK_SECONDS = 0.01
-_IDLE_TICKS = 100
+# How long a settlement waits for others, or for an admission, to share its exchange.
+_GATHER_SECONDS = 0.01
+# For this long after a failure no call waits for the store, unless a try in the background has succeeded.
+_OUTAGE_SECONDS = 5.0
+_RETRY_SECONDS = 0.5
 # Spend is lost if it is not written at exit, so a store that is only busy or slow gets longer then.
 _EXIT_SECONDS = 5.0
+# The pause between tries for a busy store is random. Its bound doubles, so that waiters leave the processor to whoever
+# has the lock, but only so far, so that newcomers do not always win.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.004, 0.05
+_random = random.SystemRandom()
+
+
+class _Errand(Latch):
+    """An ask, or with none only the wish that what is queued be written. It is set once it has an outcome."""
+
+    answer: Decision | None = None
+    error: Exception | None = None
+
+    def __init__(self, ask: Ask | None, *, insists: bool = False) -> None:
+        super().__init__()
+        self.ask = ask
+        #: Whether to try a store that has just failed.
+        self.insists = insists
 
 
 class Ledger:
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._courier = StoreCourier(store)
-        self._books = self._courier.books
-        self._is_checking = False
-        # By account and hold: the id of the start that was last heard, and the most that any quota wants held for it.
-        self._wanted: Bounded[tuple[str, Tally]] = Bounded()
+        self._store, self._books = store, Books(store.name)
+        # `_lock` guards the books and the errands, and is never held during I/O. `_store_lock` is, and comes first.
+        self._lock: Any = new_lock()
+        self._store_lock: Any = new_lock()
+        self._failure: Exception | None = None
+        self._failed_at = self._pause_seconds = 0.0
+        # When this outage was last reported, or None outside one.
+        self._reported_at: float | None = None
+        self._is_checked = False
+        self._reset()
+
+    def _reset(self) -> None:
+        """Start with no thread and no work. A forked child leaves its parent's changes and calls to the parent."""
+        self._books.forget_changes()
+        self._books.forget_holds()
+        self._errands: dict[_Errand, None] = {}
+        self._thread: threading.Thread | None = None
+        self._exchange_began: float | None = None
+        # Whether the exchange under way has outlasted a caller's whole wait, so that no other need wait for it.
+        self._is_hung = False
+        # Whether the thread must be woken to notice new work.
+        self._is_idle = True
+        # Released to wake the thread. Unlike an Event, a bare lock is safe to release from a finalizer.
+        self._bell = threading.Lock()
 
     def check(self, sender: object) -> None:
         """Raise if this is no quota store. One that is busy, slow or down is checked when it is next used."""
-        error = None
-        if self._store.is_local:
-            error = self._check_here()
-        elif not (self._courier.has_answered or self._is_checking):
-            self._is_checking = True  # of the quotas that are made at once, only the first waits
-            error = self._wait_for(Request(None)).error
-            self._is_checking = isinstance(error, TimeoutError)
+        if self._is_checked and not isinstance(self._failure, StoreFormatError):
+            return
+        self._is_checked = True  # of the quotas that are made at once, only the first waits
+        error = self._wait_for(_Errand(None)).error
         if isinstance(error, StoreFormatError):
             raise error
         if error and not isinstance(error, StoreBusyError | TimeoutError):
-            self._courier.report(error, sender)
-
-    def _check_here(self) -> Exception | None:
-        if self._courier.is_in_use_here or not self._courier.store_lock.acquire(blocking=False):
-            return None
-        try:
-            self._store.check()
-        except Exception as error:
-            if is_interruption(error):
-                raise
-            return error
-        finally:
-            self._courier.store_lock.release()
-        return None
+            self._report(error, sender)
 
     def shared_hold(self, start: Event, account: Account, hold: str, needed: Tally) -> Tally:
-        """The quotas of one key share a call's hold, so it is the most that any of them needs for this start."""
-        with self._courier.lock:
-            event_id, most = self._wanted.get((account, hold), ("", NOTHING))
-            most = most.plus(needed.beyond(most)) if event_id == start.event_id else needed
-            self._wanted.add((account, hold), (start.event_id, most))
-        return most
+        with self._lock:
+            return self._books.shared_hold(start.event_id, (account, hold), needed)
 
     def admit(self, ask: Ask, sender: object) -> Verdict:
-        return self._verdict(self._wait_for(Request(ask)), ask, sender)
+        return self._verdict(self._wait_for(_Errand(ask)), ask, sender)
 
     async def aadmit(self, ask: Ask, sender: object) -> Verdict:
-        self._courier.post(request := Request(ask))
+        self._post(errand := _Errand(ask))
         try:
-            if not request.is_set and not self._courier.wake():
-                self._courier.serve(time.monotonic() + TIMEOUT_SECONDS)
-            await request.await_set(TIMEOUT_SECONDS)
+            self._have_served(errand, time.monotonic() + TIMEOUT_SECONDS)
+            await errand.await_set(TIMEOUT_SECONDS)
         finally:
-            self._courier.withdraw(request)
-        return self._verdict(request, ask, sender)
+            self._withdraw(errand)
+        return self._verdict(errand, ask, sender)
 
     def read(self, account: Account, now: int, sender: object) -> Standing:
         """Write what is queued, then read an account, even from a store that has just failed."""
-        request = self._wait_for(Request(Ask(account, now), insists=True))
-        if request.answer:
-            return request.answer.standing
-        error = self._reported(request, sender)
-        raise request.error if isinstance(request.error, StoreFormatError) else error
+        errand = self._wait_for(_Errand(Ask(account, now), insists=True))
+        if errand.answer:
+            return errand.answer.standing
+        error = self._reported(errand, sender)
+        raise errand.error if isinstance(errand.error, StoreFormatError) else error
 
     def last_known(self, account: Account, now: int) -> Standing:
         """The least that an account can stand at, by what this process knows without asking."""
-        with self._courier.lock:
+        with self._lock:
             return self._books.judge(Ask(account, now)).standing
 
     def settle(self, change: Change, cause: Event | None = None) -> Change:
-        """Queue a change. Of the quotas of one key that hear its cause, the most counts once, and is returned."""
-        whole, new = self._claim(change, cause) if cause else (change, change)
-        self._wanted.pop((change.account, change.hold), None)
-        self._books.queued.append(new)
-        if _may_be_terminated():
+        whole = self._books.queue(change, cause)
+        if _may_end_abruptly() or (self._is_idle and not self._wake()):
             self.flush()
-        self._keep_writing()
         return whole
 
     def take_warnings(self, ask: Ask) -> list[Reached]:
         """The warnings that the store has left to this process to give. Each is returned once."""
-        with self._courier.lock:
+        with self._lock:
             return self._books.take_news(ask)
 
     def ask_if_warning_is_due(self, ask: Ask) -> None:
         """After a settlement, ask the store about the thresholds, if this process can tell that one is reached."""
-        if not self._courier.is_in_use_here:
-            with self._courier.lock:
+        if not self._is_in_use_here():
+            with self._lock:
                 is_due = any(threshold.is_news for threshold in self._books.judge(ask).reached)
             if is_due:
-                self._wait_for(Request(ask), QUICK_SECONDS if is_on_a_loop() else TIMEOUT_SECONDS)
+                self._wait_for(_Errand(ask), QUICK_SECONDS if is_on_a_loop() else TIMEOUT_SECONDS)
 
     def flush(self) -> None:
-        if self._books.has_changes and (error := self._wait_for(Request(None)).error):
-            self._courier.report(error, self)
+        if self._books.has_changes and (error := self._wait_for(_Errand(None)).error):
+            self._report(error, self)
+            self._wake()
 
-    def flush_at_exit(self) -> None:
-        if self._books.has_changes and (error := self._wait_for(Request(None, insists=True), _EXIT_SECONDS).error):
-            self._courier.report(error, self)
-            with self._courier.lock:
+    def _flush_at_exit(self) -> None:
+        if self._books.has_changes and (error := self._wait_for(_Errand(None, insists=True), _EXIT_SECONDS).error):
+            self._report(error, self)
+            with self._lock:
                 lost = self._books.count_changes()
                 self._books.forget_changes()
             if lost:
                 report_dropped(self, lost, "the process ended while its quota store was down")
 
-    def _claim(self, change: Change, cause: Event) -> tuple[Change, Change]:
-        """The most that any quota has settled during this delivery of `cause`, and how much of that is new."""
-        delivery = current_delivery()
-        if delivery.event is None:
-            return change, change
-        notes = delivery.notes = delivery.notes or {}
-        key, whole, new = (self._store.name, change.account, cause.event_id), change, change
-        if earlier := notes.get(key):
-            spent, estimated = change.spent.beyond(earlier.spent), change.estimated.beyond(earlier.estimated)
-            new = Change(change.account, change.hold, spent, estimated, change.unknown.beyond(earlier.unknown))
-            whole = earlier.then(new)
-        notes[key] = whole
-        return whole, new
+    def _verdict(self, errand: _Errand, ask: Ask, sender: object) -> Verdict:
+        if errand.answer:
+            return Verdict(errand.answer, None)
+        with self._lock:
+            answer, is_known = self._books.admit(ask), ask.account.key in self._books.answered
+        if self._is_idle:
+            self._wake()
+        return Verdict(answer, self._reported(errand, sender), is_known)
 
-    def _wait_for(self, request: Request, seconds: float = TIMEOUT_SECONDS) -> Request:
-        """Block until the request has an outcome, which after `seconds` is a timeout."""
-        courier, began, on_a_loop = self._courier, time.monotonic(), is_on_a_loop()
+    def _reported(self, errand: _Errand, sender: object) -> StoreError:
+        assert errand.error is not None
+        self._report(errand.error, sender)
+        error = StoreError(f"the quota store {self._store.name} failed: {type(errand.error).__name__}")
+        error.__cause__ = errand.error
+        return error
+
+    def _is_in_use_here(self) -> bool:
+        """Whether this is a finalizer or a signal handler that has interrupted the ledger's own code."""
+        return bool(self._lock._is_owned() or self._store_lock._is_owned())
+
+    def _wait_for(self, errand: _Errand, seconds: float = TIMEOUT_SECONDS) -> _Errand:
+        """Block until the errand has an outcome, which after `seconds` is a timeout."""
+        began, on_a_loop = time.monotonic(), is_on_a_loop()
         if on_a_loop:
             seconds = min(seconds, loop_allowance.left())
         try:
-            if not courier.is_in_use_here:
-                courier.post(request)
-                if self._store.is_local and seconds and not request.is_set:
-                    courier.take_turn()  # this saves two switches of thread, and never waits for a lock
-                if not request.is_set and not courier.wake():
-                    courier.serve(began + seconds)
-                if not request.is_set:
-                    request.wait(began + seconds - time.monotonic())
+            if not self._is_in_use_here():
+                self._post(errand)
+                if self._store.is_local and seconds and not errand.is_set:
+                    self._take_turn()  # this saves two switches of thread, and never waits for a lock
+                if not errand.is_set:
+                    self._have_served(errand, began + seconds)
+                    errand.wait(began + seconds - time.monotonic())
         finally:
-            courier.withdraw(request)
-        if on_a_loop and ((waited := time.monotonic() - began) > QUICK_SECONDS or request.error):
+            if not errand.answer:
+                self._withdraw(errand)
+        if on_a_loop and ((waited := time.monotonic() - began) > QUICK_SECONDS or errand.error):
             loop_allowance.use(waited)
-        return request
+        return errand
 
-    def _verdict(self, request: Request, ask: Ask, sender: object) -> Verdict:
-        if request.answer:
-            return Verdict(request.answer, None)
-        with self._courier.lock:
-            answer = self._books.admit(ask)
-        self._keep_writing()
-        return Verdict(answer, self._reported(request, sender))
+    def _post(self, errand: _Errand) -> None:
+        """Queue an errand, or fail it at once during an outage."""
+        with self._lock:
+            is_down = self._failure and not isinstance(self._failure, StoreFormatError)
+            if is_down and not errand.insists and time.monotonic() - self._failed_at < _OUTAGE_SECONDS:
+                self._finish(errand, error=self._failure)
+            elif self._is_hung and not errand.insists:
+                self._finish(errand, error=TimeoutError())
+            else:
+                self._errands[errand] = None
 
-    def _reported(self, request: Request, sender: object) -> StoreError:
-        assert request.error is not None
-        self._courier.report(request.error, sender)
-        error = StoreError(f"the quota store {self._store.name} failed: {type(request.error).__name__}")
-        error.__cause__ = request.error
-        return error
+    def _withdraw(self, errand: _Errand) -> None:
+        """End the wait for an errand. One with no outcome by now has timed out."""
+        with self._lock:
+            if not errand.is_set:
+                self._finish(errand, error=TimeoutError())
+                began = self._exchange_began
+                self._is_hung = began is not None and time.monotonic() - began > 0.9 * TIMEOUT_SECONDS
+            if errand.error and errand.ask and len(self._books.stale) < BATCH:
+                self._books.stale[errand.ask.account] = Ask(errand.ask.account, errand.ask.now)
 
-    def _keep_writing(self) -> None:
-        if self._courier.has_work:
-            _with_work.add(self)
-            _wake_writer()
+    def _have_served(self, errand: _Errand, deadline: float) -> None:
+        if not errand.is_set and not self._wake():
+            while not errand.is_set and time.monotonic() < deadline:
+                self._take_turn(TIMEOUT_SECONDS)
+
+    def _wake(self) -> bool:
+        """Set the thread to work. Returns False if the caller must do the work, as when the interpreter is ending."""
+        with self._lock:
+            if sys.is_finalizing() or self._thread is threading.current_thread():
+                return False
+            if self._bell.locked():
+                self._bell.release()
+            if self._thread:
+                return True
+            thread = self._thread = threading.Thread(target=self._run, name="eventbus quota store", daemon=True)
+        try:
+            detach(thread.start)()
+        except BaseException as error:
+            self._thread = None
+            if not isinstance(error, RuntimeError):
+                raise
+        return self._thread is not None
+
+    def _has_work(self) -> bool:
+        return bool(self._errands or self._books.has_changes or self._books.stale)
+
+    def _run(self) -> None:
+        thread = threading.current_thread()
+        # An idle thread keeps a dropped store's files open, but saves each admission to a server the start of a thread.
+        idle_seconds = 0.05 if self._store.is_local else 1.0
+        try:
+            while self._thread is thread:
+                self._is_idle = True  # before looking for work, so that a change which comes meanwhile rings
+                if self._has_work():
+                    self._is_idle = False
+                    due = time.monotonic() + (_RETRY_SECONDS if self._failure else _GATHER_SECONDS)
+                    while not self._errands and (left := due - time.monotonic()) > 0:
+                        self._bell.acquire(timeout=left)
+                    if self._has_work():
+                        self._take_turn(TIMEOUT_SECONDS)
+                elif not self._bell.acquire(timeout=idle_seconds):
+                    with self._lock:
+                        if self._bell.locked():
+                            self._thread = None
+        finally:
+            if self._thread is thread:
+                self._thread, self._is_idle = None, True
+
+    def _take_turn(self, wait_seconds: float = 0) -> None:
+        """Try one exchange, unless another thread is making one for longer than `wait_seconds`."""
+        if wait_seconds and self._pause_seconds:
+            time.sleep(_random.uniform(0, self._pause_seconds))
+        if not self._store_lock.acquire(timeout=wait_seconds):
+            return
+        waiting = list(self._errands.copy())
+        failure: Exception | None = None
+        try:
+            self._exchange_began = time.monotonic()
+            try:
+                self._pause_seconds, pause = 0, self._pause_seconds
+                self._exchange()
+            except StoreBusyError as busy:
+                failure = busy if busy.is_stuck else None
+                # Nobody waits for a stuck store, so a pause would only delay each call.
+                self._pause_seconds = 0 if failure else min(pause * 2 or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+                self._read_meanwhile(failure)
+        except BaseException as error:
+            self._store.close()
+            if is_interruption(error) or not isinstance(error, Exception):
+                raise
+            self._fail(failure := error, waiting)
+        finally:
+            with self._lock:
+                self._exchange_began, self._is_hung = None, False
+            was_emptied, self._store.was_emptied = self._store.was_emptied, False
+            self._store_lock.release()
+            if was_emptied:
+                report_dropped(self, 1, f"the quota store {self._store.name} was emptied, so its spend starts afresh")
+        # A caller reports a failure in the name of its quota, and a retry in the background is no news.
+        if failure and not waiting and self._reported_at is None:
+            self._report(failure, self)
+
+    def _exchange(self) -> None:
+        self._store.lock()
+        with self._lock:
+            changes, first_number, is_all = self._books.next_batch()
+            # An ask must see all that this process has spent, so it goes with the last of the changes.
+            errands = list(self._errands)[:BATCH] if is_all else []
+            asks = [errand.ask for errand in errands if errand.ask]
+            reads = list(self._books.stale.values()) if is_all else []
+            new_holds = self._books.note_asked(asks)
+        answers = self._store.exchange(changes, first_number, asks + reads)
+        with self._lock:
+            if self._store.was_emptied:
+                self._books.forget_accounts()
+            self._books.note_written()
+            self._failure = self._reported_at = None
+            for ask, answer in zip(asks + reads, answers, strict=True):
+                self._books.note_answer(ask, answer, new_holds)
+                self._books.stale.pop(ask.account, None)
+            in_order = iter(answers)
+            for errand in errands:
+                self._finish(errand, next(in_order) if errand.ask else None)
+
+    def _read_meanwhile(self, failure: Exception | None) -> None:
+        """A locked store can still be read, which is enough to refuse a call. If it is stuck, nobody waits on."""
+        with self._lock:
+            errands = list(self._errands)
+            asks = [errand.ask for errand in errands if errand.ask]
+            reads = list({ask.account: Ask(ask.account, ask.now) for ask in asks}.values())
+            self._books.stale.clear()
+        try:
+            answers = self._store.exchange([], 0, reads) if reads else []
+        except StoreBusyError:
+            reads, answers = [], []
+        with self._lock:
+            for ask, answer in zip(reads, answers, strict=True):
+                self._books.note_answer(ask, answer, set())
+            read = {ask.account: answer for ask, answer in zip(reads, answers, strict=True)}
+            for errand in errands:
+                if answer_now := errand.ask and self._answer_from(read.get(errand.ask.account), errand.ask):
+                    self._finish(errand, answer_now)
+                elif failure:
+                    self._finish(errand, error=failure)
+
+    def _answer_from(self, read: Decision | None, ask: Ask) -> Decision | None:
+        if read is None or ask.limits is None:
+            return None if self._books.count_changes() else read
+        answer = self._books.judge(ask)
+        return None if answer.is_granted else answer
+
+    def _fail(self, error: Exception, waiting: list[_Errand]) -> None:
+        with self._lock:
+            self._failure, self._failed_at = error, time.monotonic()
+            self._books.stale.clear()
+            for errand in list(self._errands):
+                if errand in waiting or not errand.insists:
+                    self._finish(errand, error=error)
+
+    def _finish(self, errand: _Errand, answer: Decision | None = None, *, error: Exception | None = None) -> None:
+        self._errands.pop(errand, None)
+        if not errand.is_set:
+            errand.answer, errand.error = answer, error
+            errand.set()
+
+    def _report(self, error: Exception, sender: object) -> None:
+        """Log an outage once, and signal it when it begins and every few seconds while callers meet it."""
+        now = time.monotonic()
+        with self._lock:
+            earlier = self._reported_at
+            if earlier is not None and now - earlier < _OUTAGE_SECONDS:
+                return
+            self._reported_at = now
+        if earlier is None:
+            reason = error if isinstance(error, StoreFormatError) else type(error).__name__
+            warn("The quota store %s failed (%s). Spend is kept until it is back.", self._store.name, reason)
+        report_failure(sender, Event(name="quota store"), error)
 
 
-# A ledger lives while a quota uses it, while it has work, or while it is among the latest. So clients that are made
-# for each request, each with a login object of its own, leave no connections behind.
+# A ledger lives while a quota uses it, while its thread has work, or while it is among the latest, which serve quotas
+# that are made for each request. So dropped quotas leave few files and connections open.
 _ledgers: "weakref.WeakValueDictionary[object, Ledger]" = weakref.WeakValueDictionary()
-_with_work: set[Ledger] = set()
+_latest_files: Bounded[Ledger] = Bounded(limit=4)
 _latest_servers: Bounded[Ledger] = Bounded(limit=64)
-_files: list[Ledger] = []
-_writer: list[threading.Thread] = []
 _lock = new_lock()
-_held_for_fork: list[Ledger] = []
+_closed: list[Ledger] = []
+_is_exiting = False
 
 
 def ledger_for(store: Any) -> Ledger:
     is_path = isinstance(store, str | os.PathLike)
     if not is_path:
         check_client(store, "store is a path or a Redis client")
-    elif "://" in os.fsdecode(store) or os.fsdecode(store) in ("", ":memory:"):
+    elif "://" in (path := os.fsdecode(store)) or path in ("", ":memory:"):
         raise ValueError("store is the path of a file, or a client such as redis.Redis.from_url(url)")
-    name = os.path.abspath(os.path.expanduser(store)) if is_path else address_of(store)
+    elif ledger := _ledgers.get(path):  # an absolute path needs no more work
+        return ledger
+    name = os.path.abspath(os.path.expanduser(path)) if is_path else address_of(store)
     key = name if is_path else (name, login_of(store))
     if ledger := _ledgers.get(key):
         return ledger
@@ -228,8 +416,9 @@ def ledger_for(store: Any) -> Ledger:
 
     new = Ledger(SqliteStore(name) if is_path else RedisStore(store))
     with _lock:
-        if (ledger := _ledgers.setdefault(key, new)) is new:
-            _files.append(new) if is_path else _latest_servers.add(key, new)
+        _watch_the_process()
+        ledger = _ledgers.setdefault(key, new)
+        (_latest_files if is_path else _latest_servers).add(key, ledger)
     return ledger
 
 
@@ -244,77 +433,70 @@ def _all_ledgers() -> list[Ledger]:
         return list(_ledgers.values())
 
 
-def _may_be_terminated() -> bool:
-    """A `multiprocessing.Pool` ends its workers with a signal as soon as it has their results."""
+def _may_end_abruptly() -> bool:
+    """Whether a settlement must be written at once, since no exit handler will see to it."""
+    # A `multiprocessing.Pool` kills its workers, which are daemons, as soon as it has their results.
     processes = sys.modules.get("multiprocessing.process")
-    return bool(processes and processes.current_process().daemon)
+    if _is_exiting or (processes and processes.current_process().daemon):
+        return True
+    # uvicorn finishes its requests after a SIGTERM, and then dies of that signal.
+    server = "uvicorn" in sys.modules and getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    return getattr(server, "should_exit", False) is True
 
 
-def _wake_writer() -> None:
-    with _lock:
-        if _writer:
-            return
-        # The writer is no daemon: a multiprocessing child runs no exit handlers, but it does wait for its threads.
-        _writer.append(thread := threading.Thread(target=_write, name="eventbus quotas", daemon=False))
-    try:
-        detach(thread.start)()
-    except RuntimeError:  # the interpreter is shutting down
-        _writer.clear()
-        flush_all()
+@functools.cache
+def _watch_the_process() -> None:
+    atexit.register(_flush_at_exit)
+    with contextlib.suppress(RuntimeError):  # the interpreter is already ending
+        threading._register_atexit(_flush_if_a_child)  # type: ignore[attr-defined]
+    if hasattr(os, "register_at_fork"):
+        # SQLite's locks go wrong in a child that inherits a connection.
+        os.register_at_fork(before=_close_files, after_in_parent=_resume, after_in_child=_resume_in_child)
+    closerange = os.closerange
+
+    @functools.wraps(closerange)
+    def closerange_with_files_closed(low: int, high: int, /) -> None:
+        """SQLite cannot give up a descriptor that was closed behind its back, and daemons close them all."""
+        _close_files()
+        try:
+            closerange(low, high)
+        finally:
+            _resume()
+
+    os.closerange = closerange_with_files_closed
 
 
-def _write() -> None:
-    idle_ticks = 0
-    while threading.main_thread().is_alive():
-        time.sleep(_TICK_SECONDS)
-        with _lock:
-            for ledger in _with_work.copy():
-                # A ledger is taken out first, so that a change which is queued meanwhile puts it back.
-                _with_work.discard(ledger)
-                if ledger._courier.has_work:
-                    _with_work.add(ledger)
-            idle_ticks = 0 if _with_work else idle_ticks + 1
-            if idle_ticks > _IDLE_TICKS:
-                return _writer.clear()
-        for ledger in _with_work.copy():
-            ledger._courier.nudge()
-    _writer.clear()
-    if any(not thread.daemon and thread.is_alive() for thread in set(threading.enumerate()) - _ending_threads()):
-        return flush_all()  # other threads are still at work, and the exit handler has the last word
-    _flush_at_exit()
-
-
-def _ending_threads() -> set[threading.Thread]:
-    return {threading.main_thread(), threading.current_thread()}
-
-
-@atexit.register
 def _flush_at_exit() -> None:
+    global _is_exiting
+    _is_exiting = True
     for ledger in _all_ledgers():
-        ledger.flush_at_exit()
+        ledger._flush_at_exit()
+    _close_files()
+    _resume()
 
 
-def _close_for_fork() -> None:
-    """SQLite's locks go wrong in a child that inherits a connection."""
-    for ledger in _files.copy():
-        ledger._courier.store_lock.acquire()
-        _held_for_fork.append(ledger)
-        ledger._store.close()
+def _flush_if_a_child() -> None:
+    """A child of `multiprocessing` runs no exit handlers but those of `threading`."""
+    if (processes := sys.modules.get("multiprocessing.process")) and processes.parent_process():
+        _flush_at_exit()
 
 
-def _resume_in_parent() -> None:
-    for ledger in [each for each in _held_for_fork if each._courier.store_lock._is_owned()]:  # type: ignore[attr-defined]
-        _held_for_fork.remove(ledger)
-        ledger._courier.store_lock.release()
+def _close_files() -> None:
+    """Close each SQLite store, and keep it closed until `_resume`."""
+    for ledger in _all_ledgers():
+        if ledger._store.is_local:
+            ledger._store_lock.acquire()
+            _closed.append(ledger)
+            ledger._store.close()
+
+
+def _resume() -> None:
+    for ledger in [each for each in _closed if each._store_lock._is_owned()]:
+        _closed.remove(ledger)
+        ledger._store_lock.release()
 
 
 def _resume_in_child() -> None:
-    _writer.clear()
     for ledger in _ledgers.values():
-        ledger._courier.reset()  # the queued changes are the parent's to write
-        ledger._is_checking = False
-    _resume_in_parent()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_close_for_fork, after_in_parent=_resume_in_parent, after_in_child=_resume_in_child)
+        ledger._reset()
+    _resume()

@@ -12,9 +12,9 @@ from eventbus._spend.stores.base import (
     FORMAT_VERSION,
     TIMEOUT_SECONDS,
     Account,
-    Answer,
     Ask,
     Change,
+    Decision,
     Reached,
     Standing,
     StoreFormatError,
@@ -26,7 +26,8 @@ from eventbus._support.redis import address_of, impatient_twin
 _PREFIX = b"eventbus:quota:"
 _FORMAT_KEY = _PREFIX + b"format"
 # KEYS: the format, the number of this writer's last change, each change's account, then each ask's.
-# The rules are those of `Row`. Each account also keeps the sum of its holds, so that a grant need not read them all.
+# The rules are those of `Row`. Each account also keeps the sum of its holds, and a time before which none expires,
+# so that most asks need not read them all.
 _SCRIPT = """
 local format, changes, number, asks = ARGV[1], cjson.decode(ARGV[2]), tonumber(ARGV[3]), cjson.decode(ARGV[4])
 local names = {'cost', 'tokens', 'llm_calls'}
@@ -52,8 +53,28 @@ local function drop(account, name, hold)
   end
 end
 local function put(account, name, text)
+  local hold = cjson.decode(text)
   redis.call('HSET', account, 'hold:' .. name, text)
-  add(account, 'held_', cjson.decode(text), 1)
+  add(account, 'held_', hold, 1)
+  if hold[4] < tonumber(redis.call('HGET', account, 'next_expiry') or 0) then
+    redis.call('HSET', account, 'next_expiry', hold[4])
+  end
+end
+local function expired_in(account, ask)
+  local sums, next_expiry = {0, 0, 0}, 1e12
+  if tonumber(redis.call('HGET', account, 'next_expiry') or 0) > ask.now then return sums end
+  local fields = redis.call('HGETALL', account)
+  for field = 1, #fields, 2 do
+    if string.sub(fields[field], 1, 5) == 'hold:' then
+      local hold = cjson.decode(fields[field + 1])
+      next_expiry = math.min(next_expiry, hold[4])
+      if hold[4] <= ask.now and fields[field] ~= 'hold:' .. ask.hold then
+        for at = 1, 3 do sums[at] = sums[at] + hold[at] end
+      end
+    end
+  end
+  if #fields > 0 then redis.call('HSET', account, 'next_expiry', next_expiry) end
+  return sums
 end
 -- A life is only ever made longer, so that a writer whose clock is ahead cannot end it.
 local function keep(account, seconds)
@@ -76,19 +97,18 @@ if #changes > 0 then
   redis.call('SET', KEYS[2], math.max(made, number + #changes - 1), 'EX', 86400)
 end
 
-local function answer(account, ask)
-  if ask.limits == cjson.null then return {0, redis.call('HGETALL', account), {}} end
-  local earlier, fits, totals, used, reached = hold_in(account, ask.hold), true, {}, {}, {}
+local function decide(account, ask)
+  local earlier, expired = hold_in(account, ask.hold), expired_in(account, ask)
+  local fits, totals, used, reached = ask.limits ~= cjson.null, {}, {}, {}
   for at, name in ipairs(names) do
     local parts = redis.call('HMGET', account, name, 'estimated_' .. name, 'held_' .. name, 'unknown_' .. name)
-    local spent, estimated, unknown = tonumber(parts[1] or 0), tonumber(parts[2] or 0), tonumber(parts[4] or 0)
-    local held = (parts[3] or 0) - (earlier and earlier[at] or 0)
+    local spent, estimated = (parts[1] or 0) + (at == 3 and expired[at] or 0), (parts[2] or 0) + expired[at]
+    local held, unknown = (parts[3] or 0) - (earlier and earlier[at] or 0) - expired[at], tonumber(parts[4] or 0)
     totals[at], totals[at + 3], totals[at + 6], totals[at + 9] = spent, estimated, held, unknown
     used[name] = spent + (at < 3 and estimated or held)
-    if ask.limits[name] then
-      local taken = used[name] + (at < 3 and held or 0)
-      if taken + math.max(ask.needed[at], 1) > ask.limits[name] then fits = false end
-      if ask.refuses_unknown and unknown > 0 then fits = false end
+    if fits and ask.limits[name] then
+      fits = used[name] + (at < 3 and held or 0) + math.max(ask.needed[at], 1) <= ask.limits[name]
+        and not (ask.refuses_unknown and unknown > 0)
     end
   end
   if fits and ask.hold ~= '' then
@@ -103,11 +123,11 @@ local function answer(account, ask)
       table.insert(reached, {name, amount, redis.call('HSETNX', account, 'warned:' .. name, 1)})
     end
   end
-  return {fits and 1 or 0, fits and totals or redis.call('HGETALL', account), reached}
+  return {fits and 1 or 0, totals, reached}
 end
 
 local answers = {found and 1 or 0}
-for at, ask in ipairs(asks) do answers[at + 1] = answer(KEYS[2 + #changes + at], ask) end
+for at, ask in ipairs(asks) do answers[at + 1] = decide(KEYS[2 + #changes + at], ask) end
 return answers
 """
 _SCRIPT_ID = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
@@ -124,13 +144,10 @@ class RedisStore:
         self._writer = 0, b""
         self._has_answered = False
 
-    def check(self) -> None:
-        """Nothing can be told without the network. Each exchange checks the format."""
-
     def lock(self) -> None:
         """Redis runs one script at a time."""
 
-    def exchange(self, changes: list[Change], first_number: int, asks: list[Ask]) -> list[Answer]:
+    def exchange(self, changes: list[Change], first_number: int, asks: list[Ask]) -> list[Decision]:
         now = sources.wall_ns() // 10**9
         if self._writer[0] != os.getpid():  # a forked child numbers its changes anew
             self._writer = os.getpid(), _PREFIX + b"writer:" + os.urandom(16).hex().encode()
@@ -145,7 +162,7 @@ class RedisStore:
         had_format, *answers = reply
         self.was_emptied |= self._has_answered and not had_format
         self._has_answered = True
-        return [_read_answer(ask, *answer) for ask, answer in zip(asks, answers, strict=True)]
+        return [_read_decision(*answer) for answer in answers]
 
     def close(self) -> None:
         """redis-py looks after its connections, across a fork too."""
@@ -180,6 +197,7 @@ def _written_change(change: Change, now: int) -> dict[str, object]:
 
 def _written_ask(ask: Ask, now: int) -> dict[str, object]:
     return {
+        "now": ask.now,
         "limits": ask.limits,
         "hold": ask.hold,
         "needed": ask.needed,
@@ -190,20 +208,7 @@ def _written_ask(ask: Ask, now: int) -> dict[str, object]:
     }
 
 
-def _read_answer(ask: Ask, is_granted: int, values: list[Any], reached: list[Any]) -> Answer:
-    """A grant comes with the account's twelve totals, and any other answer with its whole hash."""
-    if is_granted:
-        standing = Standing(Tally(*values[:3]), Tally(*values[3:6]), Tally(*values[6:9]), Tally(*values[9:]))
-    else:
-        standing = _standing(dict(zip(values[::2], values[1::2], strict=True)), ask)
+def _read_decision(is_granted: int, totals: list[int], reached: list[Any]) -> Decision:
+    standing = Standing(Tally(*totals[:3]), Tally(*totals[3:6]), Tally(*totals[6:9]), Tally(*totals[9:]))
     thresholds = [Reached(name.decode(), amount, bool(is_news)) for name, amount, is_news in reached]
-    return Answer(bool(is_granted), standing, thresholds)
-
-
-def _standing(fields: dict[bytes, bytes], ask: Ask) -> Standing:
-    def tally(prefix: str) -> Tally:
-        return Tally(*(int(fields.get(f"{prefix}{name}".encode(), 0)) for name in Tally._fields))
-
-    fields.pop(f"hold:{ask.hold}".encode(), None)
-    holds = [json.loads(hold) for name, hold in fields.items() if name.startswith(b"hold:")]
-    return Standing.of(tally(""), tally("estimated_"), tally("unknown_"), holds, ask.now)
+    return Decision(bool(is_granted), standing, thresholds)
