@@ -62,6 +62,7 @@ class _Errand(Latch):
     error: Exception | None = None
 
     def __init__(self, ask: Ask | None, *, insists: bool = False) -> None:
+        super().__init__()
         self.ask = ask
         #: Whether to try a store that has just failed.
         self.insists = insists
