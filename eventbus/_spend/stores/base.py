@@ -3,6 +3,7 @@
 Amounts are nanodollars, tokens and calls, and times are seconds since the epoch.
 """
 
+import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
@@ -218,8 +219,8 @@ class Books:
 
     def __init__(self, store_name: str) -> None:
         self._store_name = store_name
-        # By account and hold: the id of the start that was last heard, and the most that any quota wants held for it.
-        self._wanted: Bounded[tuple[str, Tally]] = Bounded()
+        # By account and hold: the start that was last heard, and the most that any quota wants held for it.
+        self._wanted: Bounded[tuple[weakref.ref[Event], Tally]] = Bounded()
         # By account: the store's last answer, with the changes written since. The holds are only this process's.
         self._known: Bounded[Row] = Bounded()
         # The holds that the store may have. Only these need a change of their own to drop them.
@@ -255,11 +256,11 @@ class Books:
         self._collect()
         return len(self._sent) + sum(map(len, self._unsent.values()))
 
-    def shared_hold(self, start_id: str, hold: tuple[Account, str], needed: Tally) -> Tally:
+    def shared_hold(self, start: Event, hold: tuple[Account, str], needed: Tally) -> Tally:
         """The quotas of one key share a call's hold, so it is the most that any of them needs for this start."""
-        if (earlier := self._wanted.get(hold)) and earlier[0] == start_id:
+        if (earlier := self._wanted.get(hold)) and earlier[0]() is start:
             needed = needed.plus(earlier[1].beyond(needed))
-        self._wanted.add(hold, (start_id, needed))
+        self._wanted.add(hold, (weakref.ref(start), needed))
         return needed
 
     def queue(self, change: Change, cause: Event | None) -> Change:
@@ -267,7 +268,7 @@ class Books:
         whole = new = change
         if cause and (delivery := current_delivery()).event is not None:
             notes = delivery.notes = delivery.notes or {}
-            if earlier := notes.get(key := (self._store_name, change.account, cause.event_id)):
+            if earlier := notes.get(key := (self._store_name, change.account, id(cause), cause.timestamp)):
                 spent, estimated = change.spent.beyond(earlier.spent), change.estimated.beyond(earlier.estimated)
                 new = Change(change.account, change.hold, spent, estimated, change.unknown.beyond(earlier.unknown))
                 whole = earlier.then(new)
@@ -317,11 +318,14 @@ class Books:
         self._known.move_to_end(ask.account)
         self.answered.add(ask.account.key, None)
         self.answered.move_to_end(ask.account.key)
-        # The standing counts an expired hold as settled, so it must not count here too.
-        row.holds = {name: hold for name, hold in row.holds.items() if hold[3] > ask.now}
-        # A call that another process has in flight has been made, whatever its tokens and cost come to.
-        ours = sum(hold[2] for name, hold in row.holds.items() if name != ask.hold)
-        row.spent = standing.spent.plus(Tally(llm_calls=max(standing.reserved.llm_calls - ours, 0)))
+        row.spent, theirs = standing.spent, standing.reserved.llm_calls
+        for name, hold in list(row.holds.items()):
+            if hold[3] <= ask.now:  # the standing counts it as settled, so it must not count here too
+                del row.holds[name]
+            elif name != ask.hold:
+                theirs -= hold[2]
+        if theirs > 0:  # a call that another process has in flight has been made, whatever it comes to
+            row.spent = row.spent.plus(Tally(llm_calls=theirs))
         row.estimated, row.unknown = standing.estimated, standing.unknown
         if answer.is_granted and ask.hold:
             row.holds[ask.hold] = *ask.needed, ask.expires
@@ -346,6 +350,13 @@ class Books:
             if change.account == ask.account:
                 row.apply(change)
         return row.decide(ask)
+
+    def decide_by(self, read: Decision | None, ask: Ask) -> Decision | None:
+        """What a mere read of the account settles: a refusal, or a reading that lacks none of this process's spend."""
+        if read is None or ask.limits is None:
+            return None if self.count_changes() else read
+        decision = self.judge(ask)
+        return None if decision.is_granted else decision
 
     def admit(self, ask: Ask) -> Decision:
         """Judge a call without the store, and queue its hold if it fits."""

@@ -76,6 +76,7 @@ class Ledger:
         self._store_lock: Any = new_lock()
         self._failure: Exception | None = None
         self._failed_at = self._pause_seconds = 0.0
+        self._turns = 0
         # When this outage was last reported, or None outside one.
         self._reported_at: float | None = None
         self._is_checked = False
@@ -108,7 +109,7 @@ class Ledger:
 
     def shared_hold(self, start: Event, account: Account, hold: str, needed: Tally) -> Tally:
         with self._lock:
-            return self._books.shared_hold(start.event_id, (account, hold), needed)
+            return self._books.shared_hold(start, (account, hold), needed)
 
     def admit(self, ask: Ask, sender: object) -> Verdict:
         return self._verdict(self._wait_for(_Errand(ask)), ask, sender)
@@ -252,9 +253,6 @@ class Ledger:
                 raise
         return self._thread is not None
 
-    def _has_work(self) -> bool:
-        return bool(self._errands or self._books.has_changes or self._books.stale)
-
     def _run(self) -> None:
         thread = threading.current_thread()
         # An idle thread keeps a dropped store's files open, but saves each admission to a server the start of a thread.
@@ -262,17 +260,16 @@ class Ledger:
         try:
             while self._thread is thread:
                 self._is_idle = True  # before looking for work, so that a change which comes meanwhile rings
-                if self._has_work():
-                    self._is_idle = False
-                    due = time.monotonic() + (_RETRY_SECONDS if self._failure else _GATHER_SECONDS)
-                    while not self._errands and (left := due - time.monotonic()) > 0:
-                        self._bell.acquire(timeout=left)
-                    if self._has_work():
-                        self._take_turn(TIMEOUT_SECONDS)
-                elif not self._bell.acquire(timeout=idle_seconds):
-                    with self._lock:
-                        if self._bell.locked():
-                            self._thread = None
+                self._is_idle = is_idle = not (self._books.has_changes or self._books.stale)
+                turns, seconds = self._turns, _RETRY_SECONDS if self._failure else _GATHER_SECONDS
+                was_rung = self._bell.acquire(timeout=idle_seconds if is_idle else seconds)
+                if not is_idle and turns == self._turns:  # else an admission has taken the changes along
+                    self._take_turn(TIMEOUT_SECONDS)
+                while was_rung and self._errands:
+                    self._take_turn(TIMEOUT_SECONDS)
+                with self._lock:
+                    if is_idle and not was_rung and self._bell.locked():
+                        self._thread = None
         finally:
             if self._thread is thread:
                 self._thread, self._is_idle = None, True
@@ -286,7 +283,7 @@ class Ledger:
         waiting = list(self._errands.copy())
         failure: Exception | None = None
         try:
-            self._exchange_began = time.monotonic()
+            self._exchange_began, self._turns = time.monotonic(), self._turns + 1
             try:
                 self._pause_seconds, pause = 0, self._pause_seconds
                 self._exchange()
@@ -349,16 +346,10 @@ class Ledger:
                 self._books.note_answer(ask, answer, set())
             read = {ask.account: answer for ask, answer in zip(reads, answers, strict=True)}
             for errand in errands:
-                if answer_now := errand.ask and self._answer_from(read.get(errand.ask.account), errand.ask):
+                if answer_now := errand.ask and self._books.decide_by(read.get(errand.ask.account), errand.ask):
                     self._finish(errand, answer_now)
                 elif failure:
                     self._finish(errand, error=failure)
-
-    def _answer_from(self, read: Decision | None, ask: Ask) -> Decision | None:
-        if read is None or ask.limits is None:
-            return None if self._books.count_changes() else read
-        answer = self._books.judge(ask)
-        return None if answer.is_granted else answer
 
     def _fail(self, error: Exception, waiting: list[_Errand]) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ from eventbus._spend.estimates import NOTHING, Tally
 from eventbus._spend.stores.base import (
     FORMAT_VERSION,
     TIMEOUT_SECONDS,
+    Account,
     Ask,
     Change,
     Decision,
@@ -95,15 +96,18 @@ class SqliteStore:
     __del__ = close
 
     def _exchange(self, connection: sqlite3.Connection, changes: list[Change], asks: list[Ask]) -> list[Decision]:
-        accounts = dict.fromkeys([change.account for change in changes] + [ask.account for ask in asks])
-        found = {account: connection.execute(_SELECT, account[:2]).fetchone() for account in accounts}
-        rows = {account: _read_row(*values[1:]) if values else Row() for account, values in found.items()}
+        rows: dict[Account, Row] = {}
+        row_ids: dict[Account, int] = {}
+        for account in [each[0] for each in (*changes, *asks)]:
+            if account not in rows:
+                found = connection.execute(_SELECT, account[:2]).fetchone()
+                rows[account], row_ids[account] = (_read_row(*found[1:]), found[0]) if found else (Row(), 0)
         for change in changes:
             rows[change.account].apply(change)
         answers = [rows[ask.account].decide(ask) for ask in asks]
         for account, row in rows.items():
-            if row.is_changed and found[account]:
-                connection.execute(_UPDATE, (*_written_row(row), found[account][0]))
+            if row.is_changed and row_ids[account]:
+                connection.execute(_UPDATE, (*_written_row(row), row_ids[account]))
             elif row.is_changed:
                 connection.execute(_INSERT, (*account, *_written_row(row)))
                 self._clearings_due += 1
@@ -182,7 +186,7 @@ class SqliteStore:
 
 
 def _read_row(*values: Any) -> Row:
-    row = Row(Tally(*values[:3]), Tally(*values[3:6]), NOTHING, json.loads(values[6]))
+    row = Row(Tally(*values[:3]), Tally(*values[3:6]), NOTHING, {} if values[6] == "{}" else json.loads(values[6]))
     if _WARNED in values[6] or "unknown:" in values[6]:
         row.unknown = Tally(row.holds.pop(_UNKNOWN_COST, [0])[-1], row.holds.pop(_UNKNOWN_TOKENS, [0])[-1])
         row.warned = frozenset(name.removeprefix(_WARNED) for name in row.holds if name.startswith(_WARNED))
