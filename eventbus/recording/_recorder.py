@@ -1,5 +1,6 @@
-"""The listener that appends events to a file."""
+"""The listener that appends events to a file, and which runs it keeps."""
 
+import inspect
 import os
 import weakref
 from collections.abc import Callable
@@ -8,12 +9,15 @@ from typing import Literal, Self
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, FeedbackEvent, MaskingPolicy, report_dropped
 from eventbus._records.masking.policy import check_masking
 from eventbus._spend.prices import PriceList, Prices
+from eventbus._spend.stats import RunStats
 from eventbus._support.fork import after_fork, new_lock
-from eventbus.recording._appending import Appender
-from eventbus.recording._keeping import Keeping
-from eventbus.recording._lines import encode_line
-from eventbus.recording._report.gate import Gate
-from eventbus.recording._summary import RunSummary
+from eventbus._support.log import Once, log_failure
+from eventbus.recording._files import Appender
+from eventbus.recording._gate import Gate, Judge
+from eventbus.recording._lines import Line, Tracer
+from eventbus.recording._outcomes import RunFacts, is_failure
+from eventbus.recording._runs import RunSummary, summary_fields
+from eventbus.recording._summary import is_spending, spend_of
 
 _DEFAULT_BACKUPS = 5
 _recorders: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
@@ -24,8 +28,8 @@ class Recorder(EventListener):
 
     At `max_bytes` the file becomes `path.1`, and `backups` such files are kept.
 
-    With `prices`, it writes what each call cost, and readers give that figure. With `chunks="first"`, it writes only
-    the first chunk of each model call.
+    With `prices`, it writes what each call cost, and readers give that figure. It writes the first chunk of each
+    model call, or with `chunks="all"` every one.
 
     With `only_on_error` it writes only the runs that fail, and with `keep` those for whose `RunSummary` that function
     is true. Until then it holds the newest `buffer_bytes` of each run in memory, for up to `max_traces` runs.
@@ -43,7 +47,7 @@ class Recorder(EventListener):
         only_on_error: bool = False,
         buffer_bytes: int = 1 << 20,
         max_traces: int = 1000,
-        chunks: Literal["all", "first"] = "all",
+        chunks: Literal["all", "first"] = "first",
     ) -> None:
         check_masking(masking)
         if chunks not in ("all", "first"):
@@ -59,9 +63,9 @@ class Recorder(EventListener):
         if os.fsdecode(path).endswith(".gz"):
             raise ValueError("a Recorder writes plain text, so that a crash loses nothing; compress the file later")
         self.first_chunk_only = chunks == "first"
-        self._masking = masking
+        self._tracer = Tracer(masking)
         self._prices = None if prices is None else PriceList(prices)
-        self._gate: Gate[bytes] | None = None
+        self._gate: Gate[Line] | None = None
         if only_on_error or keep is not None:
             self._gate = Gate(Keeping(keep, prices, only_on_error).new_judge, buffer_bytes, max_traces)
         self._holds_loose_events = keep is None
@@ -78,20 +82,21 @@ class Recorder(EventListener):
 
     def __call__(self, event: Event) -> None:
         cost = self._prices.cost_at(event) if self._prices and isinstance(event, EndSpanEvent) else None
-        line = encode_line(event, self._masking, cost)
+        line = self._tracer.line(event, cost)
         with self._lock:
             if self._file.is_closed:
                 lost, reason = 1, "the recorder is closed"
             elif self._gate is None or isinstance(event, FeedbackEvent) or not (event.span or self._holds_loose_events):
-                lost, reason = self._file.append(line)
+                lost, reason = self._file.append((line,))
             else:
-                lost, reason = self._write_held(*self._gate.offer(event, line, len(line)))
+                size = len(line) if isinstance(line, bytes) else line.size
+                lost, reason = self._write_held(*self._gate.offer(event, line, size))
             self._dropped += lost
         if lost:
             report_dropped(self, lost, reason)
 
-    def _write_held(self, lines: list[bytes], crowded_out: int) -> tuple[int, str]:
-        lost, reason = self._file.append(b"".join(lines)) if lines else (0, "")
+    def _write_held(self, lines: list[Line], crowded_out: int) -> tuple[int, str]:
+        lost, reason = self._file.append(lines) if lines else (0, "")
         return lost + crowded_out, reason or self._no_room
 
     def close(self) -> None:
@@ -116,3 +121,53 @@ def _disown() -> None:
     for recorder in _recorders:
         if recorder._gate:
             recorder._gate.clear()
+
+
+class Keeping:
+    def __init__(self, keep: Callable[[RunSummary], object] | None, prices: Prices, on_error: bool) -> None:
+        if keep is not None and (not callable(keep) or inspect.iscoroutinefunction(keep)):
+            raise TypeError("keep is a plain function from a RunSummary to a bool, as in lambda run: run.failed")
+        self.keep = keep
+        self.prices = prices
+        self.on_error = on_error
+        self.is_first = Once()
+
+    def new_judge(self, trace_id: str | None, is_cut: bool) -> Judge:
+        return _OnError() if self.keep is None else _ByFunction(self, self.keep, trace_id, is_cut)
+
+
+class _OnError:
+    def hear(self, event: Event) -> bool:
+        return is_failure(event)
+
+    def decide(self) -> bool:
+        return False
+
+
+class _ByFunction:
+    def __init__(
+        self, keeping: Keeping, keep: Callable[[RunSummary], object], trace_id: str | None, is_cut: bool
+    ) -> None:
+        self._keeping = keeping
+        self._keep = keep
+        self._is_cut = is_cut
+        self._run = RunFacts(trace_id, live=True)
+        self._totals = RunStats(prices=keeping.prices)
+
+    def hear(self, event: Event) -> bool:
+        self._run.add(event)
+        if is_spending(event):
+            self._totals(event)
+        if not is_failure(event):
+            return False
+        # An error that is recorded after its run has ended has no later end to wait for.
+        is_late = not getattr(event, "owns_span", False) and not self._run.is_open
+        return self._keeping.on_error or (is_late and self.decide())
+
+    def decide(self) -> bool:
+        try:
+            return bool(self._keep(RunSummary(**summary_fields(self._run, spend_of(self._totals, self._is_cut)))))
+        except Exception as error:
+            if self._keeping.is_first("keep"):
+                log_failure("A Recorder's keep function failed. Runs for which it fails are kept.", error=error)
+            return True
