@@ -32,6 +32,8 @@ _LIMITS_FOR = {
     "agent": ("tokens", "cost", "seconds"),
     None: ("seconds",),
 }
+# One reply seldom asks for this many tools.
+_MANY_TOOLS = 16
 
 
 class _Reason(NamedTuple):
@@ -86,6 +88,8 @@ class Budget(EventListener):
         self._calls = CallsInFlight(self._lock)
         # The sums of what stands in for the bills that calls lack.
         self._estimated = self._unknown = NOTHING
+        # The span of the latest reply that asked for tools, and how many it has asked for.
+        self._tools_asked = "", 0
         self._made_at = time.monotonic()
         self._reached: _Reason | None = None
         # The warnings that are still to come: the limit's name, the share, and the amount that it comes to.
@@ -160,7 +164,7 @@ class Budget(EventListener):
             if outer := call and call.withdraws:
                 self._release(outer)
             self._check(_LIMITS_FOR[kind])
-            # A tool that is only inferred from the conversation has run already, so the next start is refused instead.
+            # Tools that have no spans are counted only once they have run, so agents in parallel can pass the limit.
             if "tool_calls" in self._limits and self._spend("tool_calls") > self._limits["tool_calls"]:
                 self._reached = self._reached or _Reason("tool_calls")
             if self._reached:
@@ -176,6 +180,21 @@ class Budget(EventListener):
             self._release(call)
             if not start.replayed:
                 self._find_room(start, call, is_again=True)
+
+    def _may_refuse_tools(self, span: object) -> bool:
+        return "tool_calls" in self._limits and self._limits["tool_calls"] - self._spend("tool_calls") < _MANY_TOOLS
+
+    def _judge_tool_call(self, start: Any, is_forced: bool) -> None:
+        """A tool that has no span can be stopped only at the reply that asks for it. A forced one is mere output."""
+        if "tool_calls" not in self._limits or is_forced:
+            return
+        with self._lock:
+            span_id, earlier = self._tools_asked
+            self._tools_asked = start.span.span_id, (asked := earlier + 1 if span_id == start.span.span_id else 1)
+            if self._spend("tool_calls") + asked > self._limits["tool_calls"]:
+                reason = _Reason("tool_calls", asked if asked > 1 else None)
+                self._reached = self._reached or reason
+                raise self._refusal(reason)
 
     def _find_room(self, start: Any, call: CallEntry[Any], *, is_again: bool) -> None:
         if self._limits_on_spend or self._estimator.reserves:

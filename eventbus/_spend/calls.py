@@ -158,7 +158,7 @@ class CallReader(Generic[_Note]):
         call.is_pending = getattr(getattr(end, "completion", None), "finish_reason", None) in ("queued", "in_progress")
         if call.bill.operation == "abandoned_attempt" and end.span:
             call.retried_as = self._open.get(end.span.parent_span_id)
-        elif end.owns_span and not call.was_rejected:
+        elif end.owns_span and not call.was_rejected and (call.is_pending or end.outcome != "ok" or call.estimate):
             if self._unbilled is None:  # most readers never need one
                 self._unbilled = Bounded(limit=1000)
             self._unbilled.add((self._group, call.id), call)

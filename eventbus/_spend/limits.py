@@ -74,6 +74,8 @@ class BudgetExceeded(RunStopped):
             return f"{limit} has no room for {call} while other calls are in flight: {spent}"
         if self.estimate is None:
             return f"{limit} is reached: {spent}"
+        if self.limit == "tool_calls":
+            return f"{limit} has no room for the {self.estimate} tools that a reply asks for: {spent}"
         if self.estimate > self.allowed:
             return f"{call} is larger than the whole of {limit}; cap the call's output, or pass reserve= a function"
         return f"{limit} has no room for {call}: {spent}"
@@ -113,7 +115,7 @@ def _shown(amount: Number) -> str:
 
 
 def shown_name(call: PaidCall) -> str:
-    return clip(MASKED.apply(priced_name(call), "llm.model_id"), 200)
+    return clip(MASKED._name(priced_name(call)), 200)
 
 
 def how_to_price(start: Event) -> str:
