@@ -5,9 +5,10 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent, record_event
-from eventbus._spend.calls import CallEntry
+from eventbus._core.waiting import is_deferred
+from eventbus._spend.calls import CallEntry, CallState
 from eventbus._spend.estimates import NO_STAND_IN, NOTHING, Estimator, OnUnknown, Reserve, StandIn, Tally, shortfall
-from eventbus._spend.in_flight import CallsInFlight, Turn
+from eventbus._spend.in_flight import Admission, CallsInFlight
 from eventbus._spend.limits import (
     BudgetExceeded,
     Number,
@@ -56,6 +57,12 @@ class Budget(EventListener):
     """
 
     refuses_starts = first_chunk_only = _limits_model_calls = _hears_once = True
+    _reached: _Reason | None = None
+    # The sums of what stands in for the bills that calls lack.
+    _estimated = _unknown = NOTHING
+    _unestimated: tuple[Any, Admission] | None = None
+    # The span of the latest reply that asked for tools, and how many it has asked for.
+    _tools_asked = "", 0
 
     def __init__(
         self,
@@ -83,15 +90,10 @@ class Budget(EventListener):
         self._estimator = Estimator(
             self._stats._prices, reserve, reserve_seconds, on_unknown, limits_cost=cost is not None
         )
-        self._limits_on_spend = {name: self._limits[name] for name in ("tokens", "cost") if name in self._limits}
+        self._limits_on_spend = {name: limit for name, limit in self._limits.items() if name in ("tokens", "cost")}
         self._lock = self._stats._lock
         self._calls = CallsInFlight(self._lock)
-        # The sums of what stands in for the bills that calls lack.
-        self._estimated = self._unknown = NOTHING
-        # The span of the latest reply that asked for tools, and how many it has asked for.
-        self._tools_asked = "", 0
         self._made_at = time.monotonic()
-        self._reached: _Reason | None = None
         # The warnings that are still to come: the limit's name, the share, and the amount that it comes to.
         self._thresholds = [
             (name, share, share * limit if name == "seconds" else amount_at(share, limit))
@@ -108,14 +110,14 @@ class Budget(EventListener):
     def reserved(self) -> Spend:
         """The estimates of the calls in flight."""
         with self._lock:
-            self._expire()
+            self._update_holds()
             return _as_spend(self._calls.held)
 
     @property
     def estimated(self) -> Spend:
         """The estimates of calls that may have been billed but gave no usage. They count, but are not in `spent`."""
         with self._lock:
-            self._expire()
+            self._update_holds()
             return _as_spend(self._estimated)
 
     @property
@@ -197,9 +199,24 @@ class Budget(EventListener):
                 raise self._refusal(reason)
 
     def _find_room(self, start: Any, call: CallEntry[Any], *, is_again: bool) -> None:
-        if self._limits_on_spend or self._estimator.reserves:
-            turn = Turn(self._calls, call, start, is_again=is_again)
-            turn.take(self, lambda: self._attempt(start, call, turn), None)
+        calls, estimator = self._calls, self._estimator
+        if not (self._limits_on_spend or estimator.reserves):
+            return
+        admission = Admission(calls, call, start.span, is_again=is_again)
+        with self._lock:
+            may_be_refused = estimator.reserves or estimator.refuses_unknown or None in calls.last_costs.values()
+            if not (may_be_refused or calls.admitted or calls.queue or is_deferred(start)):
+                self._unestimated = start, admission
+                return admission.hold()
+        admission.seek(self, start, lambda: self._attempt(start, call, admission))
+
+    def _estimate_lone_call(self) -> None:
+        """A call that is alone in flight and ends with its bill, as most do, never needs an estimate."""
+        if self._unestimated:
+            (start, admission), self._unestimated = self._unestimated, None
+            if self._calls.admitted.get(admission.call.id) is admission:
+                admission.call.estimate = self._estimator.estimate(start, self._calls.last_costs, self._cost_left)
+                admission.hold()
 
     def _estimate(self, start: Any, call: CallEntry[Any]) -> None:
         call.estimate = self._estimator.estimate(start, self._calls.last_costs, self._cost_left)
@@ -209,24 +226,24 @@ class Budget(EventListener):
                 self._reached = self._reached or reason
             raise self._refusal(reason)
 
-    def _attempt(self, start: Any, call: CallEntry[Any], turn: Turn) -> bool:
+    def _attempt(self, start: Any, call: CallEntry[Any], admission: Admission) -> bool:
         """Let the call go, or return False for it to wait, or raise."""
         self._estimate(start, call)  # outside the lock, because the first price loads a library
         needed = call.estimate.amounts if self._estimator.reserves else None
         with self._lock:
-            self._expire()
+            self._update_holds()
             settled = Tally(self._spend("cost"), self._spend("tokens"))
             if lack := shortfall(self._limits_on_spend, settled, self._calls.held, needed or NOTHING):
-                if lack.temporary and turn.waits_for_room(self._limits_on_spend, settled, needed):
+                if lack.temporary and admission.waits_for_room(self._limits_on_spend, settled, needed):
                     return False
                 reason = _Reason(lack.limit, getattr(needed, lack.limit) if lack.is_by_estimate and needed else None)
                 if not lack.temporary:
                     self._reached = self._reached or reason
                 if needed or not lack.temporary:
                     raise self._refusal(reason, temporary=lack.temporary)
-            if turn.waits_for_a_price():
+            if admission.waits_for_a_price():
                 return False
-            turn.hold()
+            admission.hold()
         return True
 
     def _end(self, end: EndSpanEvent, kind: str | None) -> None:
@@ -237,6 +254,10 @@ class Budget(EventListener):
         with self._lock:
             call = self._stats._end(end, kind)
             assert call is not None
+            if not (call.state is CallState.SETTLED and (cost or "cost" not in self._limits)):
+                self._estimate_lone_call()
+            elif self._unestimated and self._unestimated[1].call is call:
+                self._unestimated = None
             if call.corrects:
                 self._count_stand_in(call.corrects, NO_STAND_IN)
             self._count_stand_in(call, self._estimator.stand_in(call, end, cost, self._calls.last_costs))
@@ -247,13 +268,14 @@ class Budget(EventListener):
             self._count_stand_in(call, NO_STAND_IN)
             self._calls.remove(call.id)
 
-    def _expire(self) -> None:
-        """A reservation that has run out counts as spent, until its call ends after all."""
-        flights = self._calls.flights
-        while flights and time.monotonic() - (oldest := next(iter(flights.values()))).began >= self._estimator.seconds:
+    def _update_holds(self) -> None:
+        """Bring the estimates up to date. One that was reserved and has run out counts until its call ends."""
+        self._estimate_lone_call()
+        admitted, expired_before = self._calls.admitted, time.monotonic() - self._estimator.seconds
+        while admitted and (oldest := next(iter(admitted.values()))).asked_at <= expired_before:
             self._calls.end(oldest.call.id)
             if self._estimator.reserves:
-                self._count_stand_in(oldest.call, StandIn(oldest.estimate.amounts))
+                self._count_stand_in(oldest.call, StandIn(oldest.held.amounts))
 
     def _count_stand_in(self, call: CallEntry[Any], new: StandIn) -> None:
         if new is not (old := call.stand_in or NO_STAND_IN):

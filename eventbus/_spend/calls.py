@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Hashable, Iterable
 from decimal import Decimal
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import attrs
 
@@ -100,6 +100,13 @@ class CallEntry(Generic[_Note]):
         return self.state is CallState.REFUSED or self.state is CallState.REPLAYED
 
 
+_bill_of = cast("Callable[[Event], PaidCall]", paid_call)
+
+
+def _id_of(event: StartSpanEvent | EndSpanEvent) -> str:
+    return event.span.span_id if event.owns_span and event.span else event.event_id
+
+
 class CallReader(Generic[_Note]):
     """Hears the starts and ends of paid calls, in order. Its owner does the locking.
 
@@ -117,7 +124,7 @@ class CallReader(Generic[_Note]):
 
     def open(self, start: Any) -> CallEntry[_Note]:
         """Hear a start. One that was recorded by hand is not remembered, as nothing ties it to an end."""
-        call = self._new_entry(start)
+        call: CallEntry[_Note] = CallEntry(_id_of(start), _bill_of(start))
         if not start._refusable:
             call.is_afterwards, call.completes = True, start.replaces
         elif start.replaces and (outer := self._open.get(start.replaces)) and not outer.is_withdrawn:
@@ -129,9 +136,9 @@ class CallReader(Generic[_Note]):
 
     def close(self, end: Any) -> CallEntry[_Note]:
         """Hear an end, and return its call in its final state."""
-        heard = self._new_entry(end)
-        call = self._open.pop(heard.id, heard)
-        call.bill, call.withdraws = heard.bill, None
+        call_id, bill = _id_of(end), _bill_of(end)
+        call = self._open.pop(call_id, None) or CallEntry(call_id, bill)
+        call.bill, call.withdraws = bill, None
         usage = call.bill.token_usage
         if end.refused:
             call.state = CallState.REFUSED
@@ -146,11 +153,6 @@ class CallReader(Generic[_Note]):
         if call.completes and not end.refused:
             call.corrects = self._correct(call.completes)
         return call
-
-    def _new_entry(self, event: Any) -> CallEntry[_Note]:
-        bill = paid_call(event)
-        assert bill is not None
-        return CallEntry(event.span.span_id if event.owns_span and event.span else event.event_id, bill)
 
     def _leave_gap(self, call: CallEntry[_Note], end: Any) -> None:
         call.state = CallState.UNBILLED

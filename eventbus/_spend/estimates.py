@@ -90,7 +90,7 @@ class StandIn(NamedTuple):
     unknown: Tally = NOTHING
 
 
-_NO_ESTIMATE, NO_STAND_IN = Estimate(), StandIn()
+NO_ESTIMATE, NO_STAND_IN = Estimate(), StandIn()
 
 
 class Estimator:
@@ -139,7 +139,7 @@ class Estimator:
             self._learn(bill, cost, last_costs)
         if not is_unbilled and (cost or not self._limits_cost):
             return NO_STAND_IN
-        held: Estimate = (call.retried_as or call.corrects or call).estimate or _NO_ESTIMATE
+        held: Estimate = (call.retried_as or call.corrects or call).estimate or NO_ESTIMATE
         usage, key = self._probably_used(call, end, held), _key_of(bill)
         is_sized = held.usage or bill.operation == "chat" or call.tokens
         guess = 0 if cost else self._cost_of(bill, usage if is_sized else None, end.timestamp)

@@ -15,7 +15,7 @@ from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped
 from eventbus._core import sources
 from eventbus._spend.calls import SPEND_EVENTS, CallEntry, CallReader, CallState
 from eventbus._spend.estimates import NOTHING, Estimate, Estimator, OnUnknown, Reserve, Tally, shortfall
-from eventbus._spend.in_flight import CallsInFlight, Turn
+from eventbus._spend.in_flight import Admission, CallsInFlight
 from eventbus._spend.limits import (
     Number,
     QuotaExceeded,
@@ -229,7 +229,7 @@ class Quota(EventListener):
             self._ledger.settle(Change(account := self._account_at(event.timestamp), "", cost), event)
             self._warn_if_due(account)
         elif isinstance(event, eventbus.ConversationMessageStreamChunkEvent):
-            if (call := self._calls.find(event.span and event.span.span_id)) and call.note:
+            if (call := self._calls.find(event.span.span_id if event.span else None)) and call.note:
                 call.note.in_flight.note_chunk(call.id)
         elif isinstance(event, EndSpanEvent) and paid_call(event):
             self._settle(event)
@@ -249,7 +249,7 @@ class Quota(EventListener):
         amounts = zip(estimate.amounts, held.amounts if held else NOTHING, strict=True)
         # An estimate that still covers the call, and not by far, is not worth another round trip.
         if not (start.replayed or estimate.unpriced) and held and all(new <= old <= new * 1.25 for new, old in amounts):
-            return Turn(call.note.in_flight, call, start).hold()
+            return Admission(call.note.in_flight, call, start.span).hold()
         self._release(call)
         if not start.replayed:
             self._admit(start, call, is_again=True)
@@ -271,16 +271,16 @@ class Quota(EventListener):
 
     def _admit(self, start: Any, call: CallEntry[_Entry], *, is_again: bool) -> None:
         assert call.note is not None
-        entry, turn = call.note, Turn(call.note.in_flight, call, start, is_again=is_again)
+        entry, admission = call.note, Admission(call.note.in_flight, call, start.span, is_again=is_again)
         context = contextvars.copy_context()  # a warning goes to the blocks that heard the start
 
         def prepare() -> Ask | None:
             call.estimate = self._estimate(start, entry)
             with _lock:
-                if turn.waits_for_a_price():
+                if admission.waits_for_a_price():
                     return None
                 if start.owns_span:
-                    turn.hold()  # before the store answers, so that the next call sees this one
+                    admission.hold()  # before the store answers, so that the next call sees this one
             return self._ask_for(start, call, entry.account)
 
         def decide(ask: Ask, verdict: Verdict) -> bool:
@@ -288,7 +288,7 @@ class Quota(EventListener):
                 context.run(self._warn, ask)
             if not verdict.answer.is_granted:
                 entry.in_flight.remove(call.id)
-                self._refuse_unless_waiting(ask, verdict.answer.standing, start, turn)
+                self._refuse_unless_waiting(ask, verdict.answer.standing, start, admission)
             elif verdict.error and self._on_store_error == "refuse":
                 raise RunStopped(f"{verdict.error}, and on_store_error is 'refuse'")
             elif verdict.error and self._on_store_error is None and not verdict.is_known:
@@ -301,7 +301,7 @@ class Quota(EventListener):
         async def awaited() -> bool:
             return (ask := prepare()) is not None and decide(ask, await self._ledger.aadmit(ask, self))
 
-        turn.take(self, attempt, awaited)
+        admission.seek(self, start, attempt, awaited)
 
     def _ask_for(self, start: Any, call: CallEntry[_Entry], account: Account) -> Ask:
         cost, tokens, _ = call.estimate.amounts if self._estimator.reserves else NOTHING
@@ -312,14 +312,14 @@ class Quota(EventListener):
         expires = now + math.ceil(min(self._estimator.seconds, 1e9))
         return Ask(account, now, limits, name, held, expires, self._estimator.refuses_unknown, self._thresholds)
 
-    def _refuse_unless_waiting(self, ask: Ask, standing: Standing, start: Event, turn: Turn) -> None:
+    def _refuse_unless_waiting(self, ask: Ask, standing: Standing, start: Event, admission: Admission) -> None:
         limits = ask.limits or {}
         lack = shortfall(limits, standing.settled, standing.reserved, ask.needed)
         unknown = [name for name in limits if ask.refuses_unknown and getattr(standing.unknown, name)]
         if unknown and (lack is None or lack.temporary):
             raise self._refusal(unknown[0], standing, start, unknown="spend")
         assert lack is not None
-        if not (lack.temporary and turn.waits_for_room(limits, standing.settled, ask.needed)):
+        if not (lack.temporary and admission.waits_for_room(limits, standing.settled, ask.needed)):
             estimate = _shown(lack.limit, getattr(ask.needed, lack.limit)) if lack.is_by_estimate else None
             raise self._refusal(lack.limit, standing, start, lack.temporary, estimate)
 

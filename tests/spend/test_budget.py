@@ -12,7 +12,6 @@ from eventbus import (
     LlmGenerationResponseEvent,
     RunCancelled,
     ThreadPoolExecutor,
-    TokenUsage,
     agent_span,
     llm_span,
     record_event,
@@ -136,25 +135,6 @@ def test_events_recorded_by_hand_are_charged_and_refused():
         with pytest.raises(BudgetExceeded):
             record_by_hand()
     assert budget.spent.llm_calls.total == 2
-
-
-@pytest.mark.parametrize(
-    ("limits", "usage", "gaps"),
-    [
-        ({"tokens": 999}, None, ["usage"]),
-        ({"tokens": 999}, TokenUsage(input_tokens=1), ["usage"]),
-        ({"cost": 1}, None, ["usage"]),
-        ({"cost": 1}, USAGE, ["price"]),
-        ({"tokens": 999}, USAGE, []),
-        ({"llm_calls": 9}, None, []),
-    ],
-)
-def test_it_warns_once_of_what_it_needs_and_cannot_see(limits, usage, gaps, caplog):
-    with hearing(Budget(**limits)):
-        call_model("home-made", usage)
-        call_model("home-made", usage)
-    warned = [message.partition(",")[0] for message in caplog.messages]
-    assert warned == [f"A Budget cannot see the {gap} of a call to 'home-made'" for gap in gaps]
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,42 @@ def test_an_async_function_is_awaited():
     assert rows == [Decimal("0.00024")]
 
 
+def test_a_slow_async_function_gets_every_bill_before_the_block_ends(saved_slowly):
+    async def main():
+        async with register_event_listeners([saved_slowly], drain_timeout=0.5):
+            for _ in range(50):
+                ask()
+
+    asyncio.run(main())
+    assert len(saved_slowly.bills) == 50
+
+
+@pytest.mark.parametrize("stays_up", [True, False])
+def test_bills_go_on_after_a_block_that_is_cancelled_and_any_loss_is_reported(saved_slowly, stays_up, drops):
+    async def main():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0), register_event_listeners([saved_slowly]):
+                for _ in range(5):
+                    ask()
+        while stays_up and len(saved_slowly.bills) < 5:
+            await asyncio.sleep(0.01)
+
+    asyncio.run(asyncio.wait_for(main(), 30))
+    lost = [count for count, _ in drops]
+    assert (len(saved_slowly.bills) + sum(lost), bool(lost)) == (5, not stays_up)
+
+
+@pytest.fixture
+def saved_slowly():
+    async def save(bill):
+        await asyncio.sleep(0.02)
+        listener.bills.append(bill)
+
+    listener = CostListener(save, prices=PRICES)
+    listener.bills = []
+    return listener
+
+
 def test_it_takes_a_function():
     with pytest.raises(TypeError, match="a function of one CallCost, not list"):
         CostListener([])

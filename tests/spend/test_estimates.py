@@ -78,22 +78,21 @@ def test_speech_is_estimated_by_its_characters(guard_of):
     assert reserved_for(speech, guard_of(cost=1)).cost == Decimal("0.015")
 
 
-def test_a_deployment_is_estimated_as_the_model_that_last_answered(guard_of, caplog):
+def test_a_deployment_is_estimated_as_the_model_that_last_answered(guard_of):
     deployment, guard = str(uuid.uuid4()), guard_of(cost=1, prices={"real": Price(1, 1)})
     for _ in range(2):
         with bus.register_event_listeners([guard]), llm_span(deployment, [Message("hi")]) as call:
             call.set_result(LlmCompletion("", TokenUsage(1, 1), model_id="real"))
 
     assert reserved_for(llm_span(deployment, PROMPT), guard).cost == Decimal(ESTIMATE) / 10**6
-    assert caplog.text.count(f"reserved no cost for a call to '{deployment}'") == 1
 
 
-def test_a_dear_call_that_only_the_provider_prices_is_warned_of_and_locks_nobody_out(guard_of, caplog):
+@pytest.mark.parametrize(("cost", "reserved"), [("0.25", "0.25"), ("0.75", "0.25")])
+def test_a_call_that_only_the_provider_prices_is_held_at_the_last_cost_and_locks_nobody_out(guard_of, cost, reserved):
     model, guard = str(uuid.uuid4()), guard_of(cost=1)
     with bus.register_event_listeners([guard]), llm_span(model, Prompt("hi")) as call:
-        call.set_result(LlmCompletion("", TokenUsage(1, 1), reported_cost="0.75"))
-    assert reserved_for(llm_span(model, PROMPT), guard).cost == 0
-    assert f"reserved no cost for a call to '{model}'" in caplog.text
+        call.set_result(LlmCompletion("", TokenUsage(1, 1), reported_cost=cost))
+    assert reserved_for(llm_span(model, PROMPT), guard).cost == Decimal(reserved)
 
 
 @pytest.mark.parametrize("reserve_seconds", [600, 0])

@@ -94,6 +94,9 @@ def test_our_own_sum_agrees_with_the_library_at_any_size_tier_and_time(listed, c
 
 SEARCHED = TokenUsage(1_000_000, 0, details={"web_searches": 2})
 SPOKEN = TokenUsage(0, 0, details={"input_characters": 1000})
+TEN_MINUTES = TokenUsage(0, 0, details={"input_audio_seconds": 600})
+INPUT = TokenUsage(1_000_000, 0)
+BEDROCK = {"provider": "aws.bedrock"}
 
 
 @pytest.mark.parametrize(
@@ -112,12 +115,64 @@ SPOKEN = TokenUsage(0, 0, details={"input_characters": 1000})
         ("mine", SEARCHED, {"prices": {"mine": Price(1, 1)}}, "1", True),
         ("mine", SPOKEN, {"prices": {"mine": Price(1, 1)}}, None, False),
         ("mine", SPOKEN, {"prices": {"mine": Price(0, 0)}}, "0", False),
+        ("mine", INPUT, {"prices": {"mine": Price(1, 1, per_call="0.5")}}, "1.5", False),
+        ("mine", SPOKEN, {"prices": {"mine": Price(per_call="0.04")}}, "0.04", False),
+        ("mine", None, {"prices": {"mine": Price(per_call="0.04")}}, "0.04", False),
+        ("mine", None, {"prices": {"mine": Price(1, 1, per_call="0.04")}}, None, False),
+        ("whisper-large-v3", TEN_MINUTES, {"provider": "groq"}, "0.0185", False),
+        ("voxtral-small-latest", INPUT + TEN_MINUTES, {"provider": "mistral_ai"}, "0.14", False),
+        ("mistral-large-latest", INPUT + TEN_MINUTES, {"provider": "mistral_ai"}, "2", True),
+        ("mistral-large-latest", INPUT, {"provider": "mistral_ai", "tier": "priority"}, "2", True),
+        ("us.amazon.nova-pro-v1:0", INPUT + TokenUsage(details={"guardrail_units": 3}), BEDROCK, "0.8", True),
     ],
 )
 @pytest.mark.filterwarnings("error")
 def test_a_cost_is_whole_partial_or_unknown(model, usage, options, cost, is_partial):
     stats = stats_of(model, usage, **options)
     assert (stats.cost, stats.calls_partly_priced) == (cost and Decimal(cost), is_partial)
+
+
+@pytest.mark.parametrize(
+    ("model", "provider", "is_partial"),
+    [
+        ("gemini-2.5-pro-ultra", None, True),
+        ("claude-sonnet-4-5-ultra-20260101", "anthropic", True),
+        ("deepseek-r1-distill-llama-70b", "deepseek", True),
+        ("gemini-2.5-pro-preview-05-06", "gcp.gemini", False),
+        ("claude-sonnet-4-5-20250929", None, False),
+        ("claude-3-5-haiku-latest", "anthropic", False),
+        ("claude-opus-4-1@20250805", "gcp.vertex_ai", False),
+        ("ft:gpt-4o-2024-08-06:acme::abc", "openai", False),
+        ("eu.amazon.nova-pro-v1:0", "aws.bedrock", True),
+        ("apac.amazon.nova-pro-v1:0", "aws.bedrock", True),
+        ("eu.anthropic.claude-3-5-sonnet-20240620-v1:0", "aws.bedrock", True),
+        ("us-gov.anthropic.claude-sonnet-4-5-20250929-v1:0", "aws.bedrock", True),
+        ("eu.anthropic.claude-sonnet-4-5-20250929-v1:0", "aws.bedrock", False),  # the list names this region
+        ("us.amazon.nova-pro-v1:0", "aws.bedrock", False),
+        ("amazon.nova-pro-v1:0", "aws.bedrock", False),
+    ],
+)
+def test_a_name_or_a_region_that_is_only_like_a_listed_one_is_partly_priced(model, provider, is_partial):
+    stats = stats_of(model, INPUT, provider=provider)
+    assert (stats.cost > 0, stats.calls_partly_priced, stats.is_whole) == (True, is_partial, not is_partial)
+
+
+@pytest.mark.parametrize(
+    ("model", "provider", "cost"),
+    [
+        ("gpt-4o", None, "2.5"),
+        ("openai/gpt-4o", None, "2.5"),
+        ("openai/gpt-4o", "openrouter", "2.5"),
+        ("deepseek/deepseek-r1:free", "openrouter", "0"),
+        ("home-made", None, "0"),
+    ],
+)
+def test_a_reported_cost_of_zero_stands_only_for_a_model_with_no_list_price(model, provider, cost):
+    stats = RunStats()
+    stats(
+        LlmGenerationResponseEvent(llm=LlmModel(model, provider), completion=LlmCompletion("", INPUT, reported_cost=0))
+    )
+    assert (stats.cost, stats.is_whole) == (Decimal(cost), True)
 
 
 def test_prices_that_the_application_updates_take_effect():
@@ -180,6 +235,8 @@ def test_bad_prices_are_refused():
     for rate in (-1, "cheap", float("nan"), None):
         with pytest.raises(ValueError, match="output must be a number of US dollars"):
             Price(1, rate)
+    with pytest.raises(ValueError, match="input must be a number"):
+        Price()
     with pytest.raises(TypeError, match="maps a model id to a Price"):
         RunStats(prices={"m": (1, 2)})
 
@@ -188,15 +245,11 @@ def test_pricing_can_be_turned_off():
     assert cost_of("gpt-4o", prices=False) is None
 
 
-def test_libraries_load_lazily_and_prices_are_optional():
+def test_libraries_load_lazily():
     program = """
 import sys
-from eventbus import LlmCompletion, LlmGenerationResponseEvent, TokenUsage
-from eventbus.listeners import RunStats
-stats = RunStats()
+from eventbus.listeners import Budget, RunStats
+RunStats(), Budget(cost=1)
 assert not {"genai_prices", "structlog", "asyncio"} & sys.modules.keys()
-sys.modules["genai_prices"] = None
-stats(LlmGenerationResponseEvent(llm="gpt-4o", completion=LlmCompletion("", TokenUsage(1, 1))))
-assert (stats.cost, stats.calls_missing_price, stats.usage.total_tokens) == (None, 1, 2)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

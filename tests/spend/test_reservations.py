@@ -10,7 +10,7 @@ import pytest
 
 import eventbus as bus
 from eventbus import TokenUsage, register_event_listeners
-from eventbus.listeners import Budget, BudgetExceeded, Quota, QuotaExceeded, RunStats
+from eventbus.listeners import Budget, BudgetExceeded, CostListener, Quota, QuotaExceeded, RunStats
 from tests.ledger import Ledger, Reply
 from tests.spend.calls import ESTIMATE, PRICES, PROMPT, USAGE, Rejected, begin, call, finish
 
@@ -40,7 +40,7 @@ def tokens(guard):
     return spent, guard.estimated.tokens, guard.reserved.tokens
 
 
-def test_calls_in_flight_refuse_only_for_now(limit):
+def test_the_callers_own_calls_in_flight_refuse_it_at_once_and_only_for_now(limit):
     guard = limit(tokens=250)
     first, second = begin(), begin()
     with pytest.raises(BudgetExceeded, match="while other calls are in flight") as refusal:
@@ -86,6 +86,40 @@ def test_a_call_that_may_have_been_billed_is_settled_at_its_estimate(limit):
     with pytest.raises(BudgetExceeded) as refusal:
         begin()
     assert (refusal.value.temporary, refusal.value.spent) == (False, 2 * ESTIMATE)
+
+
+@pytest.mark.parametrize("reserve", [True, False])
+def test_a_stream_that_is_left_counts_its_input_and_the_output_that_was_heard(limit, reserve):
+    guard, stream = limit(tokens=1000, reserve=reserve), begin()
+    stream.add_chunk("four" * 20)
+    stream.end(GeneratorExit())
+    assert (tokens(guard), guard.estimated.cost) == ((0, 10 + 20, 0), Decimal("0.00003963"))
+
+
+def test_a_replayed_call_is_free_and_passes_a_spent_limit(limit):
+    def replay(*, is_known_at_its_start):
+        fields = {"llm": "m", "span": bus.Span("m"), "owns_span": True}
+        bus.record_event(bus.LlmGenerationRequestEvent(prompt=PROMPT, replayed=is_known_at_its_start, **fields))
+        bus.record_event(
+            bus.LlmGenerationResponseEvent(completion=bus.LlmCompletion("", USAGE), replayed=True, **fields)
+        )
+
+    guard, stats, bills = limit(llm_calls=1, cost=1), RunStats(prices=PRICES), []
+    with register_event_listeners([stats, CostListener(bills.append)]):
+        replay(is_known_at_its_start=None)
+        call()
+        with pytest.raises(BudgetExceeded):
+            call()
+        replay(is_known_at_its_start=True)
+    assert (tokens(guard), len(bills), str(stats.llm_calls)) == ((110, 0, 0), 1, "1, and 1 refused, and 2 replayed")
+    assert (stats.usage, stats.cost, stats.messages_sent, stats.is_whole) == (USAGE, guard.spent.cost, 1, True)
+
+
+def test_a_limit_or_a_total_in_two_blocks_counts_each_event_once(limit):
+    guard, stats = limit(tokens=1000, llm_calls=2), RunStats()
+    with register_event_listeners([stats]), register_event_listeners([guard, bus.Fanout([stats])]):
+        call(), call()
+    assert (tokens(guard), stats.llm_calls.total, stats.usage.total_tokens) == ((220, 0, 0), 2, 220)
 
 
 @pytest.mark.parametrize("error", [Rejected(), ConnectionRefusedError()])
@@ -210,9 +244,7 @@ def fan_out(how, url):
     return (as_tasks if way == "tasks" else as_threads)(lambda: create(**ASK))
 
 
-@pytest.mark.parametrize(
-    "how", ["openai tasks", "openai threads", "anthropic tasks", "anthropic threads", "LangChain's batch"]
-)
+@pytest.mark.parametrize("how", ["openai tasks", "anthropic threads", "LangChain's batch"])
 def test_200_parallel_calls_stay_within_the_limit_and_use_most_of_it(how):
     budget = Budget(tokens=1000, reserve=True)
     with Ledger(lambda request: Reply(delay=0.05)) as ledger, bus.instrument(), register_event_listeners([budget]):

@@ -41,6 +41,17 @@ def stats():
         yield stats
 
 
+def test_totals_are_whole_only_while_every_paid_call_has_ended_with_its_bill(stats):
+    call_model()
+    with tool_span("open"), llm_span("m", "hi") as call:
+        assert not stats.is_whole
+        call.set_result(LlmCompletion("", USAGE))
+    assert (stats.is_whole, stats.to_dict()["is_whole"]) == (True, True)
+    call_model("small", None)
+    call_model("home-made")
+    assert [totals.is_whole for totals in (stats, *stats.by_model.values())] == [False, True, False, False]
+
+
 def test_nested_agents_over_eight_threads_give_exact_totals(stats, eager_threads):
     def delegate(_):
         for _ in range(50):

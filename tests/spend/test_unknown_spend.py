@@ -1,13 +1,16 @@
-"""on_unknown="refuse", for budgets and quotas alike."""
+"""Calls whose spend is unknown, for budgets and quotas alike."""
 
 import functools
 import pickle
+import uuid
+from decimal import Decimal
 
 import pytest
 
 import eventbus as bus
 from eventbus import register_event_listeners
-from eventbus.listeners import BudgetExceeded, Price, Quota, QuotaExceeded
+from eventbus.listeners import BudgetExceeded, CostListener, Price, Quota, QuotaExceeded, RunStats
+from tests.spend import paid_runs
 from tests.spend.calls import PRICES, PROMPT, USAGE, Rejected, begin, call
 from tests.spend.quotas import admitted, at, spec, start
 
@@ -21,8 +24,8 @@ def calls_of(guard):
     return guard.spent.llm_calls if isinstance(guard, Quota) else guard.spent.llm_calls.total
 
 
-def unpriced():
-    with bus.llm_span("home-made", PROMPT) as block:
+def unpriced(model="home-made"):
+    with bus.llm_span(model, PROMPT) as block:
         block.set_result(bus.LlmCompletion("", USAGE))
 
 
@@ -34,16 +37,65 @@ def report_late(block):
 def test_a_cost_limit_refuses_a_model_with_no_price(strict):
     with register_event_listeners([strict(cost=1)]):
         call()
-        with pytest.raises(BudgetExceeded, match="its model has no price; name the model in prices=") as refusal:
+        with pytest.raises(BudgetExceeded, match="its model has no price; give the limit prices=") as refusal:
             unpriced()
     copy = pickle.loads(pickle.dumps(refusal.value))
     assert (type(copy), copy.limit, copy.unknown, str(copy)) == (refusal.type, "cost", "price", str(refusal.value))
 
 
-def test_a_token_limit_and_the_default_need_no_price(limit, strict):
-    with register_event_listeners([tokens := strict(tokens=1000), limit(cost=1)]):
-        unpriced(), unpriced()
+def test_a_token_limit_needs_no_price_and_a_cost_limit_can_be_told_to_do_without(limit, strict, caplog):
+    model = str(uuid.uuid4())
+    with register_event_listeners([tokens := strict(tokens=1000), limit(cost=1, on_unknown="allow")]):
+        unpriced(model), unpriced(model)
     assert calls_of(tokens) == 2
+    assert caplog.text.count(f"cannot count calls to '{model}'") == 1
+
+
+def test_by_default_a_model_with_no_price_gets_one_call_and_other_models_go_on(limit):
+    with register_event_listeners([guard := limit(cost=1)]):
+        unpriced()
+        with pytest.raises(BudgetExceeded) as refusal:
+            unpriced()
+        call()
+    assert "prices={'home-made': Price(input=..., output=...)}, or on_unknown=\"allow\"" in str(refusal.value)
+    assert (refusal.value.unknown, refusal.value.temporary, calls_of(guard)) == ("price", False, 2)
+
+
+@pytest.mark.parametrize(("model", "name"), [("unknown", "batch"), ("gpt-4o", "gpt-4o")])
+def test_an_operation_with_no_usage_is_refused_until_it_has_a_fee(limit, model, name):
+    def submit():
+        bus.model_span("batch", model).start().end()
+
+    with register_event_listeners([limit(cost=1)]), pytest.raises(BudgetExceeded) as refusal:
+        submit(), submit()
+    assert f"prices={{'{name}': Price(per_call=...)}}" in str(refusal.value)
+    with register_event_listeners([guard := limit(cost=1, prices={name: Price(per_call="0.5")})]):
+        submit(), submit()
+        with pytest.raises(BudgetExceeded, match=r"is reached: \$1.00 spent"):
+            submit()
+    assert guard.spent.cost == 1
+
+
+def test_the_operation_other_and_a_deployment_whose_first_call_times_out_are_never_refused(limit):
+    deployment = str(uuid.uuid4())
+    with register_event_listeners([guard := limit(cost=1)]):
+        for _ in range(2):
+            bus.model_span("other", "unknown").start().end()
+        bus.llm_span(deployment, PROMPT).start().end(TimeoutError())
+        for usage in (None, USAGE, USAGE):
+            with bus.llm_span(deployment, PROMPT) as block:
+                block.set_result(bus.LlmCompletion("Yes.", usage, model_id="m"))
+    assert (calls_of(guard), guard.estimated.cost > 0) == (4, True)
+
+
+@pytest.mark.parametrize("run", paid_runs.LAYERED)
+def test_a_fee_counts_once_however_many_layers_see_the_call(limit, run):
+    prices, bills = {"wire": Price(per_call="0.25")}, []
+    listeners = [limit(cost=1, prices=prices), RunStats(prices=prices), CostListener(bills.append, prices=prices)]
+    with register_event_listeners(listeners, raise_errors=True):
+        run()
+        bus.llm_span("wire", PROMPT).start().end(Rejected())
+    assert listeners[0].spent.cost == listeners[1].cost == sum(bill.cost for bill in bills) == Decimal("0.25")
 
 
 @pytest.mark.parametrize("name", ["tokens", "cost"])
