@@ -32,16 +32,12 @@ def test_dropped_quotas_leave_few_descriptors_open_and_lose_no_spend(tmp_path):
 
 
 DAEMON = """
-import contextlib, logging, os
+import logging, os
 logging.disable()
 bus.events_dropped.connect(lambda sender, count, reason: print("lost"), weak=False)
 quota = Quota("acme", llm_calls=3, period=None, store=store)
-assert (admitted(quota), quota.spent.llm_calls) == (1, 1)
-if sys.argv[2] == "closerange":
-    os.closerange(3, 200)
-for number in range(3, 200) if sys.argv[2] == "close" else ():
-    with contextlib.suppress(OSError):
-        os.close(number)
+admitted(quota, int(sys.argv[2])) and quota.spent
+os.closerange(3, 200)
 files = [os.open(f"{sys.argv[3]}/own-{number}", os.O_RDWR | os.O_CREAT) for number in range(int(sys.argv[4]))]
 print(admitted(quota, 5))
 for number, file in enumerate(files):
@@ -49,13 +45,13 @@ for number, file in enumerate(files):
 """
 
 
-@pytest.mark.parametrize(("how", "files"), [("closerange", 20), ("close", 0), ("close", 20)])
-def test_a_program_that_closes_every_descriptor_keeps_its_files_and_its_limit(store, how, files, tmp_path):
-    printed = start(DAEMON, spec(store), how, tmp_path, str(files)).communicate()[0].split()
+@pytest.mark.parametrize(("before", "files"), [(0, 20), (1, 0), (1, 20)])
+def test_a_program_that_closes_every_descriptor_keeps_its_files_and_its_limit(store, before, files, tmp_path):
+    made, *lost = start(DAEMON, spec(store), str(before), tmp_path, str(files)).communicate()[0].split()
     assert [(tmp_path / f"own-{number}").read_text() for number in range(files)] == list(map(str, range(files)))
-    is_cut_off = how == "close" and files and isinstance(store, os.PathLike)
-    calls = Quota("acme", llm_calls=3, period=None, store=store).spent.llm_calls
-    assert (printed, calls) == ((["2", "lost"], 1) if is_cut_off else (["2"], 3))
+    is_cut_off = before and files and isinstance(store, os.PathLike)
+    written = Quota("acme", llm_calls=3, period=None, store=store).spent.llm_calls
+    assert (before + int(made), written, lost) == ((3, 1, ["lost"]) if is_cut_off else (3, 3, []))
 
 
 SERVICE = """

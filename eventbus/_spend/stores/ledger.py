@@ -102,6 +102,9 @@ class Ledger:
             return
         self._is_checked = True  # of the quotas that are made at once, only the first waits
         error = self._wait_for(_Errand(None)).error
+        if self._store.is_local and not self._is_in_use_here():
+            with self._store_lock:  # a daemon may make its quota first, and then close every descriptor
+                self._store.close()
         if isinstance(error, StoreFormatError):
             raise error
         if error and not isinstance(error, StoreBusyError | TimeoutError):
@@ -443,18 +446,6 @@ def _watch_the_process() -> None:
     if hasattr(os, "register_at_fork"):
         # SQLite's locks go wrong in a child that inherits a connection.
         os.register_at_fork(before=_close_files, after_in_parent=_resume, after_in_child=_resume_in_child)
-    closerange = os.closerange
-
-    @functools.wraps(closerange)
-    def closerange_with_files_closed(low: int, high: int, /) -> None:
-        """SQLite cannot give up a descriptor that was closed behind its back, and daemons close them all."""
-        _close_files()
-        try:
-            closerange(low, high)
-        finally:
-            _resume()
-
-    os.closerange = closerange_with_files_closed
 
 
 def _flush_at_exit() -> None:
@@ -462,7 +453,7 @@ def _flush_at_exit() -> None:
     _is_exiting = True
     for ledger in _all_ledgers():
         ledger._flush_at_exit()
-    _close_files()
+    _close_files()  # while a store can still import what it needs to give up a descriptor
     _resume()
 
 

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from opentelemetry.trace import SpanKind
 
 import eventbus
-from eventbus import MASK, Event
-from eventbus._records.flatten import EXCEPTION_PARTS
+from eventbus import MASK, MASKED, Event, MaskingPolicy
+from eventbus._core.flat import keys_of_span, own_fields
+from eventbus._records.flatten import AS_GROUP, AS_PUBLIC, EXCEPTION_PARTS, Column, Writer, columns_of, fill
 from eventbus._text.describe import unless_masked
 
 Attributes = dict[str, Any]
@@ -69,6 +70,7 @@ _MODEL_CALL = _Operation(
     SpanKind.CLIENT,
     _paid_keys("model.", "") | {"operation": OPERATION},
 )
+PAID = (*_CHAT.classes, *_MODEL_CALL.classes)
 _OPERATIONS = (
     _CHAT,
     _MODEL_CALL,
@@ -105,10 +107,10 @@ _OPERATIONS = (
     ),
 )
 
-# What an OpenTelemetry span already says in its own way.
+# What an OpenTelemetry span already says in its own way, and the sizes that only `eventbus explain` reads.
 _ENVELOPE = frozenset(
     "event_type catalogue_class event_id name timestamp trace_id span_id parent_span_id span.name owns_span "
-    "duration_ns prompt.is_chat recorded_cost recorded_cost_is_partial".split()
+    "duration_ns prompt.is_chat recorded_cost recorded_cost_is_partial kept_messages new_parts tools_size".split()
 )
 # What `describe_span` reads for itself.
 _FLAGS = ("refused", "already_spent")
@@ -119,6 +121,23 @@ _REPLY_KEYS = frozenset({"prompt", "completion", "completion.token_usage.details
 _ABSENT: tuple[object, ...] = (None, MASK, [])
 _SPAN_KEYS = ("span.", "tags", "metadata.")
 _SUBJECT_KEYS = ("step.name", "context_provider.name", "conversation.name", "tool.name", "name")
+_SETTINGS = {
+    **{name: name for name in "max_tokens temperature top_p top_k frequency_penalty presence_penalty seed".split()},
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+}
+# The providers' words, in lower case, for each of the conventions' finish reasons. Any other word passes as it is.
+_FINISH_WORDS = {
+    "stop": "complete completed end_turn eos eos_token finish stop_criteria_met stop_sequence",
+    "length": "error_limit max_output_tokens max_tokens model_context_window_exceeded model_length",
+    "content_filter": """blocklist content_filtered error_toxic guardrail_intervened image_prohibited_content
+        image_recitation image_safety jailbreak language model_armor prohibited_content recitation refusal safety
+        spii""",
+    "tool_call": "function_call tool_calls tool_use",
+    "error": """failed insufficient_system_resource malformed_function_call malformed_model_output malformed_tool_use
+        no_image timeout too_many_tool_calls unexpected_tool_call""",
+}
+_FINISH_REASONS = {word: reason for reason, words in _FINISH_WORDS.items() for word in words.split()}
 
 
 class Description(NamedTuple):
@@ -132,6 +151,8 @@ class _Plan(NamedTuple):
     subject_key: str
     skipped: frozenset[str]
     renamed: dict[str, str]
+    #: For the class of an operation itself, those of its fields that `MASKED` does not hide and a span needs.
+    clear_columns: tuple[Column, ...] | None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -140,15 +161,40 @@ def _plan_for(event_class: type) -> _Plan:
     keys = operation.keys if operation else {}
     # The exception's details go on the span event of the one span that raised it.
     skipped = {*_ENVELOPE, *_FLAGS, *(f"exception.{part}" for part in EXCEPTION_PARTS)}
+    skipped |= {"tool_request.name"} if TOOL in keys.values() else set()
     skipped |= _REPLY_KEYS if operation in (_CHAT, _MODEL_CALL) else set()
     renamed = keys | {"span.conversation_id": "gen_ai.conversation.id"}
-    return _Plan(operation, next(iter(keys), ""), frozenset(skipped), renamed)
+    columns = None
+    if operation and event_class in operation.classes:
+        columns = _clear(columns_of(event_class, own_fields(event_class)))
+    return _Plan(operation, next(iter(keys), ""), frozenset(skipped), renamed, columns)
 
 
-def describe_span(event: Event, info: dict[str, Any]) -> Description:
+def _clear(columns: tuple[Column, ...]) -> tuple[Column, ...]:
+    return tuple(
+        (key, read, kind, True, parts and _clear(parts))
+        for key, read, kind, _, parts in columns
+        if kind in (AS_PUBLIC, AS_GROUP) and key not in _ENVELOPE
+    )
+
+
+def _info(event: Event, masking: MaskingPolicy, clear_columns: tuple[Column, ...] | None) -> dict[str, Any]:
+    """The event's tracing dict. Under the default policy it is usually only the few keys that will be exported."""
+    if clear_columns and masking is MASKED and (span := event.span) and "_recorded" not in event.__dict__:
+        keys, are_plain = span._keys or keys_of_span(span)
+        if are_plain:
+            info: dict[str, Any] = {key: [*keys[key]] for key in ("span.agent_path", "tags") if key in keys}
+            info["span.conversation_id"] = span.conversation_id or None
+            fill(info, clear_columns, event, Writer(MASKED))
+            return info
+    return event.to_tracing_info(masking=masking)
+
+
+def describe_span(event: Event, masking: MaskingPolicy) -> Description:
     """What a start or an end event says about its span."""
     event_class: type = type(event)
-    operation, subject_key, skipped, renamed = _plan_for(event_class)
+    operation, subject_key, skipped, renamed, clear_columns = _plan_for(event_class)
+    info = _info(event, masking, clear_columns)
     attributes = _encode(info, skipped, renamed)
     for flag in _FLAGS:
         if info.get(flag) is True:
@@ -195,11 +241,11 @@ def _add_chat(attributes: Attributes, event: Event, info: dict[str, Any]) -> Non
         # These settings are no content, so they are read past the policy.
         config = getattr(event.prompt, "generation_config", None)
         if config and not eventbus.is_masked(config):
-            attributes |= shape_attributes(config)
+            attributes |= _shape_attributes(config)
     if isinstance(prompt := info.get("prompt"), dict):
-        attributes |= _encode(prompt_attributes(prompt), prefix="")
+        attributes |= _encode(_prompt_attributes(prompt), prefix="")
     if isinstance(completion := info.get("completion"), dict):
-        attributes |= _encode(completion_attributes(completion, info.get("outcome")), prefix="")
+        attributes |= _encode(_completion_attributes(completion, info.get("outcome")), prefix="")
 
 
 def describe_charge(info: dict[str, Any]) -> Description:
@@ -259,35 +305,15 @@ def _encode_value(value: Any) -> Any:
     return value if is_flat else json.dumps(value, ensure_ascii=False)
 
 
-_SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "seed")
-_SETTING_NAMES = {
-    **{name: name for name in _SETTINGS},
-    "max_completion_tokens": "max_tokens",
-    "max_output_tokens": "max_tokens",
-}
-_FINISH_REASONS = {
-    "end_turn": "stop",
-    "stop_sequence": "stop",
-    "completed": "stop",
-    "max_tokens": "length",
-    "max_output_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "content_filter",
-    "safety": "content_filter",
-    "function_call": "tool_call",
-    "tool_calls": "tool_call",
-    "tool_use": "tool_call",
-}
-
-
-def prompt_attributes(prompt: dict[str, Any]) -> dict[str, Any]:
+def _prompt_attributes(prompt: dict[str, Any]) -> dict[str, Any]:
+    """The prompt has been through the policy, as a completion has, so any value in it may be a marker."""
     tools = [{"type": "function", **tool} for tool in _as_list(prompt.get("tools")) if isinstance(tool, dict)]
     attributes: dict[str, Any] = {
         "gen_ai.input.messages": [_message(each) for each in _as_list(prompt.get("messages"))],
         "gen_ai.tool.definitions": tools,
     }
     if isinstance(config := prompt.get("generation_config"), dict):
-        for given, name in _SETTING_NAMES.items():
+        for given, name in _SETTINGS.items():
             if isinstance(config.get(given), int | float):
                 attributes[f"gen_ai.request.{name}"] = config[given]
         stops = _as_list(config.get("stop") or config.get("stop_sequences"))
@@ -295,7 +321,7 @@ def prompt_attributes(prompt: dict[str, Any]) -> dict[str, Any]:
     return attributes
 
 
-def shape_attributes(config: Mapping[str, Any]) -> dict[str, Any]:
+def _shape_attributes(config: Mapping[str, Any]) -> dict[str, Any]:
     """What a request's own settings say of the form of its reply. No text of theirs is copied."""
     attributes: dict[str, Any] = {}
     if config.get("stream") is True:  # a stream of tool calls has no chunks to tell by
@@ -310,7 +336,7 @@ def shape_attributes(config: Mapping[str, Any]) -> dict[str, Any]:
     return attributes
 
 
-def completion_attributes(completion: dict[str, Any], outcome: object) -> dict[str, Any]:
+def _completion_attributes(completion: dict[str, Any], outcome: object) -> dict[str, Any]:
     messages = [_message(each) for each in (completion.get("message"), *_as_list(completion.get("alternatives")))]
     reasons = iter([completion.get("finish_reason"), *_as_list(completion.get("alternative_finish_reasons"))])
     for message in messages:

@@ -1,6 +1,5 @@
 """Turns the bus's spans into OpenTelemetry spans, with the same ids and times."""
 
-import functools
 import weakref
 from collections.abc import Iterable
 from typing import Self
@@ -8,15 +7,15 @@ from typing import Self
 from opentelemetry import metrics, trace
 
 import eventbus
-from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, Span, StartSpanEvent, paid_call
+from eventbus import MASK, MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, Span, StartSpanEvent
 from eventbus._records.masking.policy import check_masking
-from eventbus._spend.calls import bill_for_charge
+from eventbus._spend.calls import BilledCall, Biller, CallState, bill_for_charge
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS
 from eventbus.integrations.otel import _conventions
-from eventbus.integrations.otel._conventions import MODEL, OPERATION, PROVIDER, UNKNOWN_PROVIDER, Description
-from eventbus.integrations.otel._metrics import Counting, ModelMetrics, Settlements
-from eventbus.integrations.otel._spans import BusTracer, OpenSpan, SpanTable, context_of
+from eventbus.integrations.otel._conventions import COUNTS, MODEL, OPERATION, PROVIDER, USAGE, Description
+from eventbus.integrations.otel._metrics import Metrics
+from eventbus.integrations.otel._spans import OpenSpan, Spans
 
 # Later chunks of one call are not timed, so that an endless stream holds no more memory.
 _MAX_CHUNKS = 200_000
@@ -51,15 +50,13 @@ class OpenTelemetryListener(EventListener):
         for name, limit in (("max_open_spans", max_open_spans), ("max_label_values", max_label_values)):
             if not isinstance(limit, int) or limit < 1:
                 raise ValueError(f"{name} must be an integer of at least 1")
-        self._tracer = BusTracer(tracer_provider)
-        self._metrics = ModelMetrics(meter_provider) if meter_provider else _global_metrics()
-        self._counting = Counting(self._metrics.counters, tag_prefixes, max_label_values)
-        self._settlements = Settlements(self._metrics, self._counting, prices)
+        self._metrics = Metrics(meter_provider, tag_prefixes, max_label_values)
+        self._biller = Biller(prices)
         self._times_chunks = time_chunks
         self._max_chunks = _MAX_CHUNKS if time_chunks else 1
         self._masking = masking
-        self._spans = SpanTable(max_open_spans)
-        weakref.finalize(self, self._spans.end_unfinished).atexit = False
+        self._spans = Spans(tracer_provider, max_open_spans)
+        weakref.finalize(self, self._spans.end_all).atexit = False
 
     @property
     def first_chunk_only(self) -> bool:  # type: ignore[override]
@@ -87,7 +84,7 @@ class OpenTelemetryListener(EventListener):
 
     def close(self) -> None:
         """Export the spans that are still open, as unfinished. The providers are left running."""
-        self._spans.end_unfinished()
+        self._spans.end_all()
 
     def __enter__(self) -> Self:
         return self
@@ -96,62 +93,76 @@ class OpenTelemetryListener(EventListener):
         self.close()
 
     def _start(self, event: StartSpanEvent, span: Span) -> None:
-        key, now = (span.trace_id, span.span_id), event.timestamp
-        if self._spans.touch(key, now):
+        if self._spans.touch((span.trace_id, span.span_id), now := event.timestamp):
             return  # this listener is in two blocks
-        description = _conventions.describe_span(event, event.to_tracing_info(masking=self._masking))
-        times, is_agent = None, isinstance(event, eventbus.AgentExecutionStartedEvent)
-        if is_agent:
+        description, times = _conventions.describe_span(event, self._masking), None
+        if is_agent := isinstance(event, eventbus.AgentExecutionStartedEvent):
             # The conventions require an agent's provider, which only its model calls can tell.
-            description.attributes[PROVIDER] = UNKNOWN_PROVIDER
-        elif paid_call(event):
-            times, description = [now], self._settlements.open(event, description)
-        parent = self._spans.touch((span.trace_id, span.parent_span_id or ""), now)
-        opened = OpenSpan(
-            self._export(description, span, now, parent), now, now, description.attributes, times, is_agent
-        )
-        if parent:
-            opened.agent = parent if parent.is_agent else parent.agent
-        if count := self._spans.add(key, opened):
-            eventbus.report_dropped(self, count, "max_open_spans was reached, so a span was exported as unfinished")
+            description.attributes[PROVIDER] = _conventions.UNKNOWN_PROVIDER
+        elif isinstance(event, _conventions.PAID):
+            description, times = _named(self._biller.open(event), description), [now]
+        opened = self._export(description, span, now)
+        opened.is_agent, opened.times = is_agent, times
+        if self._spans.keep_open(opened):
+            eventbus.report_dropped(self, 1, "max_open_spans was reached, so a span was exported as unfinished")
 
     def _end(self, event: EndSpanEvent, owned: Span | None) -> None:
         span = owned or _span_for(event)
-        key = (span.trace_id, span.span_id)
-        opened = self._spans.remove(key)
-        earlier = None if opened else self._spans.ended(key)
+        opened = self._spans.remove(key := (span.trace_id, span.span_id))
+        earlier = None if opened else self._spans.ended.get(key)
         if earlier and not earlier.was_unfinished:
             return  # this listener is in two blocks
-        info = event.to_tracing_info(masking=self._masking)
-        description = _conventions.describe_span(event, info)
-        if paid_call(event):
-            description = self._settle(event, description, opened)
+        description = _conventions.describe_span(event, self._masking)
         if event.refused and self._metrics.is_on:
-            self._counting.count_refusal(description.attributes)
+            self._metrics.count_refusal(description.attributes)
         elif isinstance(event, eventbus.ToolExecutionResultEvent) and self._metrics.is_on:
-            self._counting.count_tool_call(description.attributes)
+            self._metrics.count_tool_call(description.attributes)
+        if isinstance(event, _conventions.PAID):
+            description = self._settle(event, description, opened)
         if earlier:
             return
         if opened:
-            exported, started_at = opened.exported, opened.started_at
             opened.update(description.attributes)
-        else:
-            # Recorded by hand, or its start came before the recording began.
-            started_at = event.timestamp - (max(event.duration_ns, 0) if isinstance(event.duration_ns, int) else 0)
-            exported = self._export(description, span, started_at)
-            self._spans.remember(key, exported)
+        else:  # it was recorded by hand, or its start came before the recording began
+            duration_ns = max(event.duration_ns, 0) if isinstance(event.duration_ns, int) else 0
+            self._spans.remember(opened := self._export(description, span, event.timestamp - duration_ns))
         if event.outcome == "error":
-            message = info.get("exception.message")
-            exported.set_status(trace.StatusCode.ERROR, None if message in (None, eventbus.MASK) else str(message))
-        exported.end(max(started_at, event.timestamp))
+            message = event.to_tracing_info(masking=self._masking).get("exception.message")
+            opened.exported.set_status(trace.StatusCode.ERROR, None if message in (None, MASK) else str(message))
+        opened.exported.end(max(opened.started_at, event.timestamp))
 
     def _settle(self, end: EndSpanEvent, ending: Description, opened: OpenSpan | None) -> Description:
-        call, settled = self._settlements.close(end, ending, (opened and opened.times) or ())
+        """Record a paid call's metrics, and return what its span should say, so that its spend is exported once."""
+        attributes, (call, bill) = ending.attributes, self._biller.close(end)
+        if call.state is CallState.REFUSED:
+            return ending
+        is_replayed = "eventbus.replayed" in attributes
+        if call.state is CallState.COVERED or call.corrects or is_replayed:
+            # The span keeps only the usage that its bill has. Another span has the rest.
+            bill = None if is_replayed else bill
+            for ours, theirs in COUNTS.items():
+                if attributes.pop(USAGE + theirs, None) is not None and bill and bill.usage:
+                    attributes[USAGE + theirs] = getattr(bill.usage, ours)
+        if bill and bill.cost is not None:
+            attributes["eventbus.cost"] = float(bill.cost)
+        if bill and bill.is_partial:
+            attributes["eventbus.cost_is_partial"] = True
+        is_the_request = not (call.is_withdrawn or call.is_afterwards)
+        is_timed = is_the_request and not is_replayed
+        times = opened.times or () if opened and is_timed else ()
+        if self._metrics.is_on:
+            self._metrics.record_call(attributes, end.duration_ns if is_timed else None, times)
+            if bill:
+                self._metrics.count_bill(bill, attributes)
+        if len(times) > 1:
+            attributes[_conventions.STREAM] = True
+            attributes["gen_ai.response.time_to_first_chunk"] = max(times[1] - times[0], 0) / 1e9
+        if opened and opened.agent and is_the_request and call.bill.operation == "chat":
+            opened.agent.update({PROVIDER: attributes[PROVIDER]})
+        ending = _named(call, ending)
         if opened and call.is_withdrawn:
-            opened.exported.update_name(settled.name)
-        elif opened and opened.agent and call.bill.operation == "chat" and not (end.refused or call.is_afterwards):
-            opened.agent.update({PROVIDER: ending.attributes[PROVIDER]})
-        return settled
+            opened.exported.update_name(ending.name)
+        return ending
 
     def _time_chunk(self, event: Event) -> None:
         span, now = event.span, event.timestamp
@@ -164,14 +175,13 @@ class OpenTelemetryListener(EventListener):
     def _add_charge(self, event: eventbus.ChargeEvent) -> None:
         """As a span, because a span's events are capped, and a sum must have them all."""
         span = _span_for(event)
-        if not self._spans.ended(key := (span.trace_id, span.span_id)):
+        if (span.trace_id, span.span_id) not in self._spans.ended:
             description = _conventions.describe_charge(event.to_tracing_info(masking=self._masking))
-            exported = self._export(description, span, event.timestamp)
-            self._spans.remember(key, exported)
-            exported.end(event.timestamp)
+            self._spans.remember(charge := self._export(description, span, event.timestamp))
+            charge.exported.end(event.timestamp)
             if self._metrics.is_on:
                 labels = {OPERATION: "charge", MODEL: description.name.partition(" ")[2]}
-                self._counting.count_bill(bill_for_charge(event), description.attributes | labels)
+                self._metrics.count_bill(bill_for_charge(event), description.attributes | labels)
 
     def _add_event(self, event: Event) -> None:
         opened = self._spans.touch((event.span.trace_id, event.span.span_id), event.timestamp) if event.span else None
@@ -182,22 +192,23 @@ class OpenTelemetryListener(EventListener):
         if opened:
             opened.exported.add_event(description.name, description.attributes, event.timestamp)
         else:
-            self._export(description, _span_for(event), event.timestamp).end(event.timestamp)
+            self._export(description, _span_for(event), event.timestamp).exported.end(event.timestamp)
 
-    def _export(
-        self, description: Description, span: Span, started_at: int, parent: OpenSpan | None = None
-    ) -> trace.Span:
-        key = (span.trace_id, span.parent_span_id or "")
-        context = None
-        if parent := parent or self._spans.touch(key, started_at):
-            context = parent.context
-        elif ended := self._spans.ended(key):
-            context = context_of(ended.context)
-        exported = self._tracer.start(description, span, started_at, context)
-        if exported is None:
+    def _export(self, description: Description, span: Span, started_at: int) -> OpenSpan:
+        opened = self._spans.start(description, span, started_at)
+        if self._spans.tracer is None:
             eventbus.report_dropped(self, 1, "it was given no tracer provider, and no global one is set")
-            return trace.INVALID_SPAN
-        return exported
+        return opened
+
+
+def _named(call: BilledCall, description: Description) -> Description:
+    """Back ends count calls by the operation, which cannot be taken off a span once it has started."""
+    role = "wrapper" if call.is_withdrawn else "late_usage" if call.completes else None
+    if role is None:
+        return description
+    attributes = description.attributes
+    changes = {OPERATION: role, "eventbus.operation": attributes[OPERATION]}
+    return Description(f"{role} {attributes.get(MODEL, '')}".strip(), description.kind, attributes | changes)
 
 
 def _span_for(event: Event) -> Span:
@@ -207,9 +218,3 @@ def _span_for(event: Event) -> Span:
     span = Span("", event.span.trace_id, event.event_id, event.span.span_id, sampled=event.span.sampled)
     span.__dict__["_random_flag"] = event.span._random_flag
     return span
-
-
-@functools.cache
-def _global_metrics() -> ModelMetrics:
-    """Shared, because until a global provider is set the API keeps every meter that it hands out."""
-    return ModelMetrics(None)
