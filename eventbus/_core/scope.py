@@ -11,7 +11,15 @@ from typing import Any
 
 from eventbus._core import signals
 from eventbus._core.event import Event
-from eventbus._core.listener import EventListener, Route, Subscription, members_of, on_change, wanting_later_chunks
+from eventbus._core.listener import (
+    EventListener,
+    Route,
+    Subscription,
+    declared,
+    members_of,
+    on_change,
+    wanting_later_chunks,
+)
 from eventbus._support.fork import WeakBag, after_fork
 
 _all_scopes: "WeakBag[Scope]" = WeakBag()
@@ -26,6 +34,7 @@ class Block:
         "_generation",
         "_stands_for",
         "before_close",
+        "conversations",
         "is_open",
         "left_behind",
         "scopes",
@@ -41,7 +50,9 @@ class Block:
         self.scopes: WeakBag[Scope] = WeakBag()
         self.token: Token[Scope] | None = None
         #: By their owners: functions that may have a last event for the listeners, such as that a job was lost.
-        self.before_close: dict[object, Callable[[Block], None]] | None = None
+        self.before_close: dict[object, Callable[[Block], None]] = {}
+        #: The model calls that later requests may continue. See `_spans/conversation.py`.
+        self.conversations: Any = None
         self._stands_for = stands_for
         self._generation = _process_generation
 
@@ -77,7 +88,7 @@ class Block:
             if getattr(member, "tripped", False) is True
         ]:
             self.left_behind = TrippedGuards(guards, self)
-        self.is_open, self.subscriptions, self.token = False, (), None
+        self.is_open, self.subscriptions, self.token, self.conversations = False, (), None, None
         for scope in self.scopes.members():
             scope.forget_routes()
         if self.left_behind:
@@ -175,8 +186,14 @@ class Scope:
                 if (live := block.current()) and (live.is_open or event_class is None or event_class._refusable):
                     for subscription in live.subscriptions:
                         found += subscription.expand(event_class)
-            cache[event_class] = tuple(found)
+            cache[event_class] = tuple(found) if len(found) < 2 else _without_repeats(found)
         return cache[event_class]
+
+    def note_tool(self, start: Event) -> None:
+        """Tell the conversations here that a tool has a span of its own, so that none is inferred for it."""
+        for block in self.blocks[::-1]:
+            if (table := block.conversations or block.origin.conversations) and table.claim(start):
+                return
 
     def defining(self, method: str) -> Route:
         """The subscriptions whose listeners have their own version of an optional `EventListener` method."""
@@ -187,6 +204,14 @@ class Scope:
                 each for each in self.subscribers() if getattr(type(each.listener), method, default) is not default
             )
         return cache[method]
+
+
+def _without_repeats(route: list[Subscription]) -> Route:
+    """A total or a limit hears an event once, at its outermost place, however many blocks it is in."""
+    if len({id(each.call) for each in route}) == len(route):
+        return tuple(route)
+    firsts = {id(each.call): each for each in reversed(route) if declared(each.call, "_hears_once") is True}
+    return tuple(each for each in route if firsts.get(id(each.call), each) is each)
 
 
 NO_SCOPE = Scope(())
