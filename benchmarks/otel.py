@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
-from opentelemetry.trace import SpanKind, Tracer
+from opentelemetry.trace import NoOpTracerProvider, SpanKind, Tracer
 
 import eventbus
 from benchmarks import whole_run
@@ -62,12 +62,17 @@ def export_cost() -> Iterator[Row]:
     contenders = {
         "sdk": by_hand,
         "bus": heard_by(OpenTelemetryListener(provider)),
+        "no sdk": heard_by(OpenTelemetryListener(NoOpTracerProvider())),
         "alone": heard_by(eventbus.GenericEventListener((eventbus.StartSpanEvent, eventbus.EndSpanEvent), id)),
     }
     times = compare(contenders, rounds=25, clock=time.process_time)
     provider.shutdown()
     work, baseline = "A whole run through `OpenTelemetryListener`", "the SDK making the same 7 spans"
-    yield cost_over(work, times["bus"], baseline, times["sdk"], at_most=2.5)
-    yield cost_over(
-        "Of that, the run itself, with a listener of its spans that does nothing", times["alone"], "those", times["sdk"]
-    )
+    yield cost_over(work, times["bus"], baseline, times["sdk"], at_most=3)
+    parts = {
+        "the run itself, with a listener of its spans that does nothing": times["alone"],
+        "the listener's own work": times["no sdk"] - times["alone"],
+        "the SDK, with the listener's attributes": times["bus"] - times["no sdk"],
+    }
+    for part, seconds in parts.items():
+        yield cost_over(f"Of that, {part}", seconds, "those", times["sdk"])

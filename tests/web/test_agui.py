@@ -10,6 +10,8 @@ import eventbus
 from eventbus import REDACTED, UNMASKED, LlmCompletion, Message, TokenUsage, ToolRequest, record_event
 from eventbus.agent import AgentExecutor, ScriptedModel
 from eventbus.integrations.agui import agui_stream
+from eventbus.recording import resume
+from tests.otel.test_conversations import tool_loop
 from tests.web.agui_rules import of_type, parse, texts
 
 KEY = "sk-" + "a" * 48
@@ -296,3 +298,23 @@ def test_an_unfinished_call_makes_its_models_usage_unknown_and_a_refused_one_doe
 
     exact = {"model": "refused", "inputTokens": 1, "outputTokens": 2, "totalTokens": 3}
     assert run(work)[-1]["usage"] == [exact, {"model": "unfinished"}]
+
+
+def test_an_inferred_tool_is_a_tool_call_between_its_two_replies():
+    events = run(tool_loop)
+    kinds = [event["type"].removeprefix("TOOL_CALL_") for event in events[1:-1]]
+    assert kinds[:5] == ["START", "ARGS", "END", "RESULT", "TEXT_MESSAGE_START"]
+    assert (events[1]["toolCallName"], events[1]["toolCallId"], texts(events)) == ("weather", "call_1", ["Sunny."])
+    assert "hush" not in json.dumps(events)
+
+
+def test_a_replayed_call_speaks_but_uses_nothing(ledger, tmp_path):
+    client = pytest.importorskip("openai").OpenAI(base_url=f"{ledger.url}/v1", api_key="none")
+
+    def work():
+        with resume(tmp_path / "job.jsonl"):
+            client.chat.completions.create(model=KEY, messages=[{"role": "user", "content": "hi"}])
+
+    live, replayed = run(work), run(work)
+    assert (ledger.calls, texts(replayed), "usage" in replayed[-1]) == (1, texts(live), False)
+    assert texts(live) and live[-1]["usage"][0]["totalTokens"] and KEY not in json.dumps(live)

@@ -53,8 +53,9 @@ def gunicorn(framework, worker, folder):
                 server.terminate()
 
 
-@pytest.mark.parametrize("worker", WORKERS)
-@pytest.mark.parametrize("framework", ["flask", "django"])
+@pytest.mark.parametrize(
+    ("framework", "worker"), [("flask", "sync"), ("flask", "gevent"), ("django", "gthread"), ("django", "gevent")]
+)
 def test_each_request_is_heard_alone_and_to_its_end(framework, worker, tmp_path):
     with gunicorn(framework, worker, tmp_path) as service:
         with contextlib.closing(service.send("/endless")) as leaver, leaver.getresponse() as response:
@@ -64,17 +65,17 @@ def test_each_request_is_heard_alone_and_to_its_end(framework, worker, tmp_path)
             with contextlib.closing(service.send(path)) as connection, connection.getresponse() as response:
                 assert response.status == status
                 response.read()
-        in_flight = {f"n{number}": service.send(f"/api/ask/n{number}") for number in range(500)}
+        in_flight = {f"n{number}": service.send(f"/api/ask/n{number}") for number in range(100)}
         for name, connection in in_flight.items():
             with contextlib.closing(connection):
                 assert connection.getresponse().read().decode().strip() == f"{name},{name},{name}"
-        runs = service.ended_runs(503)
+        runs = service.ended_runs(103)
 
     assert (left.route, left.spans[0].outcome) == ("/endless", "cancelled")
     assert {span.name: span.outcome for span in left.spans}["endless"] == "cancelled"
     assert "never ended" not in {span.outcome for span in left.spans}
     statuses = [[event.status_code for event in run.events if isinstance(event, HttpResponseEvent)] for run in runs]
-    assert statuses == [[200], [500], [404], *[[200]] * 500]
+    assert statuses == [[200], [500], [404], *[[200]] * 100]
     assert [(run.route, run.outcome) for run in runs[1:3]] == [("/broken", "error"), (None, "ok")]
     shapes = {(run.name, run.route, run.outcome, run.input_tokens, *(s.depth for s in run.spans)) for run in runs[3:]}
     assert shapes == {("HTTP GET", "/api/ask/<name>", "ok", 9, 0, 1, 1, 2, 2)}

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from eventbus import MASKED, UNMASKED, EventStream, MaskingPolicy
 from eventbus._records.masking.policy import check_masking
+from eventbus._spans.block import outcome_of
 from eventbus._support.log import log_failure
 from eventbus._support.optional import require
 from eventbus._text.describe import unless_masked
+from eventbus.adapters import refusal_in
 from eventbus.integrations._web import note_run_ending
 
 require("ag_ui.core", "ag-ui-protocol", "Streaming AG-UI events")
@@ -20,7 +22,7 @@ require("ag_ui.core", "ag-ui-protocol", "Streaming AG-UI events")
 from ag_ui import core as ag  # noqa: E402
 from ag_ui.encoder import EventEncoder  # noqa: E402
 
-from eventbus.integrations.agui._translator import Translator, describe_error, outcome_of, stop_in  # noqa: E402
+from eventbus.integrations.agui._translator import Translator, describe_error  # noqa: E402
 from eventbus.integrations.agui._wire import Wire  # noqa: E402
 
 if TYPE_CHECKING:
@@ -110,14 +112,14 @@ async def _encode_run(stream: EventStream, ids: dict[str, str], masking: Masking
             for translated in wire.take():
                 yield encode(translated)
 
-    stopped_by = stop_in(error) if error else translator.stopped_by
+    stopped_by = getattr(refusal_in(error), "_stopped_by", None) if error else translator.stopped_by
     if stopped_by and outcome == "ok":
         outcome = "cancelled"
     wire.timestamp = time.time_ns() // 1_000_000
     wire.end_all_in(wire.run)
     note_run_ending(error)
     # What was dropped may have held usage.
-    usage = None if stream.dropped else translator.usage.describe()
+    usage = None if stream.dropped else translator.usage.describe(masking)
     # The protocol's cancelled outcome has no field for a reason.
     last = {"usage": usage, "metadata": {"stopped_by": UNMASKED.apply(stopped_by)} if stopped_by else None}
     if stream.dropped:

@@ -1,6 +1,5 @@
 """Turns the bus's events into AG-UI events."""
 
-import asyncio
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,6 @@ from ag_ui import core as ag
 import eventbus
 from eventbus import EndSpanEvent, Event, MaskingPolicy, StartSpanEvent
 from eventbus._text.describe import as_text, unless_masked
-from eventbus.adapters import refusal_in
 from eventbus.integrations.agui._wire import Lane, Speech, Usage, Wire
 
 _Finish = Callable[[Any], object]
@@ -131,7 +129,7 @@ class Translator:
 
     def _add_interrupts(self, event: EndSpanEvent, place: _Place) -> None:
         """The innermost span that paused knows best why, and it ends first."""
-        questions = questions_in(event.exception, self._masking) or ({} if self.interrupts else {event.event_id: {}})
+        questions = _questions_in(event.exception, self._masking) or ({} if self.interrupts else {event.event_id: {}})
         known = {each.id for each in self.interrupts}
         reason = unless_masked(event.to_tracing_info(masking=self._masking).get("execution_status")) or "interrupted"
         self.interrupts += [
@@ -234,24 +232,6 @@ def _hand_key(info: dict[str, Any]) -> object:
     return info["span_id"], _name(info)
 
 
-_STOPS = (eventbus.RunStopped, asyncio.CancelledError)
-
-
-def outcome_of(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup):
-        outcomes = set(map(outcome_of, error.exceptions))
-        return next(outcome for outcome in ("error", "interrupted", "cancelled") if outcome in outcomes)
-    if isinstance(error, eventbus.RunInterrupted):
-        return "interrupted"
-    return "cancelled" if isinstance(error, _STOPS) else "error"
-
-
-def stop_in(error: BaseException) -> str | None:
-    """The public name of the guard that raised this, as in an end event's `stopped_by`."""
-    refusal = refusal_in(error)
-    return refusal._stopped_by if refusal else None
-
-
 def describe_error(error: BaseException | None, outcome: str, masking: MaskingPolicy) -> dict[str, str]:
     """The `code` is the exception's type, and the `message` is its text if the policy allows that."""
     if error is None or outcome != "error":
@@ -260,7 +240,7 @@ def describe_error(error: BaseException | None, outcome: str, masking: MaskingPo
     return {"code": str(info["exception.type"]), "message": str(info["exception.message"])}
 
 
-def questions_in(error: BaseException | None, masking: MaskingPolicy) -> dict[str, dict[str, Any]]:
+def _questions_in(error: BaseException | None, masking: MaskingPolicy) -> dict[str, dict[str, Any]]:
     """What each of LangGraph's `interrupt()` calls asks, as an interrupt's fields, by the id that resumes it."""
     pauses = error.args[0] if isinstance(error, eventbus.RunInterrupted) and error.args else None
     questions: dict[str, dict[str, Any]] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from ag_ui import core as ag
 
-from eventbus import UNMASKED, EndSpanEvent, Event, LlmModel, PaidCall, TokenUsage
+from eventbus import UNMASKED, EndSpanEvent, Event, LlmModel, MaskingPolicy, PaidCall, TokenUsage
 from eventbus._spend.calls import CallEntry, CallReader, CallState
 
 # How many messages back a repeat is looked for.
@@ -213,7 +213,7 @@ class Usage:
             self._calls[call.id] = call
         return call
 
-    def describe(self) -> list[ag.TokenUsage] | None:
+    def describe(self, masking: MaskingPolicy) -> list[ag.TokenUsage] | None:
         exact: dict[LlmModel, dict[str, int]] = {}
         for call in self._counted():
             so_far = exact.get(call.model, dict.fromkeys(_COUNTS, 0))
@@ -224,8 +224,8 @@ class Usage:
             }
         described = [
             ag.TokenUsage(
-                provider=UNMASKED.apply(llm.provider),
-                model=UNMASKED.apply(llm.model_id),
+                provider=llm.provider and masking._name(llm.provider),
+                model=masking._name(llm.model_id),
                 # The protocol refuses what JavaScript cannot count, and a bad figure must not end the stream.
                 **{name: count for name, count in counts.items() if 0 <= count < 2**53},
             )
