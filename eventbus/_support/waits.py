@@ -19,6 +19,7 @@ class Latch:
     """Set once, from any thread, for one waiter."""
 
     is_set = False
+    step_seconds = _STEP_SECONDS
     _wake: Callable[[], object] | None = None
 
     def set(self) -> None:
@@ -61,8 +62,8 @@ class Latch:
         Otherwise, busy threads that starve the one that asks it would make a healthy store seem dead.
         """
         while seconds > 0 and not self.is_set:
-            yield min(seconds, _STEP_SECONDS)
-            seconds -= _STEP_SECONDS
+            yield min(seconds, self.step_seconds)
+            seconds -= self.step_seconds
 
 
 class _Allowance(threading.local):
@@ -87,6 +88,12 @@ loop_allowance = _Allowance()
 
 def is_on_a_loop() -> bool:
     return bool(_running_asyncio_loop() or _running_trio())
+
+
+def running_task() -> Any:
+    if loop := _running_asyncio_loop():
+        return sys.modules["asyncio"].current_task(loop)
+    return (trio := _running_trio()) and trio.lowlevel.current_task()
 
 
 def _running_asyncio_loop() -> Any:
