@@ -134,7 +134,7 @@ def test_every_waiter_gives_up_though_the_client_hangs_for_ever(redis_server, fa
 
     is_over = threading.Event()
     try:
-        quota = quota_of(redis_server.client(credential_provider=Hanging()))
+        quota = quota_of(redis_server.client(credential_provider=Hanging()), on_store_error="allow")
         with ThreadPoolExecutor(40) as threads:
             assert sum(threads.map(admitted, [quota] * 40)) == 30
         assert [type(failure) for failure in failures] == [TimeoutError]
@@ -163,6 +163,18 @@ with at("2031-03-01T10:30"):
         assert used_up.spent.llm_calls == 2
 
 
+def test_a_key_that_the_store_has_never_answered_for_is_refused_until_it_does(redis_server):
+    client = redis_server.client()
+    assert admitted(quota_of(client, "known")) == 1
+    redis_server.stop(keep_data=True)
+    with pytest.raises(bus.RunStopped, match="does not know what the key has spent"):
+        admitted(quota_of(client, "new"))
+    assert (admitted(quota_of(client, "known")), admitted(quota_of(client, "lax", on_store_error="allow"))) == (1, 1)
+    redis_server.start()
+    assert [quota_of(client, key).spent.llm_calls for key in ("known", "new", "lax")] == [2, 0, 1]
+    assert admitted(quota_of(client, "new")) == 1
+
+
 def test_a_store_answers_at_once_after_its_thread_has_ended_for_want_of_work(redis_server, failures):
     def threads():
         return {thread for thread in threading.enumerate() if thread.name == "eventbus quota store"}
@@ -175,6 +187,7 @@ def test_a_store_answers_at_once_after_its_thread_has_ended_for_want_of_work(red
 def test_a_call_that_was_admitted_in_an_outage_is_held_once_the_store_is_back(failing):
     store, outage = failing
     with register_event_listeners([quota := quota_of(store)]):
+        assert quota.spent.llm_calls == 0
         with outage():
             block = begin()
         assert quota.reserved.llm_calls == 1

@@ -64,7 +64,7 @@ def test_a_newcomer_clears_away_the_log_that_a_removed_file_left(tmp_path, drops
 
 def test_a_limit_holds_in_the_process_while_the_folder_is_gone(tmp_path, failures):
     (folder := tmp_path / "state").mkdir()
-    quota = Quota("acme", llm_calls=10, period=None, store=folder / "q.db")
+    quota = Quota("acme", llm_calls=10, period=None, store=folder / "q.db", on_store_error="allow")
     shutil.rmtree(folder)
     assert (admitted(quota, 60), "a folder that exists" in str(failures[0])) == (10, True)
     folder.mkdir()

@@ -98,8 +98,9 @@ def test_both_stores_give_the_same_decisions_at_random(tmp_path, redis_server):
 
 def test_a_reservation_that_expires_past_a_share_gives_its_warning(store):
     quota, heard = Quota("acme", tokens=200, period=None, store=store, warn_at=0.5), Heard()
-    with bus.register_event_listeners([quota]), at("2031-03-01T10:00"):
-        abandoned = begin()
-    with bus.register_event_listeners([heard]), at("2031-03-01T11:00"):
-        assert (admitted(quota), [warning.spent for warning in heard.of(bus.LimitWarningEvent)]) == (0, [ESTIMATE])
-    abandoned.end()
+    with bus.register_event_listeners([quota, heard]):
+        with at("2031-03-01T10:00"):
+            abandoned = begin()
+        with at("2031-03-01T11:00"):
+            assert (admitted(quota), [warning.spent for warning in heard.of(bus.LimitWarningEvent)]) == (0, [ESTIMATE])
+        abandoned.end()

@@ -12,6 +12,7 @@ from typing import Any
 from eventbus._core import sources
 from eventbus._spend.estimates import NOTHING, Tally
 from eventbus._spend.stores.base import (
+    BATCH,
     FORMAT_VERSION,
     TIMEOUT_SECONDS,
     Account,
@@ -60,6 +61,9 @@ class SqliteStore:
         self.was_emptied = False
         self._files = _Files(path)
         self._connection: sqlite3.Connection | None = None
+        # The accounts that this connection has read, with their row ids. They hold until another one writes.
+        self._rows: dict[Account, tuple[Row, int]] = {}
+        self._data_version: int | None = None
         # Each account that is added earns one clearing of old accounts. An admission does it, as it knows the time.
         self._clearings_due = 0
         # While another process has the lock: the file's data version, when that was first and last seen, and how often.
@@ -73,14 +77,20 @@ class SqliteStore:
         self._locked_out = None
 
     def exchange(self, changes: list[Change], first_number: int, asks: list[Ask]) -> list[Decision]:
+        known, self._data_version = self._data_version, None  # until the changes to the rows are committed
         try:
             with self._connection or self._open() as connection:
                 if not connection.in_transaction:
                     connection.execute("BEGIN")
-                check_version(connection.execute("PRAGMA user_version").fetchone()[0], self.name)
-                return self._exchange(connection, changes, asks)
+                (version,) = connection.execute("PRAGMA data_version").fetchone()
+                if version != known or len(self._rows) > BATCH:
+                    self._rows.clear()
+                    check_version(connection.execute("PRAGMA user_version").fetchone()[0], self.name)
+                decisions = self._exchange(connection, changes, asks)
         except sqlite3.OperationalError as error:
             raise self._explained(error) from None
+        self._data_version = version
+        return decisions
 
     def close(self) -> None:
         if self._connection and self._files.have_lost_descriptors():
@@ -89,32 +99,34 @@ class SqliteStore:
             # Closing would write into the program's files and close them, so not even Python's exit may do that.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._connection))
         elif connection := self._connection:
-            self._connection = None
+            self._connection = self._data_version = None
             self._files.let_go()
             connection.close()
 
     __del__ = close
 
     def _exchange(self, connection: sqlite3.Connection, changes: list[Change], asks: list[Ask]) -> list[Decision]:
-        rows: dict[Account, Row] = {}
-        row_ids: dict[Account, int] = {}
-        for account in [each[0] for each in (*changes, *asks)]:
-            if account not in rows:
-                found = connection.execute(_SELECT, account[:2]).fetchone()
-                rows[account], row_ids[account] = (_read_row(*found[1:]), found[0]) if found else (Row(), 0)
+        rows, accounts = self._rows, {each[0] for each in (*changes, *asks)}
+        for account in accounts.difference(rows):
+            found = connection.execute(_SELECT, account[:2]).fetchone()
+            rows[account] = (_read_row(*found[1:]), found[0]) if found else (Row(), 0)
         for change in changes:
-            rows[change.account].apply(change)
-        answers = [rows[ask.account].decide(ask) for ask in asks]
-        for account, row in rows.items():
-            if row.is_changed and row_ids[account]:
-                connection.execute(_UPDATE, (*_written_row(row), row_ids[account]))
+            rows[change.account][0].apply(change)
+        answers = [rows[ask.account][0].decide(ask) for ask in asks]
+        for account in accounts:
+            row, row_id = rows[account]
+            if row.is_changed and row_id:
+                connection.execute(_UPDATE, (*_written_row(row), row_id))
             elif row.is_changed:
                 connection.execute(_INSERT, (*account, *_written_row(row)))
+                del rows[account]
                 self._clearings_due += 1
+            row.is_changed = False
         if self._clearings_due and (admissions := [ask for ask in asks if ask.hold]):
             clearings = min(self._clearings_due, len(admissions))
             connection.execute(_CLEAR, (_trusted_time(connection, admissions[0].now), clearings * _ACCOUNTS_A_CLEARING))
             self._clearings_due -= clearings
+            rows.clear()
         return answers
 
     def _explained(self, error: sqlite3.OperationalError) -> Exception:
@@ -186,7 +198,7 @@ class SqliteStore:
 
 
 def _read_row(*values: Any) -> Row:
-    row = Row(Tally(*values[:3]), Tally(*values[3:6]), NOTHING, {} if values[6] == "{}" else json.loads(values[6]))
+    row = Row(Tally(*values[:3]), Tally(*values[3:6]), NOTHING, json.loads(values[6]))
     if _WARNED in values[6] or "unknown:" in values[6]:
         row.unknown = Tally(row.holds.pop(_UNKNOWN_COST, [0])[-1], row.holds.pop(_UNKNOWN_TOKENS, [0])[-1])
         row.warned = frozenset(name.removeprefix(_WARNED) for name in row.holds if name.startswith(_WARNED))

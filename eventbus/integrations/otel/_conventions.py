@@ -129,13 +129,14 @@ _SETTINGS = {
 # The providers' words, in lower case, for each of the conventions' finish reasons. Any other word passes as it is.
 _FINISH_WORDS = {
     "stop": "complete completed end_turn eos eos_token finish stop_criteria_met stop_sequence",
-    "length": "error_limit max_output_tokens max_tokens model_context_window_exceeded model_length",
-    "content_filter": """blocklist content_filtered error_toxic guardrail_intervened image_prohibited_content
-        image_recitation image_safety jailbreak language model_armor prohibited_content recitation refusal safety
-        spii""",
+    "length": "continuation error_limit max_output_tokens max_tokens model_context_window_exceeded model_length",
+    "content_filter": """blocklist content_filtered error_toxic escalation guardrail_intervened image_prohibited_content
+        image_recitation image_safety jailbreak language model_armor prohibited_content pup_limited_disabled recitation
+        refusal safety spii""",
     "tool_call": "function_call tool_calls tool_use",
-    "error": """failed insufficient_system_resource malformed_function_call malformed_model_output malformed_tool_use
-        no_image timeout too_many_tool_calls unexpected_tool_call""",
+    "error": """failed insufficient_system_resource malformed_function_call malformed_model_output malformed_response
+        malformed_tool_use missing_thought_signature no_image schema_enforcement_failed timeout too_many_tool_calls
+        unexpected_tool_call""",
 }
 _FINISH_REASONS = {word: reason for reason, words in _FINISH_WORDS.items() for word in words.split()}
 
