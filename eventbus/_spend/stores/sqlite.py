@@ -106,7 +106,7 @@ class SqliteStore:
     __del__ = close
 
     def _exchange(self, connection: sqlite3.Connection, changes: list[Change], asks: list[Ask]) -> list[Decision]:
-        rows, accounts = self._rows, {each[0] for each in (*changes, *asks)}
+        rows, accounts = self._rows, {change.account for change in changes} | {ask.account for ask in asks}
         for account in accounts.difference(rows):
             found = connection.execute(_SELECT, account[:2]).fetchone()
             rows[account] = (_read_row(*found[1:]), found[0]) if found else (Row(), 0)
