@@ -1,5 +1,6 @@
 """Replaces secrets and inline media with placeholders that hold no part of the value."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -58,6 +59,7 @@ _SECRET = "[REDACTED:secret]"
 _PLACEHOLDER = re.compile(r"\[REDACTED:\w+\]")
 # How far past a cut we look, so that a secret which straddles the cut is still recognised.
 _LOOKAHEAD = 65_536
+_LONGEST_REMEMBERED = 65_536
 # What looks like an escape may be their own text: CORP\nick in a URL, or a number after a per cent sign.
 _MAY_HOLD_FALSE_ESCAPES = ("url_credentials", "card_number", "iban")
 # No built-in rule matches a word or two, and most keys and many values are just that.
@@ -84,6 +86,8 @@ class Redactor:
         self._names = SecretNames(secret_keys, allowed_keys, built_in=built_in)
         self._assignments = Assignments(self._names)
         self._finders = {kind: find for kind, find in FINDERS.items() if built_in and kind not in allowed_kinds}
+        # A reply or a tool's result comes again at once, in the next request.
+        self._redact_recent = functools.lru_cache(maxsize=128)(self._redact)
         self._own = list(patterns.items())
         for secret in secrets:
             spellings = {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], quote(secret, safe="", errors="replace")}
@@ -91,6 +95,11 @@ class Redactor:
 
     def redact(self, text: str, limit: int) -> tuple[str, int]:
         """Redact about the first `limit` characters. Returns the result and how many it stands for."""
+        if len(text) <= min(limit, _LONGEST_REMEMBERED):
+            return self._redact_recent(text, len(text))
+        return self._redact(text, limit)
+
+    def _redact(self, text: str, limit: int) -> tuple[str, int]:
         pieces, position = [], 0
         findings = self._findings(text, limit) if limit else ()
         for start, end, placeholder in sorted(findings, key=lambda found: (found[0], -found[1])):
