@@ -5,7 +5,6 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from decimal import Decimal
 from functools import reduce
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -83,7 +82,9 @@ def run(args: argparse.Namespace) -> int:
     if is_blind and (args.behaviour or args.exit_code):
         say(f"{'error' if args.exit_code else 'warning'}: {_BLIND}")
     if args.json:
-        data = DiffData(masking, prices).of_files(comparisons, only_old, only_new)
+        data = {"pairs": [_pair_data(comparison, masking, prices) for comparison in comparisons]}
+        for key, runs in (("only_old", only_old), ("only_new", only_new)):
+            data[key] = [_run_data(run, masking, prices) for run in runs]
         print(json.dumps({"differs": differs, "arguments_hidden": is_blind, **data}, indent=2))
     else:
         text = DiffText(masking, prices, wants_color(sys.stdout))
@@ -141,24 +142,12 @@ class Row(NamedTuple):
         return " → ".join(dict.fromkeys(summary.label_of(node) for node in self.pair[:2] if node))
 
 
-class Shown(NamedTuple):
-    """A change in content under a masking policy. Each value is JSON text, or None where that side has none."""
-
-    field: str
-    old: str | None
-    new: str | None
-
-    @property
-    def is_hidden(self) -> bool:
-        return self.old == self.new
-
-
 class Comparison:
     def __init__(self, runs: Partners, prices: Prices, *, tools_only: bool) -> None:
         self.runs = runs
         self.tools_only = tools_only
         pairs = (align_tools if tools_only else align)(runs.old, runs.new)
-        self.rows = [_compare_tools(pair) if tools_only else _compare(pair, prices) for pair in pairs]
+        self.rows = [_compare(pair, False if tools_only else prices, tools_only) for pair in pairs]
         self.differs = any(row.kind != "same" for row in self.rows)
         self.is_blind = hides_arguments(runs.old) or hides_arguments(runs.new)
         self.first = _first_difference(self.rows)
@@ -177,56 +166,41 @@ def _first_difference(rows: list[Row]) -> Row | None:
     return differ_at_end[-1] if differ_at_end else next((row for row in rows if row.size), None)
 
 
-def _compare(pair: Pair, prices: Prices) -> Row:
+def _compare(pair: Pair, prices: Prices, tools_only: bool) -> Row:
     old, new = pair.old, pair.new
     if not (old and new):
-        return _alone(pair, prices)
+        node = next(node for node in (old, new) if node)
+        facts = [summary.ending_of(node) if node.state != "ok" else "", summary.cost_of(node, prices)]
+        return Row(pair, "added" if new else "dropped", [], list(filter(None, facts)), [])
     course = ["moved"] * pair.is_moved + _changed(summary.ending_of(old), summary.ending_of(new))
+    content = [change for change in changed_content(old, new) if change.key == ARGUMENTS or not tools_only]
+    if tools_only:
+        return Row(pair, "changed" if course or content else "same", course, [], content, bool(course or content))
     spends = own_spend(old, prices), own_spend(new, prices)
     size = [
         *(f"{text} in" for text in _changed(*(format_count(spend.input_tokens) for spend in spends))),
         *(f"{text} out" for text in _changed(*(format_count(spend.output_tokens) for spend in spends))),
         *_changed(*(summary.format_spend(spend) or "no cost" for spend in spends)),
     ]
-    content = list(changed_content(old, new))
-    is_another = summary.kind_and_name(old) != summary.kind_and_name(new)
+    is_another = (named := summary.kind_and_name(old)) != summary.kind_and_name(new)
+    # A conversation's label holds its id, which is new in every run.
+    is_relabelled = is_another or (named[0] != "conversation" and summary.label_of(old) != summary.label_of(new))
     at_start = is_another or pair.is_moved or any(change.is_input for change in content)
-    is_same = not (course or size or content) and _label_to_compare(old) == _label_to_compare(new)
-    return Row(pair, "same" if is_same else "changed", course, size, content, at_start)
-
-
-def _label_to_compare(node: Node) -> str:
-    """A conversation's label holds its id, which is new in every run."""
-    kind, name = summary.kind_and_name(node)
-    return f"{kind} {name}" if kind == "conversation" else summary.label_of(node)
-
-
-def _compare_tools(pair: Pair) -> Row:
-    old, new = pair.old, pair.new
-    if not (old and new):
-        return _alone(pair, False)
-    course = ["moved"] * pair.is_moved + _changed(summary.ending_of(old), summary.ending_of(new))
-    content = [change for change in changed_content(old, new) if change.key == ARGUMENTS]
-    return Row(pair, "changed" if course or content else "same", course, [], content, bool(course or content))
-
-
-def _alone(pair: Pair, prices: Prices) -> Row:
-    node = pair.old or pair.new
-    assert node
-    facts = [summary.ending_of(node) if node.state != "ok" else "", summary.cost_of(node, prices)]
-    return Row(pair, "added" if pair.new else "dropped", [], list(filter(None, facts)), [])
+    is_changed = course or size or content or is_relabelled
+    return Row(pair, "changed" if is_changed else "same", course, size, content, at_start)
 
 
 def _changed(old: str, new: str) -> list[str]:
     return [] if old == new else [f"{old} → {new}"]
 
 
-def shown_content(row: Row, masking: MaskingPolicy) -> Iterator[Shown]:
+def _shown_content(row: Row, masking: MaskingPolicy) -> Iterator[tuple[str, str | None, str | None]]:
+    """Each changed field, with each side's JSON if it has a value. They are equal if the policy hides the change."""
     for key, path, _ in row.content:
         old, new = (_text_at(content_of(node, masking).get(key), path) for node in row.pair[:2] if node)
         # A policy that hides the difference may hide the names on its path too.
         steps = masking.apply(list(path), key) if path and old != new else ()
-        yield Shown(key + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps), old, new)
+        yield (key + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps), old, new)
 
 
 def _text_at(value: Any, path: tuple[str | int, ...]) -> str | None:
@@ -294,21 +268,21 @@ class DiffText:
         return "  ".join(filter(None, [escape(clip(name_of_run(run), 100)), escape(_hint(run, self._masking))]))
 
     def _content(self, row: Row) -> Iterator[str]:
-        for change in shown_content(row, self._masking):
-            if change.is_hidden:
-                yield f"{escape(change.field)}: differs in a part that is hidden"
+        for field, old, new in _shown_content(row, self._masking):
+            if old == new:
+                yield f"{escape(field)}: differs in a part that is hidden"
                 continue
-            old, new = change.old or "(nothing)", change.new or "(nothing)"
+            old, new = old or "(nothing)", new or "(nothing)"
             unlike = (at for at, (one, other) in enumerate(zip_longest(old, new)) if one != other)
             start = max(next(unlike) - _LEAD_IN, 0)
-            yield f"{escape(clip(change.field, _EXCERPT))}:"
+            yield f"{escape(clip(field, _EXCERPT))}:"
             for mark, text in (("-", old), ("+", new)):
                 yield f"  {mark} {'…' * (start > 0)}{escape(clip(text[start:], _EXCERPT))}"
 
     def _spend(self, olds: list[Run], news: list[Run]) -> Iterator[str]:
         spends = [reduce(Outlay.plus, (run_spend(run, self._prices) for run in runs)) for runs in (olds, news)]
         if any(spend != Outlay() for spend in spends):
-            before, after = map(_with_zeros, spends)
+            before, after = (spend.with_zeros() for spend in spends)
             yield f"{'tokens in':<12}{_delta(before.input_tokens, after.input_tokens, format_count)}"
             yield f"{'tokens out':<12}{_delta(before.output_tokens, after.output_tokens, format_count)}"
             if before.is_partial or after.is_partial:
@@ -317,42 +291,30 @@ class DiffText:
                 yield f"{'cost':<12}{_delta(before.cost, after.cost, format_cost)}"
 
 
-class DiffData:
-    def __init__(self, masking: MaskingPolicy, prices: Prices) -> None:
-        self._masking = masking
-        self._prices = prices
-
-    def of_files(self, comparisons: list[Comparison], only_old: list[Run], only_new: list[Run]) -> dict[str, Any]:
-        return {
-            "pairs": list(map(self._pair, comparisons)),
-            "only_old": list(map(self._run, only_old)),
-            "only_new": list(map(self._run, only_new)),
-        }
-
-    def _pair(self, comparison: Comparison) -> dict[str, Any]:
-        old, new, is_by_order = comparison.runs
-        changes = [self._change(row, row is comparison.first) for row in comparison.rows if row.kind != "same"]
-        runs = {"old": self._run(old), "new": self._run(new), "paired_by_order": is_by_order}
-        return runs | {"differs": comparison.differs, "changes": changes}
-
-    def _run(self, run: Run) -> dict[str, Any]:
-        about = {"trace_id": run.trace_id, "name": name_of_run(run), "input": _hint(run, self._masking) or None}
-        course = {"tags": list(run.tags), "outcome": run.state, "duration_ns": run.duration_ns}
-        spend = _with_zeros(run_spend(run, self._prices))
-        tokens = {"input_tokens": spend.input_tokens, "output_tokens": spend.output_tokens}
-        cost = {"cost": None if spend.cost is None else f"{spend.cost:f}", "cost_is_partial": spend.is_partial}
-        return about | course | tokens | cost
-
-    def _change(self, row: Row, is_first: bool) -> dict[str, Any]:
-        content = []
-        for change in shown_content(row, self._masking):
-            sides = () if change.is_hidden else (("old", change.old), ("new", change.new))
-            content.append({"field": change.field} | {side: json.loads(text) for side, text in sides if text})
-        spans = {"old": _span(row.pair.old), "new": _span(row.pair.new)}
-        return {"change": row.kind, "is_first": is_first, **spans, "notes": row.course + row.size, "content": content}
+def _pair_data(comparison: Comparison, masking: MaskingPolicy, prices: Prices) -> dict[str, Any]:
+    old, new, is_by_order = comparison.runs
+    runs = {"old": _run_data(old, masking, prices), "new": _run_data(new, masking, prices)}
+    changes = [_change_data(row, row is comparison.first, masking) for row in comparison.rows if row.kind != "same"]
+    return runs | {"paired_by_order": is_by_order, "differs": comparison.differs, "changes": changes}
 
 
-def _span(node: Node | None) -> dict[str, Any] | None:
+def _run_data(run: Run, masking: MaskingPolicy, prices: Prices) -> dict[str, Any]:
+    about = {"trace_id": run.trace_id, "name": name_of_run(run), "input": _hint(run, masking) or None}
+    course = {"tags": list(run.tags), "outcome": run.state, "duration_ns": run.duration_ns}
+    spend = run_spend(run, prices).fields()
+    return about | course | spend | {"cost": None if spend["cost"] is None else f"{spend['cost']:f}"}
+
+
+def _change_data(row: Row, is_first: bool, masking: MaskingPolicy) -> dict[str, Any]:
+    content = []
+    for field, old, new in _shown_content(row, masking):
+        sides = () if old == new else (("old", old), ("new", new))
+        content.append({"field": field} | {side: json.loads(text) for side, text in sides if text})
+    spans = {"old": _span_data(row.pair.old), "new": _span_data(row.pair.new)}
+    return {"change": row.kind, "is_first": is_first, **spans, "notes": row.course + row.size, "content": content}
+
+
+def _span_data(node: Node | None) -> dict[str, Any] | None:
     if node is None:
         return None
     kind, name = summary.kind_and_name(node)
@@ -367,13 +329,7 @@ def _hint(run: Run, masking: MaskingPolicy) -> str:
 
 
 def _heading(mark: str, run: Run) -> str:
-    title = f"trace {escape(clip(run.trace_id, 100))}" if run.trace_id else "outside any span"
-    return "  ".join([f"{mark} {title}", summary.format_time(run.began), *summary.tags_of(run)])
-
-
-def _with_zeros(spend: Outlay) -> Outlay:
-    """Where no call is missing, what is absent is 0."""
-    return spend if spend.is_partial else Outlay(Decimal(0), 0, 0).plus(spend)
+    return f"{mark} {'  '.join(summary.heading_of(run))}"
 
 
 def _delta(old: Any, new: Any, form: Callable[[Any], str]) -> str:

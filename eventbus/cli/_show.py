@@ -23,10 +23,9 @@ from eventbus.cli._status import Progress, say
 from eventbus.listeners import Printer
 from eventbus.recording import _summary as summary
 from eventbus.recording._files import identity_of, in_sets, members_of, split_name
-from eventbus.recording._gate import Gate
+from eventbus.recording._gate import Gate, Judge
 from eventbus.recording._outcomes import NEVER_ENDED, UNKNOWN, RunFacts
 from eventbus.recording._reading import CHUNK_BYTES, NoEventsError, distinct_paths, name_of, parse_events
-from eventbus.recording._summary import is_notable
 from eventbus.recording._tree import Node, Run, build_runs
 
 _FOLLOWED_EVENTS_A_TRACE = 10_000
@@ -61,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     if args.follow:
         _print_live(classes, args)
         return 0
-    if not (runs := build_runs(Selection(args).events(), classes.accepts if args.event else is_notable)):
+    if not (runs := build_runs(Selection(args).events(), classes.accepts if args.event else summary.is_notable)):
         return 0
     if args.event and not (runs := [run for run in runs if any(map(classes.accepts, run.events))]):
         raise ValueError(classes.describe_miss())
@@ -97,17 +96,15 @@ class _ClassFilter:
         return f"no event is of the class {' or '.join(sorted(self._names))}{hint}"
 
 
-class _LiveJudge:
-    def __init__(self, filters: Filters, trace_id: str | None) -> None:
-        self._filters = filters
-        self._run = RunFacts(trace_id, live=True)
+def _new_judge(filters: Filters, trace_id: str | None) -> Judge:
+    run = RunFacts(trace_id, live=True)
 
-    def hear(self, event: Event) -> bool:
-        self._run.add(event)
-        return not isinstance(event, CHUNKS) and self._filters.accepts(self._run, is_over=False)
+    def judge(event: Event | None) -> bool:
+        if event is not None:
+            run.add(event)
+        return not isinstance(event, CHUNKS) and filters.accepts(run, is_over=event is None)
 
-    def decide(self) -> bool:
-        return self._filters.accepts(self._run)
+    return judge
 
 
 class _PricingPrinter(Printer):
@@ -123,7 +120,7 @@ class _PricingPrinter(Printer):
 
 def _print_live(classes: _ClassFilter, args: argparse.Namespace) -> None:
     filters, printer = Filters(args), _PricingPrinter(options.POLICIES[args.masking], dict(args.price))
-    gate = Gate[Event](lambda trace, _: _LiveJudge(filters, trace), _FOLLOWED_EVENTS_A_TRACE, _FOLLOWED_TRACES)
+    gate = Gate[Event](lambda trace, _: _new_judge(filters, trace), _FOLLOWED_EVENTS_A_TRACE, _FOLLOWED_TRACES)
 
     def show(events: list[Event], lost: int) -> None:
         if lost:
@@ -154,9 +151,7 @@ class TreeText:
 
     def lines(self, run: Run, wanted: Callable[[Event], bool] | None) -> Iterator[str]:
         """With `wanted`, only the nodes that have such an event, and those above them."""
-        title = f"trace {escape(clip(run.trace_id, 100))}" if run.trace_id else "outside any span"
-        heading = [self._paint(title, "bold"), self._paint(summary.format_time(run.began), "dim")]
-        yield "  ".join([*heading, *(self._paint(tag, "cyan") for tag in summary.tags_of(run))])
+        yield "  ".join(map(self._paint, summary.heading_of(run), ["bold", "dim", *["cyan"] * len(run.tags)]))
         shown: set[Node] = set()
         for node in reversed(run.nodes):
             if wanted is None or any(map(wanted, node.events)) or not shown.isdisjoint(node.children):

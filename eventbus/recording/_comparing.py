@@ -5,9 +5,9 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from difflib import SequenceMatcher
-from functools import cache
-from itertools import takewhile
-from operator import eq
+from functools import cache, partial
+from itertools import chain, takewhile
+from operator import eq, is_not
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -25,7 +25,6 @@ from eventbus import (
 )
 from eventbus._records.masking.values import TRUNCATED
 from eventbus.recording._lines import Tracer, with_lists
-from eventbus.recording._outcomes import http_response_in
 from eventbus.recording._page_data import question_in
 from eventbus.recording._summary import ending_of, kind_and_name
 from eventbus.recording._tree import Node, Run
@@ -35,6 +34,7 @@ _WINDOW = 200
 ARGUMENTS = "tool_request.inputs"
 _HIDDEN = re.compile("|".join(map(re.escape, [MASK, TRUNCATED, "[REDACTED:"])))
 _NOT_CONTENT = ("exception.traceback", "metadata.")
+_NOT_SAID = ("response_id", "token_usage", "reported_cost", "cache_miss_reason", "provider_reply")
 _CALL_IDS = frozenset("tool_request_id tool_call_id tool_use_id".split())
 # A message, a reply or a tool call is known by one of these sets of keys. Another dict's `id` is the user's data.
 _ENVELOPES = [
@@ -43,6 +43,7 @@ _ENVELOPES = [
 ]
 _STAMPS = frozenset("id created created_at timestamp response_metadata".split())
 
+_Item = TypeVar("_Item")
 # An event's content, and apart from that its prompt's lists.
 _Content = tuple[dict[str, Any], dict[str, tuple[bytes, ...]]]
 _starts: WeakKeyDictionary[Node, _Content] = WeakKeyDictionary()
@@ -63,83 +64,94 @@ class Change(NamedTuple):
     is_input: bool
 
 
-def align(old: Run, new: Run) -> Iterator[Pair]:
-    """Depth first. Work that ran side by side may begin in any order, so its order is no difference."""
-    named = cache(kind_and_name)
-    pending = _pair(old.roots, new.roots, 0, named)[::-1]
-    while pending:
-        yield (pair := pending.pop())
-        children = (node.children if node else [] for node in (pair.old, pair.new))
-        pending += _pair(next(children), next(children), pair.depth + 1, named)[::-1]
+class _Matching:
+    """Finds the partners in two lists of nodes. Each step goes by another key, and takes what the earlier ones left."""
+
+    def __init__(self, olds: list[Node], news: list[Node]) -> None:
+        self._olds, self._news = olds, news
+        #: Each new node's partner. Those in `_in_order` come in the same order on both sides.
+        self._partners: dict[Node, Node] = {}
+        self._in_order: set[Node] = set()
+
+    def in_order(self, key: Callable[[Node], Hashable]) -> None:
+        for olds, news, _ in list(self._gaps()):
+            news = [node for node in news if node not in self._partners]
+            for at, their_at in _matches(map(key, olds), map(key, news)):
+                self._partners[news[their_at]] = olds[at]
+                self._in_order.add(news[their_at])
+
+    def anywhere(self, key: Callable[[Node], Hashable]) -> dict[Node, Node]:
+        olds = (node for olds, _, _ in self._gaps() for node in olds)
+        found = _match_by(olds, (node for node in self._news if node not in self._partners), key)
+        self._partners |= found
+        return found
+
+    def pairs(self, depth: int, out_of_order: dict[Node, Node], parallel: set[Node]) -> Iterator[Pair]:
+        """In the new order, with a dropped node after the one that it followed."""
+        for olds, news, last in self._gaps():
+            yield from (Pair(node, None, depth) for node in olds)
+            for node in news + last:
+                is_moved = node in out_of_order and parallel.isdisjoint((node, out_of_order[node]))
+                yield Pair(self._partners.get(node), node, depth, is_moved)
+
+    def _gaps(self) -> Iterator[tuple[list[Node], list[Node], list[Node]]]:
+        """Before each node that is in order: the old nodes without a partner, and the new ones. Then that node."""
+        olds, news, taken = iter(self._olds), list[Node](), set(self._partners.values())
+        for node in self._news:
+            if node in self._in_order:
+                before = takewhile(partial(is_not, self._partners[node]), olds)
+                yield [old for old in before if old not in taken], news, [node]
+                news = []
+            else:
+                news.append(node)
+        yield [old for old in olds if old not in taken], news, []
 
 
-def _pair(olds: list[Node], news: list[Node], depth: int, named: Callable[[Node], tuple[str, str]]) -> list[Pair]:
-    olds, news = ([node for node in nodes if not isinstance(node.start, FeedbackEvent)] for nodes in (olds, news))
-    if not (olds and news):
-        return [*(Pair(node, None, depth) for node in olds), *(Pair(None, node, depth) for node in news)]
-    parallel: set[Node] = set()
-    olds, news = (_in_fixed_order(nodes, named, parallel) for nodes in (olds, news))
-    gaps = _match([(olds, news)], lambda node: (named(node), _input_of(node)))
-    pairs = _flatten(_match(gaps, named))
-    # What is dropped in one place and added in another has moved.
-    added: defaultdict[Hashable, deque[Node]] = defaultdict(deque)
-    for one, other in pairs:
-        if other and not one:
-            added[named(other)].append(other)
-    moved = {added[named(one)].popleft(): one for one, other in pairs if one and not other and added[named(one)]}
-    moved_from = set(moved.values())
-    rest: list[Any] = []
-    for one, other in pairs:
-        if other in moved:
-            rest.append(Pair(moved[other], other, depth, parallel.isdisjoint((moved[other], other))))
-        elif one and other:
-            rest.append(Pair(one, other, depth))
-        elif one not in moved_from:
-            if not rest or isinstance(rest[-1], Pair):
-                rest.append(([], []))
-            rest[-1][one is None].append(one or other)
-    # Another model in the same place is a change, and so is another name for the whole run. Another tool is not.
-    is_outermost = depth == 0 and len(olds) == len(news) == 1
-    rest = _match(rest, lambda node: "same" if is_outermost or named(node)[0] == "llm" else node)
-    return [one if isinstance(one, Pair) else Pair(one[0], one[1], depth) for one in _flatten(rest)]
-
-
-def _match(parts: list[Any], key: Callable[[Node], Hashable]) -> list[Any]:
-    """A part is a pair of nodes, or a pair of lists that are yet to be matched."""
-    matched: list[Any] = []
-    for part in parts:
-        if not isinstance(part[0], list):
-            matched.append(part)
-            continue
-        olds, news = part
-        for is_equal, ours, theirs in _blocks(list(map(key, olds)), list(map(key, news))):
-            matched += zip(olds[ours], news[theirs], strict=True) if is_equal else [(olds[ours], news[theirs])]
-    return matched
-
-
-def _blocks(ours: list[Hashable], theirs: list[Hashable]) -> Iterator[tuple[bool, slice, slice]]:
+def _matches(*sides: Iterable[Hashable]) -> Iterator[tuple[int, int]]:
     """A common beginning is matched first, even where a longer match lies elsewhere: it says where runs part."""
     numbers: dict[Hashable, int] = {}  # a key that holds a whole conversation is slow to hash again and again
-    ours, theirs = ([numbers.setdefault(key, len(numbers)) for key in keys] for keys in (ours, theirs))
+    ours, theirs = ([numbers.setdefault(key, len(numbers)) for key in keys] for keys in sides)
     at = their_at = 0
-    while at < len(ours) or their_at < len(theirs):
+    while at < len(ours) and their_at < len(theirs):
         one, other = ours[at : at + _WINDOW], theirs[their_at : their_at + _WINDOW]
         same = _common_length(one, other)
         found = [(0, 0, same)] if same else SequenceMatcher(None, one, other, autojunk=False).get_matching_blocks()
         # Matches far into the window may be wrong, for want of what follows it. The last block only marks its end.
-        start, their_start = at, their_at
         for skip, their_skip, same in [found[0], *(block for block in found[1:-1] if max(block[:2]) < _WINDOW / 2)]:
-            yield False, slice(at, start + skip), slice(their_at, their_start + their_skip)
-            at, their_at = start + skip + same, their_start + their_skip + same
-            yield True, slice(at - same, at), slice(their_at - same, their_at)
+            yield from ((at + skip + step, their_at + their_skip + step) for step in range(same))
+        at, their_at = at + skip + same, their_at + their_skip + same
 
 
-def _flatten(parts: list[Any]) -> list[Any]:
-    pairs: list[Any] = []
-    for part in parts:
-        is_gap = isinstance(part[0], list)
-        pairs += [*((node, None) for node in part[0]), *((None, node) for node in part[1])] if is_gap else [part]
-    return pairs
+def _match_by(olds: Iterable[_Item], news: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[_Item, _Item]:
+    """Each new item's old partner. Those with equal keys are taken in order."""
+    waiting: defaultdict[Hashable, deque[_Item]] = defaultdict(deque)
+    for old in olds:
+        waiting[key(old)].append(old)
+    return {new: queue.popleft() for new in news if (queue := waiting.get(key(new)))}
+
+
+def align(old: Run, new: Run) -> Iterator[Pair]:
+    """Depth first. Work that ran side by side may begin in any order, so its order is no difference."""
+    pending = _pair(old.roots, new.roots, 0)[::-1]
+    while pending:
+        yield (pair := pending.pop())
+        olds, news = (node.children if node else [] for node in (pair.old, pair.new))
+        pending += _pair(olds, news, pair.depth + 1)[::-1] if olds or news else ()
+
+
+def _pair(olds: list[Node], news: list[Node], depth: int) -> list[Pair]:
+    named = cache(kind_and_name)
+    whole = cache(lambda node: (named(node), _input_of(node)))
+    sides = [_waves_of([node for node in side if not isinstance(node.start, FeedbackEvent)]) for side in (olds, news)]
+    parallel = {node for waves in sides for wave in waves if len(wave) > 1 for node in wave}
+    matching = _Matching(*([node for wave in waves for node in sorted(wave, key=whole)] for waves in sides))
+    matching.in_order(whole)
+    matching.in_order(named)
+    moved = matching.anywhere(named)
+    # Another model in the same place is a change, and so is another name for the whole run. Another tool is not.
+    is_whole_run = depth == 0 and len(olds) == len(news) == 1
+    matching.in_order(lambda node: is_whole_run or named(node)[0] == "llm" or node)
+    return list(matching.pairs(depth, moved, parallel))
 
 
 def _waves_of(nodes: list[Node]) -> list[list[Node]]:
@@ -152,15 +164,6 @@ def _waves_of(nodes: list[Node]) -> list[list[Node]]:
         waves[-1].append(node)
         ended = max(ended, node.ended)
     return waves
-
-
-def _in_fixed_order(nodes: list[Node], named: Callable[[Node], tuple[str, str]], parallel: set[Node]) -> list[Node]:
-    waves = _waves_of(nodes)
-    for wave in waves:
-        if len(wave) > 1:
-            wave.sort(key=lambda node: (named(node), _input_of(node)))
-            parallel.update(wave)
-    return [node for wave in waves for node in wave]
 
 
 def _input_of(node: Node) -> tuple[Any, ...]:
@@ -190,6 +193,8 @@ def _content(event: Event | None, masking: MaskingPolicy) -> _Content:
     if type(event) is LlmGenerationRequestEvent:
         event = with_lists(event, {"new_parts": None})  # which may be long, and is no content
     masked, (info, lists) = event.to_tracing_info(), _tracer(masking).split(event)
+    if isinstance(reply := info.get("completion"), dict):
+        info["completion"] = {key: value for key, value in reply.items() if key not in _NOT_SAID}
     keys = [key for key in info if masked.get(key) == MASK and not key.startswith(_NOT_CONTENT)]
     return {key: _without_stamps(info[key]) for key in keys}, lists
 
@@ -245,46 +250,16 @@ def hides_arguments(run: Run) -> bool:
 
 
 def align_tools(old: Run, new: Run) -> Iterator[Pair]:
-    """In the new run's order, with a dropped call after the one that it followed."""
+    """The tool calls, whichever agents, steps and model calls are around them."""
     (olds, old_parallel), (news, new_parallel) = _tools_of(old), _tools_of(new)
     knows_arguments = all(_arguments_of(node) != json.dumps(MASK) for node in olds + news if node.start)
-
-    @cache
-    def facts(node: Node) -> tuple[str, str, str]:
-        return kind_and_name(node)[1], _arguments_of(node) if knows_arguments else "", ending_of(node)
-
-    partners: dict[Node, Node] = {}
-    for is_equal, ours, theirs in _blocks(list(map(facts, olds)), list(map(facts, news))):
-        if is_equal:
-            partners.update(zip(news[theirs], olds[ours], strict=True))
-
-    def match_the_rest(key: Callable[[Node], Hashable]) -> dict[Node, Node]:
-        taken = set(partners.values())
-        found = _match_by((one for one in olds if one not in taken), (one for one in news if one not in partners), key)
-        partners.update(found)
-        return found
-
-    out_of_order = match_the_rest(facts)
-    match_the_rest(lambda node: facts(node)[:2])
-    match_the_rest(lambda node: facts(node)[0])
-    dropped = _dropped_after(olds, set(partners.values()))
-    yield from dropped[None]
-    for node in news:
-        partner = partners.get(node)
-        is_moved = node in out_of_order and node not in new_parallel and partner not in old_parallel
-        yield Pair(partner, node, 0, is_moved)
-        yield from dropped[partner] if partner else ()
-
-
-def _dropped_after(olds: list[Node], kept: set[Node]) -> dict[Node | None, list[Pair]]:
-    dropped: dict[Node | None, list[Pair]] = {None: []}
-    following = dropped[None]
-    for node in olds:
-        if node in kept:
-            dropped[node] = following = []
-        else:
-            following.append(Pair(node, None, 0))
-    return dropped
+    facts = cache(lambda node: (kind_and_name(node)[1], knows_arguments and _arguments_of(node), ending_of(node)))
+    matching = _Matching(olds, news)
+    matching.in_order(facts)
+    moved = matching.anywhere(facts)
+    matching.anywhere(lambda node: facts(node)[:2])
+    matching.anywhere(lambda node: facts(node)[0])
+    return matching.pairs(0, moved, old_parallel | new_parallel)
 
 
 def _is_tool(node: Node) -> bool:
@@ -308,9 +283,6 @@ def _tools_of(run: Run) -> tuple[list[Node], set[Node]]:
     return list(filter(_is_tool, run.nodes)), parallel
 
 
-_Item = TypeVar("_Item")
-
-
 class Partners(NamedTuple):
     old: Run
     new: Run
@@ -318,58 +290,44 @@ class Partners(NamedTuple):
     is_by_order: bool = False
 
 
-class _Identity(NamedTuple):
-    name: str
-    tags: frozenset[str]
-    #: The first input, and of that what the user said. Both are empty where the recording has none.
-    input: tuple[Any, ...]
-    question: str
-
-
-def _match_by(olds: Iterable[_Item], news: Iterable[_Item], key: Callable[[_Item], Hashable]) -> dict[_Item, _Item]:
-    """Each new item's old partner. Those with equal keys are taken in order."""
-    waiting: defaultdict[Hashable, deque[_Item]] = defaultdict(deque)
-    for old in olds:
-        waiting[key(old)].append(old)
-    return {new: queue.popleft() for new in news if (queue := waiting.get(key(new)))}
-
-
 def pair_runs(olds: list[Run], news: list[Run]) -> tuple[list[Partners], list[Run], list[Run]]:
     """Returns the pairs in the new order, then the old and the new runs that have no partner."""
-    identity = cache(_identity)
+    names, inputs = {run: name_of_run(run) for run in olds + news}, {run: _first_input(run) for run in olds + news}
     pairs: dict[Run, Partners] = {}
     taken: set[Run] = set()
 
-    def match(field: str, old_has_input: bool | None, new_has_input: bool | None) -> None:
-        def left(runs: list[Run], has_input: bool | None) -> list[Run]:
-            return [run for run in runs if run not in taken and has_input in (None, bool(identity(run).question))]
-
+    def match(part: int | None, *sides: list[Run]) -> None:
         # Tags settle which of several like runs belong together, and keep no pair apart.
-        for fields in ((field, "name", "tags"), (field, "name")):
-            keys = {run: tuple(getattr(identity(run), name) for name in fields) for run in (*olds, *news)}
-            for new, old in _match_by(left(olds, old_has_input), left(news, new_has_input), keys.get).items():
-                pairs[new] = Partners(old, new, field == "name")
+        for has_tags in (True, False):
+            keys = {
+                run: (names[run], has_tags and frozenset(run.tags), part is not None and inputs[run][part])
+                for run in chain(*sides)
+            }
+            left_old, left_new = ([run for run in side if run not in taken] for side in sides)
+            for new, old in _match_by(left_old, left_new, keys.get).items():
+                pairs[new] = Partners(old, new, part is None)
                 taken.update((old, new))
 
-    match("input", True, True)
-    match("question", True, True)
-    for has_input in ((False, False), (False, None), (None, False)):
-        match("name", *has_input)
-    alone = [[run for run in runs if run not in taken] for runs in (olds, news)]
-    return [pairs[run] for run in news if run in pairs], alone[0], alone[1]
+    for part in (0, 1):
+        match(part, *([run for run in side if inputs[run]] for side in (olds, news)))
+    bare_olds, bare_news = ([run for run in side if not inputs[run]] for side in (olds, news))
+    for sides in ((bare_olds, bare_news), (bare_olds, news), (olds, bare_news)):
+        match(None, *sides)
+    only_old, only_new = ([run for run in side if run not in taken] for side in (olds, news))
+    return [pairs[run] for run in news if run in pairs], only_old, only_new
 
 
 def name_of_run(run: Run) -> str:
     """That of its first span, with a web request's route."""
-    routes = (info.get("route") for event in run.events if (info := http_response_in(event)))
-    return " ".join(filter(None, [kind_and_name(run.roots[0])[1], str(next(routes, None) or "")]))
+    return " ".join(filter(None, [kind_and_name(run.roots[0])[1], run.facts.route]))
 
 
-def _identity(run: Run) -> _Identity:
+def _first_input(run: Run) -> tuple[Hashable, ...]:
+    """The whole of it, and what the user said in it. Empty where the recording has none."""
     for node in run.nodes:
         # The question is redacted, so that a redacted recording pairs with an unmasked one.
         if isinstance(node.start, StartSpanEvent) and (
             question := question_in(node.start.to_tracing_info(masking=REDACTED))
         ):
-            return _Identity(name_of_run(run), frozenset(run.tags), _input_of(node), question)
-    return _Identity(name_of_run(run), frozenset(run.tags), (), "")
+            return _input_of(node), question
+    return ()

@@ -3,7 +3,7 @@
 import heapq
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from eventbus import EndSpanEvent, Event, LlmGenerationResponseEvent, StartSpanEvent
 from eventbus._support.bounded import Bounded
@@ -11,16 +11,8 @@ from eventbus._text.describe import CHUNKS
 
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
-
-
-class Judge(Protocol):
-    """Decides on one run."""
-
-    def hear(self, event: Event) -> bool:
-        """Whether the run is wanted already."""
-
-    def decide(self) -> bool:
-        """Whether it is wanted, now that none of its spans is open or no more will be heard."""
+#: Says of one run whether it is wanted: already, having heard this event, or given None, now that no span is open.
+Judge = Callable[[Event | None], bool]
 
 
 class _Entry(NamedTuple, Generic[_Item]):
@@ -129,7 +121,7 @@ class Gate(Generic[_Item]):
         may_go_on = is_inferred or isinstance(event, LlmGenerationResponseEvent)
         held.is_over = held.is_over or bool(ended and is_root and not may_go_on)
         is_quiet = bool(ended) and not is_inferred and len(held.open_spans) <= (ended in held.open_spans)
-        if held.judge.hear(event) or (is_quiet and held.judge.decide()):
+        if held.judge(event) or (is_quiet and held.judge(None)):
             return [*held.items(), item], held.lost + self._want(trace_id, held.open_spans, ended)
         if is_quiet and held.is_over:
             self._discarded.add(trace_id, item)
@@ -144,7 +136,7 @@ class Gate(Generic[_Item]):
         """As `offer`, for the runs that are still open."""
         runs = self._held.running.values()
         self.clear()
-        wanted = [held for held in runs if held.judge.decide()]
+        wanted = [held for held in runs if held.judge(None)]
         return [item for held in wanted for item in held.items()], sum(held.lost for held in wanted)
 
     def clear(self) -> None:

@@ -1,8 +1,8 @@
 """How a run ended and how long it took, from its events as they pass."""
 
 from array import array
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from eventbus import (
     EndSpanEvent,
@@ -99,15 +99,13 @@ def http_response_in(event: Event) -> dict[str, Any] | None:
     return recorded if recorded and recorded.get("event_class") == _HTTP_RESPONSE else None
 
 
-class _Tops:
-    """The spans under one parent that was not open when they ended."""
+class _Tops(NamedTuple):
+    """Things that ended alike under one parent, which was not open at the time."""
 
-    __slots__ = ("count", "duration_ns", "ended", "states")
-
-    def __init__(self) -> None:
-        self.states: tuple[str, ...] = ()
-        self.count = self.ended = 0
-        self.duration_ns: int | None = None
+    ended: int = 0
+    #: How many of them are spans, and the duration of the last.
+    spans: int = 0
+    duration_ns: int | None = None
 
 
 class RunFacts:
@@ -126,7 +124,8 @@ class RunFacts:
         #: Pairs of a kind ("tag", "tool", "model", "answered", "agent") and a name, in order of arrival.
         self.names: dict[tuple[str, str], None] = {}
         self.feedback: tuple[tuple[str, float | None], ...] = ()
-        self._last = 0
+        #: When a conversation with no span around it made its last call. What failed before that was handled.
+        self.went_on_at = self._last = 0
         self._stops = Stops()
         self._tags_seen: tuple[str, ...] = ()
         self._first_span: tuple[int, str] | None = None
@@ -134,7 +133,7 @@ class RunFacts:
         self._open: dict[str, tuple[int, str | None]] = {}
         #: The parents of spans that were not open when something happened in them.
         self._mentioned: dict[str, str] = {}
-        self._tops: dict[str | None, _Tops] = {}
+        self._tops: dict[tuple[str | None, str, bool], _Tops] = {}
         self._span_hashes = None if live else array("q")
 
     def add(self, event: Event) -> None:
@@ -184,7 +183,7 @@ class RunFacts:
         """That of the outermost spans."""
         if self.began is None:
             return UNKNOWN
-        states = [state for tops in self._outermost() for state in tops.states]
+        states = [state for state, tops in self._outermost() if tops.ended >= self.went_on_at]
         states += [NEVER_ENDED] * self._has_open_top()
         return next((state for state in _WORST_FIRST if state in states), "ok")
 
@@ -201,10 +200,10 @@ class RunFacts:
 
     @property
     def duration_ns(self) -> int:
-        tops = [one for one in self._outermost() if one.count]
+        tops = [one for _, one in self._outermost() if one.spans]
         if self.began is None or not tops or self._has_open_top():
             return self._last - (self.began or 0)
-        if len(tops) == 1 and tops[0].count == 1 and tops[0].duration_ns:
+        if len(tops) == 1 and tops[0].spans == 1 and tops[0].duration_ns:
             return tops[0].duration_ns
         return max(one.ended for one in tops) - self.began
 
@@ -223,6 +222,8 @@ class RunFacts:
                 self._add_top(self._parent_of(span), state, event.timestamp, event)
             elif state != "ok":
                 self._add_top(span.span_id if span else None, state, event.timestamp)
+        elif span and span.parent_span_id is None and getattr(event, "continues", None):
+            self.went_on_at = max(self.went_on_at, began)
         if span and event.owns_span:
             self._count(span, -1 if isinstance(event, EndSpanEvent) else 1, began)
         return began
@@ -248,14 +249,12 @@ class RunFacts:
     def _add_top(self, parent: str | None, state: str, time: int, end: EndSpanEvent | None = None) -> None:
         if parent in self._open or (parent and self._has_root and self._span_hashes is None):
             return
-        tops = self._tops.get(parent) or self._tops.setdefault(parent, _Tops())
-        tops.states += (state,) * (state not in tops.states)
-        if end:
-            tops.count, tops.ended, tops.duration_ns = tops.count + 1, max(tops.ended, time), end.duration_ns
+        before = self._tops.get(key := (parent, state, end is not None), _Tops())
+        self._tops[key] = _Tops(max(before.ended, time), before.spans + bool(end), end.duration_ns if end else None)
 
-    def _outermost(self) -> Iterator[_Tops]:
+    def _outermost(self) -> list[tuple[str, _Tops]]:
         is_recorded = self._recorded_test()
-        return (tops for parent, tops in self._tops.items() if not is_recorded(parent))
+        return [(state, tops) for (parent, state, _), tops in self._tops.items() if not is_recorded(parent)]
 
     def _has_open_top(self) -> bool:
         is_recorded = self._recorded_test()

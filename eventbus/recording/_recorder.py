@@ -4,6 +4,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, Self
 
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, FeedbackEvent, MaskingPolicy, report_dropped
@@ -52,12 +53,13 @@ class Recorder(EventListener):
         check_masking(masking)
         if chunks not in ("all", "first"):
             raise ValueError(f'chunks is "all" or "first", not {chunks!r}')
-        rotation = {
-            name: limit for name, limit in (("max_bytes", max_bytes), ("backups", backups)) if limit is not None
-        }
-        for name, limit in {"buffer_bytes": buffer_bytes, "max_traces": max_traces, **rotation}.items():
-            if not isinstance(limit, int) or limit < 1:
+        limits = {"buffer_bytes": buffer_bytes, "max_traces": max_traces, "max_bytes": max_bytes, "backups": backups}
+        for name, limit in limits.items():
+            is_unset = limit is None and name in ("max_bytes", "backups")
+            if not (is_unset or (isinstance(limit, int) and limit > 0)):
                 raise ValueError(f"{name} must be a positive integer, not {limit!r}")
+        if keep is not None and (not callable(keep) or inspect.iscoroutinefunction(keep)):
+            raise TypeError("keep is a plain function from a RunSummary to a bool, as in lambda run: run.failed")
         if backups and not max_bytes:
             raise ValueError("backups needs max_bytes, the size at which the file rotates")
         if os.fsdecode(path).endswith(".gz"):
@@ -67,7 +69,7 @@ class Recorder(EventListener):
         self._prices = None if prices is None else PriceList(prices)
         self._gate: Gate[Line] | None = None
         if only_on_error or keep is not None:
-            self._gate = Gate(Keeping(keep, prices, only_on_error).new_judge, buffer_bytes, max_traces)
+            self._gate = Gate(partial(_new_judge, keep, prices, only_on_error, Once()), buffer_bytes, max_traces)
         self._holds_loose_events = keep is None
         self._no_room = f"the {'only_on_error' if keep is None else 'keep'} buffer was full"
         self._lock = new_lock()
@@ -123,51 +125,33 @@ def _disown() -> None:
             recorder._gate.clear()
 
 
-class Keeping:
-    def __init__(self, keep: Callable[[RunSummary], object] | None, prices: Prices, on_error: bool) -> None:
-        if keep is not None and (not callable(keep) or inspect.iscoroutinefunction(keep)):
-            raise TypeError("keep is a plain function from a RunSummary to a bool, as in lambda run: run.failed")
-        self.keep = keep
-        self.prices = prices
-        self.on_error = on_error
-        self.is_first = Once()
+def _new_judge(
+    keep: Callable[[RunSummary], object] | None,
+    prices: Prices,
+    on_error: bool,
+    is_first: Once,
+    trace_id: str | None,
+    is_cut: bool,
+) -> Judge:
+    if keep is None:
+        return lambda event: event is not None and is_failure(event)
+    run, totals = RunFacts(trace_id, live=True), RunStats(prices=prices)
 
-    def new_judge(self, trace_id: str | None, is_cut: bool) -> Judge:
-        return _OnError() if self.keep is None else _ByFunction(self, self.keep, trace_id, is_cut)
-
-
-class _OnError:
-    def hear(self, event: Event) -> bool:
-        return is_failure(event)
-
-    def decide(self) -> bool:
-        return False
-
-
-class _ByFunction:
-    def __init__(
-        self, keeping: Keeping, keep: Callable[[RunSummary], object], trace_id: str | None, is_cut: bool
-    ) -> None:
-        self._keeping = keeping
-        self._keep = keep
-        self._is_cut = is_cut
-        self._run = RunFacts(trace_id, live=True)
-        self._totals = RunStats(prices=keeping.prices)
-
-    def hear(self, event: Event) -> bool:
-        self._run.add(event)
-        if is_spending(event):
-            self._totals(event)
-        if not is_failure(event):
-            return False
-        # An error that is recorded after its run has ended has no later end to wait for.
-        is_late = not getattr(event, "owns_span", False) and not self._run.is_open
-        return self._keeping.on_error or (is_late and self.decide())
-
-    def decide(self) -> bool:
+    def judge(event: Event | None) -> bool:
+        if event is not None:
+            run.add(event)
+            if is_spending(event):
+                totals(event)
+            if not is_failure(event):
+                return False
+            # Only an error that is recorded after its run has ended has no later end to wait for.
+            if on_error or getattr(event, "owns_span", False) or run.is_open:
+                return on_error
         try:
-            return bool(self._keep(RunSummary(**summary_fields(self._run, spend_of(self._totals, self._is_cut)))))
+            return bool(keep(RunSummary(**summary_fields(run, spend_of(totals, is_cut)))))
         except Exception as error:
-            if self._keeping.is_first("keep"):
+            if is_first("keep"):
                 log_failure("A Recorder's keep function failed. Runs for which it fails are kept.", error=error)
             return True
+
+    return judge

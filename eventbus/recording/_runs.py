@@ -1,7 +1,6 @@
 """Recordings as runs and spans, and a run in a few figures."""
 
 import html
-from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from operator import attrgetter
@@ -25,6 +24,7 @@ from eventbus.recording._summary import (
 from eventbus.recording._tree import Node, Run, build_runs, walk
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
+_TIME = attrgetter("timestamp")
 
 
 @attrs.frozen(kw_only=True)
@@ -55,7 +55,7 @@ class RunSummary:
 
     def to_dict(self) -> dict[str, Any]:
         """One flat row for a table. The tag `tenant:acme` gives the column `tag_tenant`."""
-        return as_row({field.name: getattr(self, field.name) for field in attrs.fields(RunSummary)})
+        return _as_row({field.name: getattr(self, field.name) for field in attrs.fields(RunSummary)})
 
 
 def summary_fields(run: RunFacts, spend: Outlay) -> dict[str, Any]:
@@ -69,36 +69,19 @@ def summary_fields(run: RunFacts, spend: Outlay) -> dict[str, Any]:
         "stopped_by": run.stopped_by,
         "tags": tuple(run.named("tag")),
         "route": run.route,
-        **spend_fields(spend),
+        **spend.fields(),
     }
 
 
-def spend_fields(spend: Outlay) -> dict[str, Any]:
-    cost, input_tokens, output_tokens, is_partial = spend
-    if not is_partial:
-        cost, input_tokens, output_tokens = cost or Decimal(0), input_tokens or 0, output_tokens or 0
-    return {"input_tokens": input_tokens, "output_tokens": output_tokens, "cost": cost, "cost_is_partial": is_partial}
-
-
-def as_row(fields: dict[str, Any]) -> dict[str, Any]:
+def _as_row(fields: dict[str, Any]) -> dict[str, Any]:
     """With the types that data frames compute with: dollars as floats, and a `datetime`."""
     row = {name: float(value) if isinstance(value, Decimal) else value for name, value in fields.items()}
-    try:
-        row["timestamp"] = _EPOCH + timedelta(microseconds=row["timestamp"] // 1000)
-    except OverflowError:
-        row["timestamp"] = None
-    return row | {"tags": ",".join(fields["tags"])} | _tag_columns(fields["tags"])
-
-
-def _tag_columns(tags: Iterable[str]) -> dict[str, str]:
-    values: dict[str, list[str]] = {}
-    for prefix, colon, value in (tag.partition(":") for tag in tags):
+    row["timestamp"] = _EPOCH + timedelta(microseconds=row["timestamp"] // 1000)
+    for prefix, colon, value in (tag.partition(":") for tag in fields["tags"]):
         if colon:
-            values.setdefault(f"tag_{prefix}", []).append(value)
-    return {column: ",".join(found) for column, found in values.items()}
-
-
-_TIME = attrgetter("timestamp")
+            column = f"tag_{prefix}"
+            row[column] = f"{row[column]},{value}" if column in row else value
+    return row | {"tags": ",".join(fields["tags"])}
 
 
 @attrs.frozen(kw_only=True)
@@ -133,7 +116,7 @@ class RecordedSpan:
 
     def to_dict(self) -> dict[str, Any]:
         """One flat row for a table."""
-        return as_row(attrs.asdict(self, recurse=False, filter=lambda field, _: field.name != "events"))
+        return _as_row(attrs.asdict(self, recurse=False, filter=lambda field, _: field.name != "events"))
 
 
 @attrs.frozen(kw_only=True)
@@ -169,7 +152,7 @@ def _recorded_run(run: Run, prices: Prices) -> RecordedRun:
     fields["timestamp"] = run.began
     totals = spend_by_node(run, prices)
     spans = [
-        _recorded_span(node, depth, spend_fields(totals[node])["cost"], prices)
+        _recorded_span(node, depth, totals[node].with_zeros().cost, prices)
         for node, depth in walk(run.roots)
         if node.is_span or node.end or totals[node].cost is not None
     ]
@@ -181,7 +164,7 @@ def _recorded_span(node: Node, depth: int, total_cost: Decimal | None, prices: P
     span = node.span
     kind, name = kind_and_name(node)
     notices = [event for child in node.children if not child.is_span for event in child.events]
-    call, own = node.subject and paid_call(node.subject), spend_fields(own_spend(node, prices))
+    call, own = node.subject and paid_call(node.subject), own_spend(node, prices).fields()
     usage = totals_of(node.events, False).usage if call and own["input_tokens"] != 0 else TokenUsage(0, 0, 0, 0)
     return RecordedSpan(
         trace_id=span.trace_id if span else None,

@@ -19,7 +19,7 @@ from eventbus import (
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import Totals
-from eventbus._text.describe import Description
+from eventbus._text.describe import TROUBLE, Description
 from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration, format_tokens
 from eventbus.recording._lines import with_lists
 from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, http_response_in
@@ -43,6 +43,15 @@ class Outlay(NamedTuple):
             _known_sum(self.output_tokens, other.output_tokens),
             self.is_partial or other.is_partial,
         )
+
+    def with_zeros(self) -> "Outlay":
+        """Where no call is missing, what is absent is 0."""
+        return self if self.is_partial else Outlay(Decimal(0), 0, 0).plus(self)
+
+    def fields(self) -> dict[str, Any]:
+        """As runs and spans give it to users."""
+        cost, sent, received, is_partial = self.with_zeros()
+        return {"input_tokens": sent, "output_tokens": received, "cost": cost, "cost_is_partial": is_partial}
 
 
 def _known_sum(one: int | None, other: int | None) -> int | None:
@@ -102,19 +111,7 @@ def spend_by_node(run: Run, prices: Prices) -> dict[Node, Outlay]:
     return spends
 
 
-_NOTABLE = (
-    eventbus.ChargeEvent,
-    eventbus.CustomEvent,
-    eventbus.ExceptionRaisedEvent,
-    eventbus.FeedbackEvent,
-    eventbus.JobLostEvent,
-    eventbus.LimitWarningEvent,
-    eventbus.LlmOutputParseErrorEvent,
-    eventbus.ProgressEvent,
-    eventbus.RetryEvent,
-    eventbus.TextEvent,
-    eventbus.ToolNotFoundEvent,
-)
+_NOTABLE = (ChargeEvent, eventbus.CustomEvent, eventbus.FeedbackEvent, eventbus.ProgressEvent, eventbus.TextEvent)
 _CATALOGUE = frozenset(eventbus.events.__all__)
 
 
@@ -122,7 +119,7 @@ def is_notable(event: Event) -> bool:
     """Whether an event says something that the span around it does not. Users' own events always do."""
     if isinstance(event, eventbus.CustomEvent) and event.name == "resume":  # `resume`'s notes to itself
         return False
-    return isinstance(event, _NOTABLE) or type(event).__name__ not in _CATALOGUE
+    return isinstance(event, _NOTABLE + TROUBLE) or type(event).__name__ not in _CATALOGUE
 
 
 def label_of(node: Node) -> str:
@@ -197,8 +194,10 @@ def cost_in(spend: Outlay) -> str:
     return "" if spend[:3] == (None, None, None) else format_spend(spend)
 
 
-def tags_of(run: Run) -> list[str]:
-    return [escape(clip(tag, 100)) for tag in run.tags]
+def heading_of(run: Run) -> list[str]:
+    """Its id, its time and its tags."""
+    title = f"trace {escape(clip(run.trace_id, 100))}" if run.trace_id else "outside any span"
+    return [title, format_time(run.began), *(escape(clip(tag, 100)) for tag in run.tags)]
 
 
 def duration_of(node: Node) -> str:

@@ -257,7 +257,8 @@ def _find_cause(run: Run) -> Node | None:
     if state == STOPPED:
         stopped = [node for node in reversed(run.nodes) if node.end and stop_of(node.end) == run.stopped_by]
         return min(stopped, key=_ENDED, default=None)
-    node = min((top for top in _tops(run.roots) if top.state == state), key=_ENDED, default=None)
+    tops = [top for top in _tops(run.roots) if top.state == state and top.ended >= run.facts.went_on_at]
+    node = min(tops, key=_ENDED, default=None)
     while node and (culprit := _culprit(node)):
         node = culprit
     return node

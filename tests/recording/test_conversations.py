@@ -25,6 +25,7 @@ from eventbus import (
     TextEvent,
     TokenUsage,
     Tool,
+    ToolRequest,
     ToolResult,
     llm_span,
     record_event,
@@ -305,3 +306,69 @@ def test_diff_finds_the_first_message_that_changed(tmp_path):
     [pair] = json.loads(eventbus("diff", tmp_path / "a", tmp_path / "b", "--json").out)["pairs"]
     [change] = pair["changes"]
     assert change["content"] == [{"field": "prompt.messages[3].content", "old": "a", "new": "b"}]
+
+
+def test_replies_that_say_the_same_are_no_difference(tmp_path):
+    for name in "ab":
+        with recording(tmp_path / name, UNMASKED), llm_span("m", "hi") as call:
+            call.set_result(LlmCompletion("hello", response_id=name, provider_reply={"signature": name}))
+    assert eventbus("diff", tmp_path / "a", tmp_path / "b", "--exit-code").code == 0
+
+
+def tool_loop(tool="search", *, fails=()):
+    """Three calls with no span around them. Those in `fails` time out, and the last is not tried again."""
+    history = [{"role": "user", "content": "Find it."}]
+    for number in range(3):
+        if number in fails:
+            with suppress(TimeoutError), llm_span("gpt-4o", history):
+                raise TimeoutError
+            if number == 2:
+                return
+        reply = Message("", "assistant", [ToolRequest(tool, {"page": number}, f"call_{number}")])
+        with llm_span("gpt-4o", history) as call:
+            call.set_result(LlmCompletion(reply, TokenUsage(10, 1)))
+        history = [*history, reply, {"role": "tool", "content": "nothing", "tool_call_id": f"call_{number}"}]
+
+
+def test_show_and_diff_have_the_tools_of_a_loop_with_no_span(tmp_path):
+    for tool in ("search", "delete"):
+        with recording(tmp_path / tool, UNMASKED):
+            tool_loop(tool)
+    rows = eventbus("show", tmp_path / "search").out.splitlines()[1:-1]
+    assert [row.split("  ")[0] for row in rows] == ["✓ llm gpt-4o", "✓ tool search"] * 2 + ["✓ llm gpt-4o"]
+    assert [row.endswith(" · inferred") for row in rows] == [False, True, False, True, False]
+    for mode in ([], ["--behaviour"]):
+        assert "2 added, 2 dropped" in eventbus("diff", tmp_path / "search", tmp_path / "delete", *mode).out
+
+
+@pytest.mark.parametrize(("fails", "outcome"), [([1], "ok"), ([1, 2], "error")])
+def test_a_conversation_with_no_span_ends_as_its_last_call_did(path, fails, outcome):
+    with recording(path):
+        tool_loop(fails=fails)
+    [run] = read_runs(path)
+    assert (run.outcome, run.failed) == (outcome, True)
+    shown = eventbus("show", path, "--outcome", outcome).out
+    *_, last_call = (row for row in shown.splitlines() if "llm gpt-4o  " in row)
+    assert last_call.endswith("<- root cause") == (outcome == "error")
+
+
+@pytest.mark.parametrize("options", [{"only_on_error": True}, {"keep": lambda run: run.failed}], ids=" ".join)
+def test_a_conversation_with_no_span_that_fails_at_last_is_kept_from_its_beginning(path, options):
+    with recording(path, **options):
+        tool_loop("fine")
+        tool_loop(fails=[2])
+    [run] = read_runs(path)
+    assert [one.name for one in run.spans] == ["gpt-4o", "search"] * 2 + ["gpt-4o"]
+
+
+def test_version_2(caplog):
+    [run] = read_runs(VERSION_2)
+    *_, last = requests_in(run.events)
+    assert (versions(VERSION_2), run.outcome, run.input_tokens, caplog.messages) == ([1, 2, 2], "ok", 30, [])
+    assert [(message.role, str(message)) for message in last.prompt.messages] == [
+        ("system", "Step 2."),
+        ("user", "Find it."),
+        *[("assistant", ""), ("tool", "nothing")] * 2,
+    ]
+    assert last.prompt.messages[-1].tool_result == ToolResult("nothing", "call_1")
+    assert last.prompt.tools == (Tool("search"),)

@@ -122,7 +122,8 @@ def test_memory_is_bounded_within_one_endless_run(path):
         good_run()
         tracemalloc.start()
         for _ in range(300):
-            good_run()
+            with register_event_listeners([id]):  # a block remembers its conversations until it closes
+                good_run()
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert held < 200_000

@@ -299,7 +299,8 @@ def test_only_on_error_frees_the_traces_that_succeed(path):
         good_run()
         tracemalloc.start()
         for _ in range(200):
-            good_run()
+            with register_event_listeners([id]):  # a block remembers its conversations until it closes
+                good_run()
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert held < 200_000
