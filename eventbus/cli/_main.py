@@ -12,7 +12,7 @@ from eventbus.cli._status import say
 
 # The command NAME is the module `_NAME`, which has `add_arguments(parser)` and `run(args)`. The first line of its
 # docstring is its help.
-_COMMANDS = ("run", "demo", "show", "stats", "diff", "view", "extract", "doctor")
+_COMMANDS = ("run", "demo", "show", "stats", "explain", "diff", "view", "extract", "doctor")
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

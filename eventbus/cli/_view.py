@@ -9,12 +9,10 @@ import sys
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
 from eventbus.cli._filters import Selection, add_files_argument, add_filters
-from eventbus.cli._status import Progress, say
+from eventbus.cli._status import say
 from eventbus.recording._files import open_private
-from eventbus.recording._page import DEFAULT_MAX_BYTES, render_page
+from eventbus.recording._page import DEFAULT_MAX_BYTES, Page
 from eventbus.recording._reading import distinct_paths, name_of
-from eventbus.recording._summary import is_notable
-from eventbus.recording._tree import build_runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,23 +42,26 @@ def _parse_megabytes(text: str) -> int:
 def run(args: argparse.Namespace) -> int:
     paths = distinct_paths(args.files)
     _check_replaceable(args.output)
-    runs = build_runs(Selection(args).events(), is_notable)
     title = os.path.basename(name_of(paths[0])) + (f" and {len(paths) - 1} more" if paths[1:] else "")
-    masking, prices = options.POLICIES[args.masking], dict(args.price)
-    left_out: list[int] = []
-    with Progress("laying out", sum(1 + len(run.nodes) for run in runs)) as progress:
-        page = render_page(runs, title, masking, prices, progress.advance, args.max_size, left_out.append).encode()
-    if left_out:
-        lost = f"{left_out[0]:,} of {counted(len(runs), 'run')}"
-        say(f"warning: {lost} did not fit in {args.max_size / 1e6:g} MB; use a filter or a larger --max-size")
+    page = Page(options.POLICIES[args.masking], dict(args.price), args.max_size)
+    try:
+        for event in Selection(args, page).events(others=lambda event: page.add(event, is_picked=False)):
+            page.add(event)
+        html = page.html(title).encode()
+    except MemoryError:
+        page = html = None  # type: ignore[assignment]  # frees the memory that the message needs
+    if html is None:
+        raise ValueError("the runs do not fit in memory; pick fewer with --trace or --since, or give --masking masked")
+    if page.left_out:
+        say(f"warning: {page.describe_misfit()}; give a larger --max-size, or a filter: {page.suggest_filters()}")
     if args.output == "-" and hasattr(sys.stdout, "buffer"):
-        sys.stdout.buffer.write(page)
+        sys.stdout.buffer.write(html)
     elif args.output == "-":  # a notebook's takes only text
-        sys.stdout.write(page.decode())
+        sys.stdout.write(html.decode())
     else:
         with io.BufferedWriter(open_private(args.output, "wb")) as file:
-            file.write(page)
-        say(f"wrote {counted(len(runs) - sum(left_out), 'run')} to {args.output}")
+            file.write(html)
+        say(f"wrote {counted(len(page.written), 'run')} to {args.output}")
     return 0
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from eventbus import (
@@ -18,46 +18,76 @@ from eventbus import (
     paid_call,
 )
 from eventbus._spend.calls import value_under
+from eventbus._spend.money import to_decimal
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS, Description, as_text
 from eventbus._text.terminal import counted, format_cost, format_duration
 from eventbus.recording import _summary as summary
-from eventbus.recording._summary import Outlay, own_spend, spend_by_node
+from eventbus.recording._explain import CallParts
+from eventbus.recording._lines import Tracer
+from eventbus.recording._outcomes import is_failure
+from eventbus.recording._prompt_parts import OTHER, OUTPUT
+from eventbus.recording._summary import Outlay, own_spend, run_spend, spend_by_node
 from eventbus.recording._tree import Node, Run, walk
 
-_LIST, _LONG_INTEGER, _KEYS = -1, -2, -3
+_LIST, _LONG_INTEGER, _KEYS, _JOINED = -1, -2, -3, -4
+_STRETCH = 32
+
+
+class Place(int):
+    """Stands for a value that is in the pool already."""
 
 
 class Pool:
-    """A value is known by its place in `entries`.
+    """The values of a page, each written once however often it recurs, and known by its place in `entries`.
 
-    A list is `[-1, *places]`, and a dict is `[place of its keys, *places]`. So a history that grows by one
-    message a call costs a few bytes for each repeat. Text stays readable, so that a page can be searched for a secret
-    before it is shared.
+    A list is `[-1, *places]`, and a dict is `[place of its keys, *places]`. A long list is joined from stretches, so a
+    history that grows by one message a call costs a few bytes for each repeat. Text stays readable, so that a page can
+    be searched for a secret before it is shared.
     """
 
     def __init__(self) -> None:
         self.entries: list[str] = []
         #: In bytes, as the entries are ASCII.
         self.size = 0
-        self._places: dict[object, int] = {}
+        self.places: dict[Any, Place] = {}
 
-    def add(self, value: Any) -> int:
-        """Takes JSON data, and returns its place."""
+    def add(self, value: Any) -> Place:
+        """Takes JSON data."""
         if isinstance(value, str):
             return self._place(value)
+        if isinstance(value, Place):
+            return value
         if isinstance(value, dict):
             return self._place((self._place((_KEYS, *value)), *map(self.add, value.values())))
         if isinstance(value, list):
-            return self._place((_LIST, *map(self.add, value)))
+            return self.add_list(list(map(self.add, value)))
         if isinstance(value, int) and abs(value) >= 2**53:  # JavaScript would round a long id
             return self._place((_LONG_INTEGER, str(value)))
         return self._place(value, (type(value), value))  # 1, 1.0 and True are equal
 
-    def _place(self, entry: object, key: object = None) -> int:
+    def add_list(self, places: Sequence[Any], stretch: int = _STRETCH) -> Place:
+        if len(places) <= stretch:
+            return self._place((_LIST, *places))
+        return self._place(
+            (_JOINED, *(self.add_list(places[at : at + stretch]) for at in range(0, len(places), stretch)))
+        )
+
+    def copy(self, place: int, keys: list[Any], copied: dict[int, Place]) -> Place:
+        """Take a value from another pool, whose `places` have these keys."""
+        if place not in copied:
+            if isinstance(key := keys[place], str) or key[0] in (_KEYS, _LONG_INTEGER):
+                copied[place] = self._place(key)
+            elif isinstance(key[0], type):
+                copied[place] = self._place(key[1], key)
+            else:
+                copied[place] = self._place(tuple([one if one < 0 else self.copy(one, keys, copied) for one in key]))
+        return copied[place]
+
+    def _place(self, entry: object, key: object = None) -> Place:
         key = key or entry
-        if (place := self._places.get(key)) is None:
-            place = self._places[key] = len(self.entries)
+        if (place := self.places.get(key)) is None:
+            place = self.places[key] = Place(len(self.entries))
             self.entries.append(text := to_json(entry))
             self.size += len(text) + 1
         return place
@@ -66,7 +96,7 @@ class Pool:
         """Forget all but the first `count` entries."""
         while len(self.entries) > count:
             self.size -= len(self.entries.pop()) + 1
-            self._places.popitem()
+            self.places.popitem()
 
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -190,86 +220,72 @@ _KINDS = frozenset("agent flow conversation llm tool confirm retriever context s
 # Said once for each span, not again for each of its events.
 _SPAN_PREFIXES = ("span.", "metadata.")
 _SAID_BY_THE_TREE = frozenset({"trace_id", "span_id", "parent_span_id", "timestamp"})
-# These differ in every event. Without them, the rest of one is mostly a repeat.
-_UNIQUE_KEYS = ("event_id", "duration_ns")
 
 
 class RunWriter:
-    def __init__(self, pool: Pool, masking: MaskingPolicy, prices: Prices, on_node: Callable[[], None]) -> None:
-        self._add = pool.add
-        self._masking = masking
-        self._prices = prices
-        self._on_node = on_node
+    def __init__(self, run: Run, pool: Pool, masking: MaskingPolicy, prices: Prices) -> None:
+        self._run, self._pool, self._masking, self._prices = run, pool, masking, prices
+        self._tracer = Tracer(masking, pool.add)  # type: ignore[arg-type]
+        self._hint = ""
 
-    def write(self, run: Run, spend: Outlay) -> list[Any]:
-        bars, spends = bars_of(run), spend_by_node(run, self._prices)
-        own_spends = {node: own_spend(node, self._prices) for node in run.nodes}
+    def write(self, calls: dict[str, CallParts]) -> tuple[str, Place]:
+        """What is the run's alone, as JSON, and the rest as a list in the pool. `calls` are by the id of their end."""
+        run, prices = self._run, self._prices
+        bars, spend, spends = bars_of(run), run_spend(run, prices), spend_by_node(run, prices)
+        own_spends = {node: own_spend(node, prices) for node in run.nodes}
         shares = shares_of(run, spend, own_spends)
-        hint, name = "", "outside any span"
         rows: list[list[Any]] = []
-        tags: dict[str, None] = {}
-        feedback = []
+        values, feedback = [], []
         for node, depth in walk(run.roots):
-            events = list(_traced(node, self._masking))
-            span = _take_span_keys([info for _, info in events])
-            tags |= dict.fromkeys(span["tags"] if isinstance(span.get("tags"), list) else ())
-            hint = hint or (hint_in(events[0][1]) if events and isinstance(node.start, StartSpanEvent) else "")
-            facts = self._facts(node, run)
-            if run.trace_id and not rows:
-                name = facts["name"]
+            events = list(self._traced(node))
+            facts = self._facts(node) | {"depth": depth, "span": _take_span_keys([info for _, info in events])}
+            facts["own"] = [at for at, (event, _) in enumerate(events) if event is node.start or event is node.end]
             if isinstance(node.start, FeedbackEvent):
                 feedback.append([len(rows), facts["name"], events[0][1].get("score")])
-            own = [index for index, (event, _) in enumerate(events) if event is node.start or event is node.end]
-            rows.append(
-                [
-                    node.span.span_id if node.is_span and node.span else None,
-                    *bars[node],
-                    summary.duration_of(node),
-                    self._add(_note(node)),
-                    self._add(summary.format_spend(spends[node])),
-                    self._add(facts | {"depth": depth, "own": own, "span": span}),
-                    *(self._event(info, event.timestamp - run.began) for event, info in events),
-                ]
-            )
-            self._on_node()
+            span_id = node.span.span_id if node.is_span and node.span else None
+            stamps = [[event.timestamp - run.began, *_take_unique_keys(info)] for event, info in events]
+            rows.append([span_id, *bars[node], summary.duration_of(node), *stamps])
+            texts = [_note(node), summary.format_spend(spends[node])]
+            values.append(self._pool.add([*texts, facts, *(info for _, info in events)]))
+        failed_at = _time_of_failure(run)
         facts = {
-            "name": name,
+            "name": _kind_and_name(run.nodes[0])[1] if run.trace_id else "outside any span",
             "state": run.state,
+            "outcomes": sorted(run.facts.outcomes),
             "verdict": summary.verdict_of(run),
-            "failed": run.has_failure,
             "isPartial": spend.is_partial,
-            "tags": list(tags),
-            "models": list(dict.fromkeys(owner.model for owner in shares if owner.model)),
+            "tags": list(run.tags),
+            "models": run.facts.models,
             "feedback": feedback,
             "cause": run.cause and [run.nodes.index(run.cause), *summary.cause_of(run.cause)],
         }
+        owners = [
+            owner._asdict() | {"tags": [*owner.tags], "isPartial": part.is_partial} for owner, part in shares.items()
+        ]
+        head = [facts, summary.format_spend(spend), " · ".join(summary.usage_of(run, prices)), self._hint, owners]
         # Feedback and other events that came later would squeeze the work into a corner.
         ends = (bar.end for node, bar in bars.items() if bar.length is not None or node.ended <= run.ended)
-        return [
+        own = [
             run.trace_id,
             str(run.began),
+            None if failed_at is None else failed_at - run.began,
             max(ends, default=0),
             run.duration_ns,
-            _dollars(spend),
             summary.length_of(run),
-            self._add(summary.format_spend(spend)),
-            self._add(" · ".join(summary.usage_of(run, self._prices))),
-            self._add(hint),
-            self._add(facts),
-            [[self._owner(owner, part), _dollars(part)] for owner, part in shares.items()],
+            [_dollars(part) for part in (spend, *shares.values())],
             {lead: [run.nodes.index(node), figure] for lead, node, figure in leads_of(run, own_spends, bars)},
+            _picture(run, calls),
             rows,
         ]
+        values.insert(0, self._pool.add(head))
+        return to_json(own), self._pool.add_list(values, stretch=len(values))
 
-    def _owner(self, owner: Owner, part: Outlay) -> int:
-        return self._add({"model": owner.model, "tags": list(owner.tags), "isPartial": part.is_partial})
-
-    def _facts(self, node: Node, run: Run) -> dict[str, Any]:
+    def _facts(self, node: Node) -> dict[str, Any]:
         kind, name = _kind_and_name(node)
         facts: dict[str, Any] = {"kind": kind, "name": name, "state": node.state}
-        if remark := summary.remark_on(node, run):
+        if remark := summary.remark_on(node, self._run):
             facts["remark"] = remark
-        if node.span and node in run.orphans:
+        if node.span and node in self._run.orphans:
             facts["parentId"] = node.span.parent_span_id
         if node.subject and paid_call(node.subject):
             facts["isPaid"] = True
@@ -277,26 +293,56 @@ class RunWriter:
                 facts["ownCost"] = summary.cost_of(node, self._prices)
         return facts
 
-    def _event(self, info: dict[str, Any], offset: int) -> list[Any]:
-        unique = [info.pop(key, None) for key in _UNIQUE_KEYS]
-        return [offset, self._add(info), *(unique if unique[-1] is not None else unique[:-1])]
+    def _traced(self, node: Node) -> Iterator[tuple[Event, dict[str, Any]]]:
+        """A node's events with their tracing dicts. The first chunk of a stream stands for all of it."""
+        for _, group in itertools.groupby(node.events, _stream_of):
+            first, *rest = group
+            info, lists = self._tracer.split(first)
+            if not self._hint and isinstance(first, StartSpanEvent):
+                self._hint = hint_in(first.to_tracing_info(masking=self._masking) if "messages" in lists else info)
+            for name, places in lists.items():
+                (info if name in info else info["prompt"])[name] = self._pool.add_list(places)
+            if rest:
+                key = "chunk" if hasattr(first, "chunk") else "content"
+                if info.get(key, MASK) != MASK:
+                    info[key] = _joined([getattr(chunk, key) for chunk in (first, *rest)], key, self._masking)
+                info["chunk_count"] = 1 + len(rest)
+            yield first, info
 
 
 def _dollars(spend: Outlay) -> str | None:
     return None if spend.cost is None else f"{spend.cost:f}"
 
 
-def _traced(node: Node, masking: MaskingPolicy) -> Iterator[tuple[Event, dict[str, Any]]]:
-    """A node's events with their tracing dicts. The first chunk of a stream stands for all of it."""
-    for _, group in itertools.groupby(node.events, _stream_of):
-        first, *rest = group
-        info = first.to_tracing_info(masking=masking)
-        if rest:
-            key = "chunk" if hasattr(first, "chunk") else "content"
-            if info.get(key, MASK) != MASK:
-                info[key] = _joined([getattr(chunk, key) for chunk in (first, *rest)], key, masking)
-            info["chunk_count"] = 1 + len(rest)
-        yield first, info
+def _time_of_failure(run: Run) -> int | None:
+    """That of its cause, or else of the first failure that it got over."""
+    if not run.has_failure:
+        return None
+    failures = (event.timestamp for event in run.events if is_failure(event))
+    return run.cause.ended if run.cause else min(failures, default=run.ended)
+
+
+def _picture(run: Run, calls: dict[str, CallParts]) -> list[Any] | None:
+    """The parts with their costs. Then each call's row, its tokens and cached tokens of each part, and its loss."""
+    shown = {
+        at: calls[node.end.event_id] for at, node in enumerate(run.nodes) if node.end and node.end.event_id in calls
+    }
+    parts = list(dict.fromkeys(part for call in shown.values() for part, tokens in call.tokens.items() if tokens))
+    if len(shown) < 2 or not {*parts} - {OTHER, OUTPUT}:
+        return None
+    costs = [sum(call.cost.get(part, 0) for call in shown.values()) for part in parts]
+    bars = [
+        [at, [call.tokens.get(part, 0) for part in parts], [call.cached.get(part, 0) for part in parts]]
+        + ([call.loss.describe()] if call.loss else [])
+        for at, call in shown.items()
+    ]
+    return [parts, [f"{to_decimal(cost):f}" for cost in costs], bars]
+
+
+def _take_unique_keys(info: dict[str, Any]) -> list[Any]:
+    """These differ in every event. Without them, the rest of one is mostly a repeat."""
+    event_id, duration_ns = info.pop("event_id", None), info.pop("duration_ns", None)
+    return [event_id] if duration_ns is None else [event_id, duration_ns]
 
 
 def _stream_of(event: Event) -> object:

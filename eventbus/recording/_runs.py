@@ -147,9 +147,9 @@ class RecordedRun(RunSummary):
     _prices: Prices = attrs.field(repr=False, eq=False)
 
     def _repr_html_(self) -> str:
-        from eventbus.recording._page import render_page
+        from eventbus.recording._page import render_run
 
-        page = render_page([self._tree], self.name, REDACTED, self._prices, lambda: None)
+        page = render_run(self._tree, self.name, REDACTED, self._prices)
         # In a frame of its own, so that the page and the notebook cannot reach each other.
         frame = 'title="eventbus run" sandbox="allow-scripts" style="width:100%;height:36rem;border:0"'
         return f'<iframe {frame} srcdoc="{html.escape(page)}"></iframe>'
