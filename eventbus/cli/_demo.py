@@ -5,11 +5,13 @@ import asyncio
 import contextlib
 import errno
 import json
+import operator
 import os
 import stat
 from collections import Counter
 from collections.abc import Callable
-from itertools import islice
+from functools import partial
+from itertools import cycle, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folder", nargs="?", metavar="FOLDER", help="the folder to read; by default, eventbus's own source"
     )
     parser.add_argument(
-        "--record", metavar="FILE", help="also append the events to this file, for show, stats and view"
+        "--record", metavar="FILE", help="also append the events to this file, for show, explain and view"
     )
+    parser.add_argument("--long", action="store_true", help="a scripted run of 32 priced calls, to try explain on")
     parser.add_argument("--masking", choices=POLICIES, default="masked", help="what content the trace and the file get")
     parser.add_argument("--base-url", metavar="URL", help="use a real model on this OpenAI-compatible server")
     parser.add_argument(
@@ -45,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
         code = errno.ENOTDIR if folder.exists() else errno.ENOENT
         raise OSError(code, os.strerror(code), str(folder))
     model, policy = _model(args), POLICIES[args.masking]
+    if args.long:
+        return _run_long(folder, args.record, policy)
     agent = AgentExecutor(model, folder_tools(folder), name="librarian", max_iterations=_MAX_TURNS)
     stats = RunStats()
     replies: list[eventbus.Event] = []
@@ -81,6 +86,8 @@ def _model(args: argparse.Namespace) -> Model:
         raise argparse.ArgumentError(None, "--base-url and --model go together")
     if not args.base_url:
         return scripted_model()
+    if args.long:
+        raise argparse.ArgumentError(None, "--long is scripted, so it takes no --base-url")
     from eventbus.integrations.openai import OpenAIModel
 
     key = os.environ.get("EVENTBUS_API_KEY")
@@ -93,16 +100,24 @@ MAX_BYTES = 4 * 1024 * 1024
 _BATCHES = 2
 
 
+def _visible_files(folder: Path) -> list[Path]:
+    def walk() -> Any:
+        for directory, children, names in os.walk(folder):
+            children[:] = sorted(name for name in children if not name.startswith((".", "__pycache__")))
+            paths = (Path(directory, name) for name in sorted(names) if not name.startswith("."))
+            yield from filter(_is_plain_file, paths)
+
+    return list(islice(walk(), MAX_FILES))
+
+
+def _read(folder: Path, name: str, length: int) -> str:
+    if folder / name not in _visible_files(folder):  # also keeps a real model inside the folder
+        raise FileNotFoundError(f"the folder has no file {name!r}")
+    with open(folder / name, encoding="utf-8", errors="replace") as file:
+        return file.read(length)
+
+
 def folder_tools(folder: Path) -> list[Callable[..., Any]]:
-    def visible_files() -> list[Path]:
-        def walk() -> Any:
-            for directory, children, names in os.walk(folder):
-                children[:] = sorted(name for name in children if not name.startswith((".", "__pycache__")))
-                paths = (Path(directory, name) for name in sorted(names) if not name.startswith("."))
-                yield from filter(_is_plain_file, paths)
-
-        return list(islice(walk(), MAX_FILES))
-
     @traced
     def count_lines(paths: list[Path]) -> dict[str, int]:
         counts = {path.relative_to(folder).as_posix(): _line_count(path) for path in paths}
@@ -110,11 +125,11 @@ def folder_tools(folder: Path) -> list[Callable[..., Any]]:
 
     def count_files() -> dict[str, int]:
         """Count the folder's files by extension."""
-        return dict(Counter(path.suffix or "(none)" for path in visible_files()).most_common(8))
+        return dict(Counter(path.suffix or "(none)" for path in _visible_files(folder)).most_common(8))
 
     def longest_files() -> dict[str, Any]:
         """Find the text files with the most lines."""
-        files, counts = visible_files(), Counter[str]()
+        files, counts = _visible_files(folder), Counter[str]()
         with ThreadPoolExecutor(_BATCHES) as pool:
             for batch in pool.map(count_lines, [files[start::_BATCHES] for start in range(_BATCHES)]):
                 counts.update(batch)
@@ -122,10 +137,7 @@ def folder_tools(folder: Path) -> list[Callable[..., Any]]:
 
     def read_file(name: str) -> str:
         """Read the start of one of the folder's files."""
-        if folder / name not in visible_files():  # also keeps a real model inside the folder
-            raise FileNotFoundError(f"the folder has no file {name!r}")
-        with open(folder / name, encoding="utf-8", errors="replace") as file:
-            return file.read(400)
+        return _read(folder, name, 400)
 
     return [count_files, longest_files, read_file]
 
@@ -177,3 +189,38 @@ def _answer(prompt: Prompt) -> str:
     if found["read"] < found["seen"]:
         answer += f" The others are binary, unreadable or over {MAX_BYTES // 2**20} MiB."
     return answer + (f" I stopped looking after {MAX_FILES} files." if found["seen"] == MAX_FILES else "")
+
+
+def _run_long(folder: Path, record: str | None, policy: eventbus.MaskingPolicy) -> int:
+    """Two common mistakes: a whole file stays in the history, and the system prompt changes midway."""
+
+    def read_whole_file(name: str) -> str:
+        """Read one of the folder's files."""
+        return _read(folder, name, 48_000)
+
+    files = sorted(_visible_files(folder), key=lambda path: -path.stat().st_size)
+    names = [path.relative_to(folder).as_posix() for path in files] or ["no such file"]
+    steps: list[ToolRequest | str] = [ToolRequest("read_file", {"name": name}) for name in islice(cycle(names), 32)]
+    steps[4] = ToolRequest("read_whole_file", {"name": names[0]})
+    steps[19], steps[31] = "I have read enough.", "The review is done."
+    sent = [""]
+
+    def reply(step: ToolRequest | str, prompt: Prompt) -> LlmCompletion:
+        # As OpenAI does, it caches the start that a prompt shares with the last, from 1,024 tokens on.
+        sent.append(json.dumps(eventbus.UNMASKED.apply([prompt.tools, prompt.messages])))
+        shared = sum(takewhile(bool, map(operator.eq, *sent[-2:]))) // 4
+        message = Message(step, "assistant") if isinstance(step, str) else Message("", "assistant", [step])
+        return LlmCompletion(message, TokenUsage(len(sent[-1]) // 4, 30, shared if shared >= 1024 else 0))
+
+    model = ScriptedModel([partial(reply, step) for step in steps], model_id="gpt-4o")
+    tools, stats, memory = [*folder_tools(folder), read_whole_file], RunStats(), list[Message]()
+    print("The model is scripted: it takes four bytes for a token, and is priced as gpt-4o. Nothing is spent.\n")
+    with contextlib.ExitStack() as stack:
+        recorders = [stack.enter_context(Recorder(record, masking=policy))] if record else []
+        with eventbus.register_event_listeners([stats, *recorders], raise_errors=True), eventbus.span("review"):
+            for name in ("reader", "reviewer"):
+                rules = f"You are the {name} of a folder. " + "Read before you judge, and name each file. " * 80
+                agent = AgentExecutor(model, tools, name=name, instructions=rules, memory=memory, max_iterations=32)
+                asyncio.run(agent.run(f"Do the {name}'s work."))
+    print(f"{stats}\n\nNext: eventbus " + (f"explain {escape(record)}" if record else "demo --long --record FILE"))
+    return 0

@@ -2,10 +2,10 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
+from operator import eq
 from typing import Any
 
 from eventbus import REDACTED
@@ -94,7 +94,7 @@ def _difference(loss: Loss) -> tuple[str, str] | None:
     texts = ["(nothing)" if one is None else json.dumps(REDACTED.apply(one), ensure_ascii=False) for one in pair]
     if not texts or texts[0] == texts[1]:
         return None
-    start = max(len(os.path.commonprefix(texts)) - _LEAD_IN, 0)
+    start = max(sum(takewhile(bool, map(eq, *texts))) - _LEAD_IN, 0)
     before, after = ("…" * (start > 0) + clip(text[start:], _EXCERPT) for text in texts)
     return before, after
 

@@ -1,4 +1,4 @@
-"""Print the totals of recordings by model, agent and tool, or by tenant, day, hour or route."""
+"""Print the totals of recordings by model, agent and tool, or by tenant, provider, month, day or route."""
 
 import argparse
 import csv
@@ -48,15 +48,29 @@ from eventbus.recording._summary import unfinished_calls
 
 NONE = "(none)"
 MASKED_VALUE = "(masked)"
-#: `RunStats` has rows for these.
-CALL_KEYS = ("model", "agent", "tool")
-_PERIODS = {"day": "%Y-%m-%d", "hour": "%Y-%m-%d %H:00"}
-_BUILT_IN = (*_PERIODS, "route", *CALL_KEYS)
-_RUN_COUNTS = ("runs", "failed_runs", "stopped_runs")
-_GAPS = ("calls_missing_usage", "calls_missing_price", "calls_partly_priced", "calls_unfinished")
-COLUMNS = (*_RUN_COUNTS, "llm_calls", "model_calls", "tool_calls", "input_tokens", "output_tokens", "cost", *_GAPS)
+# `RunStats` has rows for these.
+_CALL_KEYS = ("model", "agent", "tool")
+_PERIODS = {"month": "%Y-%m", "day": "%Y-%m-%d", "hour": "%Y-%m-%d %H:00"}
+_BUILT_IN = (*_PERIODS, "route", "provider", *_CALL_KEYS)
 
 Key = tuple[str, ...]
+
+
+class _CallRows(RunStats):
+    """Totals by a name and a provider, which take the place of `by_model`. All work is in one row, so they add up."""
+
+    def __init__(self, call_key: str | None, prices: Prices) -> None:
+        super().__init__(prices=prices)
+        self._slot = None if call_key is None else _CALL_KEYS.index(call_key)
+        #: The trace ids of each row.
+        self.runs: dict[Key, set[str | None]] = {}
+
+    def _locate(self, event: Any, kind: str | None, owns_span: bool) -> Any:
+        names, call = super()._locate(event, kind, owns_span), paid_call(event)
+        row = (self._slot is not None and names[self._slot]) or NONE, (call and call.model.provider) or NONE
+        row = row if row in self.runs or len(self.runs) < MAX_NAMES - 1 else (OTHER, OTHER)
+        self.runs.setdefault(row, set()).add(trace_of(event))
+        return row, None, names[2]
 
 
 class Groups:
@@ -64,7 +78,7 @@ class Groups:
 
     def __init__(self, keys: list[str], prices: Prices) -> None:
         self.keys = [key.lower() if key.lower() in _BUILT_IN else key for key in keys]
-        self._call_key = next((key for key in self.keys if key in CALL_KEYS), None)
+        self._call_key = next((key for key in self.keys if key in _CALL_KEYS), None)
         self._prices = prices
         self._folded_keys = {key.rstrip(":").casefold() for key in keys}
         #: Whether each metadata key was ever revealed, and each run's values of those that were asked for.
@@ -72,8 +86,7 @@ class Groups:
         self._metadata: dict[str, set[tuple[str, str]]] = {}
         self._names: list[str] = []
         self._runs: dict[str | None, RunFacts] = {}
-        self._stats: dict[Key, RunStats] = {}
-        self._members: dict[Key, set[RunFacts]] = {}
+        self._stats: dict[Key, _CallRows] = {}
         self._last: tuple[Span, Key] | None = None
 
     def survey(self, event: Event) -> None:
@@ -86,7 +99,7 @@ class Groups:
     def begin(self, runs: dict[str | None, RunFacts], picked: set[str | None]) -> None:
         self._runs = runs
         prefixes = {tag.partition(":")[0] for run in runs.values() for tag in run.named("tag") if ":" in tag}
-        self._names = [self._resolve(key, prefixes) for key in self.keys if key not in CALL_KEYS]
+        self._names = [self._resolve(key, prefixes) for key in self.keys if key not in ("provider", *_CALL_KEYS)]
 
     def add(self, event: Event) -> None:
         span, run = event.span, self._runs[trace_of(event)]
@@ -94,18 +107,19 @@ class Groups:
             key = self._last[1]
         else:
             key = tuple(self._value(name, event, run) for name in self._names)
-            self._members.setdefault(key, set()).add(run)
             self._last = (span, key) if span else None
         if key not in self._stats:
-            self._stats[key] = RunStats(prices=self._prices)
+            self._stats[key] = _CallRows(self._call_key, self._prices)
         self._stats[key](event)
 
     def rows(self) -> list[tuple[Key, dict[str, Any]]]:
         """By time where that comes first, and else the costliest first. Rows without a key come last."""
         rows = [row for key in self._stats for row in self._rows_of(key)]
         is_by_time = self.keys[0] in _PERIODS
-        rows.sort(key=lambda row: (row[0][0] * is_by_time, NONE in row[0], -row[1]["cost"], -row[1]["runs"], row[0]))
-        return [(key, _with_unknowns(counts)) for key, counts in rows]
+        rows.sort(
+            key=lambda row: (row[0][0] * is_by_time, NONE in row[0], -(row[1]["cost"] or 0), -row[1]["runs"], row[0])
+        )
+        return rows
 
     def _resolve(self, key: str, prefixes: Collection[str]) -> str:
         """A tag's prefix is returned with its colon, and a metadata key with a dot before it."""
@@ -137,46 +151,50 @@ class Groups:
         values = [text for key, text in self._metadata.get(span.trace_id, ()) if key == name[1:] and text]
         return values[0] if len(values) == 1 else NONE
 
-    def _rows_of(self, key: Key) -> Iterator[tuple[Key, Counter[str]]]:
-        stats, runs = self._stats[key], [run for run in self._members[key] if run.trace_id]
-        rest = _counts(stats)
-        if self._call_key is None:
-            rest.update(_run_counts(runs))
-            yield key, rest
-            return
-        rows = {name: _counts(row) for name, row in getattr(stats, f"by_{self._call_key}").items()}
-        for counts in rows.values():
-            rest.subtract(counts)
-        rows[NONE] = rest
-        for run in runs:
-            names = {name if name in rows else OTHER for name in run.named(self._call_key)} & rows.keys()
-            for name in names or [NONE]:
-                rows[name].update(_run_counts([run]))
-        place = self.keys.index(self._call_key)
-        yield from (((*key[:place], name, *key[place:]), row) for name, row in rows.items() if any(row.values()))
+    def _rows_of(self, key: Key) -> Iterator[tuple[Key, dict[str, Any]]]:
+        stats = self._stats[key]
+        totals: dict[Any, Totals] = stats.by_model
+        joined: defaultdict[Key, list[Key]] = defaultdict(list)
+        for name, provider in stats.runs:
+            joined[name, provider if "provider" in self.keys else NONE].append((name, provider))
+        runs = {row: set().union(*(stats.runs[part] for part in parts)) for row, parts in joined.items()}
+        for (name, provider), parts in joined.items():
+            # A run counts in a row without a name only if it has no row with one.
+            named = (ids for row, ids in runs.items() if row.count(NONE) < (name, provider).count(NONE))
+            own = [self._runs[trace_id] for trace_id in runs[name, provider].difference(*named) if trace_id]
+            row = _row(own, [totals[part] for part in parts if part in totals])
+            if any(row.values()) or not (self._call_key or "provider" in self.keys):
+                row["provider"] = ",".join(sorted({part[1] for part in parts} - {NONE})) or None
+                values, given = iter(key), {self._call_key: name, "provider": provider}
+                yield tuple(given[one] if one in given else next(values) for one in self.keys), row
 
 
-def _run_counts(runs: list[RunFacts]) -> dict[str, int]:
-    states = Counter(run.state for run in runs)
-    return {"runs": len(runs), "failed_runs": states["error"], "stopped_runs": states[STOPPED]}
+_TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
+_GAPS = ("calls_missing_usage", "calls_missing_price", "calls_partly_priced")
 
 
-def _counts(totals: Totals) -> Counter[str]:
-    """Whole numbers, so that what is left for the row without a key is exact."""
-    counts = {name: getattr(totals, name).total for name in ("llm_calls", "model_calls", "tool_calls")}
-    counts |= {name: getattr(totals.usage, name) or 0 for name in ("input_tokens", "output_tokens")}
-    counts |= {name: getattr(totals, name) for name in _GAPS[:3]}
-    counts |= {"calls_unfinished": unfinished_calls(totals), "cost": to_units(totals.cost) if totals.cost else 0}
-    return Counter(counts)
-
-
-def _with_unknowns(counts: Counter[str]) -> dict[str, Any]:
-    row: dict[str, Any] = {name: counts[name] for name in COLUMNS}
-    row["cost"] = to_decimal(row["cost"])
-    for name, gap in (("input_tokens", "usage"), ("output_tokens", "usage"), ("cost", "price")):
-        if not row[name] and (counts[f"calls_missing_{gap}"] or counts["calls_unfinished"]):
-            row[name] = None
-    return row
+def _row(runs: list[RunFacts], parts: list[Totals]) -> dict[str, Any]:
+    """A sum of 0 that lacks some call is unknown."""
+    states, usages = Counter(run.state for run in runs), [part.usage for part in parts]
+    gaps = {name: sum(getattr(part, name) for part in parts) for name in _GAPS}
+    unfinished = gaps["calls_unfinished"] = sum(map(unfinished_calls, parts))
+    no_tokens, no_cost = (None if gaps[name] or unfinished else 0 for name in _GAPS[:2])
+    tokens = {name: sum(getattr(usage, name) or 0 for usage in usages) or no_tokens for name in _TOKENS}
+    cost = sum(to_units(part.cost) for part in parts if part.cost) or no_cost
+    return {
+        "runs": len(runs),
+        "failed_runs": states["error"],
+        "stopped_runs": states[STOPPED],
+        **{
+            name: sum(getattr(part, name).total for part in parts)
+            for name in ("llm_calls", "model_calls", "tool_calls")
+        },
+        **{name: tokens[name] for name in _TOKENS[:2]},
+        "cost": None if cost is None else to_decimal(cost),
+        **{name: tokens[name] for name in _TOKENS[2:]},
+        "provider": None,
+        **gaps,
+    }
 
 
 _RANKS = {"p50": 50, "p95": 95, "p99": 99, "max": 100}
@@ -229,18 +247,17 @@ class Cuts:
         self._ends: Bounded[str] = Bounded()
         self._has_forgotten = False
 
-    def add(self, event: StartSpanEvent | EndSpanEvent) -> None:
-        if event.owns_span and (span := event.span):
+    def add(self, event: Event) -> None:
+        if isinstance(event, StartSpanEvent | EndSpanEvent) and event.owns_span and (span := event.span):
             is_start = isinstance(event, StartSpanEvent)
             same, opposite = (self._starts, self._ends) if is_start else (self._ends, self._starts)
             if opposite.pop(span.span_id, None) is None and same.add(span.span_id, span.trace_id) and is_start:
                 self._has_forgotten = True
 
-    def warning(self) -> str | None:
-        if not (runs := len(set(self._ends.values()))):
-            return None
-        doubt = ", or too many spans were open to tell" * self._has_forgotten
-        return f"the totals may be too low: these files lack the beginning of {counted(runs, 'run')}{doubt}"
+    def warn(self) -> None:
+        if runs := len(set(self._ends.values())):
+            doubt = ", or too many spans were open to tell" * self._has_forgotten
+            say(f"the totals may be too low: these files lack the beginning of {counted(runs, 'run')}{doubt}")
 
 
 _CALLS = {"model": ("llm_calls", "model_calls"), "agent": ("agent_calls",), "tool": ("tool_calls",)}
@@ -259,7 +276,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_keys,
         metavar="KEY",
-        help="one table, by a tag's prefix, a metadata key, day, hour, route, model, agent or tool; as in day,tenant",
+        help=f"one table, by a tag's prefix, a metadata key or {', '.join(_BUILT_IN)}; as in day,tenant",
     )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
@@ -277,7 +294,7 @@ def _keys(text: str) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     keys = list(dict.fromkeys(args.by or ["model"] * args.csv))
-    if sum(key.lower() in CALL_KEYS for key in keys) > 1:
+    if sum(key.lower() in _CALL_KEYS for key in keys) > 1:
         raise argparse.ArgumentError(None, f"--by takes only one of model, agent and tool, not {','.join(keys)}")
     groups = Groups(keys, dict(args.price)) if keys else None
     stats, latencies, cuts, count = RunStats(prices=dict(args.price)), Latencies(), Cuts(), 0
@@ -289,15 +306,12 @@ def run(args: argparse.Namespace) -> int:
             if isinstance(event, FeedbackEvent):  # it may come days later, and is no part of the duration
                 continue
             stats(event)
+            cuts.add(event)
             if isinstance(event, EndSpanEvent):
                 latencies(event)
-                cuts.add(event)
-            elif isinstance(event, StartSpanEvent):
-                cuts.add(event)
             if groups:
                 groups.add(event)
-    if warning := cuts.warning():
-        say(warning)
+    cuts.warn()
     if args.json:
         print(json.dumps(_report(count, stats, latencies, groups), indent=2))
     elif groups and args.csv:
@@ -305,8 +319,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         lines = [f"{'events':<13}{count:,}", str(stats), *_details(stats)]
         for table in [_group_table(groups)] if groups else _call_tables(stats, latencies):
-            heading, *body = _aligned(list(table), len(keys) or 1)
-            lines += ["", paint(heading, "bold", wants_color(sys.stdout)), *body]
+            lines += ["", *aligned(list(table), len(keys) or 1)]
         print(encodable("\n".join(lines), sys.stdout))
     return 0
 
@@ -327,9 +340,12 @@ def _plain(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _csv(groups: Groups) -> str:
+    columns = [name for name in _row([], []) if name != "provider" or name not in groups.keys]
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow([*map(_as_text_cell, groups.keys), *COLUMNS])
-    writer.writerows([*map(_as_text_cell, key), *_plain(row).values()] for key, row in groups.rows())
+    writer.writerow([*map(_as_text_cell, groups.keys), *columns])
+    for key, row in groups.rows():
+        cells = _plain(row) | {"provider": _as_text_cell(row["provider"] or "")}
+        writer.writerow([*map(_as_text_cell, key), *map(cells.get, columns)])
     return text.getvalue()
 
 
@@ -340,20 +356,20 @@ def _as_text_cell(name: str) -> str:
 
 
 def _details(stats: RunStats) -> Iterator[str]:
-    counts = [f"{count:,} {_name(name)}" for name, count in stats.usage.details.items() if count]
+    counts = [f"{count:,} {name_cell(name)}" for name, count in stats.usage.details.items() if count]
     if counts:
         yield f"{'details':<13}{', '.join(counts)}"
 
 
 def _group_table(groups: Groups) -> Iterator[list[str]]:
-    yield [*map(_name, groups.keys), "runs", "failed", "stopped", "paid calls", "tool calls", *_USAGE_HEADINGS]
+    yield [*map(name_cell, groups.keys), "runs", "failed", "stopped", "paid calls", "tool calls", *_USAGE_HEADINGS]
     for key, row in groups.rows():
         runs = row["runs"], row["failed_runs"], row["stopped_runs"]
         counts = *runs, row["llm_calls"] + row["model_calls"], row["tool_calls"]
         without_usage = row["calls_missing_usage"] + row["calls_unfinished"]
         unpriced = row["calls_missing_price"] + row["calls_partly_priced"] + row["calls_unfinished"]
         usage = _usage_cells(row["input_tokens"], row["output_tokens"], row["cost"], without_usage, unpriced)
-        yield [*map(_name, key), *map(format_count, counts), *usage]
+        yield [*map(name_cell, key), *map(format_count, counts), *usage]
 
 
 def _call_tables(stats: RunStats, latencies: Latencies) -> list[Iterable[list[str]]]:
@@ -369,7 +385,7 @@ def _table(group: str, rows: Mapping[str, Totals], latencies: Latencies) -> Iter
     for name in sorted(rows, key=lambda name: (-totals[name], name)):
         counts = totals[name], sum(kind.failed + kind.timed_out for kind in calls[name])
         times = ["-" if time is None else format_duration(time) for time in percentiles[name].values()]
-        yield [_name(name), *map(format_count, counts), *times, *(_usage_of(rows[name]) if has_usage else [])]
+        yield [name_cell(name), *map(format_count, counts), *times, *(_usage_of(rows[name]) if has_usage else [])]
 
 
 def _has_spent(row: Totals) -> bool:
@@ -391,11 +407,14 @@ def _usage_cells(sent: int | None, got: int | None, cost: Decimal | None, no_usa
     return [f">= {text}" if missing and text != "unknown" else text for text, missing in cells]
 
 
-def _name(name: str) -> str:
+def name_cell(name: str) -> str:
     return escape(clip(name, _MAX_NAME))
 
 
-def _aligned(table: list[list[str]], names: int) -> Iterator[str]:
+def aligned(table: list[list[str]], names: int) -> list[str]:
+    """The first row is the heading. The first `names` columns hold text, and the others figures."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        yield "  ".join([*map(str.ljust, row[:names], widths), *map(str.rjust, row[names:], widths[names:])])
+    heading, *body = (
+        "  ".join([*map(str.ljust, row[:names], widths), *map(str.rjust, row[names:], widths[names:])]) for row in table
+    )
+    return [paint(heading, "bold", wants_color(sys.stdout)), *body]

@@ -220,10 +220,10 @@ class Explanation:
         said, parts = [], self.parts
         if top := next((row for row in parts if row.part != OTHER), None):
             whole = sum(row.cost or 0 for row in parts) if top.cost else sum(row.tokens for row in parts)
-            share = f"{_amount(top.cost, top.tokens)} of {_amount(top.cost and whole, whole)}"
-            but = " that is known" * (top is not parts[0])
+            of_all = _amount(whole, 0) if top.cost else counted(whole, "token")
             said.append(
-                f"The largest part{but} is {escape(clip(top.part, 60))}, with {share} ({(top.cost or top.tokens) / whole:.0%})."
+                f"The largest {'known ' * (parts[0].part == OTHER)}part is {escape(clip(top.part, 60))}: "
+                f"{_amount(top.cost, top.tokens)} of {of_all}, or {(top.cost or top.tokens) / whole:.0%}."
             )
         if (result := self._dearest) and result.tokens:
             size = f"{result.size / 1000:,.0f} kB" if result.size >= 1000 else counted(result.size, "byte")

@@ -170,7 +170,8 @@ class Page:
             is_partial = any(self._gaps[run.trace_id] > 0 or run.is_open for run in runs)
             together = format_spend(Outlay(to_decimal(sum(costs)), is_partial=is_partial))
             facts.append(f"the costliest cost {format_cost(to_decimal(max(costs)))}, and all together {together}")
-        return f"{self.describe_misfit()}. Failed, slow and costly runs were kept first. Of those left out, {'; '.join(facts)}."
+        kept = "Failed, slow and costly runs were kept first"
+        return f"{self.describe_misfit()}. {kept}. Of those left out, {'; '.join(facts)}."
 
 
 def render_run(run: Run, title: str, masking: MaskingPolicy, prices: Prices) -> str:

@@ -6,7 +6,7 @@ let lastStep = null;
 let retry;
 
 function currentLink() {
-  const { q, failures, outcome, tags, model, since, until, sort, isOverview } = view;
+  const { q, failures, outcome, tags, model, began, failed, sort, isOverview } = view;
   const moment = (time) => time !== null && new Date(time).toISOString().replace(".000", "");
   const named = [
     ["view", isOverview && "overview"],
@@ -17,8 +17,10 @@ function currentLink() {
     ["outcome", outcome],
     ...tags.map((tag) => ["tag", tag]),
     ["model", model],
-    ["since", moment(since)],
-    ["until", moment(until)],
+    ["since", moment(began[0])],
+    ["until", moment(began[1])],
+    ["failed_since", moment(failed[0])],
+    ["failed_until", moment(failed[1])],
     ["sort", sort !== "oldest" && sort],
   ];
   const link = new URL(location.href);
@@ -53,20 +55,25 @@ function readAddress() {
   const moment = (name) => known(name, (text) => !isNaN(parseMoment(text))).map(parseMoment)[0] ?? null;
   const filters = {
     q: named.get("q") ?? "",
-    failures: named.has("failures"),
+    failures: named.has("failures") && !/^(0|false|no|off)$/i.test(named.get("failures")),
     outcome: known("outcome", (outcome) => knownOutcomes.has(outcome))[0] ?? "",
     tags: [...new Set(known("tag", (tag) => knownTags.has(tag)))],
     model: known("model", (model) => knownModels.has(model))[0] ?? "",
-    since: moment("since"),
-    until: moment("until"),
+    began: [moment("since"), moment("until")],
+    failed: [moment("failed_since"), moment("failed_until")],
     sort: known("sort", (sort) => Object.hasOwn(ORDERS, sort))[0] ?? "oldest",
     isOverview: named.get("view") === "overview",
   };
   return { filters, ...findLinked(named.get("run") ?? "", named.get("span") ?? "", notices), notices };
 }
 
-// A time with no offset is in UTC, as on the command line.
-const parseMoment = (text) => (/^\d{4}-\d\d-\d\d/.test(text) ? Date.parse(text.replace(/T[\d:.]+$/, "$&Z")) : NaN);
+// A time with no offset is in UTC, as on the command line. In an address, an offset's "+" reads as a space.
+function parseMoment(text) {
+  const form = /^(\d{4}-\d\d-\d\d)(?:[T ]+(\d\d?)(:\d\d(?::\d\d(?:\.\d+)?)?))?(?: *(?:Z|UTC|GMT)| *([-+ ])(\d\d):?(\d\d)?)?$/i;
+  const [, date, hour = "0", rest = ":00", sign, hours, minutes = "00"] = text.trim().match(form) ?? [];
+  const offset = sign ? `${sign.replace(" ", "+")}${hours}:${minutes}` : "Z";
+  return date ? Date.parse(`${date}T${hour.padStart(2, "0")}${rest}${offset}`) : NaN;
+}
 
 // A span's id is enough to find it, whatever the link says of its run.
 function findLinked(runId, spanId, notices) {

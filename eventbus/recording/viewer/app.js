@@ -3,8 +3,8 @@
 // The run and the span are remembered while a filter leaves nothing to show.
 const view = { ...NO_FILTERS, sort: "oldest", isOverview: false, run: undefined, node: undefined };
 let drawn = {};
-// Ends the search that is under way, at once.
-let finishListing = null;
+// Set while a search is under way, if the reader wants its first result before the rest.
+let wantsResult = false;
 // Unlike a timer, a message has no least delay, and still lets a key press in first.
 const slices = new MessageChannel();
 
@@ -25,6 +25,7 @@ function draw(run, node) {
   } else {
     if (isNewView || isNewSearch || drawn.run !== run) drawSummary(run);
     if (isNewView || drawn.run !== run) drawAxis(run);
+    drawParts(run, node);
     drawSpans(run, node);
     if (isNewView || isNewSearch || drawn.node !== node) drawDetails(node);
   }
@@ -66,23 +67,25 @@ function listRuns(changes, done) {
   drawControls();
   const text = view.q.trim();
   const next = text === search.text ? search : text ? new Search(text) : NO_SEARCH;
-  const finding = next === search ? [].values() : next.findRuns();
-  const finish = () => {
-    slices.port1.onmessage = finishListing = null;
-    while (!finding.next().done);
+  const list = (then) => {
     search = next;
     runList.items = search.runs.filter((run) => passes(run, view)).sort(ORDERS[view.sort]);
-    document.body.ariaBusy = "false";
     drawCounts(runList.items);
-    done(runList.items);
+    then(runList.items);
   };
+  let finish = done;
+  wantsResult = false;
   const slice = () => {
-    const { done: isDone, value } = finding.next();
-    if (isDone) return finish();
-    document.body.ariaBusy = "true";
+    const { done: isDone, value } = next.finding.next();
+    document.body.ariaBusy = String(!isDone);
+    slices.port1.onmessage = isDone ? null : slice;
+    if (isDone) return list(finish);
+    if (wantsResult && next.runs.some((run) => passes(run, view))) {
+      list(done);
+      // The reader may have moved on from that result by the time the rest are listed.
+      [wantsResult, finish] = [false, () => draw(drawn.run, drawn.node)];
+    }
     byId("run-count").textContent = byId("open-runs").textContent = `Searching… ${Math.round(100 * value)}%`;
-    slices.port1.onmessage = slice;
-    finishListing = finish;
     slices.port2.postMessage(null);
   };
   slice();
@@ -113,6 +116,11 @@ function followAddress() {
   });
 }
 
+function drawWidths() {
+  drawAxis(drawn.run);
+  drawParts(drawn.run, drawn.node);
+}
+
 // A narrow window has room for the list of runs or for one run.
 function showRunList(isShown) {
   document.body.classList.toggle("listing", isShown);
@@ -129,6 +137,7 @@ const runList = new VirtualList(byId("runs"), drawRunRow, (run, target) => {
 });
 
 setUpFilters();
+setUpParts();
 byId("open-overview").onclick = () => showOverview(!view.isOverview || document.body.classList.contains("listing"));
 byId("unhide").onclick = clearSearch;
 byId("theme").onclick = switchTheme;
@@ -138,5 +147,5 @@ byId("left-out").hidden = !about.leftOut;
 byId("left-out").prepend(about.leftOut);
 document.title = `${about.title} · eventbus`;
 addEventListener("popstate", followAddress);
-addEventListener("resize", () => (view.isOverview ? drawOverview(runList.items) : drawAxis(drawn.run)));
+addEventListener("resize", () => (view.isOverview ? drawOverview(runList.items) : drawWidths()));
 followAddress();

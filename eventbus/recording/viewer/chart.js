@@ -1,4 +1,4 @@
-// The listed runs' cost and failures over time. A run counts in the period in which it began.
+// The listed runs' cost and failures over time. A cost counts where its run began, and a failure where it happened.
 
 const [SECOND, MINUTE, HOUR, DAY] = [1e3, 6e4, 3.6e6, 8.64e7];
 const PERIODS = [
@@ -12,8 +12,8 @@ const MIN_COLUMN_WIDTH = 16;
 const TICK_WIDTH = 64;
 
 function columnsOf(runs, width) {
-  const first = runs.reduce((least, run) => Math.min(least, run.time), Infinity);
-  const last = runs.reduce((most, run) => Math.max(most, run.time), -Infinity);
+  const times = runs.flatMap((run) => [run.time, run.failedAt ?? run.time]);
+  const [first, last] = [Math.min, Math.max].map((pick) => times.reduce((one, other) => pick(one, other)));
   const most = Math.min(MAX_COLUMNS, Math.max(8, width / MIN_COLUMN_WIDTH));
   const countFor = (size) => Math.floor(last / size) - Math.floor(first / size) + 1;
   const period = PERIODS.find(({ size }) => countFor(size) <= most) ?? PERIODS.at(-1);
@@ -22,11 +22,11 @@ function columnsOf(runs, width) {
     const since = start + index * period.size;
     return { since, until: since + period.size, total: new Total(), runs: 0, failures: 0 };
   });
+  const columnAt = (time) => columns[Math.floor((time - start) / period.size)];
   for (const run of runs) {
-    const column = columns[Math.floor((run.time - start) / period.size)];
-    column.total.add(run);
-    column.runs += 1;
-    column.failures += run.failed;
+    for (const part of costsOf(run)) columnAt(run.time).total.add(part);
+    columnAt(run.time).runs += 1;
+    if (run.failed) columnAt(run.failedAt).failures += 1;
   }
   return { period, columns };
 }
@@ -48,25 +48,25 @@ function ticksView(columns, size, width) {
   return element("div", "ticks", ticks);
 }
 
-function columnBar(className, part, whole, isShown) {
-  const bar = element("i");
-  bar.style.height = percentOf(part, whole);
-  return element("span", className, isShown && bar);
-}
-
-// A click on a cost lists that period's runs, and one on its failures lists only those.
-function columnView(column, tallest, readout) {
-  const { since, until, total, runs, failures } = column;
-  if (!runs) return element("div", "column");
-  const facts = [formatPeriod(since, until), String(total), counted(runs, "run")];
-  const text = [...facts, failures && `${formatCount(failures)} with a failure`].filter(Boolean).join(" · ");
-  const cost = columnBar(total.isPartial ? "spent partial" : "spent", total.units, tallest.units, true);
-  const made = button("column", [cost, columnBar("failed", failures, tallest.failures, failures)], ({ target }) =>
-    filter({ since, until, failures: view.failures || Boolean(failures && target.closest(".failed")) }),
+// A click narrows the list to the runs that the bar counts, so it keeps the bounds of a period that is chosen already.
+function columnView({ since, until, total, runs, failures }, tallest, readout) {
+  const bar = (className, name, facts, part, whole) => {
+    const [from, to] = view[name];
+    const period = [Math.max(since, from ?? since), Math.min(until, to ?? until)];
+    const fill = element("i");
+    fill.style.height = percentOf(part, whole);
+    const made = button(className, fill, () => filter({ [name]: period }));
+    made.ariaLabel = [formatPeriod(...period), ...facts].join(" · ");
+    made.onpointerenter = made.onfocus = () => (readout.textContent = made.ariaLabel);
+    return made;
+  };
+  const spent = total.isPartial ? "spent partial" : "spent";
+  return element(
+    "div",
+    "column",
+    runs ? bar(spent, "began", [total, counted(runs, "run")], total.units, tallest.units) : element("span", "spent"),
+    failures && bar("failed", "failed", [`${counted(failures, "run")} with a failure`], failures, tallest.failures),
   );
-  made.ariaLabel = text;
-  made.onpointerenter = made.onfocus = () => (readout.textContent = text);
-  return made;
 }
 
 function chartView(runs, width) {

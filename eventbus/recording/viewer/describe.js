@@ -23,6 +23,10 @@ const USAGE = {
   reasoning_tokens: "  reasoning",
 };
 const ENVELOPE = /^(name|event_type|event_class|catalogue_class|owns_span|refused|outcome|traceparent|exception\..*)$/;
+const ORIGINS = {
+  inferred: "Inferred: a reply asked for this tool, and a later request had its result. Its time is that between the two.",
+  replayed: "Replayed: the answer came from a recording, so it cost nothing.",
+};
 const PARTLY_PRICED = "Partly priced: its tier, or some of what it used, has no known rate.";
 
 const isObject = (value) => typeof value === "object" && value !== null;
@@ -33,6 +37,7 @@ const asCount = (value) => (typeof value === "number" || typeof value === "bigin
 
 const valuePart = (value, isCode = typeof value !== "string") => ({ type: "value", value, isCode });
 const labelled = (label, value) => value != null && value !== "" && { label, value };
+const figure = (label, value) => labelled(label, value) && { label, value, isFigure: true };
 const titled = (entries) => entries.map(([title, value]) => value !== null && { title, value });
 
 function group(type, items, more) {
@@ -47,13 +52,13 @@ function table(rows) {
 
 const section = (label, ...items) => group("section", items.flat(), { label });
 const chat = (label, messages) => group("section", messages.map(messageCard), { label, isChat: true });
-const card = (value, title) => group("card", [valuePart(value)], { title });
+const card = (value, title) => group("card", partsOf(value).map((part) => valuePart(part)), { title });
 const callPart = (call) =>
   isObject(call) ? group("call", [valuePart(call.inputs ?? {})], { title: call.name }) : null;
 
-// A block that is nothing but text reads better without its wrapping.
-const isPlainText = (block) =>
-  block?.type === "text" && typeof block.text === "string" && Object.keys(block).length === 2;
+// A part that has text is shown as that text. The rest of it, such as a cache marker, is in the event's fields.
+const hasText = (part) => typeof part?.text === "string" && /(^|_)text$/.test(part.type ?? "text");
+const partsOf = (value) => (Array.isArray(value) && value.some(hasText) ? value.map((one) => (hasText(one) ? one.text : one)) : [value]);
 
 // Every call of a conversation repeats its history, as the same objects.
 const messageCards = new WeakMap();
@@ -64,9 +69,9 @@ function messageCard(message) {
     const { content, role, tool_requests: requests, tool_result: result } = message;
     const calls = asList(requests).map(callPart);
     const isBlocks = Array.isArray(content) && content.length && role !== "tool";
-    const blocks = isBlocks ? content.map((block) => (isPlainText(block) ? block.text : block)) : [content];
+    const blocks = isBlocks && !content.some(hasText) ? content : partsOf(content);
     const said = isEmpty(content) && (calls.length || result) ? [] : blocks;
-    if (isObject(result) && (!said.length || result.output !== content)) said.push(result.output ?? null);
+    if (isObject(result) && (!said.length || result.output !== content)) said.push(...partsOf(result.output ?? null));
     messageCards.set(message, group("card", [...said.map((block) => valuePart(block)), ...calls], { title: role }));
   }
   return messageCards.get(message);
@@ -97,10 +102,10 @@ function usageTable(node, fields) {
   const billed = (name) => fields[`completion.${name}`] ?? fields[name];
   const cost = node.ownCost ?? node.cost;
   return table([
-    ...Object.entries(USAGE).map(([key, label]) => labelled(label, asCount(billed(`token_usage.${key}`)))),
+    ...Object.entries(USAGE).map(([key, label]) => figure(label, asCount(billed(`token_usage.${key}`)))),
     ...titled(entriesOf(billed("token_usage.details")).map(([name, count]) => [name, asCount(count)])),
-    labelled("Cost", cost.replace("cost ", "")),
-    labelled("Provider's figure", billed("reported_cost") != null ? `$${billed("reported_cost")}` : null),
+    figure("Cost", cost.replace("cost ", "")),
+    figure("Provider's figure", billed("reported_cost") != null ? `$${billed("reported_cost")}` : null),
     labelled("Note", cost.startsWith("at least") ? PARTLY_PRICED : null),
     labelled("Note", fields.already_spent ? "This spend was learned of afterwards." : null),
     labelled("Provider", fields["llm.provider"] ?? fields["model.provider"]),
@@ -176,18 +181,20 @@ function describe(node) {
   ];
   return [
     table([
-      labelled("Start", `+${formatOffset(node.at)}`),
-      labelled("Duration", node.duration),
-      labelled("First chunk", firstChunk ? `after ${formatOffset(firstChunk.offset - events[0].offset)}` : null),
-      labelled(
+      figure("Start", `+${formatOffset(node.at)}`),
+      figure("Duration", node.duration),
+      figure("First chunk", firstChunk ? `after ${formatOffset(firstChunk.offset - events[0].offset)}` : null),
+      figure(
         node.children.length ? "Cost, with inner spans" : "Cost",
         hasOwnCost ? null : node.cost.replace("cost ", ""),
       ),
       labelled("Stopped by", fields.stopped_by),
       labelled("Note", node.remark),
+      labelled("Note", ORIGINS[node.origin]),
     ]),
     section(node.state === "error" ? "Error" : "Exception", errorCard(fields, node.state)),
     section("Usage", node.isPaid && usageTable(node, fields)),
+    section("Tokens by part, estimated", node.isPaid && partsTable(node)),
     section("Fields", !node.isPaid && node.kind !== "charge" && table(titled(others))),
     ...chatSections(node, fields),
     ...contentSections(node, fields),

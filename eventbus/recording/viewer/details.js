@@ -49,9 +49,9 @@ function cardView(part) {
 
 function sectionView(part) {
   const withRole = (card) => (card.title == null ? "" : `${asText(card.title)}:\n`) + wholeText(card);
-  const hasText = part.isChat && part.items.some((card) => card.items.some((item) => item.value !== MASK));
+  const hasContent = part.isChat && part.items.some((card) => card.items.some((item) => item.value !== MASK));
   const all = () => part.items.map(withRole).join("\n\n");
-  const copy = hasText && copyButton("Copy all", all, "Copy every message, with its role");
+  const copy = hasContent && copyButton("Copy all", all, "Copy every message, with its role");
   const heading = element("div", "heading", element("h3", "", part.label), copy);
   return element("section", "", heading, partViews(part.items));
 }

@@ -1,7 +1,8 @@
 // Which runs are listed, and the controls that choose them.
 
-// `since` and `until` are milliseconds since 1970.
-const NO_FILTERS = { q: "", failures: false, outcome: "", tags: [], model: "", since: null, until: null };
+// A period is `[since, until]` in milliseconds since 1970, and either may be null. `began` and `failed` are periods.
+const ANY_TIME = [null, null];
+const NO_FILTERS = { q: "", failures: false, outcome: "", tags: [], model: "", began: ANY_TIME, failed: ANY_TIME };
 const ORDERS = {
   oldest: () => 0,
   newest: (one, other) => Number(other.began - one.began),
@@ -13,27 +14,45 @@ const MANY_CHOICES = 500;
 // A longer tag may not fit in its dropdown.
 const LONG_TAG = 28;
 
-const knownOutcomes = new Set(allRuns.map((run) => run.outcome));
+const knownOutcomes = new Set(allRuns.flatMap((run) => run.outcomes));
 const knownTags = new Set(allRuns.flatMap((run) => run.tags));
 const knownModels = new Set(allRuns.flatMap((run) => run.models));
 const prefixOf = (tag) => tag.slice(0, tag.indexOf(":") + 1);
 
-function passes(run, { failures, outcome, tags, model, since, until }) {
+// Tags of one group are alternatives, as on the command line. A tag without a prefix is a group of its own.
+const groupOf = (tag) => prefixOf(tag) || tag;
+const hasTags = (own, tags) => tags.every((tag) => tags.some((one) => groupOf(one) === groupOf(tag) && own.includes(one)));
+const isAnyTime = ([since, until]) => since === null && until === null;
+const isWithin = (time, [since, until]) => (since === null || time >= since) && (until === null || time < until);
+
+function passes(run, { failures, outcome, tags, model, began, failed }) {
   return (
     (!failures || run.failed) &&
-    (!outcome || run.outcome === outcome) &&
-    tags.every((tag) => run.tags.includes(tag)) &&
+    (!outcome || run.outcomes.includes(outcome)) &&
+    hasTags(run.tags, tags) &&
     (!model || run.models.includes(model)) &&
-    (since === null || run.time >= since) &&
-    (until === null || run.time < until)
+    isWithin(run.time, began) &&
+    (isAnyTime(failed) || (run.failed && isWithin(run.failedAt, failed)))
   );
 }
 
-// A tag takes the place of one with the same prefix, and narrows any other.
-function filterByTag(tag) {
-  const others = view.tags.filter((one) => one !== tag && (!prefixOf(tag) || prefixOf(one) !== prefixOf(tag)));
-  filter({ tags: [...others, tag] });
+// A run may serve several tenants. Under a tag with a prefix, only that tag's part of it counts, as in `stats --by`.
+function sharesOf(run) {
+  const owners = view.tags.filter(prefixOf);
+  return owners.length ? run.shares.filter((share) => hasTags(share.tags, owners)) : run.shares;
 }
+
+const isShared = (run) => sharesOf(run).length < run.shares.length;
+const costsOf = (run) => (isShared(run) ? sharesOf(run) : [run]);
+
+function sharedNote(runs) {
+  const shared = runs.filter(isShared).length;
+  return shared ? `Of ${counted(shared, "shared run")}, only the part of ${view.tags.filter(prefixOf).join(", ")} counts.` : "";
+}
+
+// A tag takes the place of those of its group, and narrows any other.
+const withoutGroup = (tag) => view.tags.filter((one) => groupOf(one) !== groupOf(tag));
+const filterByTag = (tag) => filter({ tags: [...withoutGroup(tag), tag] });
 
 // Each choice says how many runs it would list, so it is counted under every filter but its own.
 function countChoices(select, otherFilters, valuesOf) {
@@ -48,7 +67,10 @@ function countChoices(select, otherFilters, valuesOf) {
   }
 }
 
-const countTags = () => countChoices(byId("tag"), { ...view, tags: view.tags.slice(0, -1) }, (run) => run.tags);
+function countTags() {
+  const choices = (run) => run.tags.filter((tag) => hasTags(run.tags, withoutGroup(tag)));
+  countChoices(byId("tag"), { ...view, tags: [] }, choices);
+}
 
 function filterChip(label, without) {
   const made = button("chip filter", label, () => filter(without), "Remove this filter");
@@ -57,11 +79,12 @@ function filterChip(label, without) {
 }
 
 function filterChips(tags) {
-  const { model, since, until } = view;
+  const { model, began, failed } = view;
   return [
     ...tags.map((tag) => filterChip(tag, { tags: view.tags.filter((one) => one !== tag) })),
     model && filterChip(model, { model: "" }),
-    (since !== null || until !== null) && filterChip(formatPeriod(since, until), { since: null, until: null }),
+    !isAnyTime(began) && filterChip(formatPeriod(...began), { began: ANY_TIME }),
+    !isAnyTime(failed) && filterChip(`failed ${formatPeriod(...failed)}`, { failed: ANY_TIME }),
   ].filter(Boolean);
 }
 
@@ -81,8 +104,9 @@ function drawCounts(runs) {
   const count = runs.length < allRuns.length ? `${formatCount(runs.length)} of ${all}` : all;
   byId("run-count").textContent = byId("open-runs").textContent = count;
   byId("clear").hidden = !Object.keys(NO_FILTERS).some((name) => String(view[name]) !== String(NO_FILTERS[name]));
-  byId("total").textContent = totalOf(runs);
-  countChoices(byId("outcome"), { ...view, outcome: "" }, (run) => [run.outcome]);
+  byId("total").textContent = totalOf(runs.flatMap(costsOf));
+  byId("shared").textContent = sharedNote(runs);
+  countChoices(byId("outcome"), { ...view, outcome: "" }, (run) => run.outcomes);
   countTags();
 }
 
@@ -96,7 +120,7 @@ function setUpFilters() {
   for (const name of ["outcome", "sort"]) byId(name).onchange = ({ target }) => filter({ [name]: target.value });
   byId("tag").onfocus = countTags;
   byId("tag").onchange = ({ target }) =>
-    filter({ tags: [...new Set([...view.tags.slice(0, -1), target.value])].filter(Boolean) });
+    target.value ? filterByTag(target.value) : filter({ tags: view.tags.slice(0, -1) });
   byId("clear").onclick = () => {
     filter(NO_FILTERS);
     byId("runs").focus();

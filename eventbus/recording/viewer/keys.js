@@ -13,7 +13,7 @@ function clearSearch() {
 }
 
 function leaveSearch() {
-  finishListing?.();
+  wantsResult = true;
   if (view.isOverview) showOverview(false);
   focusContent();
 }
@@ -31,6 +31,7 @@ const ANYWHERE = new Map(
     o: () => showOverview(!view.isOverview),
     e: () => drawn.run && moveTo(nextNode(drawn.run, (node) => node.state === "error")),
     c: () => moveTo(drawn.run?.lead("costliest")),
+    b: focusParts,
     s: () => moveTo(drawn.run?.lead("slowest")),
   }),
 );
@@ -74,6 +75,7 @@ function actionFor(key, target) {
   // A dropdown takes letters, to pick a choice by its name.
   if (target instanceof HTMLSelectElement) return /^[/[\]]$/.test(key) && ANYWHERE.get(key);
   if (ANYWHERE.has(key) || byId("details").contains(target)) return ANYWHERE.get(key);
+  if (byId("parts").contains(target)) return actionInParts(key, target);
   if (target === byId("runs")) return actionInRuns(key);
   return !view.isOverview && actionInSpans(key, target);
 }

@@ -34,7 +34,7 @@ class Breakdown {
 function byModel(runs) {
   const table = new Breakdown("model");
   for (const run of runs) {
-    for (const share of run.shares) {
+    for (const share of sharesOf(run)) {
       const { model } = share;
       table.add(table.row(model, model ?? NO_MODEL, model && (() => filter({ model }))), run, share);
     }
@@ -56,10 +56,14 @@ function byTag(runs) {
     const hasPrefix = (tag) => prefixOf(tag) === prefix;
     for (const run of runs) {
       const tags = run.tags.filter(hasPrefix);
-      for (const tag of tags) table.add(tagRow(table, tag), run, (!prefix || !run.shares.length) && run);
+      const isChosen = (tag) => !isShared(run) || hasTags([tag], view.tags.filter(hasPrefix));
+      for (const tag of prefix ? tags.filter(isChosen) : tags) {
+        table.add(tagRow(table, tag), run);
+        if (!prefix || !run.shares.length) for (const part of costsOf(run)) table.add(tagRow(table, tag), run, part);
+      }
       if (!prefix) continue;
       if (!tags.length && !run.shares.length) table.add(table.row(null, NO_TAG), run, run);
-      for (const share of run.shares) {
+      for (const share of sharesOf(run)) {
         const tag = share.tags.find(hasPrefix);
         table.add(tag ? tagRow(table, tag) : table.row(null, NO_TAG), run, share);
       }
@@ -97,7 +101,7 @@ function tile(label, figure, remark, action) {
 }
 
 function tiles(runs, total) {
-  const partial = runs.filter((run) => run.isPartial).length;
+  const partial = runs.filter((run) => totalOf(costsOf(run)).isPartial).length;
   const failures = runs.filter((run) => run.failed).length;
   const durations = Float64Array.from(runs, (run) => run.durationNs).sort();
   const percentile = (rank) => formatOffset(durations[Math.ceil(rank * runs.length) - 1]);
@@ -128,9 +132,10 @@ function drawOverview(runs) {
   const link = hasAddress && copyButton("Copy link", currentLink, "Copy the address of this overview and its filters");
   const title = element("div", "title", element("h2", "", "Overview"), chips, link);
   if (!runs.length) return panel.replaceChildren(title, emptyView());
-  const total = totalOf(runs);
+  const total = totalOf(runs.flatMap(costsOf));
   const tables = batched([() => byModel(runs), ...byTag(runs)], (make) => tableOfShares(make(), total), 6, 6);
-  const lacking = about.leftOut && element("div", "facts", "The runs that did not fit are in none of these figures.");
+  const notes = [sharedNote(runs), about.leftOut && "The runs that did not fit are in none of these figures."].join(" ");
+  const lacking = notes.trim() && element("div", "facts", notes);
   const chart = chartView(runs, panel.clientWidth - 160);
   const parts = [title, lacking, tiles(runs, total), chart, element("div", "tables", tables)];
   panel.replaceChildren(...parts.filter(Boolean));

@@ -2,7 +2,7 @@
 
 const MASK = "** MASKED **";
 const { about, pool, runs: runRows } = JSON.parse(byId("data").textContent);
-const FIRST_EVENT = 7;
+const FIRST_EVENT = 4;
 const unpacked = new Map();
 
 function unpack(place) {
@@ -13,6 +13,7 @@ function unpack(place) {
 }
 
 function unpackEntry(head, places) {
+  if (head === -4) return places.flatMap(unpack);
   if (head === -3) return places;
   if (head === -2) return BigInt(places[0]);
   if (head === -1) return places.map(unpack);
@@ -20,14 +21,9 @@ function unpackEntry(head, places) {
 }
 
 class SpanNode {
-  constructor(run, [spanId, at, length, duration, note, cost, facts, ...events]) {
-    Object.assign(this, unpack(facts), { run, spanId, at, length, duration, note: unpack(note), cost: unpack(cost) });
-    this.events = events.map(([offset, fields, id, durationNs]) => ({
-      offset,
-      fields: unpack(fields),
-      id,
-      durationNs,
-    }));
+  constructor(run, [spanId, at, length, duration, ...stamps], [note, cost, facts, ...fields]) {
+    Object.assign(this, facts, { run, spanId, at, length, duration, note, cost });
+    this.events = stamps.map(([offset, id, durationNs], index) => ({ offset, id, durationNs, fields: fields[index] }));
     this.id = spanId ?? this.events[0].id;
     this.children = [];
   }
@@ -50,41 +46,50 @@ class SpanNode {
     return state === "ok" || state === "unknown" ? "" : state;
   }
 
+  // How it came to be in the recording, unless it simply ran.
+  get origin() {
+    return ["inferred", "replayed"].find((flag) => this.own.some((index) => this.events[index].fields[flag] === true));
+  }
+
   // An error ends every span that it crosses. This is the one where it began.
-  get isOrigin() {
+  get isSource() {
     const isTrouble = this.state === "error" || this.state === "never ended";
     return isTrouble && !this.children.some((child) => child.state === this.state);
   }
 
   get isInVerdict() {
-    return this.isOrigin || this.state === "refused";
+    return this.isSource || this.state === "refused";
   }
 }
 
 class Run {
   #rows;
+  #places;
   #nodes = [];
   #path = [];
 
-  constructor([traceId, began, length, durationNs, dollars, duration, cost, usage, hint, facts, shares, leads, rows]) {
-    const { cause, ...rest } = unpack(facts);
-    Object.assign(this, rest, { traceId, length, durationNs, duration, leads, id: traceId ?? "none" });
-    Object.assign(this, { began: BigInt(began), cost: unpack(cost), usage: unpack(usage), hint: unpack(hint) });
+  // The pool's list at `place` has the run's values, and then those of each row.
+  constructor([traceId, began, failedAfter, length, durationNs, duration, dollars, leads, picture, rows], place) {
+    const [{ cause, outcomes, ...facts }, cost, usage, hint, owners] = unpack(pool[place][1]);
+    Object.assign(this, facts, { traceId, length, durationNs, duration, leads, picture, cost, usage, hint });
+    Object.assign(this, { id: traceId ?? "none", began: BigInt(began), units: toUnits(dollars[0]), size: rows.length });
     [this.causeIndex, this.causeTitle, this.causeText] = cause ?? [];
-    this.units = toUnits(dollars);
     this.time = Number(this.began / 1000000n);
+    this.failed = failedAfter !== null;
+    this.failedAt = this.failed ? Number((this.began + BigInt(Math.round(failedAfter))) / 1000000n) : null;
     this.started = formatTime(this.time);
-    this.outcome = this.state === "error" ? "failed" : this.state;
+    this.outcomes = outcomes.map((word) => (word === "error" ? "failed" : word));
     this.look = this.state === "ok" && this.verdict !== "ok" ? "recovered" : this.state;
-    this.size = rows.length;
-    this.shares = shares.map(([owner, part]) => ({ ...unpack(owner), units: toUnits(part ?? null) }));
+    this.shares = owners.map((owner, index) => ({ ...owner, units: toUnits(dollars[index + 1]) }));
     this.#rows = rows;
+    this.#places = pool[place].slice(2);
   }
 
   // Nodes come depth first, so a node's parent is the latest one a level up.
   nodeAt(index) {
     while (this.#nodes.length <= index) {
-      const node = new SpanNode(this, this.#rows[this.#nodes.length]);
+      const node = new SpanNode(this, this.#rows[this.#nodes.length], unpack(this.#places[this.#nodes.length]));
+      node.index = this.#nodes.length;
       this.#path[node.depth] = node;
       node.parent = this.#path[node.depth - 1];
       node.parent?.children.push(node);
@@ -100,7 +105,7 @@ class Run {
 
   // By the id of its span, or else of its event.
   find(id) {
-    const index = this.#rows.findIndex((row) => (row[0] ?? row[FIRST_EVENT][2]) === id);
+    const index = this.#rows.findIndex((row) => (row[0] ?? row[FIRST_EVENT][1]) === id);
     return index < 0 ? undefined : this.nodes[index];
   }
 
@@ -114,5 +119,5 @@ class Run {
   }
 }
 
-const allRuns = runRows.map((row) => new Run(row));
+const allRuns = runRows.map((row) => new Run(...row)).sort((one, other) => Number(one.began - other.began));
 const feedbackLabel = ([, name, score]) => (score == null ? name : `${name}: ${score}`);

@@ -17,10 +17,11 @@ function drawSpanRow(node) {
   const fold = element("span", "fold", children.length && (isFolded ? "▸" : "▾"));
   const note = isFolded ? `${formatCount(countInside(node))} folded` : node.badge !== "root cause" && node.note;
   const label = element("div", "line", fold, kindBadge(node), markedSpan("name", node.name), stateBadge(node));
+  if (node.origin) label.append(markedSpan("origin", node.origin));
   label.append(element("span", "note", markedSpan("", note)));
   label.title = `${node.name}  ${node.note}`;
   label.style.setProperty("--depth", Math.min(node.depth, MAX_INDENT));
-  const bar = element("div", node.length === null ? "bar point" : "bar");
+  const bar = element("div", `bar ${node.length === null ? "point" : (node.origin ?? "")}`);
   const share = (nanoseconds) => `${Math.min(Math.max((100 * nanoseconds) / (run.length || 1), 0), 100)}%`;
   bar.style.left = share(node.at);
   if (node.length !== null) bar.style.width = share(node.length);
