@@ -1,0 +1,282 @@
+"""What passes between a job and its home. All of it is JSON, and none of it names code to import or run.
+
+A job sends a `Batch` of `Item`s, and home answers with `News`. Unknown keys and kinds are passed over, so that a worker
+and its home may run different releases.
+"""
+
+import base64
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, NamedTuple, TypedDict, cast
+
+from eventbus import (
+    EndSpanEvent,
+    Event,
+    MaskingPolicy,
+    RunCancelled,
+    RunStopped,
+    Span,
+    from_tracing_info,
+)
+from eventbus._core.errors import LoopDetected, SecretFound, ToolDenied
+from eventbus._core.span import SAMPLED
+from eventbus._records.masking.exceptions import is_rejection
+from eventbus._records.masking.values import MASK
+from eventbus._spend.limits import BudgetExceeded, QuotaExceeded
+from eventbus._support.encoding import to_json
+
+EVENT = "event"  # an event, which needs no answer
+START = "start"  # a start, which home's guards admit or refuse
+READMIT = "readmit"  # a start that a request has joined, for the guards to estimate afresh
+CHECK = "check"  # the job has called `check_guards`
+HELLO = "hello"  # the job's first item, which home answers with the classes that it wants
+SYNC = "sync"  # the job waits for home to catch up; its data says whether the job is in the middle of its work
+EXPECT = "expect"  # the name of a job that this one has sent, and which home must hear too
+FORGET = "forget"  # the name of an expected job that could not be sent after all
+RAISED = "raised"  # the name under which a queue will raise the job's reported exception again
+BYE = "bye"  # the job's last item; its data says whether the job waits for an answer
+
+MAX_EVENT_BYTES = 16 << 20
+MAX_MESSAGE_BYTES = MAX_EVENT_BYTES + (2 << 20)
+#: How long a job waits for a home that shows no sign of life.
+PATIENCE_SECONDS = 5.0
+#: How often a home with guards tells a job that waits for it to keep waiting.
+PULSE_SECONDS = 0.5
+
+_MAX_SECRETS = 1000
+# A path of secrets may begin with the name of the job that home expects. An older release takes that for a secret.
+_NAME_PREFIX = "job-"
+_MAX_ITEM_NUMBER = 1 << 53
+_HAS_REMOTE_PARENT, _WAS_REJECTED = 0x100, 0x200
+_REFUSALS = {
+    cls.__name__: cls
+    for cls in (QuotaExceeded, BudgetExceeded, ToolDenied, LoopDetected, SecretFound, RunCancelled, RunStopped)
+}
+
+
+class BadMessageError(ValueError):
+    """Its text never quotes the message."""
+
+
+@dataclass(slots=True)
+class Item:
+    kind: str
+    data: Any = None
+    #: For an event, what `pack_event` gives beside its tracing dict.
+    flags: int = 0
+
+    def to_text(self) -> str:
+        return encode([self.kind, self.data, self.flags])
+
+
+class Batch(NamedTuple):
+    #: The path of secrets in the job's ticket.
+    ticket: str
+    #: The random id that the job has given itself.
+    job: str
+    #: The number of the first item. A job numbers its items from 0.
+    first: int
+    items: list[Any]
+    #: The message's length in bytes, which is not sent.
+    size: int
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "Batch":
+        """Raises `BadMessageError`."""
+        match decode(message):
+            case {"ticket": str(ticket), "job": str(job), "first": int(first), "items": list(items)}:
+                if job.isascii() and 0 < len(job) <= 64 and 0 <= first < _MAX_ITEM_NUMBER:
+                    return cls(ticket, job, first, items, len(message))
+        raise BadMessageError("it was not a job's batch of numbered items")
+
+
+class Refused(NamedTuple):
+    item_number: int
+    refusal: dict[str, Any]
+
+
+class Stop(NamedTuple):
+    """The refusal of a guard that has tripped. It applies to every later start."""
+
+    refusal: dict[str, Any]
+    stops_chunks: bool
+
+
+class News(TypedDict, total=False):
+    #: How many of the job's items home has heard.
+    heard: int
+    #: The event classes that home's listeners want, and those that its guards must be asked about.
+    wants: dict[str, str]
+    asks: dict[str, str]
+    #: No listener at home wants more than the first chunk of a model span.
+    first_chunk_only: bool
+    refused: Refused
+    stop: Stop
+    #: Home is slow but alive, and has guards that the job must not go on without.
+    keep_waiting: bool
+    #: The ticket's blocks have ended, so home hears no more.
+    lapsed: bool
+
+
+def secrets_in(path: str) -> list[str]:
+    """A ticket's secrets for one home, innermost first. The first that is still known applies."""
+    return with_job_name(path, None).split(".", _MAX_SECRETS)
+
+
+def job_name_in(path: str) -> str | None:
+    return path.partition(".")[0].removeprefix(_NAME_PREFIX) if path.startswith(_NAME_PREFIX) else None
+
+
+def with_job_name(path: str, name: str | None) -> str:
+    """The path with this name, which has no dots, in place of any that it had."""
+    path = path.partition(".")[2] if path.startswith(_NAME_PREFIX) else path
+    return f"{_NAME_PREFIX}{name}.{path}" if name else path
+
+
+def encode(value: object) -> str:
+    return to_json(value).decode()
+
+
+def encode_news(news: News) -> bytes:
+    return to_json(news)
+
+
+def decode_news(message: bytes) -> News:
+    """Raises `ValueError`."""
+    news: Any = decode(message)
+    try:
+        for key, convert in _NEWS_FIELDS.items():
+            if key in news:
+                news[key] = convert(news[key])
+    except (LookupError, TypeError, OverflowError):
+        raise ValueError("home's answer is malformed") from None
+    return cast(News, news)
+
+
+_NEWS_FIELDS: dict[str, Callable[[Any], object]] = {
+    "heard": int,
+    "wants": dict,
+    "asks": dict,
+    "refused": lambda fields: Refused(*fields[:2]),
+    "stop": lambda fields: Stop(*fields[:2]),
+}
+
+
+def decode(message: bytes) -> dict[str, Any]:
+    """Raises `BadMessageError`."""
+    if len(message) > MAX_MESSAGE_BYTES:
+        raise BadMessageError(f"it was larger than {MAX_MESSAGE_BYTES >> 20} MiB")
+    try:
+        data = json.loads(message)
+    except (ValueError, RecursionError):
+        data = None
+    if not isinstance(data, dict):
+        raise BadMessageError("it was not a JSON object")
+    return data
+
+
+def pack_event(event: Event, masking: MaskingPolicy) -> tuple[dict[str, Any], int]:
+    """The event's tracing dict, and flags for what that omits: its span's trace flags, and a provider's rejection."""
+    span = event.span
+    flags = span._trace_flags | (_HAS_REMOTE_PARENT if span.has_remote_parent else 0) if span else SAMPLED
+    if isinstance(event, EndSpanEvent) and is_rejection(event.exception):
+        flags |= _WAS_REJECTED
+    return event.to_tracing_info(masking=masking), flags
+
+
+def unpack_event(info: Any, flags: Any) -> Event:
+    event = from_tracing_info(info)
+    if flags != SAMPLED and event.span:
+        span = event.span._with(sampled=bool(flags & SAMPLED), has_remote_parent=bool(flags & _HAS_REMOTE_PARENT))
+        span.__dict__["_random_flag"] = flags & 0xFF & ~SAMPLED
+        object.__setattr__(event, "span", span)
+        if flags & _WAS_REJECTED and isinstance(event, EndSpanEvent) and event.exception:
+            vars(event.exception)["_was_rejected"] = True
+    return event
+
+
+def pack_refusal(stop: RunStopped, masking: MaskingPolicy) -> dict[str, Any]:
+    """A refusal travels as its nearest bundled class. Amounts, names and kinds are public; other text is masked."""
+    name = next(name for name, cls in _REFUSALS.items() if isinstance(stop, cls))
+    arguments: list[Any] = [masking.apply(str(stop), "exception.message")]
+    if isinstance(stop, BudgetExceeded):
+        amounts = (stop.limit, stop.allowed, stop.spent, stop.temporary, stop.estimate)
+        arguments = [{"decimal": str(each)} if isinstance(each, Decimal) else each for each in amounts]
+    if isinstance(stop, QuotaExceeded):
+        arguments += [stop.key, stop.resets_at and {"time": stop.resets_at.isoformat()}]
+    if isinstance(stop, BudgetExceeded) and stop.unknown:
+        arguments.append(stop.unknown)
+    if isinstance(stop, ToolDenied):
+        reason = masking.apply(stop.reason, "exception.message")
+        arguments = [stop.tool, ToolDenied._NOT_ALLOWED if reason == MASK else reason, stop.stops_run]
+    if isinstance(stop, LoopDetected):
+        arguments = [stop.tool, stop.repeats, stop.length]
+    if isinstance(stop, SecretFound):
+        arguments = [stop.kind, stop.place]
+    return {"class": name, "arguments": arguments, "stopped_by": stop._stopped_by}
+
+
+def unpack_refusal(packed: Any) -> RunStopped:
+    def revive(value: Any) -> Any:
+        if isinstance(value, dict):
+            return Decimal(value["decimal"]) if "decimal" in value else datetime.fromisoformat(value["time"])
+        return value
+
+    try:
+        stop = _REFUSALS[packed["class"]](*map(revive, packed["arguments"]))
+        if stop._stopped_by != packed["stopped_by"]:
+            stop._foreign_class = str(packed["stopped_by"])
+    except (LookupError, TypeError, ValueError, ArithmeticError):  # a refusal that we cannot read still refuses
+        return RunStopped("a guard has stopped the run")
+    return stop
+
+
+_PREFIX = "eventbus1."
+_MAX_CHARACTERS = 1 << 17
+MAX_DESTINATIONS = 16
+
+
+class Destination(NamedTuple):
+    #: "local" or "redis".
+    transport: str
+    #: The process that issued the invitation: its socket's path, or its name in Redis.
+    home: str
+    #: An invitation's path.
+    secret: str
+
+
+class OfferedSeat(NamedTuple):
+    """A model span at home that may stand for the job's first request."""
+
+    operation: str
+    span_id: str
+
+
+class Ticket(NamedTuple):
+    destinations: list[Destination]
+    span: Span | None
+    model_span: OfferedSeat | None = None
+
+    def to_text(self, masking: MaskingPolicy) -> str:
+        span = self.span and pack_event(Event(span=self.span, event_id="", timestamp=0), masking)
+        data = {"to": self.destinations, "span": span, "model_span": self.model_span}
+        return _PREFIX + base64.urlsafe_b64encode(encode(data).encode()).decode()
+
+    @classmethod
+    def from_text(cls, text: Any) -> "Ticket":
+        """Raises `ValueError`, whose text does not quote the ticket."""
+        try:
+            text = (text.decode() if isinstance(text, bytes) else text).strip()
+            if len(text) <= _MAX_CHARACTERS and text.startswith(_PREFIX):
+                data = decode(base64.urlsafe_b64decode(text.removeprefix(_PREFIX)))
+                destinations = [Destination(*map(str, each[:3])) for each in data["to"][:MAX_DESTINATIONS]]
+                if destinations:
+                    span = unpack_event(*data["span"][:2]).span if data["span"] else None
+                    around = data.get("model_span")
+                    return cls(destinations, span, OfferedSeat(*map(str, around[:2])) if around else None)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            pass
+        raise ValueError("its ticket is malformed")
