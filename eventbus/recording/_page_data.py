@@ -66,7 +66,7 @@ class Pool:
             return self._place((_LONG_INTEGER, str(value)))
         return self._place(value, (type(value), value))  # 1, 1.0 and True are equal
 
-    def add_list(self, places: Sequence[Any], stretch: int = _STRETCH) -> Place:
+    def add_list(self, places: Sequence[int], stretch: int = _STRETCH) -> Place:
         if len(places) <= stretch:
             return self._place((_LIST, *places))
         return self._place(
@@ -225,7 +225,8 @@ _SAID_BY_THE_TREE = frozenset({"trace_id", "span_id", "parent_span_id", "timesta
 class RunWriter:
     def __init__(self, run: Run, pool: Pool, masking: MaskingPolicy, prices: Prices) -> None:
         self._run, self._pool, self._masking, self._prices = run, pool, masking, prices
-        self._tracer = Tracer(masking, pool.add)  # type: ignore[arg-type]
+        # It remembers each message's place, so that a history is masked and stored once.
+        self._tracer = Tracer(masking, lambda message: b"%d" % pool.add(message))
         self._hint = ""
 
     def write(self, calls: dict[str, CallParts]) -> tuple[str, Place]:
@@ -301,7 +302,7 @@ class RunWriter:
             if not self._hint and isinstance(first, StartSpanEvent):
                 self._hint = hint_in(first.to_tracing_info(masking=self._masking) if "messages" in lists else info)
             for name, places in lists.items():
-                (info if name in info else info["prompt"])[name] = self._pool.add_list(places)
+                (info if name in info else info["prompt"])[name] = self._pool.add_list(list(map(int, places)))
             if rest:
                 key = "chunk" if hasattr(first, "chunk") else "content"
                 if info.get(key, MASK) != MASK:
