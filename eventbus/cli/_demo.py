@@ -10,7 +10,6 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from itertools import cycle, islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -48,19 +47,23 @@ def run(args: argparse.Namespace) -> int:
         code = errno.ENOTDIR if folder.exists() else errno.ENOENT
         raise OSError(code, os.strerror(code), str(folder))
     model, policy = _model(args), POLICIES[args.masking]
-    if args.long:
-        return _run_long(folder, args.record, policy)
     agent = AgentExecutor(model, folder_tools(folder), name="librarian", max_iterations=_MAX_TURNS)
     stats = RunStats()
     replies: list[eventbus.Event] = []
     listeners: list[eventbus.Listener] = [
-        Printer(masking=policy),
+        *([] if args.long else [Printer(masking=policy)]),
         stats,
         eventbus.GenericEventListener(eventbus.LlmGenerationResponseEvent, replies.append),
     ]
     with contextlib.ExitStack() as stack:
         if args.record:
             listeners.append(stack.enter_context(Recorder(args.record, masking=policy)))
+        if args.long:
+            with eventbus.register_event_listeners(listeners, raise_errors=True):
+                _review(folder)
+            print(f"The model is scripted, counts four bytes as a token, and is priced as gpt-4o.\n\n{stats}\n")
+            print("Next: eventbus", f"explain {escape(args.record)}" if args.record else "demo --long --record FILE")
+            return 0
         if not args.base_url:
             print("The model is scripted and counts words as tokens.")
             print("The tools really read the folder, and one call is meant to fail.")
@@ -110,13 +113,6 @@ def _visible_files(folder: Path) -> list[Path]:
     return list(islice(walk(), MAX_FILES))
 
 
-def _read(folder: Path, name: str, length: int) -> str:
-    if folder / name not in _visible_files(folder):  # also keeps a real model inside the folder
-        raise FileNotFoundError(f"the folder has no file {name!r}")
-    with open(folder / name, encoding="utf-8", errors="replace") as file:
-        return file.read(length)
-
-
 def folder_tools(folder: Path) -> list[Callable[..., Any]]:
     @traced
     def count_lines(paths: list[Path]) -> dict[str, int]:
@@ -137,9 +133,16 @@ def folder_tools(folder: Path) -> list[Callable[..., Any]]:
 
     def read_file(name: str) -> str:
         """Read the start of one of the folder's files."""
-        return _read(folder, name, 400)
+        if folder / name not in _visible_files(folder):  # also keeps a real model inside the folder
+            raise FileNotFoundError(f"the folder has no file {name!r}")
+        return _start_of(folder / name, 400)
 
     return [count_files, longest_files, read_file]
+
+
+def _start_of(path: Path, length: int) -> str:
+    with open(path, encoding="utf-8", errors="replace") as file:
+        return file.read(length)
 
 
 def _is_plain_file(path: Path) -> bool:
@@ -191,36 +194,24 @@ def _answer(prompt: Prompt) -> str:
     return answer + (f" I stopped looking after {MAX_FILES} files." if found["seen"] == MAX_FILES else "")
 
 
-def _run_long(folder: Path, record: str | None, policy: eventbus.MaskingPolicy) -> int:
-    """Two common mistakes: a whole file stays in the history, and the system prompt changes midway."""
-
-    def read_whole_file(name: str) -> str:
-        """Read one of the folder's files."""
-        return _read(folder, name, 48_000)
-
-    files = sorted(_visible_files(folder), key=lambda path: -path.stat().st_size)
-    names = [path.relative_to(folder).as_posix() for path in files] or ["no such file"]
-    steps: list[ToolRequest | str] = [ToolRequest("read_file", {"name": name}) for name in islice(cycle(names), 32)]
-    steps[4] = ToolRequest("read_whole_file", {"name": names[0]})
-    steps[19], steps[31] = "I have read enough.", "The review is done."
-    sent = [""]
-
-    def reply(step: ToolRequest | str, prompt: Prompt) -> LlmCompletion:
-        # As OpenAI does, it caches the start that a prompt shares with the last, from 1,024 tokens on.
-        sent.append(json.dumps(eventbus.UNMASKED.apply([prompt.tools, prompt.messages])))
-        shared = sum(takewhile(bool, map(operator.eq, *sent[-2:]))) // 4
-        message = Message(step, "assistant") if isinstance(step, str) else Message("", "assistant", [step])
-        return LlmCompletion(message, TokenUsage(len(sent[-1]) // 4, 30, shared if shared >= 1024 else 0))
-
-    model = ScriptedModel([partial(reply, step) for step in steps], model_id="gpt-4o")
-    tools, stats, memory = [*folder_tools(folder), read_whole_file], RunStats(), list[Message]()
-    print("The model is scripted: it takes four bytes for a token, and is priced as gpt-4o. Nothing is spent.\n")
-    with contextlib.ExitStack() as stack:
-        recorders = [stack.enter_context(Recorder(record, masking=policy))] if record else []
-        with eventbus.register_event_listeners([stats, *recorders], raise_errors=True), eventbus.span("review"):
-            for name in ("reader", "reviewer"):
-                rules = f"You are the {name} of a folder. " + "Read before you judge, and name each file. " * 80
-                agent = AgentExecutor(model, tools, name=name, instructions=rules, memory=memory, max_iterations=32)
-                asyncio.run(agent.run(f"Do the {name}'s work."))
-    print(f"{stats}\n\nNext: eventbus " + (f"explain {escape(record)}" if record else "demo --long --record FILE"))
-    return 0
+def _review(folder: Path) -> None:
+    """A loop with two common mistakes: a whole file stays in the history, and the system prompt changes midway."""
+    files = sorted(_visible_files(folder), key=lambda path: -path.stat().st_size) or [Path(__file__)]
+    tools = [eventbus.Tool(name, f"Read {name[5:]} of a file.") for name in ("read_start", "read_all")]
+    rules, history, sent = "Read before you judge, and name each file. " * 100, [Message("Review this folder.")], ""
+    with eventbus.agent_span("reviewer"):
+        for step, path in enumerate(islice(cycle(files), 32), 1):
+            prompt = Prompt(
+                [Message(f"You have {'little' if step >= 20 else 'much'} time. {rules}", "system"), *history], tools
+            )
+            before, sent = sent, json.dumps(eventbus.UNMASKED.apply([prompt.tools, prompt.messages]))
+            # As OpenAI does, it caches the start that a prompt shares with the last, from 1,024 tokens on.
+            shared = sum(takewhile(bool, map(operator.eq, before, sent))) // 4
+            request = ToolRequest("read_all" if step == 5 else "read_start", {"name": path.name})
+            history.append(Message("", "assistant", [request]) if step < 32 else Message("It reads well.", "assistant"))
+            with eventbus.llm_span(eventbus.LlmModel("gpt-4o", "openai"), prompt) as call:
+                call.set_result(LlmCompletion(history[-1], TokenUsage(len(sent) // 4, 40, shared * (shared >= 1024))))
+            if step < 32:
+                with eventbus.tool_span(request.name, request) as tool:
+                    tool.set_result(text := _start_of(path, 48_000 if step == 5 else 400))
+                history.append(Message(text, "tool", tool_result=eventbus.ToolResult(text, request.tool_request_id)))
