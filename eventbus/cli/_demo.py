@@ -201,17 +201,15 @@ def _review(folder: Path) -> None:
     rules, history, sent = "Read before you judge, and name each file. " * 100, [Message("Review this folder.")], ""
     with eventbus.agent_span("reviewer"):
         for step, path in enumerate(islice(cycle(files), 32), 1):
-            prompt = Prompt(
-                [Message(f"You have {'little' if step >= 20 else 'much'} time. {rules}", "system"), *history], tools
-            )
-            before, sent = sent, json.dumps(eventbus.UNMASKED.apply([prompt.tools, prompt.messages]))
+            messages = [Message(f"You have {'little' if step >= 20 else 'much'} time. {rules}", "system"), *history]
+            before, sent = sent, "".join(f"{one.role}: {one} {one.tool_requests}" for one in messages)
             # As OpenAI does, it caches the start that a prompt shares with the last, from 1,024 tokens on.
             shared = sum(takewhile(bool, map(operator.eq, before, sent))) // 4
             request = ToolRequest("read_all" if step == 5 else "read_start", {"name": path.name})
             history.append(Message("", "assistant", [request]) if step < 32 else Message("It reads well.", "assistant"))
-            with eventbus.llm_span(eventbus.LlmModel("gpt-4o", "openai"), prompt) as call:
+            with eventbus.llm_span(eventbus.LlmModel("gpt-4o", "openai"), Prompt(messages, tools)) as call:
                 call.set_result(LlmCompletion(history[-1], TokenUsage(len(sent) // 4, 40, shared * (shared >= 1024))))
             if step < 32:
                 with eventbus.tool_span(request.name, request) as tool:
-                    tool.set_result(text := _start_of(path, 48_000 if step == 5 else 400))
+                    tool.set_result(text := _start_of(path, 48_000 if step == 5 else 600))
                 history.append(Message(text, "tool", tool_result=eventbus.ToolResult(text, request.tool_request_id)))

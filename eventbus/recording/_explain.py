@@ -59,8 +59,8 @@ class Loss(NamedTuple):
         return _CAUSES.get(self.cause) or f"the provider said {escape(clip(self.cause, 60))}"
 
     def describe(self) -> str:
-        paid = f", which cost {_amount(self.cost, 0)} more" if self.cost else ""
-        return f"{self.reason}: {counted(self.tokens, 'token')} not read from the cache{paid}"
+        paid = f" ({_amount(self.cost, 0)})" if self.cost else ""
+        return f"{self.reason}, so {counted(self.tokens, 'token')} missed the cache{paid}"
 
 
 class CallParts(NamedTuple):

@@ -6,7 +6,18 @@ from decimal import Decimal
 
 import pytest
 
-from eventbus import MASKED, ChargeEvent, ProgressEvent, record_event, span, tool_span
+from eventbus import (
+    MASKED,
+    ChargeEvent,
+    LlmCompletion,
+    LlmModel,
+    ProgressEvent,
+    TokenUsage,
+    llm_span,
+    record_event,
+    span,
+    tool_span,
+)
 from tests.cli.commands import eventbus
 from tests.recording.runs import ask, failing_run, good_run, recording, stopped_run
 from tests.viewer.timing import retime
@@ -58,7 +69,8 @@ def test_by_a_tags_prefix(traffic):
 
 
 @pytest.mark.parametrize(
-    "key", ["tenant", "tenant:", "day", "hour", "model", "Agent", "tool", "route", "day,model,tenant"]
+    "key",
+    ["tenant", "tenant:", "day", "hour", "model", "Agent", "tool", "route", "month,provider", "provider,day,tool"],
 )
 def test_the_rows_add_up(traffic, key):
     report = json.loads(eventbus("stats", "--json", traffic, "--by", key, *PRICE).out)
@@ -72,6 +84,26 @@ def test_the_rows_add_up(traffic, key):
 def test_by_day_is_in_order_and_the_default_csv_is_by_model(traffic):
     assert columns(table(traffic, "--by", "day"), "day", "cost")[0] == ("1970-01-01", "1")
     assert columns(table(traffic), "model", "runs", "cost") == [("gpt-4o", "4", "0.012"), ("(none)", "0", "1.5")]
+
+
+def test_for_the_invoice_by_month_and_provider(path):
+    with recording(path):
+        for name, provider, usage in (
+            ("a", "openai", (1000, 100, 600, 50)),
+            ("b", "azure", (2000, 0)),
+            ("c", "openai", (5, 0)),
+        ):
+            with span(name), tool_span("t"), llm_span(LlmModel("gpt-4o", provider), "hi") as call:
+                call.set_result(LlmCompletion("ho", TokenUsage(*usage)))
+    retime(path, {"a": (0, 1), "b": (10, 1), "c": (31 * 86400, 1)})
+    names = "provider", "runs", "input_tokens", "cached_tokens", "cache_write_tokens"
+    assert columns(table(path), *names)[0] == ("azure,openai", "3", "3005", "600", "50")
+    rows = table(path, "--by", "month,provider,tool")
+    assert columns([row for row in rows if row["llm_calls"] != "0"], "month", "tool", *names) == [
+        ("1970-01", "t", "azure", "1", "2000", "0", "0"),
+        ("1970-01", "t", "openai", "1", "1000", "600", "50"),
+        ("1970-02", "t", "openai", "1", "5", "0", "0"),
+    ]
 
 
 def test_by_hour_is_in_order_and_a_run_counts_where_it_began(path):
@@ -140,7 +172,7 @@ def test_a_name_stays_text_in_a_spreadsheet(path, name, cell):
 
 def test_memory_does_not_grow_with_the_events(path):
     peaks = []
-    for count in (1000, 1000, 5000):
+    for count in (500, 500, 2500):
         path.unlink(missing_ok=True)
         with recording(path), span("run", tags=["tenant:a"]):
             for _ in range(count):
@@ -149,4 +181,4 @@ def test_memory_does_not_grow_with_the_events(path):
         table(path, "--by", "tenant", "--outcome", "ok")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 100_000
+    assert peaks[2] < peaks[1] + 50_000

@@ -82,6 +82,20 @@ def test_a_link_with_an_unknown_filter_says_so(page, name):
     expect(page.get_by_role("alert")).to_have_text(f"The link's {name} “nope” is not in this page.")
 
 
+def test_a_links_time_is_in_utc_unless_it_has_an_offset(browser, page):
+    with browser.new_page(timezone_id="Asia/Tokyo", offline=True) as abroad:
+        for time in ("T09:30", " 09:30", "+9:30:00 UTC", "t09:30:00.000Z", "T11:30+02:00", " 04:30-0500"):
+            abroad.goto(f"{page.url}#since=2026-03-01{time}")
+            expect(abroad.locator("#chosen")).to_have_text("since 2026-03-01 09:30 UTC")
+            abroad.goto("about:blank")
+
+
+def test_a_link_can_turn_failures_off(page):
+    for value, count in (("0", 2), ("false", 2), ("1", 1)):
+        follow(page, f"failures={value}")
+        assert len(names(page, "runs")) == count
+
+
 def test_a_spans_id_is_enough_for_a_link(page, path):
     good, bad = read_runs(path)
     for rest in ("", f"&run={bad.trace_id}"):

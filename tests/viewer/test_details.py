@@ -40,12 +40,13 @@ def test_any_result_is_shown_whole(view, path):
     expect(section(page, "Result")).to_contain_text("empty text")
 
 
-def test_a_block_of_a_message_keeps_its_other_keys(view, path):
-    blocks = [{"type": "text", "text": "plain"}, {"type": "text", "text": "cited", "citations": [7]}]
-    with recording(path, UNMASKED), llm_span("m", [{"role": "user", "content": blocks}]):
+@pytest.mark.parametrize(("role", "kind"), [("user", "text"), ("assistant", "output_text"), ("tool", "text")])
+def test_a_text_part_is_shown_as_text_and_keeps_its_other_keys(view, path, role, kind):
+    parts = [{"type": kind, "text": 'say\n"hi"', "annotations": []}, {"type": kind, "text": "cited", "citations": [7]}]
+    with recording(path, UNMASKED), llm_span("m", [{"role": role, "content": parts}]):
         pass
     texts = section(view(path), "Prompt").locator(".text").all_inner_texts()
-    assert texts == ["plain", json.dumps(blocks[1], indent=2)]
+    assert texts == ['say\n"hi"', "cited", json.dumps({"citations": [7]}, indent=2)]
 
 
 def test_a_failed_tool_has_no_result(page):

@@ -11,7 +11,7 @@ from eventbus import ChargeEvent, JobLostEvent, record_event, span, tool_span
 from eventbus._text.terminal import format_cost
 from tests.cli.commands import eventbus
 from tests.recording.runs import ask, recording
-from tests.viewer.reading import names, selected
+from tests.viewer.reading import follow, names, selected
 from tests.viewer.timing import retime
 
 PRICES = ("--price", "gpt-4o=2,10", "--price", "small=1,0")
@@ -77,6 +77,13 @@ def test_a_tenants_cost_is_the_one_that_stats_gives(overview, path):
         for row in rows
     }
     assert table(overview, "tenant") == expected and expected["acme"] == "$0.01"
+    for tenant in ("initech", "acme"):
+        overview.select_option("#tag", f"tenant:{tenant}")
+        assert (overview.inner_text("#total"), table(overview, "tenant")) == (
+            expected[tenant],
+            {tenant: expected[tenant]},
+        )
+    expect(overview.locator("#overview")).to_contain_text("Of 1 shared run, only the part of tenant:acme counts")
 
 
 def test_a_total_is_rounded_as_in_the_terminal(view, path):
@@ -124,26 +131,44 @@ def test_clicks_narrow_the_list_and_a_reload_keeps_them(overview):
     expect(overview.locator("#overview")).to_be_hidden()
 
 
+def bars(page):
+    return [bar.get_attribute("aria-label") for bar in page.locator(".column button").all()]
+
+
 def test_the_chart_has_each_periods_cost_and_failures(overview):
-    columns = overview.locator("button.column")
-    assert [column.get_attribute("aria-label") for column in columns.all()] == [
-        "1970-01-01 00:00 – 01:00 UTC · $0.007 · 2 runs · 1 with a failure",
+    assert bars(overview) == [
+        "1970-01-01 00:00 – 01:00 UTC · $0.007 · 2 runs",
+        "1970-01-01 00:00 – 01:00 UTC · 1 run with a failure",
         "1970-01-01 10:00 – 11:00 UTC · ≥ $0.003 · 1 run",
         "1970-01-02 06:00 – 07:00 UTC · $0.506 · 1 run",
     ]
-    assert overview.locator(".column .failed i").count() == 1
     choose(overview, "pro")
     first, second = (bar.bounding_box()["height"] for bar in overview.locator(".column .spent i").all())
     assert second / first == pytest.approx(3 / 4, abs=0.01)
 
 
-@pytest.mark.parametrize(("part", "runs"), [(".spent", ["first", "broken"]), (".failed", ["broken"])])
-def test_a_click_on_the_chart_lists_that_period(overview, part, runs):
-    overview.locator(f"button.column {part}").first.click()
+def test_a_failure_is_marked_when_it_happened_and_its_bar_lists_that_run(view, path):
+    with recording(path):
+        for name in ("long", "short"):
+            with suppress(KeyError), span(name):
+                raise KeyError
+    retime(path, {"long": (0, 30 * HOUR + 5), "short": (60, 1)})
+    page = view(path)
+    page.keyboard.press("o")
+    assert bars(page)[-1] == "1970-01-02 06:00 – 07:00 UTC · 1 run with a failure"
+    page.locator(".column .failed").last.click()
+    page.reload()
+    assert names(page, "runs") == ["long"]
+
+
+def test_a_click_on_a_bar_lists_as_many_runs_as_it_says(overview):
+    follow(overview, "view=overview&since=1970-01-01T00:00:30")
+    assert bars(overview)[0].endswith("· 1 run")
+    overview.locator("button.spent").first.click()
     overview.reload()
-    assert names(overview, "runs") == runs
+    assert names(overview, "runs") == ["broken"]
     overview.go_back()
-    expect(overview.locator("#run-count")).to_have_text("4 runs")
+    expect(overview.locator("#run-count")).to_have_text("3 of 4 runs")
 
 
 def test_many_tags_are_shown_the_costliest_first_and_the_rest_on_request(view, path):

@@ -1,6 +1,8 @@
 """The list of runs, and a run's summary."""
 
+import io
 from contextlib import suppress
+from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
@@ -9,6 +11,7 @@ from eventbus import (
     MASKED,
     UNMASKED,
     FeedbackEvent,
+    LlmCompletion,
     RunStopped,
     agent_span,
     llm_span,
@@ -18,8 +21,10 @@ from eventbus import (
     tool_span,
 )
 from eventbus.listeners import Budget
+from eventbus.recording import read_runs
+from tests.cli.commands import eventbus
 from tests.recording.runs import ask, failing_run, recording
-from tests.viewer.reading import names, pick, selected
+from tests.viewer.reading import follow, names, pick, selected
 from tests.viewer.timing import retime
 
 PRICE = ("--price", "gpt-4o=2,10")
@@ -99,10 +104,42 @@ def choices(page, name):
 def test_each_choice_counts_what_it_would_list(day):
     day.select_option("#tag", "tenant:acme")
     assert choices(day, "outcome") == ["failed (0)", "ok (2)", "stopped (0)"]
-    assert choices(day, "tag") == ["plan:pro (1)", "tenant:acme (2)", "tenant:globex (1)"]
+    assert choices(day, "tag") == ["plan:pro (0)", "tenant:acme (2)", "tenant:globex (1)"]
     day.fill("#search", "parcel")
     assert choices(day, "outcome")[1] == "ok (1)"
     assert choices(day, "tag") == ["plan:pro (0)", "tenant:acme (1)", "tenant:globex (0)"]
+
+
+def test_with_two_tags_chosen_another_tenant_takes_the_place_of_the_first(view, path):
+    with recording(path):
+        for name, plan in (("acme", "pro"), ("globex", "pro"), ("globex", "free")):
+            with span(f"{name} {plan}", tags=[f"tenant:{name}", f"plan:{plan}"]):
+                pass
+    page = view(path)
+    for tag in ("tenant:acme", "plan:pro"):
+        page.select_option("#tag", tag)
+    assert choices(page, "tag")[-1] == "tenant:globex (1)"
+    page.select_option("#tag", "tenant:globex")
+    assert names(page, "runs") == ["globex pro"]
+
+
+def test_each_filter_lists_the_runs_that_the_command_line_picks(view, path):
+    record_day(path)
+    with recording(path), suppress(KeyError), agent_span("both"), register_event_listeners([Budget(llm_calls=1)]):
+        with llm_span("gpt-4o", "hi") as call:
+            call.set_result(LlmCompletion("ho", model_id="gpt-4o-2024-08-06"))
+        with suppress(RunStopped):
+            ask()
+        raise KeyError
+    page = view(path)
+    tenants = [("tag", "tenant:acme"), ("tag", "tenant:globex")]
+    outcomes = ([("outcome", word)] for word in ("ok", "failed", "stopped"))
+    for filters in (*outcomes, tenants, [*tenants, ("tag", "plan:pro")], [("model", "gpt-4o-2024-08-06")]):
+        picked = eventbus("extract", path, *(f"--{name}={value}" for name, value in filters)).out
+        follow(page, urlencode(filters))
+        assert names(page, "runs") == [run.name for run in read_runs(io.StringIO(picked))]
+    follow(page, "outcome=stopped")
+    assert names(page, "runs") == ["greedy", "both"]
 
 
 def test_a_chosen_tag_can_be_read_whole(view, path):

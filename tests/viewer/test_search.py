@@ -3,9 +3,10 @@ from contextlib import suppress
 import pytest
 from playwright.sync_api import expect
 
-from eventbus import UNMASKED, llm_span, span, tool_span
-from tests.recording.runs import recording
+from eventbus import UNMASKED, ToolRequest, llm_span, span, tool_span
+from tests.recording.runs import ask, recording
 from tests.viewer.reading import marks, names, pick, search, selected
+from tests.viewer.timing import retime
 
 
 def test_hidden_spans_are_counted_and_escape_keeps_the_selection(page):
@@ -60,25 +61,46 @@ def test_a_span_whose_error_was_handled_is_found(view, path, word):
     assert (names(page, "spans"), selected(page)) == (["job", "lookup"], "lookup")
 
 
-def test_a_long_run_takes_letters_while_it_is_searched_and_enter_lands_on_the_match(view, path):
-    with recording(path), span("big"):
-        for number in range(600):
-            with span(f"part {number}"):
-                pass
+@pytest.mark.parametrize("key", ["Enter", "ArrowDown"])
+def test_a_key_during_a_long_search_moves_to_a_result_and_does_not_wait_for_the_rest(view, path, key):
+    with recording(path):
+        for number in range(40):
+            with span("job"):
+                for name in ["part"] * 10 + [f"needle {number}"] * (number % 10 == 9):
+                    with span(name):
+                        pass
     page = view(path)
     # With a clock that races, every slice is as short as it may be.
     page.evaluate("() => { let now = 0; performance.now = () => (now += 100); }")
-    type_and_look = """text => {
-        const box = document.getElementById("search");
-        box.value = text;
+    type_and_look = """key => new Promise((resolve) => {
+        const [box, details] = ["search", "details"].map((id) => document.getElementById(id));
+        box.value = "needle";
         box.dispatchEvent(new Event("input"));
-        const isBusy = document.body.ariaBusy;
-        box.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", bubbles: true }));
-        return [isBusy, document.querySelector("#details h2").textContent];
-    }"""
-    assert page.evaluate(type_and_look, "part 599") == ["true", "part 599"]
-    search(page, "part 59")
-    assert names(page, "spans") == ["big", "part 59", *(f"part 59{digit}" for digit in range(10))]
+        box.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+        const look = () => resolve([document.body.ariaBusy, details.querySelector("h2").textContent]);
+        new MutationObserver(look).observe(details, { childList: true });
+    })"""
+    assert page.evaluate(type_and_look, key) == ["true", "needle 9"]
+    expect(page.locator("#run-count")).to_have_text("4 of 40 runs")
+    assert (selected(page), page.evaluate("document.activeElement.id")) == ("needle 9", "spans")
+
+
+def test_a_number_is_found_in_errors_and_content_but_not_in_ids_times_or_counts(view, path):
+    with recording(path, UNMASKED):
+        with suppress(OSError), span("error"):
+            raise OSError("HTTP 429")
+        with tool_span("content", {"order_id": "A-4290"}):
+            pass
+        with tool_span("id", ToolRequest("id", {}, "call_Xy429AbCdEfGhIjKlMnOpQrS")) as call:
+            pass
+        with span("figures"):
+            ask(usage=(429, 1000))
+    path.write_text(path.read_text().replace(call.span.trace_id, trace_id := "a429" + "b" * 28))
+    retime(path, {"error": (0, 1), "content": (2, 1), "id": (4, 1), "figures": (6.429, 0.429)})
+    page = view(path, "--price", "gpt-4o=10,0")
+    for text, runs in (("429", ["error", "content"]), ("429 ms", ["figures"]), ("a429", []), (trace_id[:8], ["id"])):
+        search(page, text)
+        assert names(page, "runs") == runs
 
 
 @pytest.mark.parametrize("go", [lambda page: page.click("#cause"), lambda page: page.click("#run-summary .state")])

@@ -1,4 +1,6 @@
 import random
+import re
+import tracemalloc
 from contextlib import suppress
 
 import pytest
@@ -23,15 +25,31 @@ def bulky_run(name, size=2000, cost=0, fails=False):
 
 
 def test_chunks_and_a_repeated_history_add_little(path, tmp_path):
-    chat = [{"role": "user", "content": f"{number} " * 1000} for number in range(50)]
+    chat = [{"role": "user", "content": f"{number} " * 200} for number in range(200)]
     with recording(tmp_path / "once", UNMASKED), span("chat"), llm_span("m", chat):
         pass
-    with recording(path, UNMASKED), span("chat"):
-        for turn in range(50):
+    with recording(path, UNMASKED, chunks="all"), span("chat"):
+        for turn in range(150, 200):
             with llm_span("m", chat[: turn + 1]) as call:
-                for _ in range(100):
+                for _ in range(30):
                     call.add_chunk("x")
-    assert size_of(path) - size_of(tmp_path / "once") < path.stat().st_size / 100
+    assert size_of(path) - size_of(tmp_path / "once") < 50 * 800
+
+
+def test_memory_follows_the_page_and_not_the_file(path, tmp_path):
+    peaks = []
+    for count in (30, 30, 200):
+        path.unlink(missing_ok=True)
+        with recording(path, UNMASKED):
+            for number in range(count):
+                bulky_run(f"run{number}", 50_000)
+        tracemalloc.start()
+        assert (
+            eventbus("view", path, "-o", tmp_path / "page.html", "--masking", "unmasked", "--max-size", "0.4").code == 0
+        )
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 1_000_000  # the file has grown by 17 MB
 
 
 def test_past_the_size_it_keeps_the_runs_that_matter_and_says_what_it_left_out(view, path, tmp_path):
@@ -52,6 +70,9 @@ def test_past_the_size_it_keeps_the_runs_that_matter_and_says_what_it_left_out(v
         assert names(page, "runs")[0] == first
     err = eventbus("view", path, "-o", tmp_path / "page.html", "--masking", "unmasked", "--max-size", "0.2").err
     assert f"warning: {200 - kept} of 200 runs did not fit" in err and f"wrote {kept} runs" in err
+    since, trace_id = re.search(r"--since '(.+)' for the newest or --trace (\w+)", err).groups()
+    for option, value, count in (("--since", since, kept), ("--trace", trace_id, 1)):
+        assert f"wrote {count} run" in eventbus("view", path, "-o", tmp_path / "some.html", option, value).err
 
 
 def test_many_failures_do_not_crowd_out_the_costliest(view, path):

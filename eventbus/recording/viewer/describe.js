@@ -56,9 +56,12 @@ const card = (value, title) => group("card", partsOf(value).map((part) => valueP
 const callPart = (call) =>
   isObject(call) ? group("call", [valuePart(call.inputs ?? {})], { title: call.name }) : null;
 
-// A part that has text is shown as that text. The rest of it, such as a cache marker, is in the event's fields.
-const hasText = (part) => typeof part?.text === "string" && /(^|_)text$/.test(part.type ?? "text");
-const partsOf = (value) => (Array.isArray(value) && value.some(hasText) ? value.map((one) => (hasText(one) ? one.text : one)) : [value]);
+// A list of a message's parts, or any other value. A part's text is shown as text, and then any other keys that it has.
+function partsOf(value) {
+  const hasText = (part) => typeof part?.text === "string" && /(^|_)text$/.test(part.type ?? "text");
+  const split = ({ type, text, ...rest }) => (Object.values(rest).every(isEmpty) ? [text] : [text, rest]);
+  return Array.isArray(value) && value.some(hasText) ? value.flatMap((part) => (hasText(part) ? split(part) : [part])) : [value];
+}
 
 // Every call of a conversation repeats its history, as the same objects.
 const messageCards = new WeakMap();
@@ -68,9 +71,7 @@ function messageCard(message) {
   if (!messageCards.has(message)) {
     const { content, role, tool_requests: requests, tool_result: result } = message;
     const calls = asList(requests).map(callPart);
-    const isBlocks = Array.isArray(content) && content.length && role !== "tool";
-    const blocks = isBlocks && !content.some(hasText) ? content : partsOf(content);
-    const said = isEmpty(content) && (calls.length || result) ? [] : blocks;
+    const said = isEmpty(content) && (calls.length || result) ? [] : partsOf(content);
     if (isObject(result) && (!said.length || result.output !== content)) said.push(...partsOf(result.output ?? null));
     messageCards.set(message, group("card", [...said.map((block) => valuePart(block)), ...calls], { title: role }));
   }

@@ -44,7 +44,7 @@ function partsTable(node) {
 }
 
 function describeCall({ at, size, cached, loss }) {
-  return [`Call ${formatCount(at + 1)}`, `${withCached(size, sumOf(cached))} tokens`, loss].filter(Boolean).join(" · ");
+  return `Call ${formatCount(at + 1)}: ${loss ?? `${counted(size, "token")}, ${formatCount(sumOf(cached))} cached`}`;
 }
 
 // One gradient for a whole stack, so that a long run is few elements. The cached tokens of each part are pale.
