@@ -3,7 +3,6 @@ import importlib.util
 import json
 import os
 import random
-import tracemalloc
 from collections import Counter
 from contextlib import contextmanager, suppress
 from decimal import Decimal
@@ -27,7 +26,7 @@ from eventbus import (
     span,
 )
 from tests.cli.caching import RULES, Caching, Chat
-from tests.cli.commands import eventbus
+from tests.cli.commands import eventbus, peak_memory
 from tests.ledger import Reply
 from tests.recording.runs import VERSION_1, ask, recording
 
@@ -301,12 +300,10 @@ def test_damaged_parts_go_to_other(path, parts):
 def test_memory_is_flat_in_the_number_of_runs(path, monkeypatch):
     monkeypatch.setattr("eventbus.recording._explain._MAX_HELD", 2000)  # the benchmark reaches the real bound
     peaks = []
-    for count in (1, 30, 100):
+    for count in (20, 50):
         with recording(path):
             for _ in range(count):
                 call([Message("hi")] * 100, (500, 5))
-        tracemalloc.start()
-        assert eventbus("explain", path).code == 0
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 300_000  # the added messages would take over a megabyte
+        assert tokens(path)["user"] >= 500 * count
+        peaks.append(peak_memory("explain", path))
+    assert peaks[1] < peaks[0] + 300_000  # the added messages would take 700 kB

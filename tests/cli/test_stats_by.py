@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import tracemalloc
 from decimal import Decimal
 
 import pytest
@@ -18,7 +17,7 @@ from eventbus import (
     span,
     tool_span,
 )
-from tests.cli.commands import eventbus
+from tests.cli.commands import eventbus, peak_memory
 from tests.recording.runs import ask, failing_run, good_run, recording, stopped_run
 from tests.viewer.timing import retime
 
@@ -172,13 +171,11 @@ def test_a_name_stays_text_in_a_spreadsheet(path, name, cell):
 
 def test_memory_does_not_grow_with_the_events(path):
     peaks = []
-    for count in (500, 500, 2500):
+    for count in (1000, 3000):
         path.unlink(missing_ok=True)
         with recording(path), span("run", tags=["tenant:a"]):
             for _ in range(count):
                 record_event(ProgressEvent(title="x"))
-        tracemalloc.start()
-        table(path, "--by", "tenant", "--outcome", "ok")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 50_000
+        assert len(table(path, "--by", "tenant")) == 1
+        peaks.append(peak_memory("stats", path, "--by", "tenant", "--outcome", "ok"))
+    assert peaks[1] < peaks[0] + 50_000

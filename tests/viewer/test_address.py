@@ -84,10 +84,11 @@ def test_a_link_with_an_unknown_filter_says_so(page, name):
 
 def test_a_links_time_is_in_utc_unless_it_has_an_offset(browser, page):
     with browser.new_page(timezone_id="Asia/Tokyo", offline=True) as abroad:
-        for time in ("T09:30", " 09:30", "+9:30:00 UTC", "t09:30:00.000Z", "T11:30+02:00", " 04:30-0500"):
-            abroad.goto(f"{page.url}#since=2026-03-01{time}")
-            expect(abroad.locator("#chosen")).to_have_text("since 2026-03-01 09:30 UTC")
-            abroad.goto("about:blank")
+        for day, time in enumerate(
+            ["T09:30", " 09:30", "+9:30:00 UTC", "t09:30:00.0Z", "T11:30+02:00", " 04:30-05"], 1
+        ):
+            abroad.goto(f"{page.url}#since=2026-03-0{day}{time}")
+            expect(abroad.locator("#chosen")).to_have_text(f"since 2026-03-0{day} 09:30 UTC")
 
 
 def test_a_link_can_turn_failures_off(page):

@@ -140,14 +140,14 @@ def test_a_cost_that_lacks_something_says_so(view, path):
 @pytest.mark.parametrize(("masking", "shown"), [("unmasked", "sk-abcdefgh"), ("redacted", "masked")])
 @pytest.mark.parametrize("block", [lambda: tool_span("t"), lambda: llm_span("m", "hi")], ids=["tool", "llm"])
 def test_chunks_are_kept_as_one_text_and_only_where_the_policy_reveals_them(view, path, block, masking, shown):
-    with recording(path, UNMASKED), suppress(KeyError), block() as work:
+    with recording(path, UNMASKED, chunks="all"), suppress(KeyError), block() as work:
         for piece in ("sk-", "abcd", "efgh"):
             work.add_chunk(piece)
         raise KeyError
     page = view(path, "--masking", masking)
     expect(page.locator("#details")).to_contain_text("3 × ")
     page.locator("summary", has_text="3 × ").click()
-    expect(page.locator("details[open]")).to_contain_text(shown)
+    expect(page.locator("#details details[open]")).to_contain_text(shown)
 
 
 def test_at_420_pixels_names_and_bars_are_readable(view, path):

@@ -59,6 +59,7 @@ def test_chips_and_badges_have_a_contrast_of_4_5(busy, theme):
 @pytest.mark.parametrize(("width", "height"), [(844, 390), (667, 375), (1400, 390), (900, 576), (360, 640)])
 def test_a_small_window_has_room_for_the_spans_and_nothing_sticks_out(busy, width, height):
     busy.set_viewport_size({"width": width, "height": height})
+    expect(busy.locator(".call-bars")).to_be_hidden()
     assert busy.locator("#spans").bounding_box()["height"] >= 200
     expect(busy.locator("#spans [aria-selected=true]")).to_be_in_viewport()
     expect(busy.locator("#details h2")).to_be_in_viewport()

@@ -1,13 +1,12 @@
 import random
 import re
-import tracemalloc
 from contextlib import suppress
 
 import pytest
 from playwright.sync_api import expect
 
 from eventbus import UNMASKED, ChargeEvent, llm_span, record_event, span, tool_span
-from tests.cli.commands import eventbus
+from tests.cli.commands import eventbus, peak_memory
 from tests.recording.runs import good_run, recording
 from tests.viewer.reading import names
 from tests.viewer.timing import retime
@@ -37,19 +36,15 @@ def test_chunks_and_a_repeated_history_add_little(path, tmp_path):
 
 
 def test_memory_follows_the_page_and_not_the_file(path, tmp_path):
-    peaks = []
-    for count in (30, 30, 200):
+    peaks, command = [], ("view", path, "-o", tmp_path / "page.html", "--masking", "unmasked", "--max-size", "0.4")
+    for count in (30, 120):
         path.unlink(missing_ok=True)
         with recording(path, UNMASKED):
             for number in range(count):
                 bulky_run(f"run{number}", 50_000)
-        tracemalloc.start()
-        assert (
-            eventbus("view", path, "-o", tmp_path / "page.html", "--masking", "unmasked", "--max-size", "0.4").code == 0
-        )
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 1_000_000  # the file has grown by 17 MB
+        assert "did not fit" in eventbus(*command).err
+        peaks.append(peak_memory(*command))
+    assert peaks[1] < peaks[0] + 1_000_000  # the file has grown by 9 MB
 
 
 def test_past_the_size_it_keeps_the_runs_that_matter_and_says_what_it_left_out(view, path, tmp_path):

@@ -138,5 +138,7 @@ function actionInParts(key, { call }) {
 
 // In a low window the spans need the room more.
 function setUpParts() {
-  byId("parts").open = innerHeight > 640;
+  const isLow = matchMedia("(max-height: 640px)");
+  isLow.onchange = () => (byId("parts").open = !isLow.matches);
+  isLow.onchange();
 }
