@@ -40,18 +40,19 @@ def _parse_megabytes(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
+    with contextlib.suppress(MemoryError):
+        return _write_page(args)
+    raise ValueError("the runs that are open at one time do not fit in memory; pick fewer with --trace or --since")
+
+
+def _write_page(args: argparse.Namespace) -> int:
     paths = distinct_paths(args.files)
     _check_replaceable(args.output)
-    title = os.path.basename(name_of(paths[0])) + (f" and {len(paths) - 1} more" if paths[1:] else "")
     page = Page(options.POLICIES[args.masking], dict(args.price), args.max_size)
-    try:
-        for event in Selection(args, page).events(others=lambda event: page.add(event, is_picked=False)):
-            page.add(event)
-        html = page.html(title).encode()
-    except MemoryError:
-        page = html = None  # type: ignore[assignment]  # frees the memory that the message needs
-    if html is None:
-        raise ValueError("the runs do not fit in memory; pick fewer with --trace or --since, or give --masking masked")
+    for event in Selection(args, page).events(others=lambda event: page.add(event, is_picked=False)):
+        page.add(event)
+    title = os.path.basename(name_of(paths[0])) + (f" and {len(paths) - 1} more" if paths[1:] else "")
+    html = page.html(title).encode()
     if page.left_out:
         say(f"warning: {page.describe_misfit()}; give a larger --max-size, or a filter: {page.suggest_filters()}")
     if args.output == "-" and hasattr(sys.stdout, "buffer"):

@@ -56,7 +56,7 @@ class Loss(NamedTuple):
 
     @property
     def reason(self) -> str:
-        return _CAUSES.get(self.cause) or f"the provider said {escape(clip(self.cause, 60))}"
+        return _CAUSES.get(self.cause) or f"the provider says that {escape(clip(self.cause, 60))} changed"
 
     def describe(self) -> str:
         paid = f" ({_amount(self.cost, 0)})" if self.cost else ""
@@ -150,11 +150,10 @@ class Explanation:
         output_cost = ((usage.output_tokens or 0) - thought) * output + thought * reasoning
         bill = bill._replace(rates=(read, written, plain), output_cost=output_cost)
         whole = bill.cost_between(0, sent) + output_cost
-        is_otherwise_priced = usage.details or has_recorded_cost(end) or end.completion.reported_cost is not None
-        has_fees = not is_otherwise_priced or any(
-            n for name, n in usage.details.items() if not name.endswith("_tokens")
-        )
-        if not whole or cost.units == whole or (cost.units > whole and has_fees):  # fees are left for `other`
+        # What a call costs beyond its tokens' rates is a fee, and left for `other`, unless it had rates of its own.
+        has_own_rates = usage.details or has_recorded_cost(end) or end.completion.reported_cost is not None
+        has_fees = any(count for name, count in usage.details.items() if not name.endswith("_tokens"))
+        if not whole or cost.units == whole or (cost.units > whole and (has_fees or not has_own_rates)):
             return bill
         if cost.units > whole and bill.written and usage.details.get("cache_write_1h_tokens"):
             written += (cost.units - whole) // bill.written // _RATE_STEP * _RATE_STEP
@@ -289,10 +288,8 @@ def _find_loss(
 
 def _diagnosis(word: str | None, differs_in: str | None) -> str | None:
     """A provider also has words for not knowing."""
+    if not (word and word.endswith(("_changed", "_compacted"))):
+        return None
     if word == "input_changed" and differs_in == "system":  # OpenAI has one word for all messages
         return differs_in
-    return (
-        _DIAGNOSES.get(word, word.removesuffix("_changed"))
-        if word and word.endswith(("_changed", "_compacted"))
-        else None
-    )
+    return _DIAGNOSES.get(word, word.removesuffix("_changed"))

@@ -92,7 +92,8 @@ class PromptParts:
         growth = count - self.unknown - sum([piece.tokens for piece in pieces])
         if growth < expected // 3:
             growth += self._drop_unseen(expected - growth)
-        if growth < 0 or (is_new_model and not lacks_history and not expected // 2 <= growth <= 2 * expected):
+        is_recounted = is_new_model and not (lacks_history or self.unknown or expected // 2 <= growth <= 2 * expected)
+        if growth < 0 or is_recounted:
             # The earlier counts no longer hold, as when another model has other tokens, but their shares do.
             _add_shares(expected, new, sizes)
             self.unknown, weights = 0 if pieces else count, [piece.tokens for piece in pieces]

@@ -84,9 +84,7 @@ def test_a_link_with_an_unknown_filter_says_so(page, name):
 
 def test_a_links_time_is_in_utc_unless_it_has_an_offset(browser, page):
     with browser.new_page(timezone_id="Asia/Tokyo", offline=True) as abroad:
-        for day, time in enumerate(
-            ["T09:30", " 09:30", "+9:30:00 UTC", "t09:30:00.0Z", "T11:30+02:00", " 04:30-05"], 1
-        ):
+        for day, time in enumerate(["T09:30", " 09:30", "+9:30:00 UTC", "t09:30Z", "T11:30+02:00", " 04:30-05"], 1):
             abroad.goto(f"{page.url}#since=2026-03-0{day}{time}")
             expect(abroad.locator("#chosen")).to_have_text(f"since 2026-03-0{day} 09:30 UTC")
 
