@@ -74,12 +74,9 @@ def run() -> Iterator[Row]:
         folder = Path(name)
         for runs, turns in ((1000, 1), (100, 12), (2, 500)):
             path = write(folder / f"{turns}.jsonl", runs, turns)
-            times = compare(
-                {one: command(one, path) for one in ("explain", "stats")}, rounds=5, clock=time.process_time
-            )
-            yield cost_over(
-                f"`explain`, {runs:,} runs of {turns} calls", times["explain"], "`stats`", times["stats"], 1.5
-            )
+            commands = {one: command(one, path) for one in ("explain", "stats")}
+            ours, theirs = compare(commands, rounds=5, clock=time.process_time).values()
+            yield cost_over(f"`explain`, {runs:,} runs of {turns} calls", ours, "`stats`", theirs, 1.5)
         few, many = (peak("explain", write(folder / f"runs{runs}.jsonl", runs, 2)) for runs in (4000, 12_000))
         yield growth("`explain`, 12,000 runs against 4,000", few, many, 1.1)
         views = {

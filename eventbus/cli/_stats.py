@@ -6,26 +6,16 @@ import io
 import json
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import accumulate, islice
 from typing import Any
 
-from eventbus import (
-    AgentExecutionFinishedEvent,
-    EndSpanEvent,
-    Event,
-    FeedbackEvent,
-    Span,
-    StartSpanEvent,
-    ToolExecutionResultEvent,
-    is_masked,
-    paid_call,
-)
+from eventbus import EndSpanEvent, Event, FeedbackEvent, Span, StartSpanEvent, is_masked, paid_call
 from eventbus._spend.calls import value_under
 from eventbus._spend.prices import Prices, to_decimal, to_units
-from eventbus._spend.stats import MAX_NAMES, OTHER
+from eventbus._spend.stats import MAX_NAMES, OTHER, kind_of
 from eventbus._support.bounded import Bounded
 from eventbus._text.describe import as_text
 from eventbus._text.terminal import (
@@ -47,7 +37,6 @@ from eventbus.recording._outcomes import STOPPED, RunFacts
 from eventbus.recording._summary import unfinished_calls
 
 NONE = "(none)"
-MASKED_VALUE = "(masked)"
 # `RunStats` has rows for these.
 _CALL_KEYS = ("model", "agent", "tool")
 _PERIODS = {"month": "%Y-%m", "day": "%Y-%m-%d", "hour": "%Y-%m-%d %H:00"}
@@ -147,7 +136,7 @@ class Groups:
             tagged = value_under(name, span.tags, run.named("tag"))
             return NONE if tagged is None else tagged
         if (value := span.metadata.get(name[1:])) is not None:
-            return MASKED_VALUE if is_masked(value) else as_text(value)
+            return "(masked)" if is_masked(value) else as_text(value)
         values = [text for key, text in self._metadata.get(span.trace_id, ()) if key == name[1:] and text]
         return values[0] if len(values) == 1 else NONE
 
@@ -169,6 +158,7 @@ class Groups:
                 yield tuple(given[one] if one in given else next(values) for one in self.keys), row
 
 
+_COUNTS = ("llm_calls", "model_calls", "tool_calls")
 _TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
 _GAPS = ("calls_missing_usage", "calls_missing_price", "calls_partly_priced")
 
@@ -185,10 +175,7 @@ def _row(runs: list[RunFacts], parts: list[Totals]) -> dict[str, Any]:
         "runs": len(runs),
         "failed_runs": states["error"],
         "stopped_runs": states[STOPPED],
-        **{
-            name: sum(getattr(part, name).total for part in parts)
-            for name in ("llm_calls", "model_calls", "tool_calls")
-        },
+        **{name: sum(getattr(part, name).total for part in parts) for name in _COUNTS},
         **{name: tokens[name] for name in _TOKENS[:2]},
         "cost": None if cost is None else to_decimal(cost),
         **{name: tokens[name] for name in _TOKENS[2:]},
@@ -207,14 +194,14 @@ class Latencies:
     def __init__(self) -> None:
         self._groups: defaultdict[str, defaultdict[str, Counter[int]]] = defaultdict(lambda: defaultdict(Counter))
 
-    def __call__(self, event: EndSpanEvent) -> None:
+    def add(self, event: Any) -> None:
         if event.refused or event.duration_ns is None:
             return
         if call := paid_call(event):
             names, name = self._groups["model"], call.model.model_id
-        elif isinstance(event, ToolExecutionResultEvent):
+        elif kind_of(type(event)) == "tool":
             names, name = self._groups["tool"], event.tool.name
-        elif isinstance(event, AgentExecutionFinishedEvent):
+        elif kind_of(type(event)) == "agent":
             names, name = self._groups["agent"], event.conversational_component.name
         else:
             return
@@ -308,7 +295,7 @@ def run(args: argparse.Namespace) -> int:
             stats(event)
             cuts.add(event)
             if isinstance(event, EndSpanEvent):
-                latencies(event)
+                latencies.add(event)
             if groups:
                 groups.add(event)
     cuts.warn()
@@ -317,8 +304,11 @@ def run(args: argparse.Namespace) -> int:
     elif groups and args.csv:
         print(encodable(_csv(groups), sys.stdout), end="")
     else:
-        lines = [f"{'events':<13}{count:,}", str(stats), *_details(stats)]
-        for table in [_group_table(groups)] if groups else _call_tables(stats, latencies):
+        lines = [f"{'events':<13}{count:,}", str(stats)]
+        if details := [f"{number:,} {name_cell(name)}" for name, number in stats.usage.details.items() if number]:
+            lines.append(f"{'details':<13}{', '.join(details)}")
+        tables = (_table(group, rows, latencies) for group in _CALLS if (rows := getattr(stats, f"by_{group}")))
+        for table in [_group_table(groups)] if groups else tables:
             lines += ["", *aligned(list(table), len(keys) or 1)]
         print(encodable("\n".join(lines), sys.stdout))
     return 0
@@ -355,29 +345,16 @@ def _as_text_cell(name: str) -> str:
     return ";".join("'" * part.lstrip(' "').startswith(_FORMULA_STARTS) + part for part in parts)
 
 
-def _details(stats: RunStats) -> Iterator[str]:
-    counts = [f"{count:,} {name_cell(name)}" for name, count in stats.usage.details.items() if count]
-    if counts:
-        yield f"{'details':<13}{', '.join(counts)}"
-
-
 def _group_table(groups: Groups) -> Iterator[list[str]]:
     yield [*map(name_cell, groups.keys), "runs", "failed", "stopped", "paid calls", "tool calls", *_USAGE_HEADINGS]
     for key, row in groups.rows():
         runs = row["runs"], row["failed_runs"], row["stopped_runs"]
         counts = *runs, row["llm_calls"] + row["model_calls"], row["tool_calls"]
-        without_usage = row["calls_missing_usage"] + row["calls_unfinished"]
-        unpriced = row["calls_missing_price"] + row["calls_partly_priced"] + row["calls_unfinished"]
-        usage = _usage_cells(row["input_tokens"], row["output_tokens"], row["cost"], without_usage, unpriced)
-        yield [*map(name_cell, key), *map(format_count, counts), *usage]
-
-
-def _call_tables(stats: RunStats, latencies: Latencies) -> list[Iterable[list[str]]]:
-    return [_table(group, rows, latencies) for group in _CALLS if (rows := getattr(stats, f"by_{group}"))]
+        yield [*map(name_cell, key), *map(format_count, counts), *_usage_cells(row)]
 
 
 def _table(group: str, rows: Mapping[str, Totals], latencies: Latencies) -> Iterator[list[str]]:
-    has_usage = any(map(_has_spent, rows.values()))
+    has_usage = any(row.llm_calls.total or row.model_calls.total or row.cost for row in rows.values())
     yield [group, "calls", "failed", "p50", "p95", "p99", "max", *(_USAGE_HEADINGS * has_usage)]
     percentiles = latencies.percentiles(group, rows)
     calls = {name: [getattr(row, kind) for kind in _CALLS[group]] for name, row in rows.items()}
@@ -388,22 +365,16 @@ def _table(group: str, rows: Mapping[str, Totals], latencies: Latencies) -> Iter
         yield [name_cell(name), *map(format_count, counts), *times, *(_usage_of(rows[name]) if has_usage else [])]
 
 
-def _has_spent(row: Totals) -> bool:
-    return bool(row.llm_calls.total or row.model_calls.total or row.cost)
-
-
 def _usage_of(row: Totals) -> list[str]:
-    if not (row.llm_calls.total or row.model_calls.total):
-        return ["-", "-", format_cost(row.cost) if row.cost else "-"]
-    usage, unfinished = row.usage, unfinished_calls(row)
-    unpriced = row.calls_missing_price + row.calls_partly_priced + unfinished
-    return _usage_cells(
-        usage.input_tokens, usage.output_tokens, row.cost, row.calls_missing_usage + unfinished, unpriced
-    )
+    if row.llm_calls.total or row.model_calls.total:
+        return _usage_cells(_row([], [row]))
+    return ["-", "-", format_cost(row.cost) if row.cost else "-"]
 
 
-def _usage_cells(sent: int | None, got: int | None, cost: Decimal | None, no_usage: int, unpriced: int) -> list[str]:
-    cells = [(format_count(sent), no_usage), (format_count(got), no_usage), (format_cost(cost), unpriced)]
+def _usage_cells(row: dict[str, Any]) -> list[str]:
+    no_usage = row["calls_missing_usage"] + row["calls_unfinished"]
+    unpriced = row["calls_missing_price"] + row["calls_partly_priced"] + row["calls_unfinished"]
+    cells = [*((format_count(row[name]), no_usage) for name in _TOKENS[:2]), (format_cost(row["cost"]), unpriced)]
     return [f">= {text}" if missing and text != "unknown" else text for text, missing in cells]
 
 

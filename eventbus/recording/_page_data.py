@@ -1,5 +1,6 @@
 """Runs as the page's script gets them. `viewer/recording.js` reads them back."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from eventbus._spend.calls import value_under
 from eventbus._spend.money import to_decimal
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS, Description, as_text
-from eventbus._text.terminal import counted, format_cost, format_duration
+from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration
 from eventbus.recording import _summary as summary
 from eventbus.recording._explain import CallParts
 from eventbus.recording._lines import Tracer
@@ -69,9 +70,8 @@ class Pool:
     def add_list(self, places: Sequence[int], stretch: int = _STRETCH) -> Place:
         if len(places) <= stretch:
             return self._place((_LIST, *places))
-        return self._place(
-            (_JOINED, *(self.add_list(places[at : at + stretch]) for at in range(0, len(places), stretch)))
-        )
+        stretches = (self.add_list(places[at : at + stretch]) for at in range(0, len(places), stretch))
+        return self._place((_JOINED, *stretches))
 
     def copy(self, place: int, keys: list[Any], copied: dict[int, Place]) -> Place:
         """Take a value from another pool, whose `places` have these keys."""
@@ -137,30 +137,23 @@ def _bar(node: Node, run: Run) -> Bar:
     return Bar(node.began - run.began, node.ended - node.began if node.is_span or node.ended > node.began else None)
 
 
-class Owner(NamedTuple):
-    #: None for a charge or a lost job.
-    model: str | None
-    #: At most one for each prefix.
-    tags: tuple[str, ...]
-
-
-def shares_of(run: Run, whole: Outlay, own: dict[Node, Outlay]) -> dict[Owner, Outlay]:
-    """They add up to the run's cost. `own` has each node's spend without its children's."""
+def shares_of(run: Run, whole: Outlay, own: dict[Node, Outlay]) -> dict[tuple[str | None, ...], Outlay]:
+    """The run's cost by a model, which a charge lacks, followed by at most one tag for each prefix."""
     prefixes = list(dict.fromkeys(tag[: tag.index(":") + 1] for tag in run.tags if ":" in tag))
-    resolved: dict[tuple[str, ...], tuple[str, ...]] = {}
-    shares: dict[Owner, Outlay] = {}
+
+    @functools.cache
+    def owners(tags: tuple[str, ...]) -> list[str]:
+        return [prefix + value for prefix in prefixes if (value := value_under(prefix, tags, run.tags)) is not None]
+
+    shares: dict[tuple[str | None, ...], Outlay] = {}
     for node, spend in own.items():
         if spend != Outlay():
-            tags = node.span.tags if node.span else ()
-            if tags not in resolved:
-                values = ((prefix, value_under(prefix, tags, run.tags)) for prefix in prefixes)
-                resolved[tags] = tuple(prefix + value for prefix, value in values if value is not None)
             call = node.subject and paid_call(node.subject)
-            owner = Owner(call.model.model_id if call else None, resolved[tags])
-            shares[owner] = shares.get(owner, Outlay()).plus(spend)
+            key = call.model.model_id if call else None, *owners(node.span.tags if node.span else ())
+            shares[key] = shares.get(key, Outlay()).plus(spend)
     # What the run lacks and no node accounts for may belong to any share.
     if run.is_cut or (whole.is_partial and not any(spend.is_partial for spend in shares.values())):
-        return {owner: spend._replace(is_partial=True) for owner, spend in shares.items()}
+        return {key: spend._replace(is_partial=True) for key, spend in shares.items()}
     return shares
 
 
@@ -216,7 +209,8 @@ def _is_users(message: dict[str, Any]) -> bool:
     return message.get("role") == "user" or message.get("type") == "human"
 
 
-_KINDS = frozenset("agent flow conversation llm tool confirm retriever context step".split())
+# These differ in every event. Without them, the rest of one is mostly a repeat.
+_UNIQUE_KEYS = ("event_id", "duration_ns")
 # Said once for each span, not again for each of its events.
 _SPAN_PREFIXES = ("span.", "metadata.")
 _SAID_BY_THE_TREE = frozenset({"trace_id", "span_id", "parent_span_id", "timestamp"})
@@ -244,7 +238,7 @@ class RunWriter:
             if isinstance(node.start, FeedbackEvent):
                 feedback.append([len(rows), facts["name"], events[0][1].get("score")])
             span_id = node.span.span_id if node.is_span and node.span else None
-            stamps = [[event.timestamp - run.began, *_take_unique_keys(info)] for event, info in events]
+            stamps = [[one.timestamp - run.began, *(info.pop(k, None) for k in _UNIQUE_KEYS)] for one, info in events]
             rows.append([span_id, *bars[node], summary.duration_of(node), *stamps])
             texts = [_note(node), summary.format_spend(spends[node])]
             values.append(self._pool.add([*texts, facts, *(info for _, info in events)]))
@@ -260,9 +254,7 @@ class RunWriter:
             "feedback": feedback,
             "cause": run.cause and [run.nodes.index(run.cause), *summary.cause_of(run.cause)],
         }
-        owners = [
-            owner._asdict() | {"tags": [*owner.tags], "isPartial": part.is_partial} for owner, part in shares.items()
-        ]
+        owners = [{"model": key[0], "tags": [*key[1:]], "isPartial": part.is_partial} for key, part in shares.items()]
         head = [facts, summary.format_spend(spend), " · ".join(summary.usage_of(run, prices)), self._hint, owners]
         # Feedback and other events that came later would squeeze the work into a corner.
         ends = (bar.end for node, bar in bars.items() if bar.length is not None or node.ended <= run.ended)
@@ -273,7 +265,7 @@ class RunWriter:
             max(ends, default=0),
             run.duration_ns,
             summary.length_of(run),
-            [_dollars(part) for part in (spend, *shares.values())],
+            [None if part.cost is None else f"{part.cost:f}" for part in (spend, *shares.values())],
             {lead: [run.nodes.index(node), figure] for lead, node, figure in leads_of(run, own_spends, bars)},
             _picture(run, calls),
             rows,
@@ -311,10 +303,6 @@ class RunWriter:
             yield first, info
 
 
-def _dollars(spend: Outlay) -> str | None:
-    return None if spend.cost is None else f"{spend.cost:f}"
-
-
 def _time_of_failure(run: Run) -> int | None:
     """That of its cause, or else of the first failure that it got over."""
     if not run.has_failure:
@@ -325,9 +313,7 @@ def _time_of_failure(run: Run) -> int | None:
 
 def _picture(run: Run, calls: dict[str, CallParts]) -> list[Any] | None:
     """The parts with their costs. Then each call's row, its tokens and cached tokens of each part, and its loss."""
-    shown = {
-        at: calls[node.end.event_id] for at, node in enumerate(run.nodes) if node.end and node.end.event_id in calls
-    }
+    shown = {at: call for at, node in enumerate(run.nodes) if node.end and (call := calls.get(node.end.event_id))}
     parts = list(dict.fromkeys(part for call in shown.values() for part, tokens in call.tokens.items() if tokens))
     if len(shown) < 2 or not {*parts} - {OTHER, OUTPUT}:
         return None
@@ -338,12 +324,6 @@ def _picture(run: Run, calls: dict[str, CallParts]) -> list[Any] | None:
         for at, call in shown.items()
     ]
     return [parts, [f"{to_decimal(cost):f}" for cost in costs], bars]
-
-
-def _take_unique_keys(info: dict[str, Any]) -> list[Any]:
-    """These differ in every event. Without them, the rest of one is mostly a repeat."""
-    event_id, duration_ns = info.pop("event_id", None), info.pop("duration_ns", None)
-    return [event_id] if duration_ns is None else [event_id, duration_ns]
 
 
 def _stream_of(event: Event) -> object:
@@ -371,16 +351,9 @@ def _take_span_keys(infos: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _kind_and_name(node: Node) -> tuple[str, str]:
-    label, event = summary.label_of(node), node.subject
-    kind, _, name = label.partition(" ")
-    if isinstance(event, ChargeEvent | FeedbackEvent):
-        return kind, name or kind
-    if isinstance(event, StartSpanEvent | EndSpanEvent) and event.name != label:
-        if kind in _KINDS:
-            return kind, name
-        if call := paid_call(event):
-            return (kind, name) if kind == call.operation else ("model", label)
-    return "span" if node.is_span else "event", label
+    """A plain span goes by its whole label, which has a web request's route."""
+    kind, name = summary.kind_and_name(node)
+    return kind, summary.label_of(node) if kind in ("span", "event") else escape(clip(name or kind, 100))
 
 
 def _note(node: Node) -> str:
