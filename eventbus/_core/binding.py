@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
 from eventbus._core.span import NO_FRAME, Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._core.stepping import Private, Unstarted, await_in, private_async_generator, private_generator
+from eventbus._support.fork import after_fork, new_lock
 
 _Work = TypeVar("_Work")
 
@@ -31,8 +32,13 @@ def detach(work: _Work) -> _Work:
 class Binding:
     """The listeners and the spans of one place, kept for work that runs elsewhere."""
 
+    __slots__ = ("blocks", "frame", "seat", "subscriptions")
+
     def __init__(self, scope: Scope, frame: Frame, seat: object) -> None:
-        self.blocks = [(block, block.subscriptions if block.is_open else None) for block in scope.live_blocks()]
+        live = scope.live_blocks()
+        # A closed block is here for its tripped guard, and needs no lease.
+        self.subscriptions = [block.subscriptions if block.is_open else None for block in live]
+        self.blocks = tuple([block.origin if block.is_open else block for block in live])
         self.frame = frame
         self.seat = seat
 
@@ -40,25 +46,32 @@ class Binding:
     def here(cls) -> "Binding":
         return cls(scope_var.get(), live_frame(), seat_var.get())
 
-    def lease(self, *call: object) -> "Lease":
-        return Lease(self)
+    def run(self, *call: object) -> "_Run":
+        return _Run(self)
+
+    def lease(self) -> "Lease":
+        """The caller must release it."""
+        with _lock:
+            lease = _shared.get(self.blocks) or Lease(self)
+            lease.hold()
+        return lease
 
     def wrap(self, work: Any) -> Any:
         if inspect.iscoroutine(work):
             return self._await(Unstarted(work))
         if inspect.isgenerator(work):
-            return private_generator(lambda: work, self.lease)()
+            return private_generator(lambda: work, self.run)()
         if inspect.isasyncgen(work):
-            return private_async_generator(lambda: work, self.lease)()
+            return private_async_generator(lambda: work, self.run)()
         if not callable(work):
             raise TypeError(f"expected a function, a coroutine or a generator, got {type(work).__name__}")
         return functools.wraps(work, updated=())(self._wrap_function(work))
 
     def _wrap_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if inspect.isgeneratorfunction(function):
-            return private_generator(function, self.lease)
+            return private_generator(function, self.run)
         if inspect.isasyncgenfunction(function):
-            return private_async_generator(function, self.lease)
+            return private_async_generator(function, self.run)
 
         async def bound_coroutine(*args: Any, **kwargs: Any) -> Any:
             return await bound(*args, **kwargs)
@@ -70,11 +83,11 @@ class Binding:
         return bound_coroutine if inspect.iscoroutinefunction(function) else bound
 
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.lease():
+        with self.run():
             return function(*args, **kwargs)
 
     async def _await(self, unstarted: Unstarted) -> Any:
-        with Private(self.lease, (), {}) as (context, _):
+        with Private(self.run, (), {}) as (context, _):
             return await await_in(context, unstarted.coroutine)
 
 
@@ -93,27 +106,73 @@ class _LeasedBlock(Block):
         return self.origin if self.origin.is_open else self.left_behind or self.origin.current()
 
 
-class Lease(Lifetime):
-    """One run of bound work. It keeps the blocks and the span alive, but not for tasks that the work leaves behind."""
+class Lease:
+    """Keeps blocks alive for bound work. It ends once one of them has ended, and no run of work holds it.
+
+    Until then every run under the same blocks shares it, which makes a pool's task cheap.
+    """
 
     def __init__(self, binding: Binding) -> None:
-        # A closed block is here for its tripped guard, and needs no lease.
-        self.blocks = tuple(each if held is None else _LeasedBlock(held, each.origin) for each, held in binding.blocks)
-        self._frame, self._seat = binding.frame, binding.seat
+        self._origins = binding.blocks
+        self._holders = 0
+        pairs = zip(binding.blocks, binding.subscriptions, strict=True)
+        self.scope = Scope(tuple(block if held is None else _LeasedBlock(held, block) for block, held in pairs))
+        _shared[self._origins] = self
+        for block in self._origins:
+            block.before_close[self] = self._stop_sharing
+        if not all(block.is_open for block in self._origins):
+            self._unlist()
+
+    def hold(self) -> None:
+        with _lock:
+            self._holders += 1
+
+    def release(self) -> None:
+        with _lock:
+            self._holders -= 1
+            is_over = not self._holders and _shared.get(self._origins) is not self
+        if is_over:
+            for block in self.scope.blocks:
+                if block.is_open and block.origin is not block:
+                    block.close()
+
+    def _unlist(self) -> None:
+        if _shared.get(self._origins) is self:
+            del _shared[self._origins]
+        for block in self._origins:
+            block.before_close.pop(self, None)
+
+    def _stop_sharing(self, closing: Block) -> None:
+        with _lock:
+            self.hold()
+            self._unlist()
+        self.release()
+
+
+# By their blocks, all of which are open.
+_shared: dict[tuple[Block, ...], Lease] = {}
+_lock = new_lock()
+after_fork(_shared.clear)
+
+
+class _Run(Lifetime):
+    """One run of bound work. It keeps the span alive, but not for tasks that the work leaves behind."""
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
 
     def __enter__(self) -> None:
-        span, outer = self._frame.span, self._frame.outer
-        scope_var.set(Scope(self.blocks))
-        # Skipping the lease that this one was bound under keeps work that resubmits itself flat in memory.
-        frame_var.set(Frame(span, self, outer if outer and outer.span is span else self._frame))
-        seat_var.set(self._seat)
+        binding, frame = self._binding, self._binding.frame
+        self._lease = binding.lease()
+        scope_var.set(self._lease.scope)
+        # Skipping the run that this one was bound under keeps work that resubmits itself flat in memory.
+        frame_var.set(Frame(frame.span, self, frame.outer if frame.outer and frame.outer.span is frame.span else frame))
+        seat_var.set(binding.seat)
 
     def __exit__(self, *exception: object) -> None:
-        blocks, self.blocks, self.is_open = self.blocks, (), False
-        self._frame, self._seat = NO_FRAME, None
-        for block in blocks:
-            if block.is_open:
-                block.close()
+        self.is_open, lease = False, self._lease
+        del self._binding, self._lease  # copies of the context keep this object
+        lease.release()
 
 
 def _is_yet_to_run(result: object) -> bool:

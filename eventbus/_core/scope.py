@@ -41,7 +41,7 @@ class Block:
         self.scopes: WeakBag[Scope] = WeakBag()
         self.token: Token[Scope] | None = None
         #: By their owners: functions that may have a last event for the listeners, such as that a job was lost.
-        self.before_close: dict[object, Callable[[Block], None]] | None = None
+        self.before_close: dict[object, Callable[[Block], None]] = {}
         self._stands_for = stands_for
         self._generation = _process_generation
 

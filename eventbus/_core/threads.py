@@ -7,7 +7,7 @@ import concurrent.futures
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -39,12 +39,12 @@ class Task:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Not in a copy of the context: the worker's own context variables last from one task to the next.
-        before = Place(scope_var.get(), frame_var.get(), seat_var.get())
+        before = scope_var.get(), frame_var.get(), seat_var.get()
         try:
-            with self._binding.lease():
+            with self._binding.run():
                 return self._function(*args, **kwargs)
         finally:
-            before.enter()
+            _enter(*before)
 
 
 class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
@@ -89,8 +89,6 @@ def _loan_of(block: Block) -> Loan:
     block = block._lent if isinstance(block, Loan) else block
     if (loan := _loans.get(block)) is None:
         loan = _loans.setdefault(block, Loan(block))
-        if block.before_close is None:
-            block.before_close = {}
         block.before_close[loan] = _forget_loan
         if not block.is_open:  # another thread has just closed it
             _forget_loan(block)
@@ -113,10 +111,11 @@ class Place(NamedTuple):
         blocks = longest_lived(block for block in scope_var.get().live_blocks() if block.is_open)
         return cls(Scope(tuple(map(_loan_of, blocks))), live_frame(), seat_var.get())
 
-    def enter(self) -> None:
-        scope_var.set(self.scope)
-        frame_var.set(self.frame)
-        seat_var.set(self.seat)
+
+def _enter(scope: Scope, frame: Frame, seat: object) -> None:
+    scope_var.set(scope)
+    frame_var.set(frame)
+    seat_var.set(seat)
 
 
 NOWHERE = Place(NO_SCOPE, NO_FRAME, None)
@@ -135,7 +134,7 @@ def lend_to(thread: threading.Thread) -> None:
 
     def run_on_loan() -> None:
         vars(thread).pop("run", None)  # the reference cycle would keep the finished thread alive
-        place.enter()
+        _enter(*place)
         run()
 
     # Since Python 3.14, a thread may have been given a context to run in.
@@ -146,21 +145,14 @@ def lend_to(thread: threading.Thread) -> None:
 class _Senders(dict[int, deque[Place | None]]):
     """Where each item in one queue was put from, by the item's id. One object may be in a queue several times."""
 
-    def __init__(self, queue: object, waiting: Iterable[object]) -> None:
+    def __init__(self, queue: Any) -> None:
         key = id(queue)
         self._reference = weakref.ref(queue, lambda _: _senders.pop(key, None))
-        for item in waiting:
+        for item in queue.queue:
             self.add(item, None)
 
     def add(self, item: object, sender: Place | None) -> None:
         self.setdefault(id(item), deque()).append(sender)
-
-    def take(self, item: object) -> Place | None:
-        senders = self.pop(id(item), None) or deque([None])
-        sender = senders.popleft()
-        if senders:
-            self[id(item)] = senders
-        return sender
 
 
 # By the id of each queue that has items whose senders are known.
@@ -177,27 +169,35 @@ def note_put(queue: Any, item: object) -> None:
     # An item that is put back keeps its sender: it is a job to try again, or something shared, such as a client.
     if (queue_id, item_id) != (id(queue), id(item)):
         sender = Place.on_loan() if has_work_to_hand_over() else NOWHERE if _loans else None
-    if not queue.queue:
+    if not (queue.queue or getattr(queue, "putters", None)):  # gevent's hold items that wait for room
         _senders.pop(id(queue), None)  # the program may have emptied the queue by hand
     if sender and id(queue) not in _senders:
-        _senders[id(queue)] = _Senders(queue, queue.queue)
+        _senders[id(queue)] = _Senders(queue)
     if (senders := _senders.get(id(queue))) is not None:
         senders.add(item, sender)
+
+
+def take_sender(queue: object, item: object) -> Place | None:
+    if not ((senders := _senders.get(id(queue))) and (places := senders.get(id(item)))):
+        return None
+    if len(places) == 1:
+        del senders[id(item)]
+    if not senders:
+        del _senders[id(queue)]
+    return places.popleft()
 
 
 def note_taken(queue: Any, item: object) -> None:
     """Call this once an item has left a queue. An item from before any block was lent leaves the thread as it is."""
     if scope_var.get().is_silent and not _senders:
         return
-    sender = senders.take(item) if (senders := _senders.get(id(queue))) else None
-    if senders is not None and not senders:
-        _senders.pop(id(queue), None)
+    sender = take_sender(queue, item)
     _last_taken.set((id(queue), id(item), sender))
     if sender is None or not _is_plain(threading.current_thread()):
         return
     blocks = scope_var.get().live_blocks()
     if all(isinstance(block, Loan) for block in blocks):
-        sender.enter()
+        _enter(*sender)
     else:  # a thread in a block of its own is at work for that one, and keeps only the loans that the sender shares
         kept = (block for block in blocks if not isinstance(block, Loan) or block in sender.scope.blocks)
         scope_var.set(Scope(tuple(kept)))

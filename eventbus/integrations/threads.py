@@ -1,17 +1,26 @@
 """Makes a block follow its work into the standard library's threads, queues and pools."""
 
 import concurrent.futures
+import functools
+import gc
+import inspect
 import queue
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
+from eventbus._core.binding import bind
 from eventbus._core.scope import scope_var
-from eventbus._core.threads import Task, has_work_to_hand_over, lend_to, note_put, note_taken
+from eventbus._core.threads import Task, has_work_to_hand_over, lend_to, note_put, note_taken, take_sender
+from eventbus._support.fork import lazy_import
 from eventbus._support.optional import when_imported
 from eventbus._support.patches import Function, Patches, Switch, Undo, lock
 
 __all__ = ["instrument", "uninstrument"]
 
+# The callbacks of these modules record nothing, and come with every task.
+_SILENT_CALLBACKS = ("asyncio.futures", "eventbus.workers._pool")
 _patches = Patches()
 _switch = Switch(_patches.undo, library="threads")
 
@@ -29,6 +38,9 @@ def instrument() -> Undo:
                 # These two run under the queue's lock, and also in a thread that was waiting before the patch.
                 _patches.wrap(kind, "_put", _putting)
                 _patches.wrap(kind, "_get", _taking)
+        when_imported("gevent.queue", _patch_gevent)
+        when_imported("concurrent.futures.process", _patch_process_pool)
+        when_imported("joblib.externals.loky.process_executor", _patch_process_pool)
         when_imported("multiprocessing.pool", _patch_multiprocessing)
         return handle
 
@@ -68,8 +80,7 @@ def _submitting(original: Function) -> Function:
 
 def _calling_back(original: Function) -> Function:
     def add_done_callback(future: object, fn: Any) -> Any:
-        # asyncio's callback only wakes its loop.
-        is_bound = _is_handing_over() and getattr(fn, "__module__", None) != "asyncio.futures"
+        is_bound = _is_handing_over() and getattr(fn, "__module__", None) not in _SILENT_CALLBACKS
         return original(future, Task(fn) if is_bound else fn)
 
     return add_done_callback
@@ -93,22 +104,120 @@ def _taking(original: Function) -> Function:
     return get
 
 
+def _patch_process_pool(module: Any) -> None:
+    def submitting(original: Function) -> Function:
+        def submit(pool: object, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not _is_handing_over():
+                return original(pool, fn, *args, **kwargs)
+            return _handover_class().submit(functools.partial(original, pool), fn, *args, **kwargs)
+
+        return submit
+
+    with lock:
+        if _switch.is_on:
+            _patches.wrap(module.ProcessPoolExecutor, "submit", submitting)
+
+
+@functools.cache
+def _handover_class() -> Any:
+    with lazy_import():
+        from eventbus.workers import _Handover
+
+    return _Handover
+
+
+# By the number of each `multiprocessing.Pool` job that has a block: what to call once the pool has done with it.
+_job_endings: dict[int, Callable[[], object]] = {}
+
+
 def _patch_multiprocessing(module: Any) -> None:
+    def hand_over(pool: Any, function: Any, send: Function, job: int | None) -> Any:
+        if not _is_handing_over():
+            return send(function)
+        if isinstance(pool, module.ThreadPool):
+            return send(Task(function))
+        with _handover_class()(function) as handover:
+            sent = send(handover.job)
+        job = sent._job if job is None else job
+        # A pool that is terminated never finishes its jobs, so they also end with their results.
+        _job_endings[job] = handover.end
+        if result := pool._cache.get(job):
+            weakref.finalize(result, _end_job, job)
+        if job not in pool._cache:
+            _end_job(job)
+        return sent
+
     def applying(original: Function) -> Function:
         def apply_async(pool: object, func: Any, *args: Any, **kwargs: Any) -> Any:
-            is_bound = isinstance(pool, module.ThreadPool) and _is_handing_over()
-            return original(pool, Task(func) if is_bound else func, *args, **kwargs)
+            return hand_over(pool, func, lambda work: original(pool, work, *args, **kwargs), None)
 
         return apply_async
 
     def mapping(original: Function) -> Function:
-        def generate(pool: object, job: int, func: Any, iterable: Any) -> Any:
-            is_bound = isinstance(pool, module.ThreadPool) and _is_handing_over()
-            return original(pool, job, Task(func) if is_bound else func, iterable)
+        def generate(pool: object, job: int, func: Any, items: Any) -> Any:
+            # The pool reads the items in a thread of its own.
+            items = bind(items) if inspect.isgenerator(items) and _is_handing_over() else items
+            return hand_over(pool, func, lambda work: original(pool, job, work, items), job)
 
         return generate
+
+    def calling_back(original: Function) -> Function:
+        def make_result(result: object, pool: object, callback: Any, error_callback: Any) -> None:
+            if _is_handing_over():  # joblib hands over its further tasks in these
+                callback, error_callback = callback and Task(callback), error_callback and Task(error_callback)
+            original(result, pool, callback, error_callback)
+
+        return make_result
+
+    def finishing(original: Function) -> Function:
+        def forget(cache: object, job: int) -> None:
+            original(cache, job)
+            _end_job(job)
+
+        return forget
 
     with lock:
         if _switch.is_on:
             _patches.wrap(module.Pool, "apply_async", applying)
-            _patches.wrap(module.Pool, "_guarded_task_generation", mapping)
+            _patches.wrap(module.Pool, "_guarded_task_generation", mapping)  # every kind of `map` goes through this
+            _patches.wrap(module.ApplyResult, "__init__", calling_back)
+            _patches.wrap(module._PoolCache, "__delitem__", finishing)
+
+
+def _end_job(job: int) -> None:
+    if end := _job_endings.pop(job, None):
+        end()
+
+
+@functools.cache
+def _patch_gevent(module: Any) -> None:
+    """gevent puts queues of its own in the place of the standard ones. These patches stay, and lie idle when off."""
+
+    def putting(original: Function) -> Function:
+        def put(jobs: Any, item: object, *args: Any, **kwargs: Any) -> Any:
+            if not _switch.is_on or isinstance(jobs, module.LifoQueue):
+                return original(jobs, item, *args, **kwargs)
+            note_put(jobs, item)
+            try:
+                return original(jobs, item, *args, **kwargs)
+            except BaseException:  # the queue is full
+                take_sender(jobs, item)
+                raise
+
+        return put
+
+    def getting(original: Function) -> Function:
+        def get(jobs: Any, *args: Any, **kwargs: Any) -> Any:
+            note_taken(jobs, item := original(jobs, *args, **kwargs))
+            return item
+
+        return get
+
+    import ctypes
+
+    # The class is compiled, so `setattr` refuses it, and a subclass would miss the queues that exist already.
+    (methods,) = gc.get_referents(vars(module.Queue))
+    methods["put"], methods["get"] = putting(module.Queue.put), getting(module.Queue.get)
+    methods["put_nowait"] = lambda jobs, item: jobs.put(item, False)
+    methods["get_nowait"] = lambda jobs: jobs.get(False)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(module.Queue))

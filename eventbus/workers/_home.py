@@ -1,13 +1,15 @@
 """The inviting process's side of a transport: its invitations, and the jobs that report to them."""
 
+import _thread
+import signal
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
-from eventbus import MaskingPolicy, detach, report_dropped
+from eventbus import MaskingPolicy, report_dropped
 from eventbus._core.scope import Block
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
@@ -22,11 +24,26 @@ MARKER_SECONDS = 3600
 _MAX_KEPT = 10_000
 _TICK_SECONDS = 0.02
 _IDLE_SECONDS = 0.5
+_PROGRAMS_SIGNALS = signal.valid_signals() - {signal.SIGSEGV, signal.SIGFPE, signal.SIGILL}
 _is_first = Once()
 
 
-def start_thread(work: Callable[..., object], *args: object) -> None:
-    detach(threading.Thread(target=work, args=args, name="eventbus workers", daemon=True).start)()
+def start_thread(work: Callable[..., object], *args: object, start: Callable[..., object] | None = None) -> None:
+    """Start a thread that the program cannot notice: `threading` does not list it, and it takes no signal."""
+
+    def run() -> None:
+        try:
+            work(*args)
+        finally:
+            vars(threading)["_active"].pop(_thread.get_ident(), None)  # a listener that logs has had it listed
+
+    set_mask: Any = getattr(signal, "pthread_sigmask", None)
+    mask = set_mask and set_mask(signal.SIG_BLOCK, _PROGRAMS_SIGNALS)  # a thread inherits its starter's mask
+    try:
+        (start or _thread.start_new_thread)(run, ())
+    finally:
+        if set_mask:
+            set_mask(signal.SIG_SETMASK, mask)
 
 
 class Home(ABC):
@@ -56,7 +73,8 @@ class Home(ABC):
             for depth in range(1, len(blocks) + 1):
                 known = self._by_blocks.get(key := (masking, *blocks[:depth]))
                 if known is None or known.has_lapsed:
-                    known = self._by_blocks[key] = self.open(blocks[:depth], masking, chain[-1].path if chain else "")
+                    known = Invitation(blocks[:depth], masking, self._lapsed.append, chain[-1].path if chain else "")
+                    self._by_blocks[key] = self._invitations[known.secret] = known
                 chain.append(known)
         # A ticket must not be given out before its invitation is announced, so two threads may both announce one.
         if new := [each for each in chain if not each.is_announced]:
@@ -64,20 +82,6 @@ class Home(ABC):
             for each in new:
                 each.is_announced = True
         return chain[-1]
-
-    def open(self, blocks: tuple[Block, ...], masking: MaskingPolicy, outer_path: str = "") -> Invitation:
-        invitation = Invitation(blocks, masking, self._lapsed.append, outer_path)
-        self._invitations[invitation.secret] = invitation
-        return invitation
-
-    def retire(self, invitation: Invitation, close_blocks: Callable[[], None]) -> None:
-        """Close an invitation's own blocks, once the jobs that are still being heard are done."""
-        with self._lock:
-            if invitation.sessions:
-                invitation.on_retired = close_blocks
-                return
-            self._invitations.pop(invitation.secret, None)
-        close_blocks()
 
     def _secret_in(self, path: str) -> str:
         return next(
@@ -101,22 +105,22 @@ class Home(ABC):
         with self._lock:
             secret = self._secret_in(batch.ticket)
             if invitation := self._invitations.get(secret):
-                invitation.has_had_a_job = True
-                return self.resume(Session(invitation, send, messages.job_name_in(batch.ticket)))
+                return self.resume(Session(invitation, send, batch.name))
             stop, until = self._markers.get(secret, (News(), 0.0))
         send(News(lapsed=True) | (stop if time.monotonic() < until else News()))
         return None
 
     def resume(self, session: Session) -> Session:
         with self._lock:
-            session.invitation.sessions += 1
+            session.lease = session.invitation.lease
+            if session.lease:
+                session.lease.hold()
             self._sessions.add(session)
             self._has_sessions.set()
         return session
 
     def finish(self, session: Session) -> None:
         """End the session of a job that has said goodbye, or has fallen silent."""
-        invitation = session.invitation
         try:
             if not session.is_over:
                 session.end_open_spans(is_lost=True)
@@ -125,9 +129,8 @@ class Home(ABC):
         finally:
             with self._lock:
                 self._sessions.discard(session)
-                invitation.sessions -= 1
-            if invitation.on_retired:
-                self.retire(invitation, invitation.on_retired)
+            if session.lease:
+                session.lease.release()
 
     def refuse(self, error: Exception, session: Session | None = None) -> None:
         """Report a message that could not be heard. Only our own errors are known not to quote it."""
@@ -168,7 +171,7 @@ class Home(ABC):
     def clear_lapsed(self) -> None:
         gone: dict[str, News] = {}
         for invitation in self._no_longer_needed():
-            with self._lock:  # an invitation can lapse while `open` is still adding it
+            with self._lock:  # an invitation can lapse while `invitation_for` is still adding it
                 if invitation.secret not in self._invitations:
                     continue
             gone[invitation.secret] = stop = invitation.stop() if invitation.has_lapsed else News()

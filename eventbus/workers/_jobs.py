@@ -1,4 +1,4 @@
-"""Inviting a worker, and joining as one."""
+"""`invite` gives a ticket, and `join` runs a job that reports with it. The inviting process is the job's *home*."""
 
 import contextlib
 import hashlib
@@ -16,10 +16,10 @@ from eventbus._core.span import Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._spend.stores.ledger import flush_all
 from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
-from eventbus.workers._home import Transport, start_thread
+from eventbus.workers._home import Home, Transport, start_thread
 from eventbus.workers._link import Link, Relay
 from eventbus.workers._local import LOCAL
-from eventbus.workers._messages import MAX_DESTINATIONS, Destination, Item, OfferedSeat, Ticket
+from eventbus.workers._messages import MAX_DESTINATIONS, Destination, Item, News, OfferedSeat, Ticket
 from eventbus.workers._roster import WORKER
 from eventbus.workers._session import PAID_STARTS, offer_seat, stand_in
 
@@ -38,19 +38,24 @@ def invite(transport: Transport | None = None, *, job_id: str | None = None) -> 
     destinations, own = list[Destination](), list[Block]()
     for block in blocks:
         link = _link_of(block)
-        # A job passes its own ticket on, so that the next one is heard after this one has ended.
+        # A job passes on its own ticket, so that the next job reports straight home, also after this one has ended.
         if link and link.transport._route() == transport._route() and len(destinations) < MAX_DESTINATIONS - 1:
+            link.open()
             if job_name:
                 link.send(Item(messages.EXPECT, job_name).to_text(), at_once=False, is_event=False)
             link.catch_up()  # so that home hears the cause before the effect
             if link.stop or not link.broken:
-                path = messages.with_job_name(link.destination.secret, job_name)
-                destinations.append(link.destination._replace(secret=path))
+                destinations.append(link.destination)
         else:
             own.append(block)
-    if own and (destination := _destination_here(transport, longest_lived(own), job_name)):
-        destinations.append(destination)
-    return ticket_here(destinations).to_text(transport._ticket_masking) if destinations else None
+    if own and (home := _home_for(transport, own)):
+        path = home.invitation_for(longest_lived(own), transport._masking).path
+        home.serve()
+        destinations.append(Destination(transport._kind, home.address, path))
+        # While the transport is failing, a job may run without a word to home. So expect one for every ticket.
+        if job_name := job_name or (secrets.token_hex(8) if home.is_cut_off else None):
+            roster.expect(job_name, longest_lived(own), get_current_span())
+    return ticket_here(destinations, job_name).to_text(transport._ticket_masking) if destinations else None
 
 
 def settle(job_id: str, *, has_run: bool = True) -> None:
@@ -64,22 +69,16 @@ def settle(job_id: str, *, has_run: bool = True) -> None:
 
 
 def _name_of(job_id: str) -> str:
-    """A job's id may be any text, and its name in a ticket must be short and have no dots."""
+    """A job's id may be any text, so its ticket has a digest, which is short and holds no content."""
     return hashlib.sha256(str(job_id).encode(errors="replace")).hexdigest()[:24]
 
 
-def _destination_here(transport: Transport, blocks: tuple[Block, ...], job_name: str | None) -> Destination | None:
+def _home_for(transport: Transport, blocks: list[Block]) -> Home | None:
     try:
-        home = transport._home()
+        return transport._home()
     except OSError as error:
         roster.report_unheard(blocks, get_current_span(), f"no socket could be made ({type(error).__name__})")
         return None
-    path = home.invitation_for(blocks, transport._masking).path
-    home.serve()
-    # While the transport fails, a ticket that nobody seems to use may well have been used.
-    if job_name := job_name or (secrets.token_hex(8) if home.is_cut_off else None):
-        roster.expect(job_name, blocks, get_current_span())
-    return Destination(transport._kind, home.address, messages.with_job_name(path, job_name))
 
 
 class Job:
@@ -92,8 +91,8 @@ class Job:
 
     @property
     def _never_reached_home(self) -> bool:
-        """Home cannot know of such a job, unless it expects it or is told in some other way."""
-        return self._has_bad_ticket or not all(link.was_welcomed for link in self._links)
+        """Whether the job tried to report and could not. Home learns that only if the job's result says so."""
+        return self._has_bad_ticket or any(link.is_opened and not link.was_welcomed for link in self._links)
 
     def flush(self) -> None:
         """Wait until the inviting blocks have heard everything so far, as leaving the block does."""
@@ -112,25 +111,27 @@ class Job:
                 stack.callback(link.close)
 
     def _name_failure(self, error: BaseException, name: str) -> None:
-        """If this exception has been reported, tell home the name under which the queue will raise it again."""
+        """A queue raises a job's exception again at home. Tell home its name there, so that it is reported once."""
         for link in self._links if not unreported(error, self._began) else ():
             link.ask(Item(messages.RAISED, name).to_text())
 
 
-class _Joining(contextlib.ContextDecorator):
-    """This is a class because `contextmanager` assigns to the job's exception, which a frozen dataclass refuses."""
+class Joining(contextlib.ContextDecorator):
+    """What `join` returns. `contextmanager` would not do: it assigns to an exception, which a frozen one refuses."""
 
-    def __init__(self, ticket: str | None, transport: Transport) -> None:
-        self._ticket, self._transport = ticket, transport
+    def __init__(self, ticket: str | Ticket | None, transport: Transport, welcome: News | None = None) -> None:
+        """With home's `welcome` known beforehand, the job connects only once it has something to say."""
+        self._ticket, self._transport, self._welcome = ticket, transport, welcome
 
-    def _recreate_cm(self) -> "_Joining":
+    def _recreate_cm(self) -> "Joining":
         """Each call of a decorated function is a job of its own."""
-        return _Joining(self._ticket, self._transport)
+        return Joining(self._ticket, self._transport)
 
     def __enter__(self) -> Job:
         if ticket := self._prepare():
             try:
-                self._job._open()
+                if self._welcome is None:
+                    self._job._open()
                 self._step_in(ticket)
             except BaseException:
                 self.__exit__()
@@ -170,21 +171,24 @@ class _Joining(contextlib.ContextDecorator):
         if not self._ticket:
             return None
         try:
-            ticket = Ticket.from_text(self._ticket)
+            ticket = self._ticket if isinstance(self._ticket, Ticket) else Ticket.from_text(self._ticket)
             if any(destination.transport != self._transport._kind for destination in ticket.destinations):
                 raise ValueError("its ticket is for another transport; pass join() the same kind as invite()")
         except ValueError as error:
             report_dropped(WORKER, 1, f"a whole job goes unheard: {error}")
             self._job._has_bad_ticket = True
             return None
-        self._job._links += [Link(self._transport, destination) for destination in ticket.destinations]
+        self._job._links += [Link(self._transport, destination, ticket.name) for destination in ticket.destinations]
         return ticket
 
     def _step_in(self, ticket: Ticket) -> None:
+        """Open a block for each home, and make the ticket's span the current one."""
         stack = self._stack
         for link in self._job._links:
+            if self._welcome:
+                link.take_in(self._welcome)
             if ticket.model_span:
-                link.wants |= PAID_STARTS
+                link.wants = link.wants | PAID_STARTS
             _step_out_of(stack, self._transport._own_blocks(link.destination))
             stack.enter_context(register_event_listeners([Relay(link)]))
         if ticket.span:
@@ -194,22 +198,23 @@ class _Joining(contextlib.ContextDecorator):
             seat_var.set(stand_in(ticket.span, *ticket.model_span) if ticket.model_span else None)
 
 
-def join(ticket: str | None, transport: Transport | None = None) -> _Joining:
+def join(ticket: str | None, transport: Transport | None = None) -> Joining:
     """A block whose events go to the blocks that issued `ticket`, and whose work their guards can stop.
 
     Leaving it waits until they have heard everything; `async with` does so without blocking the event loop. If they
     cannot be reached, or the ticket is no good, the work goes on unheard, and `events_dropped` says so.
     """
-    return _Joining(ticket, _checked(transport))
+    return Joining(ticket, _checked(transport))
 
 
-def ticket_here(destinations: list[Destination]) -> Ticket:
+def ticket_here(destinations: list[Destination], job_name: str | None) -> Ticket:
     offered = offer_seat()
-    return Ticket(destinations, get_current_span(), offered and OfferedSeat(*offered))
+    return Ticket(destinations, get_current_span(), offered and OfferedSeat(*offered), job_name)
 
 
-def heard_blocks() -> tuple[Block, ...]:
-    return tuple(block for block in scope_var.get().live_blocks() if block.subscriptions)
+def heard_blocks(scope: Scope | None = None) -> tuple[Block, ...]:
+    """The blocks that a ticket must lead to."""
+    return tuple(block for block in (scope or scope_var.get()).live_blocks() if block.subscriptions)
 
 
 def _is_in_asyncio() -> bool:
@@ -235,7 +240,7 @@ def _in_a_thread(work: Callable[[], None]) -> Future[None]:
 
 
 def _step_out_of(stack: contextlib.ExitStack, invited: tuple[Block, ...]) -> None:
-    """Leave the ticket's blocks if they are open here too, or a process that joins its own ticket is heard twice."""
+    """A process may join its own ticket. Leave the ticket's blocks for that time, or they hear each event twice."""
     origins, scope = {block.origin for block in invited}, scope_var.get()
     if any(block.origin in origins for block in scope.blocks):
         stack.callback(scope_var.set, scope)

@@ -40,7 +40,7 @@ class _Outgoing:
 
 
 class Link:
-    def __init__(self, transport: Transport, destination: Destination) -> None:
+    def __init__(self, transport: Transport, destination: Destination, name: str | None) -> None:
         self.transport = transport
         self.destination = destination
         self.wants: dict[str, str] = {"Event": "Event"}
@@ -52,13 +52,13 @@ class Link:
         self.broken: str | None = None
         #: Whether a thread of the link's own sends what is queued. `ask_later` needs it.
         self.has_pump = False
-        self.was_welcomed = False
+        self.is_opened = self.was_welcomed = False
         self._pid = os.getpid()
         self._job = secrets.token_hex(12)
-        self._head = messages.encode({"ticket": destination.secret, "job": self._job})[:-1]
+        self._head = messages.encode({"ticket": destination.secret, "job": self._job, "name": name})[:-1]
         self._line: Line | None = None
         self._lock = new_lock()
-        self._is_busy = self._has_ended = self._has_flushed = False
+        self._is_opening = self._is_busy = self._has_ended = self._has_flushed = False
         self._wake_pump = threading.Event()
         # Any thread may add to this queue without the lock.
         self._queued: deque[_Outgoing] = deque()
@@ -70,9 +70,19 @@ class Link:
         self._sent_at = self._polled_at = self._told_to_wait_at = time.monotonic()
 
     def open(self) -> None:
+        """Greet home, unless that has been done. Other threads wait here until it has."""
+        with self._lock:
+            if not self._is_opening:
+                self._is_opening = True
+                try:
+                    self._greet()
+                finally:
+                    self.is_opened = True
+
+    def _greet(self) -> None:
         def connect() -> None:
             self._line = self.transport._connect(self.destination, self._job)
-            self._take_in(self._line.greeting() or News())
+            self.take_in(self._line.greeting() or News())
 
         self._safely(connect)
         self.ask(Item(messages.HELLO).to_text())
@@ -120,12 +130,16 @@ class Link:
 
     def flush(self) -> None:
         """Wait until home has heard everything so far, and knows that the job's result may arrive next."""
-        if not self._has_flushed:
+        if self.is_opened and not self._has_flushed:
             self._has_flushed = True
             self.ask(Item(messages.SYNC).to_text())
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked child leaves the job's block too, but the job goes on
+            return
+        if not self._is_opening:
+            self._is_opening = self._has_ended = True
+            self.broken = "the job has ended"
             return
         if self._has_flushed and not (self._queued or self._unconfirmed):
             self.send(Item(messages.BYE, False).to_text(), at_once=True, is_event=False)
@@ -233,9 +247,9 @@ class Link:
         if not outgoing and self._polled_at - self._sent_at > _HEARTBEAT_SECONDS:
             outgoing = [self._batch([])]
         for message in self._line.exchange(outgoing, wait_seconds):
-            self._take_in(messages.decode_news(message))
+            self.take_in(messages.decode_news(message))
 
-    def _take_in(self, news: News) -> None:
+    def take_in(self, news: News) -> None:
         self.wants, self.asks = news.get("wants", self.wants), news.get("asks", self.asks)
         self.first_chunk_only = news.get("first_chunk_only", self.first_chunk_only) is True
         if not (self.stop and self.stop.stops_chunks):
@@ -275,6 +289,7 @@ class Relay(EventListener):
         return self.link.stop is not None
 
     def raise_if_stopped(self) -> None:
+        self.link.open()
         if self.link.asks and (refusal := self.link.ask(Item(messages.CHECK).to_text())):
             raise refusal
         if (stop := self.link.stop) and stop.stops_chunks:
@@ -298,7 +313,8 @@ class Relay(EventListener):
             raise refusal
 
     def __call__(self, event: Event) -> None:
-        link = self.link
+        if not (link := self.link).is_opened:
+            link.open()
         is_wanted, is_asked = self._interest.get(type(event)) or self._interest_in(type(event))
         if is_wanted and link.broken:
             link.send("", at_once=True)  # a broken link only counts the event as lost

@@ -1,7 +1,6 @@
 """What passes between a job and its home. All of it is JSON, and none of it names code to import or run.
 
-A job sends a `Batch` of `Item`s, and home answers with `News`. Unknown keys and kinds are passed over, so that a worker
-and its home may run different releases.
+A `Ticket` leads a job to its home. The job sends a `Batch` of `Item`s, and home answers with `News`.
 """
 
 import base64
@@ -47,8 +46,6 @@ PATIENCE_SECONDS = 5.0
 PULSE_SECONDS = 0.5
 
 _MAX_SECRETS = 1000
-# A path of secrets may begin with the name of the job that home expects. An older release takes that for a secret.
-_NAME_PREFIX = "job-"
 _MAX_ITEM_NUMBER = 1 << 53
 _HAS_REMOTE_PARENT, _WAS_REJECTED = 0x100, 0x200
 _REFUSALS = {
@@ -82,14 +79,16 @@ class Batch(NamedTuple):
     items: list[Any]
     #: The message's length in bytes, which is not sent.
     size: int
+    #: The name in the job's ticket, if home expects the job.
+    name: str | None
 
     @classmethod
     def from_bytes(cls, message: bytes) -> "Batch":
         """Raises `BadMessageError`."""
-        match decode(message):
+        match data := decode(message):
             case {"ticket": str(ticket), "job": str(job), "first": int(first), "items": list(items)}:
                 if job.isascii() and 0 < len(job) <= 64 and 0 <= first < _MAX_ITEM_NUMBER:
-                    return cls(ticket, job, first, items, len(message))
+                    return cls(ticket, job, first, items, len(message), _name_in(data))
         raise BadMessageError("it was not a job's batch of numbered items")
 
 
@@ -123,17 +122,11 @@ class News(TypedDict, total=False):
 
 def secrets_in(path: str) -> list[str]:
     """A ticket's secrets for one home, innermost first. The first that is still known applies."""
-    return with_job_name(path, None).split(".", _MAX_SECRETS)
+    return path.split(".", _MAX_SECRETS)
 
 
-def job_name_in(path: str) -> str | None:
-    return path.partition(".")[0].removeprefix(_NAME_PREFIX) if path.startswith(_NAME_PREFIX) else None
-
-
-def with_job_name(path: str, name: str | None) -> str:
-    """The path with this name, which has no dots, in place of any that it had."""
-    path = path.partition(".")[2] if path.startswith(_NAME_PREFIX) else path
-    return f"{_NAME_PREFIX}{name}.{path}" if name else path
+def _name_in(data: dict[str, Any]) -> str | None:
+    return name[:256] if isinstance(name := data.get("name"), str) else None
 
 
 def encode(value: object) -> str:
@@ -240,6 +233,8 @@ MAX_DESTINATIONS = 16
 
 
 class Destination(NamedTuple):
+    """A home that a job reports to."""
+
     #: "local" or "redis".
     transport: str
     #: The process that issued the invitation: its socket's path, or its name in Redis.
@@ -256,13 +251,17 @@ class OfferedSeat(NamedTuple):
 
 
 class Ticket(NamedTuple):
+    """Where to report, and under which span. Its text is safe in a header, a command line or the environment."""
+
     destinations: list[Destination]
     span: Span | None
-    model_span: OfferedSeat | None = None
+    model_span: OfferedSeat | None
+    #: The name by which home expects the job, if it does.
+    name: str | None
 
     def to_text(self, masking: MaskingPolicy) -> str:
         span = self.span and pack_event(Event(span=self.span, event_id="", timestamp=0), masking)
-        data = {"to": self.destinations, "span": span, "model_span": self.model_span}
+        data = {"to": self.destinations, "span": span, "model_span": self.model_span, "name": self.name}
         return _PREFIX + base64.urlsafe_b64encode(encode(data).encode()).decode()
 
     @classmethod
@@ -276,7 +275,9 @@ class Ticket(NamedTuple):
                 if destinations:
                     span = unpack_event(*data["span"][:2]).span if data["span"] else None
                     around = data.get("model_span")
-                    return cls(destinations, span, OfferedSeat(*map(str, around[:2])) if around else None)
+                    return cls(
+                        destinations, span, OfferedSeat(*map(str, around[:2])) if around else None, _name_in(data)
+                    )
         except (AttributeError, LookupError, TypeError, ValueError):
             pass
         raise ValueError("its ticket is malformed")

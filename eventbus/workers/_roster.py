@@ -39,7 +39,7 @@ class AwaitedJob:
         """Stop waiting for the job. Returns the blocks that were still waiting."""
         waiting = []
         for block in self._blocks:
-            if block.before_close and block.before_close.pop(self, None):
+            if block.before_close.pop(self, None):
                 waiting.append(block)
         return waiting
 
@@ -57,11 +57,8 @@ class AwaitedJob:
         self._wait()
 
     def _wait(self) -> None:
-        with _lock:
-            for block in self._blocks:
-                if block.before_close is None:
-                    block.before_close = {}
-                block.before_close[self] = self._on_block_end
+        for block in self._blocks:
+            block.before_close[self] = self._on_block_end
 
     def _on_block_end(self, block: Block) -> None:
         if not self.has_flushed and block.current():  # a forked child has no say in its parent's jobs

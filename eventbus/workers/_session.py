@@ -18,7 +18,7 @@ from eventbus import (
     paid_call,
     report_dropped,
 )
-from eventbus._core.binding import longest_lived
+from eventbus._core.binding import Lease, longest_lived
 from eventbus._core.delivery import deliver_to_blocks
 from eventbus._core.errors import note_reported
 from eventbus._core.event import catalogue_classes
@@ -33,7 +33,7 @@ from eventbus._spans.joining import Seat, seat_here
 from eventbus._support.bounded import Bounded
 from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
-from eventbus.workers._messages import Batch, Item, News, Refused, Stop
+from eventbus.workers._messages import Batch, Item, News, Refused, Stop, Ticket
 from eventbus.workers._roster import WORKER
 
 # By a start's class, subclasses before their bases: the class of its end, and the fields that stand for no result.
@@ -123,15 +123,15 @@ class Invitation(Scope):
 
     __slots__ = (
         "_is_awaiting_end",
+        "_last_ticket",
         "_on_end",
-        "has_had_a_job",
+        "_welcome",
         "has_lapsed",
         "is_announced",
+        "lease",
         "masking",
-        "on_retired",
         "path",
         "secret",
-        "sessions",
     )
 
     def __init__(
@@ -143,17 +143,17 @@ class Invitation(Scope):
         self.path = f"{self.secret}.{outer_path}" if outer_path else self.secret
         self._is_awaiting_end = bool(outer_path)
         self.masking = masking
-        self.has_lapsed = self.has_had_a_job = self.is_announced = False
-        #: How many jobs are reporting to this invitation.
-        self.sessions = 0
-        #: For a pool's job: closes its leased blocks, once no job is reporting.
-        self.on_retired: Callable[[], None] | None = None
+        self.has_lapsed = self.is_announced = False
+        #: For a pool's jobs: what keeps the blocks alive. A job holds it until home has heard that job out.
+        self.lease: Lease | None = None
+        self._last_ticket: tuple[object, str] = None, ""
         self._on_end = on_end
         super().__init__(blocks)
         self.forget_routes()  # a block may have closed before it knew of this scope
 
     def forget_routes(self) -> None:
         super().forget_routes()
+        self._welcome: News | None = None
         if not self.has_lapsed and not any(block.is_open for block in self.live_blocks()):
             self.has_lapsed, self._is_awaiting_end = True, False
             self._on_end(self)
@@ -161,13 +161,25 @@ class Invitation(Scope):
             self._is_awaiting_end = False
             self._on_end(self)
 
+    def text_of(self, ticket: Ticket, masking: MaskingPolicy) -> str:
+        """A pool's jobs mostly follow each other under one span, so the last text is kept."""
+        key, last = (ticket.span and ticket.span.span_id, ticket.model_span), self._last_ticket
+        if last[0] != key:
+            last = self._last_ticket = key, ticket.to_text(masking)
+        return last[1]
+
     def welcome(self) -> News:
-        """What a job must know before it begins."""
+        """What the listeners want of a job."""
+        if self._welcome:
+            return self._welcome
         wanted = {cls for each in self.subscribers() for cls in each.classes}
         wanted |= {start for cls in wanted for start in starts_needed_for(cls)}
         asked = {cls for each in self.subscribers() if _refuses_starts(each) for cls in each.classes}
         first_only = not wanting_later_chunks(self.subscribers(ConversationMessageStreamChunkEvent))
-        return News(wants=_class_names(wanted), asks=_class_names(asked), first_chunk_only=first_only) | self.stop()
+        welcome = self._welcome = News(
+            wants=_class_names(wanted), asks=_class_names(asked), first_chunk_only=first_only
+        )
+        return welcome
 
     @property
     def has_guards_to_ask(self) -> bool:
@@ -217,11 +229,12 @@ _BYTES_BETWEEN_ANSWERS = 1 << 20
 class Session:
     def __init__(self, invitation: Invitation, send: Callable[[News], None], job_name: str | None) -> None:
         self.invitation = invitation
+        self.lease: Lease | None = None
         self.is_over = False
         #: Whether a batch is being delivered, which may take as long as the slowest listener does.
         self.is_hearing = False
         self.send = send
-        self._job = roster.begin(job_name, invitation.blocks)
+        self._job = roster.begin(job_name, invitation.live_blocks())
         self._has_gaps = False
         self._heard = self._answered = self._unanswered_bytes = 0
         self._answered_at = time.monotonic()
@@ -336,7 +349,7 @@ class Session:
             except RunStopped as refusal:
                 return self._verdict(refusal)
         elif kind == messages.HELLO:
-            return self.invitation.welcome()
+            return self.invitation.welcome() | self.invitation.stop()
         elif kind == messages.SYNC:
             self._job.has_flushed = self._job.has_flushed or not data
         elif kind == messages.EXPECT:
