@@ -2,17 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
+from eventbus._core.listener import Route
 from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
 from eventbus._core.span import NO_FRAME, Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._core.stepping import Private, Unstarted, await_in, private_async_generator, private_generator
-from eventbus._support.fork import after_fork, new_lock
+from eventbus._support.fork import after_fork
 
 _Work = TypeVar("_Work")
+# Blocks, each with the subscriptions that it had when work was bound to it.
+_Held = Sequence[tuple[Block, Route | None]]
 
 
 def bind(work: _Work) -> _Work:
@@ -32,13 +35,10 @@ def detach(work: _Work) -> _Work:
 class Binding:
     """The listeners and the spans of one place, kept for work that runs elsewhere."""
 
-    __slots__ = ("blocks", "frame", "seat", "subscriptions")
+    __slots__ = ("frame", "lease", "seat")
 
     def __init__(self, scope: Scope, frame: Frame, seat: object) -> None:
-        live = scope.live_blocks()
-        # A closed block is here for its tripped guard, and needs no lease.
-        self.subscriptions = [block.subscriptions if block.is_open else None for block in live]
-        self.blocks = tuple([block.origin if block.is_open else block for block in live])
+        self.lease: Lease = scope.lease if scope.lease and scope.lease.is_shared else Lease.of(scope)
         self.frame = frame
         self.seat = seat
 
@@ -46,48 +46,52 @@ class Binding:
     def here(cls) -> "Binding":
         return cls(scope_var.get(), live_frame(), seat_var.get())
 
-    def run(self, *call: object) -> "_Run":
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function in the current context, whose other variables it may change."""
+        lease, lifetime = self.lease.take(), Lifetime()
+        try:
+            return call_under(lease.scope, self._frame_for(lifetime), self.seat, function, args, kwargs)
+        finally:
+            lifetime.is_open = False
+            lease.release()
+
+    def _run(self, *call: object) -> "_Run":
         return _Run(self)
 
-    def lease(self) -> "Lease":
-        """The caller must release it."""
-        with _lock:
-            lease = _shared.get(self.blocks) or Lease(self)
-            lease.hold()
-        return lease
+    def _frame_for(self, run: Lifetime) -> Frame:
+        """A run keeps the span current, but not for the tasks that it leaves behind."""
+        span, outer = self.frame.span, self.frame.outer
+        # Skipping the run that this one was bound under keeps work that resubmits itself flat in memory.
+        return Frame(span, run, outer if outer and outer.span is span else self.frame)
 
     def wrap(self, work: Any) -> Any:
         if inspect.iscoroutine(work):
             return self._await(Unstarted(work))
         if inspect.isgenerator(work):
-            return private_generator(lambda: work, self.run)()
+            return private_generator(lambda: work, self._run)()
         if inspect.isasyncgen(work):
-            return private_async_generator(lambda: work, self.run)()
+            return private_async_generator(lambda: work, self._run)()
         if not callable(work):
             raise TypeError(f"expected a function, a coroutine or a generator, got {type(work).__name__}")
         return functools.wraps(work, updated=())(self._wrap_function(work))
 
     def _wrap_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if inspect.isgeneratorfunction(function):
-            return private_generator(function, self.run)
+            return private_generator(function, self._run)
         if inspect.isasyncgenfunction(function):
-            return private_async_generator(function, self.run)
+            return private_async_generator(function, self._run)
 
         async def bound_coroutine(*args: Any, **kwargs: Any) -> Any:
             return await bound(*args, **kwargs)
 
         def bound(*args: Any, **kwargs: Any) -> Any:
-            result = copy_context().run(self._call, function, args, kwargs)
+            result = copy_context().run(self.call, function, *args, **kwargs)
             return self.wrap(result) if _is_yet_to_run(result) else result
 
         return bound_coroutine if inspect.iscoroutinefunction(function) else bound
 
-    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.run():
-            return function(*args, **kwargs)
-
     async def _await(self, unstarted: Unstarted) -> Any:
-        with Private(self.run, (), {}) as (context, _):
+        with Private(self._run, (), {}) as (context, _):
             return await await_in(context, unstarted.coroutine)
 
 
@@ -107,72 +111,93 @@ class _LeasedBlock(Block):
 
 
 class Lease:
-    """Keeps blocks alive for bound work. It ends once one of them has ended, and no run of work holds it.
+    """Keeps blocks hearing bound work. It ends once one of them has ended, and no run of work holds it.
 
-    Until then every run under the same blocks shares it, which makes a pool's task cheap.
+    Until then all runs under the same blocks share it, which makes a pool's task cheap.
     """
 
-    def __init__(self, binding: Binding) -> None:
-        self._origins = binding.blocks
-        self._holders = 0
-        pairs = zip(binding.blocks, binding.subscriptions, strict=True)
-        self.scope = Scope(tuple(block if held is None else _LeasedBlock(held, block) for block, held in pairs))
-        _shared[self._origins] = self
-        for block in self._origins:
-            block.before_close[self] = self._stop_sharing
-        if not all(block.is_open for block in self._origins):
-            self._unlist()
+    def __init__(self, blocks: _Held) -> None:
+        self._held, self._holders, self.is_shared = blocks, list[None](), False
+        self.scope = Scope(tuple(block if held is None else _LeasedBlock(held, block) for block, held in blocks))
+
+    @classmethod
+    def of(cls, scope: Scope) -> "Lease":
+        # A closed block is here for its tripped guard, and needs no lease.
+        held = [(each.origin, each.subscriptions) if each.is_open else (each, None) for each in scope.live_blocks()]
+        origins = tuple(block for block, _ in held)
+        if (lease := _shared.get(origins)) is None:
+            lease = _shared[origins] = cls(held)
+            lease.is_shared = True
+            for block in origins:
+                block.before_close[lease] = lease._stop_sharing
+            if not all(block.is_open for block in origins):
+                lease._stop_sharing()
+        scope.lease = lease if lease.is_shared else None
+        return lease
+
+    def take(self) -> "Lease":
+        """Hold this lease, or a new one like it if it has ended. The caller must release it."""
+        self.hold()
+        if self.is_shared:
+            return self
+        self.release()
+        (fresh := Lease(self._held)).hold()
+        return fresh
 
     def hold(self) -> None:
-        with _lock:
-            self._holders += 1
+        self._holders.append(None)  # unlike `+=`, this needs no lock
 
     def release(self) -> None:
-        with _lock:
-            self._holders -= 1
-            is_over = not self._holders and _shared.get(self._origins) is not self
-        if is_over:
+        self._holders.pop()
+        if not (self.is_shared or self._holders):
             for block in self.scope.blocks:
                 if block.is_open and block.origin is not block:
                     block.close()
 
-    def _unlist(self) -> None:
-        if _shared.get(self._origins) is self:
-            del _shared[self._origins]
-        for block in self._origins:
+    def _stop_sharing(self, closing: Block | None = None) -> None:
+        self.hold()
+        self.is_shared = False
+        _shared.pop(tuple(block for block, _ in self._held), None)
+        for block, _ in self._held:
             block.before_close.pop(self, None)
-
-    def _stop_sharing(self, closing: Block) -> None:
-        with _lock:
-            self.hold()
-            self._unlist()
         self.release()
 
 
 # By their blocks, all of which are open.
 _shared: dict[tuple[Block, ...], Lease] = {}
-_lock = new_lock()
 after_fork(_shared.clear)
 
 
 class _Run(Lifetime):
-    """One run of bound work. It keeps the span alive, but not for tasks that the work leaves behind."""
+    """One run of a bound coroutine or generator, entered in its private context."""
 
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
 
     def __enter__(self) -> None:
-        binding, frame = self._binding, self._binding.frame
-        self._lease = binding.lease()
-        scope_var.set(self._lease.scope)
-        # Skipping the run that this one was bound under keeps work that resubmits itself flat in memory.
-        frame_var.set(Frame(frame.span, self, frame.outer if frame.outer and frame.outer.span is frame.span else frame))
-        seat_var.set(binding.seat)
+        self._lease = self._binding.lease.take()
+        enter(self._lease.scope, self._binding._frame_for(self), self._binding.seat)
 
     def __exit__(self, *exception: object) -> None:
         self.is_open, lease = False, self._lease
         del self._binding, self._lease  # copies of the context keep this object
         lease.release()
+
+
+def enter(scope: Scope, frame: Frame, seat: object) -> None:
+    scope_var.set(scope)
+    frame_var.set(frame)
+    seat_var.set(seat)
+
+
+def call_under(scope: Scope, frame: Frame, seat: object, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    tokens = scope_var.set(scope), frame_var.set(frame), seat_var.set(seat)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        scope_var.reset(tokens[0])
+        frame_var.reset(tokens[1])
+        seat_var.reset(tokens[2])
 
 
 def _is_yet_to_run(result: object) -> bool:

@@ -119,7 +119,7 @@ class TrippedGuards(Block):
 class Scope:
     """The blocks around some code, outermost first."""
 
-    __slots__ = ("__weakref__", "_by_class", "_by_method", "blocks", "is_silent", "later_chunks", "routes")
+    __slots__ = ("__weakref__", "_by_class", "_by_method", "blocks", "is_silent", "later_chunks", "lease", "routes")
 
     def __init__(self, blocks: tuple[Block, ...]) -> None:
         self.blocks = blocks
@@ -140,6 +140,8 @@ class Scope:
         self.routes: dict[type[Event], Route] = {}
         #: The same for the chunks after a span's first.
         self.later_chunks: dict[type[Event], Route] = {}
+        #: What work that is bound here shares. See `binding.py`.
+        self.lease: Any = None
 
     def live_blocks(self) -> tuple[Block, ...]:
         live = tuple(filter(None, map(Block.current, self.blocks)))

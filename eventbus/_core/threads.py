@@ -4,6 +4,7 @@
 """
 
 import concurrent.futures
+import functools
 import threading
 import weakref
 from collections import deque
@@ -11,10 +12,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from eventbus._core.binding import Binding, detach, longest_lived
+from eventbus._core.binding import Binding, detach, enter, longest_lived
 from eventbus._core.local import current_delivery
 from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
-from eventbus._core.span import NO_FRAME, Frame, frame_var, live_frame, seat_var
+from eventbus._core.span import NO_FRAME, Frame, live_frame, seat_var
 from eventbus._support.fork import after_fork
 
 _Params = ParamSpec("_Params")
@@ -26,25 +27,15 @@ _POOL_MODULES = ("concurrent.futures.", "multiprocessing.", "anyio.", "trio.")
 def has_work_to_hand_over() -> bool:
     """Whether a block is open here. What a listener hands over is not the block's work, or it would hear itself."""
     scope = scope_var.get()
-    return not scope.is_silent and bool(scope.live_blocks()) and current_delivery().event is None
+    return not scope.is_silent and bool(scope.lease or scope.live_blocks()) and current_delivery().event is None
 
 
-class Task:
-    """A pool's task, bound to the place where it was handed over."""
+class Task(functools.partial[Any]):
+    """A pool's task, which runs in its worker's own context as it would without us."""
 
-    __slots__ = ("_binding", "_function")
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._binding = function, Binding.here()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Not in a copy of the context: the worker's own context variables last from one task to the next.
-        before = scope_var.get(), frame_var.get(), seat_var.get()
-        try:
-            with self._binding.run():
-                return self._function(*args, **kwargs)
-        finally:
-            _enter(*before)
+def as_task(function: Callable[..., Any]) -> Task:
+    return Task(Binding.here().call, function)
 
 
 class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
@@ -54,7 +45,7 @@ class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
         self, fn: Callable[_Params, _Result], /, *args: _Params.args, **kwargs: _Params.kwargs
     ) -> concurrent.futures.Future[_Result]:
         # Detached, because a worker that starts now may inherit this context and serve others later.
-        return detach(super().submit)(Task(fn), *args, **kwargs)
+        return detach(super().submit)(as_task(fn), *args, **kwargs)
 
 
 class Loan(Block):
@@ -112,12 +103,6 @@ class Place(NamedTuple):
         return cls(Scope(tuple(map(_loan_of, blocks))), live_frame(), seat_var.get())
 
 
-def _enter(scope: Scope, frame: Frame, seat: object) -> None:
-    scope_var.set(scope)
-    frame_var.set(frame)
-    seat_var.set(seat)
-
-
 NOWHERE = Place(NO_SCOPE, NO_FRAME, None)
 
 
@@ -134,7 +119,7 @@ def lend_to(thread: threading.Thread) -> None:
 
     def run_on_loan() -> None:
         vars(thread).pop("run", None)  # the reference cycle would keep the finished thread alive
-        _enter(*place)
+        enter(*place)
         run()
 
     # Since Python 3.14, a thread may have been given a context to run in.
@@ -197,7 +182,7 @@ def note_taken(queue: Any, item: object) -> None:
         return
     blocks = scope_var.get().live_blocks()
     if all(isinstance(block, Loan) for block in blocks):
-        _enter(*sender)
+        enter(*sender)
     else:  # a thread in a block of its own is at work for that one, and keeps only the loans that the sender shares
         kept = (block for block in blocks if not isinstance(block, Loan) or block in sender.scope.blocks)
         scope_var.set(Scope(tuple(kept)))

@@ -12,7 +12,7 @@ from typing import Any
 
 from eventbus._core.binding import bind
 from eventbus._core.scope import scope_var
-from eventbus._core.threads import Task, has_work_to_hand_over, lend_to, note_put, note_taken, take_sender
+from eventbus._core.threads import Task, as_task, has_work_to_hand_over, lend_to, note_put, note_taken, take_sender
 from eventbus._support.fork import lazy_import
 from eventbus._support.optional import when_imported
 from eventbus._support.patches import Function, Patches, Switch, Undo, lock
@@ -72,7 +72,7 @@ def _submitting(original: Function) -> Function:
     def submit(pool: object, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The tasks of an InterpreterPoolExecutor are pickled.
         if _is_handing_over() and not isinstance(fn, Task) and type(pool).__name__ != "InterpreterPoolExecutor":
-            fn = Task(fn)
+            fn = as_task(fn)
         return original(pool, fn, *args, **kwargs)
 
     return submit
@@ -81,7 +81,7 @@ def _submitting(original: Function) -> Function:
 def _calling_back(original: Function) -> Function:
     def add_done_callback(future: object, fn: Any) -> Any:
         is_bound = _is_handing_over() and getattr(fn, "__module__", None) not in _SILENT_CALLBACKS
-        return original(future, Task(fn) if is_bound else fn)
+        return original(future, as_task(fn) if is_bound else fn)
 
     return add_done_callback
 
@@ -135,7 +135,7 @@ def _patch_multiprocessing(module: Any) -> None:
         if not _is_handing_over():
             return send(function)
         if isinstance(pool, module.ThreadPool):
-            return send(Task(function))
+            return send(as_task(function))
         with _handover_class()(function) as handover:
             sent = send(handover.job)
         job = sent._job if job is None else job
@@ -164,7 +164,7 @@ def _patch_multiprocessing(module: Any) -> None:
     def calling_back(original: Function) -> Function:
         def make_result(result: object, pool: object, callback: Any, error_callback: Any) -> None:
             if _is_handing_over():  # joblib hands over its further tasks in these
-                callback, error_callback = callback and Task(callback), error_callback and Task(error_callback)
+                callback, error_callback = callback and as_task(callback), error_callback and as_task(error_callback)
             original(result, pool, callback, error_callback)
 
         return make_result

@@ -112,7 +112,7 @@ class Home(ABC):
 
     def resume(self, session: Session) -> Session:
         with self._lock:
-            session.lease = session.invitation.lease
+            session.lease = session.invitation.held_by
             if session.lease:
                 session.lease.hold()
             self._sessions.add(session)

@@ -94,6 +94,10 @@ class Job:
         """Whether the job tried to report and could not. Home learns that only if the job's result says so."""
         return self._has_bad_ticket or any(link.is_opened and not link.was_welcomed for link in self._links)
 
+    @property
+    def _has_connected(self) -> bool:
+        return any(link.is_opened for link in self._links)
+
     def flush(self) -> None:
         """Wait until the inviting blocks have heard everything so far, as leaving the block does."""
         flush_all()
@@ -119,7 +123,7 @@ class Job:
 class Joining(contextlib.ContextDecorator):
     """What `join` returns. `contextmanager` would not do: it assigns to an exception, which a frozen one refuses."""
 
-    def __init__(self, ticket: str | Ticket | None, transport: Transport, welcome: News | None = None) -> None:
+    def __init__(self, ticket: str | None, transport: Transport, welcome: News | None = None) -> None:
         """With home's `welcome` known beforehand, the job connects only once it has something to say."""
         self._ticket, self._transport, self._welcome = ticket, transport, welcome
 
@@ -171,7 +175,7 @@ class Joining(contextlib.ContextDecorator):
         if not self._ticket:
             return None
         try:
-            ticket = self._ticket if isinstance(self._ticket, Ticket) else Ticket.from_text(self._ticket)
+            ticket = Ticket.from_text(self._ticket)
             if any(destination.transport != self._transport._kind for destination in ticket.destinations):
                 raise ValueError("its ticket is for another transport; pass join() the same kind as invite()")
         except ValueError as error:

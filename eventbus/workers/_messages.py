@@ -274,10 +274,8 @@ class Ticket(NamedTuple):
                 destinations = [Destination(*map(str, each[:3])) for each in data["to"][:MAX_DESTINATIONS]]
                 if destinations:
                     span = unpack_event(*data["span"][:2]).span if data["span"] else None
-                    around = data.get("model_span")
-                    return cls(
-                        destinations, span, OfferedSeat(*map(str, around[:2])) if around else None, _name_in(data)
-                    )
+                    seat = OfferedSeat(*map(str, data["model_span"])) if data.get("model_span") else None
+                    return cls(destinations, span, seat, _name_in(data))
         except (AttributeError, LookupError, TypeError, ValueError):
             pass
         raise ValueError("its ticket is malformed")

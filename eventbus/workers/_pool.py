@@ -2,16 +2,21 @@
 
 import concurrent.futures
 import functools
+import json
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from contextvars import copy_context
+from typing import Any, ParamSpec, TypeVar
 
-import eventbus
 from eventbus import get_current_span
 from eventbus._core import sources
-from eventbus._core.binding import Binding, Lease
+from eventbus._core.binding import Binding, Lease, call_under
 from eventbus._core.errors import mark_reported, unreported
+from eventbus._core.scope import scope_var
+from eventbus._core.span import frame_var, seat_var
+from eventbus._spend.stores.ledger import flush_all
+from eventbus._support.fork import after_fork
 from eventbus._support.log import Once, warn
-from eventbus._support.patches import libraries_on
+from eventbus._support.patches import libraries_on, observe
 from eventbus._wire import switches
 from eventbus.workers._jobs import Joining, heard_blocks, ticket_here
 from eventbus.workers._local import LOCAL
@@ -21,7 +26,6 @@ from eventbus.workers._roster import report_unheard
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
 _is_first = Once()
-_read_ticket = functools.lru_cache(maxsize=16)(Ticket.from_text)
 
 
 class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
@@ -33,7 +37,8 @@ class ProcessPoolExecutor(concurrent.futures.ProcessPoolExecutor):
     def submit(
         self, fn: Callable[_Params, _Result], /, *args: _Params.args, **kwargs: _Params.kwargs
     ) -> concurrent.futures.Future[_Result]:
-        return Handover.submit(super().submit, fn, *args, **kwargs)
+        future: concurrent.futures.Future[_Result] = Handover.submit(super().submit, fn, *args, **kwargs)
+        return future
 
 
 class Handover:
@@ -41,29 +46,32 @@ class Handover:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._leases: list[Lease] = []
-        ticket, welcome = self._invite() if heard_blocks() else (None, None)
-        self.job = _PoolJob(function, ticket, welcome, libraries_on(), switches.offline.is_on)
+        orders = self._invite() if heard_blocks() else None
+        self.job = functools.partial(_run, orders or _orders(None, None), function)
 
     @classmethod
-    def submit(cls, submit: Callable[..., _Result], function: Any, /, *args: Any, **kwargs: Any) -> _Result:
-        if isinstance(function, _PoolJob) or not (heard_blocks() or libraries_on()):
+    def submit(cls, submit: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(function, "func", None) is _run or not (libraries_on() or heard_blocks()):
             return submit(function, *args, **kwargs)
         with cls(function) as handover:
-            future: Any = submit(handover.job, *args, **kwargs)
+            future = submit(handover.job, *args, **kwargs)
         future.add_done_callback(handover.end)
-        return future  # type: ignore[no-any-return]
+        return future
 
-    def _invite(self) -> tuple[str | None, News | None]:
+    def _invite(self) -> str | None:
         try:
             home = LOCAL._home()
         except OSError as error:
             report_unheard(heard_blocks(), get_current_span(), f"no socket could be made ({type(error).__name__})")
-            return None, None
-        self._leases.append(lease := Binding.here().lease())
+            return None
+        self._leases.append(lease := Binding.here().lease.take())
         invitation = home.invitation_for(heard_blocks(lease.scope), LOCAL._masking)
-        invitation.lease = lease
+        invitation.held_by = lease
         ticket = ticket_here([Destination(LOCAL._kind, home.address, invitation.path)], None)
-        return invitation.text_of(ticket, LOCAL._ticket_masking), invitation.welcome()
+        key = ticket.span and ticket.span.span_id, ticket.model_span, libraries_on(), switches.offline.is_on
+        if (last := invitation.last_orders)[0] != key:
+            last = invitation.last_orders = key, _orders(ticket.to_text(LOCAL._ticket_masking), invitation.welcome())
+        return last[1]
 
     def __enter__(self) -> "Handover":
         return self
@@ -71,7 +79,7 @@ class Handover:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if error:
             self.end()
-        elif self.job.ticket:
+        elif self._leases:
             LOCAL._home().serve()  # home's threads start only now, after the pool has forked its workers
 
     def end(self, future: object = None) -> None:
@@ -79,45 +87,65 @@ class Handover:
             self._leases.pop().release()
 
 
-class _PoolJob(NamedTuple):
-    """What the worker runs. It knows what home wants to hear, so it connects only once it has an event to send."""
+def _orders(ticket: str | None, welcome: News | None) -> str:
+    """All that a worker must know for a job, as one text, which is quick to send and to compare."""
+    return json.dumps([ticket, welcome, libraries_on(), switches.offline.is_on])
 
-    function: Callable[..., Any]
-    ticket: str | None
-    welcome: News | None
-    libraries: tuple[str, ...]
-    #: In a scripted block. The script stays at home, so the job's model requests are refused.
-    is_offline: bool
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_first(self.libraries):
-            _observe(self.libraries)
-        if switches.offline.is_on:
-            switches.offline.reset()  # a worker that was forked inside a scripted block outlives it
-        if not self.is_offline:
-            return self._run(args, kwargs)
-        with switches.turn_on(switches.offline):
-            return self._run(args, kwargs)
+class _Joined:
+    """A worker's join of a ticket, which connects at its first event. Until then, later jobs can use it too."""
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        began = sources.monotonic_ns()
+    def __init__(self, orders: str) -> None:
+        self.orders = orders
+        self.ticket, welcome, libraries, self.is_offline = json.loads(orders)
+        _observe(libraries)
+        self._context, self._joining = copy_context(), Joining(self.ticket, LOCAL, welcome)
+        self.job = self._context.run(self._joining.__enter__)
+        context = self._context
+        self.place = context.run(scope_var.get), context.run(frame_var.get), context.run(seat_var.get)
+
+    def leave(self) -> None:
+        self._context.run(self._joining.__exit__)
+
+
+_unused: list[_Joined] = []
+after_fork(_unused.clear)
+
+
+def _run(orders: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _unused and _unused[0].orders != orders:
+        _unused.pop().leave()
+    joined, began = _unused.pop() if _unused else _Joined(orders), sources.monotonic_ns()
+    if switches.offline.is_on:
+        switches.offline.reset()  # a worker that was forked inside a scripted block outlives it
+    # A block's script stays at home, so its job's model requests are refused.
+    offline = switches.turn_on(switches.offline) if joined.is_offline else None
+    try:
+        result = call_under(*joined.place, function, args, kwargs)
+    except Exception as error:
+        # Pickle keeps the mark of a reported exception, unless the exception's class has its own way.
+        keeps_marks = type(error).__reduce__ in (Exception.__reduce__, OSError.__reduce__)
+        needs_mark = not (keeps_marks or unreported(error, began))
+        if needs_mark or joined.job._never_reached_home:
+            raise _WithNews(error, needs_mark, joined.job._never_reached_home and joined.ticket) from error
+        raise
+    finally:
+        if offline:
+            offline.undo()
+        if joined.job._has_connected:
+            joined.leave()
+        else:
+            _unused.append(joined)
+            flush_all()  # the job may have a quota of its own, and its pool may end this process at any time
+    return _WithNews(result, False, joined.ticket) if joined.job._never_reached_home else result
+
+
+def _observe(libraries: list[str]) -> None:
+    observed = libraries_on()
+    for library in libraries:
         try:
-            with Joining(self.ticket and _read_ticket(self.ticket), LOCAL, self.welcome) as job:
-                result = self.function(*args, **kwargs)
-        except Exception as error:
-            # Pickle keeps the mark of a reported exception, unless the exception's class has its own way.
-            keeps_marks = type(error).__reduce__ in (Exception.__reduce__, OSError.__reduce__)
-            needs_mark = not (keeps_marks or unreported(error, began))
-            if needs_mark or job._never_reached_home:
-                raise _WithNews(error, needs_mark, job._never_reached_home and self.ticket) from error
-            raise
-        return _WithNews(result, False, self.ticket) if job._never_reached_home else result
-
-
-def _observe(libraries: tuple[str, ...]) -> None:
-    for library in set(libraries).difference(libraries_on()):
-        try:
-            eventbus.instrument(libraries=[library])
+            if library not in observed and _is_first(library):
+                observe(libraries=[library])
         except Exception as error:
             warn("A pool's worker does not observe %s.", library, error=error)
 
@@ -136,8 +164,7 @@ def _unwrap(outcome: Any, is_reported: bool, unused_ticket: str | None) -> Any:
     if is_reported:
         mark_reported(outcome, sources.monotonic_ns())
     if unused_ticket:
-        ticket = _read_ticket(unused_ticket)
-        report_unheard(
-            LOCAL._own_blocks(ticket.destinations[0]), ticket.span, "its worker could not reach this process"
-        )
+        ticket = Ticket.from_text(unused_ticket)
+        blocks = LOCAL._own_blocks(ticket.destinations[0])
+        report_unheard(blocks, ticket.span, "its worker could not reach this process")
     return outcome

@@ -33,7 +33,7 @@ from eventbus._spans.joining import Seat, seat_here
 from eventbus._support.bounded import Bounded
 from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
-from eventbus.workers._messages import Batch, Item, News, Refused, Stop, Ticket
+from eventbus.workers._messages import Batch, Item, News, Refused, Stop
 from eventbus.workers._roster import WORKER
 
 # By a start's class, subclasses before their bases: the class of its end, and the fields that stand for no result.
@@ -121,19 +121,6 @@ class SeatKeeper:
 class Invitation(Scope):
     """An invitation lapses once all its blocks have ended. It is a scope because a closing block tells its scopes."""
 
-    __slots__ = (
-        "_is_awaiting_end",
-        "_last_ticket",
-        "_on_end",
-        "_welcome",
-        "has_lapsed",
-        "is_announced",
-        "lease",
-        "masking",
-        "path",
-        "secret",
-    )
-
     def __init__(
         self, blocks: tuple[Block, ...], masking: MaskingPolicy, on_end: Callable[[Any], None], outer_path: str = ""
     ) -> None:
@@ -145,15 +132,15 @@ class Invitation(Scope):
         self.masking = masking
         self.has_lapsed = self.is_announced = False
         #: For a pool's jobs: what keeps the blocks alive. A job holds it until home has heard that job out.
-        self.lease: Lease | None = None
-        self._last_ticket: tuple[object, str] = None, ""
+        self.held_by: Lease | None = None
         self._on_end = on_end
         super().__init__(blocks)
         self.forget_routes()  # a block may have closed before it knew of this scope
 
     def forget_routes(self) -> None:
         super().forget_routes()
-        self._welcome: News | None = None
+        #: What a pool's last job was told, and under which span and options. The next one mostly gets the same.
+        self.last_orders: tuple[object, str] = None, ""
         if not self.has_lapsed and not any(block.is_open for block in self.live_blocks()):
             self.has_lapsed, self._is_awaiting_end = True, False
             self._on_end(self)
@@ -161,25 +148,13 @@ class Invitation(Scope):
             self._is_awaiting_end = False
             self._on_end(self)
 
-    def text_of(self, ticket: Ticket, masking: MaskingPolicy) -> str:
-        """A pool's jobs mostly follow each other under one span, so the last text is kept."""
-        key, last = (ticket.span and ticket.span.span_id, ticket.model_span), self._last_ticket
-        if last[0] != key:
-            last = self._last_ticket = key, ticket.to_text(masking)
-        return last[1]
-
     def welcome(self) -> News:
         """What the listeners want of a job."""
-        if self._welcome:
-            return self._welcome
         wanted = {cls for each in self.subscribers() for cls in each.classes}
         wanted |= {start for cls in wanted for start in starts_needed_for(cls)}
         asked = {cls for each in self.subscribers() if _refuses_starts(each) for cls in each.classes}
         first_only = not wanting_later_chunks(self.subscribers(ConversationMessageStreamChunkEvent))
-        welcome = self._welcome = News(
-            wants=_class_names(wanted), asks=_class_names(asked), first_chunk_only=first_only
-        )
-        return welcome
+        return News(wants=_class_names(wanted), asks=_class_names(asked), first_chunk_only=first_only)
 
     @property
     def has_guards_to_ask(self) -> bool:

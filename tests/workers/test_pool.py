@@ -14,12 +14,10 @@ from eventbus.cli import main
 from eventbus.listeners import Budget, BudgetExceeded, Quota, QuotaExceeded
 from eventbus.recording import Recorder
 from eventbus.workers import invite, join
-from eventbus.workers._local import LOCAL
 from tests.ledger import Ledger, Reply
 from tests.support import run_program, wait_until
 from tests.workers import jobs
 from tests.workers.checks import Home, requests_hear_only_their_own, resources
-from tests.workers.ways import destination_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -269,8 +267,6 @@ def test_a_ticket_that_a_job_passes_on_lasts_as_long_as_the_blocks(pool):
     with register_event_listeners([home := Home()]):
         ticket = pool.submit(invite).result()
         pool.shutdown()
-        jobs_own_secret = destination_of(ticket)[2].partition(".")[0]
-        wait_until(lambda: jobs_own_secret not in LOCAL._home()._invitations)
         bus.detach(use)(ticket)
     bus.detach(use)(ticket)
     assert home.totals == (1, 10, 0)
