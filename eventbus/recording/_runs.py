@@ -9,11 +9,19 @@ from typing import Any
 
 import attrs
 
-from eventbus import REDACTED, Event, FeedbackEvent
+from eventbus import REDACTED, Event, FeedbackEvent, LlmGenerationResponseEvent, TokenUsage, paid_call
 from eventbus._spend.prices import PriceList, Prices
 from eventbus.recording._outcomes import RunFacts
 from eventbus.recording._reading import Inputs, Sources
-from eventbus.recording._summary import Outlay, is_notable, kind_and_name, own_spend, run_spend, spend_by_node
+from eventbus.recording._summary import (
+    Outlay,
+    is_notable,
+    kind_and_name,
+    own_spend,
+    run_spend,
+    spend_by_node,
+    totals_of,
+)
 from eventbus.recording._tree import Node, Run, build_runs, walk
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -110,8 +118,12 @@ class RecordedSpan:
     #: The class of the exception that ended it.
     error: str | None
     tags: tuple[str, ...]
-    #: These four are its own, so that a run's spans add up to it.
+    provider: str | None
+    response_id: str | None
+    #: These six are its own, so that a run's spans add up to it.
     input_tokens: int | None
+    cached_tokens: int | None
+    cache_write_tokens: int | None
     output_tokens: int | None
     cost: Decimal | None
     cost_is_partial: bool
@@ -135,7 +147,7 @@ class RecordedRun(RunSummary):
     _prices: Prices = attrs.field(repr=False, eq=False)
 
     def _repr_html_(self) -> str:
-        from eventbus.recording._report.page import render_page
+        from eventbus.recording._page import render_page
 
         page = render_page([self._tree], self.name, REDACTED, self._prices, lambda: None)
         # In a frame of its own, so that the page and the notebook cannot reach each other.
@@ -153,11 +165,7 @@ def read_runs(paths: Sources, *, prices: Prices = None) -> list[RecordedRun]:
 
 def _recorded_run(run: Run, prices: Prices) -> RecordedRun:
     events = sorted(run.events, key=_TIME)
-    tally = RunFacts(run.trace_id)
-    for event in events:
-        tally.add(event)
-    fields = summary_fields(tally, run_spend(run, prices))
-    fields.update(timestamp=run.began, duration_ns=run.duration_ns, outcome=run.state)
+    fields = summary_fields(run.facts, run_spend(run, prices)) | {"timestamp": run.began}
     totals = spend_by_node(run, prices)
     spans = [
         _recorded_span(node, depth, spend_fields(totals[node])["cost"], prices)
@@ -172,6 +180,8 @@ def _recorded_span(node: Node, depth: int, total_cost: Decimal | None, prices: P
     span = node.span
     kind, name = kind_and_name(node)
     notices = [event for child in node.children if not child.is_span for event in child.events]
+    call, own = node.subject and paid_call(node.subject), spend_fields(own_spend(node, prices))
+    usage = totals_of(node.events, False).usage if call and own["input_tokens"] != 0 else TokenUsage(0, 0, 0, 0)
     return RecordedSpan(
         trace_id=span.trace_id if span else None,
         span_id=span.span_id if span and node.is_span else None,
@@ -184,7 +194,11 @@ def _recorded_span(node: Node, depth: int, total_cost: Decimal | None, prices: P
         outcome=node.state,
         error=node.exception.type_name if node.exception else None,
         tags=span.tags if span else (),
-        **spend_fields(own_spend(node, prices)),
+        provider=call.model.provider if call else None,
+        response_id=node.end.completion.response_id if isinstance(node.end, LlmGenerationResponseEvent) else None,
+        cached_tokens=usage.cached_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        **own,
         total_cost=total_cost,
         events=tuple(sorted([*node.events, *notices], key=_TIME)),
     )

@@ -3,8 +3,7 @@
 import importlib.util
 
 from eventbus._wire.answers import PlaybackError
-from eventbus.testing._capture import CapturedEvents, capture_events
-from eventbus.testing._clock import fixed_clock_and_ids
+from eventbus.testing._capture import CapturedEvents, capture_events, fixed_clock_and_ids
 from eventbus.testing._playback import playback
 from eventbus.testing._scripts import HttpError, ScriptedModels, scripted_models
 
@@ -20,11 +19,7 @@ __all__ = [
 ]
 
 if importlib.util.find_spec("pytest"):
-    from eventbus.testing._pytest import (  # noqa: F401  (pytest finds a plugin's hooks by name)
-        _eventbus_playback,
-        pytest_addoption,
-        pytest_configure,
-        recorded_events,
-    )
+    # pytest finds a plugin's hooks by name, so this module is the plugin where entry points are not loaded.
+    from _eventbus_pytest import pytest_addoption, pytest_configure, pytest_runtest_setup, recorded_events  # noqa: F401
 
     __all__ += ["recorded_events"]

@@ -29,7 +29,7 @@ from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
 from eventbus._core.signals import report_failure
 from eventbus._records.layout import fields_of
 from eventbus._records.masking.values import MAY_BE_MASKED
-from eventbus._spans.joining import Seat, seat_here
+from eventbus._spans.paid import Seat, seat_here
 from eventbus._support.bounded import Bounded
 from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
