@@ -123,7 +123,10 @@ class Lease:
     @classmethod
     def of(cls, scope: Scope) -> "Lease":
         # A closed block is here for its tripped guard, and needs no lease.
-        held = [(each.origin, each.subscriptions) if each.is_open else (each, None) for each in scope.live_blocks()]
+        held = [
+            (each.origin, each.subscriptions) if each.is_open and not each.is_process_wide else (each, None)
+            for each in scope.live_blocks()
+        ]
         origins = tuple(block for block, _ in held)
         if (lease := _shared.get(origins)) is None:
             lease = _shared[origins] = cls(held)

@@ -42,6 +42,9 @@ class Block:
         "token",
     )
 
+    #: Under `eventbus run`, one block is around all code in each process. So it is never lent, leased or invited to.
+    is_process_wide = False
+
     def __init__(self, subscriptions: Route, stands_for: "Block | None" = None) -> None:
         self.subscriptions = subscriptions
         self.is_open = True

@@ -104,6 +104,8 @@ class Frame:
 
 
 NO_FRAME = Frame(None, Lifetime(), None)
+#: No span either, for work that is a run of its own even under `eventbus run`.
+OWN_RUN = Frame(None, Lifetime(), None)
 frame_var: ContextVar[Frame] = ContextVar("eventbus.span", default=NO_FRAME)
 # The seat of the model span that a request made here would join. See `_spans/paid.py`.
 seat_var: ContextVar[Any] = ContextVar("eventbus.model_span", default=None)

@@ -67,8 +67,8 @@ class Loan(Block):
     def origin(self) -> Block:
         return self._lent.origin
 
-    def current(self) -> Block | None:
-        return self if self._lent.is_open and self._lent.current() else None
+    def _successor(self) -> None:
+        return None
 
 
 # By each open block that has been lent.
@@ -76,7 +76,9 @@ _loans: dict[Block, Loan] = {}
 after_fork(_loans.clear)
 
 
-def _loan_of(block: Block) -> Loan:
+def _loan_of(block: Block) -> Block:
+    if block.is_process_wide:
+        return block
     block = block._lent if isinstance(block, Loan) else block
     if (loan := _loans.get(block)) is None:
         loan = _loans.setdefault(block, Loan(block))
@@ -181,7 +183,7 @@ def note_taken(queue: Any, item: object) -> None:
     if sender is None or not _is_plain(threading.current_thread()):
         return
     blocks = scope_var.get().live_blocks()
-    if all(isinstance(block, Loan) for block in blocks):
+    if all(isinstance(block, Loan) or block.is_process_wide for block in blocks):
         enter(*sender)
     else:  # a thread in a block of its own is at work for that one, and keeps only the loans that the sender shares
         kept = (block for block in blocks if not isinstance(block, Loan) or block in sender.scope.blocks)

@@ -1,7 +1,7 @@
 """Lets a guard wait for a store or a person without blocking the event loop of the code that starts a span."""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from eventbus._core.errors import RunStopped, is_interruption, stands_in
 from eventbus._core.event import Event
@@ -31,13 +31,13 @@ def is_deferred(start: Event) -> bool:
     return bool(start.__dict__.get(_WAITS))
 
 
-def collecting(waits: Waits, deliver: Callable[[Event], None]) -> Callable[[Event], None]:
+def collecting(waits: Waits, deliver: Callable[[Event], Any]) -> Callable[[Event], Any]:
     """`deliver`, with what guards defer collected in `waits`."""
 
-    def deliver_and_collect(start: Event) -> None:
+    def deliver_and_collect(start: Event) -> Any:
         start.__dict__[_WAITS] = waits
         try:
-            deliver(start)
+            return deliver(start)
         finally:
             del start.__dict__[_WAITS]
 

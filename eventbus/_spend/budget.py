@@ -202,7 +202,7 @@ class Budget(EventListener):
         calls, estimator = self._calls, self._estimator
         if not (self._limits_on_spend or estimator.reserves):
             return
-        admission = Admission(calls, call, start.span, is_again=is_again)
+        admission = Admission(calls, call, start, is_again=is_again)
         with self._lock:
             may_be_refused = estimator.reserves or estimator.refuses_unknown or None in calls.last_costs.values()
             if not (may_be_refused or calls.admitted or calls.queue or is_deferred(start)):

@@ -76,14 +76,16 @@ class Admission:
     is_read = False
     _may_block = True
 
-    def __init__(self, calls: CallsInFlight, call: CallEntry[Any], span: Any, *, is_again: bool = False) -> None:
+    def __init__(self, calls: CallsInFlight, call: CallEntry[Any], start: Any, *, is_again: bool = False) -> None:
         self._calls, self.call, self._is_again = calls, call, is_again
         #: When the call last asked for room. Once it is let through, that is when it began.
         self.asked_at = self._came_at = monotonic()
-        self._caller = weakref.ref(task) if (task := running_task()) else threading.get_ident()
-        if self._caller not in (callers := _callers.get())[-1:]:
-            _callers.set(callers := (*callers[-_MAX_CALLERS:], self._caller))
-        around = calls.admitted.get(span and span.parent_span_id)
+        if not (callers := start.__dict__.get("_callers")):  # a worker's start brings its own
+            caller = weakref.ref(task) if (task := running_task()) else threading.get_ident()
+            if caller not in (callers := _callers.get())[-1:]:
+                _callers.set(callers := (*callers[-_MAX_CALLERS:], caller))
+        self._caller = callers[-1]
+        around = calls.admitted.get(start.span and start.span.parent_span_id)
         self._callers: tuple[object, ...] = (*callers, around._caller) if around else callers
 
     def seek(

@@ -249,7 +249,7 @@ class Quota(EventListener):
         amounts = zip(estimate.amounts, held.amounts if held else NOTHING, strict=True)
         # An estimate that still covers the call, and not by far, is not worth another round trip.
         if not (start.replayed or estimate.unpriced) and held and all(new <= old <= new * 1.25 for new, old in amounts):
-            return Admission(call.note.in_flight, call, start.span).hold()
+            return Admission(call.note.in_flight, call, start).hold()
         self._release(call)
         if not start.replayed:
             self._admit(start, call, is_again=True)
@@ -271,7 +271,7 @@ class Quota(EventListener):
 
     def _admit(self, start: Any, call: CallEntry[_Entry], *, is_again: bool) -> None:
         assert call.note is not None
-        entry, admission = call.note, Admission(call.note.in_flight, call, start.span, is_again=is_again)
+        entry, admission = call.note, Admission(call.note.in_flight, call, start, is_again=is_again)
         context = contextvars.copy_context()  # a warning goes to the blocks that heard the start
 
         def prepare() -> Ask | None:

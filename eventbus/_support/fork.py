@@ -1,5 +1,6 @@
 """What a forked child must do, since the parent's other threads do not exist there."""
 
+import _thread
 import contextlib
 import importlib._bootstrap
 import os
@@ -75,3 +76,25 @@ def _forget_half_imports() -> None:
         del locks[name]
         for loaded in [loaded for loaded in sys.modules if f"{loaded}.".startswith(f"{name}.")]:
             del sys.modules[loaded]
+
+
+def start_thread(work: Callable[..., object], *args: object, start: Callable[..., object] | None = None) -> None:
+    """Start a thread that the program cannot notice: `threading` does not list it, and it takes no signal."""
+
+    def run() -> None:
+        try:
+            work(*args)
+        finally:
+            vars(threading)["_active"].pop(_thread.get_ident(), None)  # a listener that logs has had it listed
+
+    with lazy_import():
+        import signal
+
+    set_mask: Any = getattr(signal, "pthread_sigmask", None)
+    # A thread inherits its starter's mask. The signals of a crash must still arrive.
+    mask = set_mask and set_mask(signal.SIG_BLOCK, set(range(1, 32)) - {signal.SIGSEGV, signal.SIGFPE, signal.SIGILL})
+    try:
+        (start or _thread.start_new_thread)(run, ())
+    finally:
+        if set_mask:
+            set_mask(signal.SIG_SETMASK, mask)

@@ -11,6 +11,7 @@ import eventbus
 from eventbus import Listener, SpanBlock
 from eventbus._core.delivery import record_quietly, run_in
 from eventbus._core.event import trusted_event
+from eventbus._core.span import OWN_RUN, frame_var
 from eventbus._support.log import log_failure, private_field
 from eventbus.integrations._web import (
     REFUSAL,
@@ -73,6 +74,7 @@ class EventBusMiddleware(Middleware):
         await (eventbus.detach(serving) if inherits else serving)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        frame_var.set(OWN_RUN)
         options = self._values.copy()
         for argument, function, check in self._functions:
             try:

@@ -78,13 +78,10 @@ def _choose_redis(app: Any) -> Callable[[Any], Any]:
     """The function that gives a client of this app's Redis. Raises `ValueError` if it has none."""
     require("redis", "redis", "eventbus.integrations.celery")
     broker = app.connection_for_write(app.conf.broker_url)
-    # Workers and their homes must choose alike, also while they run different releases, so this order is fixed.
-    if broker.transport_cls == "redis" and not broker.ssl and "://" not in (broker.hostname or ""):
+    if broker.transport_cls in ("redis", "rediss", "sentinel"):
         return _client_of_broker
     if str(app.conf.result_backend).startswith(("redis", "sentinel")):
         return lambda app: app.backend.client
-    if broker.transport_cls in ("redis", "rediss", "sentinel"):
-        return _client_of_broker
     raise ValueError("this app has no Redis broker and no Redis result backend; pass RedisTransport(client)")
 
 

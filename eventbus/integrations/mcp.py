@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 import eventbus
 from eventbus import Undo
+from eventbus._spans.conversation import spanned_tools
 from eventbus._spans.kinds import current_tool_request
 from eventbus._support.log import private_field
 from eventbus._support.optional import require
@@ -75,6 +76,7 @@ def _patch() -> None:
         _patches.wrap(_module("server.runner").ServerRunner, "_on_request", _serving_v2)
         _patches.wrap(_mcp.Client, "call_tool", _observing_client)
     _patches.wrap(_mcp.ClientSession, "call_tool", _observing_session)
+    _patches.wrap(_mcp.ClientSession, "list_tools", _noting_tools)
     _patches.wrap(_module("client.streamable_http").StreamableHTTPTransport, "post_writer", _watching_http)
     _watch_stdio(_module("client.stdio").stdio_client)
 
@@ -171,6 +173,18 @@ def _observing_session(call_tool: Function) -> Function:
         return await _in_tool_span(name, arguments, send)
 
     return call
+
+
+def _noting_tools(list_tools: Function) -> Function:
+    """A guard then judges these tools at their spans, where the model can be told of a denial, and not in its reply."""
+
+    async def listed(session: Any, *args: Any, **kwargs: Any) -> Any:
+        result = await list_tools(session, *args, **kwargs)
+        if _current_settings():
+            spanned_tools.update({tool.name: session for tool in result.tools})
+        return result
+
+    return listed
 
 
 def _observing_client(call_tool: Function) -> Function:

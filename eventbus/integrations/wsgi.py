@@ -14,7 +14,7 @@ from eventbus import Listener, SpanBlock
 from eventbus._core.delivery import record_quietly, run_in
 from eventbus._core.listener import as_listeners, is_async, listener_name
 from eventbus._core.scope import NO_SCOPE, scope_var
-from eventbus._core.span import NO_FRAME, frame_var, seat_var
+from eventbus._core.span import OWN_RUN, frame_var, seat_var
 from eventbus.integrations._web import (
     REFUSAL,
     UNKNOWN_PREFIX,
@@ -221,7 +221,7 @@ class _Place:
     from one request to the next, as Django does its connections to caches.
     """
 
-    _other: tuple[Any, Any, Any] = NO_SCOPE, NO_FRAME, None
+    _other: tuple[Any, Any, Any] = NO_SCOPE, OWN_RUN, None
 
     def _swap(self, *exception: object) -> None:
         (scope, frame, seat), self._other = self._other, (scope_var.get(), frame_var.get(), seat_var.get())

@@ -1,18 +1,16 @@
 """The inviting process's side of a transport: its invitations, and the jobs that report to them."""
 
-import _thread
-import signal
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 from eventbus import MaskingPolicy, report_dropped
 from eventbus._core.scope import Block
 from eventbus._support.bounded import Bounded
-from eventbus._support.fork import new_lock
+from eventbus._support.fork import new_lock, start_thread
 from eventbus._support.log import Once, log_failure
 from eventbus.workers import _messages as messages
 from eventbus.workers._messages import Batch, Destination, News
@@ -24,26 +22,7 @@ MARKER_SECONDS = 3600
 _MAX_KEPT = 10_000
 _TICK_SECONDS = 0.02
 _IDLE_SECONDS = 0.5
-_PROGRAMS_SIGNALS = signal.valid_signals() - {signal.SIGSEGV, signal.SIGFPE, signal.SIGILL}
 _is_first = Once()
-
-
-def start_thread(work: Callable[..., object], *args: object, start: Callable[..., object] | None = None) -> None:
-    """Start a thread that the program cannot notice: `threading` does not list it, and it takes no signal."""
-
-    def run() -> None:
-        try:
-            work(*args)
-        finally:
-            vars(threading)["_active"].pop(_thread.get_ident(), None)  # a listener that logs has had it listed
-
-    set_mask: Any = getattr(signal, "pthread_sigmask", None)
-    mask = set_mask and set_mask(signal.SIG_BLOCK, _PROGRAMS_SIGNALS)  # a thread inherits its starter's mask
-    try:
-        (start or _thread.start_new_thread)(run, ())
-    finally:
-        if set_mask:
-            set_mask(signal.SIG_SETMASK, mask)
 
 
 class Home(ABC):
@@ -148,7 +127,7 @@ class Home(ABC):
         """
         with self._lock:
             sessions = list(self._sessions)
-        return [each for each in sessions if each.is_hearing and each.invitation.has_guards_to_ask]
+        return [each for each in sessions if (each.is_hearing or each.undecided) and each.invitation.has_guards_to_ask]
 
     def _keep_house(self) -> None:
         while True:

@@ -14,9 +14,10 @@ from eventbus._core.errors import unreported
 from eventbus._core.scope import Block, Scope, scope_var
 from eventbus._core.span import Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._spend.stores.ledger import flush_all
+from eventbus._support.fork import start_thread
 from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
-from eventbus.workers._home import Home, Transport, start_thread
+from eventbus.workers._home import Home, Transport
 from eventbus.workers._link import Link, Relay
 from eventbus.workers._local import LOCAL
 from eventbus.workers._messages import MAX_DESTINATIONS, Destination, Item, News, OfferedSeat, Ticket
@@ -218,7 +219,8 @@ def ticket_here(destinations: list[Destination], job_name: str | None) -> Ticket
 
 def heard_blocks(scope: Scope | None = None) -> tuple[Block, ...]:
     """The blocks that a ticket must lead to."""
-    return tuple(block for block in (scope or scope_var.get()).live_blocks() if block.subscriptions)
+    blocks = (scope or scope_var.get()).live_blocks()
+    return tuple(block for block in blocks if block.subscriptions and not block.is_process_wide)
 
 
 def _is_in_asyncio() -> bool:

@@ -10,13 +10,15 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
 
 from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, StartSpanEvent, report_dropped
 from eventbus._core.event import catalogue_classes
 from eventbus._core.waiting import defer
-from eventbus._support.fork import new_lock
+from eventbus._support.fork import new_lock, start_thread
+from eventbus._support.waits import running_task
 from eventbus.workers import _messages as messages
-from eventbus.workers._home import Line, Transport, start_thread
+from eventbus.workers._home import Line, Transport
 from eventbus.workers._messages import Destination, Item, News, Stop
 from eventbus.workers._roster import WORKER
 
@@ -29,14 +31,16 @@ _BATCH_ITEMS, _BATCH_BYTES = 200, 1 << 20
 _AHEAD_ITEMS, _AHEAD_BYTES = 5000, 8 << 20
 
 _LAPSED = "the blocks that invited the job have ended, or its ticket is not theirs"
+# Home's refusal, or None if it admits the item or is gone, or else the verdict that it will give later.
+_Verdict: TypeAlias = RunStopped | Future[Any] | None
 
 
 @dataclass(slots=True)
 class _Outgoing:
     text: str
     is_event: bool
-    #: For a question: called with home's refusal, or with None if home admits the item or is gone.
-    on_answer: Callable[[RunStopped | None], object] | None = None
+    #: Only a question has one.
+    on_answer: Callable[[_Verdict], object] | None = None
 
 
 class Link:
@@ -44,7 +48,7 @@ class Link:
         self.transport = transport
         self.destination = destination
         self.wants: dict[str, str] = {"Event": "Event"}
-        self.first_chunk_only = False
+        self.first_chunk_only = self.judges_tools = False
         self.asks: dict[str, str] = {}
         #: The refusal that home has pushed, if a guard has tripped.
         self.stop: Stop | None = None
@@ -65,7 +69,9 @@ class Link:
         # The items that have been sent, and that home has yet to say it heard.
         self._unconfirmed: deque[_Outgoing] = deque()
         # The answers that async code is waiting for.
-        self._awaited: set[Future[RunStopped | None]] = set()
+        self._awaited: set[Future[_Verdict]] = set()
+        # By item number: the starts that home has heard, and that a limit there keeps waiting.
+        self._undecided: dict[int, Future[_Verdict]] = {}
         self._sent = self._heard = self._bytes_ahead = self._lost = 0
         self._sent_at = self._polled_at = self._told_to_wait_at = time.monotonic()
 
@@ -102,17 +108,17 @@ class Link:
         if at_once or self.broken or len(self._queued) >= _BATCH_ITEMS or len(item) > _BATCH_BYTES:
             self._safely(self._flush)
 
-    def ask(self, item: str, *, is_event: bool = False) -> RunStopped | None:
-        """Send an item, and wait until home has heard it and all before it. Returns its refusal, if any."""
-        answers: list[RunStopped | None] = []
+    def ask(self, item: str, *, is_event: bool = False) -> _Verdict:
+        """Send an item, and wait until home has heard it and all before it."""
+        answers: list[_Verdict] = []
         self._has_flushed = self._has_flushed and not is_event
         self._queued.append(_Outgoing(item, is_event, answers.append))
         self._safely(lambda: self._wait(lambda: bool(answers)))
         return answers[0] if answers else None
 
-    def ask_later(self, item: str, *, is_event: bool) -> Future[RunStopped | None]:
+    def ask_later(self, item: str, *, is_event: bool) -> Future[_Verdict]:
         """Like `ask`, but the pump does the waiting."""
-        answer: Future[RunStopped | None] = Future()
+        answer: Future[_Verdict] = Future()
         answer.set_running_or_notify_cancel()  # a cancelled task must not cancel what the pump will complete
         self._awaited.add(answer)
         answer.add_done_callback(self._awaited.discard)
@@ -173,6 +179,8 @@ class Link:
         self._wake_pump.set()
         self._abandon(self._unconfirmed)
         self._abandon(self._queued)
+        while self._undecided:
+            self._undecided.popitem()[1].set_result(None)
         if self._line:
             self._line.close()
 
@@ -201,6 +209,8 @@ class Link:
 
     def _flush(self) -> None:
         self._exchange(self._batches(), 0)
+        if self._undecided and time.monotonic() - self._told_to_wait_at > messages.PATIENCE_SECONDS:
+            raise TimeoutError
         self._wait(self._has_room)
 
     def _has_room(self) -> bool:
@@ -252,6 +262,7 @@ class Link:
     def take_in(self, news: News) -> None:
         self.wants, self.asks = news.get("wants", self.wants), news.get("asks", self.asks)
         self.first_chunk_only = news.get("first_chunk_only", self.first_chunk_only) is True
+        self.judges_tools = news.get("judges_tools", self.judges_tools) is True
         if not (self.stop and self.stop.stops_chunks):
             self.stop = news.get("stop", self.stop)
         if news.get("keep_waiting"):
@@ -261,9 +272,15 @@ class Link:
             item = self._unconfirmed.popleft()
             number, self._heard = self._heard, self._heard + 1
             self._bytes_ahead -= len(item.text)
-            if item.on_answer:
+            if item.on_answer and news.get("undecided") == number:
+                self._undecided[number] = later = Future[_Verdict]()
+                later.set_running_or_notify_cancel()
+                item.on_answer(later)
+            elif item.on_answer:
                 is_refused = refused and refused.item_number == number
                 item.on_answer(messages.unpack_refusal(refused.refusal) if refused and is_refused else None)
+        if (decided := news.get("decided")) and (waiting := self._undecided.pop(decided.item_number, None)):
+            waiting.set_result(messages.unpack_refusal(decided.refusal) if decided.refusal else None)
         if news.get("lapsed"):
             self._break(_LAPSED)
 
@@ -290,7 +307,7 @@ class Relay(EventListener):
 
     def raise_if_stopped(self) -> None:
         self.link.open()
-        if self.link.asks and (refusal := self.link.ask(Item(messages.CHECK).to_text())):
+        if self.link.asks and isinstance(refusal := self.link.ask(Item(messages.CHECK).to_text()), RunStopped):
             raise refusal
         if (stop := self.link.stop) and stop.stops_chunks:
             raise messages.unpack_refusal(stop.refusal)
@@ -299,18 +316,34 @@ class Relay(EventListener):
         if self._interest_in(type(start))[1]:
             self._ask_about(start, messages.READMIT)
 
-    def _ask_about(self, start: Event, kind: str) -> None:
-        """Raise home's refusal of a start: now, or when an async producer awaits it."""
-        item, is_event, asyncio = self._item(kind, start), kind == messages.START, sys.modules.get("asyncio")
+    def _may_refuse_tools(self, span: object) -> bool:
+        return self.link.judges_tools
+
+    def _judge_tool_call(self, start: Event, is_forced: bool) -> None:
+        if self.link.judges_tools:
+            self._ask_about(start, messages.JUDGE, is_forced)
+
+    def _ask_about(self, start: Event, kind: str, is_forced: bool | None = None) -> None:
+        """Raise home's refusal: now, or when an async producer awaits it."""
+        link, asyncio = self.link, sys.modules.get("asyncio")
 
         async def wait() -> None:
-            if refusal := await sys.modules["asyncio"].wrap_future(answer):
-                raise refusal
+            verdict: _Verdict = awaited
+            while isinstance(verdict, Future):
+                verdict = await sys.modules["asyncio"].wrap_future(verdict)
+            if verdict:
+                raise verdict
 
-        if self.link.has_pump and asyncio and asyncio._get_running_loop() and defer(self, start, wait):
-            answer = self.link.ask_later(item, is_event=is_event)
-        elif refusal := self.link.ask(item, is_event=is_event):
-            raise refusal
+        is_deferred = link.has_pump and asyncio and asyncio._get_running_loop() and defer(self, start, wait)
+        task = running_task()
+        caller = (id(task) if task else threading.get_ident()) if is_deferred or (link.has_pump and not task) else None
+        item = self._item(kind, start, caller if is_forced is None else is_forced)
+        if is_deferred:
+            awaited = link.ask_later(item, is_event=kind == messages.START)
+            return
+        verdict = link.ask(item, is_event=kind == messages.START)
+        if refusal := verdict.result() if isinstance(verdict, Future) else verdict:
+            raise cast(RunStopped, refusal)
 
     def __call__(self, event: Event) -> None:
         if not (link := self.link).is_opened:
@@ -330,12 +363,11 @@ class Relay(EventListener):
         is_asked = issubclass(event_class, StartSpanEvent) and not names.isdisjoint(self.link.asks)
         return self._interest.setdefault(event_class, (not names.isdisjoint(self.link.wants), is_asked))
 
-    def _item(self, kind: str, event: Event) -> str:
-        item = Item(kind, *messages.pack_event(event, self._masking)).to_text()
+    def _item(self, kind: str, event: Event, detail: object = None) -> str:
+        item = Item(kind, *messages.pack_event(event, self._masking), detail).to_text()
         if len(item) <= messages.MAX_EVENT_BYTES:
             return item
-        report_dropped(
-            WORKER, 1, f"an event of more than {messages.MAX_EVENT_BYTES >> 20} MiB went without its content"
-        )
+        size = f"more than {messages.MAX_EVENT_BYTES >> 20} MiB"
+        report_dropped(WORKER, 1, f"an event of {size} went without its content")
         hidden = [key for key, rule in self._masking._by_key.items() if rule == "mask"]
-        return Item(kind, *messages.pack_event(event, MASKED.derive(hide=hidden, max_text=1 << 20))).to_text()
+        return Item(kind, *messages.pack_event(event, MASKED.derive(hide=hidden, max_text=1 << 20)), detail).to_text()

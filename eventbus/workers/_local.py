@@ -1,39 +1,48 @@
 """The default transport: a socket in a folder that only this user can enter. It stores nothing."""
 
+import _thread
 import contextlib
 import os
 import re
 import select
 import shutil
 import socket
+import stat
 import tempfile
 import time
+import weakref
 from multiprocessing.util import Finalize
+from pathlib import Path
+from typing import Any
 
 from eventbus import UNMASKED
 from eventbus._core.scope import Block
-from eventbus._support.fork import WeakBag, after_fork, new_lock
+from eventbus._support.fork import after_fork, new_lock, start_thread
 from eventbus.workers import _messages as messages
-from eventbus.workers._home import Home, Line, Transport, start_thread
+from eventbus.workers._home import Home, Line, Transport
 from eventbus.workers._messages import Batch, Destination, News
 from eventbus.workers._session import Session
 
 _READ_BYTES = 1 << 16
 # A socket's path can have about a hundred bytes.
-_MAX_FOLDER_BYTES = 60
+_MAX_FOLDER_BYTES = 78
 _HOME_PATH = re.compile(r"/eventbus-\w+/home\Z")
-_sockets: WeakBag[socket.socket] = WeakBag()
+# Each with its inode, by which we know whether its descriptor is still ours.
+_sockets: "weakref.WeakKeyDictionary[socket.socket, int]" = weakref.WeakKeyDictionary()
 _homes: list["LocalHome"] = []
 _lock = new_lock()
 
 
 class LocalTransport(Transport):
     _kind = "local"
+    #: Where a home makes its folder, if not in the system's place for temporary files.
+    parent_folder: str | None = None
 
     def _home(self) -> "LocalHome":
         with _lock:
             if not _homes:
                 _homes.append(LocalHome())
+            _homes[0].open_socket()
             return _homes[0]
 
     def _own_blocks(self, destination: Destination) -> tuple[Block, ...]:
@@ -49,43 +58,72 @@ class LocalTransport(Transport):
 LOCAL = LocalTransport(UNMASKED)
 
 
-def _new_socket() -> socket.socket:
+def _new_socket(kind: type[socket.socket] | None = None, descriptor: int | None = None) -> socket.socket:
     if not hasattr(socket, "AF_UNIX"):
         raise OSError("this system has no Unix sockets")
-    _sockets.add(made := socket.socket(socket.AF_UNIX))
+    made = (kind or socket.socket)(socket.AF_UNIX, fileno=descriptor)
+    _sockets[made] = os.fstat(made.fileno()).st_ino
     return made
+
+
+def _checked(ours: socket.socket) -> socket.socket:
+    """A daemon closes all descriptors, and may have given this number to a file of its own. Then let go of it."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISSOCK((found := os.fstat(ours.fileno())).st_mode) and found.st_ino == _sockets.get(ours):
+            return ours
+    ours.detach()
+    raise ConnectionAbortedError
+
+
+def _close(ours: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        os.close(_checked(ours).detach())
 
 
 @after_fork
 def _disown() -> None:
     """Close inherited sockets: while a forked child holds one, its other end cannot tell that the parent died."""
     _homes.clear()
-    for inherited in _sockets.members():
-        if (descriptor := inherited.detach()) >= 0:
-            os.close(descriptor)
+    for inherited in list(_sockets):
+        _close(inherited)
 
 
 class LocalHome(Home):
     def __init__(self) -> None:
         super().__init__()
+        # gevent may patch these later, and its own would not work in the thread that listens.
+        self._socket_class, self._start = socket.socket, _thread.start_new_thread
+        self._new_poll: Any = getattr(select, "poll", None)
         self._server = _new_socket()
-        is_short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_BYTES
-        folder = tempfile.mkdtemp(prefix="eventbus-", dir=None if is_short else "/tmp")
+        _close(self._server)
+        parent = LocalTransport.parent_folder or tempfile.gettempdir()
+        is_short = len(os.fsencode(parent)) <= _MAX_FOLDER_BYTES
+        folder = tempfile.mkdtemp(prefix="eventbus-", dir=parent if is_short else "/tmp")
         # Unlike an exit handler, a Finalize also runs in a multiprocessing child, and never in a fork of this process.
         Finalize(None, shutil.rmtree, (folder, True), exitpriority=-100)
         self.address = os.path.join(folder, "home")
-        self._server.bind(self.address)
-        self._server.listen(socket.SOMAXCONN)
+
+    def open_socket(self) -> socket.socket:
+        """Return the socket on which jobs connect. It is made anew if the program has closed it."""
+        with _lock:
+            with contextlib.suppress(ConnectionAbortedError):
+                return _checked(self._server)
+            self._server = server = _new_socket(self._socket_class)
+            Path(self.address).unlink(missing_ok=True)
+            server.bind(self.address)
+            server.listen(socket.SOMAXCONN)
+            server.setblocking(False)
+            return server
 
     def _listen(self) -> None:
-        self._server.settimeout(messages.PULSE_SECONDS)
         pulsed_at = time.monotonic()
         while True:
             try:
-                connection, _ = self._server.accept()
-                _sockets.add(connection)
-                start_thread(self._converse, connection)
-            except TimeoutError:
+                (poll := self._new_poll()).register(self.open_socket(), select.POLLIN)
+                poll.poll(messages.PULSE_SECONDS * 1000)
+                connection = _new_socket(self._socket_class, self.open_socket().accept()[0].detach())
+                start_thread(self._converse, connection, start=self._start)
+            except BlockingIOError:
                 pass
             except (OSError, RuntimeError):  # out of descriptors or threads; the job says that it went unheard
                 time.sleep(0.1)
@@ -97,13 +135,13 @@ class LocalHome(Home):
     def _converse(self, connection: socket.socket) -> None:
         def send(news: News) -> None:
             with contextlib.suppress(OSError):  # a job that has gone, or that reads nothing, needs no answer
-                connection.send(messages.encode_news(news) + b"\n", socket.MSG_DONTWAIT)
+                _checked(connection).send(messages.encode_news(news) + b"\n", socket.MSG_DONTWAIT)
 
         session: Session | None = None
-        with connection, connection.makefile("rb", _READ_BYTES) as lines:
+        with connection.makefile("rb", _READ_BYTES) as lines:
             connection.settimeout(messages.PATIENCE_SECONDS)
             try:
-                while message := lines.readline(messages.MAX_MESSAGE_BYTES + 1):
+                while _checked(connection) and (message := lines.readline(messages.MAX_MESSAGE_BYTES + 1)):
                     if not message.endswith(b"\n") and len(message) <= messages.MAX_MESSAGE_BYTES:
                         break  # the job died while it was writing this message
                     batch = Batch.from_bytes(message)
@@ -121,6 +159,7 @@ class LocalHome(Home):
             finally:
                 if session:
                     self.finish(session)
+                _close(connection)
 
 
 class LocalLine:
@@ -135,7 +174,7 @@ class LocalLine:
             self._socket.settimeout(messages.PATIENCE_SECONDS)
             self._socket.connect(path)
         except (OSError, ValueError) as error:
-            self._socket.close()
+            _close(self._socket)
             raise OSError("nobody is at that address") from error
         self._socket.setblocking(False)
         self._poll = select.poll()
@@ -145,6 +184,7 @@ class LocalLine:
         return None
 
     def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:
+        _checked(self._socket)
         for message in outgoing:
             self._unsent += message + b"\n"
         try:
@@ -156,7 +196,7 @@ class LocalLine:
             self._poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
             self._poll.poll(wait_seconds * 1000)
         try:
-            if not (data := self._socket.recv(_READ_BYTES)):
+            if not (data := _checked(self._socket).recv(_READ_BYTES)):
                 raise ConnectionResetError
         except BlockingIOError:
             return []
@@ -166,4 +206,4 @@ class LocalLine:
         return received
 
     def close(self) -> None:
-        self._socket.close()
+        _close(self._socket)

@@ -30,6 +30,7 @@ from eventbus._support.encoding import to_json
 EVENT = "event"  # an event, which needs no answer
 START = "start"  # a start, which home's guards admit or refuse
 READMIT = "readmit"  # a start that a request has joined, for the guards to estimate afresh
+JUDGE = "judge"  # a tool call in a reply, which home's guards admit or refuse
 CHECK = "check"  # the job has called `check_guards`
 HELLO = "hello"  # the job's first item, which home answers with the classes that it wants
 SYNC = "sync"  # the job waits for home to catch up; its data says whether the job is in the middle of its work
@@ -64,9 +65,11 @@ class Item:
     data: Any = None
     #: For an event, what `pack_event` gives beside its tracing dict.
     flags: int = 0
+    #: For a start, the id of the task or thread that makes it, if that can wait. For a tool call, whether it is forced.
+    detail: Any = None
 
     def to_text(self) -> str:
-        return encode([self.kind, self.data, self.flags])
+        return encode([self.kind, self.data, self.flags, self.detail])
 
 
 class Batch(NamedTuple):
@@ -92,9 +95,9 @@ class Batch(NamedTuple):
         raise BadMessageError("it was not a job's batch of numbered items")
 
 
-class Refused(NamedTuple):
+class Verdict(NamedTuple):
     item_number: int
-    refusal: dict[str, Any]
+    refusal: dict[str, Any] | None
 
 
 class Stop(NamedTuple):
@@ -112,7 +115,13 @@ class News(TypedDict, total=False):
     asks: dict[str, str]
     #: No listener at home wants more than the first chunk of a model span.
     first_chunk_only: bool
-    refused: Refused
+    #: A guard at home wants to see the tool calls in a reply.
+    judges_tools: bool
+    #: An item that is heard with neither of these two has been admitted.
+    refused: Verdict
+    undecided: int
+    #: The answer for an item that was undecided.
+    decided: Verdict
     stop: Stop
     #: Home is slow but alive, and has guards that the job must not go on without.
     keep_waiting: bool
@@ -153,8 +162,9 @@ _NEWS_FIELDS: dict[str, Callable[[Any], object]] = {
     "heard": int,
     "wants": dict,
     "asks": dict,
-    "refused": lambda fields: Refused(*fields[:2]),
-    "stop": lambda fields: Stop(*fields[:2]),
+    "refused": lambda fields: Verdict(*fields),
+    "decided": lambda fields: Verdict(*fields),
+    "stop": lambda fields: Stop(*fields),
 }
 
 
@@ -201,7 +211,7 @@ def pack_refusal(stop: RunStopped, masking: MaskingPolicy) -> dict[str, Any]:
     if isinstance(stop, QuotaExceeded):
         arguments += [stop.key, stop.resets_at and {"time": stop.resets_at.isoformat()}]
     if isinstance(stop, BudgetExceeded) and stop.unknown:
-        arguments.append(stop.unknown)
+        arguments += [stop.unknown, stop._advice]
     if isinstance(stop, ToolDenied):
         reason = masking.apply(stop.reason, "exception.message")
         arguments = [stop.tool, ToolDenied._NOT_ALLOWED if reason == MASK else reason, stop.stops_run]

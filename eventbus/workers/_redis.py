@@ -8,19 +8,18 @@ import threading
 import time
 import weakref
 from collections import deque
-from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 from eventbus import MASKED, MaskingPolicy
 from eventbus._core.scope import Block
 from eventbus._records.masking.policy import check_masking
 from eventbus._support.bounded import Bounded
-from eventbus._support.fork import after_fork, new_lock
+from eventbus._support.fork import after_fork, new_lock, start_thread
 from eventbus._support.optional import require
 from eventbus._support.redis import address_of, check_client, impatient_twin, login_of
 from eventbus.workers import _messages as messages
-from eventbus.workers._home import MARKER_SECONDS, Home, Line, Transport, start_thread
-from eventbus.workers._messages import Batch, Destination, Item, News
+from eventbus.workers._home import MARKER_SECONDS, Home, Line, Transport
+from eventbus.workers._messages import Batch, Destination, News
 from eventbus.workers._session import Invitation, Session
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ _MAX_BATCHES, _MAX_REPLIES = 100_000, 10_000
 #: A job that says nothing for this long is taken for dead. A live one speaks every two seconds.
 _SILENCE_SECONDS = 10.0
 _OPEN = b"{}"
-_BYE_WITHOUT_WAITING = list(astuple(Item(messages.BYE, False)))
+_BYE_WITHOUT_WAITING = [messages.BYE, False]
 
 _servers: dict[object, "_Server"] = {}
 _lock = new_lock()
@@ -204,7 +203,7 @@ class _RedisHome(Home):
         return "SET", _COMPLETE.format(self.address), 1, "EX", MARKER_SECONDS
 
     def _sort(self, batch: Batch) -> None:
-        if batch.items[-1:] == [_BYE_WITHOUT_WAITING]:
+        if batch.items and isinstance(last := batch.items[-1], list) and last[:2] == _BYE_WITHOUT_WAITING:
             self._unread_lists.append((time.monotonic() + 1, _REPLIES.format(batch.job)))
         # The key includes the ticket, so that a message with another ticket cannot pass for this job's.
         key = f"{batch.job} {batch.ticket}"

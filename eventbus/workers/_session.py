@@ -1,9 +1,11 @@
 """Home's side of a job: the invitation that its ticket names, and the session in which it is heard."""
 
+import functools
 import secrets
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from typing import Any
 
 import eventbus as bus
@@ -25,15 +27,17 @@ from eventbus._core.event import catalogue_classes
 from eventbus._core.flat import is_catalogued
 from eventbus._core.listener import Subscription, declared, wanting_later_chunks
 from eventbus._core.registration import ask_guards
-from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
+from eventbus._core.scope import Block, Scope, scope_var
 from eventbus._core.signals import report_failure
+from eventbus._core.waiting import Waits, await_all, collecting
 from eventbus._records.layout import fields_of
 from eventbus._records.masking.values import MAY_BE_MASKED
 from eventbus._spans.paid import Seat, seat_here
 from eventbus._support.bounded import Bounded
+from eventbus._support.fork import after_fork, lazy_import, new_lock, start_thread
 from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
-from eventbus.workers._messages import Batch, Item, News, Refused, Stop
+from eventbus.workers._messages import Batch, Item, News, Stop, Verdict
 from eventbus.workers._roster import WORKER
 
 # By a start's class, subclasses before their bases: the class of its end, and the fields that stand for no result.
@@ -92,7 +96,7 @@ def offer_seat() -> tuple[str, str] | None:
 
 def stand_in(current: Span, operation: str, span_id: str) -> Seat:
     """The job's copy of home's seat. It has no blocks, so the request that takes it names the span in `replaces`."""
-    seat = Seat(operation, current._with(span_id=span_id), NO_SCOPE, None, None)
+    seat = Seat(operation, current._with(span_id=span_id), Scope(()), None, None)
     seat.expect(None)
     return seat
 
@@ -154,7 +158,8 @@ class Invitation(Scope):
         wanted |= {start for cls in wanted for start in starts_needed_for(cls)}
         asked = {cls for each in self.subscribers() if _refuses_starts(each) for cls in each.classes}
         first_only = not wanting_later_chunks(self.subscribers(ConversationMessageStreamChunkEvent))
-        return News(wants=_class_names(wanted), asks=_class_names(asked), first_chunk_only=first_only)
+        welcome = News(wants=_class_names(wanted), asks=_class_names(asked), first_chunk_only=first_only)
+        return welcome | News(judges_tools=bool(self.defining("_judge_tool_call")))
 
     @property
     def has_guards_to_ask(self) -> bool:
@@ -196,6 +201,7 @@ def _refusal_of(guard: Any) -> RunStopped:
     return RunStopped("a guard has stopped the run")
 
 
+_KINDS_WITH_AN_EVENT = (messages.EVENT, messages.START, messages.READMIT, messages.JUDGE)
 _PROGRESS_SECONDS = 0.5
 _ITEMS_BETWEEN_ANSWERS = 1000
 _BYTES_BETWEEN_ANSWERS = 1 << 20
@@ -218,6 +224,9 @@ class Session:
         self._open: Bounded[tuple[Event, int]] = Bounded()
         #: The model spans that have had their first chunk.
         self._streaming: Bounded[None] = Bounded(limit=1000)
+        # By span id: who has made each open paid call, and the waits of those that a limit has yet to let through.
+        self._callers: Bounded[object] = Bounded()
+        self.undecided: dict[object, Future[None]] = {}
         self._ended_for_it: set[str] = set()
         self._seat_keeper = SeatKeeper()
 
@@ -285,6 +294,7 @@ class Session:
         self._job.release()
         while self._open:
             span_id, (start, heard_at) = self._open.popitem()
+            self._forget_call(span_id)
             self._ended_for_it.add(str(span_id))
             self._deliver(end_of(start, "error" if is_lost else "cancelled", error, time.monotonic_ns() - heard_at))
 
@@ -295,37 +305,36 @@ class Session:
     def _hear(self, fields: Any) -> News | None:
         """Hear one item. Returns the news that the job must get at once, or None if the item needs no answer."""
         try:
-            item = Item(*fields[:3])
+            item = Item(*fields[:4])
             kind, data = item.kind, item.data
-            event = (
-                messages.unpack_event(data, item.flags)
-                if kind in (messages.EVENT, messages.START, messages.READMIT)
-                else None
-            )
+            event = messages.unpack_event(data, item.flags) if kind in _KINDS_WITH_AN_EVENT else None
         except Exception:  # the job's later items are still heard
             self.note_gap(1, "a worker sent an event that is malformed")
             return {}
         if event is not None and self.invitation.masking is not bus.UNMASKED:
             event.__dict__[MAY_BE_MASKED] = True
-        if event is not None and kind != messages.READMIT:
+        if event is not None and kind in (messages.EVENT, messages.START):
             self._job.has_flushed, self._job.span = False, self._job.span or event.span
-            stop = self._deliver(event) if self._track(event) else None
+            is_new = self._track(event)
             if kind == messages.START:
-                return self._verdict(stop)
+                return self._ask(self._deliver, event, item.detail)
+            stop = self._deliver(event) if is_new else None
             if stop is None or self._has_stopped or getattr(stop, "temporary", False):
                 return None
             # A limit that refuses a start lets the streams in flight finish. Any other refusal stops them.
             stops_chunks = not hasattr(stop, "limit") or not isinstance(event, StartSpanEvent)
             self._has_stopped = stops_chunks
             return News(stop=Stop(messages.pack_refusal(stop, self.invitation.masking), stops_chunks))
-        if kind in (messages.READMIT, messages.CHECK):
-            try:
-                ask_guards("_readmit", event) if event else ask_guards("raise_if_stopped")
-            except RunStopped as refusal:
-                return self._verdict(refusal)
-        elif kind == messages.HELLO:
+        if event is not None and kind == messages.READMIT:
+            return self._ask(functools.partial(_refusal_by, "_readmit"), event, item.detail)
+        if event is not None:
+            event.__dict__["_confirming"] = set()  # the mark of a tool call that is judged in a reply
+            return self._verdict(_refusal_by("_judge_tool_call", event, item.detail is True))
+        if kind == messages.CHECK:
+            return self._verdict(_refusal_by("raise_if_stopped"))
+        if kind == messages.HELLO:
             return self.invitation.welcome() | self.invitation.stop()
-        elif kind == messages.SYNC:
+        if kind == messages.SYNC:
             self._job.has_flushed = self._job.has_flushed or not data
         elif kind == messages.EXPECT:
             roster.expect(str(data)[:256], longest_lived(self.invitation.blocks), self._job.span)
@@ -340,7 +349,32 @@ class Session:
         return {}
 
     def _verdict(self, stop: RunStopped | None) -> News:
-        return News(refused=Refused(self._heard, messages.pack_refusal(stop, self.invitation.masking))) if stop else {}
+        return News(refused=Verdict(self._heard, messages.pack_refusal(stop, self.invitation.masking))) if stop else {}
+
+    def _ask(self, ask: Callable[[Any], Any], start: Any, caller: object) -> News:
+        """A limit may make a paid call wait for the job's other calls, whose ends this thread must go on hearing."""
+        if not (paid_call(start) and start.owns_span and start.span):
+            return self._verdict(ask(start))
+        span_id, number = start.span.span_id, self._heard
+        others = [each for key, each in self._callers.items() if key != span_id]
+        self._callers.add(span_id, own := (id(self), str(caller)))
+        # A caller that cannot wait holds up all of the job's calls, as if they were its own.
+        start.__dict__["_callers"] = (own,) if caller else (*others, own)
+        waits: Waits = []
+        stop = (collecting(waits, ask) if others and caller else ask)(start)
+        if stop or not waits:
+            return self._verdict(stop)
+
+        def answer(waited: Future[None]) -> None:
+            self.undecided.pop(span_id, None)
+            error = None if waited.cancelled() else waited.exception()
+            refusal = messages.pack_refusal(error, self.invitation.masking) if isinstance(error, RunStopped) else None
+            self.send(News(decided=Verdict(number, refusal)))
+
+        self.send(News(heard=number + 1, undecided=number, keep_waiting=True))
+        self.undecided[span_id] = waiting = _run_on_our_loop(await_all(waits))
+        waiting.add_done_callback(answer)
+        return {}
 
     def _track(self, event: Any) -> bool:
         """Note which spans are open. Returns False for a second end: home ended the span when the job seemed dead."""
@@ -350,7 +384,9 @@ class Session:
         self._seat_keeper.note(event)
         if isinstance(event, StartSpanEvent):
             self._open.add(span_id, (event, time.monotonic_ns()))
-        elif self._open.pop(span_id, None) is None and span_id in self._ended_for_it:
+            return True
+        self._forget_call(span_id)
+        if self._open.pop(span_id, None) is None and span_id in self._ended_for_it:
             if (call := bus.paid_call(event)) and call.token_usage:
                 late = bus.model_span(
                     call.operation, call.model, already_spent=True, replaces=span_id, parent=event.span
@@ -359,6 +395,11 @@ class Session:
                 late.start().end()
             return False
         return True
+
+    def _forget_call(self, span_id: object) -> None:
+        self._callers.pop(span_id, None)
+        if waiting := self.undecided.pop(span_id, None):
+            waiting.cancel()
 
     def _is_later_chunk(self, event: Event) -> bool:
         if type(event) is not bus.ConversationMessageStreamChunkEvent or event.span is None:
@@ -378,3 +419,27 @@ class Session:
         except BaseException as error:  # a listener's error cannot be raised in the worker
             report_failure(WORKER, event, error)
         return None
+
+
+def _refusal_by(method: str, *args: object) -> RunStopped | None:
+    try:
+        ask_guards(method, *args)
+    except RunStopped as refusal:
+        return refusal
+    return None
+
+
+def _run_on_our_loop(waits: Coroutine[Any, Any, None]) -> Future[None]:
+    with lazy_import():
+        import asyncio
+
+    with _lock:
+        if not _loops:
+            start_thread((loop := asyncio.new_event_loop()).run_forever)
+            _loops.append(loop)
+    return asyncio.run_coroutine_threadsafe(waits, _loops[0])
+
+
+_loops: list[Any] = []
+_lock = new_lock()
+after_fork(_loops.clear)

@@ -1,1 +1,0 @@
-"""What `eventbus run` sets going inside the program, and inside its Python children."""
