@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import eventbus
+from eventbus._support.patches import observe
 from eventbus._text.terminal import counted, escape
 
 # By distribution: its module, and the library that `instrument` observes it under.
@@ -28,24 +28,25 @@ _WITH_ADAPTERS = {
     "pydantic-ai-slim": ("pydantic_ai", "pydantic-ai"),
     "smolagents": ("smolagents", "smolagents"),
     "wayflowcore": ("wayflowcore", "wayflow"),
+    "dspy": ("dspy", "dspy"),
 }
-_OVER_HTTP = "boto3 aiobotocore mistralai groq cohere ollama httpx httpx2 requests aiohttp".split()
+_WITHOUT_ADAPTERS = (
+    "crewai strands-agents llama-index-core google-adk autogen-agentchat ag2 agent-framework-core semantic-kernel "
+    "haystack-ai agno instructor"
+).split()
+_OVER_HTTP = "boto3 aiobotocore mistralai groq cohere ollama httpx httpx2 requests aiohttp websockets".split()
 _GRPC = "its calls go over gRPC by default"
 _UNHEARD = {
     "google-generativeai": f"{_GRPC}; use google-genai",
     "google-cloud-aiplatform": f"{_GRPC}; use google-genai",
     "xai-sdk": "its calls go over gRPC; use openai with xAI's base URL",
-    "websockets": "calls over a WebSocket, such as OpenAI's Realtime and Gemini's Live",
     "grpcio": "calls over gRPC",
 }
 # By extra: the distribution that it brings, and what that is for.
 _EXTRAS = {
-    "http": ("wrapt", "`eventbus run`, and observing a library that is imported later"),
-    "prices": ("genai-prices", "list prices"),
     "otel": ("opentelemetry-sdk", "OpenTelemetry and Prometheus"),
     "agui": ("ag-ui-protocol", "streaming to a browser"),
     "redis": ("redis", "quotas and workers on several machines"),
-    "fast": ("orjson", "quicker recording"),
 }
 _NETWORK_EVENTS = frozenset({"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"})
 
@@ -95,6 +96,9 @@ def _libraries() -> Iterator[tuple[str, str, str]]:
     for name in _OVER_HTTP:
         if version := _version_of(name):
             yield name, version, _try_observing("http") or 'observed at the wire, as the library "http"'
+    for name in _WITHOUT_ADAPTERS:
+        if version := _version_of(name):
+            yield name, version, "no adapter: its calls and tools are heard at the wire; see docs/other-frameworks.md"
     for name, reason in _UNHEARD.items():
         if version := _version_of(name):
             yield name, version, f"not observed: {reason}"
@@ -106,7 +110,7 @@ def _try_observing(library: str, module: str | None = None) -> str | None:
         with _quiet():
             if module:  # an adapter that has to wait for its library only logs a failure
                 importlib.import_module(module)
-            eventbus.instrument(libraries=[library]).undo()
+            observe(libraries=[library]).undo()
     except Exception as error:
         is_ours = isinstance(error, RuntimeError | ImportError)
         return f"not observed: {error if is_ours else f'importing it raised {type(error).__name__}'}"
@@ -141,8 +145,6 @@ def _quiet() -> Iterator[None]:
 
 
 def _prices() -> str:
-    if not (version := _version_of("genai-prices")):
-        return "None. A cost is known only from your own table, or where a provider reports it."
     data: Any = importlib.import_module("genai_prices.data")
     today = datetime.date.today()
     # The package has no date of its own, so its age is known only to lie between these two.
@@ -152,6 +154,6 @@ def _prices() -> str:
     newest = max((start for start in starts if start and start <= installed), default=None)
     age = f"; its newest dated price is from {newest}, {counted((today - newest).days, 'day')} ago" if newest else ""
     return (
-        f"genai-prices {version}, installed {counted((today - installed).days, 'day')} ago{age}.\n"
+        f"genai-prices {importlib.metadata.version('genai-prices')}, installed {counted((today - installed).days, 'day')} ago{age}.\n"
         "  To refresh them: pip install --upgrade genai-prices"
     )

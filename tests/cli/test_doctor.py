@@ -25,28 +25,24 @@ sys.exit(main(["doctor"]))
 
 
 def doctor(installed, before=""):
-    return run_program(f"INSTALLED = {installed!r}\n{textwrap.dedent(before)}\n{DOCTOR}", timeout=110)
+    return run_program(
+        f"INSTALLED = {installed | {'genai-prices': None}!r}\n{textwrap.dedent(before)}\n{DOCTOR}", timeout=110
+    )
 
 
 def test_it_says_how_each_library_is_heard_or_why_not():
     for library in ("openai", "smolagents", "genai_prices"):
         pytest.importorskip(library)
-    old, unheard = {"smolagents": "0.1"}, {"xai-sdk": "1.0"}
-    real = dict.fromkeys(["openai", "wrapt", "genai-prices"])
+    old, unheard = {"smolagents": "0.1"}, {"xai-sdk": "1.0", "crewai": "1.15"}
+    real = {"openai": None}
     out = doctor(real | {"boto3": "1.40"} | old | unheard)
     assert re.search(r"openai +\d\S+ +observed\n", out)
     assert re.search(r"smolagents +0.1 +not observed: .*upgrade it to \d", out)
     assert re.search(r"boto3 +1.40 +observed at the wire", out)
+    assert re.search(r"crewai +1.15 +no adapter: .*docs/other-frameworks.md", out)
     assert re.search(r"xai-sdk +1.0 +not observed: .*gRPC", out)
     assert re.search(r"genai-prices \S+, installed [\d,]+ days? ago; its newest dated price is from 20", out)
-    assert ("pip install opentelemetry-sdk" in out, "pip install wrapt" in out) == (True, False)
-
-
-def test_without_wrapt_it_says_what_to_install():
-    pytest.importorskip("requests")
-    out = doctor({"requests": None}, "import sys; sys.modules['wrapt'] = None")
-    assert re.search(r"(?s)requests +\S+ +observed at the wire.*pip install wrapt", out)
-    assert "pip install genai-prices" in out
+    assert "pip install opentelemetry-sdk" in out
 
 
 def test_an_empty_installation():

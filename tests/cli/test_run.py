@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,10 +14,9 @@ import pytest
 
 from eventbus.recording import read_runs
 from tests.cli.commands import Result, eventbus, start
-from tests.ledger import Ledger, Reply
+from tests.ledger import Reply
 
-for library in ("requests", "wrapt"):
-    pytest.importorskip(library)
+requests = pytest.importorskip("requests")
 
 ROOT = str(Path(__file__).parents[2])
 # Each call is 10 tokens in and 100 out, which at this price is a dollar.
@@ -31,12 +31,6 @@ def ask(_=None):
 
 
 @pytest.fixture
-def ledger():
-    with Ledger() as ledger:
-        yield ledger
-
-
-@pytest.fixture
 def temporary():
     """The program's TMPDIR. A socket's path there must be short, and one under `tmp_path` may not be."""
     with tempfile.TemporaryDirectory() as folder:
@@ -45,11 +39,11 @@ def temporary():
 
 @pytest.fixture
 def launch(ledger, tmp_path, temporary):
-    def launch(source, *arguments, bare=False):
+    def launch(source, *arguments, bare=False, **options):
         (tmp_path / "client.py").write_text(CLIENT)
         (tmp_path / "app.py").write_text(textwrap.dedent(source))
         environment = {**os.environ, "URL": ledger.url, "PYTHONPATH": ROOT, "TMPDIR": temporary}
-        options = {"cwd": tmp_path, "env": environment, "text": True, "stdin": subprocess.PIPE}
+        options |= {"cwd": tmp_path, "env": environment, "text": True, "stdin": subprocess.PIPE}
         if bare:
             return subprocess.Popen([sys.executable, *arguments], stdout=-1, stderr=-1, **options)
         return start("run", *arguments, **options)
@@ -67,14 +61,20 @@ def recorded_cost(folder):
 
 
 @pytest.mark.parametrize(
-    "ending", ["", "sys.exit(7)", "raise KeyError('crash')", "os.kill(os.getpid(), signal.SIGINT); signal.pause()"]
+    ("program", "ending", "outcome", "status"),
+    [
+        (["app.py"], "", "ok", "exit status 0"),
+        (["-m", "app"], "raise SystemExit(7)", "error", "exit status 7"),
+        (["app.py"], "raise KeyError('crash')", "error", "exit status 1"),
+        (["-m", "app"], "os.kill(os.getpid(), signal.SIGINT); signal.pause()", "cancelled", "killed by SIGINT"),
+        (["app.py"], "sys.stdout.flush(); os.kill(os.getpid(), signal.SIGKILL)", "error", "killed by SIGKILL"),
+    ],
 )
-@pytest.mark.parametrize("program", [["app.py"], ["-m", "app"]])
-def test_the_program_behaves_as_without_us(program, ending, launch, tmp_path, temporary):
+def test_the_program_is_as_without_us_and_is_one_run(program, ending, outcome, status, launch, tmp_path, temporary):
     source = f"""
         import os, signal, sys, client
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        print(__name__, sys.argv, sys.path, input(), client.ask())
+        print(__name__, sys.argv, sys.path, input(), client.ask(), client.ask())
         {ending}
     """
     program = [*program, "--pr", "-m", "--", "--record"]
@@ -82,18 +82,136 @@ def test_the_program_behaves_as_without_us(program, ending, launch, tmp_path, te
     observed = finish(launch(source, *OPTIONS, *program), "typed")
     theirs, _, ours = observed.err.partition("eventbus: totals")
     assert (observed.code, observed.out, theirs) == bare
-    assert "110 = 10 in, 100 out" in ours
-    assert recorded_cost(tmp_path) == 1
+    assert ("220 = 20 in, 200 out" in ours, "The largest part is output" in ours) == (True, True)
+    [run] = read_runs(tmp_path / "run.jsonl")
+    assert (run.name in program, run.cost, run.outcome, run.events[-1].execution_status) == (True, 2, outcome, status)
+    assert ("KeyError" in ours, "KeyError" in eventbus("show", tmp_path / "run.jsonl").out) == ("Key" in ending,) * 2
     assert "hush" not in (tmp_path / "run.jsonl").read_text()
     assert not os.listdir(temporary)
 
 
-def test_a_signal_ends_the_program_itself_and_the_recording_is_whole(launch, tmp_path):
-    process = launch("import client; print(client.ask(), flush=True); input()", *OPTIONS, "app.py")
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_ends_the_program_and_leaves_only_the_recording(how, launch, tmp_path, temporary):
+    process = launch("import client; print(client.ask(), flush=True); input()", *OPTIONS, "--budget", "9", "app.py")
     assert process.stdout.readline() == "200\n"
+    process.send_signal(how)
+    assert (process.stdout.read(), finish(process).code, recorded_cost(tmp_path)) == ("", -how, 1)
+    assert not os.listdir(temporary)
+
+
+def test_a_signal_arrives_once_whether_it_is_sent_to_the_command_or_to_its_group(launch):
+    source = """
+        import signal, threading, client
+        client.ask()
+        signal.pthread_sigmask(signal.SIG_BLOCK, wanted := [signal.SIGINT, signal.SIGTERM])
+        [thread.join() for thread in threading.enumerate() if thread is not threading.current_thread()]
+        print(flush=True)
+        for _ in range(3):
+            print(signal.sigwait(wanted).name, flush=True)
+    """
+    process = launch(source, *OPTIONS, "--budget", "9", "app.py", start_new_session=True)
+    process.stdout.readline()
+    for send, number in [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.kill, signal.SIGTERM)]:
+        send(process.pid, number)
+        assert process.stdout.readline().strip() == number.name
+    assert finish(process).code == 0
+
+
+def test_a_server_has_a_run_for_each_request_and_a_page_once_it_is_stopped(launch, tmp_path):
+    pytest.importorskip("uvicorn")
+    source = """
+        import client, eventbus.integrations.asgi
+
+        async def answer(scope, receive, send):
+            await send({"type": "http.response.start", "status": client.ask()})
+            await send({"type": "http.response.body"})
+
+        app = eventbus.integrations.asgi.EventBusMiddleware(answer, lambda scope: [])
+    """
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        serve = ["-m", "uvicorn", "app:app", "--lifespan=off", f"--fd={port.fileno()}"]
+        process = launch(source, *OPTIONS, "--view", *serve, pass_fds=[port.fileno()])
+        for _ in range(2):
+            assert requests.get(f"http://127.0.0.1:{port.getsockname()[1]}", timeout=100).ok
     process.terminate()
-    process.wait()
-    assert (finish(process).code, recorded_cost(tmp_path)) == (-signal.SIGTERM, 1)
+    assert "LLM calls    2\n" in finish(process).err and (tmp_path / "trace.html").exists()
+    assert sorted(run.cost or 0 for run in read_runs(tmp_path / "run.jsonl")) == [0, 1, 1]
+
+
+def test_a_daemons_files_are_its_own_and_its_children_are_still_guarded(launch, ledger, tmp_path):
+    source = """
+        import os, subprocess, sys, client
+        client.ask()
+        os.closerange(3, 200)
+        files = [open(f"own{number}", "w") for number in range(20)]
+        client.ask()
+        print([subprocess.run([sys.executable, "-c", "import client; client.ask()"]).returncode for _ in range(2)])
+        if not os.fork():
+            os._exit([os.fstat(file.fileno()) for file in files] and 0)
+        print(os.wait()[1], {os.fstat(file.fileno()).st_size for file in files})
+    """
+    code, out, _ = finish(launch(source, *OPTIONS, "--budget", "3", "app.py"))
+    assert (code, out, ledger.calls, recorded_cost(tmp_path)) == (0, "[0, 1]\n0 {0}\n", 3, 3)
+
+
+def test_the_run_and_its_budget_go_on_after_an_exec(launch, ledger, tmp_path):
+    source = """
+        import os, sys, client
+        client.ask()
+        own = {name: os.environ[name] for name in ("URL", "PYTHONPATH")}
+        command = [sys.executable, *sys.argv, "again"]
+        os.execve(sys.executable, command, own) if sys.argv[1:] else os.execv(sys.executable, command)
+    """
+    code, _, err = finish(launch(source, *OPTIONS, "--budget", "3", "app.py"))
+    [run] = read_runs(tmp_path / "run.jsonl")
+    assert (code, ledger.calls, run.cost, run.stopped_by, "3, and 1 refused" in err) == (1, 3, 3, "budget", True)
+
+
+def test_greenlets_and_a_child_of_a_program_that_gevent_patches_are_in_the_budget(launch, ledger):
+    pytest.importorskip("gevent")
+    source = """
+        from gevent import monkey; monkey.patch_all()
+        import gevent, subprocess, sys, client
+        gevent.joinall([gevent.spawn(client.ask) for _ in range(2)])
+        print(subprocess.run([sys.executable, "-c", "import client; client.ask(); client.ask()"]).returncode)
+    """
+    _, out, err = finish(launch(source, *OPTIONS, "--budget", "3", "app.py"))
+    assert (out, ledger.calls, "3, and 1 refused" in err, "lost" in err) == ("1\n", 3, True, False)
+
+
+def test_a_program_that_would_retry_for_ever_is_interrupted(launch, ledger):
+    source = """
+        import contextlib, signal, client
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        while True:
+            with contextlib.suppress(Exception):
+                client.ask()
+    """
+    code, _, err = finish(launch(source, *OPTIONS, "--budget", "1", "app.py"))
+    assert (code, ledger.calls, "refused 5 calls in a row" in err) == (-signal.SIGINT, 1, True)
+
+
+def test_the_users_own_listeners_hear_and_guard_a_command_on_the_path(launch, ledger, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(
+        "from eventbus.listeners import ToolPolicy\n"
+        "ALL = [ToolPolicy(deny=['mail']), lambda event: print(type(event).__name__[:4], end=' ')]"
+    )
+    (tool := tmp_path / "bin" / "chat").parent.mkdir()
+    tool.write_text(f"#!{sys.executable} -E\nimport sys; sys.path.append('.'); import client; client.ask()")
+    tool.chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tool.parent}{os.pathsep}{os.environ['PATH']}")
+    ledger.script = lambda request: Reply(tool_calls=[("mail", {})])
+    code, out, err = finish(launch("", "--listeners", "mine:ALL", "chat"))
+    assert (code, sorted(out.split()), "ToolDenied" in err) == (1, sorted(["Flow", "LlmG", "Tool"] * 2), True)
+    code, _, err = finish(launch("", "--listeners", "mine:NONE", "chat"))
+    assert (code, err.count("\n"), "has no attribute 'NONE'" in err, ledger.calls) == (1, 1, True, 1)
+
+
+def test_a_resumed_program_pays_only_for_what_is_new(launch, ledger):
+    source = "import sys, client; [client.ask() for _ in sys.argv]"
+    for arguments in ([], ["more"]):
+        assert finish(launch(source, "--resume", "job.jsonl", "app.py", *arguments)).code == 0
+    assert ledger.calls == 2
 
 
 EVERYWHERE = """
@@ -197,7 +315,7 @@ def test_an_sdks_stream_is_recorded_with_its_first_chunk(where, launch, ledger, 
     """
     assert finish(launch(source, *OPTIONS, "app.py", where)).code == 0
     [run] = read_runs(tmp_path / "run.jsonl")
-    assert (len(run.events), run.events[-1].chunk_count, run.cost) == (3, 3, Decimal(1))
+    assert (len(run.events), run.events[-2].chunk_count, run.cost) == (5, 3, Decimal(1))
 
 
 def test_with_no_call_it_says_what_to_check(launch):
@@ -219,12 +337,12 @@ def test_the_installations_own_start_up_module_still_runs(tmp_path):
         (["python", "app.py"], 1, "without `python`"),
         (["--budget", "-1", __file__], 2, "must be a number of US dollars"),
         (["--record", "/no/such/folder/run.jsonl", __file__], 1, "No such file"),
-        ([__file__], 1, "pip install wrapt"),
+        (["sh"], 1, "is not a Python script"),
+        (["--listeners", "mine.py", __file__], 2, "expected MODULE:NAME"),
+        (["--rerun", "search", __file__], 2, "needs --resume"),
     ],
 )
 def test_a_mistake_stops_it_before_the_program_starts(arguments, code, message, monkeypatch):
-    monkeypatch.setattr(os, "execve", lambda *_: pytest.fail("the program was started"))
-    if "wrapt" in message:
-        monkeypatch.setitem(sys.modules, "wrapt", None)
+    monkeypatch.setattr(os, "posix_spawn", lambda *_, **__: pytest.fail("the program was started"))
     result = eventbus("run", *arguments)
     assert (result.code, message in result.err) == (code, True), result.err

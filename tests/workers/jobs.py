@@ -1,5 +1,6 @@
 """What the workers run, in a pool or as Celery tasks."""
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -102,3 +103,42 @@ def request(tokens=10):
 def never_connect():
     with contextlib.suppress(RuntimeError), bus.llm_span("m", "hi"):
         raise RuntimeError("the SDK's own error") from ConnectionRefusedError()
+
+
+def is_admitted(_=None):
+    try:
+        pay()
+    except bus.RunStopped:
+        return False
+    return True
+
+
+def gather_calls(count):
+    async def call():
+        async with bus.llm_span("m", "hi") as block:
+            await asyncio.sleep(0.05)
+            block.set_result(bus.LlmCompletion("", bus.TokenUsage(0, 100)))
+
+    async def gather():
+        return await asyncio.gather(*(call() for _ in range(count)), return_exceptions=True)
+
+    return asyncio.run(gather()).count(None)
+
+
+def thread_calls(count):
+    def call():
+        with bus.llm_span("m", "hi") as block:
+            time.sleep(0.05)
+            block.set_result(bus.LlmCompletion("", bus.TokenUsage(0, 100)))
+
+    with bus.ThreadPoolExecutor(count) as threads:
+        return [each.exception() for each in [threads.submit(call) for _ in range(count)]].count(None)
+
+
+def converse(url):
+    messages = [{"role": "user", "content": "Go on."}]
+    tools = [{"type": "function", "function": {"name": name}} for name in ("read", "mail")]
+    while True:
+        reply = client(url).chat.completions.create(model="m", messages=messages, tools=tools).choices[0].message
+        result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "x" * 20_000}
+        messages += [reply.model_dump(exclude_none=True), result]

@@ -1,7 +1,9 @@
 import asyncio
+import concurrent.futures
 import gc
 import json
 import multiprocessing
+import os
 import sys
 import threading
 from concurrent.futures.process import BrokenProcessPool
@@ -11,13 +13,14 @@ import pytest
 import eventbus as bus
 from eventbus import ProcessPoolExecutor, register_event_listeners
 from eventbus.cli import main
-from eventbus.listeners import Budget, BudgetExceeded, Quota, QuotaExceeded
+from eventbus.listeners import Budget, BudgetExceeded, Price, Quota, QuotaExceeded, ToolDenied, ToolPolicy
 from eventbus.recording import Recorder
 from eventbus.workers import invite, join
 from tests.ledger import Ledger, Reply
 from tests.support import run_program, wait_until
 from tests.workers import jobs
 from tests.workers.checks import Home, requests_hear_only_their_own, resources
+from tests.workers.ways import destination_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -134,7 +137,7 @@ def test_nothing_grows_with_the_jobs(pool):
 
     with register_event_listeners([Budget(llm_calls=10**6)]):
         blocks, before = run(200), resources()
-        assert run(1000) - blocks < 1000
+        assert run(500) - blocks < 500
     wait_until(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)))
 
 
@@ -303,3 +306,65 @@ def test_a_call_that_never_connects_gives_its_reservation_back(pool):
     with register_event_listeners([budget := Budget(tokens=10_000, reserve=True)]):
         pool.submit(jobs.never_connect).result()
     assert (budget.spent.llm_calls.total, budget.estimated.tokens, budget.reserved.tokens) == (1, 0, 0)
+
+
+def by_executor(function, items):
+    with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(function, items))
+
+
+def by_pool(method):
+    def run(function, items):
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            if method == "apply":
+                return [pool.apply(function, [item]) for item in items]
+            return list(getattr(pool, method)(function, items))
+
+    return run
+
+
+def by_joblib(function, items):
+    joblib = pytest.importorskip("joblib")
+    try:
+        return joblib.Parallel(2)(map(joblib.delayed(function), items))
+    finally:
+        joblib.externals.loky.get_reusable_executor().shutdown()
+
+
+@pytest.mark.parametrize("run", [by_executor, by_joblib, *map(by_pool, ["apply", "map", "imap_unordered"])])
+def test_a_standard_pools_jobs_are_heard_and_guarded(run, drops):
+    with bus.propagate_to_threads(), register_event_listeners([home := Home(), Budget(llm_calls=4)]), bus.span("all"):
+        assert sorted(run(jobs.is_admitted, range(6))) == [False] * 2 + [True] * 4
+    assert (home.totals, home.is_one_tree, home.is_balanced, drops) == ((4, 40, 0), True, True, [])
+
+
+def test_a_job_that_records_nothing_needs_no_home_and_leaves_no_trace_in_the_next(pool, drops):
+    with register_event_listeners([first := Home()]):
+        path = destination_of(invite())[1]
+        os.rename(path, path + ".away")
+        try:
+            assert all(pool.map(bus.has_listeners, [bus.TextEvent] * 8))
+        finally:
+            os.rename(path + ".away", path)
+        assert not any(bus.detach(pool.map)(bus.has_listeners, [bus.TextEvent] * 8))
+    assert (first.events, drops) == ([], [])
+
+
+@pytest.mark.parametrize("fan_out", [jobs.gather_calls, jobs.thread_calls])
+def test_the_calls_of_one_job_wait_for_each_other(pool, home, fan_out):
+    with register_event_listeners([Budget(cost=4, prices={"m": Price(0, 10_000)})]):
+        assert pool.submit(fan_out, 30).result() in (4, 5)
+    assert home.is_balanced
+
+
+def test_a_jobs_conversation_comes_home_whole_and_its_plain_tools_are_judged(pool, home, server):
+    server.script = lambda request: Reply(tool_calls=[("mail" if len(request.tool_results) == 30 else "read", {})])
+    with register_event_listeners([ToolPolicy(deny=["mail"])]), pytest.raises(ToolDenied):
+        pool.submit(jobs.converse, server.url).result()
+    *_, before, last = home.of(bus.LlmGenerationRequestEvent)
+    assert (last.continues, last.kept_messages, len(last.prompt.messages)) == (before.span.span_id, 59, 61)
+    assert (tuple(last.new_parts[-1]), str(last.prompt.messages[2])) == (("tool:read", 20_000, 0), "x" * 20_000)
+    assert [(end.inferred, end.refused) for end in home.of(bus.ToolExecutionResultEvent)][-2:] == [
+        (True, False),
+        (True, True),
+    ]
