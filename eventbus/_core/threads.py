@@ -4,17 +4,18 @@
 """
 
 import concurrent.futures
+import functools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from eventbus._core.binding import Binding, detach, longest_lived
+from eventbus._core.binding import Binding, detach, enter, longest_lived
 from eventbus._core.local import current_delivery
 from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
-from eventbus._core.span import NO_FRAME, Frame, frame_var, live_frame, seat_var
+from eventbus._core.span import NO_FRAME, Frame, live_frame, seat_var
 from eventbus._support.fork import after_fork
 
 _Params = ParamSpec("_Params")
@@ -26,25 +27,15 @@ _POOL_MODULES = ("concurrent.futures.", "multiprocessing.", "anyio.", "trio.")
 def has_work_to_hand_over() -> bool:
     """Whether a block is open here. What a listener hands over is not the block's work, or it would hear itself."""
     scope = scope_var.get()
-    return not scope.is_silent and bool(scope.live_blocks()) and current_delivery().event is None
+    return not scope.is_silent and bool(scope.lease or scope.live_blocks()) and current_delivery().event is None
 
 
-class Task:
-    """A pool's task, bound to the place where it was handed over."""
+class Task(functools.partial[Any]):
+    """A pool's task, which runs in its worker's own context as it would without us."""
 
-    __slots__ = ("_binding", "_function")
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._binding = function, Binding.here()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Not in a copy of the context: the worker's own context variables last from one task to the next.
-        before = Place(scope_var.get(), frame_var.get(), seat_var.get())
-        try:
-            with self._binding.lease():
-                return self._function(*args, **kwargs)
-        finally:
-            before.enter()
+def as_task(function: Callable[..., Any]) -> Task:
+    return Task(Binding.here().call, function)
 
 
 class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
@@ -54,7 +45,7 @@ class ThreadPoolExecutor(concurrent.futures.ThreadPoolExecutor):
         self, fn: Callable[_Params, _Result], /, *args: _Params.args, **kwargs: _Params.kwargs
     ) -> concurrent.futures.Future[_Result]:
         # Detached, because a worker that starts now may inherit this context and serve others later.
-        return detach(super().submit)(Task(fn), *args, **kwargs)
+        return detach(super().submit)(as_task(fn), *args, **kwargs)
 
 
 class Loan(Block):
@@ -76,8 +67,8 @@ class Loan(Block):
     def origin(self) -> Block:
         return self._lent.origin
 
-    def current(self) -> Block | None:
-        return self if self._lent.is_open and self._lent.current() else None
+    def _successor(self) -> None:
+        return None
 
 
 # By each open block that has been lent.
@@ -85,12 +76,12 @@ _loans: dict[Block, Loan] = {}
 after_fork(_loans.clear)
 
 
-def _loan_of(block: Block) -> Loan:
+def _loan_of(block: Block) -> Block:
+    if block.is_process_wide:
+        return block
     block = block._lent if isinstance(block, Loan) else block
     if (loan := _loans.get(block)) is None:
         loan = _loans.setdefault(block, Loan(block))
-        if block.before_close is None:
-            block.before_close = {}
         block.before_close[loan] = _forget_loan
         if not block.is_open:  # another thread has just closed it
             _forget_loan(block)
@@ -113,11 +104,6 @@ class Place(NamedTuple):
         blocks = longest_lived(block for block in scope_var.get().live_blocks() if block.is_open)
         return cls(Scope(tuple(map(_loan_of, blocks))), live_frame(), seat_var.get())
 
-    def enter(self) -> None:
-        scope_var.set(self.scope)
-        frame_var.set(self.frame)
-        seat_var.set(self.seat)
-
 
 NOWHERE = Place(NO_SCOPE, NO_FRAME, None)
 
@@ -135,7 +121,7 @@ def lend_to(thread: threading.Thread) -> None:
 
     def run_on_loan() -> None:
         vars(thread).pop("run", None)  # the reference cycle would keep the finished thread alive
-        place.enter()
+        enter(*place)
         run()
 
     # Since Python 3.14, a thread may have been given a context to run in.
@@ -146,21 +132,14 @@ def lend_to(thread: threading.Thread) -> None:
 class _Senders(dict[int, deque[Place | None]]):
     """Where each item in one queue was put from, by the item's id. One object may be in a queue several times."""
 
-    def __init__(self, queue: object, waiting: Iterable[object]) -> None:
+    def __init__(self, queue: Any) -> None:
         key = id(queue)
         self._reference = weakref.ref(queue, lambda _: _senders.pop(key, None))
-        for item in waiting:
+        for item in queue.queue:
             self.add(item, None)
 
     def add(self, item: object, sender: Place | None) -> None:
         self.setdefault(id(item), deque()).append(sender)
-
-    def take(self, item: object) -> Place | None:
-        senders = self.pop(id(item), None) or deque([None])
-        sender = senders.popleft()
-        if senders:
-            self[id(item)] = senders
-        return sender
 
 
 # By the id of each queue that has items whose senders are known.
@@ -177,27 +156,35 @@ def note_put(queue: Any, item: object) -> None:
     # An item that is put back keeps its sender: it is a job to try again, or something shared, such as a client.
     if (queue_id, item_id) != (id(queue), id(item)):
         sender = Place.on_loan() if has_work_to_hand_over() else NOWHERE if _loans else None
-    if not queue.queue:
+    if not (queue.queue or getattr(queue, "putters", None)):  # gevent's hold items that wait for room
         _senders.pop(id(queue), None)  # the program may have emptied the queue by hand
     if sender and id(queue) not in _senders:
-        _senders[id(queue)] = _Senders(queue, queue.queue)
+        _senders[id(queue)] = _Senders(queue)
     if (senders := _senders.get(id(queue))) is not None:
         senders.add(item, sender)
+
+
+def take_sender(queue: object, item: object) -> Place | None:
+    if not ((senders := _senders.get(id(queue))) and (places := senders.get(id(item)))):
+        return None
+    if len(places) == 1:
+        del senders[id(item)]
+    if not senders:
+        del _senders[id(queue)]
+    return places.popleft()
 
 
 def note_taken(queue: Any, item: object) -> None:
     """Call this once an item has left a queue. An item from before any block was lent leaves the thread as it is."""
     if scope_var.get().is_silent and not _senders:
         return
-    sender = senders.take(item) if (senders := _senders.get(id(queue))) else None
-    if senders is not None and not senders:
-        _senders.pop(id(queue), None)
+    sender = take_sender(queue, item)
     _last_taken.set((id(queue), id(item), sender))
     if sender is None or not _is_plain(threading.current_thread()):
         return
     blocks = scope_var.get().live_blocks()
-    if all(isinstance(block, Loan) for block in blocks):
-        sender.enter()
+    if all(isinstance(block, Loan) or block.is_process_wide for block in blocks):
+        enter(*sender)
     else:  # a thread in a block of its own is at work for that one, and keeps only the loans that the sender shares
         kept = (block for block in blocks if not isinstance(block, Loan) or block in sender.scope.blocks)
         scope_var.set(Scope(tuple(kept)))
