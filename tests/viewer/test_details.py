@@ -40,12 +40,13 @@ def test_any_result_is_shown_whole(view, path):
     expect(section(page, "Result")).to_contain_text("empty text")
 
 
-def test_a_block_of_a_message_keeps_its_other_keys(view, path):
-    blocks = [{"type": "text", "text": "plain"}, {"type": "text", "text": "cited", "citations": [7]}]
-    with recording(path, UNMASKED), llm_span("m", [{"role": "user", "content": blocks}]):
+@pytest.mark.parametrize(("role", "kind"), [("user", "text"), ("assistant", "output_text"), ("tool", "text")])
+def test_a_text_part_is_shown_as_text_and_keeps_its_other_keys(view, path, role, kind):
+    parts = [{"type": kind, "text": 'say\n"hi"', "annotations": []}, {"type": kind, "text": "cited", "citations": [7]}]
+    with recording(path, UNMASKED), llm_span("m", [{"role": role, "content": parts}]):
         pass
     texts = section(view(path), "Prompt").locator(".text").all_inner_texts()
-    assert texts == ["plain", json.dumps(blocks[1], indent=2)]
+    assert texts == ['say\n"hi"', "cited", json.dumps({"citations": [7]}, indent=2)]
 
 
 def test_a_failed_tool_has_no_result(page):
@@ -139,14 +140,14 @@ def test_a_cost_that_lacks_something_says_so(view, path):
 @pytest.mark.parametrize(("masking", "shown"), [("unmasked", "sk-abcdefgh"), ("redacted", "masked")])
 @pytest.mark.parametrize("block", [lambda: tool_span("t"), lambda: llm_span("m", "hi")], ids=["tool", "llm"])
 def test_chunks_are_kept_as_one_text_and_only_where_the_policy_reveals_them(view, path, block, masking, shown):
-    with recording(path, UNMASKED), suppress(KeyError), block() as work:
+    with recording(path, UNMASKED, chunks="all"), suppress(KeyError), block() as work:
         for piece in ("sk-", "abcd", "efgh"):
             work.add_chunk(piece)
         raise KeyError
     page = view(path, "--masking", masking)
     expect(page.locator("#details")).to_contain_text("3 × ")
     page.locator("summary", has_text="3 × ").click()
-    expect(page.locator("details[open]")).to_contain_text(shown)
+    expect(page.locator("#details details[open]")).to_contain_text(shown)
 
 
 def test_at_420_pixels_names_and_bars_are_readable(view, path):
