@@ -6,7 +6,6 @@ import os
 import shutil
 import sys
 import tempfile
-from typing import IO
 
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
@@ -37,7 +36,11 @@ def run(args: argparse.Namespace) -> int:
     # The output is opened last, so that a failure leaves it as it was and it may be one of the inputs.
     with tempfile.TemporaryFile() as lines:
         tracer, joiner = Tracer(options.POLICIES[args.masking]), Joiner(standalone=args.standalone)
-        runs, events = _write(Selection(args), tracer, joiner, lines)
+        runs, events, size = set(), 0, 0
+        for event in Selection(args).events():
+            runs.add(trace_of(event))
+            events += 1
+            size += lines.write(joiner.join([tracer.line(event)], size))
         if not events:
             raise ValueError("no run was picked, so nothing was written")
         lines.seek(0)
@@ -46,15 +49,5 @@ def run(args: argparse.Namespace) -> int:
         else:
             with io.BufferedWriter(open_private(output, "wb")) as file:
                 shutil.copyfileobj(lines, file)
-            say(f"wrote {counted(runs, 'run')} ({counted(events, 'event')}) to {output}")
+            say(f"wrote {counted(len(runs), 'run')} ({counted(events, 'event')}) to {output}")
     return 0
-
-
-def _write(selection: Selection, tracer: Tracer, joiner: Joiner, file: IO[bytes]) -> tuple[int, int]:
-    """Returns the numbers of runs and events."""
-    runs, count, size = set(), 0, 0
-    for event in selection.events():
-        runs.add(trace_of(event))
-        count += 1
-        size += file.write(joiner.join([tracer.line(event)], size))
-    return len(runs), count

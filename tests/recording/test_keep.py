@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 import uuid
 from contextlib import suppress
@@ -124,6 +125,7 @@ def test_memory_is_bounded_within_one_endless_run(path):
         for _ in range(300):
             with register_event_listeners([id]):  # a block remembers its conversations until it closes
                 good_run()
+        gc.collect()
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert held < 200_000

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -301,6 +302,7 @@ def test_only_on_error_frees_the_traces_that_succeed(path):
         for _ in range(200):
             with register_event_listeners([id]):  # a block remembers its conversations until it closes
                 good_run()
+        gc.collect()
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert held < 200_000
