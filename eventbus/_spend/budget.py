@@ -163,8 +163,7 @@ class Budget(EventListener):
         # A call is checked and counted as one step, so that threads cannot share the last call.
         with self._lock:
             call = self._stats._open_call(start) if is_paid else None
-            if outer := call and call.withdraws:
-                self._release(outer)
+            earlier = self._release(call.withdraws) if call and call.withdraws else None
             self._check(_LIMITS_FOR[kind])
             # Tools that have no spans are counted only once they have run, so agents in parallel can pass the limit.
             if "tool_calls" in self._limits and self._spend("tool_calls") > self._limits["tool_calls"]:
@@ -175,13 +174,13 @@ class Budget(EventListener):
                 self._estimate(start, call)
             self._stats._count_start(start, kind, call)
         if call and start.owns_span:
-            self._find_room(start, call, is_again=outer is not None)
+            self._find_room(start, call, earlier)
 
     def _readmit(self, start: Any) -> None:
         if call := self._stats._paid.find(start.span.span_id):
-            self._release(call)
+            earlier = self._release(call)
             if not start.replayed:
-                self._find_room(start, call, is_again=True)
+                self._find_room(start, call, earlier)
 
     def _may_refuse_tools(self, span: object) -> bool:
         return "tool_calls" in self._limits and self._limits["tool_calls"] - self._spend("tool_calls") < _MANY_TOOLS
@@ -198,11 +197,11 @@ class Budget(EventListener):
                 self._reached = self._reached or reason
                 raise self._refusal(reason)
 
-    def _find_room(self, start: Any, call: CallEntry[Any], *, is_again: bool) -> None:
+    def _find_room(self, start: Any, call: CallEntry[Any], earlier: Admission | None) -> None:
         calls, estimator = self._calls, self._estimator
         if not (self._limits_on_spend or estimator.reserves):
             return
-        admission = Admission(calls, call, start.span, is_again=is_again)
+        admission = Admission(calls, call, start.span, earlier)
         with self._lock:
             may_be_refused = estimator.reserves or estimator.refuses_unknown or None in calls.last_costs.values()
             if not (may_be_refused or calls.admitted or calls.queue or is_deferred(start)):
@@ -263,10 +262,10 @@ class Budget(EventListener):
             self._count_stand_in(call, self._estimator.stand_in(call, end, cost, self._calls.last_costs))
             self._calls.end(call.id)
 
-    def _release(self, call: CallEntry[Any]) -> None:
+    def _release(self, call: CallEntry[Any]) -> Admission | None:
         with self._lock:
             self._count_stand_in(call, NO_STAND_IN)
-            self._calls.remove(call.id)
+            return self._calls.remove(call.id)
 
     def _update_holds(self) -> None:
         """Bring the estimates up to date. One that was reserved and has run out counts until its call ends."""

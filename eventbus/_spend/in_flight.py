@@ -45,10 +45,11 @@ class CallsInFlight:
         self.queue: OrderedDict[Admission, None] = OrderedDict()
         self.last_costs: LastCosts = Bounded(limit=1000)
 
-    def remove(self, span_id: str) -> None:
+    def remove(self, span_id: str) -> "Admission | None":
         with self.lock:
             if admission := self.admitted.pop(span_id, None):
                 self.held = self.held.minus(admission.held.amounts) if self.admitted else NOTHING
+            return admission
 
     def end(self, span_id: str) -> None:
         """Call this once the call's spend is counted."""
@@ -68,7 +69,7 @@ class CallsInFlight:
 
 
 class Admission:
-    """One call's way past one limit. With `is_again`, the call had been let through, and is estimated afresh."""
+    """One call's way past one limit. `earlier` is the same call's, if its request has it estimated afresh."""
 
     latch: Latch
     held = NO_ESTIMATE
@@ -76,14 +77,17 @@ class Admission:
     is_read = False
     _may_block = True
 
-    def __init__(self, calls: CallsInFlight, call: CallEntry[Any], span: Any, *, is_again: bool = False) -> None:
-        self._calls, self.call, self._is_again = calls, call, is_again
+    def __init__(self, calls: CallsInFlight, call: CallEntry[Any], span: Any, earlier: "Admission | None") -> None:
+        self._calls, self.call, self._is_again = calls, call, earlier is not None
         #: When the call last asked for room. Once it is let through, that is when it began.
         self.asked_at = self._came_at = monotonic()
-        self._caller = weakref.ref(task) if (task := running_task()) else threading.get_ident()
-        if self._caller not in (callers := _callers.get())[-1:]:
-            _callers.set(callers := (*callers[-_MAX_CALLERS:], self._caller))
-        around = calls.admitted.get(span and span.parent_span_id)
+        caller = weakref.ref(task) if (task := running_task()) else threading.get_ident()
+        if caller not in (callers := _callers.get())[-1:]:
+            hash(caller)  # once its task has gone, a weak reference can be hashed only if it was before
+            _callers.set(callers := (*callers[-_MAX_CALLERS:], caller))
+        # A call belongs to whoever opened its span. A library may end a batch's spans only once all have been sent.
+        self._caller: object = earlier._caller if earlier else callers[-1]
+        around = earlier or calls.admitted.get(span and span.parent_span_id)
         self._callers: tuple[object, ...] = (*callers, around._caller) if around else callers
 
     def seek(

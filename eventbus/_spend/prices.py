@@ -291,7 +291,7 @@ class PriceList:
         if not isinstance(table, Mapping) or not all(isinstance(price, Price) for price in table.values()):
             raise TypeError("prices maps a model id to a Price, as in {'my-model': Price(input=0.5, output=1.5)}")
         self.is_on = prices is not False
-        self._table = {model: (_rates_of(price), to_units(price.per_call)) for model, price in table.items()}
+        self._table = {model: _rates_and_fee(price) for model, price in table.items()}
 
     def __eq__(self, other: object) -> bool:
         return other is self or (isinstance(other, PriceList) and vars(other) == vars(self))
@@ -383,9 +383,10 @@ def _is_route_unknown(call: PaidCall) -> bool:
     )
 
 
-def _rates_of(price: Price) -> Rates:
+@functools.lru_cache(maxsize=1024)
+def _rates_and_fee(price: Price) -> tuple[Rates, int]:
     rates = price.input, price.cached, price.cache_write, price.output, price.output
-    return Rates(*(to_units(rate, _MILLION) for rate in rates))
+    return Rates(*(to_units(rate, _MILLION) for rate in rates)), to_units(price.per_call)
 
 
 def _cost_by_table(rates: Rates, fee: int, counts: Counts, details: Mapping[str, float]) -> Cost | None:

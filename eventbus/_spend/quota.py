@@ -14,7 +14,7 @@ import eventbus
 from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, paid_call, record_event
 from eventbus._core import sources
 from eventbus._spend.calls import SPEND_EVENTS, CallEntry, CallReader, CallState
-from eventbus._spend.estimates import NOTHING, Estimate, Estimator, OnUnknown, Reserve, Tally, shortfall
+from eventbus._spend.estimates import NO_ESTIMATE, NOTHING, Estimate, Estimator, OnUnknown, Reserve, Tally, shortfall
 from eventbus._spend.in_flight import Admission, CallsInFlight
 from eventbus._spend.limits import (
     Number,
@@ -237,27 +237,25 @@ class Quota(EventListener):
             with _lock:
                 call = self._calls.open(event)
                 call.note = self._entry_at(event.timestamp)
-            if outer := call.withdraws:
-                self._release(outer)
+            earlier = self._release(call.withdraws) if call.withdraws else None
             if not (call.is_afterwards or event.replayed):
-                self._admit(event, call, is_again=outer is not None)
+                self._admit(event, call, earlier)
 
     def _readmit(self, start: Any) -> None:
         if not ((call := self._calls.find(start.span.span_id)) and call.note):
             return
-        held, estimate = call.estimate, self._estimate(start, call.note)
-        amounts = zip(estimate.amounts, held.amounts if held else NOTHING, strict=True)
+        held, estimate = call.estimate or NO_ESTIMATE, self._estimate(start, call.note)
         # An estimate that still covers the call, and not by far, is not worth another round trip.
-        if not (start.replayed or estimate.unpriced) and held and all(new <= old <= new * 1.25 for new, old in amounts):
-            return Admission(call.note.in_flight, call, start.span).hold()
-        self._release(call)
-        if not start.replayed:
-            self._admit(start, call, is_again=True)
+        covers = all(new <= old <= new * 1.25 for new, old in zip(estimate.amounts, held.amounts, strict=True))
+        if start.replayed or estimate.unpriced or not covers:
+            earlier = self._release(call)
+            if not start.replayed:
+                self._admit(start, call, earlier)
 
-    def _release(self, call: CallEntry[_Entry]) -> None:
-        if call.note:
-            self._ledger.settle(Change(call.note.account, call.id))
-            call.note.in_flight.remove(call.id)
+    def _release(self, call: CallEntry[_Entry]) -> Admission | None:
+        assert call.note is not None
+        self._ledger.settle(Change(call.note.account, call.id))
+        return call.note.in_flight.remove(call.id)
 
     def _estimate(self, start: Any, entry: _Entry) -> Estimate:
         def known() -> Standing:
@@ -269,9 +267,9 @@ class Quota(EventListener):
             raise self._refusal("cost", known(), start, unknown="price")
         return estimate
 
-    def _admit(self, start: Any, call: CallEntry[_Entry], *, is_again: bool) -> None:
+    def _admit(self, start: Any, call: CallEntry[_Entry], earlier: Admission | None) -> None:
         assert call.note is not None
-        entry, admission = call.note, Admission(call.note.in_flight, call, start.span, is_again=is_again)
+        entry, admission = call.note, Admission(call.note.in_flight, call, start.span, earlier)
         context = contextvars.copy_context()  # a warning goes to the blocks that heard the start
 
         def prepare() -> Ask | None:

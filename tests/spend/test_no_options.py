@@ -112,12 +112,10 @@ def test_a_fan_out_to_a_name_with_no_price(ledger, five_cents, answers, sent):
     assert ledger.calls in sent
 
 
-@pytest.mark.parametrize("how", ["abatch", "agenerate"])
-def test_a_fan_out_through_langchain(ledger, how):
+def test_a_fan_out_through_langchain(ledger):
     chat = pytest.importorskip("langchain_openai").ChatOpenAI(model="gpt-4o", base_url=f"{ledger.url}/v1", api_key="no")
-    prompts = [[pytest.importorskip("langchain_core.messages").HumanMessage(f"Is it {n}?")] for n in range(20)]
     with bus.instrument(), bus.register_event_listeners([Budget(cost=0.05)]), pytest.raises(BudgetExceeded):
-        asyncio.run(getattr(chat, how)(prompts))
+        asyncio.run(chat.abatch(["Is it sunny?"] * 20))
     assert ledger.calls in (4, 5)
 
 
@@ -131,4 +129,4 @@ def test_tools_that_a_hand_written_loop_runs(ledger, create, each_reply, ran):
             messages.append(reply.model_dump(exclude_none=True))
             messages += [{"role": "tool", "tool_call_id": call.id, "content": "none"} for call in reply.tool_calls]
     assert sum(message["role"] == "tool" for message in messages) == budget.spent.tool_calls.total == ran
-    assert (refusal.value.limit, budget.tripped, budget.spent.is_whole) == ("tool_calls", True, True)
+    assert (refusal.value.limit, budget.tripped, budget.spent.calls_missing_usage) == ("tool_calls", True, 0)

@@ -17,7 +17,7 @@ LITTLE = TokenUsage(1, 0)
 
 
 @pytest.fixture(params=["budget", "reserving budget", "quota"])
-def guard(request, tmp_path):
+def guard(request, tmp_path, failures):
     """A limit with room for one call in flight. It reserves unless it is the plain budget."""
     if request.param == "quota":
         guard = Quota("acme", tokens=200, store=tmp_path / "q.db")
@@ -26,6 +26,7 @@ def guard(request, tmp_path):
     guard.reserves = request.param != "budget"
     with register_event_listeners([guard], raise_errors=True):
         yield guard
+    assert failures == []
 
 
 @pytest.fixture
@@ -96,6 +97,21 @@ def test_a_call_does_not_wait_for_the_open_call_of_the_task_that_started_it(guar
         run(call(lambda: asyncio.create_task(call())))
 
 
+def test_the_requests_of_one_batch_do_not_wait_for_its_spans(guard):
+    """A library may end the spans of a batch only once all of its requests have been answered."""
+
+    async def send(block):
+        block.expect_request()
+        finish(await bus.llm_span("m", PROMPT).as_request().astart(), LITTLE)
+
+    async def main():
+        blocks = [await bus.llm_span("m", PROMPT).astart() for _ in range(3)]
+        await asyncio.wait_for(asyncio.gather(*map(send, blocks)), 4)
+
+    with goes_or_is_refused_for_now(guard):
+        run(main())
+
+
 def test_two_callers_that_each_have_a_call_open_do_not_wait_for_each_other():
     async def main():
         both_open = asyncio.Barrier(2)
@@ -142,7 +158,8 @@ def test_a_stream_that_its_task_has_returned_unread_is_not_waited_for_long(guard
         with goes_or_is_refused_for_now(guard):
             await call()
         stream.add_chunk("Now it is read.")
-        assert not (await asyncio.wait([second := asyncio.create_task(call())], timeout=0.05))[0]
+        second = asyncio.create_task(call())
+        assert not (await asyncio.wait([second], timeout=0.05))[0]
         finish(stream, LITTLE)
         await second
 
