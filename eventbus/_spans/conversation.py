@@ -10,7 +10,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from itertools import takewhile
+from itertools import compress, count, takewhile
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -259,8 +259,11 @@ class Turn:
                 fields["asks_for_cache"] = True
         if earlier:
             self._continue(earlier, {at: answers[at] for at in answers if start or at > (reply_at or -1)})
-        elif stopped := self._tables and self._tables[0].stopped.get(self._prompt_key()):
-            self.conversation = stopped  # a client is trying the first call again
+        else:
+            # A client that tries again, and a framework that begins its task again, send the same first prompt.
+            opening = self.conversation.opening = hash(tuple(each.digest for each in facts))
+            stopped = (table.stopped.get(opening) for table in self._tables)
+            self.conversation = next(filter(None, stopped), self.conversation)
         self._size = sum(map(operator.attrgetter("estimate"), facts))
         input_size = self._size + self.tools_size + sizes.size_beside_parts(self.prompt)
         return fields | {"prompt": self.prompt, "new_parts": tuple(parts), "input_size": input_size}
@@ -272,7 +275,7 @@ class Turn:
         start = None
         for start, end in _last_replies(self.messages):
             before = _facts(self.messages[start - 1]).digest if start else None
-            if earlier := self._best(_keys_of_reply(self.messages[start:end], before), start):
+            if earlier := self._best(_keys_of_reply(self.messages[start:end], before), end - 1):
                 return earlier, start
         results = [message.tool_result for message in self.messages if start is None and message.tool_result]
         return self._best([("answered", result.tool_request_id) for result in results]), None
@@ -287,21 +290,24 @@ class Turn:
         def fit(turn: Turn) -> tuple[int, ...]:
             is_beside = turn.span.parent_span_id == parent
             is_ours = turn.conversation is _latest.get()
-            return self._kept_from(turn), len(turn._facts) == reply_at, is_beside, is_ours, not turn.is_continued
+            return self._kept_from(turn), len(turn._facts) <= reply_at, is_beside, is_ours, not turn.is_continued
 
         return max(found, key=fit)
 
     def _share(self, earlier: "Turn") -> list[_Facts]:
         """Use the earlier turn's objects where ours are equal, so that listeners can know them again."""
         theirs, messages = earlier.messages, list(self.messages)
-        identical = _leading(map(operator.is_, messages, theirs))
-        for at in range(identical, min(len(messages), len(theirs))):
-            if _is_same(messages[at], theirs[at]):
+        # The wire's own messages stay, since it will give the same ones with the next request.
+        differing = list(compress(count(), map(operator.is_not, messages, theirs)))
+        facts = earlier._facts[: min(len(messages), len(theirs))]
+        for at in differing:
+            if PASSED_SEARCHES not in vars(messages[at]) and _is_same(messages[at], theirs[at]):
                 messages[at] = theirs[at]
+            facts[at] = _facts(messages[at])
         self.messages, self.tools = tuple(messages), earlier.tools if self.tools == earlier.tools else self.tools
         if type(self.prompt) is Prompt:
             self.prompt = trusted(Prompt, self.prompt.__dict__ | {"messages": self.messages, "tools": self.tools})
-        return earlier._facts[:identical] + list(map(_facts, messages[identical:]))
+        return facts + list(map(_facts, messages[len(facts) :]))
 
     def _kept_from(self, earlier: "Turn") -> int:
         digest = operator.attrgetter("digest")
@@ -333,9 +339,6 @@ class Turn:
         self.conversation.is_continued = True
         earlier._table.note_continued(earlier)
 
-    def _prompt_key(self) -> int:
-        return hash(tuple(each.digest for each in self._facts))
-
     def note_reply(self, reply: LlmCompletion) -> None:
         """The wire and a framework may each give their reading of it."""
         before = self._facts[-1].digest if self._facts else None
@@ -354,11 +357,6 @@ class Turn:
             if keys and (table := table_of(self._scope)):
                 self._table = table
                 table.add(self, keys, self._size + _BYTES_OF_AN_IMAGE * sum(each.size.media for each in self._facts))
-
-    def note_stop(self) -> None:
-        if table := table_of(self._scope):
-            with _lock:
-                table.stopped.add(self._prompt_key(), self.conversation)
 
     def forget_request(self) -> None:
         """Call this once the start is recorded, so that the table does not keep the prompt."""
@@ -381,7 +379,7 @@ class Conversations:
         self._weight = 0
         #: The tool calls that no span has stood for yet.
         self._waiting: dict[AskedTool, None] = {}
-        #: The stopped conversations, by the prompt of the call whose reply was refused.
+        #: The stopped conversations, by the digest of their first prompt.
         self.stopped: Bounded[Actor] = Bounded(limit=_CONTINUED_TURNS)
 
     def turns_by(self, key: object) -> list[Turn]:

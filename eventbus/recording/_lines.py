@@ -10,7 +10,8 @@ import re
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import compress, count, islice
+from operator import not_
 from typing import Any, NamedTuple
 
 from eventbus import (
@@ -64,20 +65,18 @@ class RecordingError(ValueError):
     """A file cannot be read as a recording. The message names the file and the cause."""
 
 
-def _lists_of(request: LlmGenerationRequestEvent) -> dict[str, Any]:
-    """Those that are neither empty nor masked."""
-    lists = (
-        {"messages": request.prompt.messages, "tools": request.prompt.tools} if type(request.prompt) is Prompt else {}
-    )
-    lists["new_parts"] = request.new_parts
-    return {
-        name: items
-        for name, items in lists.items()
-        if type(items) in (tuple, list) and len(items) > (_FEW_PARTS if name == "new_parts" else 0)
-    }
+def _lists_of(request: LlmGenerationRequestEvent, with_prompt: bool = True) -> dict[str, Any]:
+    """Those that are worth sharing, and not masked."""
+    parts, prompt = request.new_parts, request.prompt
+    lists: dict[str, Any] = {"new_parts": parts} if type(parts) in (tuple, list) and len(parts) > _FEW_PARTS else {}
+    if with_prompt and type(prompt) is Prompt:
+        for name, items in (("messages", prompt.messages), ("tools", prompt.tools)):
+            if items and type(items) is tuple:
+                lists[name] = items
+    return lists
 
 
-def _with_lists(request: LlmGenerationRequestEvent, lists: dict[str, Any]) -> LlmGenerationRequestEvent:
+def with_lists(request: LlmGenerationRequestEvent, lists: dict[str, Any]) -> LlmGenerationRequestEvent:
     changes = {"new_parts": lists["new_parts"]} if "new_parts" in lists else {}
     if in_prompt := {name: tuple(items) for name, items in lists.items() if name not in changes}:
         changes["prompt"] = trusted(Prompt, vars(request.prompt) | in_prompt)
@@ -112,7 +111,7 @@ class Tracer:
     def __init__(self, masking: MaskingPolicy, encode: Callable[[Any], bytes] = to_json) -> None:
         self._masking = masking
         self._encode = encode
-        self._hides_prompts = not isinstance(masking.apply(Prompt(()), "prompt"), dict)
+        self._shows_prompts = isinstance(masking.apply(Prompt(()), "prompt"), dict)
         #: By the id of a message or a tool, for as long as that lives.
         self._items: dict[int, bytes] = {}
         self._watchers: dict[int, weakref.ref[object]] = {}
@@ -121,13 +120,9 @@ class Tracer:
 
     def split(self, event: Event) -> tuple[dict[str, Any], dict[str, tuple[bytes, ...]]]:
         """The tracing dict with a request's lists left empty, and the JSON of each item of those lists."""
-        if (
-            type(event) is not LlmGenerationRequestEvent
-            or (self._hides_prompts and not event.new_parts)
-            or not (lists := _lists_of(event))
-        ):
+        if type(event) is not LlmGenerationRequestEvent or not (lists := _lists_of(event, self._shows_prompts)):
             return event.to_tracing_info(masking=self._masking), {}
-        info = _with_lists(event, dict.fromkeys(lists, ())).to_tracing_info(masking=self._masking)
+        info = with_lists(event, dict.fromkeys(lists, ())).to_tracing_info(masking=self._masking)
         shown = (name for name in lists if _holder(info, name).get(name) == [])
         return info, {name: self._encode_list(name, lists[name]) for name in shown}
 
@@ -142,14 +137,17 @@ class Tracer:
             return _VERSION_1 % to_json(info)[1:]
         for name in lists:
             _holder(info, name)[name] = _PLACE + name
-        text, ids = to_json(info)[1:], map(info.get, ("event_id", "trace_id", "span_id", "continues"))
-        return RequestLine(text, lists, *map(str, ids), size=len(text) + self._bytes_made - made_before)  # type: ignore[misc]
+        text = to_json(info)[1:]
+        size, trace_id = len(text) + self._bytes_made - made_before, info["trace_id"]
+        return RequestLine(text, lists, info["event_id"], trace_id, info["span_id"], str(info.get("continues")), size)
 
     def _encode_list(self, name: str, items: Sequence[object]) -> tuple[bytes, ...]:
         if name == "new_parts":
             return tuple(self._parts.get(key := repr(part)) or self._encode_part(key, part) for part in items)
-        known = map(self._items.get, map(id, items))
-        return tuple([text or self._encode_item(name, item) for text, item in zip(known, items, strict=True)])
+        texts: list[Any] = list(map(self._items.get, map(id, items)))
+        for at in list(compress(count(), map(not_, texts))):  # those not yet known, found at C's speed
+            texts[at] = self._encode_item(name, items[at])
+        return tuple(texts)
 
     def _encode_item(self, name: str, item: object) -> bytes:
         # Inside a prompt, so that the policy's rules for keys such as "prompt.messages.content" apply.
@@ -208,11 +206,10 @@ class Joiner:
     def _finish(self, line: RequestLine, position: int) -> bytes:
         base = self._bases.pop((line.trace_id, line.continues), None) or self._bases.get((line.trace_id, None))
         base = base if base and base.depth < _MAX_DEPTH else _Base()
-        text, shares = line.text, False
-        for name, items in line.lists.items():
-            pieces = _against(base.lists.get(name, ()), items)
-            shares = shares or any(type(piece) is list for piece in pieces)
-            joined = b",".join(piece if type(piece) is bytes else b'{"same":[%d,%d]}' % (*piece,) for piece in pieces)
+        lists = {name: _against(base.lists.get(name, ()), items) for name, items in line.lists.items()}
+        text, shares = line.text, any(type(piece) is list for pieces in lists.values() for piece in pieces)
+        for name, pieces in lists.items():
+            joined = b",".join(map(_in_version_2, pieces) if shares else pieces)
             text = text.replace(to_json(_PLACE + name), b"[%b]" % joined, 1)
         text = _VERSION_2 % (to_json(base.event_id), text) if shares else _VERSION_1 % text
         written = _Base(line.event_id, line.lists, base.depth + 1 if shares else 0, position + len(text))
@@ -238,6 +235,18 @@ def _against(base: tuple[bytes, ...], items: tuple[bytes, ...]) -> list[Any]:
         else:
             pieces.append([places[item], places[item] + 1])
     return pieces
+
+
+def _in_version_2(piece: bytes | list[int]) -> bytes:
+    """A tool's result is mostly the content of its message again, and then it is left out."""
+    if isinstance(piece, list):
+        return to_json({"same": piece})
+    if b'"tool_result":{"output":' in piece:
+        match message := json.loads(piece):
+            case {"content": str(content), "tool_result": {"output": output} as result} if output == content:
+                del result["output"]
+                return to_json(message)
+    return piece
 
 
 class Damaged(NamedTuple):
@@ -324,6 +333,8 @@ class Decoder:
                 value["timestamp"] = 0
             based_on, layouts = (str(value.pop("based_on", "")), _take_layouts(value)) if version > 1 else ("", {})
             event = rebuild(value, self._spans, impossible)
+        except RecordingError:
+            raise
         except (ValueError, TypeError, RecursionError) as error:
             return str(error)
         warnings = [
@@ -351,7 +362,7 @@ class Decoder:
                 own = iter(getattr(request if name == "new_parts" else request.prompt, name) or ())
                 lists[name], is_cut = _filled_in(layout, own, base.lists.get(name, ()), _LISTS[name])
                 warnings += ["its request is cut, as an earlier line that it needs is not in this file"] * is_cut
-            request = _with_lists(request, lists)
+            request = with_lists(request, lists)
         if lists := _lists_of(request):
             self._bases.add((trace_id, request.event_id), _Base(None, lists, depth, self._position))
         return request
@@ -361,7 +372,7 @@ def _take_layouts(info: dict[str, Any]) -> dict[str, list[Any]]:
     """Takes the references out of a line's lists. A layout has a range for each, and None for each item that stays."""
     layouts = {}
     for name in _LISTS:
-        if type(items := _holder(info, name).get(name)) is list and any(layout := list(map(_range_of, items))):
+        if type(items := _holder(info, name).get(name)) is list and any(layout := list(map(_read_piece, items))):
             if sum(map(len, filter(None, layout))) > _MAX_SHARED:
                 raise RecordingError(f"it refers to over {_MAX_SHARED:,} items, which no recorder does")
             _holder(info, name)[name] = [item for item, shared in zip(items, layout, strict=True) if not shared]
@@ -369,8 +380,11 @@ def _take_layouts(info: dict[str, Any]) -> dict[str, list[Any]]:
     return layouts
 
 
-def _range_of(item: object) -> range | None:
+def _read_piece(item: object) -> range | None:
+    """The range that it refers to, if it is a reference. A message gets back the result that was left out."""
     match item:
+        case {"content": content, "tool_result": dict(result)}:
+            result.setdefault("output", content)
         case {"same": [int(start), int(stop)]} if 0 <= start < stop < 2**31:
             return range(start, stop)
         case {"same": _}:

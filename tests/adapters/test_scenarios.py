@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import gc
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,7 +16,7 @@ from eventbus.recording import Recorder, read_events
 from tests.adapters.driver import ANSWER, CITY, QUESTION, WEATHER, all_drivers, lookup
 from tests.adapters.run import Run
 from tests.ledger import Reply
-from tests.support import say
+from tests.support import say, wait_until
 
 # The first test of a heavy library pays for its import.
 pytestmark = pytest.mark.timeout(300)
@@ -71,6 +69,7 @@ def test_the_tree_is_right_and_the_totals_equal_the_ledger(driver, ledger, obser
     assert {event.span.trace_id for event in run.events} == {root.span.trace_id}
     calls = run.of(bus.LlmGenerationRequestEvent)
     assert len(calls) == ledger.calls
+    assert not [start for start in run.of(bus.ToolExecutionStartEvent) if start.inferred]
     assert any(QUESTION in str(message) for message in calls[0].prompt.messages)
     planner = [] if "agents" in driver.lacks else ["planner"]
     if planner:
@@ -215,10 +214,9 @@ def test_a_stream_left_early_ends_once_as_cancelled(driver, ledger, observed):
     ledger.script = lambda request: dataclasses.replace(driver.answer("word " * 2000), pause=0.02)
     with Run().listening() as run:
         assert len(driver.read(ledger.url, limit=2)) == 2
-        deadline = time.monotonic() + 10
-        while run.span_ids(bus.StartSpanEvent) != run.span_ids(bus.EndSpanEvent) and time.monotonic() < deadline:
-            gc.collect()  # a stream with no `close` ends when it is collected
-            driver.wait_for(asyncio.sleep(0.02))
+        # An agent's task may need a few turns of its loop to be cancelled. The model's span needs none.
+        agents = bus.AgentExecutionStartedEvent, bus.AgentExecutionFinishedEvent
+        wait_until(lambda: driver.wait_for(asyncio.sleep(0)) or run.span_ids(agents[0]) == run.span_ids(agents[1]))
 
     run.assert_each_span_ended_once()
     assert run.outcomes(bus.LlmGenerationResponseEvent) == ["cancelled"]
