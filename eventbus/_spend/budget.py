@@ -1,27 +1,15 @@
 """A guard that stops a run once it has spent its allowance."""
 
 import time
-from decimal import Decimal
 from typing import Any, NamedTuple
 
-from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent, record_event
+from eventbus import EndSpanEvent, Event, StartSpanEvent, record_event
 from eventbus._core.waiting import is_deferred
 from eventbus._spend.calls import CallEntry, CallState
-from eventbus._spend.estimates import NO_STAND_IN, NOTHING, Estimator, OnUnknown, Reserve, StandIn, Tally, shortfall
+from eventbus._spend.estimates import NO_STAND_IN, NOTHING, OnUnknown, Reserve, StandIn, Tally, shortfall
 from eventbus._spend.in_flight import Admission, CallsInFlight
-from eventbus._spend.limits import (
-    BudgetExceeded,
-    Number,
-    Spend,
-    Unknown,
-    WarnAt,
-    amount_at,
-    checked_limits,
-    checked_shares,
-    how_to_price,
-    warning,
-)
-from eventbus._spend.prices import Amount, Prices, to_decimal, to_units
+from eventbus._spend.limits import BudgetExceeded, Limit, Spend, Unknown, WarnAt, how_to_price
+from eventbus._spend.prices import Amount, Prices
 from eventbus._spend.stats import PAID_KINDS, RunStats, kind_of
 from eventbus._text.describe import CHUNKS
 
@@ -33,6 +21,7 @@ _LIMITS_FOR = {
     "agent": ("tokens", "cost", "seconds"),
     None: ("seconds",),
 }
+_ON_SPEND = ("tokens", "cost")
 # One reply seldom asks for this many tools.
 _MANY_TOOLS = 16
 
@@ -47,7 +36,7 @@ class _Reason(NamedTuple):
     advice: str = ""
 
 
-class Budget(EventListener):
+class Budget(Limit):
     """Once a limit is reached, raises `BudgetExceeded` at the next call, and at every start after that.
 
     `cost` is in US dollars, with `prices` as for `RunStats`. `seconds` count from when the budget is made. A call
@@ -56,7 +45,7 @@ class Budget(EventListener):
     none with `on_unknown="refuse"`, and any number with "allow".
     """
 
-    refuses_starts = first_chunk_only = _limits_model_calls = _hears_once = True
+    first_chunk_only = True
     _reached: _Reason | None = None
     # The sums of what stands in for the bills that calls lack.
     _estimated = _unknown = NOTHING
@@ -79,27 +68,15 @@ class Budget(EventListener):
         on_unknown: OnUnknown = None,
     ) -> None:
         counts = {"tokens": tokens, "llm_calls": llm_calls, "tool_calls": tool_calls, "seconds": seconds}
-        self._allowed = checked_limits("Budget", cost, prices, **counts)
+        prices = False if cost is None and prices is None else prices
+        super().__init__(counts, cost, prices, reserve, reserve_seconds, warn_at, on_unknown)
         if seconds is not None:
             self.first_chunk_only = False  # a time limit stops a stream at its next chunk
-        # The same limits, with the cost as a whole number.
-        self._limits: dict[str, Any] = {
-            name: to_units(limit) if isinstance(limit, Decimal) else limit for name, limit in self._allowed.items()
-        }
-        self._stats = RunStats(prices=False if cost is None and prices is None else prices)
-        self._estimator = Estimator(
-            self._stats._prices, reserve, reserve_seconds, on_unknown, limits_cost=cost is not None
-        )
-        self._limits_on_spend = {name: limit for name, limit in self._limits.items() if name in ("tokens", "cost")}
+        self._stats = RunStats(prices=prices)
+        self._limits_on_spend = {name: limit for name, limit in self._limits.items() if name in _ON_SPEND}
         self._lock = self._stats._lock
         self._calls = CallsInFlight(self._lock)
         self._made_at = time.monotonic()
-        # The warnings that are still to come: the limit's name, the share, and the amount that it comes to.
-        self._thresholds = [
-            (name, share, share * limit if name == "seconds" else amount_at(share, limit))
-            for share in checked_shares(warn_at)
-            for name, limit in self._limits.items()
-        ]
 
     @property
     def spent(self) -> RunStats:
@@ -111,14 +88,14 @@ class Budget(EventListener):
         """The estimates of the calls in flight."""
         with self._lock:
             self._update_holds()
-            return _as_spend(self._calls.held)
+            return self._as_spend(self._calls.held)
 
     @property
     def estimated(self) -> Spend:
         """The estimates of calls that may have been billed but gave no usage. They count, but are not in `spent`."""
         with self._lock:
             self._update_holds()
-            return _as_spend(self._estimated)
+            return self._as_spend(self._estimated)
 
     @property
     def tripped(self) -> bool:
@@ -143,16 +120,14 @@ class Budget(EventListener):
                 self._calls.note_chunk(event.span.span_id)
             if "seconds" in self._limits and isinstance(event, CHUNKS) and self._check(("seconds",)):
                 raise self._refusal(_Reason("seconds"))
-        if self._thresholds:
+        if self._warn_at:
             self._warn()
 
     def _warn(self) -> None:
         with self._lock:
-            due = [(name, share, amount) for name, share, amount in self._thresholds if self._spend(name) >= amount]
-            if not due:
-                return
-            self._thresholds = [threshold for threshold in self._thresholds if threshold not in due]
-            warnings = [warning(name, share, self._shown(name), self._allowed[name]) for name, share, _ in due]
+            due = [(name, share, amount) for name, share, amount in self._warn_at if self._spend(name) >= amount]
+            self._warn_at = [each for each in self._warn_at if each not in due]
+            warnings = [self._warning(name, share, self._spend(name)) for name, share, _ in due]
         for event in warnings:
             record_event(event)
 
@@ -204,7 +179,7 @@ class Budget(EventListener):
         admission = Admission(calls, call, start.span, earlier)
         with self._lock:
             may_be_refused = estimator.reserves or estimator.refuses_unknown or None in calls.last_costs.values()
-            if not (may_be_refused or calls.admitted or calls.queue or is_deferred(start)):
+            if not (may_be_refused or calls.admitted or calls.queue or is_deferred(start) or self._check(_ON_SPEND)):
                 self._unestimated = start, admission
                 return admission.hold()
         admission.seek(self, start, lambda: self._attempt(start, call, admission))
@@ -249,7 +224,7 @@ class Budget(EventListener):
         if kind not in PAID_KINDS:
             self._stats._end(end, kind)
             return
-        cost = self._stats._prices.cost_at(end)
+        cost = self._prices.cost_at(end)
         with self._lock:
             call = self._stats._end(end, kind)
             assert call is not None
@@ -270,7 +245,7 @@ class Budget(EventListener):
     def _update_holds(self) -> None:
         """Bring the estimates up to date. One that was reserved and has run out counts until its call ends."""
         self._estimate_lone_call()
-        admitted, expired_before = self._calls.admitted, time.monotonic() - self._estimator.seconds
+        admitted, expired_before = self._calls.admitted, time.monotonic() - self._reserve_seconds
         while admitted and (oldest := next(iter(admitted.values()))).asked_at <= expired_before:
             self._calls.end(oldest.call.id)
             if self._estimator.reserves:
@@ -306,16 +281,7 @@ class Budget(EventListener):
     def _cost_left(self) -> int:
         return int(self._limits["cost"] - self._spend("cost"))
 
-    def _shown(self, name: str, amount: int | None = None) -> Number:
-        """An amount in the unit of its limit. By default, what is spent."""
-        amount = self._spend(name) if amount is None else amount
-        return to_decimal(amount) if name == "cost" else amount
-
     def _refusal(self, reason: _Reason, *, temporary: bool = False) -> BudgetExceeded:
         name, estimate, unknown, advice = reason
-        needed = None if estimate is None else self._shown(name, estimate)
-        return BudgetExceeded(name, self._allowed[name], self._shown(name), temporary, needed, unknown, advice)
-
-
-def _as_spend(tally: Tally) -> Spend:
-    return Spend(cost=to_decimal(tally.cost), tokens=tally.tokens, llm_calls=int(tally.llm_calls))
+        spent, needed = self._shown(name, self._spend(name)), estimate and self._shown(name, estimate)
+        return BudgetExceeded(name, self._allowed[name], spent, temporary, needed, unknown, advice)

@@ -8,8 +8,7 @@ from eventbus._core.signals import report_failure
 from eventbus._records.bundled import trusted
 from eventbus._spans.sizes import size_of
 from eventbus._spend.calls import CallEntry, CallState
-from eventbus._spend.limits import check_choice, checked_number, shown_name
-from eventbus._spend.prices import Cost, PriceList
+from eventbus._spend.prices import Cost, PriceList, shown_name
 from eventbus._support.bounded import Bounded
 from eventbus._support.log import Once, warn
 
@@ -96,29 +95,16 @@ NO_ESTIMATE, NO_STAND_IN = Estimate(), StandIn()
 class Estimator:
     """One limit's estimates. Its costs are in multiples of `unit`, which is itself in the units of `to_decimal`."""
 
-    def __init__(
-        self,
-        prices: PriceList,
-        reserve: Reserve,
-        reserve_seconds: float,
-        on_unknown: OnUnknown,
-        *,
-        limits_cost: bool,
-        unit: int = 1,
-    ) -> None:
-        if not (isinstance(reserve, bool) or callable(reserve)):
-            raise TypeError(f"reserve is True, False or a function of the start event, not {type(reserve).__name__}")
-        check_choice("on_unknown", on_unknown)
-        self.reserves, self.refuses_unknown = reserve is not False, on_unknown == "refuse"
-        self.seconds = float(checked_number("reserve_seconds", reserve_seconds))
+    def __init__(self, prices: PriceList, reserve: Reserve, policy: OnUnknown, unit: int, *, limits_cost: bool) -> None:
+        self.reserves, self.refuses_unknown = reserve is not False, policy == "refuse"
         self._function = reserve if callable(reserve) else None
         self._prices, self._limits_cost, self._unit = prices, limits_cost, unit
-        self._tries_once = limits_cost and on_unknown is None
+        self._tries_once = limits_cost and policy is None
 
     def estimate(self, start: Any, last_costs: LastCosts, cost_left: Callable[[], int]) -> Estimate:
         call = paid_call(start)
         assert call is not None
-        size, given = max(start.input_size or 0, 0), self._ask_the_user(start) if self._function else None
+        size, given = max(start.input_size or 0, 0), self._ask_the_user(start)
         most = given or _most_used(start, call.operation, size)
         usage = most if given or size or call.operation == "chat" else None
         key, cost = _key_of(call), self._cost_of(call, usage, start.timestamp)
@@ -185,9 +171,10 @@ class Estimator:
             warn("A cost limit cannot count calls to %r, which has no price, so the real spend may be higher.", name)
 
     def _ask_the_user(self, start: Any) -> TokenUsage | None:
-        assert self._function is not None
+        if self._function is None or not start.owns_span:
+            return None
         try:
-            usage = self._function(start) if start.owns_span else TokenUsage()
+            usage = self._function(start)
             if not isinstance(usage, TokenUsage):
                 raise TypeError(f"the reserve function must return a TokenUsage, not {type(usage).__name__}")
             return usage + TokenUsage(0, 0)

@@ -1,16 +1,17 @@
-"""What budgets and quotas show to users: their arguments, their warnings and their refusals."""
+"""What budgets and quotas share: their refusals, their arguments and their warnings."""
 
 import math
 from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from eventbus import MASKED, Event, LimitWarningEvent, PaidCall, RunStopped, paid_call
-from eventbus._spend.prices import Amount, Prices, as_dollars, priced_name
+from eventbus import Event, EventListener, LimitWarningEvent, RunStopped, paid_call
+from eventbus._spend.estimates import Estimator, OnUnknown, Reserve, Tally
+from eventbus._spend.prices import Amount, Prices, as_dollars, price_list, shown_name, to_decimal, to_units
 from eventbus._text.terminal import clip, format_cost
 
 Number = int | float | Decimal
@@ -61,11 +62,11 @@ class BudgetExceeded(RunStopped):
         return f"budget:{self.limit}"
 
     def __str__(self) -> str:
-        return self._explain(f"the budget's {self.limit} limit of {_shown(self.allowed)}")
+        return self._explain(f"the budget's {self.limit} limit of {_as_text(self.allowed)}")
 
     def _explain(self, limit: str) -> str:
-        spent = f"{_shown(self.spent)} spent"
-        call = "this call" if self.estimate is None else f"this call's estimate of {_shown(self.estimate)}"
+        spent = f"{_as_text(self.spent)} spent"
+        call = "this call" if self.estimate is None else f"this call's estimate of {_as_text(self.estimate)}"
         if self.unknown == "price":
             return f"{limit} cannot count this call, as its model has no price; {self._advice or 'name it in prices='}"
         if self.unknown:
@@ -106,16 +107,12 @@ class QuotaExceeded(BudgetExceeded):
         return f"quota:{self.limit}"
 
     def __str__(self) -> str:
-        reason = self._explain(f"the {self.limit} quota of {_shown(self.allowed)} for {clip(self.key, 100)!r}")
+        reason = self._explain(f"the {self.limit} quota of {_as_text(self.allowed)} for {clip(self.key, 100)!r}")
         return f"{reason}; it resets at {self.resets_at:%Y-%m-%d %H:%M} UTC" if self.resets_at else reason
 
 
-def _shown(amount: Number) -> str:
+def _as_text(amount: Number) -> str:
     return format_cost(amount) if isinstance(amount, Decimal) else f"{round(amount, 3):,}"
-
-
-def shown_name(call: PaidCall) -> str:
-    return clip(MASKED._name(priced_name(call)), 200)
 
 
 def how_to_price(start: Event) -> str:
@@ -127,16 +124,56 @@ def how_to_price(start: Event) -> str:
     )
 
 
-def checked_limits(owner: str, cost: Amount | None, prices: Prices, **counts: float | None) -> dict[str, Number]:
-    limits = {name: checked_number(name, limit) for name, limit in counts.items() if limit is not None}
-    if cost is not None:
-        limits["cost"] = as_dollars(cost, "cost")
-    if not limits:
-        first, *others, last = counts
-        raise ValueError(f"a {owner} needs a limit: {', '.join([first, 'cost', *others])} or {last}")
-    if cost is not None and prices is False:
-        raise ValueError("a cost limit needs prices, so it cannot go with prices=False")
-    return limits
+class Limit(EventListener):
+    refuses_starts = _limits_model_calls = _hears_once = True
+    #: Costs are counted in whole multiples of this, which is itself in the units of `to_decimal`.
+    _unit = 1
+
+    def __init__(
+        self,
+        counts: dict[str, float | None],
+        cost: Amount | None,
+        prices: Prices,
+        reserve: Reserve,
+        reserve_seconds: float,
+        warn_at: WarnAt,
+        on_unknown: OnUnknown,
+    ) -> None:
+        self._allowed = {name: _checked_number(name, limit) for name, limit in counts.items() if limit is not None}
+        # The same limits, with the cost as a whole number.
+        self._limits: dict[str, Any] = dict(self._allowed)
+        if cost is not None:
+            self._allowed["cost"] = dollars = as_dollars(cost, "cost")
+            self._limits["cost"] = to_units(dollars) // self._unit
+        if not self._limits:
+            first, *others, last = counts
+            raise ValueError(f"a {type(self).__name__} needs a limit: {', '.join([first, 'cost', *others])} or {last}")
+        if cost is not None and prices is False:
+            raise ValueError("a cost limit needs prices, so it cannot go with prices=False")
+        if not (isinstance(reserve, bool) or callable(reserve)):
+            raise TypeError(f"reserve is True, False or a function of the start event, not {type(reserve).__name__}")
+        check_choice("on_unknown", on_unknown)
+        self._reserve_seconds = float(_checked_number("reserve_seconds", reserve_seconds))
+        self._prices = price_list(prices)
+        self._estimator = Estimator(self._prices, reserve, on_unknown, self._unit, limits_cost=cost is not None)
+        # For each warning: the limit's name, the share, and the least amount that reaches it.
+        self._warn_at = [
+            # In floats, 7% of 100 would be more than 7.
+            (name, share, share * limit if name == "seconds" else max(math.ceil(Fraction(str(share)) * limit), 1))
+            for share in _checked_shares(warn_at)
+            for name, limit in self._limits.items()
+        ]
+
+    def _shown(self, name: str, amount: int) -> Number:
+        return to_decimal(amount * self._unit) if name == "cost" else amount
+
+    def _as_spend(self, tally: Tally) -> Spend:
+        return Spend(cost=to_decimal(tally.cost * self._unit), tokens=tally.tokens, llm_calls=int(tally.llm_calls))
+
+    def _warning(self, name: str, share: float, amount: int, key: str | None = None) -> LimitWarningEvent:
+        amounts = self._shown(name, amount), self._allowed[name]
+        spent, allowed = (each if isinstance(each, int) else float(each) for each in amounts)
+        return LimitWarningEvent(limit=name, share=share, spent=spent, allowed=allowed, key=key)
 
 
 def check_choice(name: str, choice: str | None) -> None:
@@ -144,7 +181,7 @@ def check_choice(name: str, choice: str | None) -> None:
         raise ValueError(f"{name} must be 'allow' or 'refuse', not {choice!r}")
 
 
-def checked_number(name: str, limit: object) -> Number:
+def _checked_number(name: str, limit: object) -> Number:
     is_time = name.endswith("seconds")
     if isinstance(limit, bool) or not isinstance(limit, int | float) or not (is_time or isinstance(limit, int)):
         raise TypeError(f"{name} must be {'a number' if is_time else 'an integer'}, not {limit!r}")
@@ -153,26 +190,13 @@ def checked_number(name: str, limit: object) -> Number:
     return limit
 
 
-def checked_shares(warn_at: WarnAt) -> list[float]:
-    """The shares, smallest first and each once."""
+def _checked_shares(warn_at: WarnAt) -> list[float]:
     if warn_at is None:
         return []
     shares = list(warn_at) if isinstance(warn_at, Iterable) and not isinstance(warn_at, str | bytes) else [warn_at]
-    checked = set()
     for share in shares:
         if isinstance(share, bool) or not isinstance(share, int | float):
             raise TypeError(f"warn_at is a share of the limit, such as 0.8, or a list of shares, not {share!r}")
         if not 0 < share <= 1:
             raise ValueError(f"a share in warn_at must be above 0 and at most 1, such as 0.8 for 80%, not {share!r}")
-        checked.add(float(share))
-    return sorted(checked)
-
-
-def amount_at(share: float, limit: int) -> int:
-    """The least whole amount that is this share of the limit. In floats, 7% of 100 would be more than 7."""
-    return max(math.ceil(Fraction(str(share)) * limit), 1)
-
-
-def warning(limit: str, share: float, spent: Number, allowed: Number, key: str | None = None) -> LimitWarningEvent:
-    spent, allowed = (amount if isinstance(amount, int) else float(amount) for amount in (spent, allowed))
-    return LimitWarningEvent(limit=limit, share=share, spent=spent, allowed=allowed, key=key)
+    return sorted(set(map(float, shares)))

@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
+from eventbus import MASKED, EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._spend.money import Amount, Cost, as_dollars, has_recorded_cost, recorded_cost, to_decimal, to_units
 from eventbus._support.fork import lazy_import
+from eventbus._text.terminal import clip
 
 # Other packages import the names of `money` from here too.
 __all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
@@ -276,9 +277,13 @@ class Price:
 Prices: TypeAlias = Mapping[str, Price] | Literal[False] | None
 
 
-def priced_name(call: PaidCall) -> str:
+def _priced_name(call: PaidCall) -> str:
     """The name under which a table prices a call: its model's, or its operation's if the request names no model."""
     return call.operation if call.model.model_id == "unknown" else call.model.model_id
+
+
+def shown_name(call: PaidCall) -> str:
+    return clip(MASKED._name(_priced_name(call)), 200)
 
 
 # Totals, limits and the recorder price the same end in turn, so the last one's cost is kept.
@@ -358,7 +363,7 @@ class PriceList:
 
     def _in_table(self, call: PaidCall) -> tuple[Rates, int] | None:
         """The model that answered comes first: the one asked for may be an alias or a deployment's name."""
-        return (self._table.get(call.model_id or "") or self._table.get(priced_name(call))) if self._table else None
+        return (self._table.get(call.model_id or "") or self._table.get(_priced_name(call))) if self._table else None
 
 
 _LISTED = PriceList(None)

@@ -11,25 +11,13 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import eventbus
-from eventbus import ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, paid_call, record_event
+from eventbus import ChargeEvent, EndSpanEvent, Event, RunStopped, paid_call, record_event
 from eventbus._core import sources
 from eventbus._spend.calls import SPEND_EVENTS, CallEntry, CallReader, CallState
-from eventbus._spend.estimates import NO_ESTIMATE, NOTHING, Estimate, Estimator, OnUnknown, Reserve, Tally, shortfall
+from eventbus._spend.estimates import NO_ESTIMATE, NOTHING, Estimate, OnUnknown, Reserve, Tally, shortfall
 from eventbus._spend.in_flight import Admission, CallsInFlight
-from eventbus._spend.limits import (
-    Number,
-    QuotaExceeded,
-    Spend,
-    Unknown,
-    WarnAt,
-    amount_at,
-    check_choice,
-    checked_limits,
-    checked_shares,
-    how_to_price,
-    warning,
-)
-from eventbus._spend.prices import Amount, Prices, price_list, to_decimal, to_units
+from eventbus._spend.limits import Limit, QuotaExceeded, Spend, Unknown, WarnAt, check_choice, how_to_price
+from eventbus._spend.prices import Amount, Prices, to_units
 from eventbus._spend.stores.base import Account, Ask, Change, Standing, Threshold, Verdict
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, lazy_import, new_lock
@@ -54,12 +42,7 @@ class Window(NamedTuple):
     kept_until: int
 
 
-def check_period(period: Period) -> None:
-    if period not in (*_NAMES, None):
-        raise ValueError(f"period must be {', '.join(map(repr, _NAMES))} or None, not {period!r}")
-
-
-def zone_named(name: str) -> tzinfo:
+def _zone_named(name: str) -> tzinfo:
     if not isinstance(name, str):
         raise TypeError(f"timezone is an IANA name, such as 'America/New_York', not {type(name).__name__}")
     if name == "UTC":  # UTC needs no database of time zones
@@ -74,10 +57,6 @@ def zone_named(name: str) -> tzinfo:
             f"timezone must be an IANA name, such as 'America/New_York', and {name!r} is none that this machine knows;"
             " if the name is right, install tzdata"
         ) from None
-
-
-def window_at(period: Period, nanoseconds: int, zone: tzinfo = UTC) -> Window:
-    return _window(period, nanoseconds // (60 * 10**9), zone)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -145,7 +124,7 @@ def _ledger_finder() -> "Callable[[Any], Ledger]":
     return ledger_for
 
 
-class Quota(EventListener):
+class Quota(Limit):
     """Limits what `key` may spend in each `period`, in every process that shares `store`. Raises `QuotaExceeded`.
 
     `store` is the path of a SQLite file, or a Redis client. While it fails, a call is judged by what this process knows
@@ -154,7 +133,8 @@ class Quota(EventListener):
     """
 
     event_classes = (*SPEND_EVENTS, eventbus.ConversationMessageStreamChunkEvent)
-    refuses_starts = first_chunk_only = _limits_model_calls = _hears_once = True
+    first_chunk_only = True
+    _unit = _NANODOLLAR
 
     def __init__(
         self,
@@ -175,28 +155,17 @@ class Quota(EventListener):
     ) -> None:
         if not isinstance(key, str):
             raise TypeError(f"a quota's key is text, such as 'tenant:acme', not {type(key).__name__}")
-        check_period(period)
-        self._allowed = checked_limits("Quota", cost, prices, tokens=tokens, llm_calls=llm_calls)
-        self._limits = {
-            name: to_units(limit) // _NANODOLLAR if isinstance(limit, Decimal) else int(limit)
-            for name, limit in self._allowed.items()
-        }
+        if period not in (*_NAMES, None):
+            raise ValueError(f"period must be {', '.join(map(repr, _NAMES))} or None, not {period!r}")
+        counts: dict[str, float | None] = {"tokens": tokens, "llm_calls": llm_calls}
+        super().__init__(counts, cost, prices, reserve, reserve_seconds, warn_at, on_unknown)
         if max(self._limits.values()) > _MOST:
             raise ValueError("a quota can be at most 9,000,000 dollars, or 9e15 tokens or calls")
-        self._key, self._period, self._zone = key, period, zone_named(timezone)
+        self._key, self._period, self._zone = key, period, _zone_named(timezone)
         check_choice("on_store_error", on_store_error)
         self._on_store_error = on_store_error
-        shares = checked_shares(warn_at)
-        # Each warning's limit and share, by the name under which the store remembers that warning.
-        self._warnings = {f"{name}:{share}": (name, share) for share in shares for name in self._limits}
-        self._thresholds = [
-            Threshold(warned, name, amount_at(share, self._limits[name]))
-            for warned, (name, share) in self._warnings.items()
-        ]
-        self._prices = price_list(prices)
-        self._estimator = Estimator(
-            self._prices, reserve, reserve_seconds, on_unknown, limits_cost=cost is not None, unit=_NANODOLLAR
-        )
+        # The store remembers each warning by its name.
+        self._thresholds = [Threshold(f"{name}:{share}", name, amount) for name, share, amount in self._warn_at]
         self._ledger = _ledger_finder()(store)
         self._calls: CallReader[_Entry] = CallReader(_unbilled, (weakref.ref(self._ledger), key, period, self._zone))
         self._ledger.check(self)
@@ -204,28 +173,28 @@ class Quota(EventListener):
     @property
     def spent(self) -> Spend:
         """The real spend of this period, from the store. Raises `ConnectionError` if that does not answer."""
-        return _as_spend(self._standing().spent)
+        return self._as_spend(self._standing().spent)
 
     @property
     def estimated(self) -> Spend:
         """The estimates of calls that may have been billed but gave no usage. They count, but are not in `spent`."""
-        return _as_spend(self._standing().estimated)
+        return self._as_spend(self._standing().estimated)
 
     @property
     def reserved(self) -> Spend:
         """The estimates of the calls in flight."""
-        return _as_spend(self._standing().reserved)
+        return self._as_spend(self._standing().reserved)
 
     @property
     def remaining(self) -> Spend:
         """The limits, less what is spent, estimated and reserved."""
         standing = self._standing()
-        left = _as_spend(Tally(**self._limits).beyond(standing.settled.plus(standing.reserved)))
+        left = self._as_spend(Tally(**self._limits).beyond(standing.settled.plus(standing.reserved)))
         return Spend(**{name: getattr(left, name) if name in self._limits else None for name in Tally._fields})
 
     def __call__(self, event: Any) -> None:
         if isinstance(event, ChargeEvent):
-            cost = _in_nanodollars(Tally(to_units(event.cost)))
+            cost = Tally(_in_nanodollars(to_units(event.cost)))
             self._ledger.settle(Change(account := self._account_at(event.timestamp), "", cost), event)
             self._warn_if_due(account)
         elif isinstance(event, eventbus.ConversationMessageStreamChunkEvent):
@@ -307,7 +276,7 @@ class Quota(EventListener):
         name, now = call.id if start.owns_span else "", sources.wall_ns() // 10**9
         held = self._ledger.shared_hold(start, account, name, Tally(min(cost, _MOST), min(tokens, _MOST), int(is_text)))
         limits = {name: limit for name, limit in self._limits.items() if name != "llm_calls" or is_text}
-        expires = now + math.ceil(min(self._estimator.seconds, 1e9))
+        expires = now + math.ceil(min(self._reserve_seconds, 1e9))
         return Ask(account, now, limits, name, held, expires, self._estimator.refuses_unknown, self._thresholds)
 
     def _refuse_unless_waiting(self, ask: Ask, standing: Standing, start: Event, admission: Admission) -> None:
@@ -318,7 +287,7 @@ class Quota(EventListener):
             raise self._refusal(unknown[0], standing, start, unknown="spend")
         assert lack is not None
         if not (lack.temporary and admission.waits_for_room(limits, standing.settled, ask.needed)):
-            estimate = _shown(lack.limit, getattr(ask.needed, lack.limit)) if lack.is_by_estimate else None
+            estimate = getattr(ask.needed, lack.limit) if lack.is_by_estimate else None
             raise self._refusal(lack.limit, standing, start, lack.temporary, estimate)
 
     def _refusal(
@@ -327,12 +296,13 @@ class Quota(EventListener):
         standing: Standing,
         start: Event,
         temporary: bool = False,
-        estimate: Number | None = None,
+        estimate: int | None = None,
         unknown: Unknown = None,
     ) -> QuotaExceeded:
-        spent = _shown(name, getattr(standing.settled.plus(Tally(llm_calls=standing.reserved.llm_calls)), name))
+        spent = self._shown(name, getattr(standing.settled.plus(Tally(llm_calls=standing.reserved.llm_calls)), name))
+        needed = estimate and self._shown(name, estimate)
         ends, advice = self._window_at(start.timestamp).ends, how_to_price(start) if unknown == "price" else ""
-        return QuotaExceeded(name, self._allowed[name], spent, temporary, estimate, self._key, ends, unknown, advice)
+        return QuotaExceeded(name, self._allowed[name], spent, temporary, needed, self._key, ends, unknown, advice)
 
     def _settle(self, end: EndSpanEvent) -> None:
         cost = self._prices.cost_at(end)
@@ -348,11 +318,11 @@ class Quota(EventListener):
             return entry.in_flight.end(call.id)
         if call.corrects and call.corrects.note and (wrong := call.corrects.note.settled):
             billed = wrong.spent._replace(llm_calls=0)
-            self._ledger.settle(
-                Change(wrong.account, "", *map(NOTHING.minus, (billed, wrong.estimated, wrong.unknown)))
-            )
+            taken_back = map(NOTHING.minus, (billed, wrong.estimated, wrong.unknown))
+            self._ledger.settle(Change(wrong.account, "", *taken_back))
         is_a_call = isinstance(end, eventbus.LlmGenerationResponseEvent) and not call.is_withdrawn
-        spent = _in_nanodollars(Tally(cost.units if cost and not call.has_no_bill else 0, call.tokens, int(is_a_call)))
+        units = cost.units if cost and not call.has_no_bill else 0
+        spent = Tally(_in_nanodollars(units), min(call.tokens, _MOST), int(is_a_call))
         estimated = Tally(*(min(amount, _MOST) for amount in stand_in.estimated))
         settled = self._ledger.settle(Change(entry.account, name, spent, estimated, stand_in.unknown), end)
         if call.state is CallState.UNBILLED:
@@ -368,11 +338,11 @@ class Quota(EventListener):
 
     def _warn(self, ask: Ask) -> None:
         for reached in self._ledger.take_warnings(ask):
-            name, share = self._warnings[reached.name]
-            record_event(warning(name, share, _shown(name, reached.amount), self._allowed[name], self._key))
+            name, _, share = reached.name.partition(":")
+            record_event(self._warning(name, float(share), reached.amount, self._key))
 
     def _window_at(self, nanoseconds: int) -> Window:
-        return window_at(self._period, nanoseconds, self._zone)
+        return _window(self._period, nanoseconds // (60 * 10**9), self._zone)
 
     def _account_at(self, nanoseconds: int) -> Account:
         window = self._window_at(nanoseconds)
@@ -393,13 +363,5 @@ class Quota(EventListener):
         return self._ledger.read(self._account_at(now), now // 10**9, self)
 
 
-def _shown(name: str, amount: int) -> Number:
-    return to_decimal(amount * _NANODOLLAR) if name == "cost" else amount
-
-
-def _in_nanodollars(tally: Tally) -> Tally:
-    return Tally(min((tally.cost + _NANODOLLAR // 2) // _NANODOLLAR, _MOST), min(tally.tokens, _MOST), tally.llm_calls)
-
-
-def _as_spend(tally: Tally) -> Spend:
-    return Spend(cost=to_decimal(tally.cost * _NANODOLLAR), tokens=tally.tokens, llm_calls=tally.llm_calls)
+def _in_nanodollars(units: int) -> int:
+    return min((units + _NANODOLLAR // 2) // _NANODOLLAR, _MOST)

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import eventbus
@@ -13,6 +13,8 @@ from eventbus._spend.totals import Sums, Totals
 from eventbus._support.bounded import Bounded
 from eventbus._text.terminal import USAGE_FIELDS
 
+MAX_NAMES = 1000
+OTHER = "(other)"
 PAID_KINDS = ("llm", "model")
 #: What an event adds to each count of the totals. Listeners share such a table, so none may change it.
 Amounts = dict[Any, Any]
@@ -33,6 +35,7 @@ _KINDS: dict[type[Event], str] = {
     eventbus.RetryEvent: "retries",
     eventbus.ToolNotFoundEvent: "tools_not_found",
 }
+_UNSIZED = "", 0, 0
 _OUTCOMES = {"ok": "succeeded", "cancelled": "cancelled", "interrupted": "interrupted"}
 # The last paid event's measure is kept, because a budget and a RunStats often measure the same event in turn.
 _latest: tuple[Callable[[], object], PriceList | None, Amounts] = (tuple, None, {})
@@ -108,10 +111,23 @@ def _kind_of_failure(event: EndSpanEvent) -> str:
 
 def _add_prompt(amounts: Amounts, event: Any) -> None:
     messages = event.prompt.messages
-    if is_masked(messages) or (size := _size(messages)) is None:
+    if is_masked(messages) or (size := _prompt_size(event, messages)) is None:
         amounts["masked_prompts"] = 1
     else:
         amounts["messages_sent"], amounts["bytes_sent"] = len(messages), size
+
+
+def _prompt_size(start: Any, messages: Sequence[Message]) -> int | None:
+    """A prompt's last message keeps the whole size, so that the conversation's next call measures only what is new."""
+    kept = start.kept_messages if type(start.kept_messages) is int and 0 < start.kept_messages <= len(messages) else 0
+    span_id, count, before = getattr(messages[kept - 1], "_prompt_size", _UNSIZED) if kept else _UNSIZED
+    if (span_id, count) != (start.continues, kept):
+        kept = before = 0
+    if (size := _size(messages[kept:])) is None:
+        return None
+    if messages:
+        messages[-1].__dict__["_prompt_size"] = _span_id(start), len(messages), before + size
+    return before + size
 
 
 def _add_reply(amounts: Amounts, event: Any) -> None:
@@ -121,7 +137,7 @@ def _add_reply(amounts: Amounts, event: Any) -> None:
         amounts["bytes_received"] = size
 
 
-def _size(messages: Iterable[Message]) -> int | None:
+def _size(messages: Sequence[Message]) -> int | None:
     size = 0
     for message in messages:
         if type(text := getattr(message, "content", None)) is not str:
@@ -131,9 +147,6 @@ def _size(messages: Iterable[Message]) -> int | None:
         size += len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
     return size
 
-
-MAX_NAMES = 1000
-OTHER = "(other)"
 
 _GAPS = ("missing_usage", "missing_price")
 _MAX_UNFILED = 48

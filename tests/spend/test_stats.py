@@ -52,6 +52,19 @@ def test_totals_are_whole_only_while_every_paid_call_has_ended_with_its_bill(sta
     assert [totals.is_whole for totals in (stats, *stats.by_model.values())] == [False, True, False, False]
 
 
+def test_a_conversations_history_counts_each_time_that_it_is_sent(stats):
+    history, sent = [], 0
+    for turn in range(6):
+        history.append({"role": "user", "content": "é" * turn})
+        if turn == 3:
+            history[0] = {"role": "user", "content": "rewritten"}
+        sent += sum(len(message["content"].encode()) for message in history)
+        with llm_span("m", history) as call:
+            call.set_result(answer := f"Answer {turn}")
+        history.append({"role": "assistant", "content": answer})
+    assert (stats.messages_sent, stats.bytes_sent) == (36, sent)
+
+
 def test_nested_agents_over_eight_threads_give_exact_totals(stats, eager_threads):
     def delegate(_):
         for _ in range(50):
