@@ -176,7 +176,7 @@ class Budget(Limit):
         calls, estimator = self._calls, self._estimator
         if not (self._limits_on_spend or estimator.reserves):
             return
-        admission = Admission(calls, call, start.span, earlier)
+        admission = Admission(calls, call, start, earlier)
         with self._lock:
             may_be_refused = estimator.reserves or estimator.refuses_unknown or None in calls.last_costs.values()
             if not (may_be_refused or calls.admitted or calls.queue or is_deferred(start) or self._check(_ON_SPEND)):

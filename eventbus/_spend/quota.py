@@ -238,7 +238,7 @@ class Quota(Limit):
 
     def _admit(self, start: Any, call: CallEntry[_Entry], earlier: Admission | None) -> None:
         assert call.note is not None
-        entry, admission = call.note, Admission(call.note.in_flight, call, start.span, earlier)
+        entry, admission = call.note, Admission(call.note.in_flight, call, start, earlier)
         context = contextvars.copy_context()  # a warning goes to the blocks that heard the start
 
         def prepare() -> Ask | None:
