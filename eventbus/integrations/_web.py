@@ -3,12 +3,14 @@
 import ipaddress
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
 import eventbus
-from eventbus import EndSpanEvent, Event, EventListener, Public, StartSpanEvent
-from eventbus._core.listener import as_listeners
+from eventbus import EndSpanEvent, Event, EventListener, Listener, Public, SpanBlock, StartSpanEvent
+from eventbus._core.delivery import record_quietly, run_in
+from eventbus._core.event import trusted_event
+from eventbus._core.listener import as_listeners, is_async
 from eventbus._records.bundled import bundled
 from eventbus._spans.lineage import check_options
 from eventbus._support.log import Once, log_failure
@@ -19,9 +21,7 @@ UNKNOWN_PREFIX = "/..."
 _WIND_DOWN_SECONDS = 5.0
 
 # A client can send any word as the method.
-_SPAN_NAMES = {
-    method: f"HTTP {method}" for method in "CONNECT DELETE GET HEAD OPTIONS PATCH POST PUT QUERY TRACE".split()
-}
+_METHODS = frozenset("CONNECT DELETE GET HEAD OPTIONS PATCH POST PUT QUERY TRACE".split())
 # A proxy's own address says nothing of whose request it passes on, and these headers tell that there is a proxy.
 _FORWARDING = re.compile(r"(x-.*)?forwarded.*|via|.*-(real|client|connecting)-ip|x-envoy-external-address", re.I)
 # Not `is_private`, which also takes in ranges that are merely reserved.
@@ -29,6 +29,10 @@ _PRIVATE_NETWORKS = [
     ipaddress.ip_network(network)
     for network in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "127.0.0.0/8", "::1", "fc00::/7")
 ]
+
+_App = TypeVar("_App")
+_Value = TypeVar("_Value")
+_PerRequest: TypeAlias = _Value | Callable[[Any], _Value | Awaitable[_Value]]
 
 
 @bundled
@@ -41,14 +45,8 @@ class HttpResponseEvent(Event):
     route: Public[str | None] = None
 
 
-def default_span_name(method: Any) -> str:
-    """Without the path, which can hold a secret and has no bound on its values."""
-    return _SPAN_NAMES.get(method, "HTTP")
-
-
-class Middleware:
-    #: What the protocol calls the argument of the user's functions.
-    _request_noun: ClassVar[str]
+class Middleware(Generic[_App]):
+    _can_await: ClassVar[bool] = True
     #: How each argument that may differ by request is checked and copied.
     _checks: ClassVar[dict[str, Callable[[Any], Any]]] = {
         "listeners": as_listeners,
@@ -58,22 +56,31 @@ class Middleware:
     }
 
     def __init__(
-        self, listeners: Any, span_name: Any, trust_traceparent: Any, tags: Any, metadata: Any, on_listeners_error: str
+        self,
+        app: _App,
+        listeners: _PerRequest[Iterable[Listener]],
+        *,
+        span_name: Callable[[Any], str] | None = None,
+        trust_traceparent: bool | None = None,
+        tags: _PerRequest[Iterable[str] | None] = None,
+        metadata: _PerRequest[Mapping[str, Any] | None] = None,
+        on_listeners_error: Literal["serve", "refuse"] = "refuse",
     ) -> None:
-        a_function = f"a function from the {self._request_noun}"
         if isinstance(listeners, EventListener):
-            raise TypeError(f"listeners is a list, or {a_function} to a list; write [listener]")
+            raise TypeError("listeners is a list, or a function from the request to a list; write [listener]")
         if not (span_name is None or callable(span_name)):
-            raise TypeError(f"span_name is {a_function} to a name, not {type(span_name).__name__}")
+            raise TypeError(f"span_name is a function from the request to a name, not {type(span_name).__name__}")
         if not (tags is None or callable(tags) or isinstance(tags, Iterable)):
             raise TypeError(f"tags is a list of strings, or a function that gives one, not {type(tags).__name__}")
         if on_listeners_error not in ("serve", "refuse"):
             raise ValueError(f'on_listeners_error is "serve" or "refuse", not {on_listeners_error!r}')
         optional = {"span_name": span_name, "tags": tags, "metadata": metadata}
-        given = {"listeners": listeners} | {name: value for name, value in optional.items() if value is not None}
+        given: dict[str, Any] = {"listeners": listeners} | {name: value for name, value in optional.items() if value is not None}
         self._functions = [(name, value, self._checks[name]) for name, value in given.items() if callable(value)]
+        for name in [name for name, function, _ in self._functions if is_async(function) and not self._can_await]:
+            raise TypeError(f"the {name} function is async, and WSGI has no event loop to run it")
         self._values = {name: self._checks[name](value) for name, value in given.items() if not callable(value)}
-        self._trust_traceparent = trust_traceparent
+        self.app, self._trust_traceparent = app, trust_traceparent
         self._refuses = on_listeners_error == "refuse"
         self._is_first = Once()
 
@@ -99,38 +106,52 @@ class Middleware:
             eventbus.report_dropped(self, 1, f"its listeners function failed, so {fate}")
         return is_refused
 
-    def _read_route(self, route_of: Callable[[Any], str | None], request: object) -> str | None:
-        try:
-            return route_of(request)
-        except Exception as error:  # it reads what frameworks do not promise
-            if self._is_first("route"):
-                log_failure("EventBusMiddleware could not read a request's route.", error=error)
-            return None
-
 
 class RequestWatch(EventListener):
-    """What a middleware learns of the work in one request."""
+    """One request's block and root span, which the middleware enters, and what it learns of the work in them."""
 
     event_classes = (StartSpanEvent, EndSpanEvent)
+    #: What ended the run that the response tells of, if the response kept it from the server.
+    absorbed: BaseException | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, middleware: Middleware[Any], options: dict[str, Any], method: object) -> None:
+        # The name has no path, which can hold a secret and has no bound on its values.
+        name = options.pop("span_name", None) or (f"HTTP {method}" if method in _METHODS else "HTTP")
+        self._listeners = options.pop("listeners", None)
+        self.root: SpanBlock = eventbus.span(name, **options)
         self.open_span_ids: set[str] = set()
-        #: What ended the run that the response tells of, if the response kept it from the server.
-        self.absorbed: BaseException | None = None
+        self._middleware = middleware
+
+    def block(self) -> eventbus.register_event_listeners:
+        return eventbus.register_event_listeners([*self._listeners, self] if self._listeners else [])
 
     def __call__(self, event: Event) -> None:
-        if event.span and getattr(event, "owns_span", False):
+        if event.span and getattr(event, "owns_span", False) and event.span is not self.root._span:
             ids = self.open_span_ids
             (ids.add if isinstance(event, StartSpanEvent) else ids.discard)(event.span.span_id)
 
-    def pauses_until_spans_end(self, middleware: object) -> Iterator[float]:
+    def read_route(self, route_of: Callable[[Any], str | None], request: object) -> str | None:
+        try:
+            return route_of(request)
+        except Exception as error:  # it reads what frameworks do not promise
+            if self._middleware._is_first("route"):
+                log_failure("EventBusMiddleware could not read a request's route.", error=error)
+            return None
+
+    def record_response(self, status: int, route: str | None) -> None:
+        response = trusted_event(HttpResponseEvent, {"span": self.root.span, "status_code": status, "route": route})
+        run_in(self.root._scope, record_quietly, response)
+        if status >= 500:
+            self.root.set_outcome("error")
+
+    def pauses_until_spans_end(self) -> Iterator[float]:
         """The seconds to sleep. A cancelled run takes a moment to stop, and the block must hear its ends."""
         deadline = time.monotonic() + _WIND_DOWN_SECONDS
         while self.open_span_ids and time.monotonic() < deadline:
             yield 0.01
         if unended := len(self.open_span_ids):
             reason = "spans were still open when it gave up on a client that had left"
-            eventbus.report_dropped(middleware, unended, reason)
+            eventbus.report_dropped(self._middleware, unended, reason)
 
 
 def note_run_ending(error: BaseException | None) -> None:

@@ -1,26 +1,15 @@
 """ASGI middleware that gives each request a block of listeners and a root span of its own."""
 
 import asyncio
-import functools
 import inspect
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, MutableMapping
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any
 
 import eventbus
-from eventbus import Listener, SpanBlock
-from eventbus._core.delivery import record_quietly, run_in
-from eventbus._core.event import trusted_event
 from eventbus._core.span import OWN_RUN, frame_var
 from eventbus._support.log import log_failure, private_field
-from eventbus.integrations._web import (
-    REFUSAL,
-    UNKNOWN_PREFIX,
-    HttpResponseEvent,
-    Middleware,
-    RequestWatch,
-    default_span_name,
-)
+from eventbus.integrations._web import REFUSAL, UNKNOWN_PREFIX, HttpResponseEvent, Middleware, RequestWatch
 
 __all__ = ["EventBusMiddleware", "HttpResponseEvent"]
 
@@ -29,8 +18,6 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 _Body = Generator[Any, Any, Any] | AsyncGenerator[Any, Any]
-_Value = TypeVar("_Value")
-_PerRequest: TypeAlias = _Value | Callable[[Scope], _Value | Awaitable[_Value]]
 
 # How frameworks tell an endpoint that its client has left. By name, so as to import none of them.
 _DISCONNECTS = frozenset({"ClientDisconnect", "ClientDisconnected", "WebSocketDisconnect"})
@@ -39,7 +26,7 @@ _HANDSHAKES = {"websocket.accept": 101, "websocket.close": 403}
 _SENDER = ("stream_response", "starlette.responses")
 
 
-class EventBusMiddleware(Middleware):
+class EventBusMiddleware(Middleware[Callable[[Scope, Receive, Send], Awaitable[None]]]):
     """Runs each HTTP request and WebSocket in a clean block of `listeners`, under a root span.
 
     `listeners`, `tags` and `metadata` are each a value, or a plain or async function of the ASGI scope. If the
@@ -47,22 +34,6 @@ class EventBusMiddleware(Middleware):
     The span is named "HTTP GET" and so on, or `span_name(scope)`. It continues the `traceparent` header of a request
     that comes straight from a private address; `trust_traceparent` makes that every request, or none.
     """
-
-    _request_noun = "ASGI scope"
-
-    def __init__(
-        self,
-        app: Callable[[Scope, Receive, Send], Awaitable[None]],
-        listeners: _PerRequest[Iterable[Listener]],
-        *,
-        span_name: Callable[[Scope], str] | None = None,
-        trust_traceparent: bool | None = None,
-        tags: _PerRequest[Iterable[str] | None] = None,
-        metadata: _PerRequest[Mapping[str, Any] | None] = None,
-        on_listeners_error: Literal["serve", "refuse"] = "refuse",
-    ) -> None:
-        super().__init__(listeners, span_name, trust_traceparent, tags, metadata, on_listeners_error)
-        self.app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] not in ("http", "websocket"):
@@ -74,7 +45,6 @@ class EventBusMiddleware(Middleware):
         await (eventbus.detach(serving) if inherits else serving)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        frame_var.set(OWN_RUN)
         options = self._values.copy()
         for argument, function, check in self._functions:
             try:
@@ -83,45 +53,21 @@ class EventBusMiddleware(Middleware):
             except Exception as error:
                 if self._refuses_after(argument, error):
                     return await _refuse(scope, receive, send)
-        listeners, is_http = options.pop("listeners", None), scope["type"] == "http"
+        if not (is_http := scope["type"] == "http"):
+            options.setdefault("span_name", "WebSocket")
         if traceparent := self._trusted_traceparent(scope):
             options["traceparent"] = traceparent
-        name = options.pop("span_name", None) or (default_span_name(scope.get("method")) if is_http else "WebSocket")
-        watch = RequestWatch()
-        async with eventbus.register_event_listeners([*listeners, watch] if listeners else []):
-            with eventbus.span(name, **options) as root:
-                watch.open_span_ids.discard(root.span.span_id)
-                traffic = _Traffic(scope, receive, send, root, functools.partial(self._record_response, scope, root))
-                try:
-                    try:
-                        await self.app(scope, traffic.receive, traffic.send)
-                    finally:
-                        if traffic.client_left:
-                            await self._wind_down(traffic.body, watch)
-                except Exception as error:
-                    if traffic.client_left and (isinstance(error, OSError) or type(error).__name__ in _DISCONNECTS):
-                        root.set_outcome("cancelled")
-                        root.end(watch.absorbed if is_http else None)
-                    elif not traffic.has_status:
-                        record_quietly(self._response_event(scope, root, 500))  # what a layer further out will answer
-                    raise
-                if not traffic.client_left:
-                    traffic.note_status(500)  # what the server answers for an application that did not
-                if is_http:  # a WebSocket outlives its runs, so it does not end as they do
-                    root.end(watch.absorbed)
-
-    def _record_response(self, scope: Scope, root: SpanBlock, status: int) -> None:
-        run_in(root._scope, eventbus.record_event, self._response_event(scope, root, status))
-
-    def _response_event(self, scope: Scope, root: SpanBlock, status: int) -> HttpResponseEvent:
-        route = self._read_route(_route_of, scope)
-        return trusted_event(HttpResponseEvent, {"span": root.span, "status_code": status, "route": route})
-
-    async def _wind_down(self, body: _Body | None, watch: RequestWatch) -> None:
-        if body:
-            await _close_body(body)
-        for seconds in watch.pauses_until_spans_end(self):
-            await asyncio.sleep(seconds)
+        watch = RequestWatch(self, options, scope.get("method"))
+        traffic, outside = _Traffic(scope, receive, send, watch), frame_var.get()
+        frame_var.set(OWN_RUN)
+        try:
+            async with watch.block():
+                with watch.root as root:
+                    await traffic.pass_through(self.app)
+                    if is_http:  # a WebSocket outlives its runs, so it does not end as they do
+                        root.end(watch.absorbed)
+        finally:
+            frame_var.set(outside)
 
     def _trusted_traceparent(self, scope: Scope) -> str | None:
         headers = scope.get("headers", ())
@@ -136,14 +82,30 @@ class EventBusMiddleware(Middleware):
 class _Traffic:
     """Passes messages through, and notes in the root span how the response went."""
 
-    has_status = client_left = _is_answered = _is_streaming = False
-    body: _Body | None = None
+    _has_status = _client_left = _is_answered = _is_streaming = False
+    _body: _Body | None = None
 
-    def __init__(
-        self, scope: Scope, receive: Receive, send: Send, root: SpanBlock, on_status: Callable[[int], None]
-    ) -> None:
-        self._scope, self._receive, self._send, self._root = scope, receive, send, root
-        self._on_status = on_status
+    def __init__(self, scope: Scope, receive: Receive, send: Send, watch: RequestWatch) -> None:
+        self._scope, self._receive, self._send, self._watch, self._root = scope, receive, send, watch, watch.root
+
+    async def pass_through(self, app: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        try:
+            try:
+                await app(self._scope, self.receive, self.send)
+            finally:
+                if self._client_left:
+                    await _close_body(self._body)
+                    for seconds in self._watch.pauses_until_spans_end():
+                        await asyncio.sleep(seconds)
+        except Exception as error:
+            if self._client_left and (isinstance(error, OSError) or type(error).__name__ in _DISCONNECTS):
+                self._root.set_outcome("cancelled")
+                self._root.end(self._watch.absorbed if self._scope["type"] == "http" else None)
+            else:
+                self._note_status(500)  # what a layer further out will answer
+            raise
+        if not self._client_left:
+            self._note_status(500)  # what the server answers for an application that did not
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -154,13 +116,13 @@ class _Traffic:
     async def send(self, message: Message) -> None:
         kind = message["type"]
         if kind.endswith("http.response.start"):
-            self.note_status(message.get("status"))
+            self._note_status(message.get("status"))
         elif kind in _HANDSHAKES:
-            self.note_status(_HANDSHAKES[kind])
-        elif self.has_status and kind.startswith("http.response.") and not message.get("more_body"):
+            self._note_status(_HANDSHAKES[kind])
+        elif self._has_status and kind.startswith("http.response.") and not message.get("more_body"):
             self._is_answered = True
         elif message.get("more_body") and not self._is_streaming:
-            self._is_streaming, self.body = True, _find_body()
+            self._is_streaming, self._body = True, _find_body()
         try:
             await self._send(message)
         except OSError:
@@ -168,17 +130,15 @@ class _Traffic:
             self._note_disconnect()
             raise
 
-    def note_status(self, status: object) -> None:
-        if isinstance(status, int) and not self.has_status:
-            self.has_status = True
-            self._on_status(int(status))
-            if status >= 500:
-                self._root.set_outcome("error")
+    def _note_status(self, status: object) -> None:
+        if isinstance(status, int) and not self._has_status:
+            self._has_status = True
+            self._watch.record_response(int(status), self._watch.read_route(_route_of, self._scope))
 
     def _note_disconnect(self) -> None:
         # Servers also report a disconnect once the response is complete.
         if not self._is_answered:
-            self.client_left = True
+            self._client_left = True
             if self._scope["type"] == "http":  # for a WebSocket, it is the usual way to end
                 self._root.set_outcome("cancelled")
 
@@ -248,8 +208,10 @@ def _find_body() -> _Body | None:
     return body if inspect.isgenerator(body) or inspect.isasyncgen(body) else None
 
 
-async def _close_body(body: _Body) -> None:
+async def _close_body(body: _Body | None) -> None:
     """Starlette drops the generator of a client that has left, whose `with` blocks would wait for the collector."""
+    if body is None:
+        return
     from starlette.concurrency import run_in_threadpool
 
     try:

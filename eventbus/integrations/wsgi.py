@@ -4,30 +4,18 @@ import inspect
 import io
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
-from typing import Any, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-import eventbus
-from eventbus import Listener, SpanBlock
-from eventbus._core.delivery import record_quietly, run_in
+from eventbus import Listener
 from eventbus._core.listener import as_listeners, is_async, listener_name
 from eventbus._core.scope import NO_SCOPE, scope_var
 from eventbus._core.span import OWN_RUN, frame_var, seat_var
-from eventbus.integrations._web import (
-    REFUSAL,
-    UNKNOWN_PREFIX,
-    HttpResponseEvent,
-    Middleware,
-    RequestWatch,
-    default_span_name,
-)
+from eventbus.integrations._web import REFUSAL, UNKNOWN_PREFIX, HttpResponseEvent, Middleware, RequestWatch
 
 __all__ = ["EventBusMiddleware", "HttpResponseEvent"]
-
-_Value = TypeVar("_Value")
-_PerRequest: TypeAlias = _Value | Callable[[WSGIEnvironment], _Value]
 
 _FILES = (io.BufferedReader, io.BufferedRandom, io.FileIO)
 _DJANGO_HANDLER = "django.core.handlers.wsgi"
@@ -40,32 +28,15 @@ def _as_plain_listeners(listeners: Iterable[Listener]) -> tuple[Listener, ...]:
     return checked
 
 
-class EventBusMiddleware(Middleware):
+class EventBusMiddleware(Middleware[WSGIApplication]):
     """Runs each request, with its streamed body, in a clean block of `listeners`, under a root span.
 
     The arguments are those of `eventbus.integrations.asgi.EventBusMiddleware`. Their functions take the WSGI environ,
     and cannot be async.
     """
 
-    _request_noun = "WSGI environ"
     _checks = Middleware._checks | {"listeners": _as_plain_listeners}
-
-    def __init__(
-        self,
-        app: WSGIApplication,
-        listeners: _PerRequest[Iterable[Listener]],
-        *,
-        span_name: Callable[[WSGIEnvironment], str] | None = None,
-        trust_traceparent: bool | None = None,
-        tags: _PerRequest[Iterable[str] | None] = None,
-        metadata: _PerRequest[Mapping[str, Any] | None] = None,
-        on_listeners_error: Literal["serve", "refuse"] = "refuse",
-    ) -> None:
-        super().__init__(listeners, span_name, trust_traceparent, tags, metadata, on_listeners_error)
-        self.app = app
-        for argument, function, _ in self._functions:
-            if inspect.iscoroutinefunction(function):
-                raise TypeError(f"the {argument} function is async, and WSGI has no event loop to run it")
+    _can_await = False
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         options = self._values.copy()
@@ -82,9 +53,8 @@ class EventBusMiddleware(Middleware):
             names = (key.removeprefix("HTTP_").replace("_", "-") for key in environ if key.startswith("HTTP_"))
             if self._trusts(environ.get("REMOTE_ADDR"), names):
                 options["traceparent"] = header
-        listeners = options.pop("listeners", None)
-        name = options.pop("span_name", None) or default_span_name(environ.get("REQUEST_METHOD"))
-        return _WatchedBody(self, listeners, eventbus.span(name, **options)).serve(self.app, environ, start_response)
+        watch = RequestWatch(self, options, environ.get("REQUEST_METHOD"))
+        return _WatchedBody(watch).serve(self.app, environ, start_response)
 
 
 class _WatchedBody:
@@ -99,9 +69,8 @@ class _WatchedBody:
     _bytes_given = 0
     _is_open = _has_responded = _is_exhausted = False
 
-    def __init__(self, middleware: Middleware, listeners: Iterable[Listener] | None, root: SpanBlock) -> None:
-        self._middleware, self._root, self._place, self._watch = middleware, root, _Place(), RequestWatch()
-        self._block = eventbus.register_event_listeners([*listeners, self._watch] if listeners else [])
+    def __init__(self, watch: RequestWatch) -> None:
+        self._watch, self._block, self._root, self._place = watch, watch.block(), watch.root, _Place()
 
     def serve(self, app: WSGIApplication, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         with self._place:
@@ -111,7 +80,6 @@ class _WatchedBody:
             except BaseException:
                 self._block.__exit__()
                 raise
-            self._watch.open_span_ids.discard(self._root.span.span_id)
             try:
                 self._body = body = app(environ, self._noting_status(environ, start_response))
             except BaseException as error:
@@ -131,7 +99,7 @@ class _WatchedBody:
             write = start_response(status, headers, *rest, **options)
             if isinstance(status, str) and status[:3].isdecimal():
                 self._status, self._headers = int(status[:3]), headers
-            if route := self._middleware._read_route(_route_of, environ):
+            if route := self._watch.read_route(_route_of, environ):
                 is_mounted = environ.get("SCRIPT_NAME") != script_name and environ.get("PATH_INFO") != path
                 self._route = UNKNOWN_PREFIX + route if is_mounted else route
 
@@ -192,8 +160,7 @@ class _WatchedBody:
         """Until the first byte of the body, an application may replace its status, or fail."""
         if not self._has_responded:
             self._has_responded = True
-            response = HttpResponseEvent(span=self._root.span, status_code=self._status, route=self._route)
-            run_in(self._root._scope, record_quietly, response)
+            self._watch.record_response(self._status, self._route)
 
     def _end(self, error: BaseException | None, client_left: bool = False) -> None:
         self._error = None
@@ -203,10 +170,8 @@ class _WatchedBody:
             self._note_response()
             if client_left:
                 self._root.set_outcome("cancelled")
-                for seconds in self._watch.pauses_until_spans_end(self._middleware):
+                for seconds in self._watch.pauses_until_spans_end():
                     time.sleep(seconds)
-            elif self._status >= 500:
-                self._root.set_outcome("error")
         finally:
             try:
                 self._root.end(error)

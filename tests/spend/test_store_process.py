@@ -61,6 +61,7 @@ from tests.spend.calls import finish
 ledger._GATHER_SECONDS = 60  # so that only the signal can be why the call is written
 async def app(scope, receive, send):
     with bus.register_event_listeners([Quota("acme", tokens=1000, period=None, store=store)]):
+        call(), call()  # these set the thread waiting
         block = begin()
         print(flush=True)
         while not server.should_exit:
@@ -83,4 +84,4 @@ def test_a_call_that_ends_while_uvicorn_shuts_down_is_settled(store):
         service.terminate()
         assert service.wait() == -signal.SIGTERM
     quota = Quota("acme", tokens=1000, period=None, store=store)
-    assert (quota.spent.tokens, quota.reserved.tokens) == (110, 0)
+    assert (quota.spent.tokens, quota.reserved.tokens) == (330, 0)

@@ -221,8 +221,8 @@ class Books:
         self._store_name = store_name
         # By account and hold: the start that was last heard, and the most that any quota wants held for it.
         self._wanted: Bounded[tuple[weakref.ref[Event], Tally]] = Bounded()
-        # By account: the store's last answer, with the changes written since. The holds are only this process's.
-        self._known: Bounded[Row] = Bounded()
+        #: By account: the store's last answer, with the changes written since. The holds are only this process's.
+        self.known: Bounded[Row] = Bounded()
         # The holds that the store may have. Only these need a change of their own to drop them.
         self._placed: set[tuple[Account, str]] = set()
         #: The keys about which the store has answered, in any period.
@@ -240,13 +240,6 @@ class Books:
         self._news: Bounded[Reached] = Bounded()
         #: The accounts whose calls were judged without the store, each with the read that will bring it up to date.
         self.stale: dict[Account, Ask] = {}
-
-    def forget_holds(self) -> None:
-        for row in self._known.values():
-            row.holds.clear()
-
-    def forget_accounts(self) -> None:
-        self._known.clear()
 
     @property
     def has_changes(self) -> bool:
@@ -315,7 +308,7 @@ class Books:
 
     def note_answer(self, ask: Ask, answer: Decision, new_holds: set[tuple[Account, str]]) -> None:
         row, standing = self._row(ask.account), answer.standing
-        self._known.move_to_end(ask.account)
+        self.known.move_to_end(ask.account)
         self.answered.add(ask.account.key, None)
         self.answered.move_to_end(ask.account.key)
         row.spent, theirs = standing.spent, standing.reserved.llm_calls
@@ -366,6 +359,6 @@ class Books:
         return answer
 
     def _row(self, account: Account) -> Row:
-        if (row := self._known.get(account)) is None:
-            self._known.add(account, row := Row())
+        if (row := self.known.get(account)) is None:
+            self.known.add(account, row := Row())
         return row

@@ -85,7 +85,8 @@ class Ledger:
     def _reset(self) -> None:
         """Start with no thread and no work. A forked child leaves its parent's changes and calls to the parent."""
         self._books.forget_changes()
-        self._books.forget_holds()
+        for row in self._books.known.values():
+            row.holds.clear()
         self._errands: dict[_Errand, None] = {}
         self._thread: threading.Thread | None = None
         self._exchange_began: float | None = None
@@ -323,7 +324,7 @@ class Ledger:
         answers = self._store.exchange(changes, first_number, asks + reads)
         with self._lock:
             if self._store.was_emptied:
-                self._books.forget_accounts()
+                self._books.known.clear()
             self._books.note_written()
             self._failure = self._reported_at = None
             for ask, answer in zip(asks + reads, answers, strict=True):

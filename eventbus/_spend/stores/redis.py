@@ -11,10 +11,10 @@ from eventbus._spend.estimates import Tally
 from eventbus._spend.stores.base import (
     FORMAT_VERSION,
     TIMEOUT_SECONDS,
-    Account,
     Ask,
     Change,
     Decision,
+    Hold,
     Reached,
     Standing,
     StoreFormatError,
@@ -87,7 +87,7 @@ if #changes > 0 then
     if number + at - 1 > made then
       local account = KEYS[at + 2]
       drop(account, change.hold, hold_in(account, change.hold))
-      if change.held ~= cjson.null then put(account, change.hold, change.held) end
+      if change.text ~= cjson.null then put(account, change.hold, change.text) end
       add(account, '', change.spent, 1)
       add(account, 'estimated_', change.estimated, 1)
       add(account, 'unknown_', change.unknown, 1)
@@ -152,9 +152,10 @@ class RedisStore:
         if self._writer[0] != os.getpid():  # a forked child numbers its changes anew
             self._writer = os.getpid(), _PREFIX + b"writer:" + os.urandom(16).hex().encode()
         accounts = [change.account for change in changes] + [ask.account for ask in asks]
-        keys = [_FORMAT_KEY, self._writer[1], *map(_key_of, accounts)]
-        made = json.dumps([_written_change(change, now) for change in changes])
-        asked = json.dumps([_written_ask(ask, now) for ask in asks])
+        # The user's key comes last, so nothing in it can make it another.
+        keys = [_FORMAT_KEY, self._writer[1], *(b"%s%s:%s" % (_PREFIX, at.period.encode(), at.key) for at in accounts)]
+        made = json.dumps([_written(change, change.held, now) for change in changes])
+        asked = json.dumps([_written(ask, (*ask.needed, ask.expires), now) for ask in asks])
         reply = self._run(len(keys), *keys, FORMAT_VERSION, made, first_number, asked)
         if isinstance(reply, bytes):
             check_version(int(reply) if reply.isdigit() else 0, self.name)
@@ -175,37 +176,10 @@ class RedisStore:
         return self._client.eval(_SCRIPT, *arguments)
 
 
-def _key_of(account: Account) -> bytes:
-    # The user's key comes last, so nothing in it can make it another.
-    return b"%s%s:%s" % (_PREFIX, account.period.encode(), account.key)
-
-
-def _seconds_left(account: Account, now: int) -> int:
-    return account.kept_until and max(account.kept_until - now, 1)
-
-
-def _written_change(change: Change, now: int) -> dict[str, object]:
-    return {
-        "hold": change.hold,
-        "spent": change.spent,
-        "estimated": change.estimated,
-        "unknown": change.unknown,
-        "held": change.held and json.dumps(change.held),
-        "seconds": _seconds_left(change.account, now),
-    }
-
-
-def _written_ask(ask: Ask, now: int) -> dict[str, object]:
-    return {
-        "now": ask.now,
-        "limits": ask.limits,
-        "hold": ask.hold,
-        "needed": ask.needed,
-        "text": json.dumps([*ask.needed, ask.expires]),
-        "refuses_unknown": ask.refuses_unknown,
-        "thresholds": ask.thresholds,
-        "seconds": _seconds_left(ask.account, now),
-    }
+def _written(item: Change | Ask, hold: Hold | None, now: int) -> dict[str, object]:
+    """A hold goes as text, since Lua would round its numbers in writing them."""
+    seconds_left = item.account.kept_until and max(item.account.kept_until - now, 1)
+    return item._asdict() | {"account": None, "text": hold and json.dumps(hold), "seconds": seconds_left}
 
 
 def _read_decision(is_granted: int, totals: list[int], reached: list[Any]) -> Decision:
