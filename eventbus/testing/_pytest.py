@@ -94,6 +94,8 @@ class MarkedTest(_AroundCall):
         has_fixtures = self._is_open
         if not has_fixtures:
             self._open()
+        with self._raising_failure():  # a test whose recording was refused does not begin
+            pass
         with self._raising_failure():
             yield
         if not has_fixtures:
