@@ -38,7 +38,7 @@ _STAMP = re.compile(
     r"\b(?P<UUID>[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})\b"
     rf"|\b(?P<date>(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:\w{{0,3}}day)?,? )?(?:{'|'.join(_DATES)})(?!\d)"
     r"|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day\b)"
-    r"|(?:\b|(?<=\dT))(?P<time>\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm]\b|Z|[+-]\d\d:?\d\d)?)(?!\d)"
+    r"|(?:\b|(?<=\dT))(?P<time>\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp][Mm]\b|Z|[+-]\d\d:?\d\d| \d{4})?)(?!\d)"
 )
 # An object with no repr of its own shows its address, which no other process repeats.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")

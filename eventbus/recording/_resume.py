@@ -423,7 +423,7 @@ def resume(path: str | os.PathLike[str], *, rerun: Iterable[str] = ()) -> Iterat
 
     A tool that may have run, and cannot be stood in for, raises `ResumeError` unless `rerun` names it.
     """
-    names = list(rerun) if isinstance(rerun, Iterable) and not isinstance(rerun, str) else [rerun]
+    names = list(rerun) if isinstance(rerun, Iterable) and not isinstance(rerun, str) else [None]
     if not all(isinstance(name, str) for name in names):
         raise TypeError("rerun is a list of tools' names, such as ['search']")
     if os.path.exists(path := os.fsdecode(path)) and not os.path.isfile(path):

@@ -55,3 +55,49 @@ def test_redacted_personal_data_matches_only_its_kind(ledger, recording, path, r
         assert ask(ledger.url, alike) == said
     with pytest.raises(PlaybackError, match="no recorded prompt"), playback(path):
         ask(ledger.url, unlike)
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("recorded", "now"),
+    [
+        ("2026-12-30T05:31:31.123456+00:00", "2027-01-02T17:00:00+01:00"),
+        ("2026-12-30 05:31:31", "2027-01-02 09:00:01"),
+        ("Wednesday, December 30, 2026 at 5:31 AM", "Saturday, May 1, 2027 at 11:02 PM"),
+        ("Wed, 30 Dec 2026 05:31:31 GMT", "Sat, 02 Jan 2027 17:00:00 GMT"),
+        ("Wed Dec 30 05:31:31 2026", "Sat Jan  2 17:00:00 2027"),
+        ("the 30th of December", "the 1st of May"),
+        ("12/30/2026", "1/2/2027"),
+        ("30.12.2026", "02.01.2027"),
+        ("Wednesday", "Saturday"),
+        ("session 0a1b2c3d-aaaa-4bbb-8ccc-123456789abc", "session 12345678-1234-4234-8234-123456781234"),
+    ],
+)
+@pytest.mark.parametrize("masking", [bus.REDACTED, bus.UNMASKED])
+def test_a_date_a_time_or_a_uuid_in_a_system_prompt_matches_any_of_its_kind(
+    ledger, recording, path, masking, recorded, now
+):
+    with recording(masking, ["http"]):
+        said = ask(ledger.url, system(f"It is {recorded}. Be kind."), "Hi")
+    with playback(path):
+        assert ask(ledger.url, system(f"It is {now}. Be kind."), "Hi") == said
+
+
+def test_the_same_date_comes_first_and_nothing_else_may_differ(ledger, recording, path):
+    ledger.script = lambda request: f"answer {len(ledger.requests)}"
+    with recording():
+        live = [ask(ledger.url, system(f"Day 2026-01-0{day}, limit 10"), "On 2026-02-01") for day in (1, 2)]
+    with playback(path):
+        assert [ask(ledger.url, system(f"Day 2026-01-0{day}, limit 10"), "On 2026-02-01") for day in (2, 9)] == live[
+            ::-1
+        ]
+    for rules, question in [
+        ("Day 2026-01-01, limit 20", "On 2026-02-01"),
+        ("Day 10:30, limit 10", "On 2026-02-01"),
+        ("Day 2026-01-01, limit 10", "On 2026-02-02"),
+    ]:
+        with pytest.raises(PlaybackError, match="no recorded prompt"), playback(path):
+            ask(ledger.url, system(rules), question)

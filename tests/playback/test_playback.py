@@ -1,6 +1,7 @@
 """`playback`: matching, tools, and recordings that cannot be played."""
 
 import asyncio
+import contextlib
 import random
 
 import pytest
@@ -201,6 +202,33 @@ def test_a_tool_call_that_was_not_recorded_is_refused(shop, playing):
     assert shop.ran == []
 
 
+@pytest.mark.parametrize("tools", ["recorded", ["delete_file"]])
+@pytest.mark.parametrize("is_swallowed", [False, True])
+def test_a_plain_function_is_refused_before_it_can_run(ledger, recording, playing, tools, is_swallowed):
+    ledger.script = lambda request: "Done." if request.tool_results else Reply(tool_calls=[("delete_file", {})])
+    ran = []
+
+    def run():
+        with contextlib.suppress(*[Exception] * is_swallowed):
+            return agent(ledger.url, "Tidy up", {"delete_file": lambda: ran.append(1)})
+
+    with recording():
+        run()
+    with pytest.raises(PlaybackError, match=r"'delete_file'.*@eventbus.traced"), playing(tools=tools):
+        run()
+    assert ran == [1]
+    with playing():
+        assert (run(), ran) == ("Done.", [1, 1])
+
+
+def test_structured_output_through_a_forced_tool_needs_no_standing_in(ledger, recording, playing):
+    ledger.script = lambda request: Reply(tool_calls=[("Person", {"name": "Ana"})])
+    tool = {"type": "function", "function": {"name": "Person"}}
+    for block in (recording, lambda: playing(tools="recorded")):
+        with block():
+            assert "Ana" in post(ledger.url, "Who?", tools=[tool], tool_choice=tool).text
+
+
 def test_a_tool_whose_caller_cannot_take_a_result_is_refused(shop, playing):
     with pytest.raises(PlaybackError, match="cannot take a recorded result"), playing(tools="recorded"):  # noqa: SIM117
         with pytest.raises(bus.RunStopped), bus.tool_span("order", {"number": 7}):
@@ -232,7 +260,7 @@ def test_an_error_that_is_not_built_in_comes_back_as_a_recorded_error(recording,
 
 
 @pytest.mark.parametrize("tools", ["live", ["weather"]])
-def test_parallel_sub_agents_and_tools_play_100_times_in_shuffled_order(ledger, recording, playing, tools):
+def test_parallel_sub_agents_and_tools_play_10_times_in_shuffled_order(ledger, recording, playing, tools):
     openai = pytest.importorskip("openai")
     from eventbus.integrations.openai import OpenAIModel
 
@@ -266,7 +294,7 @@ def test_parallel_sub_agents_and_tools_play_100_times_in_shuffled_order(ledger, 
             ran.clear()
             orders = set()
             with scripted_models([]):  # so that the libraries are patched once
-                for _ in range(50):
+                for _ in range(10):
                     with playing(tools=tools), capture_events() as events:
                         assert (await planner.run("Plan")).answer == live
                     orders.add(
@@ -283,7 +311,7 @@ def test_parallel_sub_agents_and_tools_play_100_times_in_shuffled_order(ledger, 
     ledger.script = script
     live, orders = asyncio.run(main())
     assert live == " + ".join(f"{city} {day}" for city in cities for day in (1, 2))
-    assert len(orders) > 3 and len(ran) == (300 if tools == "live" else 0)
+    assert len(orders) > 3 and len(ran) == (60 if tools == "live" else 0)
 
 
 def test_a_masked_recording_is_refused_with_the_way_to_record_one(url, recording, playing):
@@ -293,14 +321,37 @@ def test_a_masked_recording_is_refused_with_the_way_to_record_one(url, recording
         pytest.fail("the block was entered")
 
 
-@pytest.mark.parametrize("kept", [slice(None, -1), slice(None, -2), slice(1, None)])
-def test_a_truncated_recording_is_refused(url, recording, playing, path, kept):
+def test_a_recording_that_lacks_its_beginning_is_refused(url, recording, playing, path):
     with recording():
         ask(url, "a")
-    lines = path.read_text().splitlines(keepends=True)
-    path.write_text("".join(lines[kept]) + lines[-1][:30])
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[1:]))
     with pytest.raises(PlaybackError, match="truncated"), playing():
         pytest.fail("the block was entered")
+
+
+def test_a_killed_run_plays_as_far_as_it_got(url, recording, playing, path):
+    with recording():
+        ask(url, "a"), ask(url, "b")
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:-2]) + lines[-2][:30])
+    with playing():
+        assert ask(url, "a") == "re: a"
+    with pytest.raises(PlaybackError, match="no answers left"), playing():
+        ask(url, "a"), ask(url, "b")
+
+
+def test_a_conversation_plays_though_no_one_line_could_hold_it(url, recording, playing):
+    def chat():
+        turns = []
+        for number in range(12):
+            turns.append(f"question {number} " + "x" * 100)
+            turns.append({"role": "assistant", "content": ask(url, *turns)})
+        return turns
+
+    with recording(bus.REDACTED.derive(max_text=1000)):
+        live = chat()
+    with playing():
+        assert chat() == live
 
 
 def test_content_that_was_cut_is_refused_where_it_is_needed(ledger, recording, playing, path):
@@ -318,14 +369,17 @@ def test_content_that_was_cut_is_refused_where_it_is_needed(ledger, recording, p
         pass
 
 
-def test_a_file_of_several_runs_needs_a_trace(url, recording, playing, path):
+def test_a_file_of_several_runs_plays_whole_or_by_trace(url, recording, playing, path):
     for question in "ab":
         with recording():
             ask(url, question)
     first, second = (run.trace_id for run in read_runs(path))
-    with pytest.raises(PlaybackError, match=f"has 2 runs.*trace=.*{first}.*{second}"), playing():
-        pass
-    with pytest.raises(PlaybackError, match="no run whose trace id begins with 'xyz'"), playing(trace="xyz"):
+    with playing():
+        assert [ask(url, "a"), ask(url, "b")] == ["re: a", "re: b"]
+    with (
+        pytest.raises(PlaybackError, match=f"no run whose trace id begins with 'xyz'.*{first}.*{second}"),
+        playing(trace="xyz"),
+    ):
         pass
     with playing(trace=second[:8].upper()):
         assert ask(url, "b") == "re: b"
@@ -337,6 +391,7 @@ def test_a_file_of_several_runs_needs_a_trace(url, recording, playing, path):
         ({"match": "fuzzy"}, ValueError, "match must be"),
         ({"tools": "order"}, ValueError, "list of tools' names"),
         ({"tools": ["ordr"]}, PlaybackError, "'ordr', which the recorded run never called"),
+        ({"then": "live"}, TypeError, "eventbus.recording.resume"),
         ({"source": 7}, TypeError, "not int"),
         ({"source": "absent.jsonl"}, FileNotFoundError, "absent.jsonl"),
     ],

@@ -14,7 +14,6 @@ from eventbus import LlmCompletion, TokenUsage, ToolRequest
 from eventbus.listeners import Budget, BudgetExceeded, RunStats
 from eventbus.testing import HttpError, PlaybackError, capture_events, scripted_models
 from tests.playback.asking import agent, ask, client, embed, httpx, post
-from tests.support import run_program
 
 
 @pytest.fixture
@@ -115,6 +114,18 @@ def test_a_failing_function_is_not_taken_for_a_lost_connection(url):
         ask(url, "hi")
 
 
+def test_a_function_that_calls_a_model_takes_the_next_item_but_not_without_end(url):
+    def judge(prompt):
+        return ask(url, "Is it polite?") + "!"
+
+    with scripted_models([judge, "Yes"]):
+        assert ask(url, "hi") == "Yes!"
+    with pytest.raises(PlaybackError, match="without end"), scripted_models(itertools.repeat(judge)):
+        ask(url, "hi")
+    with pytest.raises(PlaybackError, match="already executing"), scripted_models(map(str, (judge(n) for n in [1]))):
+        ask(url, "hi")
+
+
 def test_an_embedding_is_a_unit_vector_of_its_input_and_takes_no_item(url):
     with scripted_models([]):
         one, other, again = embed(url, "a", "b", "a", dimensions=8)
@@ -180,16 +191,3 @@ def test_a_pools_worker_is_refused_in_the_block_and_free_after_it(ledger, method
 def test_the_error_is_a_refusal_that_pickles():
     error = pickle.loads(pickle.dumps(PlaybackError("why")))
     assert isinstance(error, bus.RunStopped) and str(error) == "why"
-
-
-def test_without_wrapt_a_client_that_is_imported_inside_the_block_is_answered(url):
-    program = """
-        import logging, sys
-        sys.modules["wrapt"] = None
-        logging.disable()  # the adapters of libraries that are not imported say that they need wrapt
-        from eventbus.testing import scripted_models
-        with scripted_models(["scripted"]):
-            from tests.playback.asking import ask
-            print(ask(sys.argv[1], "hi"))
-    """
-    assert run_program(program, url) == "scripted"

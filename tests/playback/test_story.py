@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,9 @@ from eventbus.cli import main
 from tests.ledger import Reply
 
 pytest.importorskip("httpx")
+
+ROOT = Path(__file__).parents[2]
+OTHER_PLUGINS = {point.name for point in entry_points(group="pytest11")} - {"eventbus.testing"}
 
 APP = """
 import os
@@ -58,16 +63,20 @@ def test_an_order_with_no_total():
 def project(tmp_path, ledger):
     """Runs Python in a user's project, and returns its exit status and what it printed."""
     (tmp_path / "app.py").write_text(APP)
-    (tmp_path / "conftest.py").write_text('pytest_plugins = ["eventbus.testing"]')
+    # The checkout may not be installed, so this stands for its metadata.
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["pytest11"]
+    (metadata := tmp_path / "checkout-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: checkout\nVersion: 1")
+    (metadata / "entry_points.txt").write_text("\n".join(["[pytest11]", *map("=".join, points.items())]))
     ledger.script = lambda request: (
         Reply(tool_calls=[("refund", {"order": 7})]) if "Refund" in request.text else "Hi, bo@example.com"
     )
 
     def run(*arguments, **environment):
         environment |= {
-            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "PYTHONPATH": str(ROOT),
             "MODEL_URL": ledger.url,
-            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "PYTEST_ADDOPTS": " ".join(f"-p no:{name}" for name in OTHER_PLUGINS if name not in arguments),
         }
         done = subprocess.run(
             [sys.executable, *arguments], cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True
@@ -101,8 +110,56 @@ def test_the_marker_records_a_tests_own_file_and_never_falls_back_to_the_network
     assert project("-m", "pytest", "--eventbus-record")[0] == 0
     files = list((tmp_path / "runs" / "test_hello").iterdir())
     assert (len(files), ledger.calls) == (2, 4) and not any("bo@" in file.read_text() for file in files)
-    status, output = project("-m", "pytest", "--strict-markers")
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["eventbus.testing"]')
+    status, output = project("-m", "pytest", "--strict-markers", "-W", "error")
     assert (status, ledger.calls) == (0, 4), output
+
+
+def test_a_suite_that_does_not_use_the_plugin_imports_no_eventbus(project, tmp_path):
+    (tmp_path / "test_other.py").write_text(
+        "import sys\n"
+        "def test_other(request, pytestconfig):\n"
+        "    assert pytestconfig.pluginmanager.has_plugin('eventbus.testing') and 'eventbus' not in sys.modules\n"
+        "    assert sorted(request.fixturenames) == ['pytestconfig', 'request']\n"
+    )
+    status, output = project("-m", "pytest")
+    assert status == 0, output
+
+
+FIXTURES = """
+import app, contextlib, os, pytest
+
+pytestmark = pytest.mark.playback
+
+
+@pytest.fixture
+def greeting():
+    yield app.handle("Hello")
+    app.handle("Bye")
+
+
+def test_greeting(greeting):
+    assert greeting.startswith("Hi")
+    if "SWALLOW" in os.environ:
+        with contextlib.suppress(Exception):
+            app.handle("Something new")
+
+
+def test_more(greeting):
+    if "SWALLOW" not in os.environ:
+        app.handle("More")
+"""
+
+
+def test_the_marker_covers_a_tests_own_fixtures(project, tmp_path, ledger):
+    (tmp_path / "test_fixtures.py").write_text(FIXTURES)
+    _, output = project("-m", "pytest")
+    assert "2 errors" in output and "--eventbus-record" in output and ledger.calls == 0, output
+    for flags in (["--eventbus-record"], []):
+        status, output = project("-m", "pytest", *flags)
+        assert (status, ledger.calls) == (0, 5), output
+    _, output = project("-m", "pytest", SWALLOW="1")
+    assert "1 failed, 1 passed, 1 error" in output and "1 recorded answer unused" in output, output
 
 
 ASYNC_TESTS = """
@@ -149,7 +206,7 @@ def test_a_call_that_the_file_would_lack():
 def test_the_marker_reaches_an_async_test_whose_context_is_older_than_the_block(project, tmp_path, ledger):
     (tmp_path / "test_async.py").write_text(ASYNC_TESTS)
     for flags in (["--eventbus-record"], []):
-        status, output = project("-m", "pytest", "-p", "anyio.pytest_plugin", *flags)
+        status, output = project("-m", "pytest", "-p", "anyio", *flags)
         assert (status, ledger.calls) == (0, 2) and "2 passed" in output, output
 
 
