@@ -1,11 +1,12 @@
 """Reversible, process-wide changes: their handle, wrapped functions, and whether a feature is on."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
-from eventbus._support.fork import new_lock
+from eventbus._support.fork import lazy_import, new_lock
 
 
 class Undo:
@@ -60,6 +61,35 @@ class Patches:
         self._applied[holder, name] = original, wrapper
         setattr(holder, name, wrapper)
 
+    def wrap_subclasses(
+        self,
+        base: Any,
+        wrappers: dict[str, Callable[[Function], Function]],
+        unless: Callable[[type], bool] = lambda cls: False,
+    ) -> None:
+        """Wrap these methods wherever a subclass overrides them, also in subclasses that are defined later."""
+
+        def wrap(cls: Any) -> None:
+            for name, make_wrapper in wrappers.items():
+                method = inspect.getattr_static(cls, name, None)
+                if inspect.isfunction(method) and method is not vars(base).get(name) and not unless(cls):
+                    self.wrap(cls, name, make_wrapper)
+            for subclass in cls.__subclasses__():
+                wrap(subclass)
+
+        def watching(init_subclass: Function) -> Function:
+            def watched(cls: type, /, **options: Any) -> None:
+                init_subclass(cls, **options)
+                with lock:
+                    wrap(cls)
+
+            return watched
+
+        if "__init_subclass__" not in vars(base):  # the inherited one serves other classes too, so it must stay
+            base.__init_subclass__ = classmethod(lambda cls, **options: super(base, cls).__init_subclass__(**options))
+        self.wrap(base, "__init_subclass__", watching)
+        wrap(base)
+
     def undo(self) -> None:
         """Put the originals back. A wrapper under another library's patch stays, so it must be able to lie idle."""
         while self._undos:
@@ -79,18 +109,31 @@ def libraries_on() -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, _on.copy().values()))) if _on else ()
 
 
-def is_any_on() -> bool:
-    return bool(_on)
+def observe(**options: Any) -> Undo:
+    """`instrument()`, for a feature of ours that needs it. That is not the program's own choice of what to observe."""
+    with lazy_import():
+        integrations = importlib.import_module("eventbus.integrations")  # by name, as it is built on its callers
+    handle: Undo = integrations._instrument(**options)
+    return handle
+
+
+class _DefaultObserving:
+    """A block with a limit or a guard turns every library on, unless the program has chosen for itself."""
+
+    is_decided = False
+
+    def turn_on(self) -> None:
+        observe()
+        self.is_decided = True  # only now, so that a block in another thread does not begin unobserved
+
+
+default_observing = _DefaultObserving()
 
 
 class Switch:
     """On while any handle that it gave out has not been undone, so that nested uses do not disturb each other."""
 
-    def __init__(
-        self, after_off: Callable[[], None] = lambda: None, library: str | None = None, *, observes: bool = True
-    ) -> None:
-        """`observes` is false for a feature that hears no model calls."""
-        self._observes = observes
+    def __init__(self, after_off: Callable[[], None] = lambda: None, library: str | None = None) -> None:
         self._library = library
         self._after_off = after_off
         self._handles = 0
@@ -104,8 +147,7 @@ class Switch:
         with lock:
             self._handles += 1
             resets = self._resets
-            if self._observes:
-                _on[self] = self._library
+            _on[self] = self._library
         return Undo(lambda: self._release(resets))
 
     def reset(self) -> None:
