@@ -3,33 +3,19 @@
 import contextlib
 import copy
 import http.client
-import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import eventbus
-from eventbus import EventListener, LlmCompletion, LlmModel, Prompt, RunStopped, Span, get_event_listeners
+from eventbus import EventListener, LlmCompletion, Prompt, RunStopped, Span, get_event_listeners
 from eventbus._core import sources
 from eventbus._formats.framing import DONE, AwsEventStream, Framing
-from eventbus._formats.media import OpaqueReply
 from eventbus._formats.reply import Json, Reply
 from eventbus._formats.routes import Route
-from eventbus._formats.values import text_or_none
 from eventbus._wire import switches
 
 IN_A_THREAD = "In a thread, use eventbus.ThreadPoolExecutor, bind() or propagate_to_threads()."
-# No API but a model's has these paths, whatever the host and the body.
-_ONLY_FOR_MODELS = re.compile(
-    r"(/chat/completions|/audio/(speech|transcriptions|translations)|/images/(generations|edits|variations)"
-    r"|/v1/(embeddings|messages/batches|fine_tuning/jobs)|(:|%3A)((streamG|g)enerateContent|batchGenerateContent)"
-    r"|/model/.+/(converse(-stream)?|invoke-with-response-stream))/?$"
-)
-# Other products have these paths too, so a body that can be read must also look like a model's.
-_ALSO_FOR_MODELS = re.compile(
-    r"(/v[12]/(messages|responses|completions|embed|rerank|batches|videos)|/api/(generate|embed))/?$"
-)
-_MODELS_FIELDS = ("model", "input_file_id", "max_tokens", "input")
 # Bedrock's clients choose an error's class by this name, and not by the status.
 _AWS_ERRORS = {
     400: "ValidationException",
@@ -113,21 +99,6 @@ class Answerer(EventListener):
 
 #: Those whose blocks are open, anywhere in the process.
 answerers: list[Answerer] = []
-
-
-def is_only_for_models(path: str) -> bool:
-    return bool(_ONLY_FOR_MODELS.search(path))
-
-
-def suspected_route(path: str, read_body: Callable[[], Json | None]) -> Route | None:
-    """For a request that no format knows. Off a provider's host it is not heard, but it may not pass a block either."""
-    is_certain = is_only_for_models(path)
-    if not (is_certain or _ALSO_FOR_MODELS.search(path)):
-        return None
-    body = read_body()
-    if not (is_certain or body is None or body.keys() & _MODELS_FIELDS):
-        return None
-    return Route(OpaqueReply("other"), LlmModel(text_or_none((body or {}).get("model")) or "unknown"), {})
 
 
 def answerers_here() -> list[Answerer]:

@@ -14,7 +14,7 @@ from eventbus._formats.media import OpaqueReply
 from eventbus._formats.providers import accepts_include_usage, provider_at
 from eventbus._formats.reply import Json
 from eventbus._formats.responses import ResponsesReply
-from eventbus._formats.routes import Route, may_be_a_call, model_name, route_of
+from eventbus._formats.routes import Route, may_be_a_call, model_name, route_of, suspected_route
 from eventbus._formats.values import read_or, text_or_none
 from eventbus._spans.conversation import table_of
 from eventbus._spans.sizes import CACHE_KEYS
@@ -115,7 +115,7 @@ class Sending:
         if self._sdk:
             route = self._as_the_sdk_knows_it(route, self._sdk, parse)
         if route is None and switches.offline.is_on:
-            route = answers.suspected_route(self.address[1], parse)
+            route = suspected_route(self.address[1], parse)
         if route and self._content and len(self._content) > SIZE_LIMIT:  # it still counts, or it would escape
             warn_unreadable("a request past the size limit", OverflowError())
             route = route._replace(body={})

@@ -42,6 +42,7 @@ def _instrument(
     libraries: str | Iterable[str] | None = None,
     ask_for_usage: bool | None = None,
     outside_blocks: str = "allow",
+    with_mcp: bool = False,
 ) -> Undo:
     """For our own features too, whose use of it is not the program's choice."""
     if client is not None and libraries is not None:
@@ -55,6 +56,8 @@ def _instrument(
             handles.enter_context(_adapter_for(client).instrument(client))
         else:
             handles.enter_context(_registry.instrument_libraries("all" if libraries is None else libraries))
+        if with_mcp:
+            handles.enter_context(_registry.instrument_mcp())
         if ask_for_usage is not None or outside_blocks != "allow":
             from eventbus._wire import switches
 

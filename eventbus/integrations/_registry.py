@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from eventbus import Undo
@@ -92,7 +93,7 @@ class Wish:
         self.entry = entry
         self._handle: Undo | None = None
         # So that a pool's workers observe it too, should only they import it.
-        self._wish = Switch(library=entry.name).turn_on()
+        self._wish = Switch(library=None if entry.name == "mcp" else entry.name).turn_on()
         wishes.append(self)
 
     def fulfil(self, *, quietly: bool) -> None:
@@ -173,6 +174,14 @@ def instrument_libraries(libraries: str | Iterable[str]) -> Undo:
             raise ModuleNotFoundError(f"cannot observe {entry.name}, which is not installed", name=entry.library)
         entries.append(entry)
     return _wish_for(entries, quietly=False)
+
+
+def instrument_mcp() -> Undo:
+    """MCP is not among "all" libraries, but a tool that its adapter does not see could not be stood in for."""
+    module = "eventbus.integrations.mcp"
+    adapter = SimpleNamespace(instrument=lambda: sys.modules[module]._keep_instrumented())
+    entry = Entry("mcp", "mcp", lambda: importlib.import_module(module) and adapter, module)
+    return _wish_for([entry] if entry.is_installed else [], quietly=True)
 
 
 def _plain(name: object) -> str:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from eventbus import UNMASKED, Event, MaskingPolicy, Prompt, RunStopped, ToolRequest
+from eventbus import UNMASKED, Event, MaskingPolicy, Prompt, RunStopped, Span, ToolRequest
 from eventbus._core.errors import ToolAnswer
 from eventbus._support.fork import new_lock
 from eventbus._wire.answers import Answerer
@@ -78,8 +78,8 @@ def wording_of(subject: Prompt | ToolRequest, masking: MaskingPolicy = WHOLE) ->
 def _wording(message: Any) -> Wording:
     if not isinstance(message, dict):
         return Wording((("unknown", str(message)),))
-    role, content = _ROLES.get(message.get("role", ""), message.get("role", "")), message.get("content") or ""
-    texts, media, stamps = [], [], []
+    role, content = str(message.get("role")), message.get("content") or ""
+    role, texts, media, stamps = _ROLES.get(role, role), [], [], []
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict) and "reasoning" in str(part.get("type")):
             continue
@@ -166,6 +166,10 @@ class Replayer(Answerer):
 
     def first_failure(self) -> RunStopped | None:
         return self.failure or next((each for each in self._stand_ins.copy().values() if not each.was_given), None)
+
+
+def agent_at(span: Span | None) -> tuple[str, ...]:
+    return span.agent_path if span else ()
 
 
 def span_id_of(event: Event) -> str | None:

@@ -32,8 +32,19 @@ from eventbus._support.fork import WeakBag, after_fork
 from eventbus._support.log import Once, warn
 from eventbus._support.patches import observe
 from eventbus._wire.answers import Answer, answerers_here, written
+from eventbus.events import ToolExecutionResultEvent, ToolExecutionStartEvent
 from eventbus.recording._lines import RecordingError
-from eventbus.recording._matching import WHOLE, Pool, RecordedTool, Replayer, span_id_of, wording_of
+from eventbus.recording._matching import (
+    WHOLE,
+    Lines,
+    Pool,
+    RecordedTool,
+    Replayer,
+    Traits,
+    agent_at,
+    span_id_of,
+    wording_of,
+)
 from eventbus.recording._reading import read_events
 from eventbus.recording._recorder import Recorder
 
@@ -48,6 +59,7 @@ _NOT_SETTINGS = frozenset(
 # A request with one of these asks for more than a recorded reply holds.
 _NOT_REPLAYED = ("logprobs", "top_logprobs", "audio")
 _NO_SPAN = "is a plain function, so nothing can stand in for it. Put @eventbus.traced(kind='tool') on it"
+_NOT_TAKEN = "has a caller that cannot take a recorded result, as is so for a generator or a bare tool_span"
 _NEVER_ENDED = "began and never finished, so it may have done its work"
 
 
@@ -71,89 +83,102 @@ class _ToolCall:
     problem: str | None = _NEVER_ENDED
 
 
-class _Job(Replayer):
-    """One attempt at a job. It hears every event of its block, and writes them to the file."""
+class _History:
+    """What earlier attempts have left in the file. Each reply and each tool call is taken once."""
+
+    def __init__(self, events: Iterable[Any]) -> None:
+        self._replies, self._tools = Pool[Any](), Pool[_ToolCall]()
+        #: The requests that were sent, answered or not, by digest and stamps.
+        self._sent: set[tuple[str, tuple[str, ...]]] = set()
+        self._parents: dict[str | None, str | None] = {}
+        #: The names of the tools that had no span.
+        self.plain_tools: set[str] = set()
+        #: The spans of the calls that have been stood in for. Whatever ran inside those is used up with them.
+        self.used_up: set[str | None] = set()
+        calls: dict[str | None, _ToolCall] = {}
+        notes = []
+        for event in events:
+            if span_id := span_id_of(event):
+                self._parents.setdefault(span_id, event.span.parent_span_id)
+            if isinstance(event, CustomEvent) and event.name == "resume" and isinstance(event.data, dict):
+                notes.append(event)
+            elif _is_real(event, ToolExecutionStartEvent):
+                calls[span_id] = _ToolCall(event)
+            elif isinstance(event, ToolExecutionResultEvent) and event.owns_span:
+                if event.refused:
+                    calls.pop(span_id, None)
+                elif event.inferred:
+                    self.plain_tools.add(event.tool.name)
+                elif span_id in calls:
+                    calls[span_id].result, calls[span_id].problem = event.tool_result.content, None
+                else:
+                    raise ResumeError(f"the file is damaged: a call of the tool {event.tool.name!r} has lost its start")
+        for note in notes:
+            self._read_note(note, note.data, calls)
+        for call in calls.values():
+            self.keep(call)
+
+    def _read_note(self, note: Event, data: dict[str, Any], calls: dict[str | None, _ToolCall]) -> None:
+        if _DIGEST in data:
+            self._sent.add((data[_DIGEST], stamps := tuple(data["stamps"])))
+            if "reply" in data:
+                self._replies.add(data[_DIGEST], (stamps, agent_at(note.span)), note)
+        elif "plain_tool" in data:
+            self.plain_tools.add(data["plain_tool"])
+        elif "run_again_as" in data:
+            if data["run_again_as"] in calls:  # unless a guard refused that
+                calls.pop(data["tool_span"], None)
+                self._parents[data["tool_span"]] = data["run_again_as"]
+        elif call := calls.get(data.get("tool_span")):
+            call.error, call.problem = data.get("error"), data.get("problem") or call.problem
+
+    def keep(self, call: _ToolCall) -> None:
+        self._tools.add(*_key_and_traits(call.start), call)
+
+    def take_tool(self, start: Event) -> _ToolCall | None:
+        return self._tools.take(*_key_and_traits(start), lambda call: self._is_left(call.start))
+
+    def take_reply(self, digest: str, stamps: tuple[str, ...], span: Span | None) -> LlmCompletion | None:
+        """A request that was sent before with these very stamps takes no answer that has others."""
+
+        def fits(note: Any) -> bool:
+            return self._is_left(note) and (tuple(note.data["stamps"]) == stamps or (digest, stamps) not in self._sent)
+
+        note = self._replies.take(digest, (stamps, agent_at(span)), fits)
+        return from_nested(LlmCompletion, note.data["reply"]) if note else None
+
+    def _is_left(self, recorded: Event) -> bool:
+        span_id = span_id_of(recorded)
+        for _ in self._parents:  # ids that were made by hand can form a loop
+            if span_id is None or span_id in self.used_up:
+                break
+            span_id = self._parents.get(span_id)
+        return span_id not in self.used_up
+
+
+class _Attempt(Replayer):
+    """Hears every event of its block, and writes them to the file, but for those of the tools that it stands in for."""
 
     first_chunk_only = True
 
-    def __init__(self, file: io.FileIO, recorder: Recorder, rerun: frozenset[str]) -> None:
+    def __init__(self, history: _History, file: io.FileIO, recorder: Recorder, rerun: frozenset[str]) -> None:
         super().__init__()
-        self._file, self._recorder, self._rerun = file, recorder, rerun
+        self._history, self._file, self._recorder, self._rerun = history, file, recorder, rerun
         self._is_marked = os.fstat(file.fileno()).st_size > 0
-        self._replies, self._tools = Pool[CustomEvent](), Pool[_ToolCall]()
-        #: The requests of earlier attempts, answered or not, by digest and stamps.
-        self._sent: set[tuple[str, tuple[str, ...]]] = set()
-        self._parents: dict[str | None, str | None] = {}
-        #: The tools that had no span in an earlier attempt, and those that have none in this one.
-        self._were_plain: set[str] = set()
-        self._are_plain: set[str] = set()
         #: For each request under way, its answer, or else the note that its reply will complete.
         self._requests = weakref.WeakKeyDictionary[Reply, Answer | CustomEvent]()
-        #: The recorded call that each live tool span has been given, and the spans of those calls.
+        #: By the ids of this attempt's tool spans, the recorded calls that they were given.
         self._given: dict[str | None, _ToolCall] = {}
-        self._stood_in_for: set[str | None] = set()
+        self._plain_tools: set[str] = set()
         #: The spans of the tools that raised, by their errors' text, and of those after which nothing else began.
         self._raised: dict[str, str | None] = {}
         self._raised_last: list[str | None] = []
         self._is_first_warning = Once()
 
-    # Reading earlier attempts
-
-    def load(self, events: Iterable[Event]) -> None:
-        calls: dict[str | None, _ToolCall] = {}
-        notes = []
-        for event in events:
-            if event.span:
-                self._parents.setdefault(event.span.span_id, event.span.parent_span_id)
-            if isinstance(event, CustomEvent) and event.name == "resume" and isinstance(event.data, dict):
-                notes.append(event)
-            elif isinstance(event, eventbus.ToolExecutionStartEvent) and event.owns_span and not event.inferred:
-                calls[span_id_of(event)] = _ToolCall(event)
-            elif isinstance(event, eventbus.ToolExecutionResultEvent) and event.inferred:
-                self._were_plain.add(event.tool.name)
-            elif isinstance(event, eventbus.ToolExecutionResultEvent) and event.owns_span:
-                call = calls.pop(span_id_of(event), None)
-                if call and not event.refused:
-                    calls[span_id_of(event)] = _ToolCall(call.start, event.tool_result.content, problem=None)
-                elif not event.refused:
-                    raise ResumeError(f"{self._file.name} is damaged: a call of {event.tool.name!r} has lost its start")
-        for note in notes:
-            self._load_note(note, calls)
-        for call in sorted(calls.values(), key=lambda call: call.start.timestamp):
-            self._hold_tool(call)
-
-    def _load_note(self, note: Any, calls: dict[str | None, _ToolCall]) -> None:
-        data = note.data
-        if _DIGEST in data:
-            self._sent.add((data[_DIGEST], stamps := tuple(data["stamps"])))
-            if "reply" in data:
-                self._replies.add(data[_DIGEST], (stamps, _agent_at(note.span)), note)
-        elif "plain_tool" in data:
-            self._were_plain.add(data["plain_tool"])
-        elif "run_again_as" in data:
-            calls.pop(data["tool_span"], None)
-            self._parents[data["tool_span"]] = data["run_again_as"]
-        elif call := calls.get(data.get("tool_span")):
-            call.error, call.problem = data.get("error"), data.get("problem") or call.problem
-
-    def _hold_tool(self, call: _ToolCall) -> None:
-        self._tools.add(wording_of(call.start.tool_request).lines, _traits_of(call.start), call)
-
-    def _is_wanted(self, recorded: Event) -> bool:
-        """False for a call that was made inside a tool which has been stood in for."""
-        span_id = span_id_of(recorded)
-        for _ in self._parents:  # ids that were made by hand can form a loop
-            if span_id is None or span_id in self._stood_in_for:
-                break
-            span_id = self._parents.get(span_id)
-        return span_id not in self._stood_in_for
-
-    # Writing
-
     def __call__(self, event: Any) -> None:
-        if isinstance(event, eventbus.ToolExecutionStartEvent) and not event.inferred:
+        if isinstance(event, ToolExecutionStartEvent) and not event.inferred:
             return self._start_tool(event)
-        if isinstance(event, eventbus.ToolExecutionResultEvent) and event.owns_span and not event.inferred:
+        if _is_real(event, ToolExecutionResultEvent):
             return self._end_tool(event)
         self._write(event)
         if self.failure and event._refusable and eventbus.paid_call(event):
@@ -178,16 +203,14 @@ class _Job(Replayer):
             raise self.failure
         self._raised_last = []
 
-    # Model requests
-
     def holds(self, route: Route, prompt: Prompt | None) -> bool:
         return isinstance(self._look_up(route, prompt, get_current_span()), Answer)
 
     def answer(self, route: Route, prompt: Prompt | None, span: Span | None) -> Answer | None:
         found = self._look_up(route, prompt, span)
         if isinstance(found, CustomEvent):
-            found = self._requests[route.reply] = attrs.evolve(found, span=span or found.span)
-            if found.data["stamps"]:  # so that it never takes the answer of one that differs only in those
+            found = self._requests[route.reply] = CustomEvent(name="resume", data=found.data, span=span)
+            if found.data["stamps"]:
                 self._write(found)
         self._go_on()
         return found if isinstance(found, Answer) else None
@@ -197,67 +220,57 @@ class _Job(Replayer):
             return None
         if route.reply not in self._requests:
             digest, stamps = _digest_of(route, prompt)
-            must_be_exact = (digest, stamps) in self._sent
-
-            def fits(note: Any) -> bool:
-                return self._is_wanted(note) and (tuple(note.data["stamps"]) == stamps or not must_be_exact)
-
             with self._lock:
-                note: Any = self._replies.take(digest, (stamps, _agent_at(span)), fits)
-            found: Answer | CustomEvent = CustomEvent(name="resume", data={_DIGEST: digest, "stamps": stamps})
+                reply = self._history.take_reply(digest, stamps, span)
+            answer = None
             with contextlib.suppress(NotImplementedError):  # its format has no writer, so it is sent again
-                if note:
-                    found = written(route, from_nested(LlmCompletion, note.data["reply"]))._replace(is_replay=True)
-            self._requests[route.reply] = found
+                answer = reply and written(route, reply)._replace(is_replay=True)
+            self._requests[route.reply] = answer or CustomEvent(data={_DIGEST: digest, "stamps": stamps})
         return self._requests[route.reply]
 
     def hear_reply(self, form: Reply, reply: LlmCompletion) -> None:
         if isinstance(note := self._requests.pop(form, None), CustomEvent):
             self._write(CustomEvent(name="resume", data=note.data | {"reply": reply}, span=note.span))
 
-    # Tools
-
     def _judge_tool_call(self, start: Any, is_forced: bool) -> None:
         """A reply asks for a plain function. One that the request forced may only be the shape of its output."""
         name = start.tool.name
-        if name in self._were_plain and name not in self._rerun:
-            raise self._stop_at(name, _NO_SPAN)
-        if not is_forced and name not in self._are_plain:
-            self._are_plain.add(name)
+        if name in self._history.plain_tools:
+            self._stop_unless_safe(name, _NO_SPAN)
+        if not is_forced and name not in self._plain_tools:
+            self._plain_tools.add(name)
             self._note(plain_tool=name)
             self._warn_of(name, _NO_SPAN)
-        self._commit()
+            self._commit()
 
     def _start_tool(self, start: Any) -> None:
-        is_innermost = next((each for each in answerers_here() if isinstance(each, _Job)), self) is self
+        is_innermost = next((each for each in answerers_here() if isinstance(each, _Attempt)), self) is self
         try:
             if is_innermost and not is_refused_already():
                 self._go_on()
                 self._stand_in(start) if start.owns_span else self._judge_tool_call(start, is_forced=False)
         finally:
-            if span_id_of(start) not in self._given:
+            if not (start.owns_span and span_id_of(start) in self._given):
                 self._write(start)
         self._commit()
 
     def _stand_in(self, start: Any) -> None:
         """Raises the recorded outcome, or the stop. It returns if the tool is to run."""
-        name, lines = start.tool.name, wording_of(start.tool_request).lines
+        name, span_id = start.tool.name, span_id_of(start)
         with self._lock:
-            call = self._tools.take(lines, _traits_of(start), lambda call: self._is_wanted(call.start))
+            call = self._history.take_tool(start)
         if call is None:
-            if name in self._were_plain and name not in self._rerun:
-                raise self._stop_at(name, "was a plain function when it ran before, so its results are not known")
+            if name in self._history.plain_tools:
+                self._stop_unless_safe(name, "was a plain function when it ran before, so its results are not known")
             return
-        error = call.error and _error_from(call.error)
-        problem = call.problem or (name in self._are_plain and _NO_SPAN)
-        if problem or (call.error and not error):
-            if name not in self._rerun:
-                raise self._stop_at(name, problem or "raised an error whose class this program has not defined")
-            return self._note(tool_span=span_id_of(call.start), run_again_as=span_id_of(start))
-        message = _stop_message(name, "has a caller that cannot take a recorded result, as a generator cannot")
-        answer = self._stand_ins[span_id_of(start)] = _ResumedTool(message, call.result, error or None)
-        self._given[span_id_of(start)] = call
-        self._stood_in_for.add(span_id_of(call.start))
+        error = _error_from(call.error) if call.error else None
+        problem = _NO_SPAN if name in self._plain_tools else call.problem
+        if problem or (call.error and error is None):
+            self._stop_unless_safe(name, problem or "raised an error whose class this program has not defined")
+            return self._note(tool_span=span_id_of(call.start), run_again_as=span_id)
+        answer = self._stand_ins[span_id] = _ResumedTool(_stop_message(name, _NOT_TAKEN), call.result, error)
+        self._given[span_id] = call
+        self._history.used_up.add(span_id_of(call.start))
         raise answer
 
     def _commit(self) -> None:
@@ -270,26 +283,27 @@ class _Job(Replayer):
             raise self.failure
 
     def _end_tool(self, end: Any) -> None:
-        span_id, name = span_id_of(end), end.tool.name
-        if call := self._given.get(span_id):  # it did not run, so the file gets none of its events
+        span_id = span_id_of(end)
+        if call := self._given.get(span_id):
             if end.refused:  # a guard overruled the recorded outcome
-                del self._stand_ins[span_id]
-                self._stood_in_for.discard(span_id_of(call.start))
                 with self._lock:
-                    self._hold_tool(call)
+                    del self._stand_ins[span_id]
+                    self._history.used_up.discard(span_id_of(call.start))
+                    self._history.keep(call)
             span_id = span_id_of(call.start)
         else:
             if not end.refused and (note := _note_on(end)):
                 self._note(tool_span=span_id, **note)
                 if end.outcome in ("ok", "error") and "problem" in note:
-                    self._warn_of(name, note["problem"])
+                    self._warn_of(end.tool.name, note["problem"])
             self._write(end)
-        if end.exception and end.outcome == "error":
+        if end.exception is not None and end.outcome == "error":
             self._raised[f"{type_name(end.exception)}: {exception_text(end.exception)}\n"] = span_id
             self._raised_last.append(span_id)
 
-    def _stop_at(self, name: str, problem: str) -> RunStopped:
-        return self.fail(ResumeError(_stop_message(name, problem)))
+    def _stop_unless_safe(self, name: str, problem: str) -> None:
+        if name not in self._rerun:
+            raise self.fail(ResumeError(_stop_message(name, problem)))
 
     def _warn_of(self, name: str, problem: str) -> None:
         if name not in self._rerun and self._is_first_warning(name):
@@ -297,14 +311,17 @@ class _Job(Replayer):
 
     def finish(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Note the tools whose recorded outcome would only end the next attempt as it ended this one."""
-        text = traceback_text(error) if error else ""
+        text = "" if error is None else traceback_text(error)
         fatal = {span_id for line, span_id in self._raised.items() if line in text}
         for span_id in fatal.union(() if self.failure else self._raised_last):
             self._note(tool_span=span_id, problem="raised the error that ended the run, and may have done some work")
         for span_id, answer in self._stand_ins.items():
-            if not answer.was_given:
-                problem = "has a caller that cannot take a recorded result"
-                self._note(tool_span=span_id_of(self._given[span_id].start), problem=problem)
+            if not answer.was_given and (error is None or str(answer) in text):
+                self._note(tool_span=span_id_of(self._given[span_id].start), problem=_NOT_TAKEN)
+
+
+def _is_real(event: Any, tool_event_class: type) -> bool:
+    return isinstance(event, tool_event_class) and event.owns_span and not event.inferred
 
 
 def _stop_message(name: str, problem: str) -> str:
@@ -323,12 +340,8 @@ def _digest_of(route: Route, prompt: Prompt) -> tuple[str, tuple[str, ...]]:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest(), stamps
 
 
-def _agent_at(span: Span | None) -> tuple[str, ...]:
-    return span.agent_path if span else ()
-
-
-def _traits_of(start: Any) -> tuple[Any, ...]:
-    return _agent_at(start.span), start.tool_request.tool_request_id
+def _key_and_traits(start: Any) -> tuple[Lines, Traits]:
+    return wording_of(start.tool_request).lines, (agent_at(start.span), start.tool_request.tool_request_id)
 
 
 def _note_on(end: Any) -> dict[str, Any] | None:
@@ -424,7 +437,7 @@ def resume(path: str | os.PathLike[str], *, rerun: Iterable[str] = ()) -> Iterat
 
     A tool that may have run, and cannot be stood in for, raises `ResumeError` unless `rerun` names it.
     """
-    names = list(rerun) if isinstance(rerun, Iterable) and not isinstance(rerun, str) else [None]
+    names: list[Any] = list(rerun) if isinstance(rerun, Iterable) and not isinstance(rerun, str) else [None]
     if not all(isinstance(name, str) for name in names):
         raise TypeError("rerun is a list of tools' names, such as ['search']")
     if os.path.exists(path := os.fsdecode(path)) and not os.path.isfile(path):
@@ -434,11 +447,11 @@ def resume(path: str | os.PathLike[str], *, rerun: Iterable[str] = ()) -> Iterat
         _lock(file)
         if has_events := os.path.getsize(path) > 0:
             _check_is_ours(path)
-        recorder = stack.enter_context(Recorder(path, WHOLE, chunks="first"))
-        job = _Job(file, recorder, frozenset(names))
-        job.load(read_events(os.path.abspath(path)) if has_events else ())
-        stack.enter_context(eventbus.events_dropped.connected_to(job.stop_for_loss, sender=recorder))
-        stack.enter_context(observe())
-        stack.enter_context(job.block())
-        stack.push(job.finish)
+        history = _History(read_events(os.path.abspath(path)) if has_events else ())
+        recorder = stack.enter_context(Recorder(path, WHOLE))
+        attempt = _Attempt(history, file, recorder, frozenset(names))
+        stack.enter_context(eventbus.events_dropped.connected_to(attempt.stop_for_loss, sender=recorder))
+        stack.enter_context(observe(with_mcp=True))
+        stack.enter_context(attempt.block())
+        stack.push(attempt.finish)
         yield

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import importlib.util
 import os
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -17,11 +15,11 @@ from eventbus._core.waiting import defer
 from eventbus._formats.routes import Route
 from eventbus._formats.writing import ScriptItem
 from eventbus._records.masking.shapes import PERSONAL_KINDS
-from eventbus._support.log import warn
+from eventbus._support.patches import observe
 from eventbus._text.terminal import clip, counted
 from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError, answerers_here
 from eventbus.recording import RecordedRun
-from eventbus.recording._matching import WHOLE, Lines, Pool, RecordedTool, Traits, span_id_of, wording_of
+from eventbus.recording._matching import WHOLE, Lines, Pool, RecordedTool, Traits, agent_at, span_id_of, wording_of
 from eventbus.recording._tree import Run
 from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_runs
 from eventbus.testing._scripts import HttpError, Script, Source, answer_with, unbilled_answer
@@ -111,11 +109,7 @@ def _traits_of(model: LlmModel, prompt: Prompt, span: Span | None) -> Traits:
     """A program may put one question to several models or agents, or about several pictures."""
     _, stamps, media = wording_of(prompt)
     tools = tuple(tool.name for tool in prompt.tools)
-    return stamps, model.model_id, _agent_of(span), tools, str(REDACTED.apply(media))
-
-
-def _agent_of(span: Span | None) -> tuple[str, ...]:
-    return span.agent_path if span else ()
+    return stamps, model.model_id, agent_at(span), tools, str(REDACTED.apply(media))
 
 
 class _PlayedTool(RecordedTool, PlaybackError):  # noqa: N818
@@ -139,7 +133,7 @@ class _Player(Source):
         for call in calls.chats:
             start = call.start
             if not by_prompt:
-                self._chats.add(_agent_of(start.span), (), call)
+                self._chats.add(agent_at(start.span), (), call)
             elif is_masked(start.prompt):
                 raise PlaybackError("the recording's prompts are masked, so none can be matched; pass match='order'")
             else:
@@ -149,7 +143,7 @@ class _Player(Source):
             self._embeddings.add(call.start.model.model_id, (), call)
         for call in calls.tools:
             self._tools.add(wording_of(call.start.tool_request).lines, (), call)
-        self._agents = {_agent_of(call.start.span) for call in calls.chats}
+        self._agents = {agent_at(call.start.span) for call in calls.chats}
         self._called_tools = {call.start.tool.name for call in calls.tools}
         #: By span id, the starts of open model spans. A recording has their prompts, which differ from the wire's.
         self._starts: dict[str, eventbus.LlmGenerationRequestEvent] = {}
@@ -174,6 +168,9 @@ class _Player(Source):
         if start.inferred or not self._stands_in_for(start.tool.name) or is_refused_already():
             return False
         return next((each for each in answerers_here() if isinstance(each, _Player)), self) is self
+
+    def _may_refuse_tools(self, span: Span) -> bool:
+        return self._tool_names != frozenset()
 
     def _judge_tool_call(self, start: Any, is_forced: bool) -> None:
         """A reply asks for a plain function. One that the request forced may only be the shape of its output."""
@@ -223,7 +220,7 @@ class _Player(Source):
 
     def _queue_of(self, span: Span | None) -> tuple[str, ...]:
         """A recording that was made without a framework's adapter knows of no agents."""
-        return () if self._agents == {()} else _agent_of(span)
+        return () if self._agents == {()} else agent_at(span)
 
     def _script_for(self, route: Route, span: Span | None, prompts: list[Prompt]) -> Script:
         request = f"a request to {route.model.model_id!r}, which was not sent"
@@ -277,20 +274,6 @@ class _StrayTools(eventbus.EventListener):
             raise self._player.fail(PlaybackError(f"{problem}. {IN_A_THREAD}"))
 
 
-def observing_mcp() -> contextlib.AbstractContextManager[object]:
-    """MCP is not among "all" libraries, and a call that its adapter does not see would run."""
-    is_in_use = "mcp" in sys.modules
-    try:
-        if is_in_use or importlib.util.find_spec("mcp"):
-            from eventbus.integrations import mcp
-
-            return mcp._keep_instrumented()
-    except ImportError as error:
-        if is_in_use:
-            warn("MCP's tools are neither recorded nor stood in for: %s", error)
-    return contextlib.nullcontext()
-
-
 @contextlib.contextmanager
 def playback(
     source: str | os.PathLike[str] | RecordedRun,
@@ -324,13 +307,11 @@ def playback(
     if missing := (names or frozenset()) - called:
         raise PlaybackError(f"tools= names {min(missing)!r}, which the recorded run never called")
     player = _Player(runs, match == "prompt", names, script)
-    with player.block(), _keeping_tools_from_running(player) if names != frozenset() else contextlib.nullcontext():
-        yield
-
-
-@contextlib.contextmanager
-def _keeping_tools_from_running(player: _Player) -> Iterator[None]:
-    with observing_mcp(), eventbus.signal_for(eventbus.ToolExecutionStartEvent).connected_to(_StrayTools(player)):
+    with player.block(), contextlib.ExitStack() as handles:
+        if names != frozenset():
+            strays = _StrayTools(player)
+            handles.enter_context(observe(libraries=(), with_mcp=True))
+            handles.enter_context(eventbus.signal_for(eventbus.ToolExecutionStartEvent).connected_to(strays))
         yield
 
 

@@ -18,7 +18,7 @@ from eventbus._support.patches import observe
 from eventbus._wire.answers import PlaybackError, answerers_here
 from eventbus.recording import Recorder
 from eventbus.testing._capture import CapturedEvents, capture_events
-from eventbus.testing._playback import observing_mcp, playback
+from eventbus.testing._playback import playback
 from eventbus.testing._scripts import scripted_models
 
 _MAX_NAME = 120
@@ -134,9 +134,8 @@ def _recording(path: Path, name: str) -> Iterator[None]:
     __tracebackhide__ = True
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
-        observe(outside_blocks="refuse"),
-        observing_mcp(),
-        Recorder(path, eventbus.REDACTED, chunks="first") as recorder,
+        observe(outside_blocks="refuse", with_mcp=True),
+        Recorder(path, eventbus.REDACTED) as recorder,
         eventbus.register_event_listeners([recorder]),
         eventbus.span(name),
     ):

@@ -12,20 +12,13 @@ import attrs
 
 import eventbus
 from eventbus import Event, LlmCompletion, Prompt, Span, TokenUsage, ToolRequest
-from eventbus._formats.routes import Route, route_of
+from eventbus._formats.routes import Route, is_only_for_models, route_of
 from eventbus._formats.writing import ScriptItem, scripted_completion
 from eventbus._support.fork import new_lock
 from eventbus._support.patches import Function, Patches, observe
 from eventbus._text.terminal import counted
 from eventbus._wire import switches
-from eventbus._wire.answers import (
-    Answer,
-    PlaybackError,
-    fail_blocks,
-    failed,
-    is_only_for_models,
-    written,
-)
+from eventbus._wire.answers import Answer, PlaybackError, fail_blocks, failed, written
 from eventbus.recording._matching import Replayer
 
 _lock = new_lock()
