@@ -197,6 +197,7 @@ def _written_change(change: Change, now: int) -> dict[str, object]:
 
 def _written_ask(ask: Ask, now: int) -> dict[str, object]:
     return {
+        "now": ask.now,
         "limits": ask.limits,
         "hold": ask.hold,
         "needed": ask.needed,
