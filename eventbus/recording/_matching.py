@@ -65,7 +65,9 @@ def wording_of(subject: Prompt | ToolRequest, masking: MaskingPolicy = WHOLE) ->
     kept_as = f"_wording_{masking.content}"
     for message in subject.messages:
         kept = getattr(message, "__dict__", {})
-        said, its_stamps, its_media = kept.get(kept_as) or kept.setdefault(kept_as, _wording(masking.apply(message)))
+        if kept_as not in kept:
+            kept[kept_as] = wording_of_message(masking.apply(message))
+        said, its_stamps, its_media = kept[kept_as]
         # One format has a message for each part of a reply, and another has them all in one.
         if lines and said and lines[-1][0] == said[0][0] == "assistant":
             said = (("assistant", lines.pop()[1] + said[0][1]), *said[1:])
@@ -75,7 +77,8 @@ def wording_of(subject: Prompt | ToolRequest, masking: MaskingPolicy = WHOLE) ->
     return Wording(tuple(lines), tuple(stamps), tuple(media))
 
 
-def _wording(message: Any) -> Wording:
+def wording_of_message(message: Any) -> Wording:
+    """`message` is JSON data."""
     if not isinstance(message, dict):
         return Wording((("unknown", str(message)),))
     role, content = str(message.get("role")), message.get("content") or ""

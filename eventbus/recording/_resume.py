@@ -20,7 +20,7 @@ from typing import Any
 import attrs
 
 import eventbus
-from eventbus import CustomEvent, Event, LlmCompletion, Prompt, RunStopped, Span, get_current_span
+from eventbus import CustomEvent, Event, LlmCompletion, Message, Prompt, RunStopped, Span, get_current_span
 from eventbus._core.delivery import is_refused_already
 from eventbus._core.flat import qualified_name
 from eventbus._formats.reply import Reply
@@ -44,6 +44,7 @@ from eventbus.recording._matching import (
     agent_at,
     span_id_of,
     wording_of,
+    wording_of_message,
 )
 from eventbus.recording._reading import read_events
 from eventbus.recording._recorder import Recorder
@@ -333,11 +334,19 @@ def _stop_message(name: str, problem: str) -> str:
 
 def _digest_of(route: Route, prompt: Prompt) -> tuple[str, tuple[str, ...]]:
     """Also gives the stamps, which the digest leaves out."""
-    lines, stamps, media = wording_of(prompt)
     settings = {name: value for name, value in route.body.items() if name not in _NOT_SETTINGS}
-    rest = json.dumps([route.model.model_id, route.model.provider, settings, media], sort_keys=True)
-    text = "\0".join(itertools.chain([rest], *lines))
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest(), stamps
+    kept = [vars(message).get("_digest") or _digest_of_message(message) for message in prompt.messages]
+    digests, stamps = zip(*kept, strict=True)
+    head = json.dumps([route.model.model_id, route.model.provider, settings], sort_keys=True).encode()
+    return hashlib.sha256(head + b"".join(digests)).hexdigest(), tuple(itertools.chain(*stamps))
+
+
+def _digest_of_message(message: Message) -> tuple[bytes, tuple[str, ...]]:
+    """A conversation's prompts share their messages, so each message keeps its own."""
+    lines, stamps, media = wording_of_message(WHOLE.apply(message))
+    digest = hashlib.sha256(json.dumps([lines, media], sort_keys=True).encode()).digest() if lines or media else b""
+    vars(message)["_digest"] = digest, stamps
+    return digest, stamps
 
 
 def _key_and_traits(start: Any) -> tuple[Lines, Traits]:

@@ -114,7 +114,7 @@ def pay(recording):
 def test_a_recorded_tool_is_refused_in_a_thread_that_inherited_no_block(pay, path):
     pool = concurrent.futures.ThreadPoolExecutor()
     with pytest.raises(PlaybackError, match="'pay' was called in a thread"), playback(path, tools="recorded"):
-        concurrent.futures.wait([pool.submit(pay, 7)])
+        concurrent.futures.wait([pool.submit(bus.detach(pay), 7)])
     pool.shutdown()
 
 

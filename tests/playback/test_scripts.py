@@ -171,11 +171,11 @@ def test_100_blocks_in_threads_and_in_tasks_do_not_mix(url):
         assert list(pool.map(in_thread, range(100))) == expected == asyncio.run(in_tasks())
 
 
-def test_a_bound_thread_is_answered_and_a_plain_one_is_refused(url):
+def test_a_pools_task_is_answered_and_work_with_no_block_is_refused(url):
     with pytest.raises(PlaybackError, match="inherited no scripted block"), scripted_models(["bound"]):  # noqa: SIM117
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            assert pool.submit(bus.bind(ask), url, "hi").result() == "bound"
-            assert isinstance(pool.submit(ask, url, "hi").exception(), PlaybackError)
+            assert pool.submit(ask, url, "hi").result() == "bound"
+            assert isinstance(pool.submit(bus.detach(ask), url, "hi").exception(), PlaybackError)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
