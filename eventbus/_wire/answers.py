@@ -15,7 +15,7 @@ from eventbus._formats.reply import Json, Reply
 from eventbus._formats.routes import Route
 from eventbus._wire import switches
 
-IN_A_THREAD = "In a thread, use eventbus.ThreadPoolExecutor, bind() or propagate_to_threads()."
+IN_A_THREAD = "Start the thread inside the block, or hand the work over with bind()."
 # Bedrock's clients choose an error's class by this name, and not by the status.
 _AWS_ERRORS = {
     400: "ValidationException",

@@ -135,10 +135,11 @@ def test_every_real_signature_survives_a_resume(path):
     rows, sent = [row for row in rows if signature.search(row["content"])], []
 
     def signatures_heard(row):
-        mock = httpx.MockTransport(
-            lambda _: sent.append(1) or httpx.Response(200, headers=row["headers"], content=row["content"])
-        )
-        with httpx.Client(transport=mock) as client:
+        def serve(request):
+            sent.append(request)
+            return httpx.Response(200, headers=row["headers"], content=row["content"])
+
+        with httpx.Client(transport=httpx.MockTransport(serve)) as client:
             return signature.findall(client.post(row["url"], json=row["request"]).content)
 
     tools = [name for row in rows for name in re.findall(r'"name": "([\w-]+)"', json.dumps(row["request"]))]
