@@ -90,7 +90,6 @@ class ChatReply(Reply):
     """A stream is folded into the body that the same reply would have had."""
 
     format_name = "chat"
-    has_done_marker = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -214,7 +213,7 @@ def written_tool_calls(message: Message) -> list[Json]:
         {
             "id": call.tool_request_id,
             "type": "function",
-            "function": {"name": call.name, "arguments": arguments_text(call)},
+            "function": {"name": call.name, "arguments": arguments_text(call.args)},
         }
         for call in message.tool_requests
     ]
