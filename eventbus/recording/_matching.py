@@ -1,18 +1,18 @@
 """What playback and resume share: finding the recorded call that a live one repeats, and standing in for tools."""
 
-import functools
 import itertools
 import json
 import operator
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from eventbus import UNMASKED, Event, MaskingPolicy, Prompt, RunStopped, Span, ToolRequest
+from eventbus._core.delivery import is_refused_already
 from eventbus._core.errors import ToolAnswer
 from eventbus._support.fork import new_lock
-from eventbus._wire.answers import Answerer
+from eventbus._wire.answers import Answerer, answerers_here
 
 #: Content as it is, at any size.
 WHOLE = UNMASKED.derive(max_depth=200, max_values=sys.maxsize // 2, max_text=sys.maxsize // 2)
@@ -127,17 +127,14 @@ class Pool(Generic[_Item]):
     def take(self, key: Hashable, traits: Traits = (), fits: Callable[[_Item], bool] = bool) -> _Item | None:
         """Of the items that have this key and fit, the first whose traits agree best."""
         alike = self.by_key.get(key, [])
-        best = next((entry for entry in alike if entry[0] == traits and fits(entry[1])), None) or max(
-            itertools.islice((entry for entry in alike if fits(entry[1])), _MAX_COMPARED),
-            key=lambda entry: tuple(map(operator.eq, entry[0], traits)),
-            default=None,
-        )
-        if best is None:
+        fitting = (at for at, (_, item) in enumerate(alike) if fits(item))
+        exact = (at for at, (its_traits, item) in enumerate(alike) if its_traits == traits and fits(item))
+        if not (places := [*itertools.islice(exact, 1)] or [*itertools.islice(fitting, _MAX_COMPARED)]):
             return None
-        del alike[operator.indexOf(map(functools.partial(operator.is_, best), alike), True)]
+        _, item = alike.pop(max(places, key=lambda at: tuple(map(operator.eq, alike[at][0], traits))))
         if not alike:
             del self.by_key[key]
-        return best[1]
+        return item
 
 
 class RecordedTool(ToolAnswer):
@@ -169,6 +166,19 @@ class Replayer(Answerer):
 
     def first_failure(self) -> RunStopped | None:
         return self.failure or next((each for each in self._stand_ins.copy().values() if not each.was_given), None)
+
+    def _decides_on_tool(self) -> bool:
+        """Of several blocks of one kind the innermost does, unless a guard has refused the tool already."""
+        innermost = next((each for each in answerers_here() if type(each) is type(self)), self)
+        return innermost is self and not is_refused_already()
+
+
+def tool_names(given: object, rule: str) -> frozenset[str]:
+    """`rule` begins the error's message."""
+    names: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{rule} a list of tools' names, not {given!r}")
+    return frozenset(names)
 
 
 def agent_at(span: Span | None) -> tuple[str, ...]:

@@ -21,7 +21,6 @@ import attrs
 
 import eventbus
 from eventbus import CustomEvent, Event, LlmCompletion, Message, Prompt, RunStopped, Span, get_current_span
-from eventbus._core.delivery import is_refused_already
 from eventbus._core.flat import qualified_name
 from eventbus._formats.reply import Reply
 from eventbus._formats.routes import Route
@@ -31,7 +30,7 @@ from eventbus._records.unflatten import from_nested
 from eventbus._support.fork import WeakBag, after_fork
 from eventbus._support.log import Once, warn
 from eventbus._support.patches import observe
-from eventbus._wire.answers import Answer, answerers_here, written
+from eventbus._wire.answers import Answer, written
 from eventbus.events import ToolExecutionResultEvent, ToolExecutionStartEvent
 from eventbus.recording._lines import RecordingError
 from eventbus.recording._matching import (
@@ -43,6 +42,7 @@ from eventbus.recording._matching import (
     Traits,
     agent_at,
     span_id_of,
+    tool_names,
     wording_of,
     wording_of_message,
 )
@@ -245,9 +245,8 @@ class _Attempt(Replayer):
             self._commit()
 
     def _start_tool(self, start: Any) -> None:
-        is_innermost = next((each for each in answerers_here() if isinstance(each, _Attempt)), self) is self
         try:
-            if is_innermost and not is_refused_already():
+            if self._decides_on_tool():
                 self._go_on()
                 self._stand_in(start) if start.owns_span else self._judge_tool_call(start, is_forced=False)
         finally:
@@ -446,9 +445,7 @@ def resume(path: str | os.PathLike[str], *, rerun: Iterable[str] = ()) -> Iterat
 
     A tool that may have run, and cannot be stood in for, raises `ResumeError` unless `rerun` names it.
     """
-    names: list[Any] = list(rerun) if isinstance(rerun, Iterable) and not isinstance(rerun, str) else [None]
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError("rerun is a list of tools' names, such as ['search']")
+    rerun = tool_names(rerun, "rerun is")
     if os.path.exists(path := os.fsdecode(path)) and not os.path.isfile(path):
         raise ResumeError(f"{path} cannot be resumed, as it is not a regular file")
     with contextlib.ExitStack() as stack:
@@ -458,7 +455,7 @@ def resume(path: str | os.PathLike[str], *, rerun: Iterable[str] = ()) -> Iterat
             _check_is_ours(path)
         history = _History(read_events(os.path.abspath(path)) if has_events else ())
         recorder = stack.enter_context(Recorder(path, WHOLE))
-        attempt = _Attempt(history, file, recorder, frozenset(names))
+        attempt = _Attempt(history, file, recorder, rerun)
         stack.enter_context(eventbus.events_dropped.connected_to(attempt.stop_for_loss, sender=recorder))
         stack.enter_context(observe(with_mcp=True))
         stack.enter_context(attempt.block())

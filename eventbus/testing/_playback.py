@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import operator
 import os
 import re
 from collections import Counter
@@ -9,8 +11,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import eventbus
-from eventbus import MASK, REDACTED, LlmCompletion, LlmModel, Prompt, Span, is_masked
-from eventbus._core.delivery import is_refused_already
+from eventbus import (
+    MASK,
+    REDACTED,
+    LlmCompletion,
+    LlmModel,
+    Prompt,
+    Span,
+    ToolExecutionStartEvent,
+    is_masked,
+    signal_for,
+)
 from eventbus._core.waiting import defer
 from eventbus._formats.routes import Route
 from eventbus._formats.writing import ScriptItem
@@ -19,12 +30,23 @@ from eventbus._support.patches import observe
 from eventbus._text.terminal import clip, counted
 from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError, answerers_here
 from eventbus.recording import RecordedRun
-from eventbus.recording._matching import WHOLE, Lines, Pool, RecordedTool, Traits, agent_at, span_id_of, wording_of
+from eventbus.recording._matching import (
+    WHOLE,
+    Lines,
+    Pool,
+    RecordedTool,
+    Traits,
+    agent_at,
+    span_id_of,
+    tool_names,
+    wording_of,
+)
 from eventbus.recording._tree import Run
 from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_runs
 from eventbus.testing._scripts import HttpError, Script, Source, answer_with, unbilled_answer
 
 _NO_TOOLS = "It has no tool calls at all: record with the framework's adapter on, as instrument() does."
+_MAKE_IT_TRACED = "Record and call it as a @eventbus.traced(kind='tool') function, or leave it out of tools=[...]."
 _CONTEXT = 40
 _PERSONAL = re.compile(rf"\[REDACTED:({'|'.join(sorted(PERSONAL_KINDS))})\]")
 _WITHHELD = re.compile(rf"(?!{_PERSONAL.pattern.replace('(', '(?:')})\[REDACTED:\w+\]|{re.escape(MASK)}")
@@ -85,9 +107,7 @@ def _difference(pool: Pool[Recorded], subjects: list[Any]) -> str:
     seen = [wording_of(subject, REDACTED).lines for subject in subjects]
     recorded, live = max(((key, live) for key in pool.by_key for live in seen), key=_nearness)
     at = _agreeing(recorded, live)
-    (speaker, was), (now_speaker, now) = (
-        lines[at] if at < len(lines) else ("nothing", "") for lines in (recorded, live)
-    )
+    (speaker, was), (now_speaker, now) = _line_at(recorded, at), _line_at(live, at)
     was = REDACTED.apply(was)
     start = max(_common_length(was, now) - _CONTEXT, 0) if speaker == now_speaker else 0
     shown = [f"{'…' * bool(start)}{clip(text[start:], 3 * _CONTEXT)}" for text in (was, now)]
@@ -95,14 +115,18 @@ def _difference(pool: Pool[Recorded], subjects: list[Any]) -> str:
     return f"The nearest differs at item {at + 1}:\n{rows}"
 
 
+def _line_at(lines: Lines, at: int) -> tuple[str, str]:
+    return lines[at] if at < len(lines) else ("nothing", "")
+
+
 def _nearness(pair: tuple[Lines, Lines]) -> tuple[int, int, int]:
     at = _agreeing(*pair)
-    shared = _common_length(*(" ".join(lines[at]) if at < len(lines) else "" for lines in pair))
+    shared = _common_length(*(" ".join(_line_at(lines, at)) for lines in pair))
     return at, shared, -abs(len(pair[0]) - len(pair[1]))
 
 
 def _common_length(one: str, other: str) -> int:
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 def _traits_of(model: LlmModel, prompt: Prompt, span: Span | None) -> Traits:
@@ -120,7 +144,7 @@ class _Player(Source):
     event_classes = (
         eventbus.LlmGenerationRequestEvent,
         eventbus.LlmGenerationResponseEvent,
-        eventbus.ToolExecutionStartEvent,
+        ToolExecutionStartEvent,
         eventbus.ToolExecutionResultEvent,
     )
 
@@ -152,7 +176,7 @@ class _Player(Source):
         return self._tool_names is None or name in self._tool_names
 
     def __call__(self, event: Any) -> None:
-        if isinstance(event, eventbus.ToolExecutionStartEvent):
+        if isinstance(event, ToolExecutionStartEvent):
             # The answer is deferred where it can be, so that a guard which awaits an approval is asked all the same.
             if self._answers_for(event) and not defer(self, event, functools.partial(self._stand_in_later, event)):
                 self._stand_in(event)
@@ -165,9 +189,7 @@ class _Player(Source):
             self._starts.pop(event.span.span_id, None)
 
     def _answers_for(self, start: Any) -> bool:
-        if start.inferred or not self._stands_in_for(start.tool.name) or is_refused_already():
-            return False
-        return next((each for each in answerers_here() if isinstance(each, _Player)), self) is self
+        return not start.inferred and self._stands_in_for(start.tool.name) and self._decides_on_tool()
 
     def _may_refuse_tools(self, span: Span) -> bool:
         return self._tool_names != frozenset()
@@ -176,12 +198,8 @@ class _Player(Source):
         """A reply asks for a plain function. One that the request forced may only be the shape of its output."""
         name = start.tool.name
         if self._answers_for(start) and (name in self._called_tools or not is_forced):
-            raise self.fail(
-                PlaybackError(
-                    f"a reply asks for the tool {name!r}, which cannot be stood in for, so the reply was held back. "
-                    "Put @eventbus.traced(kind='tool') on it and record again, or leave it out of tools=[...]."
-                )
-            )
+            problem = f"a reply asks for the tool {name!r}, which cannot be stood in for, so the reply was held back"
+            raise self.fail(PlaybackError(f"{problem}. {_MAKE_IT_TRACED}"))
 
     async def _stand_in_later(self, start: Any) -> None:
         self._stand_in(start)
@@ -192,13 +210,10 @@ class _Player(Source):
             if (call := _take_like(self._tools, [start.tool_request])) is None:
                 nearest = "It has no tool calls left." if self._called_tools else _NO_TOOLS
                 nearest = _difference(self._tools, [start.tool_request]) if self._tools.by_key else nearest
-                problem = (
-                    f"the recording has no result for this call of the tool {name!r}, which was not run. {nearest}"
-                )
-                raise self.fail(PlaybackError(problem))
+                problem = f"the recording has no result for this call of the tool {name!r}, which was not run"
+                raise self.fail(PlaybackError(f"{problem}. {nearest}"))
             answer = self._stand_ins[span_id_of(start)] = _PlayedTool(
-                f"the tool {name!r} was not run, and its caller cannot take a recorded result in its place. "
-                "Call it in this process, as a @traced(kind='tool') function, or leave it out of tools=[...].",
+                f"the tool {name!r} was not run, and its caller cannot take a recorded result. {_MAKE_IT_TRACED}",
                 call.end.tool_result.content,
                 call.tool_error,
             )
@@ -228,12 +243,9 @@ class _Player(Source):
             advice = "To play a run whose prompts have changed, pass match='order'."
             raise PlaybackError(f"no recorded prompt matches {request}. {_difference(self._chats, prompts)}\n{advice}")
         if self._then is None:
-            whose = (
-                f" for the agent {'/'.join(agent)!r}" if not self._by_prompt and (agent := self._queue_of(span)) else ""
-            )
-            raise PlaybackError(
-                f"the recording has no answers left{whose} at {request}. Script further ones with then=[...]."
-            )
+            agent = "" if self._by_prompt else "/".join(self._queue_of(span))
+            problem = f"the recording has no answers left{agent and f' for the agent {agent!r}'} at {request}"
+            raise PlaybackError(f"{problem}. Script further ones with then=[...].")
         return self._then
 
     def answer_other(self, route: Route) -> Answer:
@@ -243,9 +255,8 @@ class _Player(Source):
             return unbilled_answer(route, LlmCompletion(""))
         if isinstance(output := call.end.output, dict) and "dimensions" in output:
             route = route._replace(body={"dimensions": output["dimensions"]} | route.body)
-        return (
-            answer_with(route, reply) if isinstance(reply := call.reply, HttpError) else unbilled_answer(route, reply)
-        )
+        reply = call.reply
+        return answer_with(route, reply) if isinstance(reply, HttpError) else unbilled_answer(route, reply)
 
     def _unused(self) -> list[Recorded]:
         return [call for call in self._chats if not call.is_optional]
@@ -259,19 +270,11 @@ class _Player(Source):
         if self._then:
             self._then.check_all_used()
 
-
-class _StrayTools(eventbus.EventListener):
-    """Hears the whole process, and refuses a player's tools in a thread that inherited no block."""
-
-    refuses_starts = True
-
-    def __init__(self, player: _Player) -> None:
-        self._player = player
-
-    def __call__(self, start: Any) -> None:
-        if self._player._stands_in_for(name := start.tool.name) and not (start.inferred or answerers_here()):
+    def refuse_if_stray(self, start: Any) -> None:
+        """Hears the tools of the whole process."""
+        if self._stands_in_for(name := start.tool.name) and not (start.inferred or answerers_here()):
             problem = f"the tool {name!r} was called in a thread that inherited no scripted block, and was not run"
-            raise self._player.fail(PlaybackError(f"{problem}. {IN_A_THREAD}"))
+            raise self.fail(PlaybackError(f"{problem}. {IN_A_THREAD}"))
 
 
 @contextlib.contextmanager
@@ -294,7 +297,9 @@ def playback(
         raise ValueError(f"match must be 'prompt' or 'order', not {match!r}")
     if not isinstance(trace, str | None):
         raise TypeError(f"trace is a trace id, or the start of one, not {type(trace).__name__}")
-    names = None if tools == "recorded" else frozenset(() if tools == "live" else _tool_names(tools))
+    names = (
+        None if tools == "recorded" else tool_names(() if tools == "live" else tools, "tools is 'live', 'recorded' or")
+    )
     if isinstance(then, str):
         raise TypeError(
             "then is a script of further replies, such as ['Done.']. To go on with the real model where a recording "
@@ -303,20 +308,12 @@ def playback(
     script = None if then is None else Script(then)
     runs = pick_runs(source, trace)
     starts = [node.start for run in runs for node in run.nodes]
-    called = {start.tool.name for start in starts if isinstance(start, eventbus.ToolExecutionStartEvent)}
+    called = {start.tool.name for start in starts if isinstance(start, ToolExecutionStartEvent)}
     if missing := (names or frozenset()) - called:
         raise PlaybackError(f"tools= names {min(missing)!r}, which the recorded run never called")
     player = _Player(runs, match == "prompt", names, script)
     with player.block(), contextlib.ExitStack() as handles:
         if names != frozenset():
-            strays = _StrayTools(player)
             handles.enter_context(observe(libraries=(), with_mcp=True))
-            handles.enter_context(eventbus.signal_for(eventbus.ToolExecutionStartEvent).connected_to(strays))
+            handles.enter_context(signal_for(ToolExecutionStartEvent).connected_to(player.refuse_if_stray))
         yield
-
-
-def _tool_names(tools: object) -> list[str]:
-    names: list[Any] = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else [None]
-    if not all(isinstance(name, str) for name in names):
-        raise ValueError(f"tools must be 'live', 'recorded' or a list of tools' names, not {tools!r}")
-    return names

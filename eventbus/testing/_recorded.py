@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import eventbus
-from eventbus import EndSpanEvent, Event, LlmCompletion, RecordedError, is_masked, paid_call
+from eventbus import EndSpanEvent, Event, LlmCompletion, RecordedError, ToolExecutionStartEvent, is_masked, paid_call
 from eventbus._records.masking.values import TRUNCATED
 from eventbus._spend.calls import CallReader, CallState
 from eventbus._wire.answers import PlaybackError
@@ -45,7 +45,8 @@ class Recorded(NamedTuple):
         reply = getattr(self.end, "completion", None)
         if self.end.outcome != "error" or reply is None or reply.finish_reason:
             return None
-        has_begun = str(reply) or reply.reasoning or reply.message.tool_requests or _used_tokens(reply)
+        has_used_tokens = reply.token_usage and (reply.token_usage.input_tokens or reply.token_usage.output_tokens)
+        has_begun = str(reply) or reply.reasoning or reply.message.tool_requests or has_used_tokens
         return (str(self.end.exception or "") or "the recorded stream failed") if has_begun else None
 
     @property
@@ -69,11 +70,6 @@ class Recorded(NamedTuple):
             return error
 
 
-def _used_tokens(reply: LlmCompletion) -> bool:
-    usage = reply.token_usage
-    return bool(usage and (usage.input_tokens or usage.output_tokens))
-
-
 class Calls(NamedTuple):
     chats: list[Recorded]
     embeddings: list[Recorded]
@@ -89,13 +85,9 @@ def pick_runs(source: str | os.PathLike[str] | RecordedRun, trace: str | None) -
     picked = [run for run in runs if run.trace_id and run.trace_id.startswith(trace.lower())]
     if len(picked) == 1:
         return picked
-    listed = ", ".join(f"{run.trace_id} ({_name_of(run)})" for run in (picked or runs)[:_MAX_LISTED] if run.trace_id)
+    listed = ", ".join(run.trace_id for run in (picked or runs)[:_MAX_LISTED] if run.trace_id)
     problem = f"{len(picked)} runs whose trace ids begin" if picked else "no run whose trace id begins"
     raise PlaybackError(f"the recording has {problem} with {trace!r}. Pass trace= one of these ids: {listed}")
-
-
-def _name_of(run: Run) -> str:
-    return next((node.span.name for node in run.nodes if node.span), "")
 
 
 def calls_of(runs: list[Run], stands_in_for: Callable[[str], bool]) -> Calls:
@@ -105,31 +97,22 @@ def calls_of(runs: list[Run], stands_in_for: Callable[[str], bool]) -> Calls:
             "the recording is truncated: a span in it lacks its start, so some answers may be missing. "
             "If a Recorder holds runs back with keep= or only_on_error=, give it a larger buffer_bytes."
         )
-    parents = {node.span.span_id: node.span.parent_span_id for run in runs for node in run.nodes if node.span}
-    pairs = list(_pairs(sorted((event for run in runs for event in run.events), key=in_order_heard)))
-    tools = [each for each in pairs if isinstance(each.start, eventbus.ToolExecutionStartEvent)]
-    tools = [each for each in tools if stands_in_for(each.start.tool.name) and each.start.owns_span]
-    skipped = {each.start.span.span_id for each in tools}
-
-    def will_be_made(call: Recorded) -> bool:
-        span = call.start.span
-        above = span and (span.parent_span_id if call.start.owns_span else span.span_id)
-        for _ in range(len(parents) + 1 if skipped else 0):  # ids that were made by hand can form a loop
-            if above is None or above in skipped:
-                return above is None
-            above = parents.get(above)
-        return True
-
-    paid = [each for each in pairs if paid_call(each.start) and will_be_made(each)]
-    calls = Calls(
-        [each for each in paid if isinstance(each.start, eventbus.LlmGenerationRequestEvent)],
-        [each for each in paid if getattr(each.start, "operation", None) == "embeddings"],
-        list(filter(will_be_made, tools)),
-    )
-    for call in calls.chats:
-        _check_content("a model's reply", call.end.completion._with(provider_reply=None))  # it plays without that
-    for call in calls.tools:
-        _check_content(f"the result of the tool {call.start.tool.name!r}", call.end.tool_result.content)
+    events: list[Event] = []
+    nodes = [root for run in runs for root in run.roots]
+    for node in nodes:
+        events += node.events
+        if not (isinstance(node.start, ToolExecutionStartEvent) and stands_in_for(node.start.tool.name)):
+            nodes += node.children
+    calls = Calls([], [], [])
+    for call in _pairs(sorted(events, key=in_order_heard)):
+        if isinstance(start := call.start, eventbus.LlmGenerationRequestEvent):
+            _check_content("a model's reply", call.end.completion._with(provider_reply=None))  # it plays without that
+            calls.chats.append(call)
+        elif getattr(start, "operation", None) == "embeddings":
+            calls.embeddings.append(call)
+        elif isinstance(start, ToolExecutionStartEvent) and start.owns_span and stands_in_for(start.tool.name):
+            _check_content(f"the result of the tool {start.tool.name!r}", call.end.tool_result.content)
+            calls.tools.append(call)
     return calls
 
 
@@ -142,7 +125,7 @@ def _pairs(events: list[Event]) -> Iterator[Recorded]:
         span_id = event.span and event.span.span_id
         if isinstance(event, eventbus.RetryEvent):
             retries[span_id] += 1
-        is_tool = isinstance(event, eventbus.ToolExecutionStartEvent | eventbus.ToolExecutionResultEvent)
+        is_tool = isinstance(event, ToolExecutionStartEvent | eventbus.ToolExecutionResultEvent)
         if not (is_tool or paid_call(event)):
             continue
         waiting = starts.setdefault((span_id, is_tool, getattr(event, "owns_span", False)), [])

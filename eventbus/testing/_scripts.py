@@ -14,18 +14,14 @@ import eventbus
 from eventbus import Event, LlmCompletion, Prompt, Span, TokenUsage, ToolRequest
 from eventbus._formats.routes import Route, is_only_for_models, route_of
 from eventbus._formats.writing import ScriptItem, scripted_completion
-from eventbus._support.fork import new_lock
-from eventbus._support.patches import Function, Patches, observe
+from eventbus._support.patches import Function, Patches, Switch, lock, observe
 from eventbus._text.terminal import counted
 from eventbus._wire import switches
 from eventbus._wire.answers import Answer, PlaybackError, fail_blocks, failed, written
 from eventbus.recording._matching import Replayer
 
-_lock = new_lock()
-# Blocks that overlap share one set-up, as finding and patching the libraries takes milliseconds.
-_set_up = contextlib.ExitStack()
 _patches = Patches()
-_open_blocks = 0
+_patched = Switch(_patches.undo)
 
 
 class Source(Replayer):
@@ -61,38 +57,19 @@ class Source(Replayer):
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
         __tracebackhide__ = True
-        with _offline(), super().block():
+        # An adapter is what stands in for its library's tools, and what lets a refusal through unwrapped.
+        with switches.turn_on(switches.offline), observe(), _patched.turn_on(), super().block():
+            with lock:
+                _patches.wrap(http.client.HTTPConnection, "putrequest", _refusing_models)
             yield
         self.check_all_used()
-
-
-@contextlib.contextmanager
-def _offline() -> Iterator[None]:
-    global _open_blocks
-    with _lock:
-        if not _open_blocks:
-            with contextlib.ExitStack() as handles:
-                handles.enter_context(switches.turn_on(switches.offline))
-                # An adapter is what stands in for its library's tools, and what lets a refusal through unwrapped.
-                handles.enter_context(observe())
-                handles.callback(_patches.undo)
-                _patches.wrap(http.client.HTTPConnection, "putrequest", _refusing_models)
-                _set_up.push(handles.pop_all())
-        _open_blocks += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _open_blocks -= 1
-            if not _open_blocks:
-                _set_up.close()
 
 
 def _refusing_models(begin_request: Function) -> Function:
     """urllib and urllib3 have no tap, so their model requests cannot be answered."""
 
     def checked(connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
-        if _open_blocks and method == "POST":
+        if _patched.is_on and method == "POST":
             address = urlsplit(url)  # the whole URL, if the request goes through a proxy
             host = address.hostname or connection._tunnel_host or connection.host
             if is_only_for_models(address.path) or route_of(host, address.path, lambda: None):

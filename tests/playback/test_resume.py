@@ -446,7 +446,7 @@ def test_a_file_that_cannot_be_written_stops_the_run_before_a_tool(url, ledger, 
 
 
 def test_bad_arguments_are_named(path, tmp_path):
-    with pytest.raises(TypeError, match="list of tools' names"), resume(path, rerun="search"):
+    with pytest.raises(ValueError, match="list of tools' names"), resume(path, rerun="search"):
         pytest.fail("the block was entered")
     with pytest.raises(ResumeError, match="not a regular file"), resume(tmp_path):
         pytest.fail("the block was entered")

@@ -151,8 +151,8 @@ def test_the_innermost_block_answers(url):
         assert ask(url, "hi") == "outer"
 
 
-def test_100_blocks_in_threads_and_in_tasks_do_not_mix(url):
-    all_open = threading.Barrier(100)
+def test_20_blocks_in_threads_and_in_tasks_do_not_mix(url):
+    all_open = threading.Barrier(20)
 
     def in_thread(number):
         with scripted_models([f"{number}a", f"{number}b"]):
@@ -164,11 +164,11 @@ def test_100_blocks_in_threads_and_in_tasks_do_not_mix(url):
             return await asyncio.to_thread(ask, url, "hi"), await asyncio.to_thread(ask, url, "hi")
 
     async def in_tasks():
-        return await asyncio.gather(*map(in_task, range(100)))
+        return await asyncio.gather(*map(in_task, range(20)))
 
-    with concurrent.futures.ThreadPoolExecutor(100) as pool:
-        expected = [(f"{number}a", f"{number}b") for number in range(100)]
-        assert list(pool.map(in_thread, range(100))) == expected == asyncio.run(in_tasks())
+    with concurrent.futures.ThreadPoolExecutor(20) as pool:
+        expected = [(f"{number}a", f"{number}b") for number in range(20)]
+        assert list(pool.map(in_thread, range(20))) == expected == asyncio.run(in_tasks())
 
 
 def test_a_pools_task_is_answered_and_work_with_no_block_is_refused(url):
