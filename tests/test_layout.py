@@ -45,8 +45,7 @@ def test_no_package_reaches_into_the_private_modules_of_a_public_one(imports):
 def test_library_adapters_reach_the_bus_only_through_public_names(imports):
     """Beside those, they share only code for formats and the wire, and helpers that know nothing of events."""
     shared = ("eventbus._formats", "eventbus._wire", "eventbus._support.", "eventbus._records.masking.exceptions")
-    adapters = {library.replace("-", "_") for library in _BUNDLED if library != "threads"}
-    adapters |= {"sdk", "beneath", "frameworks"}
+    adapters = {library.replace("-", "_") for library in _BUNDLED if library != "threads"} | {"sdk", "beneath", "frameworks"}
     modules = [
         module
         for module in imports
@@ -66,6 +65,7 @@ def test_integrations_import_what_adapters_exports_from_there():
     private = [
         (path.name, name.name)
         for path in Path(eventbus.integrations.__file__).parent.rglob("*.py")
+        if path.name != "threads.py"  # it observes no library, and is part of the core in all but name
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("eventbus._")
         for name in node.names
