@@ -5,11 +5,12 @@ import asyncio
 import contextlib
 import errno
 import json
+import operator
 import os
 import stat
 from collections import Counter
 from collections.abc import Callable
-from itertools import islice
+from itertools import cycle, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folder", nargs="?", metavar="FOLDER", help="the folder to read; by default, eventbus's own source"
     )
     parser.add_argument(
-        "--record", metavar="FILE", help="also append the events to this file, for show, stats and view"
+        "--record", metavar="FILE", help="also append the events to this file, for show, explain and view"
     )
+    parser.add_argument("--long", action="store_true", help="a scripted run of 32 priced calls, to try explain on")
     parser.add_argument("--masking", choices=POLICIES, default="masked", help="what content the trace and the file get")
     parser.add_argument("--base-url", metavar="URL", help="use a real model on this OpenAI-compatible server")
     parser.add_argument(
@@ -49,13 +51,19 @@ def run(args: argparse.Namespace) -> int:
     stats = RunStats()
     replies: list[eventbus.Event] = []
     listeners: list[eventbus.Listener] = [
-        Printer(masking=policy),
+        *([] if args.long else [Printer(masking=policy)]),
         stats,
         eventbus.GenericEventListener(eventbus.LlmGenerationResponseEvent, replies.append),
     ]
     with contextlib.ExitStack() as stack:
         if args.record:
             listeners.append(stack.enter_context(Recorder(args.record, masking=policy)))
+        if args.long:
+            with eventbus.register_event_listeners(listeners, raise_errors=True):
+                _review(folder)
+            print(f"The model is scripted, counts four bytes as a token, and is priced as gpt-4o.\n\n{stats}\n")
+            print("Next: eventbus", f"explain {escape(args.record)}" if args.record else "demo --long --record FILE")
+            return 0
         if not args.base_url:
             print("The model is scripted and counts words as tokens.")
             print("The tools really read the folder, and one call is meant to fail.")
@@ -81,6 +89,8 @@ def _model(args: argparse.Namespace) -> Model:
         raise argparse.ArgumentError(None, "--base-url and --model go together")
     if not args.base_url:
         return scripted_model()
+    if args.long:
+        raise argparse.ArgumentError(None, "--long is scripted, so it takes no --base-url")
     from eventbus.integrations.openai import OpenAIModel
 
     key = os.environ.get("EVENTBUS_API_KEY")
@@ -93,16 +103,17 @@ MAX_BYTES = 4 * 1024 * 1024
 _BATCHES = 2
 
 
+def _visible_files(folder: Path) -> list[Path]:
+    def walk() -> Any:
+        for directory, children, names in os.walk(folder):
+            children[:] = sorted(name for name in children if not name.startswith((".", "__pycache__")))
+            paths = (Path(directory, name) for name in sorted(names) if not name.startswith("."))
+            yield from filter(_is_plain_file, paths)
+
+    return list(islice(walk(), MAX_FILES))
+
+
 def folder_tools(folder: Path) -> list[Callable[..., Any]]:
-    def visible_files() -> list[Path]:
-        def walk() -> Any:
-            for directory, children, names in os.walk(folder):
-                children[:] = sorted(name for name in children if not name.startswith((".", "__pycache__")))
-                paths = (Path(directory, name) for name in sorted(names) if not name.startswith("."))
-                yield from filter(_is_plain_file, paths)
-
-        return list(islice(walk(), MAX_FILES))
-
     @traced
     def count_lines(paths: list[Path]) -> dict[str, int]:
         counts = {path.relative_to(folder).as_posix(): _line_count(path) for path in paths}
@@ -110,11 +121,11 @@ def folder_tools(folder: Path) -> list[Callable[..., Any]]:
 
     def count_files() -> dict[str, int]:
         """Count the folder's files by extension."""
-        return dict(Counter(path.suffix or "(none)" for path in visible_files()).most_common(8))
+        return dict(Counter(path.suffix or "(none)" for path in _visible_files(folder)).most_common(8))
 
     def longest_files() -> dict[str, Any]:
         """Find the text files with the most lines."""
-        files, counts = visible_files(), Counter[str]()
+        files, counts = _visible_files(folder), Counter[str]()
         with ThreadPoolExecutor(_BATCHES) as pool:
             for batch in pool.map(count_lines, [files[start::_BATCHES] for start in range(_BATCHES)]):
                 counts.update(batch)
@@ -122,12 +133,16 @@ def folder_tools(folder: Path) -> list[Callable[..., Any]]:
 
     def read_file(name: str) -> str:
         """Read the start of one of the folder's files."""
-        if folder / name not in visible_files():  # also keeps a real model inside the folder
+        if folder / name not in _visible_files(folder):  # also keeps a real model inside the folder
             raise FileNotFoundError(f"the folder has no file {name!r}")
-        with open(folder / name, encoding="utf-8", errors="replace") as file:
-            return file.read(400)
+        return _start_of(folder / name, 400)
 
     return [count_files, longest_files, read_file]
+
+
+def _start_of(path: Path, length: int) -> str:
+    with open(path, encoding="utf-8", errors="replace") as file:
+        return file.read(length)
 
 
 def _is_plain_file(path: Path) -> bool:
@@ -177,3 +192,24 @@ def _answer(prompt: Prompt) -> str:
     if found["read"] < found["seen"]:
         answer += f" The others are binary, unreadable or over {MAX_BYTES // 2**20} MiB."
     return answer + (f" I stopped looking after {MAX_FILES} files." if found["seen"] == MAX_FILES else "")
+
+
+def _review(folder: Path) -> None:
+    """A loop with two common mistakes: a whole file stays in the history, and the system prompt changes midway."""
+    files = sorted(_visible_files(folder), key=lambda path: -path.stat().st_size) or [Path(__file__)]
+    tools = [eventbus.Tool(name, f"Read {name[5:]} of a file.") for name in ("read_start", "read_all")]
+    rules, history, sent = "Read before you judge, and name each file. " * 100, [Message("Review this folder.")], ""
+    with eventbus.agent_span("reviewer"):
+        for step, path in enumerate(islice(cycle(files), 32), 1):
+            messages = [Message(f"You have {'little' if step >= 20 else 'much'} time. {rules}", "system"), *history]
+            before, sent = sent, "".join(f"{one.role}: {one} {one.tool_requests}" for one in messages)
+            # As OpenAI does, it caches the start that a prompt shares with the last, from 1,024 tokens on.
+            shared = sum(takewhile(bool, map(operator.eq, before, sent))) // 4
+            request = ToolRequest("read_all" if step == 5 else "read_start", {"name": path.name})
+            history.append(Message("", "assistant", [request]) if step < 32 else Message("It reads well.", "assistant"))
+            with eventbus.llm_span(eventbus.LlmModel("gpt-4o", "openai"), Prompt(messages, tools)) as call:
+                call.set_result(LlmCompletion(history[-1], TokenUsage(len(sent) // 4, 40, shared * (shared >= 1024))))
+            if step < 32:
+                with eventbus.tool_span(request.name, request) as tool:
+                    tool.set_result(text := _start_of(path, 48_000 if step == 5 else 600))
+                history.append(Message(text, "tool", tool_result=eventbus.ToolResult(text, request.tool_request_id)))
