@@ -60,7 +60,7 @@ _NOT_SETTINGS = frozenset(
 # A request with one of these asks for more than a recorded reply holds.
 _NOT_REPLAYED = ("logprobs", "top_logprobs", "audio")
 _NO_SPAN = "is a plain function, so nothing can stand in for it. Put @eventbus.traced(kind='tool') on it"
-_NOT_TAKEN = "has a caller that cannot take a recorded result, as is so for a generator or a bare tool_span"
+_NOT_TAKEN = "has a caller that cannot take a recorded result, such as a generator, a tool_span or another process"
 _NEVER_ENDED = "began and never finished, so it may have done its work"
 
 
@@ -285,7 +285,7 @@ class _Attempt(Replayer):
     def _end_tool(self, end: Any) -> None:
         span_id = span_id_of(end)
         if call := self._given.get(span_id):
-            if end.refused:  # a guard overruled the recorded outcome
+            if end.refused and end.stopped_by != _ResumedTool._stopped_by:  # a guard overruled the recorded outcome
                 with self._lock:
                     del self._stand_ins[span_id]
                     self._history.used_up.discard(span_id_of(call.start))

@@ -309,6 +309,25 @@ def test_a_caller_that_cannot_take_a_result_stops_the_run(path):
         assert (list(lines()), ran) == (["a"], [1, 1])
 
 
+@bus.traced(kind="tool")
+def stamp(file):
+    with open(file, "a") as stamped:
+        stamped.write("x")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_tool_in_another_process_does_not_run_twice(path, tmp_path):
+    def job(**options):
+        with resume(path, **options), concurrent.futures.ProcessPoolExecutor(1) as pool:
+            pool.submit(stamp, str(tmp_path / "stamps")).exception()
+        return (tmp_path / "stamps").read_text()
+
+    assert job() == "x"
+    with pytest.raises(ResumeError, match=r"'stamp'.*another process"):
+        job()
+    assert job(rerun=["stamp"]) == "xx"
+
+
 def test_a_plain_function_is_stopped_before_it_can_run_again(url, ledger, path, caplog):
     ledger.script, ran = lambda request: "Done." if request.tool_results else Reply(tool_calls=[("wire", {})]), []
 
