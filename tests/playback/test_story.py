@@ -53,7 +53,7 @@ TEST = """
 import app, pytest
 
 
-@pytest.mark.playback("case.jsonl", tools="recorded", then=["Nothing to refund."])
+@pytest.mark.playback("case.jsonl", tools=["find_order"], then=["Nothing to refund."])
 def test_an_order_with_no_total():
     assert app.handle("Refund order 7") == "Nothing to refund."
 """
@@ -188,7 +188,7 @@ class TestUnit(unittest.IsolatedAsyncioTestCase):
         assert app.handle("Hello").startswith("Hi")
 """
 FAILING_TESTS = """
-import app, concurrent.futures, pytest, unittest
+import app, eventbus, pytest, unittest
 
 pytestmark = pytest.mark.playback
 
@@ -199,7 +199,7 @@ class TestUnit(unittest.TestCase):
 
 
 def test_a_call_that_the_file_would_lack():
-    concurrent.futures.ThreadPoolExecutor().submit(app.handle, "Hello").result()
+    eventbus.detach(app.handle)("Hello")
 """
 
 
