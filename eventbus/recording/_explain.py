@@ -1,9 +1,7 @@
 """Why calls cost what they did: the tokens and dollars of each part of their prompts, and where the cache was lost."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from operator import attrgetter
+from collections import Counter
 from typing import NamedTuple
 
 from eventbus import Event, LlmGenerationRequestEvent, LlmGenerationResponseEvent, Prompt, TokenUsage, is_masked
@@ -32,7 +30,7 @@ _CACHE_SLACK = 256
 _MAX_HELD, _HELD_A_CALL = 200_000, 30
 # A rate that we work out is a multiple of this, so that costs have a readable number of digits.
 _RATE_STEP = 10**15
-_BY_COST = attrgetter("cost", "tokens")
+_ByPart = dict[str, int]
 
 
 class Share(NamedTuple):
@@ -66,9 +64,9 @@ class Loss(NamedTuple):
 class CallParts(NamedTuple):
     """One call by part: its tokens, those of them that were read from the cache, and its cost if it has rates."""
 
-    tokens: dict[str, int]
-    cached: dict[str, int]
-    cost: dict[str, int]
+    tokens: _ByPart
+    cached: _ByPart
+    cost: _ByPart
     loss: Loss | None
 
 
@@ -82,7 +80,9 @@ class _Bill(NamedTuple):
     output_cost: int | None = None
 
     def cost_between(self, start: int, end: int) -> int:
-        read = min(max(self.read, start), end)
+        if end <= self.read:
+            return (end - start) * self.rates[0]
+        read = max(self.read, start)
         written = min(max(self.read + self.written, start), end)
         return (read - start) * self.rates[0] + (written - read) * self.rates[1] + (end - written) * self.rates[2]
 
@@ -97,7 +97,7 @@ class Explanation:
         self._prices = price_list(prices)
         self._tokens, self._costs = Counter[str](), Counter[str]()
         self._losses: dict[str, Loss] = {}
-        self._dearest: Piece | None = None
+        self._dearest = Piece(OTHER)
         self._starts: Bounded[LlmGenerationRequestEvent] = Bounded()
         self._earlier: Bounded[PromptParts] = Bounded()
         self._held = 0
@@ -122,12 +122,13 @@ class Explanation:
         if not (counts and usage.total_tokens):
             return None
         bill, loss = self._bill_of(event, usage), None
-        place = f"call {prompt.number:,} of run {escape(event.span.trace_id[:8])}" if prompt and event.span else ""
-        if start and prompt and previous and (found := _find_loss(start, event, prompt, previous, bill)):
-            loss = self._add_loss(Loss(found[0], 1, *found[1:], start, place, self._contents.get(start.continues)))
         self.calls_without_parts += prompt is None
-        pieces = prompt.pieces if prompt else [Piece(OTHER, tokens=usage.input_tokens or 0)]
-        return self._split(pieces, usage.output_tokens or 0, bill, place)._replace(loss=loss)
+        if start and prompt:
+            self._charge_results(start, prompt, bill)
+            if previous and (found := _find_loss(start, event, prompt, previous, bill)):
+                earlier = self._contents.get(start.continues)
+                loss = self._add_loss(Loss(found[0], 1, *found[1:], start, _place(start, prompt), earlier))
+        return CallParts(*self._split(prompt, usage, bill), loss)
 
     def _remember(self, start: LlmGenerationRequestEvent, prompt: PromptParts) -> PromptParts:
         assert start.span
@@ -140,20 +141,22 @@ class Explanation:
         return prompt
 
     def _bill_of(self, end: LlmGenerationResponseEvent, usage: TokenUsage) -> _Bill:
-        bill = _Bill(usage.cached_tokens or 0, usage.cache_write_tokens or 0)
+        cache = usage.cached_tokens or 0, usage.cache_write_tokens or 0
         cost, listed = self._prices.cost_at(end), self._prices.rates_at(end)
         if cost is None or listed is None:
             self.calls_without_rates += cost is not None
-            return bill
+            return _Bill(*cache)
         plain, read, written, output, reasoning = (rate or 0 for rate in listed)
         sent, thought = usage.input_tokens or 0, usage.reasoning_tokens or 0
         output_cost = ((usage.output_tokens or 0) - thought) * output + thought * reasoning
-        bill = bill._replace(rates=(read, written, plain), output_cost=output_cost)
+        bill = _Bill(*cache, (read, written, plain), output_cost)
         whole = bill.cost_between(0, sent) + output_cost
+        if not whole or cost.units == whole:
+            return bill
         # What a call costs beyond its tokens' rates is a fee, and left for `other`, unless it had rates of its own.
         has_own_rates = usage.details or has_recorded_cost(end) or end.completion.reported_cost is not None
         has_fees = any(count for name, count in usage.details.items() if not name.endswith("_tokens"))
-        if not whole or cost.units == whole or (cost.units > whole and (has_fees or not has_own_rates)):
+        if cost.units > whole and (has_fees or not has_own_rates):
             return bill
         if cost.units > whole and bill.written and usage.details.get("cache_write_1h_tokens"):
             written += (cost.units - whole) // bill.written // _RATE_STEP * _RATE_STEP
@@ -162,31 +165,31 @@ class Explanation:
         bill = bill._replace(rates=(read, written, plain))
         return bill._replace(output_cost=cost.units - bill.cost_between(0, sent))
 
-    def _split(self, pieces: list[Piece], output: int, bill: _Bill, place: str) -> CallParts:
-        tokens, cached, costs = (defaultdict[str, int](int) for _ in range(3))
-        at, read, read_rate = 0, bill.read, bill.rates[0]
-        for piece in pieces:
-            part, count = piece.part, piece.tokens
-            if (at := at + count) <= read:
-                cached[part] += count
-                cost = count * read_rate
-            else:
-                cached[part] += max(read - (at - count), 0)
-                cost = bill.cost_between(at - count, at)
-            tokens[part] += count
-            costs[part] += cost
-            piece.cost += cost
-            piece.sends += 1
-            piece.first_sent = piece.first_sent or place
-        results = [piece for piece in pieces if piece.is_result]
-        self._dearest = max([self._dearest, *results] if self._dearest else results, key=_BY_COST, default=None)
-        tokens[OUTPUT], costs[OUTPUT] = tokens[OUTPUT] + output, costs[OUTPUT] + (bill.output_cost or 0)
+    def _split(self, prompt: PromptParts | None, usage: TokenUsage, bill: _Bill) -> tuple[_ByPart, _ByPart, _ByPart]:
+        sent, (read_rate, write_rate, plain_rate) = usage.input_tokens or 0, bill.rates
+        up_to = prompt.up_to if prompt else lambda count: {OTHER: min(count, sent)}
+        tokens, read = up_to(sent), up_to(bill.read) if bill.read else {}
+        stored = up_to(bill.read + bill.written) if bill.written else read
+        tokens[OUTPUT], costs = usage.output_tokens or 0, {}
         for part, count in tokens.items():
-            if part in self._tokens or len(self._tokens) < MAX_NAMES:
+            if count and (part in self._tokens or len(self._tokens) < MAX_NAMES):
                 self._tokens[part] += count
                 if bill.output_cost is not None:
+                    was_read, was_stored = read.get(part, 0), stored.get(part, 0)
+                    cost = (
+                        was_read * read_rate + (was_stored - was_read) * write_rate + (count - was_stored) * plain_rate
+                    )
+                    costs[part] = bill.output_cost if part == OUTPUT else cost
                     self._costs[part] += costs[part]
-        return CallParts(tokens, cached, {} if bill.output_cost is None else costs, None)
+        return tokens, read, costs
+
+    def _charge_results(self, start: LlmGenerationRequestEvent, prompt: PromptParts, bill: _Bill) -> None:
+        for result in prompt.results:
+            at, dearest = prompt.leading + result.at, self._dearest
+            result.cost += bill.cost_between(at, at + result.tokens)
+            result.sends, result.first_sent = result.sends + 1, result.first_sent or _place(start, prompt)
+            if (result.cost, result.sends * result.tokens) > (dearest.cost, dearest.sends * dearest.tokens):
+                self._dearest = result
 
     def _add_loss(self, loss: Loss) -> Loss:
         if known := self._losses.get(loss.cause):
@@ -202,7 +205,7 @@ class Explanation:
     @property
     def parts(self) -> list[Share]:
         """The dearest first. `other` has whatever of the totals no part has, so the rows add up to them."""
-        names = [part for part, tokens in self._tokens.items() if part != OTHER and tokens]
+        names = [part for part in self._tokens if part != OTHER]
         rows = [Share(part, self._tokens[part], self._costs.get(part)) for part in names]
         usage, total = self.stats.usage, self.stats.cost
         tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0) - sum(row.tokens for row in rows)
@@ -224,7 +227,7 @@ class Explanation:
                 f"The largest {'known ' * (parts[0].part == OTHER)}part is {escape(clip(top.part, 60))}: "
                 f"{_amount(top.cost, top.tokens)} of {of_all}, or {(top.cost or top.tokens) / whole:.0%}."
             )
-        if (result := self._dearest) and result.tokens:
+        if (result := self._dearest).tokens:
             size = f"{result.size / 1000:,.0f} kB" if result.size >= 1000 else counted(result.size, "byte")
             size += f" and {counted(result.media, 'attachment')}" * (result.media > 0)
             said.append(
@@ -238,12 +241,8 @@ class Explanation:
         return said
 
 
-def opening_sentences(events: Iterable[Event], prices: Prices = None) -> list[str]:
-    """What `eventbus explain` begins with: at most three sentences, which hold no content."""
-    explanation = Explanation(prices)
-    for event in events:
-        explanation.add(event)
-    return explanation.sentences()
+def _place(start: LlmGenerationRequestEvent, prompt: PromptParts) -> str:
+    return f"call {prompt.number:,} of run {escape(start.span and start.span.trace_id[:8])}"
 
 
 def _amount(cost: int | None, tokens: int) -> str:
@@ -262,7 +261,7 @@ def _find_loss(
     sent = min(before.input_tokens or 0, now.input_tokens or 0)
     if sent - bill.read < _CACHE_SLACK:
         return None
-    readable = min(sent, (now.input_tokens or 0) - prompt.tokens_of_last_turn)
+    readable = min(sent, prompt.tokens_before_last_turn)
     model = f"{start.llm.model_id} {end.completion.model_id}"
     least = next(tokens for pattern, tokens in _LEAST_CACHED.items() if re.search(pattern, model))
     stored = (before.cached_tokens or 0) + (before.cache_write_tokens or 0)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import itertools
+import re
 from collections import Counter, defaultdict
 from importlib import resources
 from string import Template
@@ -205,7 +206,9 @@ def _fill(data: str) -> str:
 
 
 def _asset(name: str) -> str:
-    return resources.files("eventbus.recording").joinpath("viewer", name).read_text("utf-8")
+    """Without its indents and its lines of comment, so that the smallest `--max-size` has room for a run."""
+    text = resources.files("eventbus.recording").joinpath("viewer", name).read_text("utf-8")
+    return re.sub(r"(?m)^ *//.*\n|^ +", "", text)
 
 
 def _digest(text: str) -> str:

@@ -305,5 +305,5 @@ def test_memory_is_flat_in_the_number_of_runs(path, monkeypatch):
             for _ in range(count):
                 call([Message("hi")] * 100, (500, 5))
         assert tokens(path)["user"] >= 500 * count
-        peaks.append(peak_memory("explain", path))
+        peaks.append(peak_memory("explain", path) - peak_memory("stats", path))  # the reader has a bound of its own
     assert peaks[1] < peaks[0] + 300_000  # the added messages would take 700 kB

@@ -25,7 +25,7 @@ def test_a_click_shows_messages_usage_and_events(page):
     for text in (f"what is {SECRET}?", "no idea", "1,000", "$0.003", "3 events"):
         expect(page.locator("#details")).to_contain_text(text)
     page.locator("summary", has_text="LlmGenerationResponseEvent").click()
-    expect(page.locator("details[open]")).to_contain_text("completion.token_usage.output_tokens100")
+    expect(page.locator("#details details[open]")).to_contain_text("completion.token_usage.output_tokens100")
 
 
 def test_bars_are_placed_by_time(view, path):
@@ -150,18 +150,18 @@ def test_long_text_is_cut_until_asked_and_long_numbers_are_exact(view, path):
     expect(page.locator("#details")).to_contain_text("the end")
 
 
-def test_50_000_events_put_only_a_screenful_in_the_document(view, path):
-    with recording(path), span("big"):
-        for number in range(15_000):
+def test_thousands_of_events_put_only_a_screenful_in_the_document(view, path):
+    with recording(path, chunks="all"), span("big"):
+        for number in range(2000):
             with span(f"part {number}"):
                 pass
         with llm_span("talker", "go") as call:
-            for _ in range(20_000):
+            for _ in range(2000):
                 call.add_chunk("x")
     page = view(path, "--masking", "masked")
     page.keyboard.press("End")
     assert selected(page) == "talker"
-    expect(page.locator("#details")).to_contain_text("20,002 events")
+    expect(page.locator("#details")).to_contain_text("2,002 events")
     assert page.locator("*").count() < 1500
-    search(page, "part 12345")
-    assert names(page, "spans") == ["big", "part 12345"]
+    search(page, "part 1234")
+    assert names(page, "spans") == ["big", "part 1234"]

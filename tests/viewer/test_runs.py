@@ -103,10 +103,10 @@ def choices(page, name):
 
 def test_each_choice_counts_what_it_would_list(day):
     day.select_option("#tag", "tenant:acme")
-    assert choices(day, "outcome") == ["failed (0)", "ok (2)", "stopped (0)"]
+    assert choices(day, "outcome") == ["cancelled (0)", "failed (0)", "ok (2)", "stopped (0)"]
     assert choices(day, "tag") == ["plan:pro (0)", "tenant:acme (2)", "tenant:globex (1)"]
     day.fill("#search", "parcel")
-    assert choices(day, "outcome")[1] == "ok (1)"
+    assert choices(day, "outcome")[2] == "ok (1)"
     assert choices(day, "tag") == ["plan:pro (0)", "tenant:acme (1)", "tenant:globex (0)"]
 
 

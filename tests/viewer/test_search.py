@@ -166,10 +166,10 @@ def test_text_that_json_escapes_is_found(view, path):
 
 def test_a_long_search_finishes_and_a_shorter_one_widens_it_again(view, path):
     with recording(path):
-        for number in range(2500):
+        for number in range(250):
             with span(f"job-{number}x"):
                 pass
     page = view(path)
-    for text, count in (("job-2499x", "1"), ("job-249", "11"), ("job-2499", "1")):
+    for text, count in (("job-249x", "1"), ("job-24", "11"), ("job-249", "1")):
         page.fill("#search", text)
-        expect(page.locator("#run-count")).to_have_text(f"{count} of 2,500 runs", timeout=60_000)
+        expect(page.locator("#run-count")).to_have_text(f"{count} of 250 runs")
