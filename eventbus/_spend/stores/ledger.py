@@ -62,6 +62,7 @@ class _Errand(Latch):
     error: Exception | None = None
 
     def __init__(self, ask: Ask | None, *, insists: bool = False) -> None:
+        super().__init__()
         self.ask = ask
         #: Whether to try a store that has just failed.
         self.insists = insists
@@ -75,6 +76,7 @@ class Ledger:
         self._store_lock: Any = new_lock()
         self._failure: Exception | None = None
         self._failed_at = self._pause_seconds = 0.0
+        self._turns = 0
         # When this outage was last reported, or None outside one.
         self._reported_at: float | None = None
         self._is_checked = False
@@ -100,6 +102,9 @@ class Ledger:
             return
         self._is_checked = True  # of the quotas that are made at once, only the first waits
         error = self._wait_for(_Errand(None)).error
+        if self._store.is_local and not self._is_in_use_here():
+            with self._store_lock:  # a daemon may make its quota first, and then close every descriptor
+                self._store.close()
         if isinstance(error, StoreFormatError):
             raise error
         if error and not isinstance(error, StoreBusyError | TimeoutError):
@@ -107,7 +112,7 @@ class Ledger:
 
     def shared_hold(self, start: Event, account: Account, hold: str, needed: Tally) -> Tally:
         with self._lock:
-            return self._books.shared_hold(start.event_id, (account, hold), needed)
+            return self._books.shared_hold(start, (account, hold), needed)
 
     def admit(self, ask: Ask, sender: object) -> Verdict:
         return self._verdict(self._wait_for(_Errand(ask)), ask, sender)
@@ -251,9 +256,6 @@ class Ledger:
                 raise
         return self._thread is not None
 
-    def _has_work(self) -> bool:
-        return bool(self._errands or self._books.has_changes or self._books.stale)
-
     def _run(self) -> None:
         thread = threading.current_thread()
         # An idle thread keeps a dropped store's files open, but saves each admission to a server the start of a thread.
@@ -261,17 +263,16 @@ class Ledger:
         try:
             while self._thread is thread:
                 self._is_idle = True  # before looking for work, so that a change which comes meanwhile rings
-                if self._has_work():
-                    self._is_idle = False
-                    due = time.monotonic() + (_RETRY_SECONDS if self._failure else _GATHER_SECONDS)
-                    while not self._errands and (left := due - time.monotonic()) > 0:
-                        self._bell.acquire(timeout=left)
-                    if self._has_work():
-                        self._take_turn(TIMEOUT_SECONDS)
-                elif not self._bell.acquire(timeout=idle_seconds):
-                    with self._lock:
-                        if self._bell.locked():
-                            self._thread = None
+                self._is_idle = is_idle = not (self._books.has_changes or self._books.stale)
+                turns, seconds = self._turns, _RETRY_SECONDS if self._failure else _GATHER_SECONDS
+                was_rung = self._bell.acquire(timeout=idle_seconds if is_idle else seconds)
+                if not is_idle and turns == self._turns:  # else an admission has taken the changes along
+                    self._take_turn(TIMEOUT_SECONDS)
+                while was_rung and self._errands:
+                    self._take_turn(TIMEOUT_SECONDS)
+                with self._lock:
+                    if is_idle and not was_rung and self._bell.locked():
+                        self._thread = None
         finally:
             if self._thread is thread:
                 self._thread, self._is_idle = None, True
@@ -285,7 +286,7 @@ class Ledger:
         waiting = list(self._errands.copy())
         failure: Exception | None = None
         try:
-            self._exchange_began = time.monotonic()
+            self._exchange_began, self._turns = time.monotonic(), self._turns + 1
             try:
                 self._pause_seconds, pause = 0, self._pause_seconds
                 self._exchange()
@@ -348,16 +349,10 @@ class Ledger:
                 self._books.note_answer(ask, answer, set())
             read = {ask.account: answer for ask, answer in zip(reads, answers, strict=True)}
             for errand in errands:
-                if answer_now := errand.ask and self._answer_from(read.get(errand.ask.account), errand.ask):
+                if answer_now := errand.ask and self._books.decide_by(read.get(errand.ask.account), errand.ask):
                     self._finish(errand, answer_now)
                 elif failure:
                     self._finish(errand, error=failure)
-
-    def _answer_from(self, read: Decision | None, ask: Ask) -> Decision | None:
-        if read is None or ask.limits is None:
-            return None if self._books.count_changes() else read
-        answer = self._books.judge(ask)
-        return None if answer.is_granted else answer
 
     def _fail(self, error: Exception, waiting: list[_Errand]) -> None:
         with self._lock:
@@ -451,18 +446,6 @@ def _watch_the_process() -> None:
     if hasattr(os, "register_at_fork"):
         # SQLite's locks go wrong in a child that inherits a connection.
         os.register_at_fork(before=_close_files, after_in_parent=_resume, after_in_child=_resume_in_child)
-    closerange = os.closerange
-
-    @functools.wraps(closerange)
-    def closerange_with_files_closed(low: int, high: int, /) -> None:
-        """SQLite cannot give up a descriptor that was closed behind its back, and daemons close them all."""
-        _close_files()
-        try:
-            closerange(low, high)
-        finally:
-            _resume()
-
-    os.closerange = closerange_with_files_closed
 
 
 def _flush_at_exit() -> None:
@@ -470,7 +453,7 @@ def _flush_at_exit() -> None:
     _is_exiting = True
     for ledger in _all_ledgers():
         ledger._flush_at_exit()
-    _close_files()
+    _close_files()  # while a store can still import what it needs to give up a descriptor
     _resume()
 
 
