@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from operator import mul
 from typing import NamedTuple
 
 from eventbus import Event, LlmGenerationRequestEvent, LlmGenerationResponseEvent, Prompt, TokenUsage, is_masked
@@ -166,7 +167,7 @@ class Explanation:
         return bill._replace(output_cost=cost.units - bill.cost_between(0, sent))
 
     def _split(self, prompt: PromptParts | None, usage: TokenUsage, bill: _Bill) -> tuple[_ByPart, _ByPart, _ByPart]:
-        sent, (read_rate, write_rate, plain_rate) = usage.input_tokens or 0, bill.rates
+        sent = usage.input_tokens or 0
         up_to = prompt.up_to if prompt else lambda count: {OTHER: min(count, sent)}
         tokens, read = up_to(sent), up_to(bill.read) if bill.read else {}
         stored = up_to(bill.read + bill.written) if bill.written else read
@@ -176,9 +177,7 @@ class Explanation:
                 self._tokens[part] += count
                 if bill.output_cost is not None:
                     was_read, was_stored = read.get(part, 0), stored.get(part, 0)
-                    cost = (
-                        was_read * read_rate + (was_stored - was_read) * write_rate + (count - was_stored) * plain_rate
-                    )
+                    cost = sum(map(mul, (was_read, was_stored - was_read, count - was_stored), bill.rates))
                     costs[part] = bill.output_cost if part == OUTPUT else cost
                     self._costs[part] += costs[part]
         return tokens, read, costs

@@ -20,6 +20,8 @@ from eventbus import (
     Message,
     Prompt,
     TokenUsage,
+    ToolRequest,
+    ToolResult,
     instrument,
     llm_span,
     record_event,
@@ -194,6 +196,18 @@ def test_with_content_the_first_difference_is_shown_redacted(path, ledger):
     assert "aaaa" not in new + eventbus("explain", path, "--json").out and "\x1b" not in new
 
 
+def test_the_dearest_result_is_the_one_that_was_paid_for_most_and_not_the_largest(path):
+    history, sizes = [Message("Go.")], {"early": 8000, "late": 20_000}
+    with recording(path):
+        for step, name in enumerate(["early", *["small"] * 10, "late", "small"]):
+            reply = Message("", "assistant", [ToolRequest(name, {"step": step}, f"call{step}")])
+            with llm_span(GPT, history) as block:
+                block.set_result(LlmCompletion(reply, TokenUsage(sum(len(str(one)) // 4 + 5 for one in history), 5)))
+            text = "x" * sizes.get(name, 40)
+            history += [reply, Message(text, "tool", tool_result=ToolResult(text, f"call{step}"))]
+    assert "8 kB from early, sent 12 times from call 2 " in explain(path)["summary"][1]
+
+
 def test_an_image_is_charged_to_its_own_message(path):
     with recording(path):
         history = [{"role": "system", "content": "rule " * 800}]
@@ -274,8 +288,9 @@ def test_the_rows_add_up_whatever_the_history_and_the_counts_do(path):
     pick = random.Random(1)
     with recording(path):
         for _ in range(15):
-            history = []
+            branches = [[]]
             for _ in range(12):
+                branches.append(history := list(pick.choice(branches[-2:])))
                 if history and pick.random() < 0.2:
                     del history[pick.randrange(len(history))]
                 sent = pick.choice([0, 10, pick.randrange(5000), len(str(history)) // 4])
