@@ -30,6 +30,14 @@ _callers: ContextVar[tuple[object, ...]] = ContextVar("eventbus.callers", defaul
 _holding_up: dict["Admission", None] = {}
 
 
+def _callers_here() -> tuple[object, ...]:
+    caller = weakref.ref(task) if (task := running_task()) else threading.get_ident()
+    if caller not in (callers := _callers.get())[-1:]:
+        hash(caller)  # once its task has gone, a weak reference can be hashed only if it was before
+        _callers.set(callers := (*callers[-_MAX_CALLERS:], caller))
+    return callers
+
+
 class CallsInFlight:
     """Those of one budget, or of one quota's account in this process."""
 
@@ -45,10 +53,11 @@ class CallsInFlight:
         self.queue: OrderedDict[Admission, None] = OrderedDict()
         self.last_costs: LastCosts = Bounded(limit=1000)
 
-    def remove(self, span_id: str) -> None:
+    def remove(self, span_id: str) -> "Admission | None":
         with self.lock:
             if admission := self.admitted.pop(span_id, None):
                 self.held = self.held.minus(admission.held.amounts) if self.admitted else NOTHING
+            return admission
 
     def end(self, span_id: str) -> None:
         """Call this once the call's spend is counted."""
@@ -68,7 +77,7 @@ class CallsInFlight:
 
 
 class Admission:
-    """One call's way past one limit. With `is_again`, the call had been let through, and is estimated afresh."""
+    """One call's way past one limit. `earlier` is the same call's, if its request has it estimated afresh."""
 
     latch: Latch
     held = NO_ESTIMATE
@@ -76,16 +85,14 @@ class Admission:
     is_read = False
     _may_block = True
 
-    def __init__(self, calls: CallsInFlight, call: CallEntry[Any], start: Any, *, is_again: bool = False) -> None:
-        self._calls, self.call, self._is_again = calls, call, is_again
+    def __init__(self, calls: CallsInFlight, call: CallEntry[Any], start: Any, earlier: "Admission | None") -> None:
+        self._calls, self.call, self._is_again = calls, call, earlier is not None
         #: When the call last asked for room. Once it is let through, that is when it began.
         self.asked_at = self._came_at = monotonic()
-        if not (callers := start.__dict__.get("_callers")):  # a worker's start brings its own
-            caller = weakref.ref(task) if (task := running_task()) else threading.get_ident()
-            if caller not in (callers := _callers.get())[-1:]:
-                _callers.set(callers := (*callers[-_MAX_CALLERS:], caller))
-        self._caller = callers[-1]
-        around = calls.admitted.get(start.span and start.span.parent_span_id)
+        callers = start.__dict__.get("_callers") or _callers_here()  # a worker's start brings its own
+        # A call belongs to whoever opened its span. A library may end a batch's spans only once all have been sent.
+        self._caller: object = earlier._caller if earlier else callers[-1]
+        around = earlier or calls.admitted.get(start.span and start.span.parent_span_id)
         self._callers: tuple[object, ...] = (*callers, around._caller) if around else callers
 
     def seek(
