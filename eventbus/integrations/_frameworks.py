@@ -1,11 +1,12 @@
-"""The model span that a framework's adapter opens, and whether the tools in its reply will get spans."""
+"""What the frameworks' adapters share: their model spans, and the tools that those ask for."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
-from eventbus import LlmModel, LlmSpanBlock, Prompt, Span, get_current_span, llm_span
-from eventbus.adapters import read_or
+from eventbus import LlmModel, LlmSpanBlock, Prompt, Span, SpanBlock, get_current_span, llm_span
+from eventbus.adapters import Refusals, ToolAnswer, read_or, refusals_unwrapped
 
 _tool_runners: WeakValueDictionary[str, Span] = WeakValueDictionary()
 
@@ -26,3 +27,15 @@ def request_span(llm: LlmModel | str, read_prompt: Callable[..., Prompt], *reque
     if is_in_tool_runner():
         block.expect_tool_spans()
     return block
+
+
+def call_tool(refusals: Refusals, block: SpanBlock, function: Callable[[], Any]) -> Any:
+    """Run a tool in its span, unless a guard answers in its place."""
+    with refusals.carried(catches=False), ExitStack() as stack:
+        try:
+            stack.enter_context(block)
+        except ToolAnswer as answer:
+            return answer.give()
+        with refusals_unwrapped():
+            block.set_result(result := function())
+        return result

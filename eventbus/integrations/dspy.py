@@ -24,8 +24,8 @@ from eventbus.adapters import (
     settings_of,
     tool_request,
 )
-from eventbus.integrations._beneath import hear_requests_beneath
-from eventbus.integrations._frameworks import is_in_tool_runner, request_span, runs_tools
+from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
+from eventbus.integrations._frameworks import call_tool, is_in_tool_runner, request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -47,9 +47,9 @@ def _module(method: str, module: Any, /, *args: Any, **kwargs: Any) -> Iterator[
 
     # DSPy's own modules swallow errors. The user's `forward` gets a refusal as it is.
     is_dspys = getattr(getattr(type(module), method, None), "__module__", "").startswith("dspy.")
-    asks_for_tools = is_agent or (isinstance(module, _dspy.Predict) and is_in_tool_runner())
+    is_agents_own = isinstance(module, _dspy.Predict) and is_in_tool_runner()  # it asks the model for the agent
     with _refusals.carried(block, catches=is_dspys):
-        if asks_for_tools:
+        if is_agent or is_agents_own:
             runs_tools(block.span)
         yield take
 
@@ -63,16 +63,8 @@ def _tool_block(tool: Any, args: dict[str, Any]) -> Any:
 
 def _tool(original: Function) -> Function:
     def observed(tool: Any, /, **args: Any) -> Any:
-        if (block := _tool_block(tool, args)) is None:
-            return original(tool, **args)
-        with _refusals.carried(catches=False), contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(block)
-            except ToolAnswer as answer:
-                return answer.give()
-            with refusals_unwrapped():
-                block.set_result(result := original(tool, **args))
-            return result
+        block = _tool_block(tool, args)
+        return call_tool(_refusals, block, lambda: original(tool, **args)) if block else original(tool, **args)
 
     return observed
 
@@ -144,22 +136,9 @@ def _content(parts: Any) -> Any:
     return [{"type": "text", "text": part.text} if part.type == "text" else {"type": part.type} for part in said]
 
 
-def _embedding(*, model: str, input: object, **options: Any) -> Iterator[None]:
-    block = bus.model_span("embeddings", model, input).as_request()
-    with _refusals.carried(deferrable(block), catches=False):
-        yield
-
-
-def _embedding_client(make: Function) -> Function:
-    """DSPy makes an OpenAI client for each batch that its cache lacks."""
-
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        client = make(*args, **kwargs)
-        if _adapter.is_heard:
-            client.embeddings.create = around(_embedding, _is_heard)(client.embeddings.create)
-        return client
-
-    return observed
+def _embedding(*args: Any, **kwargs: Any) -> Iterator[None]:
+    with _refusals.carried(catches=False):
+        yield from left_to_the_wire()
 
 
 def _in_parallel(execute: Function) -> Function:
@@ -208,36 +187,23 @@ def _without_our_frames(describe: Function) -> Function:
     return observed
 
 
-def _is_heard() -> bool:
-    return _adapter.is_heard
-
-
 def _install(patches: Patches) -> None:
-    execution, embedding, parallel = (
-        importlib.import_module(f"dspy.{name}")
-        for name in ("clients.execution", "clients.embedding", "utils.parallelizer")
-    )
+    def wrap(owner: object, name: str, hook: Function) -> None:
+        patches.wrap(owner, name, around(hook, lambda: _adapter.is_heard))
+
+    execution = importlib.import_module("dspy.clients.execution")
     hear_requests_beneath(patches)
     for name, method in (("__call__", "forward"), ("acall", "aforward")):
-        patches.wrap(_dspy.Module, name, around(functools.partial(_module, method), _is_heard))
+        wrap(_dspy.Module, name, functools.partial(_module, method))
+        wrap(_dspy.Embedder, name, _embedding)
+    for prefix in ("", "a"):
+        wrap(execution, f"{prefix}execute", _execution)
+        wrap(execution, f"_{prefix}attempt", _attempt)
     patches.wrap(_dspy.Tool, "__call__", _tool)
     patches.wrap(_dspy.Tool, "acall", _tool_async)
-    for prefix in ("", "a"):
-        patches.wrap(execution, f"{prefix}execute", around(_execution, _is_heard))
-        patches.wrap(execution, f"_{prefix}attempt", around(_attempt, _is_heard))
-    patches.wrap(embedding, "_embedding_client", _embedding_client)
-    patches.wrap(parallel.ParallelExecutor, "execute", _in_parallel)
+    patches.wrap(importlib.import_module("dspy.utils.parallelizer").ParallelExecutor, "execute", _in_parallel)
     patches.wrap(importlib.import_module("dspy.predict.react"), "format_error_for_lm", _without_our_frames)
 
 
 _adapter = Adapter("dspy", _install, floor="3.5.1")
-
-
-def instrument() -> bus.Undo:
-    """Observe every DSPy module, tool and model call that starts inside a block."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. Spans that have started are reported to their end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

@@ -15,7 +15,6 @@ from eventbus.adapters import (
     Adapter,
     Patches,
     Refusals,
-    ToolAnswer,
     around,
     chat_messages,
     contained,
@@ -25,12 +24,11 @@ from eventbus.adapters import (
     prefixed_model,
     provider_of,
     read_or,
-    refusals_unwrapped,
     settings_of,
     tool_request,
 )
 from eventbus.integrations._beneath import hear_requests_beneath
-from eventbus.integrations._frameworks import request_span, runs_tools
+from eventbus.integrations._frameworks import call_tool, request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -177,16 +175,11 @@ def _tool(original: Function) -> Function:
         if not _adapter.is_heard or outer is tool or field_at(tool, "name") == "final_answer":
             return original(tool, *args, **kwargs)
         block = _tool_block(tool, args, {key: kwargs[key] for key in kwargs if key != "sanitize_inputs_outputs"})
-        with _refusals.carried(catches=False), contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(block)
-            except ToolAnswer as answer:
-                return answer.give()
-            _running_tool.set(tool)  # a subclass's `__call__` may go on to its base's
-            stack.callback(_running_tool.set, outer)
-            with refusals_unwrapped():
-                block.set_result(result := original(tool, *args, **kwargs))
-            return result
+        _running_tool.set(tool)  # a subclass's `__call__` may go on to its base's
+        try:
+            return call_tool(_refusals, block, lambda: original(tool, *args, **kwargs))
+        finally:
+            _running_tool.set(outer)
 
     return observed
 
@@ -333,17 +326,13 @@ def _wrap_classes(patches: Patches, *classes: type) -> None:
             patches.wrap(kind, "__call__", _tool)
             continue
         if hasattr(kind, "generate"):
-            patches.wrap(kind, "generate", around(_generating, _is_heard))
+            patches.wrap(kind, "generate", around(_generating, lambda: _adapter.is_heard))
         if hasattr(kind, "generate_stream"):
             patches.wrap(kind, "generate_stream", _generate_stream)
 
 
 def _family(kind: Any) -> list[type]:
     return [member for child in kind.__subclasses__() for member in (child, *_family(child))]
-
-
-def _is_heard() -> bool:
-    return _adapter.is_heard
 
 
 def _install(patches: Patches) -> None:
@@ -357,13 +346,4 @@ def _install(patches: Patches) -> None:
 
 
 _adapter = Adapter("smolagents", _install, floor="1.24")
-
-
-def instrument() -> bus.Undo:
-    """Observe every smolagents run that starts inside a block."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. Spans that have started are reported to their end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

@@ -26,7 +26,7 @@ from eventbus.adapters import (
     provider_of,
     settings_of,
 )
-from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
 from eventbus.integrations._frameworks import request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
@@ -344,12 +344,6 @@ async def _with_chunks(stream: Any) -> AsyncIterator[Any]:
                 call.expect_request(own_chunks=True)
 
 
-def _embedding(request_params: Any, **options: Any) -> Iterator[Any]:
-    model = bus.LlmModel(request_params["json"]["model"], provider_of(request_params["url"]))
-    with deferrable(bus.model_span("embeddings", model, request_params["json"]["input"]).as_request()) as block:
-        yield contained("a WayFlow embedding")(lambda reply: block.set_result([x["embedding"] for x in reply["data"]]))
-
-
 def _binding_pool(pool: Function) -> Function:
     # A synchronous call under a running loop, as in a notebook, moves to a thread that would have no listeners.
     return lambda **options: (bus.ThreadPoolExecutor if _adapter.is_heard else pool)(**options)
@@ -365,19 +359,10 @@ def _install(patches: Patches) -> None:
     wrap(_module("conversation").Conversation, "execute_async", _executing, _is_heard_outside_a_conversation)
     wrap(_module("models.llmmodel").LlmModel, "stream_generate_async", _streaming)
     wrap(_module("models.geminimodel").GeminiModel, "stream_generate_async", _streaming)
-    wrap(_module("embeddingmodels.openaicompatiblemodel"), "request_post_with_retries", _embedding)
+    wrap(_module("embeddingmodels.openaicompatiblemodel"), "request_post_with_retries", left_to_the_wire)
     patches.wrap(_module("_utils.async_helpers"), "ThreadPoolExecutor", _binding_pool)
     bus.RunInterrupted.register(_module("executors._executor").ExecutionInterruptedException)
 
 
 _adapter: Adapter = Adapter("wayflowcore", _install, floor="26.3.1")
-
-
-def instrument() -> bus.Undo:
-    """Make every WayFlow run that starts inside a block report to it."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. Spans that have started are reported to their end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

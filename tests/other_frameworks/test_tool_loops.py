@@ -3,6 +3,8 @@
 Their pins conflict with the other libraries', so pytest enters this folder only when it is named. `.ci/floors` does.
 """
 
+import gc
+
 import pytest
 
 import eventbus as bus
@@ -53,6 +55,7 @@ def framework(request):
 
 @pytest.fixture(params=["plain-whole", "plain-streamed", "traced-whole", "traced-streamed"])
 def clerk(request, framework, ledger, failures):
+    gc.collect()  # while an earlier test's traced tool lives, a plain one of its name is taken for it
     with bus.instrument():
         yield Clerk(framework, ledger, "traced" in request.param, "streamed" in request.param)
     assert not failures

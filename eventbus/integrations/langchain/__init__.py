@@ -80,13 +80,4 @@ _adapter = Adapter("langchain-core", _install, floor="1.0")
 _hook: Any = _Hook()
 # There is no way to unregister, so this happens once, and the hook lies idle while the adapter is off.
 register_configure_hook(_hook, inheritable=True, handle_class=EventBusCallbackHandler)
-
-
-def instrument() -> Undo:
-    """Make every run that starts inside a block report to it, in any thread, with no `config` to pass."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. Runs that have started are reported to their end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

@@ -12,17 +12,10 @@ from langchain_core.outputs import Generation, LLMResult
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, TokenUsage, ToolResult
 from eventbus._formats.providers import unless_zero
 from eventbus._formats.values import sum_known, text_or_none, usage_or_none
-from eventbus.adapters import field_at, openai_usage, provider_of, settings_of, tool_request, tools_of
+from eventbus.adapters import field_at, openai_usage, prefixed_model, settings_of, tool_request, tools_of
 
 _ROLES = {HumanMessage: "user", AIMessage: "assistant", SystemMessage: "system", ToolMessage: "tool"}
-_PROVIDERS = {
-    "azure": "azure.ai.openai",
-    "amazon_bedrock": "aws.bedrock",
-    "google_genai": "gcp.gemini",
-    "google_vertexai": "gcp.vertex_ai",
-    "mistral": "mistral_ai",
-    "xai": "x_ai",
-}
+_PROVIDERS = {"amazon_bedrock": "aws.bedrock", "google_genai": "gcp.gemini", "google_vertexai": "gcp.vertex_ai"}
 _URL_FIELDS = ("openai_api_base", "anthropic_api_url", "api_base", "base_url")
 
 
@@ -37,7 +30,7 @@ def provider_for(model: object, named: str | None) -> str | None:
     url = next(filter(None, (field_at(model, name) for name in _URL_FIELDS)), None)
     if url is None and named == "openai":
         url = os.environ.get("OPENAI_BASE_URL")  # LangChain leaves this one to the SDK
-    return (provider_of(url) if url else None) or (named and _PROVIDERS.get(named, named))
+    return prefixed_model("", url, _PROVIDERS.get(named or "", named)).provider
 
 
 def prompt_of(content: str | list[BaseMessage], params: Mapping[str, Any]) -> Prompt:

@@ -149,13 +149,4 @@ def _install(patches: Patches) -> None:
 
 
 _adapter = Adapter("litellm", _install, floor="1.110")
-
-
-def instrument() -> Undo:
-    """Observe every LiteLLM call that is made inside a block."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. Calls that have started are reported to their end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

@@ -16,7 +16,7 @@ from eventbus.integrations.openai_agents import _models, _runs, _tools
 
 __all__ = ["instrument", "uninstrument"]
 
-_agents = require("agents", "openai-agents", "eventbus.integrations.openai_agents")
+_agents = require("agents", "openai-agents", __name__)
 _ACTIONS = ("ApplyPatchAction", "ComputerAction", "CustomToolAction", "LocalShellAction", "ShellAction")
 _GUARDRAILS = {
     "InputGuardrail": "input_guardrail",
@@ -24,10 +24,6 @@ _GUARDRAILS = {
     "ToolInputGuardrail": "tool_input_guardrail",
     "ToolOutputGuardrail": "tool_output_guardrail",
 }
-
-
-def _is_heard() -> bool:
-    return _adapter.is_heard
 
 
 def _is_in_run() -> bool:
@@ -74,8 +70,8 @@ def _install(patches: Patches) -> None:
         return importlib.import_module(f"agents.run_internal.{name}")
 
     run, loop, actions = _agents.run, internal("run_loop"), internal("tool_actions")
-    patches.wrap(run.AgentRunner, "run", around(_runs.running, _is_heard))
-    patches.wrap(run, "start_streaming", around(_runs.streaming, _is_heard))
+    patches.wrap(run.AgentRunner, "run", around(_runs.running, lambda: _adapter.is_heard))
+    patches.wrap(run, "start_streaming", around(_runs.streaming, lambda: _adapter.is_heard))
     for module, turn in ((run, "run_single_turn"), (loop, "run_single_turn_streamed")):
         wrap(module, turn, _runs.taking_turn)
         wrap(module, "resolve_interrupted_turn", _runs.resuming)
@@ -97,13 +93,4 @@ def _install(patches: Patches) -> None:
 
 
 _adapter = Adapter("openai-agents", _install, floor="0.24")
-
-
-def instrument() -> Undo:
-    """Observe every `Runner` run that starts inside a block. The SDK's own tracing is left as it is."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. Spans that have started are reported to their end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

@@ -1,6 +1,7 @@
 """An Agents SDK run: its agents, turns, handoffs, guardrails and approvals."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -8,17 +9,15 @@ from typing import Any
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, RunStopped, StepResult, record_event
 from eventbus._support.log import private_field
-from eventbus._support.optional import require
 from eventbus.adapters import contained, field_at, refusals_unwrapped
 from eventbus.integrations._frameworks import runs_tools
 from eventbus.integrations.openai_agents._tools import note_pause, request_in
 
-_agents = require("agents", "openai-agents", "eventbus.integrations.openai_agents")
 _current: ContextVar["AgentsRun | None"] = ContextVar("eventbus.agents_run", default=None)
 
 
 class AgentsRun:
-    """An agent that is handed to is inside the one that handed over, so that a run is one tree."""
+    """After a handoff, the new agent's span is inside the old one's, so that a run is one tree."""
 
     def __init__(self) -> None:
         self.blocks: list[RunSpanBlock] = []
@@ -111,7 +110,7 @@ def _failure_of(result: Any) -> Any:
     if mode in ("immediate", "after_turn"):
         return GeneratorExit()
     if result.max_turns is not None and result.current_turn > result.max_turns:
-        return _agents.MaxTurnsExceeded(f"the run took more than {result.max_turns} turns")
+        return sys.modules["agents"].MaxTurnsExceeded(f"the run took more than {result.max_turns} turns")
     return None
 
 
@@ -138,7 +137,7 @@ def resuming(*, bindings: Any, run_state: Any, **details: Any) -> Iterator[None]
 
 
 def checking_approval(context: Any, tool_name: Any, call_id: Any, **details: Any) -> Iterator[Any]:
-    """The answer is told when the run reads it: whoever gave it may have been in another process."""
+    """An approval's answer is recorded when the run reads it, as it may have been given in another process."""
     run: Any = current_run()
 
     def take(is_approved: bool | None) -> None:
@@ -177,10 +176,8 @@ def guarding(kind: str, guardrail: Any, /, *args: Any, **kwargs: Any) -> Iterato
 
         def take(result: Any) -> None:
             verdict = field_at(result, "output") or result
-            is_tripped = field_at(verdict, "tripwire_triggered") or field_at(verdict, "behavior", "type") not in (
-                None,
-                "allow",
-            )
+            behavior = field_at(verdict, "behavior", "type") or "allow"
+            is_tripped = field_at(verdict, "tripwire_triggered") or behavior != "allow"
             outputs = {"output_info": field_at(verdict, "output_info")}
             block.set_result(StepResult(outputs, "tripped" if is_tripped else "passed", kind))
 

@@ -187,13 +187,4 @@ def _install(patches: Patches) -> None:
 
 
 _adapter = Adapter("pydantic-ai-slim", _install, floor="2.66")
-
-
-def instrument() -> bus.Undo:
-    """Observe every agent and model, also those that exist already."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. What has started is reported to its end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument
