@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from eventbus import Undo
 from eventbus._support.optional import require
 from eventbus._support.patches import Function, lock
 from eventbus.adapters import Adapter, Patches, around, contained

@@ -12,7 +12,7 @@ from langchain_core.outputs import LLMResult
 
 import eventbus as bus
 from eventbus._formats.values import text_or_none
-from eventbus.adapters import ToolAnswer, deferrable, read_or, tool_request
+from eventbus.adapters import ToolAnswer, contained, deferrable, read_or, tool_request
 from eventbus.integrations.langchain import _graphs, _guards, _payloads
 from eventbus.integrations.langchain._models import ModelCall, is_detached_from_model, start_model_call
 from eventbus.integrations.langchain._runs import LangChainRun, find_run, is_detached_from_run, start_run
@@ -185,7 +185,8 @@ def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMess
             prompt = read_or(bus.Prompt([]), "a LangChain prompt", _payloads.prompt_of, content, params)
             block = bus.llm_span(llm, prompt, **options).as_request(**joining)
             if (parent := find_run(run.get("parent_run_id"))) and (graph := parent.nearest_graph()):
-                block.expect_tool_spans(read_or(set(), "a graph's tools", graph.tools_with_spans, prompt.tools))
+                with contained("a graph's tools"):
+                    block.expect_tool_spans(graph.tools_with_spans(prompt.tools))
             return _awaitable(block)
 
         return _start(make_block, run)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import CellType
 from typing import Any
 
-from eventbus import ThreadPoolExecutor, Undo, model_span
+from eventbus import ThreadPoolExecutor, model_span
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around, deferrable, field_at, prefixed_model
 from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire

@@ -8,7 +8,6 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from eventbus import Undo
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around, contained
 from eventbus.integrations._beneath import hear_requests_beneath
