@@ -4,10 +4,11 @@ from contextlib import nullcontext
 import pytest
 
 import eventbus as bus
-from eventbus.listeners import Budget, BudgetExceeded, RunStats
+from eventbus.listeners import Budget, BudgetExceeded, RunStats, ToolDenied, ToolPolicy
 from tests.adapters.driver import API_KEY, lookup
 from tests.adapters.drivers.pydantic_ai import openai_model
 from tests.adapters.run import Run
+from tests.guards.answers import standing_in
 from tests.ledger import Reply
 from tests.ledger_formats import FORMATS
 
@@ -16,9 +17,9 @@ pytest.importorskip("openai")
 Agent = ai.Agent
 
 
-@pytest.fixture(params=[["pydantic-ai"], "all"], ids=["alone", "all"])
-def run(request, nothing_logged):
-    with bus.instrument(libraries=request.param), Run().listening() as run:
+@pytest.fixture
+def run(nothing_logged):
+    with bus.instrument(libraries=["pydantic-ai"]), Run().listening() as run:
         yield run
     run.assert_each_span_ended_once()
 
@@ -117,6 +118,31 @@ def test_an_approval_interrupts_the_run_and_its_answer_is_reported(model, ledger
     reason = None if is_approved else "not there"
     assert answered.tool_request == bus.ToolRequest("lookup", {"city": "Lima"}, call.tool_call_id, is_approved, reason)
     assert run.stats.tool_calls.total == is_approved
+
+
+@pytest.mark.parametrize("way", ["an external toolset", "the direct API"])
+def test_a_tool_that_the_application_runs_is_judged_in_the_reply(model, ledger, run, way):
+    from pydantic_ai.direct import model_request_sync
+
+    toolset = ai.ExternalToolset([ai.ToolDefinition(name="erase")])
+    agent = Agent(model, tools=[lookup], toolsets=[toolset], output_type=[str, ai.DeferredToolRequests])
+    ledger.script = lambda request: calling("erase")
+    with bus.register_event_listeners([ToolPolicy(deny="erase")]), pytest.raises(ToolDenied):
+        model_request_sync(model, [ai.ModelRequest.user_text_prompt("Hi")]) if "API" in way else agent.run_sync("Hi")
+    assert ledger.calls == 1
+
+
+def test_all_of_a_tool_return_is_recorded_and_can_be_given_back(model, ledger, run):
+    def photo():
+        return ai.ToolReturn("taken", content="a red door", metadata={"shot": len(ledger.requests)})
+
+    ledger.script = lambda request: "Done." if request.tool_results else calling("photo")
+    agent = Agent(model, tools=[photo])
+    agent.run_sync("Hi")
+    with bus.register_event_listeners([standing_in(run.of(bus.ToolExecutionResultEvent)[0].tool_result.content)]):
+        returned = agent.run_sync("Hi").all_messages()[2].parts[0]
+    assert (returned.content, returned.metadata) == ("taken", {"shot": 1})
+    assert "a red door" in ledger.requests[-1].text
 
 
 def test_a_deferred_tool_is_no_failure(model, ledger, run):

@@ -1,6 +1,7 @@
 """LangChain's ways to call a tool that the shared scenarios leave out."""
 
 import asyncio
+import contextlib
 
 import pytest
 
@@ -45,6 +46,30 @@ def test_an_answer_is_for_one_call_only(refund, ran, invoke):
         assert invoke(refund, {}) == "recorded"
     with bus.register_event_listeners([ToolPolicy(confirm={"refund": lambda request: True})]):
         assert (invoke(refund, {}), ran) == ("done", [True])
+
+
+def test_an_artifact_is_recorded_and_can_be_given_back(refund):
+    search = tools.StructuredTool.from_function(lambda: ("found", [1]), None, "refund", "Finds.")
+    search.response_format = "content_and_artifact"
+    with bus.register_event_listeners([(heard := []).append]):
+        live = search.invoke(CALL)
+    search.func = lambda: pytest.fail("the tool ran")
+    with bus.register_event_listeners([standing_in(heard[-1].tool_result.content)]):
+        assert search.invoke(CALL) == live
+    assert live.artifact == [1]
+
+
+@pytest.mark.parametrize("runner", ["a ToolNode", "a node of one's own", "no graph"])
+def test_only_a_tool_that_a_tool_node_runs_is_left_to_its_span(refund, ran, runner):
+    samples = pytest.importorskip("tests.adapters.langchain_samples")
+    model = samples.asking("refund").bind_tools([refund, samples.weather])
+    graph = samples.agent_graph(model.invoke, [refund if runner == "a ToolNode" else samples.weather])
+    stopped = contextlib.nullcontext() if runner == "a ToolNode" else pytest.raises(ToolDenied)
+    with bus.register_event_listeners([ToolPolicy(deny="refund"), (heard := []).append]), stopped:
+        model.invoke("hi") if runner == "no graph" else graph.invoke(samples.QUESTION)
+
+    [end] = [event for event in heard if isinstance(event, bus.ToolExecutionResultEvent)]
+    assert (end.refused, bool(end.inferred), ran) == (True, runner != "a ToolNode", [])
 
 
 def test_a_tool_node_that_handles_every_error_still_stops(refund, ran):
