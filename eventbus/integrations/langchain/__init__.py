@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from eventbus import Undo
 from eventbus._support.optional import require
 from eventbus._support.patches import Function, lock
 from eventbus.adapters import Adapter, Patches, around, contained
@@ -80,13 +79,4 @@ _adapter = Adapter("langchain-core", _install, floor="1.0")
 _hook: Any = _Hook()
 # There is no way to unregister, so this happens once, and the hook lies idle while the adapter is off.
 register_configure_hook(_hook, inheritable=True, handle_class=EventBusCallbackHandler)
-
-
-def instrument() -> Undo:
-    """Make every run that starts inside a block report to it, in any thread, with no `config` to pass."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. Runs that have started are reported to their end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument
