@@ -145,6 +145,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _prices() -> str:
+    version = _version_of("genai-prices")
     data: Any = importlib.import_module("genai_prices.data")
     today = datetime.date.today()
     # The package has no date of its own, so its age is known only to lie between these two.
@@ -154,6 +155,6 @@ def _prices() -> str:
     newest = max((start for start in starts if start and start <= installed), default=None)
     age = f"; its newest dated price is from {newest}, {counted((today - newest).days, 'day')} ago" if newest else ""
     return (
-        f"genai-prices {importlib.metadata.version('genai-prices')}, installed {counted((today - installed).days, 'day')} ago{age}.\n"
+        f"genai-prices {version}, installed {counted((today - installed).days, 'day')} ago{age}.\n"
         "  To refresh them: pip install --upgrade genai-prices"
     )

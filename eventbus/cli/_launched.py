@@ -242,7 +242,8 @@ class _Interrupter(EventListener):
 
     def __call__(self, end: Any) -> None:
         # A child's exception does not name its guard.
-        is_ours = end.stopped_by == "budget" and getattr(end.exception, "_guard_id", None) in (id(self._budget), None)
+        guard = getattr(end.exception, "_guard_id", None)
+        is_ours = end.stopped_by == "budget:cost" and guard in (id(self._budget), None)
         self._refusals = self._refusals + 1 if end.refused and is_ours else 0
         if self._refusals >= _REFUSALS_IN_A_ROW and self._signals and time.monotonic() >= self._next_at:
             count, self._refusals, self._next_at = self._refusals, 0, time.monotonic() + _GRACE_SECONDS

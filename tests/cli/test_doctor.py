@@ -26,7 +26,7 @@ sys.exit(main(["doctor"]))
 
 def doctor(installed, before=""):
     return run_program(
-        f"INSTALLED = {installed | {'genai-prices': None}!r}\n{textwrap.dedent(before)}\n{DOCTOR}", timeout=110
+        f"INSTALLED = {installed!r}\n{textwrap.dedent(before)}\n{DOCTOR}", timeout=110
     )
 
 
@@ -34,7 +34,7 @@ def test_it_says_how_each_library_is_heard_or_why_not():
     for library in ("openai", "smolagents", "genai_prices"):
         pytest.importorskip(library)
     old, unheard = {"smolagents": "0.1"}, {"xai-sdk": "1.0", "crewai": "1.15"}
-    real = {"openai": None}
+    real = dict.fromkeys(["openai", "genai-prices"])
     out = doctor(real | {"boto3": "1.40"} | old | unheard)
     assert re.search(r"openai +\d\S+ +observed\n", out)
     assert re.search(r"smolagents +0.1 +not observed: .*upgrade it to \d", out)

@@ -52,7 +52,10 @@ def launch(ledger, tmp_path, temporary):
 
 
 def finish(process, given=""):
-    out, err = process.communicate(given, timeout=100)
+    try:
+        out, err = process.communicate(given, timeout=100)
+    finally:
+        process.kill()
     return Result(process.returncode, out, err)
 
 
@@ -164,7 +167,7 @@ def test_the_run_and_its_budget_go_on_after_an_exec(launch, ledger, tmp_path):
     """
     code, _, err = finish(launch(source, *OPTIONS, "--budget", "3", "app.py"))
     [run] = read_runs(tmp_path / "run.jsonl")
-    assert (code, ledger.calls, run.cost, run.stopped_by, "3, and 1 refused" in err) == (1, 3, 3, "budget", True)
+    assert (code, ledger.calls, run.cost, run.stopped_by, "1 refused" in err) == (1, 3, 3, "budget:cost", True)
 
 
 def test_greenlets_and_a_child_of_a_program_that_gevent_patches_are_in_the_budget(launch, ledger):
