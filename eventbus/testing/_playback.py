@@ -2,31 +2,51 @@
 
 import contextlib
 import functools
-import importlib.util
+import itertools
+import operator
 import os
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import eventbus
-from eventbus import MASK, REDACTED, LlmCompletion, LlmModel, Prompt, Span, is_masked
-from eventbus._core.delivery import is_refused_already
+from eventbus import (
+    MASK,
+    REDACTED,
+    LlmCompletion,
+    LlmModel,
+    Prompt,
+    Span,
+    ToolExecutionStartEvent,
+    is_masked,
+    signal_for,
+)
 from eventbus._core.waiting import defer
 from eventbus._formats.routes import Route
 from eventbus._formats.writing import ScriptItem
 from eventbus._records.masking.shapes import PERSONAL_KINDS
-from eventbus._support.log import warn
+from eventbus._support.patches import observe
 from eventbus._text.terminal import clip, counted
 from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError, answerers_here
 from eventbus.recording import RecordedRun
-from eventbus.recording._matching import WHOLE, Lines, Pool, RecordedTool, Traits, span_id_of, wording_of
+from eventbus.recording._matching import (
+    WHOLE,
+    Lines,
+    Pool,
+    RecordedTool,
+    Traits,
+    agent_at,
+    span_id_of,
+    tool_names,
+    wording_of,
+)
 from eventbus.recording._tree import Run
 from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_runs
 from eventbus.testing._scripts import HttpError, Script, Source, answer_with, unbilled_answer
 
 _NO_TOOLS = "It has no tool calls at all: record with the framework's adapter on, as instrument() does."
+_MAKE_IT_TRACED = "Record and call it as a @eventbus.traced(kind='tool') function, or leave it out of tools=[...]."
 _CONTEXT = 40
 _PERSONAL = re.compile(rf"\[REDACTED:({'|'.join(sorted(PERSONAL_KINDS))})\]")
 _WITHHELD = re.compile(rf"(?!{_PERSONAL.pattern.replace('(', '(?:')})\[REDACTED:\w+\]|{re.escape(MASK)}")
@@ -87,9 +107,7 @@ def _difference(pool: Pool[Recorded], subjects: list[Any]) -> str:
     seen = [wording_of(subject, REDACTED).lines for subject in subjects]
     recorded, live = max(((key, live) for key in pool.by_key for live in seen), key=_nearness)
     at = _agreeing(recorded, live)
-    (speaker, was), (now_speaker, now) = (
-        lines[at] if at < len(lines) else ("nothing", "") for lines in (recorded, live)
-    )
+    (speaker, was), (now_speaker, now) = _line_at(recorded, at), _line_at(live, at)
     was = REDACTED.apply(was)
     start = max(_common_length(was, now) - _CONTEXT, 0) if speaker == now_speaker else 0
     shown = [f"{'…' * bool(start)}{clip(text[start:], 3 * _CONTEXT)}" for text in (was, now)]
@@ -97,25 +115,25 @@ def _difference(pool: Pool[Recorded], subjects: list[Any]) -> str:
     return f"The nearest differs at item {at + 1}:\n{rows}"
 
 
+def _line_at(lines: Lines, at: int) -> tuple[str, str]:
+    return lines[at] if at < len(lines) else ("nothing", "")
+
+
 def _nearness(pair: tuple[Lines, Lines]) -> tuple[int, int, int]:
     at = _agreeing(*pair)
-    shared = _common_length(*(" ".join(lines[at]) if at < len(lines) else "" for lines in pair))
+    shared = _common_length(*(" ".join(_line_at(lines, at)) for lines in pair))
     return at, shared, -abs(len(pair[0]) - len(pair[1]))
 
 
 def _common_length(one: str, other: str) -> int:
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 def _traits_of(model: LlmModel, prompt: Prompt, span: Span | None) -> Traits:
     """A program may put one question to several models or agents, or about several pictures."""
     _, stamps, media = wording_of(prompt)
     tools = tuple(tool.name for tool in prompt.tools)
-    return stamps, model.model_id, _agent_of(span), tools, str(REDACTED.apply(media))
-
-
-def _agent_of(span: Span | None) -> tuple[str, ...]:
-    return span.agent_path if span else ()
+    return stamps, model.model_id, agent_at(span), tools, str(REDACTED.apply(media))
 
 
 class _PlayedTool(RecordedTool, PlaybackError):  # noqa: N818
@@ -126,7 +144,7 @@ class _Player(Source):
     event_classes = (
         eventbus.LlmGenerationRequestEvent,
         eventbus.LlmGenerationResponseEvent,
-        eventbus.ToolExecutionStartEvent,
+        ToolExecutionStartEvent,
         eventbus.ToolExecutionResultEvent,
     )
 
@@ -139,7 +157,7 @@ class _Player(Source):
         for call in calls.chats:
             start = call.start
             if not by_prompt:
-                self._chats.add(_agent_of(start.span), (), call)
+                self._chats.add(agent_at(start.span), (), call)
             elif is_masked(start.prompt):
                 raise PlaybackError("the recording's prompts are masked, so none can be matched; pass match='order'")
             else:
@@ -149,7 +167,7 @@ class _Player(Source):
             self._embeddings.add(call.start.model.model_id, (), call)
         for call in calls.tools:
             self._tools.add(wording_of(call.start.tool_request).lines, (), call)
-        self._agents = {_agent_of(call.start.span) for call in calls.chats}
+        self._agents = {agent_at(call.start.span) for call in calls.chats}
         self._called_tools = {call.start.tool.name for call in calls.tools}
         #: By span id, the starts of open model spans. A recording has their prompts, which differ from the wire's.
         self._starts: dict[str, eventbus.LlmGenerationRequestEvent] = {}
@@ -158,7 +176,7 @@ class _Player(Source):
         return self._tool_names is None or name in self._tool_names
 
     def __call__(self, event: Any) -> None:
-        if isinstance(event, eventbus.ToolExecutionStartEvent):
+        if isinstance(event, ToolExecutionStartEvent):
             # The answer is deferred where it can be, so that a guard which awaits an approval is asked all the same.
             if self._answers_for(event) and not defer(self, event, functools.partial(self._stand_in_later, event)):
                 self._stand_in(event)
@@ -171,20 +189,17 @@ class _Player(Source):
             self._starts.pop(event.span.span_id, None)
 
     def _answers_for(self, start: Any) -> bool:
-        if start.inferred or not self._stands_in_for(start.tool.name) or is_refused_already():
-            return False
-        return next((each for each in answerers_here() if isinstance(each, _Player)), self) is self
+        return not start.inferred and self._stands_in_for(start.tool.name) and self._decides_on_tool()
+
+    def _may_refuse_tools(self, span: Span) -> bool:
+        return self._tool_names != frozenset()
 
     def _judge_tool_call(self, start: Any, is_forced: bool) -> None:
         """A reply asks for a plain function. One that the request forced may only be the shape of its output."""
         name = start.tool.name
         if self._answers_for(start) and (name in self._called_tools or not is_forced):
-            raise self.fail(
-                PlaybackError(
-                    f"a reply asks for the tool {name!r}, which cannot be stood in for, so the reply was held back. "
-                    "Put @eventbus.traced(kind='tool') on it and record again, or leave it out of tools=[...]."
-                )
-            )
+            problem = f"a reply asks for the tool {name!r}, which cannot be stood in for, so the reply was held back"
+            raise self.fail(PlaybackError(f"{problem}. {_MAKE_IT_TRACED}"))
 
     async def _stand_in_later(self, start: Any) -> None:
         self._stand_in(start)
@@ -195,13 +210,10 @@ class _Player(Source):
             if (call := _take_like(self._tools, [start.tool_request])) is None:
                 nearest = "It has no tool calls left." if self._called_tools else _NO_TOOLS
                 nearest = _difference(self._tools, [start.tool_request]) if self._tools.by_key else nearest
-                problem = (
-                    f"the recording has no result for this call of the tool {name!r}, which was not run. {nearest}"
-                )
-                raise self.fail(PlaybackError(problem))
+                problem = f"the recording has no result for this call of the tool {name!r}, which was not run"
+                raise self.fail(PlaybackError(f"{problem}. {nearest}"))
             answer = self._stand_ins[span_id_of(start)] = _PlayedTool(
-                f"the tool {name!r} was not run, and its caller cannot take a recorded result in its place. "
-                "Call it in this process, as a @traced(kind='tool') function, or leave it out of tools=[...].",
+                f"the tool {name!r} was not run, and its caller cannot take a recorded result. {_MAKE_IT_TRACED}",
                 call.end.tool_result.content,
                 call.tool_error,
             )
@@ -223,7 +235,7 @@ class _Player(Source):
 
     def _queue_of(self, span: Span | None) -> tuple[str, ...]:
         """A recording that was made without a framework's adapter knows of no agents."""
-        return () if self._agents == {()} else _agent_of(span)
+        return () if self._agents == {()} else agent_at(span)
 
     def _script_for(self, route: Route, span: Span | None, prompts: list[Prompt]) -> Script:
         request = f"a request to {route.model.model_id!r}, which was not sent"
@@ -231,12 +243,9 @@ class _Player(Source):
             advice = "To play a run whose prompts have changed, pass match='order'."
             raise PlaybackError(f"no recorded prompt matches {request}. {_difference(self._chats, prompts)}\n{advice}")
         if self._then is None:
-            whose = (
-                f" for the agent {'/'.join(agent)!r}" if not self._by_prompt and (agent := self._queue_of(span)) else ""
-            )
-            raise PlaybackError(
-                f"the recording has no answers left{whose} at {request}. Script further ones with then=[...]."
-            )
+            agent = "" if self._by_prompt else "/".join(self._queue_of(span))
+            problem = f"the recording has no answers left{agent and f' for the agent {agent!r}'} at {request}"
+            raise PlaybackError(f"{problem}. Script further ones with then=[...].")
         return self._then
 
     def answer_other(self, route: Route) -> Answer:
@@ -246,9 +255,8 @@ class _Player(Source):
             return unbilled_answer(route, LlmCompletion(""))
         if isinstance(output := call.end.output, dict) and "dimensions" in output:
             route = route._replace(body={"dimensions": output["dimensions"]} | route.body)
-        return (
-            answer_with(route, reply) if isinstance(reply := call.reply, HttpError) else unbilled_answer(route, reply)
-        )
+        reply = call.reply
+        return answer_with(route, reply) if isinstance(reply, HttpError) else unbilled_answer(route, reply)
 
     def _unused(self) -> list[Recorded]:
         return [call for call in self._chats if not call.is_optional]
@@ -262,33 +270,11 @@ class _Player(Source):
         if self._then:
             self._then.check_all_used()
 
-
-class _StrayTools(eventbus.EventListener):
-    """Hears the whole process, and refuses a player's tools in a thread that inherited no block."""
-
-    refuses_starts = True
-
-    def __init__(self, player: _Player) -> None:
-        self._player = player
-
-    def __call__(self, start: Any) -> None:
-        if self._player._stands_in_for(name := start.tool.name) and not (start.inferred or answerers_here()):
+    def refuse_if_stray(self, start: Any) -> None:
+        """Hears the tools of the whole process."""
+        if self._stands_in_for(name := start.tool.name) and not (start.inferred or answerers_here()):
             problem = f"the tool {name!r} was called in a thread that inherited no scripted block, and was not run"
-            raise self._player.fail(PlaybackError(f"{problem}. {IN_A_THREAD}"))
-
-
-def observing_mcp() -> contextlib.AbstractContextManager[object]:
-    """MCP is not among "all" libraries, and a call that its adapter does not see would run."""
-    is_in_use = "mcp" in sys.modules
-    try:
-        if is_in_use or importlib.util.find_spec("mcp"):
-            from eventbus.integrations import mcp
-
-            return mcp._keep_instrumented()
-    except ImportError as error:
-        if is_in_use:
-            warn("MCP's tools are neither recorded nor stood in for: %s", error)
-    return contextlib.nullcontext()
+            raise self.fail(PlaybackError(f"{problem}. {IN_A_THREAD}"))
 
 
 @contextlib.contextmanager
@@ -311,7 +297,9 @@ def playback(
         raise ValueError(f"match must be 'prompt' or 'order', not {match!r}")
     if not isinstance(trace, str | None):
         raise TypeError(f"trace is a trace id, or the start of one, not {type(trace).__name__}")
-    names = None if tools == "recorded" else frozenset(() if tools == "live" else _tool_names(tools))
+    names = (
+        None if tools == "recorded" else tool_names(() if tools == "live" else tools, "tools is 'live', 'recorded' or")
+    )
     if isinstance(then, str):
         raise TypeError(
             "then is a script of further replies, such as ['Done.']. To go on with the real model where a recording "
@@ -320,22 +308,12 @@ def playback(
     script = None if then is None else Script(then)
     runs = pick_runs(source, trace)
     starts = [node.start for run in runs for node in run.nodes]
-    called = {start.tool.name for start in starts if isinstance(start, eventbus.ToolExecutionStartEvent)}
+    called = {start.tool.name for start in starts if isinstance(start, ToolExecutionStartEvent)}
     if missing := (names or frozenset()) - called:
         raise PlaybackError(f"tools= names {min(missing)!r}, which the recorded run never called")
     player = _Player(runs, match == "prompt", names, script)
-    with player.block(), _keeping_tools_from_running(player) if names != frozenset() else contextlib.nullcontext():
+    with player.block(), contextlib.ExitStack() as handles:
+        if names != frozenset():
+            handles.enter_context(observe(libraries=(), with_mcp=True))
+            handles.enter_context(signal_for(ToolExecutionStartEvent).connected_to(player.refuse_if_stray))
         yield
-
-
-@contextlib.contextmanager
-def _keeping_tools_from_running(player: _Player) -> Iterator[None]:
-    with observing_mcp(), eventbus.signal_for(eventbus.ToolExecutionStartEvent).connected_to(_StrayTools(player)):
-        yield
-
-
-def _tool_names(tools: object) -> list[str]:
-    names: list[Any] = list(tools) if isinstance(tools, Iterable) and not isinstance(tools, str) else [None]
-    if not all(isinstance(name, str) for name in names):
-        raise ValueError(f"tools must be 'live', 'recorded' or a list of tools' names, not {tools!r}")
-    return names

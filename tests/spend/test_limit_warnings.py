@@ -103,7 +103,7 @@ def test_a_refusal_gives_the_warning_that_nobody_has_given(store):
 
 def test_a_warning_that_falls_in_an_outage_comes_afterwards(failing):
     store, outage = failing
-    quota = Quota("acme", tokens=1000, period=None, store=store, warn_at=0.1)
+    quota = Quota("acme", tokens=1000, period=None, store=store, warn_at=0.1, on_store_error="allow")
     with register_event_listeners([quota, heard := Heard()]):
         with outage():
             call()
