@@ -44,11 +44,11 @@ def test_a_usage_error_exits_with_2(arguments):
 @pytest.mark.parametrize("command", READERS)
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("missing", "No such file"), (".", "Is a directory"), ("empty", "no events"), ("newer", "version 2 is newer")],
+    [("missing", "No such file"), (".", "Is a directory"), ("empty", "no events"), ("newer", "version 3 is newer")],
 )
 def test_a_bad_file_is_one_line_and_exits_with_1(command, name, cause, tmp_path):
     (tmp_path / "empty").touch()
-    (tmp_path / "newer").write_text('{"format_version": 2}')
+    (tmp_path / "newer").write_text('{"format_version": 3}')
     code, out, err = eventbus(command, name)
     assert (code, out) == (1, "")
     assert re.fullmatch(f"eventbus: error: {re.escape(name)}.*{cause}.*\n", err)

@@ -35,6 +35,7 @@ from eventbus import (
 from eventbus.recording import Recorder, RecordingError, read_events, read_runs
 from tests.cli.commands import eventbus
 from tests.recording.runs import recording
+from tests.support import run_program
 
 VERSION_2 = Path(__file__).with_name("version-2.jsonl")
 TOOLS = [Tool("search", "Finds things. " * 50, {"type": "object"})]
@@ -372,3 +373,26 @@ def test_version_2(caplog):
     ]
     assert last.prompt.messages[-1].tool_result == ToolResult("nothing", "call_1")
     assert last.prompt.tools == (Tool("search"),)
+
+
+def test_killed_processes_that_shared_a_file_and_a_trace_leave_whole_prompts():
+    program = """
+        import os
+        from eventbus import UNMASKED, llm_span, register_event_listeners, span
+        from eventbus.recording import Recorder, read_events
+
+        with Recorder("run.jsonl", UNMASKED) as recorder, register_event_listeners([recorder]), span("run") as run:
+            llm_span("m", ["before the fork"]).start().end()
+            for name in "ab":
+                if os.fork() == 0:
+                    with register_event_listeners([recorder]), span(name, traceparent=run.span.traceparent):
+                        for count in range(1, 30):
+                            llm_span("m", ["before the fork", *(f"{name}{n}" for n in range(count))]).start().end()
+                    os.kill(os.getpid(), 9)
+            os.wait(), os.wait()
+        prompts = [str(event.prompt) for event in read_events("run.jsonl") if hasattr(event, "prompt")]
+        print(sorted(prompts), open("run.jsonl").read().count("based_on"))
+    """
+    histories = [[f"{name}{n}" for n in range(count)] for name in "ab" for count in range(1, 30)]
+    prompts = sorted("\n".join(["before the fork", *history]) for history in [[], *histories])
+    assert run_program(program) == f"{prompts} 58"
