@@ -29,7 +29,8 @@ logger = logging.getLogger("eventbus.recording")
 CHUNK_BYTES = 1 << 16
 _MAX_LINE = 1 << 27
 _MAX_WARNINGS = 20
-_MAX_UNTIMED = 1000
+_MAX_UNTIMED = _MAX_RECENT = 1000
+_FIND = "SELECT 1 FROM seen WHERE time = ? AND id = ?"
 # Enough to hold the first event's id.
 _HEAD_BYTES = 256
 _OTHER_ARCHIVES = {b"PK\x03\x04": "zip", b"BZh9": "bzip2", b"\xfd7zX": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -177,14 +178,21 @@ class _Warnings:
 
 
 def _each_once(events: Iterable[Event]) -> Iterator[Event]:
-    """What was seen is in a private temporary database, which moves to disk past a few megabytes."""
+    """All but the latest ids are in a private temporary database, which moves to disk past a few megabytes."""
+    recent: dict[tuple[int, int], None] = {}
+    stored_until = -1
     try:
-        with closing(sqlite3.connect("", check_same_thread=False)) as database:
-            seen = database.execute("CREATE TABLE seen (time, id, PRIMARY KEY (time, id)) WITHOUT ROWID")
+        with closing(sqlite3.connect("", check_same_thread=False)) as stored:
+            stored.execute("CREATE TABLE seen (time, id, PRIMARY KEY (time, id)) WITHOUT ROWID")
             for event in events:
                 identity = event.timestamp, hash((event.event_id, type(event)))
-                if seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", identity).rowcount:
-                    yield event
+                if identity in recent or (identity[0] <= stored_until and stored.execute(_FIND, identity).fetchone()):
+                    continue
+                recent[identity] = None
+                if len(recent) >= _MAX_RECENT:
+                    stored.executemany("INSERT INTO seen VALUES (?, ?)", recent)
+                    stored_until, recent = max(stored_until, max(recent)[0]), {}
+                yield event
     except sqlite3.OperationalError as error:
         raise OSError(f"a temporary file cannot be written ({error}); set TMPDIR to a folder with room") from None
 

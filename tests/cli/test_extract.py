@@ -70,12 +70,13 @@ def test_a_run_is_joined_from_several_files_and_an_event_in_two_is_written_once(
 
 def test_totals_over_a_file_and_its_extract_count_each_event_once(path, case):
     with recording(path):
-        good_run()
         failing_run()
+        for _ in range(150):  # more events than are remembered in memory
+            good_run()
     eventbus("extract", path, "--failures", "-o", case)
     for options in (["--json"], ["--by", "model"]):
         assert eventbus("stats", path, case, *options) == eventbus("stats", path, *options)
-    assert replay([case, path]) == 21
+    assert replay([case, path]) == 14 + 150 * 7
 
 
 def test_a_file_is_replaced_only_when_forced_and_may_be_the_input(path):
