@@ -77,13 +77,13 @@ class Rules:
 _BUILT_IN = Rules("mask")
 
 
+@functools.lru_cache(maxsize=512)
 def is_plain(text: str) -> bool:
     """Whether a name or an id can be written as it is: short, ASCII and free of the credentials that we know."""
-    return len(text) < SHORT and text.isascii() and (_NEEDS_NO_SEARCH.fullmatch(text) is not None or _is_clean(text))
-
-
-@functools.lru_cache(maxsize=512)
-def _is_clean(text: str) -> bool:
+    if len(text) >= SHORT or not text.isascii():
+        return False
+    if _NEEDS_NO_SEARCH.fullmatch(text):
+        return True
     try:
         return not any(_BUILT_IN._redactor(None).secrets(text))  # type: ignore[union-attr]
     except Exception:  # at the recursion limit, or as the interpreter exits
