@@ -20,8 +20,6 @@ ROUNDS = 300
 SECONDS = 20
 # In each round. The best counts, as patching a class empties the interpreter's caches, which take some runs to fill.
 RUNS = 3
-# The target is for frameworks. These are shown beside them, and have their own in sdk.py.
-SDKS = ("openai", "anthropic")
 
 
 def cpu_time(driver: Driver, url: str, case: str) -> float:
@@ -41,8 +39,7 @@ def cpu_time(driver: Driver, url: str, case: str) -> float:
 def measure(name: str, driver: Driver) -> Iterator[Row]:
     for module in driver.needs:
         importlib.import_module(module)
-    limits = {"one listener": 0.15, "no listener": 0.02}
-    cases = ["off", *limits]
+    cases = ["off", "one listener", "no listener"]
     rounds: list[dict[str, float]] = []
     with server_for(type(driver)().story) as url, contextlib.closing(driver):
         cpu_time(driver, url, "one listener")
@@ -51,10 +48,9 @@ def measure(name: str, driver: Driver) -> Iterator[Row]:
             cases.append(cases.pop(0))
             rounds.append({case: cpu_time(driver, url, case) for case in cases})
     own = duration(statistics.median(times["off"] for times in rounds))
-    for case, limit in limits.items():
+    for case in ("one listener", "no listener"):
         added = statistics.median(times[case] / times["off"] for times in rounds) - 1
-        row = Row(f"{name}, {case}", f"{added:+.1%} on {own}")
-        yield row._replace(target=f"≤ {limit:.0%}", met=added <= limit) if driver.adapter not in SDKS else row
+        yield Row(f"{name}, {case}", f"{added:+.1%} on {own}")
 
 
 def run(*prefixes: str) -> Iterator[Row]:

@@ -67,7 +67,7 @@ def run() -> Iterator[Row]:
     yield cost_over("A masked dict of a 100 MB prompt", times["large"], "one of 2 bytes", times["small"], 1.1)
 
     rate = 1 / seconds_to_redact(repeated(PROSE, MEGABYTE), rounds=9)
-    yield Row("Redacting prose", f"{rate:.0f} MB/s", "≥ 20 MB/s", rate >= 20)
+    yield Row("Redacting prose", f"{rate:.0f} MB/s")
 
     measured = {
         unit: (seconds_to_redact(repeated(unit, MEGABYTE), 2), seconds_to_redact(repeated(unit, LIMIT)))

@@ -1,29 +1,25 @@
-"""A whole run exported to OpenTelemetry, for the `web` topic."""
+"""A whole run exported to OpenTelemetry."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import NoOpTracerProvider, SpanKind, Tracer
 
 import eventbus
-from benchmarks import whole_run
+from benchmarks import ours
 from benchmarks.harness import Contender, Row, compare, cost_over
+from benchmarks.tracing_peers import Dropping
 from eventbus.integrations.otel import OpenTelemetryListener
-
-
-class Dropping(SpanExporter):
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        return SpanExportResult.SUCCESS
 
 
 def sdk_run(tracer: Tracer) -> None:
     """The spans of `agent_run`, with the conventions' attributes, as an application would make them itself."""
-    model, tool = whole_run.MODEL, whole_run.TOOL
+    model, tool = ours.MODEL, ours.TOOL
     agent = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": "helper", "gen_ai.provider.name": "openai"}
     with tracer.start_as_current_span("invoke_agent helper", attributes=agent):
-        for _ in range(whole_run.TURNS):
+        for _ in range(ours.TURNS):
             request = {
                 "gen_ai.operation.name": "chat",
                 "gen_ai.provider.name": model.provider,
@@ -32,8 +28,8 @@ def sdk_run(tracer: Tracer) -> None:
             with tracer.start_as_current_span(f"chat {model.model_id}", None, SpanKind.CLIENT, request) as span:
                 reply = {
                     "gen_ai.response.finish_reasons": ["stop"],
-                    "gen_ai.usage.input_tokens": whole_run.INPUT_TOKENS,
-                    "gen_ai.usage.output_tokens": whole_run.OUTPUT_TOKENS,
+                    "gen_ai.usage.input_tokens": ours.INPUT_TOKENS,
+                    "gen_ai.usage.output_tokens": ours.OUTPUT_TOKENS,
                 }
                 span.set_attributes(reply)
             call = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool, "gen_ai.tool.call.id": "1"}
@@ -45,12 +41,12 @@ def heard_by(listener: eventbus.Listener) -> Contender:
     def runs(count: int) -> None:
         with eventbus.register_event_listeners([listener], raise_errors=True):
             for _ in range(count):
-                whole_run.agent_run()
+                ours.agent_run()
 
     return runs
 
 
-def export_cost() -> Iterator[Row]:
+def run() -> Iterator[Row]:
     provider = TracerProvider()
     provider.add_span_processor(BatchSpanProcessor(Dropping()))
     tracer = provider.get_tracer("benchmark")

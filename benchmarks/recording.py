@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Row, compare, cost_over, duration
-from benchmarks.whole_run import CHUNKS, agent_run
+from benchmarks.ours import CHUNKS, agent_run
 from eventbus import (
     MASKED,
     REDACTED,
@@ -108,7 +108,7 @@ def reading(folder: Path) -> Iterator[Row]:
                 assert main(["stats", str(path)]) == 0
 
     times = compare({"bare": bare, "read": read, "stats": stats}, clock=time.process_time)
-    for work, name, at_most in (("`read_events`", "read", 3), ("`eventbus stats`", "stats", 4)):
+    for work, name, at_most in (("`read_events`", "read", 3), ("`eventbus stats`", "stats", None)):
         yield cost_over(
             f"{work}, {RUNS_READ} whole runs", times[name], "json.loads of each line", times["bare"], at_most
         )

@@ -7,7 +7,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 from benchmarks.harness import Contender
-from benchmarks.whole_run import ARGUMENTS, INPUT_TOKENS, MODEL, OUTPUT_TOKENS, PROMPT, REPLY, RESULT, TOOL, TURNS
+from benchmarks.ours import ARGUMENTS, INPUT_TOKENS, MODEL, OUTPUT_TOKENS, PROMPT, REPLY, RESULT, TOOL, TURNS
 
 
 class Dropping(SpanExporter):

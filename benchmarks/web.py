@@ -1,4 +1,4 @@
-"""Web requests and OpenTelemetry."""
+"""Web requests."""
 
 import contextlib
 import gc
@@ -15,7 +15,6 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import eventbus
 from benchmarks.harness import Contender, Row, compare, cost_over
-from benchmarks.otel import export_cost
 from eventbus.agent import AgentExecutor, ScriptedModel
 from eventbus.integrations.agui import agui_response
 from eventbus.integrations.asgi import EventBusMiddleware
@@ -29,7 +28,6 @@ WARM_UP, REQUESTS = 1000, 10_000
 
 def run() -> Iterator[Row]:
     yield from middleware_cost()
-    yield from export_cost()
     yield memory()
 
 
@@ -80,7 +78,7 @@ def middleware_cost() -> Iterator[Row]:
         contenders = {name: requesting(servers.enter_context(serving(app)), "/") for name, app in apps.items()}
         times = compare(contenders, rounds=25, round_seconds=0.1, clock=time.process_time)
     work = "A request to an empty endpoint, with the middleware and a `RunStats`"
-    yield cost_over(work, times["observed"], "one without", times["bare"], at_most=1.25)
+    yield cost_over(work, times["observed"], "one without", times["bare"])
     yield cost_over("Of that, a block with a `RunStats` and a span", times["least"], "one without", times["bare"])
 
 

@@ -13,29 +13,10 @@ from pathlib import Path
 
 import eventbus
 from benchmarks.harness import Contender, Row, compare, cost_over
+from benchmarks.ours import CHUNKS, agent_run
+from benchmarks.tracing_peers import with_langfuse, with_logfire
 from eventbus.listeners import Budget, RunStats
 from eventbus.recording import Recorder
-
-MODEL = eventbus.LlmModel("gpt-4o", "openai")
-TURNS = 3
-PROMPT = [{"role": role, "content": "lorem ipsum " * 40} for role in ("system", "user", "assistant", "user")]
-CHUNKS = ["word "] * 300
-REPLY = "".join(CHUNKS)
-INPUT_TOKENS, OUTPUT_TOKENS = 500, 300
-TOOL, ARGUMENTS, RESULT = "search", {"query": "weather in Lima"}, "sunny"
-
-
-def agent_run(chunks: Sequence[str] = CHUNKS) -> None:
-    """Record the run for the listeners of the current blocks."""
-    with eventbus.agent_span("helper") as agent:
-        for _ in range(TURNS):
-            with eventbus.llm_span(MODEL, PROMPT) as call:
-                for chunk in chunks:
-                    call.add_chunk(chunk)
-                call.set_result(eventbus.LlmCompletion(REPLY, eventbus.TokenUsage(INPUT_TOKENS, OUTPUT_TOKENS), "stop"))
-            with eventbus.tool_span(TOOL, ARGUMENTS) as tool:
-                tool.set_result(RESULT)
-        agent.set_result(REPLY)
 
 
 def observed(recorder: Recorder, path: Path, chunks: Sequence[str] = CHUNKS) -> Contender:
@@ -74,8 +55,6 @@ def system_calls(recorded: Path, path: Path) -> Contender:
 
 
 def run() -> Iterator[Row]:
-    from benchmarks.tracing_peers import with_langfuse, with_logfire
-
     with tempfile.TemporaryDirectory() as name:
         path, other = Path(name, "run.jsonl"), Path(name, "other.jsonl")
         recorder = Recorder(path)

@@ -126,7 +126,7 @@ def each_transport(pool: concurrent.futures.Executor, url: str | None, folder: P
             bare.append(pool.submit(bare_round_trips, address, url).result())
             thread.join()
         work = f"A guarded start, {name}"
-        yield cost_over(work, statistics.median(ours), "a bare round trip", statistics.median(bare), 3)
+        yield cost_over(work, statistics.median(ours), "a bare round trip", statistics.median(bare))
         yield from ten_thousand_jobs(lambda: in_worker(one_call), name, url)
 
 

@@ -58,7 +58,8 @@ def bytes_kept(listener, work, *, warm_up=100, times=1000):
             sizes = []
             for numbers in (range(warm_up), range(warm_up, warm_up + times)):
                 for number in numbers:
-                    work(number)
+                    with hearing(id):  # the table of conversations goes with the innermost block
+                        work(number)
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
