@@ -18,6 +18,11 @@ from eventbus.events._tools import Tool, ToolRequest
 from eventbus.events._usage import OptionalDollars, TokenUsage
 
 
+def _as_tuples(value: object) -> object:
+    """JSON has only lists, and an event that is read back must equal the one that was written."""
+    return tuple(tuple(item) if type(item) is list else item for item in value) if type(value) is list else value
+
+
 @bundled
 class LlmModel(Payload):
     """A model. `provider` is a name such as "openai" or "anthropic"."""
@@ -117,7 +122,7 @@ class LlmGenerationRequestEvent(StartSpanEvent):
     continues: Annotated[Public[str | None], SPARSE] = None
     differs_in: Annotated[Public[str | None], SPARSE] = None
     kept_messages: Annotated[Public[int | None], SPARSE] = None
-    new_parts: Annotated[Public[Any], SPARSE] = None
+    new_parts: Annotated[Public[Any], SPARSE, Convert(_as_tuples)] = None
     tools_size: Annotated[Public[int | None], SPARSE] = None
     asks_for_cache: Flag = None
     replayed: Flag = None

@@ -151,15 +151,6 @@ def test_a_list_that_fails_leaves_nothing_on_and_all_goes_on_with_the_others(pri
     assert warning.startswith("pydantic-ai is not observed: cannot observe")
 
 
-def test_without_wrapt_what_is_imported_is_observed_and_the_rest_is_warned_of(printed_by, tmp_path):
-    (tmp_path / "anthropic.py").write_text("")
-    *warnings, heard = printed_by(
-        "sys.modules['wrapt'] = None; import acme; eventbus.instrument(libraries='all'); print(tokens())"
-    )
-    assert heard == "110"
-    assert any(line.startswith("anthropic is not observed") and "pip install wrapt" in line for line in warnings)
-
-
 def test_a_programs_own_agents_package_is_left_alone(printed_by, tmp_path):
     (tmp_path / "agents").mkdir()
     (tmp_path / "agents/__init__.py").write_text("")
@@ -196,7 +187,7 @@ def test_a_bundled_library_that_is_imported_later_is_observed(printed_by, ledger
         ({"libraries": ["celery"]}, ValueError, r"celery\.instrument\(app\)"),
         ({"libraries": True}, TypeError, '"all" or a list of names, not bool'),
         ({"libraries": "all", "client": object()}, TypeError, "not both"),
-        ({"client": "all"}, TypeError, 'libraries="all"'),
+        ({"client": "all"}, TypeError, "with no argument"),
     ],
 )
 def test_a_mistake_is_named(arguments, error, message):

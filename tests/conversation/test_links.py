@@ -4,6 +4,7 @@ import base64
 import concurrent.futures
 import gc
 import json
+import sys
 import weakref
 
 import pytest
@@ -167,6 +168,26 @@ def test_spans_by_hand_are_linked_as_requests_are(heard):
 
     first, second = requests(heard)
     assert tools(heard) == [("search", "sunny", True)] and second.prompt.messages[1] is first.prompt.messages[1]
+
+
+def test_a_start_that_is_read_back_has_the_same_parts(heard):
+    play(WEATHER)
+
+    start = requests(heard)[1]
+    assert bus.from_tracing_info(json.loads(json.dumps(start.to_tracing_info()))).new_parts == start.new_parts != ()
+
+
+def test_a_block_that_stays_open_forgets_its_oldest_conversations():
+    def converse(numbers):
+        for number in numbers:
+            with bus.llm_span("gpt-4o", f"Question {number}") as span:
+                span.set_result(f"Answer {number}")
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    with bus.register_event_listeners([id]):
+        full = converse(range(2500))
+        assert converse(range(2500, 4500)) - full < 500
 
 
 def test_blocks_side_by_side_share_no_conversation_and_a_table_goes_with_its_block(heard):
