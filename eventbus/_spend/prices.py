@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from eventbus import EndSpanEvent, PaidCall, TokenUsage, paid_call
+from eventbus import MASKED, EndSpanEvent, PaidCall, TokenUsage, paid_call
 from eventbus._spend.money import Amount, Cost, as_dollars, has_recorded_cost, recorded_cost, to_decimal, to_units
 from eventbus._support.fork import lazy_import
+from eventbus._text.terminal import clip
 
 # Other packages import the names of `money` from here too.
 __all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
@@ -276,9 +277,13 @@ class Price:
 Prices: TypeAlias = Mapping[str, Price] | Literal[False] | None
 
 
-def priced_name(call: PaidCall) -> str:
+def _priced_name(call: PaidCall) -> str:
     """The name under which a table prices a call: its model's, or its operation's if the request names no model."""
     return call.operation if call.model.model_id == "unknown" else call.model.model_id
+
+
+def shown_name(call: PaidCall) -> str:
+    return clip(MASKED._name(_priced_name(call)), 200)
 
 
 # Totals, limits and the recorder price the same end in turn, so the last one's cost is kept.
@@ -291,7 +296,7 @@ class PriceList:
         if not isinstance(table, Mapping) or not all(isinstance(price, Price) for price in table.values()):
             raise TypeError("prices maps a model id to a Price, as in {'my-model': Price(input=0.5, output=1.5)}")
         self.is_on = prices is not False
-        self._table = {model: (_rates_of(price), to_units(price.per_call)) for model, price in table.items()}
+        self._table = {model: _rates_and_fee(price) for model, price in table.items()}
 
     def __eq__(self, other: object) -> bool:
         return other is self or (isinstance(other, PriceList) and vars(other) == vars(self))
@@ -358,7 +363,7 @@ class PriceList:
 
     def _in_table(self, call: PaidCall) -> tuple[Rates, int] | None:
         """The model that answered comes first: the one asked for may be an alias or a deployment's name."""
-        return (self._table.get(call.model_id or "") or self._table.get(priced_name(call))) if self._table else None
+        return (self._table.get(call.model_id or "") or self._table.get(_priced_name(call))) if self._table else None
 
 
 _LISTED = PriceList(None)
@@ -383,9 +388,10 @@ def _is_route_unknown(call: PaidCall) -> bool:
     )
 
 
-def _rates_of(price: Price) -> Rates:
+@functools.lru_cache(maxsize=1024)
+def _rates_and_fee(price: Price) -> tuple[Rates, int]:
     rates = price.input, price.cached, price.cache_write, price.output, price.output
-    return Rates(*(to_units(rate, _MILLION) for rate in rates))
+    return Rates(*(to_units(rate, _MILLION) for rate in rates)), to_units(price.per_call)
 
 
 def _cost_by_table(rates: Rates, fee: int, counts: Counts, details: Mapping[str, float]) -> Cost | None:

@@ -201,7 +201,7 @@ def test_a_quota_can_refuse_while_the_store_fails(failing):
 
 def test_spend_is_written_by_itself_once_the_store_is_back(redis_server):
     redis_server.stop()
-    spend("acme", redis_server.client(), 3, period=None)
+    spend("acme", redis_server.client(), 3, period=None, on_store_error="allow")
     redis_server.start()
     wait_until(lambda: redis_server.client().hget("eventbus:quota:always:acme", "llm_calls") == b"3")
 
@@ -212,7 +212,7 @@ def test_spend_that_is_lost_at_exit_is_reported(redis_server):
 import logging
 logging.disable()
 bus.events_dropped.connect(lambda sender, count, reason: print(reason), weak=False)
-with bus.register_event_listeners([Quota("acme", tokens=400, store=store)]):
+with bus.register_event_listeners([Quota("acme", tokens=400, store=store, on_store_error="allow")]):
     call()
 """
     assert run_program(OPEN + program, str(redis_server.port)) == "the process ended while its quota store was down"
