@@ -8,7 +8,9 @@ import contextlib
 import functools
 import gc
 import json
+import multiprocessing
 import os
+import queue
 import signal
 import socket
 import statistics
@@ -25,9 +27,9 @@ import redis
 from celery import Celery
 
 import eventbus
-from benchmarks.harness import Row, compare, cost_over, duration
+from benchmarks.harness import Contender, Row, compare, cost_over, duration
 from eventbus.integrations.celery import instrument
-from eventbus.listeners import Budget
+from eventbus.listeners import Budget, RunStats
 from eventbus.workers import RedisTransport, invite, join
 from tests.redis_server import RedisServer
 
@@ -135,7 +137,7 @@ def ten_thousand_jobs(job: Callable[[], object], name: str, url: str | None) -> 
         time.sleep(2)
         gc.collect()
         keys = len(list(client.scan_iter("eventbus:*"))) if client else 0
-        return [sys.getallocatedblocks(), threading.active_count(), len(os.listdir("/dev/fd")), keys]
+        return [sys.getallocatedblocks(), len(sys._current_frames()), len(os.listdir("/dev/fd")), keys]
 
     client = redis.Redis.from_url(url) if url else None
     for _ in range(500):
@@ -170,13 +172,38 @@ def redis_load(pool: concurrent.futures.Executor, url: str) -> Iterator[Row]:
     )
 
 
-def unheard_pools() -> Iterator[Row]:
-    def jobs(pool: concurrent.futures.Executor) -> Callable[[int], object]:
-        return lambda count: [pool.submit(int).result() for _ in range(count)]
+def cpu_with_children() -> float:
+    """Linux has a CPU clock for each process, whose id is made from the process's."""
+    children = multiprocessing.active_children()
+    return time.process_time() + sum(time.clock_gettime(~each.pid << 3 | 2) for each in children)
 
-    with eventbus.ProcessPoolExecutor(1, SPAWN) as ours, concurrent.futures.ProcessPoolExecutor(1, SPAWN) as plain:
-        times = compare({"ours": jobs(ours), "plain": jobs(plain)}, rounds=31, round_seconds=0.1)
-    yield cost_over("A pool's job when nobody listens", times["ours"], "the plain executor's", times["plain"], 1.1)
+
+def idle_work() -> Iterator[Row]:
+    """What the library "threads" adds to work that records nothing, in CPU time."""
+
+    def under(work: Contender, *contexts: Callable[[], contextlib.AbstractContextManager[object]]) -> Contender:
+        def contender(count: int) -> None:
+            with contextlib.ExitStack() as stack:
+                for context in contexts:
+                    stack.enter_context(context())
+                work(count)
+
+        return contender
+
+    def rows(name: str, work: Contender, at_most: float | None) -> Iterator[Row]:
+        on, block = eventbus.propagate_to_threads, lambda: eventbus.register_event_listeners([RunStats()])
+        contenders = {"plain": work, "with no block": under(work, on), "in a block": under(work, on, block)}
+        times = compare(contenders, rounds=9, round_seconds=0.2, clock=cpu_with_children)
+        for where in ("with no block", "in a block"):
+            yield cost_over(f"{name}, {where}", times[where], "the plain one", times["plain"], at_most)
+
+    jobs: queue.Queue[int] = queue.Queue()
+    yield from rows("An item through a queue", lambda count: [(jobs.put(n), jobs.get()) for n in range(count)], None)
+    for kind in (concurrent.futures.ThreadPoolExecutor, concurrent.futures.ProcessPoolExecutor):
+        with kind(1) as pool:
+            yield from rows(f"A {kind.__name__}'s idle task", lambda count: list(pool.map(int, range(count))), 1.5)
+    with multiprocessing.Pool(1) as processes:
+        yield from rows("A Pool's idle job", lambda count: [processes.apply(int) for _ in range(count)], 1.5)
 
 
 def nothing() -> None:
@@ -207,12 +234,12 @@ def unheard_celery(server: RedisServer) -> Iterator[Row]:
 
 
 def run() -> Iterator[Row]:
+    yield from idle_work()
     with tempfile.TemporaryDirectory() as folder, RedisServer(folder) as server:
         with concurrent.futures.ProcessPoolExecutor(1, SPAWN) as pool:
             for url in (None, server.url):
                 yield from each_transport(pool, url, Path(folder))
             yield from redis_load(pool, server.url)
-        yield from unheard_pools()
         yield from unheard_celery(server)
 
 

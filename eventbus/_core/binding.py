@@ -101,7 +101,7 @@ def longest_lived(blocks: Iterable[Block]) -> tuple[Block, ...]:
 
 
 class _LeasedBlock(Block):
-    """Keeps a block's listeners hearing one run of bound work, also after the block has ended."""
+    """Stands for a block in bound work, and goes on after that block has ended."""
 
     __slots__ = ()
 
@@ -116,8 +116,8 @@ class Lease:
     Until then all runs under the same blocks share it, which makes a pool's task cheap.
     """
 
-    def __init__(self, blocks: _Held) -> None:
-        self._held, self._holders, self.is_shared = blocks, list[None](), False
+    def __init__(self, blocks: _Held, *, is_shared: bool = False) -> None:
+        self._held, self._holders, self.is_shared = blocks, list[None](), is_shared
         self.scope = Scope(tuple(block if held is None else _LeasedBlock(held, block) for block, held in blocks))
 
     @classmethod
@@ -129,8 +129,7 @@ class Lease:
         ]
         origins = tuple(block for block, _ in held)
         if (lease := _shared.get(origins)) is None:
-            lease = _shared[origins] = cls(held)
-            lease.is_shared = True
+            lease = _shared[origins] = cls(held, is_shared=True)
             for block in origins:
                 block.before_close[lease] = lease._stop_sharing
             if not all(block.is_open for block in origins):

@@ -71,15 +71,14 @@ class Loan(Block):
         return None
 
 
-# By each open block that has been lent.
+# By each open block that a thread or a queue's item has on loan.
 _loans: dict[Block, Loan] = {}
 after_fork(_loans.clear)
 
 
 def _loan_of(block: Block) -> Block:
-    if block.is_process_wide:
+    if block.is_process_wide or isinstance(block, Loan):
         return block
-    block = block._lent if isinstance(block, Loan) else block
     if (loan := _loans.get(block)) is None:
         loan = _loans.setdefault(block, Loan(block))
         block.before_close[loan] = _forget_loan
@@ -150,12 +149,13 @@ _last_taken: ContextVar[tuple[int, int, Place | None]] = ContextVar("eventbus.la
 
 def note_put(queue: Any, item: object) -> None:
     """Call this just before an item goes into a queue."""
-    if scope_var.get().is_silent and not (_loans or _senders):
+    if not (_loans or _senders) and scope_var.get().is_silent:
         return
     queue_id, item_id, sender = _last_taken.get()
     # An item that is put back keeps its sender: it is a job to try again, or something shared, such as a client.
     if (queue_id, item_id) != (id(queue), id(item)):
-        sender = Place.on_loan() if has_work_to_hand_over() else NOWHERE if _loans else None
+        place = Place.on_loan() if has_work_to_hand_over() else NOWHERE
+        sender = place if _loans else None
     if not (queue.queue or getattr(queue, "putters", None)):  # gevent's hold items that wait for room
         _senders.pop(id(queue), None)  # the program may have emptied the queue by hand
     if sender and id(queue) not in _senders:
@@ -175,7 +175,7 @@ def take_sender(queue: object, item: object) -> Place | None:
 
 
 def note_taken(queue: Any, item: object) -> None:
-    """Call this once an item has left a queue. An item from before any block was lent leaves the thread as it is."""
+    """Call this once an item has left a queue. One that was put while no block was lent leaves the thread as it is."""
     if scope_var.get().is_silent and not _senders:
         return
     sender = take_sender(queue, item)

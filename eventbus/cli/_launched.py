@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import importlib
 import json
+import multiprocessing.util
 import os
 import re
 import signal
@@ -113,8 +114,7 @@ def start() -> None:
     # Exit handlers run last to first. This one must follow that of multiprocessing, which waits for children.
     programs: list[_Program] = []
     atexit.register(lambda: _end(block, programs))
-    if "multiprocessing.util" in sys.modules:
-        atexit.register(vars(sys.modules["multiprocessing.util"])["_exit_function"])
+    atexit.register(vars(multiprocessing.util)["_exit_function"])
 
     @after_fork
     def listen_as_a_child() -> None:

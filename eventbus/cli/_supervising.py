@@ -4,14 +4,13 @@ import atexit
 import os
 import resource
 import signal
-import subprocess
 import sys
 from typing import NoReturn
 
 _NAMES = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "WINCH")
 _PASSED_ON = {signal.Signals[f"SIG{name}"] for name in _NAMES}
-# A pipe's end tells this script that we have gone. Unless we wrote a line first, we were killed.
-_CLEANER = 'read line || kill -9 "$1" 2>/dev/null; rm -rf "$2"'
+# We write this script a line once the program has ended. If its pipe closes before that, we have been killed.
+_CLEANER = 'read line || kill -9 "$1" 2>/dev/null; read line; rm -rf "$2"'
 
 
 class _Witness:
@@ -46,11 +45,12 @@ def supervise(command: list[str], environment: dict[str, str], folder: str) -> i
     signal.signal(signal.SIGCHLD, lambda *_: None)  # some systems discard a signal that has no handler
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     witness, program = _Witness(), os.posix_spawnp(command[0], command, environment, setsigmask=mask)
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)  # or a writer would not notice that the program has closed its input
-    cleaning = ["/bin/sh", "-c", _CLEANER, "sh", str(program), folder]
-    cleaner = subprocess.Popen(cleaning, stdin=subprocess.PIPE, start_new_session=True, bufsize=0)
-    assert cleaner.stdin
+    with open(os.devnull, "r+b") as nothing:
+        for descriptor in (0, 1):  # or a pipe's other end would not notice that the program has closed it
+            os.dup2(nothing.fileno(), descriptor)
+    its_input, to_cleaner = os.pipe()
+    cleaning, pipe = ["sh", "-c", _CLEANER, "sh", str(program), folder], [(os.POSIX_SPAWN_DUP2, its_input, 0)]
+    os.posix_spawn("/bin/sh", cleaning, os.environ, file_actions=pipe, setpgroup=0)
     while not (ended := os.waitpid(program, os.WNOHANG))[0]:
         if (number := signal.sigwait(awaited)) == signal.SIGCHLD:
             continue
@@ -60,19 +60,14 @@ def supervise(command: list[str], environment: dict[str, str], folder: str) -> i
             witness.end()
             witness = _Witness()
     witness.end()
-    _cleaners.append(cleaner)
+    os.write(to_cleaner, b"\n")
     return os.waitstatus_to_exitcode(ended[1])
-
-
-_cleaners: list["subprocess.Popen[bytes]"] = []
 
 
 def end_as(status: int) -> NoReturn:
     """A shell must see the same death, since it stops a script only if Ctrl-C has killed the command."""
     atexit._run_exitfuncs()
     sys.stderr.flush()
-    for cleaner in _cleaners:
-        cleaner.communicate(b"\n")
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program's core file is the one that matters
         if -status != signal.SIGKILL:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from eventbus import MASKED, JobLostEvent, MaskingPolicy, Undo, has_listeners, record_event, report_dropped
@@ -137,21 +136,21 @@ def _begin_job(task: Any, **details: object) -> None:
         # Celery stores the result before it says that the task has ended.
         for name in ("mark_as_done", "store_result"):
             _patches.wrap(type(task.backend), name, _after_catching_up)
-        setattr(request, _JOB, (block := ExitStack(), block.enter_context(join(ticket, transport))))
+        setattr(request, _JOB, join(ticket, transport).__enter__())
 
 
 def _end_job(task: Any, **details: object) -> None:
-    if joined := vars(task.request).pop(_JOB, None):
-        joined[0].close()
+    if job := vars(task.request).pop(_JOB, None):
+        job.__exit__()
     flush_all()  # the task may have a quota of its own, and a recycled child runs no exit handlers
 
 
 def _after_catching_up(store: Function) -> Function:
     def stored(backend: Any, task_id: str, result: object, *args: Any, **kwargs: Any) -> Any:
-        if joined := getattr(getattr(_celery.current_task, "request", None), _JOB, None):
+        if job := getattr(getattr(_celery.current_task, "request", None), _JOB, None):
             if isinstance(result, BaseException):
-                joined[1]._name_failure(result, task_id)
-            joined[1].flush()
+                job._name_failure(result, task_id)
+            job.flush()
         return store(backend, task_id, result, *args, **kwargs)
 
     return stored

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from eventbus import get_current_span, register_event_listeners, report_dropped
@@ -49,7 +49,7 @@ def invite(transport: Transport | None = None, *, job_id: str | None = None) -> 
                 destinations.append(link.destination)
         else:
             own.append(block)
-    if own and (home := _home_for(transport, own)):
+    if own and (home := home_for(transport, own)):
         path = home.invitation_for(longest_lived(own), transport._masking).path
         home.serve()
         destinations.append(Destination(transport._kind, home.address, path))
@@ -74,7 +74,7 @@ def _name_of(job_id: str) -> str:
     return hashlib.sha256(str(job_id).encode(errors="replace")).hexdigest()[:24]
 
 
-def _home_for(transport: Transport, blocks: list[Block]) -> Home | None:
+def home_for(transport: Transport, blocks: Iterable[Block]) -> Home | None:
     try:
         return transport._home()
     except OSError as error:
@@ -82,22 +82,53 @@ def _home_for(transport: Transport, blocks: list[Block]) -> Home | None:
         return None
 
 
-class Job:
-    """What `with join(...) as job` gives."""
+class Job(contextlib.ContextDecorator):
+    """What `join` returns. `contextmanager` would not do: it assigns to an exception, which a frozen one refuses."""
 
-    def __init__(self) -> None:
-        self._links: list[Link] = []
-        self._has_bad_ticket = False
-        self._began = sources.monotonic_ns()
+    def __init__(self, ticket: str | None, transport: Transport, welcome: News | None = None) -> None:
+        """With home's `welcome` known beforehand, the job connects only once it has something to say."""
+        self._ticket, self._transport, self._welcome = ticket, transport, welcome
 
-    @property
-    def _never_reached_home(self) -> bool:
-        """Whether the job tried to report and could not. Home learns that only if the job's result says so."""
-        return self._has_bad_ticket or any(link.is_opened and not link.was_welcomed for link in self._links)
+    def _recreate_cm(self) -> "Job":
+        """Each call of a decorated function is a job of its own."""
+        return Job(self._ticket, self._transport)
 
-    @property
-    def _has_connected(self) -> bool:
-        return any(link.is_opened for link in self._links)
+    def __enter__(self) -> "Job":
+        if ticket := self._read_ticket():
+            try:
+                if self._welcome is None:
+                    self._connect()
+                self._step_in(ticket)
+            except BaseException:
+                self.__exit__()
+                raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self._stack.close()
+        finally:
+            self._disconnect()
+
+    async def __aenter__(self) -> "Job":
+        if not _is_in_asyncio():
+            return self.__enter__()
+        if ticket := self._read_ticket():
+            connecting = _in_a_thread(self._connect)
+            try:
+                await sys.modules["asyncio"].wrap_future(connecting)
+            except BaseException:
+                connecting.add_done_callback(lambda _: _in_a_thread(self._disconnect))
+                raise
+            self._step_in(ticket)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # A coroutine that is being closed may not await.
+        if isinstance(error, GeneratorExit) or not (self._links and _is_in_asyncio()):
+            return self.__exit__()
+        self._stack.close()
+        await sys.modules["asyncio"].wrap_future(_in_a_thread(self._disconnect))
 
     def flush(self) -> None:
         """Wait until the inviting blocks have heard everything so far, as leaving the block does."""
@@ -105,74 +136,21 @@ class Job:
         for link in self._links:
             link.flush()
 
-    def _open(self) -> None:
-        for link in self._links:
-            link.open()
-
-    def _close(self) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(flush_all)
-            for link in self._links:
-                stack.callback(link.close)
+    @property
+    def _never_reached_home(self) -> bool:
+        """Whether the job tried to report and could not. Home learns that only if the job's result says so."""
+        has_bad_ticket = bool(self._ticket) and not self._links
+        return has_bad_ticket or any(link.is_opened and not link.was_welcomed for link in self._links)
 
     def _name_failure(self, error: BaseException, name: str) -> None:
         """A queue raises a job's exception again at home. Tell home its name there, so that it is reported once."""
         for link in self._links if not unreported(error, self._began) else ():
             link.ask(Item(messages.RAISED, name).to_text())
 
-
-class Joining(contextlib.ContextDecorator):
-    """What `join` returns. `contextmanager` would not do: it assigns to an exception, which a frozen one refuses."""
-
-    def __init__(self, ticket: str | None, transport: Transport, welcome: News | None = None) -> None:
-        """With home's `welcome` known beforehand, the job connects only once it has something to say."""
-        self._ticket, self._transport, self._welcome = ticket, transport, welcome
-
-    def _recreate_cm(self) -> "Joining":
-        """Each call of a decorated function is a job of its own."""
-        return Joining(self._ticket, self._transport)
-
-    def __enter__(self) -> Job:
-        if ticket := self._prepare():
-            try:
-                if self._welcome is None:
-                    self._job._open()
-                self._step_in(ticket)
-            except BaseException:
-                self.__exit__()
-                raise
-        return self._job
-
-    def __exit__(self, *exception: object) -> None:
-        try:
-            self._stack.close()
-        finally:
-            if self._job._links:
-                self._job._close()
-
-    async def __aenter__(self) -> Job:
-        if not _is_in_asyncio():
-            return self.__enter__()
-        if ticket := self._prepare():
-            opening = _in_a_thread(self._job._open)
-            try:
-                await sys.modules["asyncio"].wrap_future(opening)
-            except BaseException:
-                opening.add_done_callback(lambda _: _in_a_thread(self._job._close))
-                raise
-            self._step_in(ticket)
-        return self._job
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # A coroutine that is being closed may not await.
-        if isinstance(error, GeneratorExit) or not (self._job._links and _is_in_asyncio()):
-            return self.__exit__()
-        self._stack.close()
-        await sys.modules["asyncio"].wrap_future(_in_a_thread(self._job._close))
-
-    def _prepare(self) -> Ticket | None:
-        """Read the ticket, and give the job a link to each home. No ticket, or a bad one, gives None."""
-        self._job, self._stack = Job(), contextlib.ExitStack()
+    def _read_ticket(self) -> Ticket | None:
+        """Make a link to each home that the ticket names. No ticket, or a bad one, gives None."""
+        self._links: list[Link] = []
+        self._stack, self._began = contextlib.ExitStack(), sources.monotonic_ns()
         if not self._ticket:
             return None
         try:
@@ -181,15 +159,25 @@ class Joining(contextlib.ContextDecorator):
                 raise ValueError("its ticket is for another transport; pass join() the same kind as invite()")
         except ValueError as error:
             report_dropped(WORKER, 1, f"a whole job goes unheard: {error}")
-            self._job._has_bad_ticket = True
             return None
-        self._job._links += [Link(self._transport, destination, ticket.name) for destination in ticket.destinations]
+        self._links = [Link(self._transport, destination, ticket.name) for destination in ticket.destinations]
         return ticket
+
+    def _connect(self) -> None:
+        for link in self._links:
+            link.open()
+
+    def _disconnect(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if self._links:
+                stack.callback(flush_all)  # the job may have a quota of its own
+            for link in self._links:
+                stack.callback(link.close)
 
     def _step_in(self, ticket: Ticket) -> None:
         """Open a block for each home, and make the ticket's span the current one."""
         stack = self._stack
-        for link in self._job._links:
+        for link in self._links:
             if self._welcome:
                 link.take_in(self._welcome)
             if ticket.model_span:
@@ -203,13 +191,13 @@ class Joining(contextlib.ContextDecorator):
             seat_var.set(stand_in(ticket.span, *ticket.model_span) if ticket.model_span else None)
 
 
-def join(ticket: str | None, transport: Transport | None = None) -> Joining:
+def join(ticket: str | None, transport: Transport | None = None) -> Job:
     """A block whose events go to the blocks that issued `ticket`, and whose work their guards can stop.
 
     Leaving it waits until they have heard everything; `async with` does so without blocking the event loop. If they
     cannot be reached, or the ticket is no good, the work goes on unheard, and `events_dropped` says so.
     """
-    return Joining(ticket, _checked(transport))
+    return Job(ticket, _checked(transport))
 
 
 def ticket_here(destinations: list[Destination], job_name: str | None) -> Ticket:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any, ParamSpec, TypeVar
 
-from eventbus import get_current_span
 from eventbus._core import sources
 from eventbus._core.binding import Binding, Lease, call_under
 from eventbus._core.errors import mark_reported, unreported
@@ -18,7 +17,7 @@ from eventbus._support.fork import after_fork
 from eventbus._support.log import Once, warn
 from eventbus._support.patches import libraries_on, observe
 from eventbus._wire import switches
-from eventbus.workers._jobs import Joining, heard_blocks, ticket_here
+from eventbus.workers._jobs import Job, heard_blocks, home_for, ticket_here
 from eventbus.workers._local import LOCAL
 from eventbus.workers._messages import Destination, News, Ticket
 from eventbus.workers._roster import report_unheard
@@ -45,7 +44,7 @@ class Handover:
     """A `with` block in which `job` is given to a pool. Call `end` once the pool has done with it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._leases: list[Lease] = []
+        self._leases: list[Lease] = []  # in a list, so that only one thread can take it
         orders = self._invite() if heard_blocks() else None
         self.job = functools.partial(_run, orders or _orders(None, None), function)
 
@@ -59,11 +58,9 @@ class Handover:
         return future
 
     def _invite(self) -> str | None:
-        try:
-            home = LOCAL._home()
-        except OSError as error:
-            report_unheard(heard_blocks(), get_current_span(), f"no socket could be made ({type(error).__name__})")
+        if (home := home_for(LOCAL, heard_blocks())) is None:
             return None
+        self._home = home
         self._leases.append(lease := Binding.here().lease.take())
         invitation = home.invitation_for(heard_blocks(lease.scope), LOCAL._masking)
         invitation.held_by = lease
@@ -80,7 +77,7 @@ class Handover:
         if error:
             self.end()
         elif self._leases:
-            LOCAL._home().serve()  # home's threads start only now, after the pool has forked its workers
+            self._home.serve()  # home's threads start only now, after the pool has forked its workers
 
     def end(self, future: object = None) -> None:
         if self._leases:
@@ -99,13 +96,12 @@ class _Joined:
         self.orders = orders
         self.ticket, welcome, libraries, self.is_offline = json.loads(orders)
         _observe(libraries)
-        self._context, self._joining = copy_context(), Joining(self.ticket, LOCAL, welcome)
-        self.job = self._context.run(self._joining.__enter__)
-        context = self._context
+        self.context = context = copy_context()
+        self.job = context.run(Job(self.ticket, LOCAL, welcome).__enter__)
         self.place = context.run(scope_var.get), context.run(frame_var.get), context.run(seat_var.get)
 
     def leave(self) -> None:
-        self._context.run(self._joining.__exit__)
+        self.context.run(self.job.__exit__)
 
 
 _unused: list[_Joined] = []
@@ -132,7 +128,7 @@ def _run(orders: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     finally:
         if offline:
             offline.undo()
-        if joined.job._has_connected:
+        if any(link.is_opened for link in joined.job._links):
             joined.leave()
         else:
             _unused.append(joined)

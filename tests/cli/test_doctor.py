@@ -25,9 +25,7 @@ sys.exit(main(["doctor"]))
 
 
 def doctor(installed, before=""):
-    return run_program(
-        f"INSTALLED = {installed!r}\n{textwrap.dedent(before)}\n{DOCTOR}", timeout=110
-    )
+    return run_program(f"INSTALLED = {installed!r}\n{textwrap.dedent(before)}\n{DOCTOR}", timeout=110)
 
 
 def test_it_says_how_each_library_is_heard_or_why_not():

@@ -1,5 +1,5 @@
 import os
-import threading
+import sys
 
 import eventbus as bus
 from eventbus.listeners import RunStats
@@ -46,7 +46,7 @@ class Home(Heard):
 
 
 def resources():
-    return threading.active_count(), len(os.listdir("/dev/fd"))
+    return len(sys._current_frames()), len(os.listdir("/dev/fd"))
 
 
 def requests_hear_only_their_own(run_job, requests=200):

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import socket
+import sys
 import threading
 
 import pytest
@@ -86,11 +87,11 @@ def test_a_job_that_is_cancelled_while_it_joins_leaves_nothing_open(way, drops):
         await asyncio.wait([task])
 
     with register_event_listeners([home := Home()]):
-        before = set(threading.enumerate())
+        before = set(sys._current_frames())
         ticket = way.invite()
-        own = set(threading.enumerate()) - before
+        own = set(sys._current_frames()) - before
         asyncio.run(cancel(ticket))
-        wait_until(lambda: set(threading.enumerate()) <= before | own)
+        wait_until(lambda: set(sys._current_frames()) <= before | own)
     assert (home.events, drops) == ([], [])
 
 
@@ -246,15 +247,15 @@ def test_no_message_ends_a_reader(way, skip_the_silence):
         text = json.dumps(message).replace('"ours"', f'"{destination_of(ticket)[2]}"')
         way.post(ticket, text.replace('"new"', f'"{next(numbers)}"').encode())
 
-    numbers, before = iter(range(10**6)), set(threading.enumerate())
+    numbers, before = iter(range(10**6)), set(sys._current_frames())
     with register_event_listeners([Home(), Budget(tokens=10**9, reserve=True)]):
         ticket = way.invite()
-        readers = set(threading.enumerate()) - before
+        readers = set(sys._current_frames()) - before
         way.post(ticket, rb'{"job":"\ud800","items":[["bye",false,0]]}')
         way.post(ticket, batch(ticket, ["bye", False, 0], job="\ud800"))
         post()
         with register_event_listeners([home := Home()]):
             assert ending(way.start("jobs.pay()")) == ("done", 0)
         skip_the_silence()
-        wait_until(lambda: set(threading.enumerate()) <= before | readers)
-    assert home.totals == (1, 10, 0) and all(each.is_alive() for each in readers)
+        wait_until(lambda: set(sys._current_frames()) <= before | readers)
+    assert home.totals == (1, 10, 0) and readers <= set(sys._current_frames())

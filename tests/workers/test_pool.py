@@ -143,10 +143,10 @@ def test_nothing_grows_with_the_jobs(pool):
 
 def test_with_no_listeners_there_is_no_ticket_and_no_thread():
     program = """
-        import threading, eventbus as bus
+        import sys, eventbus as bus
         with bus.ProcessPoolExecutor(1) as pool, bus.register_event_listeners([]):
             print(pool.submit(bus.has_listeners).result(), bus.workers.invite())
-        print(threading.active_count())
+        print(len(sys._current_frames()))
     """
     assert run_program(f"if __name__ == '__main__':{program}").split() == ["False", "None", "1"]
 

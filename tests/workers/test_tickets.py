@@ -196,7 +196,7 @@ def test_a_bad_message_is_refused_and_disturbs_no_other_job(way, home, drops, me
     assert (home.totals, len(home.events)) == ((1, 10, 0), 2)
 
 
-def test_a_worker_of_another_release_gets_through_once_and_gaps_are_counted(way, home, drops):
+def test_a_repeated_batch_is_heard_once_and_gaps_are_counted(way, home, drops):
     info = bus.TextEvent(text="hi").to_tracing_info(False)
     items = [
         ["event", {**info, "event_type": "FutureEvent"}, 1, "more"],
