@@ -39,5 +39,11 @@ def test_examples_run_and_print_what_the_page_shows(page, tmp_path, request):
 
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", EXAMPLE.sub("", page.read_text("utf-8")))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def exists(path, anchor):
+        if not (target := page.parent / (path or page.name)).exists() or not anchor:
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+        return anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    links = re.findall(r"\]\((?!\w+:)([^)#\s]*)#?([^)\s]*)\)", EXAMPLE.sub("", page.read_text("utf-8")))
+    assert [link for link in links if not exists(*link)] == []

@@ -104,7 +104,7 @@ def is_library_missing(module):
 def public_api(modules):
     first_names = {}
     for module in map(importlib.import_module, modules):
-        for name in sorted(module.__all__):
+        for name in sorted(getattr(module, "__all__", None) or (name for name in vars(module) if name[0] != "_")):
             value, qualified = getattr(module, name), f"{module.__name__}.{name}"
             first = first_names.setdefault(id(value), qualified)
             yield from describe(qualified, value) if first == qualified else [f"{qualified} = {first}"]

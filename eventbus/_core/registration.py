@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -23,6 +22,7 @@ from eventbus._core.listener import (
 from eventbus._core.scope import Block, Scope, TrippedGuards, scope_var
 from eventbus._support.fork import lazy_import
 from eventbus._support.patches import default_observing
+from eventbus._support.waits import running_loop
 
 if TYPE_CHECKING:
     from eventbus._core.mailbox import PostOffice
@@ -71,7 +71,7 @@ class register_event_listeners:  # noqa: N801
             self._listeners, self._post_office = (), None
 
     async def __aenter__(self) -> None:
-        if "asyncio" not in sys.modules or sys.modules["asyncio"]._get_running_loop() is None:  # trio, say
+        if not running_loop():  # trio, say
             self._refuse_async("it needs a running asyncio loop")
             return self._open(None)
         post_office = _post_office_class()(self._queue_size, self._drain_timeout)

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from eventbus._core import scope, signals, span
 from eventbus._core.errors import ToolAnswer
@@ -124,26 +124,17 @@ _BLOCKS: dict[str, Callable[..., SpanBlock]] = {
 }
 
 
+class _Options(TypedDict, total=False):
+    kind: _Kind
+    name: str | None
+    tags: Iterable[str] | None
+    metadata: Mapping[str, Any] | None
+
+
 @overload
-def traced(function: _Traced, /) -> _Traced: ...
+def traced(function: _Traced, /, **options: Unpack[_Options]) -> _Traced: ...
 @overload
-def traced(
-    *,
-    kind: _Kind = ...,
-    name: str | None = ...,
-    tags: Iterable[str] | None = ...,
-    metadata: Mapping[str, Any] | None = ...,
-) -> Callable[[_Traced], _Traced]: ...
-@overload
-def traced(
-    function: _Traced,
-    /,
-    *,
-    kind: _Kind = ...,
-    name: str | None = ...,
-    tags: Iterable[str] | None = ...,
-    metadata: Mapping[str, Any] | None = ...,
-) -> _Traced: ...
+def traced(**options: Unpack[_Options]) -> Callable[[_Traced], _Traced]: ...
 def traced(
     function: Any = None,
     /,

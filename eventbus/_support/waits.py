@@ -42,13 +42,13 @@ class Latch:
                 gate.acquire(timeout=step)
 
     async def await_set(self, seconds: float) -> None:
-        if trio := _running_trio():
+        if trio := running_trio():
             event, token = trio.Event(), trio.lowlevel.current_trio_token()
             self._wake = lambda: token.run_sync_soon(event.set)
             for step in self._steps(seconds):
                 with trio.move_on_after(step):
                     await event.wait()
-        elif loop := _running_asyncio_loop():
+        elif loop := running_loop():
             woken = loop.create_future()
             self._wake = lambda: loop.call_soon_threadsafe(woken.set_result, None)
             for step in self._steps(seconds):
@@ -87,21 +87,22 @@ loop_allowance = _Allowance()
 
 
 def is_on_a_loop() -> bool:
-    return bool(_running_asyncio_loop() or _running_trio())
+    return bool(running_loop() or running_trio())
 
 
 def running_task() -> Any:
-    if loop := _running_asyncio_loop():
+    if loop := running_loop():
         return sys.modules["asyncio"].current_task(loop)
-    return (trio := _running_trio()) and trio.lowlevel.current_task()
+    return (trio := running_trio()) and trio.lowlevel.current_task()
 
 
-def _running_asyncio_loop() -> Any:
+def running_loop() -> Any:
+    """The asyncio loop of this thread, if it has one."""
     find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
     return find and find()
 
 
-def _running_trio() -> Any:
+def running_trio() -> Any:
     try:
         return (trio := sys.modules.get("trio")) and trio.lowlevel.current_task() and trio
     except (RuntimeError, AttributeError):  # trio runs no task here, or is still being imported

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
-import eventbus
 from eventbus import MASK, MASKED, ChargeEvent, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, is_masked
+from eventbus._core.event import catalogue_classes
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS, Description
 from eventbus._text.terminal import clip, counted, encodable, escape, paint, wants_color
@@ -86,7 +86,7 @@ class _ClassFilter:
         return event.name in self._names or event.to_tracing_info()["event_type"] in self._names
 
     def describe_miss(self) -> str:
-        known = [name for name in eventbus.events.__all__ if name.endswith("Event")]
+        known = sorted(catalogue_classes)
         close = [
             match
             for name in sorted(self._names.difference(known))

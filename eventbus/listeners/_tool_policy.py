@@ -22,6 +22,7 @@ from eventbus._core.errors import RunStopped, ToolDenied, is_interruption
 from eventbus._core.signals import report_failure
 from eventbus._core.waiting import defer
 from eventbus._spans.block import outcome_of
+from eventbus._support.waits import is_on_a_loop, running_loop, running_trio
 from eventbus.listeners._guard import Guard, is_hidden, name_test
 
 #: How long a loop may take to show that it is not itself waiting for the thread that asks.
@@ -32,28 +33,16 @@ class CannotWaitError(Exception):
     """No answer can be had without blocking an event loop."""
 
 
-def running_loop() -> Any:
-    """The asyncio loop of this thread, if it has one."""
-    asyncio = sys.modules.get("asyncio")
-    return asyncio._get_running_loop() if asyncio else None
-
-
-def _trio() -> Any:
-    """The module, if this thread runs under it."""
-    trio = sys.modules.get("trio")
-    return trio if trio and trio.lowlevel.in_trio_task() else None
-
-
 async def ask_async(function: Callable[[Any], Any], argument: object) -> Any:
     if inspect.iscoroutinefunction(function):
         return await function(argument)
-    to_thread = trio.to_thread.run_sync if (trio := _trio()) else sys.modules["asyncio"].to_thread
+    to_thread = trio.to_thread.run_sync if (trio := running_trio()) else sys.modules["asyncio"].to_thread
     return await _resolved(await to_thread(function, argument))
 
 
 def ask_blocking(function: Callable[[Any], Any], argument: object, loop: Any) -> Any:
     """An async function runs on `loop` if that is running, since what it waits for is most likely there."""
-    if running_loop() or _trio():
+    if is_on_a_loop():
         raise CannotWaitError(
             "it needs an approval, and its caller cannot wait for one without blocking the event loop"
         )

@@ -16,6 +16,7 @@ from eventbus import (
     StartSpanEvent,
     paid_call,
 )
+from eventbus._core.event import catalogue_classes
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import Totals
@@ -112,14 +113,13 @@ def spend_by_node(run: Run, prices: Prices) -> dict[Node, Outlay]:
 
 
 _NOTABLE = (ChargeEvent, eventbus.CustomEvent, eventbus.FeedbackEvent, eventbus.ProgressEvent, eventbus.TextEvent)
-_CATALOGUE = frozenset(eventbus.events.__all__)
 
 
 def is_notable(event: Event) -> bool:
     """Whether an event says something that the span around it does not. Users' own events always do."""
     if isinstance(event, eventbus.CustomEvent) and event.name == "resume":  # `resume`'s notes to itself
         return False
-    return isinstance(event, _NOTABLE + TROUBLE) or type(event).__name__ not in _CATALOGUE
+    return isinstance(event, _NOTABLE + TROUBLE) or type(event).__name__ not in catalogue_classes
 
 
 def label_of(node: Node) -> str:
