@@ -68,7 +68,7 @@ def test_every_hook_is_called_alone_and_is_documented():
     for name in HOOKS:
         handler = spy([name])
         assert set(called(handler, everything)) == {name}
-        (row,) = re.findall(rf"^\| `{name}[`(].*", page, re.MULTILINE)
+        (row,) = re.findall(rf"^\|[^|]*`{name}`.*", page, re.MULTILINE)
         assert all(f"`{type(event).__name__}`" in row for _, event in handler.calls)
 
 
