@@ -75,7 +75,8 @@ class Middleware(Generic[_App]):
         if on_listeners_error not in ("serve", "refuse"):
             raise ValueError(f'on_listeners_error is "serve" or "refuse", not {on_listeners_error!r}')
         optional = {"span_name": span_name, "tags": tags, "metadata": metadata}
-        given: dict[str, Any] = {"listeners": listeners} | {name: value for name, value in optional.items() if value is not None}
+        given: dict[str, Any] = {"listeners": listeners}
+        given |= {name: value for name, value in optional.items() if value is not None}
         self._functions = [(name, value, self._checks[name]) for name, value in given.items() if callable(value)]
         for name in [name for name, function, _ in self._functions if is_async(function) and not self._can_await]:
             raise TypeError(f"the {name} function is async, and WSGI has no event loop to run it")

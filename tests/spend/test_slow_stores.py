@@ -165,7 +165,7 @@ with at("2031-03-01T10:30"):
 
 def test_a_key_that_the_store_has_never_answered_for_is_refused_until_it_does(redis_server):
     client = redis_server.client()
-    assert admitted(quota_of(client, "known")) == 1
+    assert admitted(quota_of(client, "known")) == quota_of(client, "known").spent.llm_calls == 1
     redis_server.stop(keep_data=True)
     with pytest.raises(bus.RunStopped, match="does not know what the key has spent"):
         admitted(quota_of(client, "new"))
