@@ -60,6 +60,8 @@ class _Errand(Latch):
 
     answer: Decision | None = None
     error: Exception | None = None
+    #: False while its caller is trying the store by itself, which the thread would only get in the way of.
+    is_handed_over = False
 
     def __init__(self, ask: Ask | None, *, insists: bool = False) -> None:
         super().__init__()
@@ -235,6 +237,7 @@ class Ledger:
                 self._books.stale[errand.ask.account] = Ask(errand.ask.account, errand.ask.now)
 
     def _have_served(self, errand: _Errand, deadline: float) -> None:
+        errand.is_handed_over = True
         if not errand.is_set and not self._wake():
             while not errand.is_set and time.monotonic() < deadline:
                 self._take_turn(TIMEOUT_SECONDS)
@@ -258,18 +261,19 @@ class Ledger:
         return self._thread is not None
 
     def _run(self) -> None:
-        thread = threading.current_thread()
+        thread, turns = threading.current_thread(), self._turns
         # An idle thread keeps a dropped store's files open, but saves each admission to a server the start of a thread.
         idle_seconds = 0.05 if self._store.is_local else 1.0
         try:
             while self._thread is thread:
                 self._is_idle = True  # before looking for work, so that a change which comes meanwhile rings
-                self._is_idle = is_idle = not (self._books.has_changes or self._books.stale)
+                self._is_idle = is_idle = not (self._books.has_changes or self._books.stale) and turns == self._turns
                 turns, seconds = self._turns, _RETRY_SECONDS if self._failure else _GATHER_SECONDS
                 was_rung = self._bell.acquire(timeout=idle_seconds if is_idle else seconds)
-                if not is_idle and turns == self._turns:  # else an admission has taken the changes along
+                # If there has been a turn meanwhile, that took the changes along.
+                if not is_idle and turns == self._turns and (self._books.has_changes or self._books.stale):
                     self._take_turn(TIMEOUT_SECONDS)
-                while was_rung and self._errands:
+                while any(errand.is_handed_over for errand in self._errands.copy()):
                     self._take_turn(TIMEOUT_SECONDS)
                 with self._lock:
                     if is_idle and not was_rung and self._bell.locked():
