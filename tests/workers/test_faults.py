@@ -76,22 +76,20 @@ def test_an_async_start_waits_for_home_without_blocking_its_loop_and_each_gets_i
 
 
 def test_a_job_that_is_cancelled_while_it_joins_leaves_nothing_open(way, drops):
-    async def job(ticket):
-        async with join(ticket, way.transport):
+    async def work():
+        async with job:
             pytest.fail("the job was cancelled")
 
-    async def cancel(ticket):
-        task = asyncio.create_task(job(ticket))
+    async def cancel():
+        task = asyncio.create_task(work())
         await asyncio.sleep(0)
         task.cancel()
         await asyncio.wait([task])
 
     with register_event_listeners([home := Home()]):
-        before = set(sys._current_frames())
-        ticket = way.invite()
-        own = set(sys._current_frames()) - before
-        asyncio.run(cancel(ticket))
-        wait_until(lambda: set(sys._current_frames()) <= before | own)
+        job = join(way.invite(), way.transport)
+        asyncio.run(cancel())
+        wait_until(lambda: job._links[0].broken == "the job has ended")
     assert (home.events, drops) == ([], [])
 
 
