@@ -320,7 +320,7 @@ class _Attempt(Replayer):
                 self._note(tool_span=span_id_of(self._given[span_id].start), problem=_NOT_TAKEN)
 
 
-def _is_real(event: Any, tool_event_class: type) -> bool:
+def _is_real(event: Any, tool_event_class: type[ToolExecutionStartEvent | ToolExecutionResultEvent]) -> bool:
     return isinstance(event, tool_event_class) and event.owns_span and not event.inferred
 
 

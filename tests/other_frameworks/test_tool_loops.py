@@ -3,6 +3,7 @@
 Their pins conflict with the other libraries', so pytest enters this folder only when it is named. `.ci/floors` does.
 """
 
+import contextlib
 import gc
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 import eventbus as bus
 from eventbus.adapters import refusal_in
 from eventbus.listeners import Budget, BudgetExceeded, LoopDetected, LoopGuard, ToolDenied, ToolPolicy
+from eventbus.recording import ResumeError, resume
+from eventbus.testing import PlaybackError, playback
 from tests.adapters.run import Run
 from tests.ledger import Reply
 from tests.other_frameworks import frameworks
@@ -107,3 +110,12 @@ def test_a_budget_stops_the_run(clerk, ledger):
     with Run().listening(Budget(llm_calls=1)):
         assert isinstance(clerk.refusal_of(READ, DELETE), BudgetExceeded)
     assert ledger.calls == 1
+
+
+def test_no_tool_runs_again_in_a_resumed_or_a_played_run(clerk, ledger, tmp_path):
+    with resume(path := tmp_path / "job.jsonl"):
+        clerk.run(DELETE)
+    for block, stop in ((resume(path), ResumeError), (playback(path, tools="recorded"), PlaybackError)):
+        with contextlib.nullcontext() if clerk.is_traced else pytest.raises(stop, match="'delete_file'"), block:
+            assert clerk.run(DELETE) == "Done."
+    assert (clerk.ran, ledger.calls) == (["delete_file"], 2)
