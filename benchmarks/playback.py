@@ -15,7 +15,7 @@ import httpx
 import eventbus
 from benchmarks.harness import Contender, Row, compare, cost_over
 from eventbus.recording import Recorder, resume
-from eventbus.testing import playback, scripted_models
+from eventbus.testing import playback
 from tests.ledger import Ledger
 
 
@@ -125,9 +125,9 @@ def short_calls() -> Iterator[Row]:
         yield cost_over(
             "A call, in a test of 10, set-up included", times["ours"] / 10, "vcrpy", times["vcrpy"] / 10, at_most=1
         )
-        with scripted_models([]):  # so that a block's set-up does not flatter the long recording
-            times = compare(ours, rounds=5, clock=time.process_time)
+        # Against 100 and not 10, so that a block's set-up does not flatter the long recording.
+        times = compare({size: ours[size] for size in ("100", "1000")}, rounds=5, clock=time.process_time)
         yield cost_over(
-            "A call among 1,000 recorded", times["1000"] / 1000, "one among 10", times["10"] / 10, at_most=1.2
+            "A call among 1,000 recorded", times["1000"] / 1000, "one among 100", times["100"] / 100, at_most=1.2
         )
         assert not ledger.requests
