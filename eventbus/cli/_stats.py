@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any
 
 from eventbus import EndSpanEvent, Event, FeedbackEvent, Span, StartSpanEvent, is_masked, paid_call
@@ -249,7 +249,6 @@ class Cuts:
 
 _CALLS = {"model": ("llm_calls", "model_calls"), "agent": ("agent_calls",), "tool": ("tool_calls",)}
 _USAGE_HEADINGS = ["tokens in", "tokens out", "cost"]
-_BATCH = 100
 _MAX_NAME = 60
 # What makes a spreadsheet take a cell for a formula, with the full-width forms.
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
@@ -285,19 +284,16 @@ def run(args: argparse.Namespace) -> int:
         raise argparse.ArgumentError(None, f"--by takes only one of model, agent and tool, not {','.join(keys)}")
     groups = Groups(keys, dict(args.price)) if keys else None
     stats, latencies, cuts, count = RunStats(prices=dict(args.price)), Latencies(), Cuts(), 0
-    events = Selection(args, groups).events()
-    # Reading and counting take turns, which is quicker than switching between them at each event.
-    while batch := list(islice(events, _BATCH)):
-        count += len(batch)
-        for event in batch:
-            if isinstance(event, FeedbackEvent):  # it may come days later, and is no part of the duration
-                continue
-            stats(event)
-            cuts.add(event)
-            if isinstance(event, EndSpanEvent):
-                latencies.add(event)
-            if groups:
-                groups.add(event)
+    for event in Selection(args, groups).events():
+        count += 1
+        if isinstance(event, FeedbackEvent):  # it may come days later, and is no part of the duration
+            continue
+        stats(event)
+        cuts.add(event)
+        if isinstance(event, EndSpanEvent):
+            latencies.add(event)
+        if groups:
+            groups.add(event)
     cuts.warn()
     if args.json:
         print(json.dumps(_report(count, stats, latencies, groups), indent=2))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from eventbus import Event, LlmGenerationRequestEvent, LlmGenerationResponseEvent, Prompt, TokenUsage, is_masked
 from eventbus._spend.money import has_recorded_cost, to_decimal, to_units
 from eventbus._spend.prices import Prices, price_list
-from eventbus._spend.stats import MAX_NAMES, RunStats
+from eventbus._spend.stats import MAX_NAMES, RunStats, measure
 from eventbus._support.bounded import Bounded
 from eventbus._text.terminal import clip, counted, escape, format_cost
 from eventbus.recording._prompt_parts import OTHER, OUTPUT, Piece, PromptParts, has_parts
@@ -143,7 +143,7 @@ class Explanation:
 
     def _bill_of(self, end: LlmGenerationResponseEvent, usage: TokenUsage) -> _Bill:
         cache = usage.cached_tokens or 0, usage.cache_write_tokens or 0
-        cost, listed = self._prices.cost_at(end), self._prices.rates_at(end)
+        cost, listed = measure(end, "llm", self._prices).get("cost"), self._prices.rates_at(end)
         if cost is None or listed is None:
             self.calls_without_rates += cost is not None
             return _Bill(*cache)
@@ -152,19 +152,19 @@ class Explanation:
         output_cost = ((usage.output_tokens or 0) - thought) * output + thought * reasoning
         bill = _Bill(*cache, (read, written, plain), output_cost)
         whole = bill.cost_between(0, sent) + output_cost
-        if not whole or cost.units == whole:
+        if not whole or cost == whole:
             return bill
         # What a call costs beyond its tokens' rates is a fee, and left for `other`, unless it had rates of its own.
         has_own_rates = usage.details or has_recorded_cost(end) or end.completion.reported_cost is not None
         has_fees = any(count for name, count in usage.details.items() if not name.endswith("_tokens"))
-        if cost.units > whole and (has_fees or not has_own_rates):
+        if cost > whole and (has_fees or not has_own_rates):
             return bill
-        if cost.units > whole and bill.written and usage.details.get("cache_write_1h_tokens"):
-            written += (cost.units - whole) // bill.written // _RATE_STEP * _RATE_STEP
+        if cost > whole and bill.written and usage.details.get("cache_write_1h_tokens"):
+            written += (cost - whole) // bill.written // _RATE_STEP * _RATE_STEP
         else:
-            read, written, plain = (rate * cost.units // whole // _RATE_STEP * _RATE_STEP for rate in bill.rates)
+            read, written, plain = (rate * cost // whole // _RATE_STEP * _RATE_STEP for rate in bill.rates)
         bill = bill._replace(rates=(read, written, plain))
-        return bill._replace(output_cost=cost.units - bill.cost_between(0, sent))
+        return bill._replace(output_cost=cost - bill.cost_between(0, sent))
 
     def _split(self, prompt: PromptParts | None, usage: TokenUsage, bill: _Bill) -> tuple[_ByPart, _ByPart, _ByPart]:
         sent = usage.input_tokens or 0
