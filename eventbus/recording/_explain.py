@@ -221,17 +221,19 @@ class Explanation:
         said, parts = [], self.parts
         if top := next((row for row in parts if row.part != OTHER), None):
             whole = sum(row.cost or 0 for row in parts) if top.cost else sum(row.tokens for row in parts)
-            of_all = _amount(whole, 0) if top.cost else counted(whole, "token")
+            amount = _amount(top.cost, 0) if top.cost else f"{top.tokens:,}"
             said.append(
                 f"The largest {'known ' * (parts[0].part == OTHER)}part is {escape(clip(top.part, 60))}: "
-                f"{_amount(top.cost, top.tokens)} of {of_all}, or {(top.cost or top.tokens) / whole:.0%}."
+                f"{amount} of {_amount(top.cost and whole, whole)}, or {(top.cost or top.tokens) / whole:.0%}."
             )
         if (result := self._dearest).tokens:
             size = f"{result.size / 1000:,.0f} kB" if result.size >= 1000 else counted(result.size, "byte")
             size += f" and {counted(result.media, 'attachment')}" * (result.media > 0)
+            place = result.first_sent
+            times = f"{result.sends:,} times from {place} on" if result.sends > 1 else f"once, in {place}"
             said.append(
                 f"The dearest single result is {size} from {escape(clip(result.part.removeprefix('tool:'), 60))}, "
-                f"sent {counted(result.sends, 'time')} from {result.first_sent} on, "
+                f"sent {times}, "
                 f"for {_amount(result.cost, result.tokens * result.sends)}."
             )
         for loss in self.losses[:1]:
