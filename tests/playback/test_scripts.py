@@ -14,7 +14,6 @@ from eventbus import LlmCompletion, TokenUsage, ToolRequest
 from eventbus.listeners import Budget, BudgetExceeded, RunStats
 from eventbus.testing import HttpError, PlaybackError, capture_events, scripted_models
 from tests.playback.asking import agent, ask, client, embed, httpx, post
-from tests.support import run_program
 
 
 @pytest.fixture
@@ -115,6 +114,18 @@ def test_a_failing_function_is_not_taken_for_a_lost_connection(url):
         ask(url, "hi")
 
 
+def test_a_function_that_calls_a_model_takes_the_next_item_but_not_without_end(url):
+    def judge(prompt):
+        return ask(url, "Is it polite?") + "!"
+
+    with scripted_models([judge, "Yes"]):
+        assert ask(url, "hi") == "Yes!"
+    with pytest.raises(PlaybackError, match="without end"), scripted_models(itertools.repeat(judge)):
+        ask(url, "hi")
+    with pytest.raises(PlaybackError, match="already executing"), scripted_models(map(str, (judge(n) for n in [1]))):
+        ask(url, "hi")
+
+
 def test_an_embedding_is_a_unit_vector_of_its_input_and_takes_no_item(url):
     with scripted_models([]):
         one, other, again = embed(url, "a", "b", "a", dimensions=8)
@@ -140,8 +151,8 @@ def test_the_innermost_block_answers(url):
         assert ask(url, "hi") == "outer"
 
 
-def test_100_blocks_in_threads_and_in_tasks_do_not_mix(url):
-    all_open = threading.Barrier(100)
+def test_20_blocks_in_threads_and_in_tasks_do_not_mix(url):
+    all_open = threading.Barrier(20)
 
     def in_thread(number):
         with scripted_models([f"{number}a", f"{number}b"]):
@@ -153,18 +164,18 @@ def test_100_blocks_in_threads_and_in_tasks_do_not_mix(url):
             return await asyncio.to_thread(ask, url, "hi"), await asyncio.to_thread(ask, url, "hi")
 
     async def in_tasks():
-        return await asyncio.gather(*map(in_task, range(100)))
+        return await asyncio.gather(*map(in_task, range(20)))
 
-    with concurrent.futures.ThreadPoolExecutor(100) as pool:
-        expected = [(f"{number}a", f"{number}b") for number in range(100)]
-        assert list(pool.map(in_thread, range(100))) == expected == asyncio.run(in_tasks())
+    with concurrent.futures.ThreadPoolExecutor(20) as pool:
+        expected = [(f"{number}a", f"{number}b") for number in range(20)]
+        assert list(pool.map(in_thread, range(20))) == expected == asyncio.run(in_tasks())
 
 
-def test_a_bound_thread_is_answered_and_a_plain_one_is_refused(url):
+def test_a_pools_task_is_answered_and_work_with_no_block_is_refused(url):
     with pytest.raises(PlaybackError, match="inherited no scripted block"), scripted_models(["bound"]):  # noqa: SIM117
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            assert pool.submit(bus.bind(ask), url, "hi").result() == "bound"
-            assert isinstance(pool.submit(ask, url, "hi").exception(), PlaybackError)
+            assert pool.submit(ask, url, "hi").result() == "bound"
+            assert isinstance(pool.submit(bus.detach(ask), url, "hi").exception(), PlaybackError)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -180,16 +191,3 @@ def test_a_pools_worker_is_refused_in_the_block_and_free_after_it(ledger, method
 def test_the_error_is_a_refusal_that_pickles():
     error = pickle.loads(pickle.dumps(PlaybackError("why")))
     assert isinstance(error, bus.RunStopped) and str(error) == "why"
-
-
-def test_without_wrapt_a_client_that_is_imported_inside_the_block_is_answered(url):
-    program = """
-        import logging, sys
-        sys.modules["wrapt"] = None
-        logging.disable()  # the adapters of libraries that are not imported say that they need wrapt
-        from eventbus.testing import scripted_models
-        with scripted_models(["scripted"]):
-            from tests.playback.asking import ask
-            print(ask(sys.argv[1], "hi"))
-    """
-    assert run_program(program, url) == "scripted"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import CellType
 from typing import Any
 
-from eventbus import ThreadPoolExecutor, Undo, model_span
+from eventbus import ThreadPoolExecutor, model_span
 from eventbus._support.optional import require
 from eventbus.adapters import Adapter, Patches, around, deferrable, field_at, prefixed_model
 from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
@@ -149,13 +149,4 @@ def _install(patches: Patches) -> None:
 
 
 _adapter = Adapter("litellm", _install, floor="1.110")
-
-
-def instrument() -> Undo:
-    """Observe every LiteLLM call that is made inside a block."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. Calls that have started are reported to their end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument
