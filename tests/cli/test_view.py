@@ -30,3 +30,12 @@ def test_it_does_not_overwrite_a_recording(path):
     code, _, err = eventbus("view", "-o", path, VERSION_1)
     assert code == 1 and "not an HTML page" in err
     assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def test_running_out_of_memory_is_one_line_that_names_the_filters(monkeypatch, tmp_path):
+    def build_runs(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("eventbus.recording._page.build_runs", build_runs)
+    code, _, err = eventbus("view", VERSION_1, "-o", tmp_path / "page.html")
+    assert code == 1 and err.count("\n") == 1 and "do not fit in memory; pick fewer with --trace or --since" in err
