@@ -112,7 +112,7 @@ class Estimator:
             cost = min(cost, max(cost_left(), 0))  # one dear call must not lock out the cheap ones after it
         unpriced = key if cost is None and self._tries_once and call.operation != "other" else None
         lacks_rates = self.refuses_unknown and self._limits_cost and not self._prices.knows(call)
-        amounts = Tally(cost or 0, most.total_tokens or 0, call.operation == "chat") if start.owns_span else NOTHING
+        amounts = Tally(cost or 0, most.total_tokens or 0, int(call.operation == "chat")) if start.owns_span else NOTHING
         likely = (given and given.input_tokens) or size // _BYTES_A_TOKEN + _OVERHEAD_TOKENS
         return Estimate(amounts, usage, likely, unpriced, lacks_rates or unpriced in last_costs)
 
@@ -133,7 +133,8 @@ class Estimator:
             self._note_unpriced(call, end, last_costs)
         is_reserved = is_unbilled and self.reserves and any(held.amounts)
         unknown = Tally(int(guess != 0 and not (guess and is_reserved)), int(is_unbilled and not is_reserved))
-        estimated = Tally(guess or 0, max((usage.total_tokens or 0) - call.tokens, 0) if is_unbilled else 0)
+        tokens = max((usage.total_tokens or 0) - call.tokens, 0)
+        estimated = Tally(guess or 0, tokens, held.amounts.llm_calls) if is_unbilled else Tally(guess or 0)
         return StandIn(estimated, unknown if self.refuses_unknown else NOTHING)
 
     def _probably_used(self, call: CallEntry[Any], end: Any, held: Estimate) -> TokenUsage:

@@ -168,7 +168,7 @@ class Limit(EventListener):
         return to_decimal(amount * self._unit) if name == "cost" else amount
 
     def _as_spend(self, tally: Tally) -> Spend:
-        return Spend(cost=to_decimal(tally.cost * self._unit), tokens=tally.tokens, llm_calls=int(tally.llm_calls))
+        return Spend(cost=to_decimal(tally.cost * self._unit), tokens=tally.tokens, llm_calls=tally.llm_calls)
 
     def _warning(self, name: str, share: float, amount: int, key: str | None = None) -> LimitWarningEvent:
         amounts = self._shown(name, amount), self._allowed[name]

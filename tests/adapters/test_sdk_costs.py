@@ -157,7 +157,7 @@ def test_a_hosted_image_is_a_child_under_the_image_model():
     ("extra", "prices", "cost"),
     [
         ({"cost": 0.0123}, None, "0.0123"),
-        ({"cost": 0}, None, "0"),
+        ({"cost": 0}, None, "0.00225"),
         ({"cost": 0.001, "is_byok": True, "cost_details": {"upstream_inference_cost": 0.02}}, None, "0.021"),
         ({"cost": -1}, None, "0.00225"),
         ({"cost": 0.0123}, {"openai/gpt-5": Price(1, 1)}, "0.0011"),

@@ -87,7 +87,7 @@ def test_without_the_option_such_a_stream_is_a_gap(ledger, wire):
 @pytest.mark.parametrize("libraries", [["http"], ["openai"], "all"])
 @pytest.mark.parametrize("ask_for_usage", [False, True])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:inspect")  # LlamaIndex inspects its own pydantic models
-def test_a_token_budget_stops_a_llama_index_agent_only_with_the_option(ledger, libraries, ask_for_usage):
+def test_a_token_budget_stops_a_llama_index_agent_with_or_without_usage(ledger, libraries, ask_for_usage):
     llms = pytest.importorskip("llama_index.llms.openai")
     from llama_index.core.agent.workflow import FunctionAgent
 
@@ -101,15 +101,14 @@ def test_a_token_budget_stops_a_llama_index_agent_only_with_the_option(ledger, l
 
     ledger.script = lambda request: Reply(tool_calls=[("lookup", {"city": "Lima"})] * (len(request.tool_results) < 4))
     with bus.instrument(libraries=libraries, ask_for_usage=ask_for_usage), Run().listening(Budget(tokens=200)) as run:
-        if not ask_for_usage:
-            assert asyncio.run(run_agent()) == Reply().content
-            assert run.stats.calls_missing_usage == ledger.calls == 5
-            return
         with pytest.raises(Exception) as raised:
             asyncio.run(run_agent())
 
     assert isinstance(refusal_in(raised.value), BudgetExceeded)
-    assert run.totals == ledger.totals == (2, 20, 200)
+    if ask_for_usage:
+        assert run.totals == ledger.totals == (2, 20, 200)
+    else:
+        assert run.stats.calls_missing_usage == ledger.calls < 5
 
 
 @pytest.mark.parametrize(
