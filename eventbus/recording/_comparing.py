@@ -191,7 +191,7 @@ def _content(event: Event | None, masking: MaskingPolicy) -> _Content:
     if event is None:
         return {}, {}
     if type(event) is LlmGenerationRequestEvent:
-        event = with_lists(event, {"new_parts": None})  # which may be long, and is no content
+        event = with_lists(event, {"new_parts": ()})  # which may be long, and is no content
     masked, (info, lists) = event.to_tracing_info(), _tracer(masking).split(event)
     if isinstance(reply := info.get("completion"), dict):
         info["completion"] = {key: value for key, value in reply.items() if key not in _NOT_SAID}

@@ -53,7 +53,7 @@ _MISSING = TRUNCATED + "on an earlier line, which this file lacks]"
 _LISTS: dict[str, Callable[[], object]] = {
     "messages": lambda: Message(_MISSING),
     "tools": lambda: Tool(_MISSING),
-    "new_parts": lambda: ["other", None, 0],
+    "new_parts": lambda: ("other", None, 0),
 }
 # Holds a list's place in a line until its base is known. No content can contain it.
 _PLACE = os.urandom(16).hex()
@@ -77,8 +77,9 @@ def _lists_of(request: LlmGenerationRequestEvent, with_prompt: bool = True) -> d
 
 
 def with_lists(request: LlmGenerationRequestEvent, lists: dict[str, Any]) -> LlmGenerationRequestEvent:
-    changes = {"new_parts": lists["new_parts"]} if "new_parts" in lists else {}
-    if in_prompt := {name: tuple(items) for name, items in lists.items() if name not in changes}:
+    in_prompt = {name: tuple(items) for name, items in lists.items()}
+    changes: dict[str, Any] = {"new_parts": in_prompt.pop("new_parts")} if "new_parts" in lists else {}
+    if in_prompt:
         changes["prompt"] = trusted(Prompt, vars(request.prompt) | in_prompt)
     return trusted(LlmGenerationRequestEvent, vars(request) | changes)
 

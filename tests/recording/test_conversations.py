@@ -131,7 +131,7 @@ def test_a_conversation_past_the_policys_limits_is_whole(path):
         (chat := Chat()).talk(10)
         record_event(LlmGenerationRequestEvent(llm="m", prompt="hi", new_parts=[("user", 1, 0)] * 2000))
     *_, last, sizes = requests_in(read_events(path))
-    assert (last.prompt, sizes.new_parts) == (Prompt(chat.history[:-1], TOOLS), [["user", 1, 0]] * 2000)
+    assert (last.prompt, sizes.new_parts) == (Prompt(chat.history[:-1], TOOLS), (("user", 1, 0),) * 2000)
 
 
 def test_each_message_is_masked_once_and_not_kept_alive(path):
