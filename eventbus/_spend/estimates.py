@@ -112,7 +112,9 @@ class Estimator:
             cost = min(cost, max(cost_left(), 0))  # one dear call must not lock out the cheap ones after it
         unpriced = key if cost is None and self._tries_once and call.operation != "other" else None
         lacks_rates = self.refuses_unknown and self._limits_cost and not self._prices.knows(call)
-        amounts = Tally(cost or 0, most.total_tokens or 0, int(call.operation == "chat")) if start.owns_span else NOTHING
+        amounts = (
+            Tally(cost or 0, most.total_tokens or 0, int(call.operation == "chat")) if start.owns_span else NOTHING
+        )
         likely = (given and given.input_tokens) or size // _BYTES_A_TOKEN + _OVERHEAD_TOKENS
         return Estimate(amounts, usage, likely, unpriced, lacks_rates or unpriced in last_costs)
 
