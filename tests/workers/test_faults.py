@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import socket
+import sys
 import threading
 
 import pytest
@@ -75,22 +76,20 @@ def test_an_async_start_waits_for_home_without_blocking_its_loop_and_each_gets_i
 
 
 def test_a_job_that_is_cancelled_while_it_joins_leaves_nothing_open(way, drops):
-    async def job(ticket):
-        async with join(ticket, way.transport):
+    async def work():
+        async with job:
             pytest.fail("the job was cancelled")
 
-    async def cancel(ticket):
-        task = asyncio.create_task(job(ticket))
+    async def cancel():
+        task = asyncio.create_task(work())
         await asyncio.sleep(0)
         task.cancel()
         await asyncio.wait([task])
 
     with register_event_listeners([home := Home()]):
-        before = set(threading.enumerate())
-        ticket = way.invite()
-        own = set(threading.enumerate()) - before
-        asyncio.run(cancel(ticket))
-        wait_until(lambda: set(threading.enumerate()) <= before | own)
+        job = join(way.invite(), way.transport)
+        asyncio.run(cancel())
+        wait_until(lambda: job._links[0].broken == "the job has ended")
     assert (home.events, drops) == ([], [])
 
 
@@ -246,15 +245,15 @@ def test_no_message_ends_a_reader(way, skip_the_silence):
         text = json.dumps(message).replace('"ours"', f'"{destination_of(ticket)[2]}"')
         way.post(ticket, text.replace('"new"', f'"{next(numbers)}"').encode())
 
-    numbers, before = iter(range(10**6)), set(threading.enumerate())
+    numbers, before = iter(range(10**6)), set(sys._current_frames())
     with register_event_listeners([Home(), Budget(tokens=10**9, reserve=True)]):
         ticket = way.invite()
-        readers = set(threading.enumerate()) - before
+        readers = set(sys._current_frames()) - before
         way.post(ticket, rb'{"job":"\ud800","items":[["bye",false,0]]}')
         way.post(ticket, batch(ticket, ["bye", False, 0], job="\ud800"))
         post()
         with register_event_listeners([home := Home()]):
             assert ending(way.start("jobs.pay()")) == ("done", 0)
         skip_the_silence()
-        wait_until(lambda: set(threading.enumerate()) <= before | readers)
-    assert home.totals == (1, 10, 0) and all(each.is_alive() for each in readers)
+        wait_until(lambda: set(sys._current_frames()) <= before | readers)
+    assert home.totals == (1, 10, 0) and readers <= set(sys._current_frames())
