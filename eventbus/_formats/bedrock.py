@@ -284,13 +284,14 @@ class _Invoked(Reply):
         return self._billed is not None or super().is_complete()
 
     def completion(self) -> LlmCompletion:
-        """The model's name in a vendor's body lacks the prefix that sets its price, so it is left out."""
+        """The model's name in a vendor's body lacks the prefix that sets its price. Only Claude's can be priced so."""
         reply = super().completion()  # type: ignore[safe-super]
         own, billed = reply.token_usage, self._billed
         usage = own if billed is None or (own and own.total_tokens == billed.total_tokens) else billed
         if usage and self._is_guarded:
             usage += TokenUsage(details={"unreported_guardrails": 1})
-        return reply._with(token_usage=usage, model_id=None, service_tier=self._tier or reply.service_tier)
+        model_id = reply.model_id if (reply.model_id or "").startswith("claude") else None
+        return reply._with(token_usage=usage, model_id=model_id, service_tier=self._tier or reply.service_tier)
 
     def write_headers(self, reply: LlmCompletion) -> dict[str, str]:
         return {_COUNTS[name]: str(count) for name, count in _written_counts(reply).items()}
