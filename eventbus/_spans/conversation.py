@@ -37,6 +37,7 @@ _PARTS = {"system": "system", "developer": "system", "user": "user", "human": "u
 _PARTS |= {"assistant": "assistant", "ai": "assistant", "tool": "tool", "function": "tool"}
 _PLAIN_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _UNKNOWN_TOOL = Tool("unknown")
+_PART, _DIGEST, _ESTIMATE, _MEDIA = map(operator.attrgetter, ("part", "digest", "estimate", "media"))
 _lock = new_lock()
 # The conversation of this context's last call, which tells apart agents that ask for the same tool at once.
 _latest: ContextVar[Actor | None] = ContextVar("eventbus.conversation", default=None)
@@ -53,18 +54,24 @@ class _Facts(NamedTuple):
     part: str
     #: Equal for messages that a provider would read alike, whatever their ids and cache markers.
     digest: int
-    size: sizes.Size
+    text: int
+    media: int
     estimate: int
+    asks_for_cache: bool
 
 
 def _facts(message: Message) -> _Facts:
     if (facts := message.__dict__.get("_facts")) is None:
         part = "tool" if message.tool_result else _PARTS.get(message.role, "other")
-        content, size = message.content, sizes.message_size(message)
-        if type(content) is not str:
-            content = "".join(map(_text_of_part, content))
-        digest = hash((part, content, *map(_digest_of_call, message.tool_requests)))
-        facts = message.__dict__["_facts"] = _Facts(part, digest, size, size.estimate)
+        content, requests = message.content, message.tool_requests
+        if type(content) is str and content.isascii() and not (requests or message.tool_result):  # as most are
+            values = part, hash((part, content)), len(content), 0, len(content), False
+        else:
+            size = sizes.message_size(message)
+            text = content if type(content) is str else "".join(map(_text_of_part, content))
+            digest = hash((part, text, *map(_digest_of_call, requests)))
+            values = part, digest, size.text, size.media, size.estimate, size.asks_for_cache
+        facts = message.__dict__["_facts"] = tuple.__new__(_Facts, values)
     return facts
 
 
@@ -96,16 +103,18 @@ def _keys_of_reply(messages: Sequence[Message], before: int | None) -> list[tupl
 
     One alone would not do. Servers reuse ids, and a prompt's example may say "yes" as an earlier reply did.
     """
-    said: list[tuple[object, int]] = [
-        ((request.tool_request_id, request.name), _digest_of_call(request))
-        for message in messages
-        for request in message.tool_requests
-    ]
-    if text := "".join(map(str, messages)).strip():
-        said.append((len(text) >= _DISTINCT_TEXT, hash(text)))
-    keys: list[tuple[object, ...]] = [("after", before, digest) for _, digest in said]
-    keys += [("with id", its_id, digest) for its_id, digest in said if its_id]
-    return keys + [("after", before, its_id) for its_id, _ in said if type(its_id) is tuple]
+    keys: list[tuple[object, ...]] = []
+    text = ""
+    for message in messages:
+        text += str(message)
+        for request in message.tool_requests:
+            its_id, digest = (request.tool_request_id, request.name), _digest_of_call(request)
+            keys += ("after", before, digest), ("with id", its_id, digest), ("after", before, its_id)
+    if text := text.strip():
+        keys.append(("after", before, hash(text)))
+        if len(text) >= _DISTINCT_TEXT:
+            keys.append(("distinct", hash(text)))
+    return keys
 
 
 def _last_replies(messages: Sequence[Message]) -> Iterator[tuple[int, int]]:
@@ -216,8 +225,10 @@ class Turn:
         self.replied_at = 0, 0
         self.tools, self.messages = prompt.tools, prompt.messages
         self._scope = scope or NO_SCOPE
-        blocks = self._scope.live_blocks()[::-1]
-        self._tables = [table for block in blocks if (table := _holder_of(block).conversations)]
+        self._tables: list[Conversations] = []
+        for block in self._scope.live_blocks()[::-1]:
+            if table := _holder_of(block).conversations:
+                self._tables.append(table)
         try:
             with _lock:  # or two agents that are alike could both continue one call
                 self.fields = self._link(previous_id)
@@ -246,27 +257,28 @@ class Turn:
             else:
                 fields["kept_messages"] = kept
                 start = kept if kept == len(earlier._facts) else 0
-        answers = _answers(self.messages, start, asked)
+        answers = _answers(self.messages, start, asked) if "tool" in map(_PART, facts[start:]) else {}
         # A size that is None stands for history which the provider keeps, and which this block has not heard.
         parts: list[tuple[str, int | None, int]] = [("other", None, 0)] if previous_id and not earlier else []
         for at in range(kept, len(facts)):
-            part, _, size, _ = facts[at]
+            part, _, text, media, _, asks_for_cache = facts[at]
             if part == "tool":
                 tool = offered_tool(answers[at].name, self.tools) if at in answers else _UNKNOWN_TOOL
                 part = "other" if tool is _UNKNOWN_TOOL else f"tool:{tool.name}"
-            parts.append((part, size.text, size.media))
-            if size.asks_for_cache:
+            parts.append((part, text, media))
+            if asks_for_cache:
                 fields["asks_for_cache"] = True
         if earlier:
             self._continue(earlier, {at: answers[at] for at in answers if start or at > (reply_at or -1)})
         else:
             # A client that tries again, and a framework that begins its task again, send the same first prompt.
-            opening = self.conversation.opening = hash(tuple(each.digest for each in facts))
-            stopped = (table.stopped.get(opening) for table in self._tables)
-            self.conversation = next(filter(None, stopped), self.conversation)
-        self._size = sum(map(operator.attrgetter("estimate"), facts))
-        input_size = self._size + self.tools_size + sizes.size_beside_parts(self.prompt)
-        return fields | {"prompt": self.prompt, "new_parts": tuple(parts), "input_size": input_size}
+            opening = self.conversation.opening = hash(tuple(map(_DIGEST, facts)))
+            for table in self._tables:
+                self.conversation = table.stopped.get(opening, self.conversation)
+        self._size = sum(map(_ESTIMATE, facts))
+        fields["input_size"] = self._size + self.tools_size + sizes.size_beside_parts(self.prompt)
+        fields["prompt"], fields["new_parts"] = self.prompt, tuple(parts)
+        return fields
 
     def _find_earlier(self, previous_id: object) -> "tuple[Turn | None, int | None]":
         """Also gives the place of the reply that this request carries, which is None if the provider keeps it."""
@@ -277,12 +289,17 @@ class Turn:
             before = _facts(self.messages[start - 1]).digest if start else None
             if earlier := self._best(_keys_of_reply(self.messages[start:end], before), end - 1):
                 return earlier, start
-        results = [message.tool_result for message in self.messages if start is None and message.tool_result]
+        if start is not None:
+            return None, None
+        results = filter(None, map(operator.attrgetter("tool_result"), self.messages))
         return self._best([("answered", result.tool_request_id) for result in results]), None
 
     def _best(self, keys: Sequence[object], reply_at: int = 0) -> "Turn | None":
         """Of several, the one that shares most of the history before the reply, and that is not yet another agent's."""
-        found: dict[Turn, None] = {turn: None for table in self._tables for key in keys for turn in table.turns_by(key)}
+        found: dict[Turn, None] = {}
+        for table in self._tables:
+            for key in keys:
+                found.update(table.by_key.get(key, ()))
         if len(found) < 2:
             return next(iter(found), None)
         self._facts, parent = list(map(_facts, self.messages[:reply_at])), self.span.parent_span_id
@@ -310,8 +327,7 @@ class Turn:
         return facts + list(map(_facts, messages[len(facts) :]))
 
     def _kept_from(self, earlier: "Turn") -> int:
-        digest = operator.attrgetter("digest")
-        return _leading(map(operator.eq, map(digest, self._facts), map(digest, earlier._facts)))
+        return _leading(map(operator.eq, map(_DIGEST, self._facts), map(_DIGEST, earlier._facts)))
 
     def _difference(self, earlier: "Turn", kept: int, reply_at: int | None) -> str | None:
         """Where this prompt first differs from the earlier one, in the order in which a provider's cache reads it."""
@@ -342,21 +358,21 @@ class Turn:
     def note_reply(self, reply: LlmCompletion) -> None:
         """The wire and a framework may each give their reading of it."""
         before = self._facts[-1].digest if self._facts else None
-        keys: list[object] = [*_keys_of_reply([reply.message], before)]
-        for other in reply.alternatives:
-            keys += _keys_of_reply([other], before)
-        requests = [request for message in (reply.message, *reply.alternatives) for request in message.tool_requests]
-        keys += [("answered", request.tool_request_id) for request in requests]
-        keys += [("response", reply.response_id)] if reply.response_id else []
+        keys: list[object] = [("response", reply.response_id)] if reply.response_id else []
+        requests: list[ToolRequest] = []
+        for message in (reply.message, *reply.alternatives):
+            keys += _keys_of_reply((message,), before)
+            requests += message.tool_requests
         self.replied_at = sources.wall_ns(), sources.monotonic_ns()
         with _lock:
-            if not self.asked:
-                self.asked = [
+            if requests:
+                keys += [("answered", request.tool_request_id) for request in requests]
+                self.asked = self.asked or [
                     AskedTool(each, offered_tool(each.name, self.tools), self.conversation) for each in requests
                 ]
             if keys and (table := table_of(self._scope)):
                 self._table = table
-                table.add(self, keys, self._size + _BYTES_OF_AN_IMAGE * sum(each.size.media for each in self._facts))
+                table.add(self, keys, self._size + _BYTES_OF_AN_IMAGE * sum(map(_MEDIA, self._facts)))
 
     def forget_request(self) -> None:
         """Call this once the start is recorded, so that the table does not keep the prompt."""
@@ -371,7 +387,7 @@ class Conversations:
     parsed: Any = None
 
     def __init__(self) -> None:
-        self._by_key: dict[object, dict[Turn, None]] = {}
+        self.by_key: dict[object, dict[Turn, None]] = {}
         self._open: Bounded[Turn] = Bounded(limit=_OPEN_TURNS)
         self._continued: Bounded[Turn] = Bounded(limit=_CONTINUED_TURNS)
         #: The turns that still have their messages, with the bytes of those.
@@ -382,16 +398,15 @@ class Conversations:
         #: The stopped conversations, by the digest of their first prompt.
         self.stopped: Bounded[Actor] = Bounded(limit=_CONTINUED_TURNS)
 
-    def turns_by(self, key: object) -> list[Turn]:
-        return list(self._by_key.get(key, ()))
-
     def add(self, turn: Turn, keys: list[object], weight: int) -> None:
         turn.keys += keys
         for key in keys:
-            self._by_key.setdefault(key, {})[turn] = None
+            self.by_key.setdefault(key, {})[turn] = None
         if turn.is_continued:
             return
-        self._waiting.update((asked, None) for asked in turn.asked if not asked.has_span)
+        for asked in turn.asked:
+            if not asked.has_span:
+                self._waiting[asked] = None
         self._forget(self._open.add(turn, turn))
         self._weight += weight - self._weights.get(turn, 0)
         self._weights[turn] = weight
@@ -417,9 +432,9 @@ class Conversations:
         if turn:
             self._stop_waiting(turn)
             for key in set(turn.keys):
-                self._by_key.get(key, {}).pop(turn, None)
-                if not self._by_key.get(key):
-                    self._by_key.pop(key, None)
+                self.by_key.get(key, {}).pop(turn, None)
+                if not self.by_key.get(key):
+                    self.by_key.pop(key, None)
 
     def claim(self, start: ToolExecutionStartEvent) -> bool:
         """A tool is starting. Find the call in a reply that it stands for, which then needs no inferred span."""
@@ -444,8 +459,10 @@ def _holder_of(block: Block) -> Block:
 
 def table_of(scope: Scope) -> Conversations | None:
     """The table of the innermost open block. Its calls are hidden from other blocks inside the same outer one."""
-    block = next((_holder_of(block) for block in scope.live_blocks()[::-1] if block.is_open), None)
-    if block and block.conversations is None:
-        with _lock:
-            block.conversations = block.conversations or Conversations()
-    return block.conversations if block else None
+    for block in map(_holder_of, scope.live_blocks()[::-1]):
+        if block.is_open:
+            if (table := block.conversations) is None:
+                with _lock:
+                    table = block.conversations = block.conversations or Conversations()
+            return table
+    return None

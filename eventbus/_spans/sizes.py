@@ -32,11 +32,8 @@ class Size(NamedTuple):
 
 
 def message_size(message: Message) -> Size:
-    content = message.content
-    if type(content) is str and content.isascii() and not (message.tool_requests or message.tool_result):
-        return Size(len(content))
     calls = [[request.name, request.args] for request in message.tool_requests]
-    return measure([content or (message.tool_result and message.tool_result.content), calls])
+    return measure([message.content or (message.tool_result and message.tool_result.content), calls])
 
 
 def tools_size(tools: tuple[Tool, ...]) -> int:
