@@ -3,11 +3,9 @@
 import argparse
 import asyncio
 import contextlib
-import errno
 import json
 import operator
 import os
-import stat
 from collections import Counter
 from collections.abc import Callable
 from itertools import cycle, islice, takewhile
@@ -18,7 +16,7 @@ import eventbus
 from eventbus import LlmCompletion, Message, Prompt, ThreadPoolExecutor, TokenUsage, ToolRequest, traced
 from eventbus._text.terminal import escape
 from eventbus.agent import AgentExecutor, Model, ScriptedModel
-from eventbus.cli._options import POLICIES
+from eventbus.cli._options import POLICIES, add_masking_option
 from eventbus.listeners import Printer, RunStats
 from eventbus.recording import Recorder
 
@@ -34,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--record", metavar="FILE", help="also append the events to this file, for show, explain and view"
     )
     parser.add_argument("--long", action="store_true", help="a scripted run of 32 priced calls, to try explain on")
-    parser.add_argument("--masking", choices=POLICIES, default="masked", help="what content the trace and the file get")
+    add_masking_option(parser, "what content the trace and the file get", "masked")
     parser.add_argument("--base-url", metavar="URL", help="use a real model on this OpenAI-compatible server")
     parser.add_argument(
         "--model", metavar="NAME", help="the real model's name; its key, if any, is read from EVENTBUS_API_KEY"
@@ -43,9 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folder = Path(args.folder) if args.folder else Path(eventbus.__file__).parent
-    if not folder.is_dir():
-        code = errno.ENOTDIR if folder.exists() else errno.ENOENT
-        raise OSError(code, os.strerror(code), str(folder))
+    os.listdir(folder)  # raises if it is no folder
     model, policy = _model(args), POLICIES[args.masking]
     agent = AgentExecutor(model, folder_tools(folder), name="librarian", max_iterations=_MAX_TURNS)
     stats = RunStats()
@@ -88,7 +84,7 @@ def _model(args: argparse.Namespace) -> Model:
     if bool(args.base_url) != bool(args.model):
         raise argparse.ArgumentError(None, "--base-url and --model go together")
     if not args.base_url:
-        return scripted_model()
+        return ScriptedModel([_survey, lambda prompt: _reply(prompt, _answer(prompt), [])])
     if args.long:
         raise argparse.ArgumentError(None, "--long is scripted, so it takes no --base-url")
     from eventbus.integrations.openai import OpenAIModel
@@ -108,7 +104,8 @@ def _visible_files(folder: Path) -> list[Path]:
         for directory, children, names in os.walk(folder):
             children[:] = sorted(name for name in children if not name.startswith((".", "__pycache__")))
             paths = (Path(directory, name) for name in sorted(names) if not name.startswith("."))
-            yield from filter(_is_plain_file, paths)
+            # A link may leave the folder, and a pipe may never end.
+            yield from (path for path in paths if os.path.isfile(path) and not os.path.islink(path))
 
     return list(islice(walk(), MAX_FILES))
 
@@ -145,13 +142,6 @@ def _start_of(path: Path, length: int) -> str:
         return file.read(length)
 
 
-def _is_plain_file(path: Path) -> bool:
-    try:
-        return stat.S_ISREG(path.lstat().st_mode)  # a link may leave the folder, and a pipe may never end
-    except OSError:
-        return False
-
-
 def _line_count(path: Path) -> int | None:
     """None for a file that is unreadable, binary or too large."""
     try:
@@ -166,15 +156,9 @@ def _line_count(path: Path) -> int | None:
     return None if b"\0" in data else len(data.splitlines())
 
 
-def scripted_model() -> ScriptedModel:
-    survey = [
-        ToolRequest("count_files"),
-        ToolRequest("longest_files"),
-        ToolRequest("read_file", {"name": "no such file"}),
-    ]
-    return ScriptedModel(
-        [lambda prompt: _reply(prompt, "", survey), lambda prompt: _reply(prompt, _answer(prompt), [])]
-    )
+def _survey(prompt: Prompt) -> LlmCompletion:
+    missing = ToolRequest("read_file", {"name": "no such file"})
+    return _reply(prompt, "", [ToolRequest("count_files"), ToolRequest("longest_files"), missing])
 
 
 def _reply(prompt: Prompt, text: str, requests: list[ToolRequest]) -> LlmCompletion:

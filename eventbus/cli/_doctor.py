@@ -5,7 +5,6 @@ import contextlib
 import datetime
 import importlib
 import importlib.metadata
-import importlib.util
 import io
 import logging
 import os
@@ -16,25 +15,15 @@ from typing import Any
 
 from eventbus._support.patches import observe
 from eventbus._text.terminal import counted, escape
+from eventbus.integrations import _all_entries
 
-# By distribution: its module, and the library that `instrument` observes it under.
-_WITH_ADAPTERS = {
-    "openai": ("openai", "openai"),
-    "anthropic": ("anthropic", "anthropic"),
-    "google-genai": ("google.genai", "google-genai"),
-    "langchain-core": ("langchain_core", "langchain"),
-    "litellm": ("litellm", "litellm"),
-    "openai-agents": ("agents", "openai-agents"),
-    "pydantic-ai-slim": ("pydantic_ai", "pydantic-ai"),
-    "smolagents": ("smolagents", "smolagents"),
-    "wayflowcore": ("wayflowcore", "wayflow"),
-    "dspy": ("dspy", "dspy"),
-}
+# By adapter: its library's distribution, where that has another name.
+_DISTRIBUTIONS = {"langchain": "langchain-core", "pydantic-ai": "pydantic-ai-slim", "wayflow": "wayflowcore"}
 _WITHOUT_ADAPTERS = (
     "crewai strands-agents llama-index-core google-adk autogen-agentchat ag2 agent-framework-core semantic-kernel "
     "haystack-ai agno instructor"
 ).split()
-_OVER_HTTP = "boto3 aiobotocore mistralai groq cohere ollama httpx httpx2 requests aiohttp websockets".split()
+_OVER_HTTP = "boto3 aiobotocore mistralai cohere ollama httpx httpx2 requests aiohttp websockets".split()
 _GRPC = "its calls go over gRPC by default"
 _UNHEARD = {
     "google-generativeai": f"{_GRPC}; use google-genai",
@@ -55,68 +44,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none."""
 
 
-def run(args: argparse.Namespace) -> int:
-    with _offline():
-        _report()
-    return 0
-
-
-def _report() -> None:
-    print(f"eventbus {_version_of('scoped-eventbus') or '(not installed)'} on Python {platform.python_version()}")
-    print(f"{escape(sys.executable)}\n\nLibraries")
-    is_empty = True
-    for name, version, verdict in _libraries():
-        is_empty = False
-        print(escape(f"  {name:<24} {version:<10} {verdict}"), flush=True)
-    if is_empty:
-        print("  No model library is installed. Is this the Python that runs your program?")
-    print("\nMissing extras")
-    missing = {extra: needs for extra, needs in _EXTRAS.items() if not _version_of(needs[0])}
-    for extra, (distribution, purpose) in missing.items():
-        print(f"  {extra:<7} for {purpose}: pip install {distribution}")
-    if not missing:
-        print("  None.")
-    print(f"\nPrices\n  {_prices()}")
-
-
-def _version_of(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _libraries() -> Iterator[tuple[str, str, str]]:
-    added = {
-        point.name: (point.name, point.name) for point in importlib.metadata.entry_points(group="eventbus.adapters")
-    }
-    for name, (module, library) in (added | _WITH_ADAPTERS).items():
-        if version := _version_of(name) or (name in added and importlib.util.find_spec(module) and "?"):
-            yield name, version, _try_observing(library, module) or "observed"
-    for name in _OVER_HTTP:
-        if version := _version_of(name):
-            yield name, version, _try_observing("http") or 'observed at the wire, as the library "http"'
-    for name in _WITHOUT_ADAPTERS:
-        if version := _version_of(name):
-            yield name, version, "no adapter: its calls and tools are heard at the wire; see docs/other-frameworks.md"
-    for name, reason in _UNHEARD.items():
-        if version := _version_of(name):
-            yield name, version, f"not observed: {reason}"
-
-
-def _try_observing(library: str, module: str | None = None) -> str | None:
-    """Really turn the adapter on, and return why that fails."""
-    try:
-        with _quiet():
-            if module:  # an adapter that has to wait for its library only logs a failure
-                importlib.import_module(module)
-            observe(libraries=[library]).undo()
-    except Exception as error:
-        is_ours = isinstance(error, RuntimeError | ImportError)
-        return f"not observed: {error if is_ours else f'importing it raised {type(error).__name__}'}"
-    return None
-
-
 @contextlib.contextmanager
 def _offline() -> Iterator[None]:
     """Some libraries download as they are imported, as LiteLLM does its prices."""
@@ -134,14 +61,64 @@ def _offline() -> Iterator[None]:
         is_offline = False
 
 
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+@_offline()
+def run(args: argparse.Namespace) -> int:
+    print(f"eventbus {_version_of('scoped-eventbus') or '(not installed)'} on Python {platform.python_version()}")
+    print(f"{escape(sys.executable)}\n\nLibraries")
+    is_empty = True
+    for name, version, verdict in _libraries():
+        is_empty = False
+        print(escape(f"  {name:<24} {version:<10} {verdict}"), flush=True)
+    if is_empty:
+        print("  No model library is installed. Is this the Python that runs your program?")
+    print("\nMissing extras")
+    missing = {extra: needs for extra, needs in _EXTRAS.items() if not _version_of(needs[0])}
+    for extra, (distribution, purpose) in missing.items():
+        print(f"  {extra:<7} for {purpose}: pip install {distribution}")
+    if not missing:
+        print("  None.")
+    print(f"\nPrices\n  {_prices()}")
+    return 0
+
+
+def _version_of(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _libraries() -> Iterator[tuple[str, str, str]]:
+    for entry in _all_entries().values():
+        name, is_bundled = _DISTRIBUTIONS.get(entry.name, entry.name), entry.module.startswith("eventbus.")
+        version = _version_of(name) or ("?" if not is_bundled and entry.is_installed else None)
+        if version and entry.library != "eventbus":  # "http" and "threads" are no distribution's
+            yield name, version, _try_observing(entry.name, entry.library) or "observed"
+    for name in _OVER_HTTP:
+        if version := _version_of(name):
+            yield name, version, _try_observing("http") or 'observed at the wire, as the library "http"'
+    for name in _WITHOUT_ADAPTERS:
+        if version := _version_of(name):
+            yield name, version, "no adapter: its calls and tools are heard at the wire; see docs/other-frameworks.md"
+    for name, reason in _UNHEARD.items():
+        if version := _version_of(name):
+            yield name, version, f"not observed: {reason}"
+
+
+def _try_observing(library: str, module: str | None = None) -> str | None:
+    """Really turn the adapter on, and return why that fails."""
     logging.disable(logging.CRITICAL)
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            yield
+            if module:  # an adapter that has to wait for its library only logs a failure
+                importlib.import_module(module)
+            observe(libraries=[library]).undo()
+    except Exception as error:
+        is_ours = isinstance(error, RuntimeError | ImportError)
+        return f"not observed: {error if is_ours else f'importing it raised {type(error).__name__}'}"
     finally:
         logging.disable(logging.NOTSET)
+    return None
 
 
 def _prices() -> str:

@@ -24,7 +24,7 @@ import eventbus as bus
 from eventbus import EndSpanEvent, Event, EventListener, Listener, StartSpanEvent
 from eventbus._core.errors import unreported
 from eventbus._core.listener import Subscription, announce_change
-from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
+from eventbus._core.scope import NO_SCOPE, Block
 from eventbus._core.span import OWN_RUN, live_frame
 from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.patches import Function, Patches, observe
@@ -263,23 +263,9 @@ def _reporters(runs: list[Settings]) -> list["_Reporter"]:
     return [reporter for run in runs for reporter in of(run)]
 
 
-class _Job:
-    """A joined ticket whose listeners hear only what they are handed, since its block is in a context of its own."""
-
-    def __init__(self, joining: Any) -> None:
-        self._context, self._joining = Context(), joining
-        self._context.run(scope_var.set, Scope(()))
-        self._context.run(joining.__enter__)
-        self.listeners: list[Any] = self._context.run(bus.get_event_listeners)
-
-    def end(self) -> None:
-        self._context.run(self._joining.__exit__)
-
-
 def _passing_on(method: str) -> Any:
     def ask(reporter: "_Reporter", *args: object) -> bool:
-        job = reporter._job
-        return job is not None and any(getattr(listener, method)(*args) for listener in job.listeners)
+        return any(getattr(relay, method)(*args) for relay in reporter._relays)
 
     return ask
 
@@ -294,17 +280,17 @@ class _Reporter(EventListener):
     raise_if_stopped, _readmit = _passing_on("raise_if_stopped"), _passing_on("_readmit")
     _may_refuse_tools, _judge_tool_call = _passing_on("_may_refuse_tools"), _passing_on("_judge_tool_call")
 
-    def __init__(self, join_home: Callable[[], object]) -> None:
+    def __init__(self, join_home: Callable[[], Any]) -> None:
         self._join_home = join_home
         self._lock = new_lock()
-        self._job: _Job | None = None
+        self._job: Any = None
+        self._relays: list[EventListener] = []
         # The ids of the open spans, and a mark for each event that is being sent.
         self._unfinished: set[object] = set()
 
     @property
     def first_chunk_only(self) -> bool:  # type: ignore[override]
-        job = self._job
-        return job is None or all(listener.first_chunk_only for listener in job.listeners)
+        return all(relay.first_chunk_only for relay in self._relays)
 
     def __call__(self, event: Event) -> None:
         span_id = event.span.span_id if event.span and getattr(event, "owns_span", False) else None
@@ -314,29 +300,30 @@ class _Reporter(EventListener):
                 self._unfinished.add(sending)
                 if span_id and isinstance(event, StartSpanEvent):
                     self._unfinished.add(span_id)
-                job = self._job or self._begin_job()
-            for listener in job.listeners:
-                listener(event)
+                relays = self._relays if self._job else self._begin_job()
+            for relay in relays:
+                relay(event)
         finally:
             with self._lock:
                 self._unfinished -= {sending, span_id if isinstance(event, EndSpanEvent) else None}
                 if not self._unfinished:
                     self.end_job()
 
-    def _begin_job(self) -> _Job:
-        job = _Job(self._join_home())
+    def _begin_job(self) -> list[EventListener]:
+        relays = (job := self._join_home())._relays()
         # The lock does not keep out a finalizer or a greenlet, which may have begun a job meanwhile.
         if self._job:
-            job.end()
-        self._job = self._job or job
-        return self._job
+            job.__exit__()
+        else:
+            self._job, self._relays = job, relays
+        return self._relays
 
     def end_job(self) -> None:
         """Under the lock, so that home has heard this job out before the next one begins."""
         with self._lock:
-            job, self._job = self._job, None
+            job, self._job, self._relays = self._job, None, []
             if job:
-                job.end()
+                job.__exit__()
 
 
 def _follow_new_interpreters(runs: list[Settings], programs: list[_Program]) -> None:

@@ -140,7 +140,7 @@ def _python_for(name: str) -> list[str]:
     raise ValueError(f"{found} is not a Python script; give the script or the module that it starts")
 
 
-def _end_of(settings: Settings, status: int, duration_ns: int) -> bus.Event:
+def _end_of(settings: Settings, status: int, duration_ns: int) -> Any:
     name = next((each.name for each in signal.Signals if each == -status), None)
     fields: dict[str, Any] = {"outcome": "ok" if status == 0 else "cancelled" if name in _ASKED_TO_END else "error"}
     if status and (text := settings.read("ending")):
@@ -149,8 +149,7 @@ def _end_of(settings: Settings, status: int, duration_ns: int) -> bus.Event:
             fields = {"outcome": ending.outcome, "exception": ending.exception, "stopped_by": ending.stopped_by}
     said = f"killed by {name or f'signal {-status}'}" if status < 0 else f"exit status {status}"
     fields.update(execution_status=said, duration_ns=duration_ns)
-    end: bus.Event = settings.event(bus.FlowExecutionFinishedEvent, **fields)
-    return end
+    return settings.event(bus.FlowExecutionFinishedEvent, **fields)
 
 
 class _Summary(bus.EventListener):

@@ -14,6 +14,7 @@ __all__ = ["instrument", "uninstrument"]
 _OUTSIDE_BLOCKS = ("allow", "warn", "refuse")
 #: The handles of the options that are on, for `uninstrument()`.
 _options: list[Undo] = []
+_all_entries = _registry.all_entries  # for `eventbus doctor`
 
 
 def instrument(

@@ -15,8 +15,8 @@ from eventbus.workers import RedisTransport, invite, join, settle
 
 __all__ = ["instrument", "uninstrument"]
 
-_celery = require("celery", "celery", "eventbus.integrations.celery")
-_signals = require("celery.signals", "celery", "eventbus.integrations.celery")
+_celery = require("celery", "celery", __name__)
+_signals = require("celery.signals", "celery", __name__)
 _HEADER = "eventbus_ticket"
 _JOB = "_eventbus_job"
 # Where `send_task` takes a task's id among its positional arguments.
@@ -75,7 +75,7 @@ def _unwrapped(app: Any) -> Any:
 
 def _choose_redis(app: Any) -> Callable[[Any], Any]:
     """The function that gives a client of this app's Redis. Raises `ValueError` if it has none."""
-    require("redis", "redis", "eventbus.integrations.celery")
+    require("redis", "redis", __name__)
     broker = app.connection_for_write(app.conf.broker_url)
     if broker.transport_cls in ("redis", "rediss", "sentinel"):
         return _client_of_broker
@@ -88,7 +88,7 @@ def _client_of_broker(app: Any) -> Any:
     """Only a channel of kombu's knows every setting, such as the login. Opening one needs the broker to answer."""
     kombu_transport = app.connection_for_write(app.conf.broker_url).transport
     with kombu_transport.create_channel(kombu_transport) as channel:
-        return require("redis", "redis", "eventbus.integrations.celery").Redis(connection_pool=channel.pool)
+        return require("redis", "redis", __name__).Redis(connection_pool=channel.pool)
 
 
 def _transport_for(app: Any) -> RedisTransport | None:

@@ -5,7 +5,8 @@ import functools
 import importlib.metadata
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import eventbus
@@ -22,8 +23,6 @@ __all__ = ["instrument", "uninstrument"]
 
 _mcp = require("mcp", "mcp", __name__)
 _to_thread = require("anyio.to_thread", "mcp", __name__)
-
-
 _patches = Patches()
 
 
@@ -33,12 +32,19 @@ def instrument(transport: RedisTransport | None = None, *, trusted: Iterable[str
     A ticket goes only to a stdio server, or to a URL at or below one in `trusted`. For a server on another machine,
     give both sides the same `transport`.
     """
-    return _apply(_Settings(transport, trusted))
+    if not isinstance(transport, RedisTransport | None):
+        raise TypeError(f"transport is None or RedisTransport(client), not {type(transport).__name__}")
+    if isinstance(trusted, str | bytes) or not isinstance(trusted, Iterable):
+        raise TypeError(f"trusted is a list of URLs, not {type(trusted).__name__}")
+    places = [_place_of(str(url)) for url in trusted]
+    if () in places:
+        raise ValueError(f'trusted[{places.index(())}] is not a plain URL, such as "https://tools.example.com/mcp"')
+    return _apply(_Settings(transport, places))
 
 
 def _keep_instrumented() -> Undo:
     """Like `instrument`, with the settings that the program has given, if any."""
-    return _apply(_current_settings() or _Settings(None, ()))
+    return _apply(_current_settings() or _Settings(None, []))
 
 
 def _apply(settings: "_Settings") -> Undo:
@@ -93,43 +99,22 @@ _UNHEARD = "eventbus/unheard"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-class _Place(NamedTuple):
-    origin: tuple[str, str, int]
-    segments: list[str]
-
-
+@dataclass(eq=False)
 class _Settings:
-    def __init__(self, transport: RedisTransport | None, trusted: Iterable[str]) -> None:
-        if not isinstance(transport, RedisTransport | None):
-            raise TypeError(f"transport is None or RedisTransport(client), not {type(transport).__name__}")
-        if isinstance(trusted, str | bytes) or not isinstance(trusted, Iterable):
-            raise TypeError(f"trusted is a list of URLs, not {type(trusted).__name__}")
-        self.transport = transport
-        self._trusted: list[_Place] = []
-        for number, url in enumerate(trusted):
-            if (place := _place_of(str(url))) is None:
-                raise ValueError(f'trusted[{number}] is not a plain URL, such as "https://tools.example.com/mcp"')
-            self._trusted.append(place)
-
-    def trusts(self, url: str) -> bool:
-        """Whether the URL has a trusted one's scheme, host and port, and its path or one below that."""
-        place = _place_of(url)
-        return place is not None and any(
-            each.origin == place.origin and each.segments == place.segments[: len(each.segments)]
-            for each in self._trusted
-        )
+    transport: RedisTransport | None
+    trusted: list[tuple[object, ...]]
 
 
-def _place_of(url: str) -> _Place | None:
-    """None for what is no HTTP URL, or one that a client and a server might read differently."""
+def _place_of(url: str) -> tuple[object, ...]:
+    """A URL's scheme, host, port and path segments. Empty if it is no HTTP URL, or a server might read it otherwise."""
     try:
         parts = urlsplit(url)
-        origin = parts.scheme, parts.hostname or "", parts.port or _DEFAULT_PORTS[parts.scheme]
+        port = parts.port or _DEFAULT_PORTS[parts.scheme]
     except (ValueError, KeyError):
-        return None
+        return ()
     segments = [each for each in unquote(parts.path).split("/") if each]
     is_plain = parts.scheme in _DEFAULT_PORTS and parts.hostname and "*" not in parts.hostname and "\\" not in url
-    return _Place(origin, segments) if is_plain and ".." not in segments else None
+    return (parts.scheme, parts.hostname, port, *segments) if is_plain and ".." not in segments else ()
 
 
 #: One for each `instrument` call that has not been undone. The last applies, and with none every wrapper lies idle.
@@ -167,7 +152,9 @@ def _observing_session(call_tool: Function) -> Function:
             result = await call_tool(session, name, arguments, *args, **kwargs)
             if tickets and result.meta and result.meta.pop(_UNHEARD, None):
                 result.meta = result.meta or None
-                _report_unheard()
+                reason = "an MCP server could not report with its ticket; give both sides the same transport"
+                eventbus.report_dropped(_SERVER, 1, reason)
+                eventbus.record_event(eventbus.JobLostEvent(reason=reason))
             return result
 
         return await _in_tool_span(name, arguments, send)
@@ -218,14 +205,10 @@ async def _in_tool_span(name: str, arguments: Any, call: Callable[[], Awaitable[
 
 def _has_a_span(name: str, arguments: dict[str, Any]) -> bool:
     """Whether the current span is a framework's for this very call. A framework may add its server's name."""
-    request = current_tool_request()
-    if request is None:
+    if (request := current_tool_request()) is None:
         return False
-    return request.name == name or (_plain(name) in _plain(request.name) and dict(request.args) == arguments)
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"\W", "_", name)
+    ours, theirs = (re.sub(r"\W", "_", each) for each in (name, request.name))
+    return request.name == name or (ours in theirs and dict(request.args) == arguments)
 
 
 async def _tickets_for(address: str | None, settings: _Settings) -> dict[str, str]:
@@ -238,16 +221,11 @@ async def _tickets_for(address: str | None, settings: _Settings) -> dict[str, st
         }
         return {key: ticket for key, ticket in tickets.items() if ticket}
 
-    if address is None or not (address == _STDIO or settings.trusts(address)):
+    place = _place_of(address or "")
+    if address != _STDIO and not any(each == place[: len(each)] for each in settings.trusted):
         return {}
     issued: dict[str, str] = await _to_thread.run_sync(issue)  # `invite` may wait for Redis
     return issued
-
-
-def _report_unheard() -> None:
-    reason = "an MCP server could not report with its ticket; give both sides the same transport"
-    eventbus.report_dropped(_SERVER, 1, reason)
-    eventbus.record_event(eventbus.JobLostEvent(reason=reason))
 
 
 # Which server a session talks to. A session knows only its streams, so the transports are watched.

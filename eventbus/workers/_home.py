@@ -4,13 +4,13 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from eventbus import MaskingPolicy, report_dropped
 from eventbus._core.scope import Block
 from eventbus._support.bounded import Bounded
-from eventbus._support.fork import new_lock, start_thread
+from eventbus._support.fork import after_fork, new_lock, start_thread
 from eventbus._support.log import Once, log_failure
 from eventbus.workers import _messages as messages
 from eventbus.workers._messages import Batch, Destination, News
@@ -23,6 +23,10 @@ _MAX_KEPT = 10_000
 _TICK_SECONDS = 0.02
 _IDLE_SECONDS = 0.5
 _is_first = Once()
+#: This process's homes, by the routes of their transports.
+homes: dict[object, "Home"] = {}
+_homes_lock = new_lock()
+after_fork(homes.clear)
 
 
 class Home(ABC):
@@ -44,6 +48,7 @@ class Home(ABC):
         self._markers: Bounded[tuple[News, float]] = Bounded()
         self._has_sessions = threading.Event()
         self._is_serving = False
+        self._pulse_at = 0.0
 
     def invitation_for(self, blocks: tuple[Block, ...], masking: MaskingPolicy) -> Invitation:
         """All tickets for the same blocks share an invitation, so that many jobs take no more room than one."""
@@ -63,9 +68,8 @@ class Home(ABC):
         return chain[-1]
 
     def _secret_in(self, path: str) -> str:
-        return next(
-            (each for each in messages.secrets_in(path) if each in self._invitations or each in self._markers), ""
-        )
+        known = (each for each in messages.secrets_in(path) if each in self._invitations or each in self._markers)
+        return next(known, "")
 
     def blocks_of(self, path: str) -> tuple[Block, ...]:
         with self._lock:
@@ -79,17 +83,36 @@ class Home(ABC):
             start_thread(self._listen)
             start_thread(self._keep_house)
 
-    def begin(self, batch: Batch, send: Callable[[News], None]) -> Session | None:
+    def converse(
+        self, batches: Iterable[Batch], send: Callable[[News], None], session: Session | None = None
+    ) -> Session | None:
+        """Hear one job until it says goodbye or falls silent. If it has fallen silent before, it has a `session`."""
+        try:
+            if session:
+                self._take_up(session).come_back()
+            for batch in batches:
+                if session := session or self._begin(batch, send):
+                    session.hear(batch)
+                if not session or session.is_over:
+                    break
+        except Exception as error:
+            self.refuse(error, session)
+        finally:
+            if session:
+                self._finish(session)
+        return session
+
+    def _begin(self, batch: Batch, send: Callable[[News], None]) -> Session | None:
         """Begin a session for a job's first batch. If its ticket has lapsed, tell the job so and return None."""
         with self._lock:
             secret = self._secret_in(batch.ticket)
             if invitation := self._invitations.get(secret):
-                return self.resume(Session(invitation, send, batch.name))
+                return self._take_up(Session(invitation, send, batch.name))
             stop, until = self._markers.get(secret, (News(), 0.0))
         send(News(lapsed=True) | (stop if time.monotonic() < until else News()))
         return None
 
-    def resume(self, session: Session) -> Session:
+    def _take_up(self, session: Session) -> Session:
         with self._lock:
             session.lease = session.invitation.held_by
             if session.lease:
@@ -98,8 +121,7 @@ class Home(ABC):
             self._has_sessions.set()
         return session
 
-    def finish(self, session: Session) -> None:
-        """End the session of a job that has said goodbye, or has fallen silent."""
+    def _finish(self, session: Session) -> None:
         try:
             if not session.is_over:
                 session.end_open_spans(is_lost=True)
@@ -120,14 +142,16 @@ class Home(ABC):
         else:
             report_dropped(WORKER, 1, reason)
 
-    def sessions_kept_waiting(self) -> list[Session]:
-        """The jobs that must be told that home is alive, or they would go on without its guards.
+    def pulse(self) -> None:
+        """Tell the jobs that are waiting that home is alive, or they would go on without its guards.
 
-        `_listen` tells them, because its thread runs no listener and so is never held up by one.
+        `_listen` does this, because its thread runs no listener and so is never held up by one.
         """
-        with self._lock:
-            sessions = list(self._sessions)
-        return [each for each in sessions if (each.is_hearing or each.undecided) and each.invitation.has_guards_to_ask]
+        if time.monotonic() >= self._pulse_at:
+            self._pulse_at = time.monotonic() + messages.PULSE_SECONDS
+            for session in self._sessions.copy():
+                if (session.is_hearing or session.undecided) and session.invitation.has_guards_to_ask:
+                    session.send(News(keep_waiting=True))
 
     def _keep_house(self) -> None:
         while True:
@@ -174,7 +198,7 @@ class Home(ABC):
 
     @abstractmethod
     def _listen(self) -> None:
-        """Take jobs' messages for ever, and tell `sessions_kept_waiting` to wait every `PULSE_SECONDS`."""
+        """Take jobs' messages for ever, and `pulse` at least every `PULSE_SECONDS`."""
 
     def _announce(self, invitations: list[Invitation]) -> None:  # noqa: B027
         """Make new invitations known, if the transport keeps a list."""
@@ -188,9 +212,8 @@ class Line(Protocol):
 
     #: How often an idle job looks for news from home.
     poll_seconds: float
-
-    def greeting(self) -> News | None:
-        """The news that the ticket has lapsed, if the transport knows that without asking home."""
+    #: The news that the ticket has lapsed, if the transport knows that without asking home.
+    greeting: News
 
     def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:
         """Send the batches, and return home's messages, waiting about `wait_seconds` for the first."""
@@ -200,23 +223,24 @@ class Line(Protocol):
 
 class Transport(ABC):
     _kind: str
+    #: Equal for transports that reach the same homes.
+    _route: object
 
     def __init__(self, masking: MaskingPolicy) -> None:
         self._masking = masking
         # A ticket must fit in a header.
         self._ticket_masking = masking.derive(max_text=4096, max_values=200)
 
-    @abstractmethod
     def _home(self) -> Home:
-        """This process's home on this transport."""
+        with _homes_lock:
+            return homes.get(self._route) or homes.setdefault(self._route, self._new_home())
 
-    @abstractmethod
     def _own_blocks(self, destination: Destination) -> tuple[Block, ...]:
         """The blocks behind a destination, if they are this process's."""
+        return home.blocks_of(destination.secret) if (home := homes.get(self._route)) else ()
+
+    @abstractmethod
+    def _new_home(self) -> Home: ...
 
     @abstractmethod
     def _connect(self, destination: Destination, job: str) -> Line: ...
-
-    @abstractmethod
-    def _route(self) -> object:
-        """A value that is equal for transports that reach the same homes."""

@@ -15,12 +15,13 @@ from eventbus._core.scope import Block, Scope, scope_var
 from eventbus._core.span import Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._spend.stores.ledger import flush_all
 from eventbus._support.fork import start_thread
+from eventbus._support.waits import running_loop
 from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
 from eventbus.workers._home import Home, Transport
-from eventbus.workers._link import Link, Relay
+from eventbus.workers._link import Link, Relay, running_future
 from eventbus.workers._local import LOCAL
-from eventbus.workers._messages import MAX_DESTINATIONS, Destination, Item, News, OfferedSeat, Ticket
+from eventbus.workers._messages import MAX_DESTINATIONS, Destination, Item, News, Ticket
 from eventbus.workers._roster import WORKER
 from eventbus.workers._session import PAID_STARTS, offer_seat, stand_in
 
@@ -40,7 +41,7 @@ def invite(transport: Transport | None = None, *, job_id: str | None = None) -> 
     for block in blocks:
         link = _link_of(block)
         # A job passes on its own ticket, so that the next job reports straight home, also after this one has ended.
-        if link and link.transport._route() == transport._route() and len(destinations) < MAX_DESTINATIONS - 1:
+        if link and link.transport._route == transport._route and len(destinations) < MAX_DESTINATIONS - 1:
             link.open()
             if job_name:
                 link.send(Item(messages.EXPECT, job_name).to_text(), at_once=False, is_event=False)
@@ -111,7 +112,7 @@ class Job(contextlib.ContextDecorator):
             self._disconnect()
 
     async def __aenter__(self) -> "Job":
-        if not _is_in_asyncio():
+        if not running_loop():
             return self.__enter__()
         if ticket := self._read_ticket():
             connecting = _in_a_thread(self._connect)
@@ -125,7 +126,7 @@ class Job(contextlib.ContextDecorator):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # A coroutine that is being closed may not await.
-        if isinstance(error, GeneratorExit) or not (self._links and _is_in_asyncio()):
+        if isinstance(error, GeneratorExit) or not (self._links and running_loop()):
             return self.__exit__()
         self._stack.close()
         await sys.modules["asyncio"].wrap_future(_in_a_thread(self._disconnect))
@@ -162,6 +163,12 @@ class Job(contextlib.ContextDecorator):
             return None
         self._links = [Link(self._transport, destination, ticket.name) for destination in ticket.destinations]
         return ticket
+
+    def _relays(self) -> list[Relay]:
+        """Connect and open no block, for a caller that hands over events itself, and then calls `__exit__`."""
+        self._read_ticket()
+        self._connect()
+        return list(map(Relay, self._links))
 
     def _connect(self) -> None:
         for link in self._links:
@@ -201,18 +208,13 @@ def join(ticket: str | None, transport: Transport | None = None) -> Job:
 
 
 def ticket_here(destinations: list[Destination], job_name: str | None) -> Ticket:
-    offered = offer_seat()
-    return Ticket(destinations, get_current_span(), offered and OfferedSeat(*offered), job_name)
+    return Ticket(destinations, get_current_span(), offer_seat(), job_name)
 
 
 def heard_blocks(scope: Scope | None = None) -> tuple[Block, ...]:
     """The blocks that a ticket must lead to."""
     blocks = (scope or scope_var.get()).live_blocks()
     return tuple(block for block in blocks if block.subscriptions and not block.is_process_wide)
-
-
-def _is_in_asyncio() -> bool:
-    return "asyncio" in sys.modules and sys.modules["asyncio"]._get_running_loop() is not None
 
 
 def _in_a_thread(work: Callable[[], None]) -> Future[None]:
@@ -225,7 +227,7 @@ def _in_a_thread(work: Callable[[], None]) -> Future[None]:
         except BaseException as error:
             done.set_exception(error)
 
-    (done := Future[None]()).set_running_or_notify_cancel()
+    done = running_future()
     try:
         start_thread(run)
     except RuntimeError:  # the process is out of threads

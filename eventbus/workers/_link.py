@@ -15,11 +15,12 @@ from typing import Any, TypeAlias, cast
 from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, StartSpanEvent, report_dropped
 from eventbus._core.event import catalogue_classes
 from eventbus._core.waiting import defer
+from eventbus._support.encoding import to_json_text
 from eventbus._support.fork import new_lock, start_thread
-from eventbus._support.waits import running_task
+from eventbus._support.waits import running_loop, running_task
 from eventbus.workers import _messages as messages
 from eventbus.workers._home import Line, Transport
-from eventbus.workers._messages import Destination, Item, News, Stop
+from eventbus.workers._messages import Destination, Item, News, Refusal
 from eventbus.workers._roster import WORKER
 
 # The longest that one wait for a home without guards may take, however steadily that home gets on.
@@ -30,7 +31,6 @@ _BATCH_ITEMS, _BATCH_BYTES = 200, 1 << 20
 # How far a job may get ahead of its home. This bounds what is in a socket or in Redis.
 _AHEAD_ITEMS, _AHEAD_BYTES = 5000, 8 << 20
 
-_LAPSED = "the blocks that invited the job have ended, or its ticket is not theirs"
 # Home's refusal, or None if it admits the item or is gone, or else the verdict that it will give later.
 _Verdict: TypeAlias = RunStopped | Future[Any] | None
 
@@ -43,6 +43,12 @@ class _Outgoing:
     on_answer: Callable[[_Verdict], object] | None = None
 
 
+def running_future() -> Future[Any]:
+    """A task that awaits this and is cancelled does not cancel it, so another thread can still complete it."""
+    (future := Future[Any]()).set_running_or_notify_cancel()
+    return future
+
+
 class Link:
     def __init__(self, transport: Transport, destination: Destination, name: str | None) -> None:
         self.transport = transport
@@ -51,7 +57,7 @@ class Link:
         self.first_chunk_only = self.judges_tools = False
         self.asks: dict[str, str] = {}
         #: The refusal that home has pushed, if a guard has tripped.
-        self.stop: Stop | None = None
+        self.stop: Refusal | None = None
         #: Why nothing more gets home.
         self.broken: str | None = None
         #: Whether a thread of the link's own sends what is queued. `ask_later` needs it.
@@ -59,7 +65,7 @@ class Link:
         self.is_opened = self.was_welcomed = False
         self._pid = os.getpid()
         self._job = secrets.token_hex(12)
-        self._head = messages.encode({"ticket": destination.secret, "job": self._job, "name": name})[:-1]
+        self._head = to_json_text({"ticket": destination.secret, "job": self._job, "name": name})[:-1]
         self._line: Line | None = None
         self._lock = new_lock()
         self._is_opening = self._is_busy = self._has_ended = self._has_flushed = False
@@ -88,7 +94,7 @@ class Link:
     def _greet(self) -> None:
         def connect() -> None:
             self._line = self.transport._connect(self.destination, self._job)
-            self.take_in(self._line.greeting() or News())
+            self.take_in(self._line.greeting)
 
         self._safely(connect)
         self.ask(Item(messages.HELLO).to_text())
@@ -100,9 +106,12 @@ class Link:
             start_thread(self._pump)
             self.has_pump = True
 
+    def _queue(self, item: _Outgoing) -> None:
+        self._has_flushed = self._has_flushed and not item.is_event
+        self._queued.append(item)
+
     def send(self, item: str, *, at_once: bool, is_event: bool = True) -> None:
-        self._has_flushed = self._has_flushed and not is_event
-        self._queued.append(_Outgoing(item, is_event))
+        self._queue(_Outgoing(item, is_event))
         if self._awaited and len(self._queued) < _AHEAD_ITEMS:
             return  # the pump holds the lock until home answers, and the event loop must not wait for that
         if at_once or self.broken or len(self._queued) >= _BATCH_ITEMS or len(item) > _BATCH_BYTES:
@@ -111,19 +120,15 @@ class Link:
     def ask(self, item: str, *, is_event: bool = False) -> _Verdict:
         """Send an item, and wait until home has heard it and all before it."""
         answers: list[_Verdict] = []
-        self._has_flushed = self._has_flushed and not is_event
-        self._queued.append(_Outgoing(item, is_event, answers.append))
+        self._queue(_Outgoing(item, is_event, answers.append))
         self._safely(lambda: self._wait(lambda: bool(answers)))
         return answers[0] if answers else None
 
     def ask_later(self, item: str, *, is_event: bool) -> Future[_Verdict]:
         """Like `ask`, but the pump does the waiting."""
-        answer: Future[_Verdict] = Future()
-        answer.set_running_or_notify_cancel()  # a cancelled task must not cancel what the pump will complete
-        self._awaited.add(answer)
+        self._awaited.add(answer := running_future())
         answer.add_done_callback(self._awaited.discard)
-        self._has_flushed = self._has_flushed and not is_event
-        self._queued.append(_Outgoing(item, is_event, answer.set_result))
+        self._queue(_Outgoing(item, is_event, answer.set_result))
         self._wake_pump.set()
         if self.broken:
             self._safely(self._flush)
@@ -165,7 +170,7 @@ class Link:
             try:
                 if not was_broken:
                     talk()
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, TypeError, LookupError) as error:  # an answer may also be malformed
                 self._break(f"its home cannot be reached ({type(error).__name__})")
             finally:
                 self._is_busy = False
@@ -257,32 +262,32 @@ class Link:
         if not outgoing and self._polled_at - self._sent_at > _HEARTBEAT_SECONDS:
             outgoing = [self._batch([])]
         for message in self._line.exchange(outgoing, wait_seconds):
-            self.take_in(messages.decode_news(message))
+            self.take_in(messages.decode(message))
 
     def take_in(self, news: News) -> None:
         self.wants, self.asks = news.get("wants", self.wants), news.get("asks", self.asks)
-        self.first_chunk_only = news.get("first_chunk_only", self.first_chunk_only) is True
-        self.judges_tools = news.get("judges_tools", self.judges_tools) is True
-        if not (self.stop and self.stop.stops_chunks):
+        self.first_chunk_only = news.get("first_chunk_only", self.first_chunk_only)
+        self.judges_tools = news.get("judges_tools", self.judges_tools)
+        if not (self.stop and self.stop["stops_chunks"]):
             self.stop = news.get("stop", self.stop)
         if news.get("keep_waiting"):
             self._told_to_wait_at = time.monotonic()
-        refused = news.get("refused")
         while self._heard < news.get("heard", 0) and self._unconfirmed:
             item = self._unconfirmed.popleft()
-            number, self._heard = self._heard, self._heard + 1
+            self._heard += 1
             self._bytes_ahead -= len(item.text)
-            if item.on_answer and news.get("undecided") == number:
-                self._undecided[number] = later = Future[_Verdict]()
-                later.set_running_or_notify_cancel()
-                item.on_answer(later)
-            elif item.on_answer:
-                is_refused = refused and refused.item_number == number
-                item.on_answer(messages.unpack_refusal(refused.refusal) if refused and is_refused else None)
-        if (decided := news.get("decided")) and (waiting := self._undecided.pop(decided.item_number, None)):
-            waiting.set_result(messages.unpack_refusal(decided.refusal) if decided.refusal else None)
+            if item.on_answer:
+                item.on_answer(self._verdict_in(news) if self._heard == news["heard"] else None)
+        number, refusal = news.get("decided", (-1, None))
+        if waiting := self._undecided.pop(number, None):
+            waiting.set_result(messages.unpack_refusal(refusal) if refusal else None)
         if news.get("lapsed"):
-            self._break(_LAPSED)
+            self._break("the blocks that invited the job have ended, or its ticket is not theirs")
+
+    def _verdict_in(self, news: News) -> _Verdict:
+        if news.get("is_undecided"):
+            return self._undecided.setdefault(news["heard"] - 1, running_future())
+        return messages.unpack_refusal(news["refused"]) if "refused" in news else None
 
 
 # These events do not wait for a batch, so that a worker's death loses no call and no spend.
@@ -292,7 +297,7 @@ _URGENT = (StartSpanEvent, EndSpanEvent, ChargeEvent)
 class Relay(EventListener):
     def __init__(self, link: Link) -> None:
         self.link = link
-        self.event_classes = [catalogue_classes.get(str(base), Event) for base in link.wants.values()]
+        self.event_classes = [catalogue_classes.get(base, Event) for base in link.wants.values()]
         # A pushed stop is raised at a start or a chunk, so the relay hears those even if home does not want them.
         self.event_classes += [cls for cls in catalogue_classes.values() if cls._refusable]
         self.refuses_starts = bool(link.asks)
@@ -309,8 +314,8 @@ class Relay(EventListener):
         self.link.open()
         if self.link.asks and isinstance(refusal := self.link.ask(Item(messages.CHECK).to_text()), RunStopped):
             raise refusal
-        if (stop := self.link.stop) and stop.stops_chunks:
-            raise messages.unpack_refusal(stop.refusal)
+        if (stop := self.link.stop) and stop["stops_chunks"]:
+            raise messages.unpack_refusal(stop)
 
     def _readmit(self, start: Event) -> None:
         if self._interest_in(type(start))[1]:
@@ -325,7 +330,7 @@ class Relay(EventListener):
 
     def _ask_about(self, start: Event, kind: str, is_forced: bool | None = None) -> None:
         """Raise home's refusal: now, or when an async producer awaits it."""
-        link, asyncio = self.link, sys.modules.get("asyncio")
+        link = self.link
 
         async def wait() -> None:
             verdict: _Verdict = awaited
@@ -334,7 +339,7 @@ class Relay(EventListener):
             if verdict:
                 raise verdict
 
-        is_deferred = link.has_pump and asyncio and asyncio._get_running_loop() and defer(self, start, wait)
+        is_deferred = link.has_pump and running_loop() and defer(self, start, wait)
         task = running_task()
         caller = (id(task) if task else threading.get_ident()) if is_deferred or (link.has_pump and not task) else None
         item = self._item(kind, start, caller if is_forced is None else is_forced)
@@ -355,8 +360,8 @@ class Relay(EventListener):
             self._ask_about(event, messages.START)
         elif is_wanted:
             link.send(self._item(messages.EVENT, event), at_once=isinstance(event, _URGENT))
-        if (stop := link.stop) and event._refusable and (stop.stops_chunks or isinstance(event, StartSpanEvent)):
-            raise messages.unpack_refusal(stop.refusal)
+        if (stop := link.stop) and event._refusable and (stop["stops_chunks"] or isinstance(event, StartSpanEvent)):
+            raise messages.unpack_refusal(stop)
 
     def _interest_in(self, event_class: type[Event]) -> tuple[bool, bool]:
         names = {base.__name__ for base in event_class.__mro__}

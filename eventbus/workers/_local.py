@@ -11,17 +11,17 @@ import stat
 import tempfile
 import time
 import weakref
+from collections.abc import Iterator
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from eventbus import UNMASKED
-from eventbus._core.scope import Block
+from eventbus._support.encoding import to_json
 from eventbus._support.fork import after_fork, new_lock, start_thread
 from eventbus.workers import _messages as messages
 from eventbus.workers._home import Home, Line, Transport
 from eventbus.workers._messages import Batch, Destination, News
-from eventbus.workers._session import Session
 
 _READ_BYTES = 1 << 16
 # A socket's path can have about a hundred bytes.
@@ -29,30 +29,23 @@ _MAX_FOLDER_BYTES = 78
 _HOME_PATH = re.compile(r"/eventbus-\w+/home\Z")
 # Each with its inode, by which we know whether its descriptor is still ours.
 _sockets: "weakref.WeakKeyDictionary[socket.socket, int]" = weakref.WeakKeyDictionary()
-_homes: list["LocalHome"] = []
 _lock = new_lock()
 
 
 class LocalTransport(Transport):
-    _kind = "local"
+    _kind = _route = "local"
     #: Where a home makes its folder, if not in the system's place for temporary files.
     parent_folder: str | None = None
 
-    def _home(self) -> "LocalHome":
-        with _lock:
-            if not _homes:
-                _homes.append(LocalHome())
-            _homes[0].open_socket()
-            return _homes[0]
+    def _home(self) -> Home:
+        (home := cast(LocalHome, super()._home())).open_socket()
+        return home
 
-    def _own_blocks(self, destination: Destination) -> tuple[Block, ...]:
-        return _homes[0].blocks_of(destination.secret) if _homes else ()
+    def _new_home(self) -> Home:
+        return LocalHome()
 
     def _connect(self, destination: Destination, job: str) -> Line:
         return LocalLine(destination.home)
-
-    def _route(self) -> object:
-        return self._kind
 
 
 LOCAL = LocalTransport(UNMASKED)
@@ -83,7 +76,6 @@ def _close(ours: socket.socket) -> None:
 @after_fork
 def _disown() -> None:
     """Close inherited sockets: while a forked child holds one, its other end cannot tell that the parent died."""
-    _homes.clear()
     for inherited in list(_sockets):
         _close(inherited)
 
@@ -116,7 +108,6 @@ class LocalHome(Home):
             return server
 
     def _listen(self) -> None:
-        pulsed_at = time.monotonic()
         while True:
             try:
                 (poll := self._new_poll()).register(self.open_socket(), select.POLLIN)
@@ -127,39 +118,29 @@ class LocalHome(Home):
                 pass
             except (OSError, RuntimeError):  # out of descriptors or threads; the job says that it went unheard
                 time.sleep(0.1)
-            if time.monotonic() - pulsed_at >= messages.PULSE_SECONDS:
-                pulsed_at = time.monotonic()
-                for session in self.sessions_kept_waiting():
-                    session.send(News(keep_waiting=True))
+            self.pulse()
 
     def _converse(self, connection: socket.socket) -> None:
         def send(news: News) -> None:
             with contextlib.suppress(OSError):  # a job that has gone, or that reads nothing, needs no answer
-                _checked(connection).send(messages.encode_news(news) + b"\n", socket.MSG_DONTWAIT)
+                _checked(connection).send(to_json(news) + b"\n", socket.MSG_DONTWAIT)
 
-        session: Session | None = None
-        with connection.makefile("rb", _READ_BYTES) as lines:
-            connection.settimeout(messages.PATIENCE_SECONDS)
-            try:
-                while _checked(connection) and (message := lines.readline(messages.MAX_MESSAGE_BYTES + 1)):
-                    if not message.endswith(b"\n") and len(message) <= messages.MAX_MESSAGE_BYTES:
-                        break  # the job died while it was writing this message
-                    batch = Batch.from_bytes(message)
-                    if session is None:
-                        connection.settimeout(None)
-                        if (session := self.begin(batch, send)) is None:
-                            break
-                    session.hear(batch)
-                    if session.is_over:
-                        break
-            except OSError:
-                pass  # a broken connection means the same as a closed one
-            except Exception as error:
-                self.refuse(error, session)
-            finally:
-                if session:
-                    self.finish(session)
-                _close(connection)
+        try:
+            self.converse(_batches_from(connection), send)
+        finally:
+            _close(connection)
+
+
+def _batches_from(connection: socket.socket) -> Iterator[Batch]:
+    # A broken connection means the same as a closed one.
+    with contextlib.suppress(OSError), connection.makefile("rb", _READ_BYTES) as lines:
+        connection.settimeout(messages.PATIENCE_SECONDS)  # for the first batch only
+        while _checked(connection) and (message := lines.readline(messages.MAX_MESSAGE_BYTES + 1)):
+            if not message.endswith(b"\n") and len(message) <= messages.MAX_MESSAGE_BYTES:
+                break  # the job died while it was writing this message
+            if connection.gettimeout():
+                connection.settimeout(None)
+            yield Batch.from_bytes(message)
 
 
 class LocalLine:
@@ -179,9 +160,7 @@ class LocalLine:
         self._socket.setblocking(False)
         self._poll = select.poll()
         self._unsent, self._unread = bytearray(), b""
-
-    def greeting(self) -> News | None:
-        return None
+        self.greeting = News()
 
     def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:
         _checked(self._socket)

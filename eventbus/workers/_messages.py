@@ -5,27 +5,17 @@ A `Ticket` leads a job to its home. The job sends a `Batch` of `Item`s, and home
 
 import base64
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
-from eventbus import (
-    EndSpanEvent,
-    Event,
-    MaskingPolicy,
-    RunCancelled,
-    RunStopped,
-    Span,
-    from_tracing_info,
-)
+from eventbus import EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, Span, from_tracing_info
 from eventbus._core.errors import LoopDetected, SecretFound, ToolDenied
 from eventbus._core.span import SAMPLED
 from eventbus._records.masking.exceptions import is_rejection
 from eventbus._records.masking.values import MASK
 from eventbus._spend.limits import BudgetExceeded, QuotaExceeded
-from eventbus._support.encoding import to_json
+from eventbus._support.encoding import to_json, to_json_text
 
 EVENT = "event"  # an event, which needs no answer
 START = "start"  # a start, which home's guards admit or refuse
@@ -49,18 +39,26 @@ PULSE_SECONDS = 0.5
 _MAX_SECRETS = 1000
 _MAX_ITEM_NUMBER = 1 << 53
 _HAS_REMOTE_PARENT, _WAS_REJECTED = 0x100, 0x200
-_REFUSALS = {
-    cls.__name__: cls
-    for cls in (QuotaExceeded, BudgetExceeded, ToolDenied, LoopDetected, SecretFound, RunCancelled, RunStopped)
+_AMOUNTS = ("limit", "allowed", "spent", "temporary", "estimate")
+# Subclasses before their bases, each with the attributes that are its arguments. With none, it takes its text.
+_REFUSALS: dict[type[RunStopped], tuple[str, ...]] = {
+    QuotaExceeded: (*_AMOUNTS, "key", "resets_at", "unknown", "_advice"),
+    BudgetExceeded: (*_AMOUNTS, "unknown", "_advice"),
+    ToolDenied: ("tool", "reason", "stops_run"),
+    LoopDetected: ("tool", "repeats", "length"),
+    SecretFound: ("kind", "place"),
+    RunCancelled: (),
+    RunStopped: (),
 }
+#: What `pack_refusal` gives.
+Refusal: TypeAlias = dict[str, Any]
 
 
 class BadMessageError(ValueError):
     """Its text never quotes the message."""
 
 
-@dataclass(slots=True)
-class Item:
+class Item(NamedTuple):
     kind: str
     data: Any = None
     #: For an event, what `pack_event` gives beside its tracing dict.
@@ -69,7 +67,7 @@ class Item:
     detail: Any = None
 
     def to_text(self) -> str:
-        return encode([self.kind, self.data, self.flags, self.detail])
+        return to_json_text(self)
 
 
 class Batch(NamedTuple):
@@ -95,18 +93,6 @@ class Batch(NamedTuple):
         raise BadMessageError("it was not a job's batch of numbered items")
 
 
-class Verdict(NamedTuple):
-    item_number: int
-    refusal: dict[str, Any] | None
-
-
-class Stop(NamedTuple):
-    """The refusal of a guard that has tripped. It applies to every later start."""
-
-    refusal: dict[str, Any]
-    stops_chunks: bool
-
-
 class News(TypedDict, total=False):
     #: How many of the job's items home has heard.
     heard: int
@@ -117,12 +103,13 @@ class News(TypedDict, total=False):
     first_chunk_only: bool
     #: A guard at home wants to see the tool calls in a reply.
     judges_tools: bool
-    #: An item that is heard with neither of these two has been admitted.
-    refused: Verdict
-    undecided: int
-    #: The answer for an item that was undecided.
-    decided: Verdict
-    stop: Stop
+    #: These two are about the last item heard. With neither, it has been admitted.
+    refused: Refusal
+    is_undecided: bool
+    #: The number of an item that was undecided, and its answer.
+    decided: tuple[int, Refusal | None]
+    #: The refusal of a guard that has tripped. It applies to every later start.
+    stop: Refusal
     #: Home is slow but alive, and has guards that the job must not go on without.
     keep_waiting: bool
     #: The ticket's blocks have ended, so home hears no more.
@@ -138,37 +125,7 @@ def _name_in(data: dict[str, Any]) -> str | None:
     return name[:256] if isinstance(name := data.get("name"), str) else None
 
 
-def encode(value: object) -> str:
-    return to_json(value).decode()
-
-
-def encode_news(news: News) -> bytes:
-    return to_json(news)
-
-
-def decode_news(message: bytes) -> News:
-    """Raises `ValueError`."""
-    news: Any = decode(message)
-    try:
-        for key, convert in _NEWS_FIELDS.items():
-            if key in news:
-                news[key] = convert(news[key])
-    except (LookupError, TypeError, OverflowError):
-        raise ValueError("home's answer is malformed") from None
-    return cast(News, news)
-
-
-_NEWS_FIELDS: dict[str, Callable[[Any], object]] = {
-    "heard": int,
-    "wants": dict,
-    "asks": dict,
-    "refused": lambda fields: Verdict(*fields),
-    "decided": lambda fields: Verdict(*fields),
-    "stop": lambda fields: Stop(*fields),
-}
-
-
-def decode(message: bytes) -> dict[str, Any]:
+def decode(message: bytes) -> Any:
     """Raises `BadMessageError`."""
     if len(message) > MAX_MESSAGE_BYTES:
         raise BadMessageError(f"it was larger than {MAX_MESSAGE_BYTES >> 20} MiB")
@@ -201,39 +158,32 @@ def unpack_event(info: Any, flags: Any) -> Event:
     return event
 
 
-def pack_refusal(stop: RunStopped, masking: MaskingPolicy) -> dict[str, Any]:
+def pack_refusal(stop: RunStopped, masking: MaskingPolicy, *, stops_chunks: bool = False) -> Refusal:
     """A refusal travels as its nearest bundled class. Amounts, names and kinds are public; other text is masked."""
-    name = next(name for name, cls in _REFUSALS.items() if isinstance(stop, cls))
-    arguments: list[Any] = [masking.apply(str(stop), "exception.message")]
-    if isinstance(stop, BudgetExceeded):
-        amounts = (stop.limit, stop.allowed, stop.spent, stop.temporary, stop.estimate)
-        arguments = [{"decimal": str(each)} if isinstance(each, Decimal) else each for each in amounts]
-    if isinstance(stop, QuotaExceeded):
-        arguments += [stop.key, stop.resets_at and {"time": stop.resets_at.isoformat()}]
-    if isinstance(stop, BudgetExceeded) and stop.unknown:
-        arguments += [stop.unknown, stop._advice]
-    if isinstance(stop, ToolDenied):
-        reason = masking.apply(stop.reason, "exception.message")
-        arguments = [stop.tool, ToolDenied._NOT_ALLOWED if reason == MASK else reason, stop.stops_run]
-    if isinstance(stop, LoopDetected):
-        arguments = [stop.tool, stop.repeats, stop.length]
-    if isinstance(stop, SecretFound):
-        arguments = [stop.kind, stop.place]
-    return {"class": name, "arguments": arguments, "stopped_by": stop._stopped_by}
+
+    def pack(name: str) -> object:
+        value = getattr(stop, name)
+        if name == "reason":
+            reason = masking.apply(value, "exception.message")
+            return ToolDenied._NOT_ALLOWED if reason == MASK else reason
+        if isinstance(value, datetime):
+            return {"time": value.isoformat()}
+        return {"decimal": str(value)} if isinstance(value, Decimal) else value
+
+    cls = next(cls for cls in _REFUSALS if isinstance(stop, cls))
+    arguments = list(map(pack, _REFUSALS[cls])) or [masking.apply(str(stop), "exception.message")]
+    return {"class": cls.__name__, "arguments": arguments, "stopped_by": stop._stopped_by, "stops_chunks": stops_chunks}
 
 
-def unpack_refusal(packed: Any) -> RunStopped:
+def unpack_refusal(packed: Refusal) -> RunStopped:
     def revive(value: Any) -> Any:
         if isinstance(value, dict):
             return Decimal(value["decimal"]) if "decimal" in value else datetime.fromisoformat(value["time"])
         return value
 
-    try:
-        stop = _REFUSALS[packed["class"]](*map(revive, packed["arguments"]))
-        if stop._stopped_by != packed["stopped_by"]:
-            stop._foreign_class = str(packed["stopped_by"])
-    except (LookupError, TypeError, ValueError, ArithmeticError):  # a refusal that we cannot read still refuses
-        return RunStopped("a guard has stopped the run")
+    stop = {cls.__name__: cls for cls in _REFUSALS}[packed["class"]](*map(revive, packed["arguments"]))
+    if stop._stopped_by != packed["stopped_by"]:
+        stop._foreign_class = packed["stopped_by"]
     return stop
 
 
@@ -253,26 +203,20 @@ class Destination(NamedTuple):
     secret: str
 
 
-class OfferedSeat(NamedTuple):
-    """A model span at home that may stand for the job's first request."""
-
-    operation: str
-    span_id: str
-
-
 class Ticket(NamedTuple):
     """Where to report, and under which span. Its text is safe in a header, a command line or the environment."""
 
     destinations: list[Destination]
     span: Span | None
-    model_span: OfferedSeat | None
+    #: The operation and the id of a model span at home that may stand for the job's first request.
+    model_span: tuple[str, str] | None
     #: The name by which home expects the job, if it does.
     name: str | None
 
     def to_text(self, masking: MaskingPolicy) -> str:
         span = self.span and pack_event(Event(span=self.span, event_id="", timestamp=0), masking)
         data = {"to": self.destinations, "span": span, "model_span": self.model_span, "name": self.name}
-        return _PREFIX + base64.urlsafe_b64encode(encode(data).encode()).decode()
+        return _PREFIX + base64.urlsafe_b64encode(to_json(data)).decode()
 
     @classmethod
     def from_text(cls, text: Any) -> "Ticket":
@@ -284,7 +228,7 @@ class Ticket(NamedTuple):
                 destinations = [Destination(*map(str, each[:3])) for each in data["to"][:MAX_DESTINATIONS]]
                 if destinations:
                     span = unpack_event(*data["span"][:2]).span if data["span"] else None
-                    seat = OfferedSeat(*map(str, data["model_span"])) if data.get("model_span") else None
+                    seat = (str(offered[0]), str(offered[1])) if (offered := data.get("model_span")) else None
                     return cls(destinations, span, seat, _name_in(data))
         except (AttributeError, LookupError, TypeError, ValueError):
             pass

@@ -6,19 +6,19 @@ import queue
 import secrets
 import threading
 import time
-import weakref
 from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from eventbus import MASKED, MaskingPolicy
-from eventbus._core.scope import Block
 from eventbus._records.masking.policy import check_masking
 from eventbus._support.bounded import Bounded
-from eventbus._support.fork import after_fork, new_lock, start_thread
+from eventbus._support.encoding import to_json
+from eventbus._support.fork import new_lock, start_thread
 from eventbus._support.optional import require
 from eventbus._support.redis import address_of, check_client, impatient_twin, login_of
 from eventbus.workers import _messages as messages
-from eventbus.workers._home import MARKER_SECONDS, Home, Line, Transport
+from eventbus.workers._home import MARKER_SECONDS, Home, Line, Transport, homes
 from eventbus.workers._messages import Batch, Destination, News
 from eventbus.workers._session import Invitation, Session
 
@@ -40,7 +40,6 @@ _OPEN = b"{}"
 _BYE_WITHOUT_WAITING = [messages.BYE, False]
 
 _servers: dict[object, "_Server"] = {}
-_lock = new_lock()
 
 
 class RedisTransport(Transport):
@@ -52,29 +51,19 @@ class RedisTransport(Transport):
         check_client(client, "RedisTransport")
         super().__init__(check_masking(masking))
         key = address_of(client), login_of(client)
-        self._server = _servers.get(key) or _servers.setdefault(key, _Server(client))
+        self._server = self._route = _servers.get(key) or _servers.setdefault(key, _Server(client))
 
-    def _home(self) -> Home:
-        with _lock:
-            if self._server.home is None:
-                self._server.home = _RedisHome(self._server)
-            return self._server.home
-
-    def _own_blocks(self, destination: Destination) -> tuple[Block, ...]:
-        return self._server.home.blocks_of(destination.secret) if self._server.home else ()
+    def _new_home(self) -> Home:
+        return _RedisHome(self._server)
 
     def _connect(self, destination: Destination, job: str) -> Line:
         return _RedisLine(self._server, destination, job)
-
-    def _route(self) -> object:
-        return self._server
 
 
 class _Server:
     """What this process's transports to one Redis share."""
 
     def __init__(self, client: Any) -> None:
-        self.home: _RedisHome | None = None
         self._client = impatient_twin(client, _TIMEOUT_SECONDS)
         self._error = require("redis", "redis", "RedisTransport").RedisError
         self._failed_at = -_TIMEOUT_SECONDS
@@ -107,17 +96,11 @@ class _Server:
         return False
 
 
-@after_fork
-def _disown() -> None:
-    for server in _servers.values():
-        server.home = None
-
-
 @atexit.register
 def _leave() -> None:
-    for server in list(_servers.values()):
-        if server.home:
-            server.home.leave()
+    for home in list(homes.values()):
+        if isinstance(home, _RedisHome):
+            home.leave()
 
 
 class _RedisHome(Home):
@@ -130,9 +113,7 @@ class _RedisHome(Home):
         self._silent: Bounded[Session] = Bounded(limit=100)
         # The reply lists of jobs that left without reading them, each with the time at which to delete it.
         self._unread_lists: deque[tuple[float, str]] = deque()
-        # By session: the list that its job reads.
-        self._reply_lists: weakref.WeakKeyDictionary[Session, str] = weakref.WeakKeyDictionary()
-        self._renew_at = self._pulse_at = 0.0
+        self._renew_at = 0.0
         self._is_needed = threading.Event()
         # This lock keeps a renewal of the tickets from overwriting a later withdrawal.
         self._list_lock = new_lock()
@@ -150,7 +131,7 @@ class _RedisHome(Home):
 
     def _withdraw(self, markers: dict[str, News]) -> None:
         commands = [
-            ("SET", key, messages.encode(News(lapsed=True) | stop), "EX", MARKER_SECONDS) if stop else ("DEL", key)
+            ("SET", key, to_json(News(lapsed=True) | stop), "EX", MARKER_SECONDS) if stop else ("DEL", key)
             for key, stop in zip(map(_TICKET.format, markers), markers.values(), strict=True)
         ]
         with self._list_lock:
@@ -174,7 +155,7 @@ class _RedisHome(Home):
                 clearing: list[tuple[object, ...]] = [("XDEL", inbox, *read)] if read else []
                 while self._unread_lists and self._unread_lists[0][0] < time.monotonic():
                     clearing.append(("DEL", self._unread_lists.popleft()[1]))
-                entries = _entries(self._server.run(*clearing, *self._pulses(), reading)[-1])
+                entries = _entries(self._server.run(*clearing, reading)[-1])
             except ConnectionError:
                 self.is_cut_off, self._renew_at = True, 0.0  # Redis may come back without the tickets
                 time.sleep(0.1)
@@ -185,13 +166,7 @@ class _RedisHome(Home):
                     self._sort(Batch.from_bytes(fields.get(b"batch", b"")))
                 except Exception as error:  # this thread reads for every job, so no message may end it
                     self.refuse(error)
-
-    def _pulses(self) -> list[tuple[object, ...]]:
-        if time.monotonic() < self._pulse_at:
-            return []
-        self._pulse_at = time.monotonic() + messages.PULSE_SECONDS
-        lists = filter(None, map(self._reply_lists.get, self.sessions_kept_waiting()))
-        return [command for replies in lists for command in _reply(replies, News(keep_waiting=True))]
+            self.pulse()
 
     def _renew(self) -> None:
         self._renew_at = time.monotonic() + _RENEW_SECONDS
@@ -218,49 +193,35 @@ class _RedisHome(Home):
 
     def _converse(self, key: str, replies: str) -> None:
         def send(news: News) -> None:
+            adding, trimming = ("RPUSH", replies, to_json(news)), ("LTRIM", replies, -_MAX_REPLIES, -1)
             with contextlib.suppress(ConnectionError):  # the job asks again, or gives up and says so
-                self._server.run(*_reply(replies, news))
+                self._server.run(adding, trimming, _expire(replies))
 
-        inbox = self._inboxes[key]
         with self._lock:
-            session = self.resume(self._silent.pop(key)) if key in self._silent else None
+            session = self._silent.pop(key, None)
         try:
-            if session:
-                session.come_back()
-            while not (session and session.is_over):
-                batch = _next_batch(inbox)
-                if (session := session or self.begin(batch, send)) is None:
-                    break
-                self._reply_lists[session] = replies
-                session.hear(batch)
-        except queue.Empty:
-            pass
-        except Exception as error:
-            self.refuse(error, session)
+            session = self.converse(_batches_from(self._inboxes[key]), send, session)
         finally:
-            if session:
-                self.finish(session)
             with self._lock:
                 del self._inboxes[key]
                 if session and not session.is_over:
                     self._silent.add(key, session)
 
 
-def _next_batch(inbox: queue.SimpleQueue[Batch]) -> Batch:
-    """Raises `queue.Empty` once the job has been silent for too long."""
-    began = time.monotonic()
-    while time.monotonic() - began < _SILENCE_SECONDS:
-        with contextlib.suppress(queue.Empty):
-            return inbox.get(timeout=_BLOCK_SECONDS)
-    return inbox.get_nowait()
+def _batches_from(inbox: queue.SimpleQueue[Batch]) -> Iterator[Batch]:
+    """They end once the job has been silent for too long."""
+    heard_at = time.monotonic()
+    while True:
+        try:
+            yield inbox.get(timeout=_BLOCK_SECONDS)
+            heard_at = time.monotonic()
+        except queue.Empty:
+            if time.monotonic() - heard_at >= _SILENCE_SECONDS and inbox.empty():
+                return
 
 
 def _opening(secret: str) -> tuple[object, ...]:
     return "SET", _TICKET.format(secret), _OPEN, "EX", _KEY_SECONDS
-
-
-def _reply(replies: str, news: News) -> list[tuple[object, ...]]:
-    return [("RPUSH", replies, messages.encode_news(news)), ("LTRIM", replies, -_MAX_REPLIES, -1), _expire(replies)]
 
 
 def _expire(key: str) -> tuple[object, ...]:
@@ -281,22 +242,17 @@ class _RedisLine:
     def __init__(self, server: _Server, destination: Destination, job: str) -> None:
         self._server = server
         self._home = destination.home
-        self._is_in_doubt = False
-        self._tickets = list(map(_TICKET.format, messages.secrets_in(destination.secret)))
-        self._inbox, self._replies = _INBOX.format(destination.home), _REPLIES.format(job)
-
-    def greeting(self) -> News | None:
-        if self._server.has_just_failed:  # so that each job of a queue does not wait in turn
+        self._inbox, self._replies = _INBOX.format(self._home), _REPLIES.format(job)
+        if server.has_just_failed:  # so that each job of a queue does not wait in turn
             raise ConnectionError("Redis failed a moment ago")
-        is_complete, *tickets = self._server.run(("MGET", _COMPLETE.format(self._home), *self._tickets))[0]
-        if found := next(filter(None, tickets), None):
-            return messages.decode_news(found)
-        if is_complete:
-            return News(lapsed=True)
-        if self._home in self._server.asked_in_vain:
+        keys = map(_TICKET.format, messages.secrets_in(destination.secret))
+        is_complete, *tickets = server.run(("MGET", _COMPLETE.format(self._home), *keys))[0]
+        found = next(filter(None, tickets), None)
+        self.greeting: News = messages.decode(found) if found else News(lapsed=bool(is_complete))
+        # If Redis has lost its data, only home can say whether the ticket is good.
+        self._is_in_doubt = not (found or is_complete)
+        if self._is_in_doubt and self._home in server.asked_in_vain:
             raise ConnectionError("Redis has no trace of the home")
-        self._is_in_doubt = True  # Redis has lost its data, so only home can say whether the ticket is good
-        return None
 
     def exchange(self, outgoing: list[bytes], wait_seconds: float) -> list[bytes]:
         commands: list[tuple[object, ...]] = [

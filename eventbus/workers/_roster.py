@@ -37,11 +37,7 @@ class AwaitedJob:
 
     def release(self) -> list[Block]:
         """Stop waiting for the job. Returns the blocks that were still waiting."""
-        waiting = []
-        for block in self._blocks:
-            if block.before_close.pop(self, None) is not None:
-                waiting.append(block)
-        return waiting
+        return [block for block in self._blocks if block.before_close.pop(self, None)]
 
     def lose(self, reason: str) -> bool:
         """Tell the blocks that are still waiting that they have missed work. Returns whether there were any."""
@@ -57,11 +53,8 @@ class AwaitedJob:
         self._wait()
 
     def _wait(self) -> None:
-        with _lock:
-            for block in self._blocks:
-                if block.before_close is None:
-                    block.before_close = {}
-                block.before_close[self] = self._on_block_end
+        for block in self._blocks:
+            block.before_close[self] = self._on_block_end
 
     def _on_block_end(self, block: Block) -> None:
         if not self.has_flushed and block.current():  # a forked child has no say in its parent's jobs

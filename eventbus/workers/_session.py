@@ -9,17 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import eventbus as bus
-from eventbus import (
-    ConversationMessageStreamChunkEvent,
-    EndSpanEvent,
-    Event,
-    MaskingPolicy,
-    RunStopped,
-    Span,
-    StartSpanEvent,
-    paid_call,
-    report_dropped,
-)
+from eventbus import EndSpanEvent, Event, MaskingPolicy, RunStopped, Span, StartSpanEvent, paid_call, report_dropped
 from eventbus._core.binding import Lease, longest_lived
 from eventbus._core.delivery import deliver_to_blocks
 from eventbus._core.errors import note_reported
@@ -37,7 +27,7 @@ from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, lazy_import, new_lock, start_thread
 from eventbus.workers import _messages as messages
 from eventbus.workers import _roster as roster
-from eventbus.workers._messages import Batch, Item, News, Stop, Verdict
+from eventbus.workers._messages import Batch, Item, News
 from eventbus.workers._roster import WORKER
 
 # By a start's class, subclasses before their bases: the class of its end, and the fields that stand for no result.
@@ -62,11 +52,6 @@ _ENDS: dict[type[bus.Event], tuple[type[bus.EndSpanEvent], dict[str, Any]]] = {
 
 class WorkerLostError(ConnectionError):
     """The worker died, or can no longer be reached."""
-
-
-def starts_needed_for(wanted: type[bus.Event]) -> list[type[bus.Event]]:
-    """The starts that home must hear in order to make the ends of this class, should the worker die."""
-    return [start for start, (end, _) in _ENDS.items() if issubclass(end, wanted) and not issubclass(start, wanted)]
 
 
 def end_of(start: Any, outcome: str, error: BaseException | None, duration_ns: int) -> bus.EndSpanEvent:
@@ -101,27 +86,6 @@ def stand_in(current: Span, operation: str, span_id: str) -> Seat:
     return seat
 
 
-class SeatKeeper:
-    """Runs at home, and tells the seat that a job was offered when each of that job's requests begins and ends."""
-
-    _seat: Seat | None = None
-
-    def note(self, event: Any) -> None:
-        """Takes the start or the end of a span."""
-        if not (self._seat or _offered) or not (call := paid_call(event)):
-            return
-        key, is_end = hash(event.span.span_id), isinstance(event, EndSpanEvent)
-        if event._refusable and (seat := _offered.get(event.replaces)):
-            self._seat = seat
-            if not seat.take(None):  # a request at home, or another job's, has taken the seat
-                object.__setattr__(event, "replaces", None)
-        if (seat := self._seat) and seat.operation == call.operation:
-            if is_end:
-                seat.request_ended(key, has_usage=call.token_usage is not None)
-            else:
-                seat.request_began(key)
-
-
 class Invitation(Scope):
     """An invitation lapses once all its blocks have ended. It is a scope because a closing block tells its scopes."""
 
@@ -154,11 +118,12 @@ class Invitation(Scope):
 
     def welcome(self) -> News:
         """What the listeners want of a job."""
-        wanted = {cls for each in self.subscribers() for cls in each.classes}
-        wanted |= {start for cls in wanted for start in starts_needed_for(cls)}
+        wanted = tuple(cls for each in self.subscribers() for cls in each.classes)
+        # Home needs a span's start in order to make its end, should the worker die.
+        starts = {cls for cls, (end, _) in _ENDS.items() if issubclass(end, wanted) and not issubclass(cls, wanted)}
         asked = {cls for each in self.subscribers() if _refuses_starts(each) for cls in each.classes}
-        first_only = not wanting_later_chunks(self.subscribers(ConversationMessageStreamChunkEvent))
-        welcome = News(wants=_class_names(wanted), asks=_class_names(asked), first_chunk_only=first_only)
+        first_only = not wanting_later_chunks(self.subscribers(bus.ConversationMessageStreamChunkEvent))
+        welcome = News(wants=_class_names({*wanted, *starts}), asks=_class_names(asked), first_chunk_only=first_only)
         return welcome | News(judges_tools=bool(self.defining("_judge_tool_call")))
 
     @property
@@ -171,7 +136,8 @@ class Invitation(Scope):
         for each in sorted(self.subscribers(), key=_refuses_starts):
             is_asked = _refuses_starts(each)
             if getattr(each.listener, "tripped", False) is True and (self.has_lapsed or not is_asked):
-                return News(stop=Stop(messages.pack_refusal(_refusal_of(each.listener), self.masking), not is_asked))
+                refusal = _refusal_of(each.listener)
+                return News(stop=messages.pack_refusal(refusal, self.masking, stops_chunks=not is_asked))
         return {}
 
 
@@ -228,14 +194,7 @@ class Session:
         self._callers: Bounded[object] = Bounded()
         self.undecided: dict[object, Future[None]] = {}
         self._ended_for_it: set[str] = set()
-        self._seat_keeper = SeatKeeper()
-
-    def hear(self, batch: Batch) -> None:
-        self.is_hearing = True
-        try:
-            self._hear_batch(batch)
-        finally:
-            self.is_hearing = False
+        self._seat: Seat | None = None
 
     def come_back(self) -> None:
         """The job had fallen silent, and speaks again."""
@@ -248,8 +207,8 @@ class Session:
         self._job.lose(reason)
         report_dropped(WORKER, count, reason)
 
-    def _hear_batch(self, batch: Batch) -> None:
-        first = batch.first
+    def hear(self, batch: Batch) -> None:
+        first, self.is_hearing = batch.first, True
         scope_var.set(self.invitation)
         if first > self._heard:
             self.note_gap(first - self._heard, "events were lost on their way from a worker")
@@ -272,6 +231,7 @@ class Session:
         is_far = self._heard - self._answered >= _ITEMS_BETWEEN_ANSWERS
         if news is not None or is_far or self._unanswered_bytes >= _BYTES_BETWEEN_ANSWERS:
             self._answer(news or {})
+        self.is_hearing = False
 
     def lapse(self) -> News:
         return News(lapsed=True) | self.invitation.stop()
@@ -305,31 +265,13 @@ class Session:
     def _hear(self, fields: Any) -> News | None:
         """Hear one item. Returns the news that the job must get at once, or None if the item needs no answer."""
         try:
-            item = Item(*fields[:4])
-            kind, data = item.kind, item.data
-            event = messages.unpack_event(data, item.flags) if kind in _KINDS_WITH_AN_EVENT else None
+            kind, data, flags, detail = Item(*fields)
+            event = messages.unpack_event(data, flags) if kind in _KINDS_WITH_AN_EVENT else None
         except Exception:  # the job's later items are still heard
             self.note_gap(1, "a worker sent an event that is malformed")
             return {}
-        if event is not None and self.invitation.masking is not bus.UNMASKED:
-            event.__dict__[MAY_BE_MASKED] = True
-        if event is not None and kind in (messages.EVENT, messages.START):
-            self._job.has_flushed, self._job.span = False, self._job.span or event.span
-            is_new = self._track(event)
-            if kind == messages.START:
-                return self._ask(self._deliver, event, item.detail)
-            stop = self._deliver(event) if is_new else None
-            if stop is None or self._has_stopped or getattr(stop, "temporary", False):
-                return None
-            # A limit that refuses a start lets the streams in flight finish. Any other refusal stops them.
-            stops_chunks = not hasattr(stop, "limit") or not isinstance(event, StartSpanEvent)
-            self._has_stopped = stops_chunks
-            return News(stop=Stop(messages.pack_refusal(stop, self.invitation.masking), stops_chunks))
-        if event is not None and kind == messages.READMIT:
-            return self._ask(functools.partial(_refusal_by, "_readmit"), event, item.detail)
         if event is not None:
-            event.__dict__["_confirming"] = set()  # the mark of a tool call that is judged in a reply
-            return self._verdict(_refusal_by("_judge_tool_call", event, item.detail is True))
+            return self._hear_event(kind, event, detail)
         if kind == messages.CHECK:
             return self._verdict(_refusal_by("raise_if_stopped"))
         if kind == messages.HELLO:
@@ -348,8 +290,27 @@ class Session:
             return {} if data else None
         return {}
 
+    def _hear_event(self, kind: str, event: Event, detail: object) -> News | None:
+        if self.invitation.masking is not bus.UNMASKED:
+            event.__dict__[MAY_BE_MASKED] = True
+        if kind == messages.READMIT:
+            return self._ask(functools.partial(_refusal_by, "_readmit"), event, detail)
+        if kind == messages.JUDGE:
+            event.__dict__["_confirming"] = set()  # the mark of a tool call that is judged in a reply
+            return self._verdict(_refusal_by("_judge_tool_call", event, detail is True))
+        self._job.has_flushed, self._job.span = False, self._job.span or event.span
+        is_new = self._track(event)
+        if kind == messages.START:
+            return self._ask(self._deliver, event, detail)
+        stop = self._deliver(event) if is_new else None
+        if stop is None or self._has_stopped or getattr(stop, "temporary", False):
+            return None
+        # A limit that refuses a start lets the streams in flight finish. Any other refusal stops them.
+        self._has_stopped = stops_chunks = not hasattr(stop, "limit") or not isinstance(event, StartSpanEvent)
+        return News(stop=messages.pack_refusal(stop, self.invitation.masking, stops_chunks=stops_chunks))
+
     def _verdict(self, stop: RunStopped | None) -> News:
-        return News(refused=Verdict(self._heard, messages.pack_refusal(stop, self.invitation.masking))) if stop else {}
+        return News(refused=messages.pack_refusal(stop, self.invitation.masking)) if stop else {}
 
     def _ask(self, ask: Callable[[Any], Any], start: Any, caller: object) -> News:
         """A limit may make a paid call wait for the job's other calls, whose ends this thread must go on hearing."""
@@ -369,9 +330,9 @@ class Session:
             self.undecided.pop(span_id, None)
             error = None if waited.cancelled() else waited.exception()
             refusal = messages.pack_refusal(error, self.invitation.masking) if isinstance(error, RunStopped) else None
-            self.send(News(decided=Verdict(number, refusal)))
+            self.send(News(decided=(number, refusal)))
 
-        self.send(News(heard=number + 1, undecided=number, keep_waiting=True))
+        self.send(News(heard=number + 1, is_undecided=True, keep_waiting=True))
         self.undecided[span_id] = waiting = _run_on_our_loop(await_all(waits))
         waiting.add_done_callback(answer)
         return {}
@@ -381,7 +342,7 @@ class Session:
         if not (isinstance(event, StartSpanEvent | EndSpanEvent) and event.owns_span and event.span):
             return True
         span_id = event.span.span_id
-        self._seat_keeper.note(event)
+        self._tell_seat(event)
         if isinstance(event, StartSpanEvent):
             self._open.add(span_id, (event, time.monotonic_ns()))
             return True
@@ -395,6 +356,21 @@ class Session:
                 late.start().end()
             return False
         return True
+
+    def _tell_seat(self, event: Any) -> None:
+        """Tell the seat that this job was offered when each of its requests begins and ends."""
+        if not (self._seat or _offered) or not (call := paid_call(event)):
+            return
+        key, is_end = hash(event.span.span_id), isinstance(event, EndSpanEvent)
+        if event._refusable and (seat := _offered.get(event.replaces)):
+            self._seat = seat
+            if not seat.take(None):  # a request at home, or another job's, has taken the seat
+                object.__setattr__(event, "replaces", None)
+        if (seat := self._seat) and seat.operation == call.operation:
+            if is_end:
+                seat.request_ended(key, has_usage=call.token_usage is not None)
+            else:
+                seat.request_began(key)
 
     def _forget_call(self, span_id: object) -> None:
         self._callers.pop(span_id, None)
