@@ -1,14 +1,14 @@
 """A guard that stops a run once it has spent its allowance."""
 
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from eventbus import EndSpanEvent, Event, StartSpanEvent, record_event
 from eventbus._core.waiting import is_deferred
 from eventbus._spend.calls import CallEntry, CallState
-from eventbus._spend.estimates import NO_STAND_IN, NOTHING, OnUnknown, Reserve, StandIn, Tally, shortfall
+from eventbus._spend.estimates import NO_STAND_IN, NOTHING, OnUnknown, Reason, Reserve, StandIn, Tally, shortfall
 from eventbus._spend.in_flight import Admission, CallsInFlight
-from eventbus._spend.limits import BudgetExceeded, Limit, Spend, Unknown, WarnAt, how_to_price
+from eventbus._spend.limits import BudgetExceeded, Limit, Spend, WarnAt, lack_of_price
 from eventbus._spend.prices import Amount, Prices
 from eventbus._spend.stats import PAID_KINDS, RunStats, kind_of
 from eventbus._text.describe import CHUNKS
@@ -26,16 +26,6 @@ _ON_SPEND = ("tokens", "cost")
 _MANY_TOOLS = 16
 
 
-class _Reason(NamedTuple):
-    """Why a budget refuses."""
-
-    limit: str
-    #: The estimate that did not fit, if that was why.
-    estimate: int | None = None
-    unknown: Unknown = None
-    advice: str = ""
-
-
 class Budget(Limit):
     """Once a limit is reached, raises `BudgetExceeded` at the next call, and at every start after that.
 
@@ -46,7 +36,7 @@ class Budget(Limit):
     """
 
     first_chunk_only = True
-    _reached: _Reason | None = None
+    _reached: Reason | None = None
     # The sums of what stands in for the bills that calls lack.
     _estimated = _unknown = NOTHING
     _unestimated: tuple[Any, Admission] | None = None
@@ -119,7 +109,7 @@ class Budget(Limit):
             if kind == "chunk" and event.span:
                 self._calls.note_chunk(event.span.span_id)
             if "seconds" in self._limits and isinstance(event, CHUNKS) and self._check(("seconds",)):
-                raise self._refusal(_Reason("seconds"))
+                raise self._refusal(Reason("seconds"))
         if self._warn_at:
             self._warn()
 
@@ -142,7 +132,7 @@ class Budget(Limit):
             self._check(_LIMITS_FOR[kind])
             # Tools that have no spans are counted only once they have run, so agents in parallel can pass the limit.
             if "tool_calls" in self._limits and self._spend("tool_calls") > self._limits["tool_calls"]:
-                self._reached = self._reached or _Reason("tool_calls")
+                self._reached = self._reached or Reason("tool_calls")
             if self._reached:
                 raise self._refusal(self._reached)
             if call and not start.owns_span:  # nothing ties a start by hand to an end, so it holds nothing
@@ -168,7 +158,7 @@ class Budget(Limit):
             span_id, earlier = self._tools_asked
             self._tools_asked = start.span.span_id, (asked := earlier + 1 if span_id == start.span.span_id else 1)
             if self._spend("tool_calls") + asked > self._limits["tool_calls"]:
-                reason = _Reason("tool_calls", asked if asked > 1 else None)
+                reason = Reason("tool_calls", estimate=asked if asked > 1 else None)
                 self._reached = self._reached or reason
                 raise self._refusal(reason)
 
@@ -195,7 +185,7 @@ class Budget(Limit):
     def _estimate(self, start: Any, call: CallEntry[Any]) -> None:
         call.estimate = self._estimator.estimate(start, self._calls.last_costs, self._cost_left)
         if call.estimate.is_refused:
-            reason = _Reason("cost", unknown="price", advice=how_to_price(start))
+            reason = lack_of_price(start)
             if self._estimator.refuses_unknown:
                 self._reached = self._reached or reason
             raise self._refusal(reason)
@@ -210,11 +200,10 @@ class Budget(Limit):
             if lack := shortfall(self._limits_on_spend, settled, self._calls.held, needed or NOTHING):
                 if lack.temporary and admission.waits_for_room(self._limits_on_spend, settled, needed):
                     return False
-                reason = _Reason(lack.limit, getattr(needed, lack.limit) if lack.is_by_estimate and needed else None)
                 if not lack.temporary:
-                    self._reached = self._reached or reason
+                    self._reached = self._reached or lack
                 if needed or not lack.temporary:
-                    raise self._refusal(reason, temporary=lack.temporary)
+                    raise self._refusal(lack)
             if admission.waits_for_a_price():
                 return False
             admission.hold()
@@ -257,13 +246,13 @@ class Budget(Limit):
             self._unknown = self._unknown.plus(new.unknown).minus(old.unknown)
             call.stand_in = new
 
-    def _check(self, names: tuple[str, ...]) -> _Reason | None:
+    def _check(self, names: tuple[str, ...]) -> Reason | None:
         for name in names:
             if name not in self._limits:
                 continue
             is_reached = self._spend(name) >= self._limits[name]
             if is_reached or getattr(self._unknown, name, 0):
-                reason = _Reason(name, unknown=None if is_reached else "spend")
+                reason = Reason(name, unknown=None if is_reached else "spend")
                 self._reached = self._reached or reason
                 return reason
         return None
@@ -281,7 +270,7 @@ class Budget(Limit):
     def _cost_left(self) -> int:
         return int(self._limits["cost"] - self._spend("cost"))
 
-    def _refusal(self, reason: _Reason, *, temporary: bool = False) -> BudgetExceeded:
-        name, estimate, unknown, advice = reason
+    def _refusal(self, reason: Reason) -> BudgetExceeded:
+        name, temporary, estimate, unknown, advice = reason
         spent, needed = self._shown(name, self._spend(name)), estimate and self._shown(name, estimate)
         return BudgetExceeded(name, self._allowed[name], spent, temporary, needed, unknown, advice)

@@ -8,17 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 import attrs
 
 import eventbus
-from eventbus import (
-    ChargeEvent,
-    EndSpanEvent,
-    Event,
-    EventListener,
-    PaidCall,
-    Span,
-    StartSpanEvent,
-    TokenUsage,
-    paid_call,
-)
+from eventbus import ChargeEvent, EndSpanEvent, Event, PaidCall, Span, StartSpanEvent, TokenUsage, paid_call
 from eventbus._records.masking.exceptions import is_rejection
 from eventbus._spend.money import Cost, to_decimal, to_units
 from eventbus._spend.prices import Prices, price_list
@@ -241,7 +231,7 @@ class Biller:
             model=call.bill.model.model_id,
             provider=call.bill.model.provider,
             usage=usage,
-            cost=_signed_dollars(cost.units) if cost else None,
+            cost=to_decimal(cost.units) if cost else None,
             is_partial=is_partial,
             completes=call.completes,
         )
@@ -254,10 +244,6 @@ def bill_for_charge(charge: ChargeEvent) -> CallCost:
     )
 
 
-def _signed_dollars(units: int) -> Decimal:
-    return to_decimal(units) if units >= 0 else to_decimal(-units).copy_negate()
-
-
 def _usage_beyond(whole: TokenUsage, part: TokenUsage) -> TokenUsage:
     def rest(count: Any, given: Any) -> Any:
         return count and max(count - (given or 0), 0)
@@ -267,7 +253,7 @@ def _usage_beyond(whole: TokenUsage, part: TokenUsage) -> TokenUsage:
     return TokenUsage(**counts, details=details)
 
 
-class CostListener(EventListener):
+class CostListener(eventbus.EventListener):
     """Calls `function` once with a `CallCost` for each paid call or charge. Their costs add up to `RunStats.cost`.
 
     `prices` are as for `RunStats`. An async function needs `async with register_event_listeners(...)`.
@@ -286,9 +272,9 @@ class CostListener(EventListener):
         bill = None
         if isinstance(event, ChargeEvent):
             bill = bill_for_charge(event)
-        elif isinstance(event, StartSpanEvent) and eventbus.paid_call(event):
+        elif isinstance(event, StartSpanEvent) and paid_call(event):
             self._biller.open(event)
-        elif isinstance(event, EndSpanEvent) and eventbus.paid_call(event):
+        elif isinstance(event, EndSpanEvent) and paid_call(event):
             _, bill = self._biller.close(event)
         return self._function(bill) if bill else None
 

@@ -14,6 +14,7 @@ from eventbus._support.log import Once, warn
 
 Reserve: TypeAlias = bool | Callable[[Any], TokenUsage]
 OnUnknown: TypeAlias = Literal["allow", "refuse"] | None
+Unknown: TypeAlias = Literal["price", "spend"] | None
 #: By operation and model, what the last call of one budget or quota cost, or None if nothing could tell.
 LastCosts: TypeAlias = Bounded[int | None]
 
@@ -48,14 +49,17 @@ class Tally(NamedTuple):
 NOTHING = Tally()
 
 
-class Shortfall(NamedTuple):
+class Reason(NamedTuple):
+    """Why a limit refuses a call, in the terms of `BudgetExceeded`."""
+
     limit: str
-    temporary: bool
-    #: Whether the limit is not yet reached, but too near for the estimate.
-    is_by_estimate: bool
+    temporary: bool = False
+    estimate: int | None = None
+    unknown: Unknown = None
+    advice: str = ""
 
 
-def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, needed: Tally) -> Shortfall | None:
+def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, needed: Tally) -> Reason | None:
     """Why a call does not fit, if so. A limit that is used up is named before one that calls in flight fill."""
     passing = None
     for name, limit in limits.items():
@@ -63,9 +67,9 @@ def shortfall(limits: Mapping[str, int], settled: Tally, in_flight: Tally, neede
         if name == "llm_calls":  # a call in flight has already been made
             spent, held = spent + held, 0
         if spent + max(need, 1) > limit:
-            return Shortfall(name, False, spent < limit)
+            return Reason(name, estimate=need if spent < limit else None)
         if spent + held + max(need, 1) > limit:
-            passing = passing or Shortfall(name, True, need > 0)
+            passing = passing or Reason(name, temporary=True, estimate=need or None)
     return passing
 
 
@@ -112,11 +116,9 @@ class Estimator:
             cost = min(cost, max(cost_left(), 0))  # one dear call must not lock out the cheap ones after it
         unpriced = key if cost is None and self._tries_once and call.operation != "other" else None
         lacks_rates = self.refuses_unknown and self._limits_cost and not self._prices.knows(call)
-        amounts = (
-            Tally(cost or 0, most.total_tokens or 0, int(call.operation == "chat")) if start.owns_span else NOTHING
-        )
+        needed = Tally(cost or 0, most.total_tokens or 0, int(call.operation == "chat")) if start.owns_span else NOTHING
         likely = (given and given.input_tokens) or size // _BYTES_A_TOKEN + _OVERHEAD_TOKENS
-        return Estimate(amounts, usage, likely, unpriced, lacks_rates or unpriced in last_costs)
+        return Estimate(needed, usage, likely, unpriced, lacks_rates or unpriced in last_costs)
 
     def stand_in(self, call: CallEntry[Any], end: Any, cost: Cost | None, last_costs: LastCosts) -> StandIn:
         """What comes on top of the known part of an ended call's bill. The caller has the lock of `last_costs`."""

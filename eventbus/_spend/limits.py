@@ -5,17 +5,16 @@ from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
 from eventbus import Event, EventListener, LimitWarningEvent, RunStopped, paid_call
-from eventbus._spend.estimates import Estimator, OnUnknown, Reserve, Tally
+from eventbus._spend.estimates import Estimator, OnUnknown, Reason, Reserve, Tally, Unknown
 from eventbus._spend.prices import Amount, Prices, as_dollars, price_list, shown_name, to_decimal, to_units
 from eventbus._text.terminal import clip, format_cost
 
 Number = int | float | Decimal
-Unknown = Literal["price", "spend"] | None
 WarnAt: TypeAlias = float | Iterable[float] | None
 
 
@@ -28,6 +27,8 @@ class Spend:
     llm_calls: int | None
 
 
+# attrs makes every field one of the exception's arguments, which are all that pickle and Celery keep.
+@attrs.define(slots=False, repr=False)
 class BudgetExceeded(RunStopped):
     """A call was refused. `limit` is the name of the argument whose `allowed` amount was reached.
 
@@ -36,26 +37,13 @@ class BudgetExceeded(RunStopped):
     "price", or an earlier call's "spend".
     """
 
-    def __init__(
-        self,
-        limit: str,
-        allowed: Number,
-        spent: Number,
-        temporary: bool = False,
-        estimate: Number | None = None,
-        unknown: Unknown = None,
-        advice: str = "",
-    ) -> None:
-        # Every field is passed as an argument, because pickle and Celery keep only an exception's arguments.
-        rest = (temporary, estimate, unknown, advice) if unknown else (temporary, estimate)
-        super().__init__(limit, allowed, spent, *(rest if any(rest) else ()))
-        self.limit = limit
-        self.allowed = allowed
-        self.spent = spent
-        self.temporary = temporary
-        self.estimate = estimate
-        self.unknown = unknown
-        self._advice = advice
+    limit: str
+    allowed: Number
+    spent: Number
+    temporary: bool = False
+    estimate: Number | None = None
+    unknown: Unknown = None
+    _advice: str = ""
 
     @property
     def _stopped_by(self) -> str:
@@ -82,25 +70,15 @@ class BudgetExceeded(RunStopped):
         return f"{limit} has no room for {call}: {spent}"
 
 
+@attrs.define(slots=False, repr=False)
 class QuotaExceeded(BudgetExceeded):
     """A `Quota` refused a call. `resets_at` is when the period of `key` ends, in UTC, or None if it never does."""
 
-    def __init__(
-        self,
-        limit: str,
-        allowed: Number,
-        spent: Number,
-        temporary: bool = False,
-        estimate: Number | None = None,
-        key: str = "",
-        resets_at: datetime | None = None,
-        unknown: Unknown = None,
-        advice: str = "",
-    ) -> None:
-        super().__init__(limit, allowed, spent, temporary, estimate, unknown, advice)
-        self.args = limit, allowed, spent, temporary, estimate, key, resets_at, *([unknown, advice] if unknown else [])
-        self.key = key
-        self.resets_at = resets_at
+    key: str = ""
+    resets_at: datetime | None = None
+    # Declared again, so that they stay the last arguments.
+    unknown: Unknown = None
+    _advice: str = ""
 
     @property
     def _stopped_by(self) -> str:
@@ -115,13 +93,13 @@ def _as_text(amount: Number) -> str:
     return format_cost(amount) if isinstance(amount, Decimal) else f"{round(amount, 3):,}"
 
 
-def how_to_price(start: Event) -> str:
+def lack_of_price(start: Event) -> Reason:
     call = paid_call(start)
     assert call is not None
     rates = "input=..., output=..." if call.operation in ("chat", "embeddings") else "per_call=..."
-    return (
-        f'give the limit prices={{{shown_name(call)!r}: Price({rates})}}, or on_unknown="allow" to leave it uncounted'
-    )
+    prices = f"prices={{{shown_name(call)!r}: Price({rates})}}"
+    advice = f'give the limit {prices}, or on_unknown="allow" to leave it uncounted'
+    return Reason("cost", unknown="price", advice=advice)
 
 
 class Limit(EventListener):

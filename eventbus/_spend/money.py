@@ -30,8 +30,8 @@ def as_dollars(amount: Amount | None, name: str) -> Decimal:
 
 
 def to_decimal(units: int) -> Decimal:
-    whole, fraction = divmod(units, _DOLLAR)
-    return Decimal(f"{whole}.{fraction:0{_PLACES}}".rstrip("0"))
+    whole, fraction = divmod(abs(units), _DOLLAR)
+    return Decimal(f"{'-' if units < 0 else ''}{whole}.{fraction:0{_PLACES}}".rstrip("0"))
 
 
 def to_units(dollars: Decimal, per: int = 1) -> int:

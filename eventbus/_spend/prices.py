@@ -90,16 +90,13 @@ class Listing:
         self._context = dict.fromkeys(_TIER_KEYS, tier) if tier and is_own else None
         self._is_output_free = provider.id == "openai-decisions"
         # Rates change with the date and the time of day, but only on the minute.
-        self._latest: tuple[int, _Tariff] | None = None
+        self._tariff_in = functools.lru_cache(maxsize=1)(self._read_tariff)
 
     def tariff_at(self, nanoseconds: int) -> _Tariff | None:
-        minute, latest = nanoseconds // _MINUTE_NS, self._latest
-        if latest is None or latest[0] != minute:
-            try:
-                latest = self._latest = minute, self._read_tariff(self._time_of(minute))
-            except (OverflowError, OSError, ValueError, IndexError):  # no such date, or a model with no prices
-                return None
-        return latest[1]
+        try:
+            return self._tariff_in(nanoseconds // _MINUTE_NS)
+        except (OverflowError, OSError, ValueError, IndexError):  # no such date, or a model with no prices
+            return None
 
     def cost_of(self, operation: str, usage: TokenUsage, counts: Counts, requested_at_ns: int) -> Cost | None:
         if (tariff := self.tariff_at(requested_at_ns)) is None:
@@ -151,7 +148,8 @@ class Listing:
         )
         return to_units(price.total_price)
 
-    def _read_tariff(self, when: datetime) -> _Tariff:
+    def _read_tariff(self, minute: int) -> _Tariff:
+        when = self._time_of(minute)
         prices = vars(self._model.get_prices(when, self._context))
         listed = {key: price for key, price in prices.items() if price is not None}
         if self._is_output_free:
@@ -382,10 +380,8 @@ def _listing_of(call: PaidCall) -> Listing | None:
 
 
 def _is_route_unknown(call: PaidCall) -> bool:
-    asked = call.model.model_id
-    return (
-        call.model.provider == "aws.bedrock" and "anthropic." not in asked and (call.model_id or asked)[:6] == "claude"
-    )
+    asked, is_bedrock = call.model.model_id, call.model.provider == "aws.bedrock"
+    return is_bedrock and "anthropic." not in asked and (call.model_id or asked).startswith("claude")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,8 +5,7 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import Callable
-from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from datetime import UTC, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -14,18 +13,17 @@ import eventbus
 from eventbus import ChargeEvent, EndSpanEvent, Event, RunStopped, paid_call, record_event
 from eventbus._core import sources
 from eventbus._spend.calls import SPEND_EVENTS, CallEntry, CallReader, CallState
-from eventbus._spend.estimates import NO_ESTIMATE, NOTHING, Estimate, OnUnknown, Reserve, Tally, shortfall
+from eventbus._spend.estimates import NO_ESTIMATE, NOTHING, Estimate, OnUnknown, Reason, Reserve, Tally, shortfall
 from eventbus._spend.in_flight import Admission, CallsInFlight
-from eventbus._spend.limits import Limit, QuotaExceeded, Spend, Unknown, WarnAt, check_choice, how_to_price
+from eventbus._spend.limits import Limit, QuotaExceeded, Spend, WarnAt, check_choice, lack_of_price
 from eventbus._spend.prices import Amount, Prices, to_units
-from eventbus._spend.stores.base import Account, Ask, Change, Standing, Threshold, Verdict
+from eventbus._spend.stores.base import Account, Ask, Change, Decision, Standing, Threshold
+from eventbus._spend.stores.ledger import Ledger, ledger_for
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, lazy_import, new_lock
 
 if TYPE_CHECKING:
     from redis import Redis
-
-    from eventbus._spend.stores.ledger import Ledger
 
 Period = Literal["minute", "hour", "day", "week", "month"] | None
 # How each period's window is named in UTC. No name has a colon, because a colon ends the name in a Redis key.
@@ -87,12 +85,9 @@ def _bounds(period: str, now: datetime, zone: tzinfo) -> tuple[datetime, datetim
     else:
         first = local.date().replace(day=1)
         following = (first + timedelta(days=32)).replace(day=1)
-    return _midnight(first, zone), _midnight(following, zone)
-
-
-def _midnight(day: date, zone: tzinfo) -> datetime:
-    """When a day begins. If a clock change skips midnight, that is at the change; if it repeats it, the first time."""
-    return datetime.combine(day, time(), zone).astimezone(UTC)
+    # If a clock change skips midnight, the day begins at the change. If it repeats midnight, it begins at the first.
+    begins, ends = (datetime.combine(day, time(), zone).astimezone(UTC) for day in (first, following))
+    return begins, ends
 
 
 _NANODOLLAR = to_units(Decimal("1e-9"))
@@ -112,16 +107,8 @@ class _Entry(NamedTuple):
 # The whole process shares these, because a quota may be made anew for each request.
 _lock = new_lock()
 _unbilled: Bounded[CallEntry[_Entry]] = Bounded()
-_in_flight: "weakref.WeakKeyDictionary[Ledger, Bounded[CallsInFlight]]" = weakref.WeakKeyDictionary()
+_in_flight: weakref.WeakKeyDictionary[Ledger, Bounded[CallsInFlight]] = weakref.WeakKeyDictionary()
 after_fork(_in_flight.clear)
-
-
-@functools.cache
-def _ledger_finder() -> "Callable[[Any], Ledger]":
-    with lazy_import():
-        from eventbus._spend.stores.ledger import ledger_for  # this import registers handlers for exit and fork
-
-    return ledger_for
 
 
 class Quota(Limit):
@@ -166,7 +153,7 @@ class Quota(Limit):
         self._on_store_error = on_store_error
         # The store remembers each warning by its name.
         self._thresholds = [Threshold(f"{name}:{share}", name, amount) for name, share, amount in self._warn_at]
-        self._ledger = _ledger_finder()(store)
+        self._ledger = ledger_for(store)
         self._calls: CallReader[_Entry] = CallReader(_unbilled, (weakref.ref(self._ledger), key, period, self._zone))
         self._ledger.check(self)
 
@@ -233,7 +220,7 @@ class Quota(Limit):
         last_costs = entry.in_flight.last_costs
         estimate = self._estimator.estimate(start, last_costs, lambda: self._limits["cost"] - known().settled.cost)
         if estimate.is_refused and not start.replayed:
-            raise self._refusal("cost", known(), start, unknown="price")
+            raise self._refusal(lack_of_price(start), known(), start)
         return estimate
 
     def _admit(self, start: Any, call: CallEntry[_Entry], earlier: Admission | None) -> None:
@@ -250,17 +237,17 @@ class Quota(Limit):
                     admission.hold()  # before the store answers, so that the next call sees this one
             return self._ask_for(start, call, entry.account)
 
-        def decide(ask: Ask, verdict: Verdict) -> bool:
+        def decide(ask: Ask, answer: Decision) -> bool:
             if self._thresholds:
                 context.run(self._warn, ask)
-            if not verdict.answer.is_granted:
+            if not answer.is_granted:
                 entry.in_flight.remove(call.id)
-                self._refuse_unless_waiting(ask, verdict.answer.standing, start, admission)
-            elif verdict.error and self._on_store_error == "refuse":
-                raise RunStopped(f"{verdict.error}, and on_store_error is 'refuse'")
-            elif verdict.error and self._on_store_error is None and not verdict.is_known:
-                raise RunStopped(f"{verdict.error}, and this process does not know what the key has spent")
-            return verdict.answer.is_granted
+                self._refuse_unless_waiting(ask, answer.standing, start, admission)
+            elif answer.error and self._on_store_error == "refuse":
+                raise RunStopped(f"{answer.error}, and on_store_error is 'refuse'")
+            elif answer.error and self._on_store_error is None and not answer.is_known:
+                raise RunStopped(f"{answer.error}, and this process does not know what the key has spent")
+            return answer.is_granted
 
         def attempt() -> bool:
             return (ask := prepare()) is not None and decide(ask, self._ledger.admit(ask, self))
@@ -284,24 +271,15 @@ class Quota(Limit):
         lack = shortfall(limits, standing.settled, standing.reserved, ask.needed)
         unknown = [name for name in limits if ask.refuses_unknown and getattr(standing.unknown, name)]
         if unknown and (lack is None or lack.temporary):
-            raise self._refusal(unknown[0], standing, start, unknown="spend")
+            raise self._refusal(Reason(unknown[0], unknown="spend"), standing, start)
         assert lack is not None
         if not (lack.temporary and admission.waits_for_room(limits, standing.settled, ask.needed)):
-            estimate = getattr(ask.needed, lack.limit) if lack.is_by_estimate else None
-            raise self._refusal(lack.limit, standing, start, lack.temporary, estimate)
+            raise self._refusal(lack, standing, start)
 
-    def _refusal(
-        self,
-        name: str,
-        standing: Standing,
-        start: Event,
-        temporary: bool = False,
-        estimate: int | None = None,
-        unknown: Unknown = None,
-    ) -> QuotaExceeded:
+    def _refusal(self, reason: Reason, standing: Standing, start: Event) -> QuotaExceeded:
+        name, temporary, estimate, unknown, advice = reason
         spent = self._shown(name, getattr(standing.settled.plus(Tally(llm_calls=standing.reserved.llm_calls)), name))
-        needed = estimate and self._shown(name, estimate)
-        ends, advice = self._window_at(start.timestamp).ends, how_to_price(start) if unknown == "price" else ""
+        needed, ends = estimate and self._shown(name, estimate), self._window_at(start.timestamp).ends
         return QuotaExceeded(name, self._allowed[name], spent, temporary, needed, self._key, ends, unknown, advice)
 
     def _settle(self, end: EndSpanEvent) -> None:

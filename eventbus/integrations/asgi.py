@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, MutableMapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, MutableMapping
 from typing import Any
 
 import eventbus
@@ -183,17 +183,13 @@ def _mount_patterns(router: object, mounted: str, scope: Mapping[str, Any]) -> s
     """The scope keeps only the text that the mounts matched, so they are looked up again."""
     if not mounted:
         return ""
-    for route in _routes_in(router):
+    with_included = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
+    for route in with_included(getattr(router, "routes", ())):
         if _is_mount(route) and (match := route.path_regex.match(mounted + "/")):
             return str(route.path) + _mount_patterns(route, f"/{match['path']}"[:-1], scope)
         if hasattr(route, "host_regex") and route.matches(scope)[1]:
             return _mount_patterns(route, mounted, scope)
     return UNKNOWN_PREFIX
-
-
-def _routes_in(router: object) -> Iterable[Any]:
-    with_included = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-    return with_included(getattr(router, "routes", ()))
 
 
 def _find_body() -> _Body | None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from eventbus import Listener
+from eventbus._core.binding import enter
 from eventbus._core.listener import as_listeners, is_async, listener_name
 from eventbus._core.scope import NO_SCOPE, scope_var
 from eventbus._core.span import OWN_RUN, frame_var, seat_var
@@ -189,10 +190,8 @@ class _Place:
     _other: tuple[Any, Any, Any] = NO_SCOPE, OWN_RUN, None
 
     def _swap(self, *exception: object) -> None:
-        (scope, frame, seat), self._other = self._other, (scope_var.get(), frame_var.get(), seat_var.get())
-        scope_var.set(scope)
-        frame_var.set(frame)
-        seat_var.set(seat)
+        other, self._other = self._other, (scope_var.get(), frame_var.get(), seat_var.get())
+        enter(*other)
 
     __enter__ = __exit__ = _swap
 

@@ -72,7 +72,7 @@ def test_each_store_passes_the_table(store):
     for name, (before, last, *_) in CASES.items():
         backend = RedisStore(store) if hasattr(store, "ping") else SqliteStore(str(store))
         steps = [step._replace(account=ACCOUNT._replace(key=name.encode())) for step in (*before, last)]
-        is_granted, standing, reached = decide(backend, steps)
+        is_granted, standing, reached, *_ = decide(backend, steps)
         news = [threshold.name for threshold in reached if threshold.is_news]
         got[name] = before, last, is_granted, standing.settled.tokens, standing.reserved.tokens, news
     assert got == CASES

@@ -6,7 +6,7 @@ Amounts are nanodollars, tokens and calls, and times are seconds since the epoch
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import attrs
 
@@ -37,13 +37,6 @@ class StoreBusyError(Exception):
 
     #: Whether nobody has written for a whole timeout, so that this is an outage and not mere contention.
     is_stuck = False
-
-
-def check_version(version: int, store: str) -> None:
-    if version > FORMAT_VERSION:
-        raise StoreFormatError(
-            f"{store} has quota format {version}, which is newer than format {FORMAT_VERSION}; upgrade eventbus"
-        )
 
 
 class Account(NamedTuple):
@@ -123,22 +116,18 @@ class Decision(NamedTuple):
     is_granted: bool
     standing: Standing
     reached: Sequence[Reached] = ()
-
-
-class Verdict(NamedTuple):
-    answer: Decision
     #: Why the store gave no answer, if this one comes from what the process knows by itself.
-    error: StoreError | None
+    error: StoreError | None = None
     #: Whether the store has ever answered this process about the key.
     is_known: bool = True
 
 
-class Store(Protocol):
+class Store:
     name: str
     #: Whether it answers without a network, so that a caller's own thread may use it and still keep its deadline.
-    is_local: bool
+    is_local = False
     #: Set when the store finds that its data was removed. Whoever reports the loss clears it.
-    was_emptied: bool
+    was_emptied = False
 
     def lock(self) -> None:
         """Make ready for an exchange that writes, or raise `StoreBusyError` at once. Reading needs no lock."""
@@ -148,8 +137,15 @@ class Store(Protocol):
 
         Changes are numbered, so that a store can skip those which it has made already.
         """
+        raise NotImplementedError
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of what must not cross a fork. The next use opens it again."""
+
+    def _check_version(self, version: int) -> None:
+        if version > FORMAT_VERSION:
+            newer = f"quota format {version}, which is newer than format {FORMAT_VERSION}"
+            raise StoreFormatError(f"{self.name} has {newer}; upgrade eventbus")
 
 
 @attrs.define

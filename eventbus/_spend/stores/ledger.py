@@ -6,6 +6,7 @@ A thread makes the exchanges, so that each caller can give up at its deadline wh
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import os
 import random
@@ -20,22 +21,8 @@ from eventbus import Event, detach, report_dropped
 from eventbus._core.errors import is_interruption
 from eventbus._core.signals import report_failure
 from eventbus._spend.estimates import Tally
-from eventbus._spend.stores.base import (
-    BATCH,
-    TIMEOUT_SECONDS,
-    Account,
-    Ask,
-    Books,
-    Change,
-    Decision,
-    Reached,
-    Standing,
-    Store,
-    StoreBusyError,
-    StoreError,
-    StoreFormatError,
-    Verdict,
-)
+from eventbus._spend.stores import base
+from eventbus._spend.stores.base import TIMEOUT_SECONDS, Account, Ask, Decision, StoreBusyError, StoreFormatError
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import lazy_import, new_lock
 from eventbus._support.log import warn
@@ -55,24 +42,22 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.004, 0.05
 _random = random.SystemRandom()
 
 
+@dataclasses.dataclass(eq=False)
 class _Errand(Latch):
     """An ask, or with none only the wish that what is queued be written. It is set once it has an outcome."""
 
+    ask: Ask | None
+    #: Whether to try a store that has just failed.
+    insists: bool = False
     answer: Decision | None = None
     error: Exception | None = None
     #: False while its caller is trying the store by itself, which the thread would only get in the way of.
     is_handed_over = False
 
-    def __init__(self, ask: Ask | None, *, insists: bool = False) -> None:
-        super().__init__()
-        self.ask = ask
-        #: Whether to try a store that has just failed.
-        self.insists = insists
-
 
 class Ledger:
-    def __init__(self, store: Store) -> None:
-        self._store, self._books = store, Books(store.name)
+    def __init__(self, store: base.Store) -> None:
+        self._store, self._books = store, base.Books(store.name)
         # `_lock` guards the books and the errands, and is never held during I/O. `_store_lock` is, and comes first.
         self._lock: Any = new_lock()
         self._store_lock: Any = new_lock()
@@ -117,19 +102,19 @@ class Ledger:
         with self._lock:
             return self._books.shared_hold(start, (account, hold), needed)
 
-    def admit(self, ask: Ask, sender: object) -> Verdict:
-        return self._verdict(self._wait_for(_Errand(ask)), ask, sender)
+    def admit(self, ask: Ask, sender: object) -> Decision:
+        return self._decision(self._wait_for(_Errand(ask)), ask, sender)
 
-    async def aadmit(self, ask: Ask, sender: object) -> Verdict:
+    async def aadmit(self, ask: Ask, sender: object) -> Decision:
         self._post(errand := _Errand(ask))
         try:
             self._have_served(errand, time.monotonic() + TIMEOUT_SECONDS)
             await errand.await_set(TIMEOUT_SECONDS)
         finally:
             self._withdraw(errand)
-        return self._verdict(errand, ask, sender)
+        return self._decision(errand, ask, sender)
 
-    def read(self, account: Account, now: int, sender: object) -> Standing:
+    def read(self, account: Account, now: int, sender: object) -> base.Standing:
         """Write what is queued, then read an account, even from a store that has just failed."""
         errand = self._wait_for(_Errand(Ask(account, now), insists=True))
         if errand.answer:
@@ -137,18 +122,18 @@ class Ledger:
         error = self._reported(errand, sender)
         raise errand.error if isinstance(errand.error, StoreFormatError) else error
 
-    def last_known(self, account: Account, now: int) -> Standing:
+    def last_known(self, account: Account, now: int) -> base.Standing:
         """The least that an account can stand at, by what this process knows without asking."""
         with self._lock:
             return self._books.judge(Ask(account, now)).standing
 
-    def settle(self, change: Change, cause: Event | None = None) -> Change:
+    def settle(self, change: base.Change, cause: Event | None = None) -> base.Change:
         whole = self._books.queue(change, cause)
         if _may_end_abruptly() or (self._is_idle and not self._wake()):
             self.flush()
         return whole
 
-    def take_warnings(self, ask: Ask) -> list[Reached]:
+    def take_warnings(self, ask: Ask) -> list[base.Reached]:
         """The warnings that the store has left to this process to give. Each is returned once."""
         with self._lock:
             return self._books.take_news(ask)
@@ -175,19 +160,19 @@ class Ledger:
             if lost:
                 report_dropped(self, lost, "the process ended while its quota store was down")
 
-    def _verdict(self, errand: _Errand, ask: Ask, sender: object) -> Verdict:
+    def _decision(self, errand: _Errand, ask: Ask, sender: object) -> Decision:
         if errand.answer:
-            return Verdict(errand.answer, None)
+            return errand.answer
         with self._lock:
             answer, is_known = self._books.admit(ask), ask.account.key in self._books.answered
         if self._is_idle:
             self._wake()
-        return Verdict(answer, self._reported(errand, sender), is_known)
+        return answer._replace(error=self._reported(errand, sender), is_known=is_known)
 
-    def _reported(self, errand: _Errand, sender: object) -> StoreError:
+    def _reported(self, errand: _Errand, sender: object) -> base.StoreError:
         assert errand.error is not None
         self._report(errand.error, sender)
-        error = StoreError(f"the quota store {self._store.name} failed: {type(errand.error).__name__}")
+        error = base.StoreError(f"the quota store {self._store.name} failed: {type(errand.error).__name__}")
         error.__cause__ = errand.error
         return error
 
@@ -233,7 +218,7 @@ class Ledger:
                 self._finish(errand, error=TimeoutError())
                 began = self._exchange_began
                 self._is_hung = began is not None and time.monotonic() - began > 0.9 * TIMEOUT_SECONDS
-            if errand.error and errand.ask and len(self._books.stale) < BATCH:
+            if errand.error and errand.ask and len(self._books.stale) < base.BATCH:
                 self._books.stale[errand.ask.account] = Ask(errand.ask.account, errand.ask.now)
 
     def _have_served(self, errand: _Errand, deadline: float) -> None:
@@ -321,7 +306,7 @@ class Ledger:
         with self._lock:
             changes, first_number, is_all = self._books.next_batch()
             # An ask must see all that this process has spent, so it goes with the last of the changes.
-            errands = list(self._errands)[:BATCH] if is_all else []
+            errands = list(self._errands)[: base.BATCH] if is_all else []
             asks = [errand.ask for errand in errands if errand.ask]
             reads = list(self._books.stale.values()) if is_all else []
             new_holds = self._books.note_asked(asks)

@@ -8,18 +8,8 @@ from typing import Any
 
 from eventbus._core import sources
 from eventbus._spend.estimates import Tally
-from eventbus._spend.stores.base import (
-    FORMAT_VERSION,
-    TIMEOUT_SECONDS,
-    Ask,
-    Change,
-    Decision,
-    Hold,
-    Reached,
-    Standing,
-    StoreFormatError,
-    check_version,
-)
+from eventbus._spend.stores import base
+from eventbus._spend.stores.base import Ask, Change, Decision, Hold, Reached, Standing, StoreFormatError
 from eventbus._support.optional import require
 from eventbus._support.redis import address_of, impatient_twin
 
@@ -133,19 +123,15 @@ return answers
 _SCRIPT_ID = hashlib.sha1(_SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
 
-class RedisStore:
-    is_local = False
+class RedisStore(base.Store):
+    """It needs no lock, as Redis runs one script at a time. redis-py looks after its connections across a fork."""
 
     def __init__(self, client: Any) -> None:
         self.name = address_of(client)
-        self.was_emptied = False
-        self._client = impatient_twin(client, TIMEOUT_SECONDS)
+        self._client = impatient_twin(client, base.TIMEOUT_SECONDS)
         self._no_script = require("redis.exceptions", "redis", "A Redis store").NoScriptError
         self._writer = 0, b""
         self._has_answered = False
-
-    def lock(self) -> None:
-        """Redis runs one script at a time."""
 
     def exchange(self, changes: list[Change], first_number: int, asks: list[Ask]) -> list[Decision]:
         now = sources.wall_ns() // 10**9
@@ -156,17 +142,14 @@ class RedisStore:
         keys = [_FORMAT_KEY, self._writer[1], *(b"%s%s:%s" % (_PREFIX, at.period.encode(), at.key) for at in accounts)]
         made = json.dumps([_written(change, change.held, now) for change in changes])
         asked = json.dumps([_written(ask, (*ask.needed, ask.expires), now) for ask in asks])
-        reply = self._run(len(keys), *keys, FORMAT_VERSION, made, first_number, asked)
+        reply = self._run(len(keys), *keys, base.FORMAT_VERSION, made, first_number, asked)
         if isinstance(reply, bytes):
-            check_version(int(reply) if reply.isdigit() else 0, self.name)
+            self._check_version(int(reply) if reply.isdigit() else 0)
             raise StoreFormatError(f"{self.name} is no quota store: its key {_FORMAT_KEY.decode()} holds other data")
         had_format, *answers = reply
         self.was_emptied |= self._has_answered and not had_format
         self._has_answered = True
         return [_read_decision(*answer) for answer in answers]
-
-    def close(self) -> None:
-        """redis-py looks after its connections, across a fork too."""
 
     def _run(self, *arguments: object) -> Any:
         # redis-py's own `Script` takes three round trips to load one, which on a slow network is the whole deadline.

@@ -11,19 +11,8 @@ from typing import Any
 
 from eventbus._core import sources
 from eventbus._spend.estimates import NOTHING, Tally
-from eventbus._spend.stores.base import (
-    BATCH,
-    FORMAT_VERSION,
-    TIMEOUT_SECONDS,
-    Account,
-    Ask,
-    Change,
-    Decision,
-    Row,
-    StoreBusyError,
-    StoreFormatError,
-    check_version,
-)
+from eventbus._spend.stores import base
+from eventbus._spend.stores.base import Account, Ask, Change, Decision, Row, StoreBusyError, StoreFormatError
 from eventbus._support.encoding import to_json_text
 
 _APPLICATION_ID = int.from_bytes(b"evbq")
@@ -37,7 +26,7 @@ _SCHEMA = (
     {" INTEGER NOT NULL, ".join(_AMOUNTS)} INTEGER NOT NULL, holds TEXT NOT NULL, UNIQUE (key, period))""",
     "CREATE INDEX accounts_by_age ON accounts (kept_until)",
     f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
+    f"PRAGMA user_version = {base.FORMAT_VERSION}",
 )
 _IDENTIFY = """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
     FROM pragma_application_id, pragma_user_version"""
@@ -53,12 +42,11 @@ _CLOCK_SLACK_SECONDS, _CLOCK_DOUBT_SECONDS = 60, 86400
 _UNKNOWN_COST, _UNKNOWN_TOKENS, _WARNED = "unknown:cost", "unknown:tokens", "warned:"
 
 
-class SqliteStore:
+class SqliteStore(base.Store):
     is_local = True
 
     def __init__(self, path: str) -> None:
         self.name = path
-        self.was_emptied = False
         self._files = _Files(path)
         self._connection: sqlite3.Connection | None = None
         # The accounts that this connection has read, with their row ids. They hold until another one writes.
@@ -83,9 +71,9 @@ class SqliteStore:
                 if not connection.in_transaction:
                     connection.execute("BEGIN")
                 (version,) = connection.execute("PRAGMA data_version").fetchone()
-                if version != known or len(self._rows) > BATCH:
+                if version != known or len(self._rows) > base.BATCH:
                     self._rows.clear()
-                    check_version(connection.execute("PRAGMA user_version").fetchone()[0], self.name)
+                    self._check_version(connection.execute("PRAGMA user_version").fetchone()[0])
                 decisions = self._exchange(connection, changes, asks)
         except sqlite3.OperationalError as error:
             raise self._explained(error) from None
@@ -137,11 +125,11 @@ class SqliteStore:
         with contextlib.suppress(sqlite3.OperationalError):
             version = self._connection.execute("PRAGMA data_version").fetchone()[0] if self._connection else None
         earlier, since, last, tries = self._locked_out or (version, now, now, 0)
-        if version != earlier or now - last > TIMEOUT_SECONDS:
+        if version != earlier or now - last > base.TIMEOUT_SECONDS:
             since, tries = now, 0
         self._locked_out = version, since, now, tries + 1
         busy = StoreBusyError()
-        busy.is_stuck = now - since >= TIMEOUT_SECONDS and tries >= _TRIES_UNTIL_STUCK
+        busy.is_stuck = now - since >= base.TIMEOUT_SECONDS and tries >= _TRIES_UNTIL_STUCK
         return busy
 
     def _open(self) -> sqlite3.Connection:
@@ -189,7 +177,7 @@ class SqliteStore:
         except sqlite3.DatabaseError:
             raise StoreFormatError(f"{self.name} is no quota store: it is not a SQLite database") from None
         if application == _APPLICATION_ID:
-            check_version(version, self.name)
+            self._check_version(version)
             return False
         # SQLite takes a file of one byte for an empty one.
         if application or version or tables or os.path.getsize(self.name) == 1:

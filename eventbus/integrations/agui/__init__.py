@@ -13,6 +13,7 @@ from eventbus._records.masking.policy import check_masking
 from eventbus._spans.block import outcome_of
 from eventbus._support.log import log_failure
 from eventbus._support.optional import require
+from eventbus._support.waits import running_task
 from eventbus._text.describe import unless_masked
 from eventbus.adapters import refusal_in
 from eventbus.integrations._web import note_run_ending
@@ -104,8 +105,8 @@ async def _encode_run(stream: EventStream, ids: dict[str, str], masking: Masking
                 break
             # A tool's sys.exit() is the run's failure. Raised in a task, it would stop the server's loop.
             except (Exception, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as raised:
-                if isinstance(raised, asyncio.CancelledError) and _reader_is_cancelled():
-                    raise
+                if isinstance(raised, asyncio.CancelledError) and running_task().cancelling():
+                    raise  # the reader is cancelled, and not the work
                 outcome, error = outcome_of(raised), raised
                 break
             translator.add(event)
@@ -136,18 +137,11 @@ async def _encode_run(stream: EventStream, ids: dict[str, str], masking: Masking
         yield encode(translated)
 
 
-def _reader_is_cancelled() -> bool:
-    """As opposed to the work, whose cancellation the stream raises like any other failure."""
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
-
-
 def _ending(outcome: str, interrupts: list[ag.Interrupt]) -> object:
     if outcome == "cancelled":
         return ag.RunFinishedCancelledOutcome()
     # A framework may catch the pause itself, and return as usual.
     if outcome == "interrupted" or interrupts:
-        return ag.RunFinishedInterruptOutcome(
-            interrupts=interrupts or [ag.Interrupt(id=str(uuid.uuid4()), reason="interrupted")]
-        )
+        interrupts = interrupts or [ag.Interrupt(id=str(uuid.uuid4()), reason="interrupted")]
+        return ag.RunFinishedInterruptOutcome(interrupts=interrupts)
     return ag.RunFinishedSuccessOutcome()

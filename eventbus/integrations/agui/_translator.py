@@ -149,7 +149,7 @@ class Translator:
         if reasoning and self._is_audible(place):
             speaker, wanted_id = place.speaker or event.event_id, f"{event.event_id}-reasoning"
             self._speech.add_reasoning(speaker, place.lane, as_text(reasoning), wanted_id)
-        if event.completion.finish_reason == "in_progress" and self._speech.is_streaming(span_id):
+        if event.completion.finish_reason == "in_progress" and span_id in self._speech.streaming:
             return  # the stream outlives the span, and its message goes on
         is_nested = place.depth > (1 if event.owns_span else 0)
         if is_nested or not self._is_audible(place) or eventbus.is_masked(event.completion.message):
@@ -215,11 +215,10 @@ class Translator:
 
     def _add_custom(self, event: Event, place: _Place) -> None:
         info = event.to_tracing_info(masking=self._masking)
+        name, value = str(info["name"]), info.get("data")
         if isinstance(event, eventbus.ProgressEvent):
             name, value = "progress", {"title": info.get("title"), "message": info.get("message")}
-            self._wire.write(ag.CustomEvent, place.lane, name=name, value=value)
-        else:
-            self._wire.write(ag.CustomEvent, place.lane, name=str(info["name"]), value=info.get("data"))
+        self._wire.write(ag.CustomEvent, place.lane, name=name, value=value)
 
 
 def _name(info: dict[str, Any]) -> str:

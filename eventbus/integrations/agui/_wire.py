@@ -1,8 +1,8 @@
 """What goes to the browser: events that keep the protocol's rules, each text once, and the run's usage."""
 
-import collections
 import dataclasses
-from collections import deque
+import functools
+from collections import Counter, deque
 from typing import Any
 
 from ag_ui import core as ag
@@ -46,7 +46,7 @@ class Wire:
         self.run = Lane()
         self.timestamp: int | None = None
         self._pending: list[ag.BaseEvent] = []
-        self._uses = collections.Counter[str]()
+        self._uses = Counter[str]()
 
     def take(self) -> list[ag.BaseEvent]:
         taken, self._pending = self._pending, []
@@ -76,14 +76,6 @@ class Wire:
         if message_id in lane.messages:
             del lane.messages[message_id]
             self.write(ag.TextMessageEndEvent, lane, message_id=message_id)
-
-    def write_reasoning(self, lane: Lane, wanted_id: str, text: str) -> None:
-        message_id = self.unique(wanted_id)
-        self.write(ag.ReasoningStartEvent, lane, message_id=message_id)
-        self.write(ag.ReasoningMessageStartEvent, lane, message_id=message_id, role="reasoning")
-        self.write(ag.ReasoningMessageContentEvent, lane, message_id=message_id, delta=text)
-        self.write(ag.ReasoningMessageEndEvent, lane, message_id=message_id)
-        self.write(ag.ReasoningEndEvent, lane, message_id=message_id)
 
     def start_step(self, lane: Lane, wanted_name: str) -> str:
         name, number = wanted_name, 1
@@ -128,15 +120,8 @@ class _Message:
     # Of the model calls that are nested in one another, the one whose chunks are sent.
     depth: int = 0
     pieces: list[str] = dataclasses.field(default_factory=list)
-
-
-@dataclasses.dataclass
-class _Said:
-    lane: Lane
-    text: str
-    message_id: str
     # The kinds of event that have carried it. A kind that comes again is a new message with the same words.
-    carriers: set[str]
+    carriers: set[str] = dataclasses.field(default_factory=set)
 
 
 class Speech:
@@ -147,41 +132,43 @@ class Speech:
 
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
-        self._streaming: dict[str | None, _Message] = {}
-        self._said: deque[_Said] = deque(maxlen=_REMEMBERED)
+        self.streaming: dict[str | None, _Message] = {}
+        self._said: deque[tuple[str, _Message]] = deque(maxlen=_REMEMBERED)
         self._reasoned: deque[tuple[str, str]] = deque(maxlen=_REMEMBERED)
 
     def add_reasoning(self, speaker: str, lane: Lane, text: str, wanted_id: str) -> None:
         if (speaker, text) not in self._reasoned:
             self._reasoned.append((speaker, text))
-            self._wire.write_reasoning(lane, wanted_id, text)
-
-    def is_streaming(self, speaker: str | None) -> bool:
-        return speaker in self._streaming
+            write = functools.partial(self._wire.write, lane=lane, message_id=self._wire.unique(wanted_id))
+            write(ag.ReasoningStartEvent)
+            write(ag.ReasoningMessageStartEvent, role="reasoning")
+            write(ag.ReasoningMessageContentEvent, delta=text)
+            write(ag.ReasoningMessageEndEvent)
+            write(ag.ReasoningEndEvent)
 
     def add_chunk(self, speaker: str | None, depth: int, lane: Lane, text: str, wanted_id: str) -> None:
         if not text:
             return
-        message = self._streaming.get(speaker)
+        message = self.streaming.get(speaker)
         if message is None or not message.lane.is_open:
-            message = self._streaming[speaker] = _Message(self._wire.start_message(lane, wanted_id), lane, depth)
+            message = self.streaming[speaker] = _Message(self._wire.start_message(lane, wanted_id), lane, depth)
         if message.depth == depth:
             self._write(message, text)
 
     def end_stream(self, speaker: str | None, carrier: str = "") -> str | None:
         """Close the message that is being streamed, if there is one, and return its id."""
-        message = self._streaming.pop(speaker, None)
+        message = self.streaming.pop(speaker, None)
         return self._close(message, carrier) if message else None
 
     def add_whole(self, lane: Lane, text: str, carrier: str, wanted_id: str) -> str | None:
         """Send a message unless it has been sent, and return its id."""
         if not (words := text.strip()):
             return None
-        for said in reversed(self._said):
-            if said.lane is lane and said.text == words and carrier not in said.carriers:
-                said.carriers.add(carrier)
-                return said.message_id
-        for streaming in self._streaming.values():
+        for said, message in reversed(self._said):
+            if message.lane is lane and said == words and carrier not in message.carriers:
+                message.carriers.add(carrier)
+                return message.id
+        for streaming in self.streaming.values():
             if streaming.lane is lane and "".join(streaming.pieces).strip() == words and carrier != "call":
                 return streaming.id
         message = _Message(self._wire.start_message(lane, wanted_id), lane)
@@ -195,7 +182,9 @@ class Speech:
 
     def _close(self, message: _Message, carrier: str) -> str:
         self._wire.end_message(message.lane, message.id)
-        self._said.append(_Said(message.lane, "".join(message.pieces).strip(), message.id, {carrier}))
+        message.carriers.add(carrier)
+        self._said.append(("".join(message.pieces).strip(), message))
+        message.pieces.clear()
         return message.id
 
 

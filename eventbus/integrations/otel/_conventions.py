@@ -49,63 +49,35 @@ def _paid_keys(model: str, bill: str) -> dict[str, str]:
     }
 
 
-class _Operation(NamedTuple):
-    #: None where the event names it.
-    name: str | None
-    classes: tuple[type[Event], ...]
-    kind: SpanKind
-    #: From tracing key to attribute. The first also completes the span's name.
-    keys: dict[str, str]
-
-
-_CHAT = _Operation(
-    "chat",
-    (eventbus.LlmGenerationRequestEvent, eventbus.LlmGenerationResponseEvent),
-    SpanKind.CLIENT,
-    _paid_keys("llm.", "completion."),
-)
-_MODEL_CALL = _Operation(
-    None,
-    (eventbus.ModelCallStartEvent, eventbus.ModelCallEndEvent),
-    SpanKind.CLIENT,
-    _paid_keys("model.", "") | {"operation": OPERATION},
-)
-PAID = (*_CHAT.classes, *_MODEL_CALL.classes)
-_OPERATIONS = (
-    _CHAT,
-    _MODEL_CALL,
-    _Operation(
-        "execute_tool",
-        (eventbus.ToolExecutionStartEvent, eventbus.ToolExecutionResultEvent),
-        SpanKind.INTERNAL,
-        {
-            "tool.name": TOOL,
-            "tool.description": "gen_ai.tool.description",
-            "tool_request.id": "gen_ai.tool.call.id",
-            "tool_request.inputs": "gen_ai.tool.call.arguments",
-            "tool_result.tool_request_id": "gen_ai.tool.call.id",
-            "tool_result.output": "gen_ai.tool.call.result",
-        },
-    ),
-    _Operation(
-        "invoke_agent",
-        (eventbus.AgentExecutionStartedEvent, eventbus.AgentExecutionFinishedEvent),
-        SpanKind.INTERNAL,
-        {"conversational_component.name": "gen_ai.agent.name", "conversational_component.id": "gen_ai.agent.id"},
-    ),
-    _Operation(
-        "invoke_workflow",
-        (eventbus.FlowExecutionStartedEvent, eventbus.FlowExecutionFinishedEvent),
-        SpanKind.INTERNAL,
-        {"conversational_component.name": "gen_ai.workflow.name"},
-    ),
-    _Operation(
-        "retrieval",
-        (eventbus.RetrievalStartEvent, eventbus.RetrievalResultEvent),
-        SpanKind.CLIENT,
-        {"retriever.name": "gen_ai.data_source.id", "query": "gen_ai.retrieval.query.text"},
-    ),
-)
+# The events of each operation. Those of "model_call" name their own.
+_CLASSES: dict[str, tuple[type[Event], ...]] = {
+    "chat": (eventbus.LlmGenerationRequestEvent, eventbus.LlmGenerationResponseEvent),
+    "model_call": (eventbus.ModelCallStartEvent, eventbus.ModelCallEndEvent),
+    "retrieval": (eventbus.RetrievalStartEvent, eventbus.RetrievalResultEvent),
+    "execute_tool": (eventbus.ToolExecutionStartEvent, eventbus.ToolExecutionResultEvent),
+    "invoke_agent": (eventbus.AgentExecutionStartedEvent, eventbus.AgentExecutionFinishedEvent),
+    "invoke_workflow": (eventbus.FlowExecutionStartedEvent, eventbus.FlowExecutionFinishedEvent),
+}
+PAID = (*_CLASSES["chat"], *_CLASSES["model_call"])
+# For each operation, from tracing key to attribute. The first also completes the span's name.
+_KEYS = {
+    "chat": _paid_keys("llm.", "completion."),
+    "model_call": _paid_keys("model.", "") | {"operation": OPERATION},
+    "retrieval": {"retriever.name": "gen_ai.data_source.id", "query": "gen_ai.retrieval.query.text"},
+    "execute_tool": {
+        "tool.name": TOOL,
+        "tool.description": "gen_ai.tool.description",
+        "tool_request.id": "gen_ai.tool.call.id",
+        "tool_request.inputs": "gen_ai.tool.call.arguments",
+        "tool_result.tool_request_id": "gen_ai.tool.call.id",
+        "tool_result.output": "gen_ai.tool.call.result",
+    },
+    "invoke_agent": {
+        "conversational_component.name": "gen_ai.agent.name",
+        "conversational_component.id": "gen_ai.agent.id",
+    },
+    "invoke_workflow": {"conversational_component.name": "gen_ai.workflow.name"},
+}
 
 # What an OpenTelemetry span already says in its own way, and the sizes that only `eventbus explain` reads.
 _ENVELOPE = frozenset(
@@ -148,8 +120,10 @@ class Description(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    operation: _Operation | None
-    subject_key: str
+    operation: str | None
+    kind: SpanKind
+    #: The attribute that completes the span's name.
+    subject: str
     skipped: frozenset[str]
     renamed: dict[str, str]
     #: For the class of an operation itself, those of its fields that `MASKED` does not hide and a span needs.
@@ -158,17 +132,18 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _plan_for(event_class: type) -> _Plan:
-    operation = next((each for each in _OPERATIONS if issubclass(event_class, each.classes)), None)
-    keys = operation.keys if operation else {}
+    operation = next((name for name, classes in _CLASSES.items() if issubclass(event_class, classes)), None)
+    kind = SpanKind.CLIENT if operation in ("chat", "model_call", "retrieval") else SpanKind.INTERNAL
+    keys = _KEYS[operation] if operation else {}
     # The exception's details go on the span event of the one span that raised it.
     skipped = {*_ENVELOPE, *_FLAGS, *(f"exception.{part}" for part in EXCEPTION_PARTS)}
-    skipped |= {"tool_request.name"} if TOOL in keys.values() else set()
-    skipped |= _REPLY_KEYS if operation in (_CHAT, _MODEL_CALL) else set()
+    skipped |= {"tool_request.name"} if operation == "execute_tool" else set()
+    skipped |= _REPLY_KEYS if issubclass(event_class, PAID) else set()
     renamed = keys | {"span.conversation_id": "gen_ai.conversation.id"}
     columns = None
-    if operation and event_class in operation.classes:
+    if operation and event_class in _CLASSES[operation]:
         columns = _clear(columns_of(event_class, own_fields(event_class)))
-    return _Plan(operation, next(iter(keys), ""), frozenset(skipped), renamed, columns)
+    return _Plan(operation, kind, next(iter(keys.values()), ""), frozenset(skipped), renamed, columns)
 
 
 def _clear(columns: tuple[Column, ...]) -> tuple[Column, ...]:
@@ -194,7 +169,7 @@ def _info(event: Event, masking: MaskingPolicy, clear_columns: tuple[Column, ...
 def describe_span(event: Event, masking: MaskingPolicy) -> Description:
     """What a start or an end event says about its span."""
     event_class: type = type(event)
-    operation, subject_key, skipped, renamed, clear_columns = _plan_for(event_class)
+    operation, kind, subject, skipped, renamed, clear_columns = _plan_for(event_class)
     info = _info(event, masking, clear_columns)
     attributes = _encode(info, skipped, renamed)
     for flag in _FLAGS:
@@ -205,16 +180,15 @@ def describe_span(event: Event, masking: MaskingPolicy) -> Description:
     if operation is None:
         own_name = info.get("span.name") if info.get("owns_span") else None
         name = own_name or next((info[key] for key in _SUBJECT_KEYS if info.get(key)), "span")
-        return Description(str(name), SpanKind.INTERNAL, attributes)
-    name = attributes.setdefault(OPERATION, operation.name or "model_call")
-    if operation is _CHAT or operation is _MODEL_CALL:
+        return Description(str(name), kind, attributes)
+    name = attributes.setdefault(OPERATION, operation)
+    if operation == "chat":
         _add_bill(attributes, info)
-    if operation is _CHAT:
         _add_chat(attributes, event, info)
-    elif operation is _MODEL_CALL:
+    elif operation == "model_call":
+        _add_bill(attributes, info)
         _add_output_shape(attributes, event)
-    subject = attributes.get(renamed[subject_key], "")
-    return Description(f"{name} {subject}".strip(), operation.kind, attributes)
+    return Description(f"{name} {attributes.get(subject, '')}".strip(), kind, attributes)
 
 
 def _add_bill(attributes: Attributes, info: dict[str, Any]) -> None:
@@ -326,7 +300,7 @@ def _shape_attributes(config: Mapping[str, Any]) -> dict[str, Any]:
     """What a request's own settings say of the form of its reply. No text of theirs is copied."""
     attributes: dict[str, Any] = {}
     if config.get("stream") is True:  # a stream of tool calls has no chunks to tell by
-        attributes["gen_ai.request.stream"] = True
+        attributes[STREAM] = True
     if type(choices := config.get("n")) is int and 1 < choices < 1 << 63:
         attributes["gen_ai.request.choice.count"] = choices
     holders = [each for each in map(config.get, ("text", "output_config")) if isinstance(each, Mapping)]
