@@ -1,4 +1,4 @@
-"""Knows of a paid call whose start was recorded by hand, so that its request does not count as another call."""
+"""Knows of paid calls that are recorded by hand, before their request or after it, so that each is billed once."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -20,7 +20,7 @@ class HandRecorded:
     def __init__(self, start: Any) -> None:
         self.start_id, self.span, self.is_chat = start.event_id, start.span, hasattr(start, "prompt")
         self._within = live_frame().lifetime
-        self._heard_by = {block.origin for block in scope_var.get().live_blocks()}
+        self._heard_by = _blocks_here()
 
     def end(self, event: Any = None) -> None:
         on_end, self.on_end, self._is_over = self.on_end, None, True
@@ -28,7 +28,37 @@ class HandRecorded:
             on_end(event)
 
 
+class LoneRequest:
+    """A request that no span stood for. The program may record it by hand once it has the reply."""
+
+    def __init__(self) -> None:
+        self._heard_by, self._marks = _blocks_here(), set[int]()
+        _lone.set(self)
+
+    def note_reply(self, model_id: str, reply: Any) -> None:
+        if reply.token_usage:
+            self._marks = {_mark(name, reply, text) for name in (model_id, reply.model_id) for text in ("", str(reply))}
+
+
 _latest: ContextVar[HandRecorded | None] = ContextVar("eventbus.recorded_by_hand", default=None)
+_lone: ContextVar[LoneRequest | None] = ContextVar("eventbus.lone_request", default=None)
+
+
+def _blocks_here() -> set[object]:
+    return {block.origin for block in scope_var.get().live_blocks()}
+
+
+def _mark(model_id: str, reply: Any, text: str) -> int:
+    return hash((model_id, reply.token_usage.input_tokens, reply.token_usage.output_tokens or 0, text))
+
+
+def repeats_a_request(model_id: str, reply: Any) -> bool:
+    """Whether this is the model, the usage and the text of the last request here, which every open block has billed."""
+    if (request := _lone.get()) is None or not getattr(reply, "token_usage", None):
+        return False
+    marks, request._marks = request._marks, set()
+    text = str(reply) if hasattr(reply, "message") else ""
+    return _mark(model_id, reply, text) in marks and _blocks_here() <= request._heard_by
 
 
 def note_start(start: Any) -> None:
@@ -44,8 +74,21 @@ def note_refusal(event: Any) -> None:
 
 
 def note_end(end: Any) -> None:
-    if not end.owns_span and (call := _latest.get()) and call.is_chat == hasattr(end, "completion"):
+    if end.owns_span:
+        return
+    is_chat, call = hasattr(end, "completion"), _latest.get()
+    had_request = call and call.seat and not call._is_over
+    if call and call.is_chat == is_chat:
         call.end(end)
+    own, model = (end.completion, end.llm) if is_chat else (end, end.model)
+    if not had_request and repeats_a_request(model.model_id, own):
+        set_bill(end, {"token_usage": type(own.token_usage)(0, 0), "reported_cost": None})
+
+
+def set_bill(end: Any, bill: dict[str, Any]) -> None:
+    """Correct an end event that was made by hand, before anyone has heard it."""
+    for name, value in ({"completion": end.completion._with(**bill)} if hasattr(end, "completion") else bill).items():
+        object.__setattr__(end, name, value)
 
 
 def recorded_by_hand(*, is_chat: bool) -> HandRecorded | None:
@@ -53,4 +96,4 @@ def recorded_by_hand(*, is_chat: bool) -> HandRecorded | None:
     call = _latest.get()
     if call is None or call._is_over or not call._within.is_open or call.is_chat != is_chat:
         return None
-    return call if all(block.origin in call._heard_by for block in scope_var.get().live_blocks()) else None
+    return call if _blocks_here() <= call._heard_by else None

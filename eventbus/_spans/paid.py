@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from eventbus._core import signals, sources
-from eventbus._core.by_hand import HandRecorded, recorded_by_hand
+from eventbus._core.by_hand import HandRecorded, LoneRequest, recorded_by_hand, repeats_a_request, set_bill
 from eventbus._core.delivery import run_in
 from eventbus._core.errors import RunStopped
 from eventbus._core.event import Event
@@ -261,6 +261,7 @@ class PaidBlock(SpanBlock):
     _enclosing: Seat | None = None
     _joined: Seat | None = None
     _replaces: str | None = None
+    _lone: LoneRequest | None = None
     _turn: Any = None
     #: How much text this layer has had as chunks.
     _streamed = 0
@@ -333,6 +334,8 @@ class PaidBlock(SpanBlock):
                     parent = around.span
             elif by_hand := recorded_by_hand(is_chat=self._operation == "chat"):
                 taken = self._take_seat_of(by_hand)
+            else:
+                self._lone = LoneRequest()
         self._turn = taken and taken[0].turn
         try:
             if taken and taken[1] is Move.JOIN:
@@ -376,11 +379,9 @@ class PaidBlock(SpanBlock):
             report, seat.report = seat.report, None
         if was is not State.ANSWERED or not (report and is_whole(report.reply.token_usage)):
             return
-        bill = {name: value for name in BILL if (value := getattr(report.reply, name)) is not None}
         if end is None:
             return self._report_late(report.reply, seat)
-        for name, value in (bill if own is end else {"completion": own._with(**bill)}).items():
-            object.__setattr__(end, name, value)
+        set_bill(end, {name: value for name in BILL if (value := getattr(report.reply, name)) is not None})
 
     def _join(self, seat: Seat, before: State) -> None:
         self._joined, self._span, self._scope = seat, seat.span, seat.scope
@@ -434,9 +435,13 @@ class PaidBlock(SpanBlock):
         for block in self._settled_by:
             block.before_close.pop(self, None)
         self._read_so_far, reply = None, reply or self._own_reply()
+        if not (self._is_request or self._replaces) and repeats_a_request(self._name, reply) and not self.saw_request:
+            reply = reply._with(token_usage=TokenUsage(0, 0), reported_cost=None)
         report = Report(reply, self._model.provider, self._output(), error, refused, self._is_replayed)
         if self._seat:
             report = self._seat.close(report, has_outcome=self._outcome is not None)
+        if self._lone:
+            self._lone.note_reply(self._name, report.reply)
         if report.provider != self._model.provider:
             self._model = LlmModel(self._model.model_id, report.provider)
         self._report = report._replace(error=None)  # an error's traceback may lead back to this block

@@ -51,6 +51,48 @@ def test_a_request_between_events_recorded_by_hand_counts_once(reader, ledger):
     assert run.totals == ledger.totals == (3, 30, 300)
 
 
+def span_by_hand(model="gpt-4o", text="", output_tokens=100):
+    with bus.llm_span(model, "Hi") as call:
+        call.set_result(bus.LlmCompletion(text, bus.TokenUsage(10, output_tokens)))
+
+
+@pytest.mark.parametrize("records", [[end_by_hand], [start_by_hand, end_by_hand], [span_by_hand]])
+def test_a_call_that_is_recorded_by_hand_after_its_request_is_billed_once(ledger, records):
+    with Run().listening() as run:
+        for _ in range(2):
+            ask(ledger)
+            for record in records:
+                record()
+
+    assert run.totals[1:] == ledger.totals[1:] == (20, 200)
+
+
+@pytest.mark.parametrize("difference", [{"model": "other"}, {"text": "Another reply."}, {"output_tokens": 99}])
+def test_another_call_by_hand_after_a_request_is_billed(ledger, difference):
+    with Run().listening() as run:
+        ask(ledger)
+        span_by_hand(**difference)
+        ask(ledger)
+        with Run().listening() as inner:  # which has not heard that request
+            span_by_hand()
+
+    assert (run.totals[1], inner.totals[1]) == (40, 10)
+
+
+def test_a_request_that_is_like_the_one_before_is_billed_in_its_span(ledger):
+    with Run().listening() as run:
+        ask(ledger)
+        with bus.llm_span("gpt-4o", "Hi") as call:
+            ask(ledger)
+            call.set_result(bus.LlmCompletion("", bus.TokenUsage(10, 100)))
+        ask(ledger)
+        start_by_hand()
+        ask(ledger)
+        end_by_hand()
+
+    assert run.totals == ledger.totals == (4, 40, 400)
+
+
 def test_a_start_by_hand_stands_for_one_request_also_of_several_at_once(ledger):
     async def ask_three():
         async with httpx.AsyncClient(timeout=60) as client:

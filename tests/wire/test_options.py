@@ -100,9 +100,12 @@ def test_a_token_budget_stops_a_llama_index_agent_with_or_without_usage(ledger, 
         return str(await FunctionAgent(llm=llm, tools=[lookup]).run("Weather?"))
 
     ledger.script = lambda request: Reply(tool_calls=[("lookup", {"city": "Lima"})] * (len(request.tool_results) < 4))
-    with bus.instrument(libraries=libraries, ask_for_usage=ask_for_usage), Run().listening(Budget(tokens=200)) as run:
-        with pytest.raises(Exception) as raised:
-            asyncio.run(run_agent())
+    with (
+        bus.instrument(libraries=libraries, ask_for_usage=ask_for_usage),
+        Run().listening(Budget(tokens=200)) as run,
+        pytest.raises(Exception) as raised,
+    ):
+        asyncio.run(run_agent())
 
     assert isinstance(refusal_in(raised.value), BudgetExceeded)
     if ask_for_usage:
