@@ -2,29 +2,17 @@
 
 import argparse
 import json
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import reduce
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from eventbus import MASK, MaskingPolicy, StartSpanEvent
 from eventbus._spend.prices import Prices
-from eventbus._text.terminal import (
-    clip,
-    counted,
-    encodable,
-    escape,
-    format_cost,
-    format_count,
-    format_duration,
-    paint,
-    wants_color,
-)
+from eventbus._text.terminal import clip, counted, escape, format_cost, format_count, format_duration
 from eventbus.cli import _options as options
 from eventbus.cli._filters import add_files_argument, read_with_progress
-from eventbus.cli._status import say
+from eventbus.cli._status import print_json, print_lines, say, styled
 from eventbus.recording import _summary as summary
 from eventbus.recording._comparing import (
     ARGUMENTS,
@@ -75,21 +63,18 @@ def run(args: argparse.Namespace) -> int:
     olds, news = _pick(args.files, [prefix.strip().lower() for prefix in args.trace])
     is_one_pair = len(olds) == len(news) == 1
     pairs, only_old, only_new = ([Partners(olds[0], news[0])], [], []) if is_one_pair else pair_runs(olds, news)
-    masking, prices = options.POLICIES[args.masking], dict(args.price)
-    comparisons = [Comparison(pair, prices, tools_only=args.behaviour) for pair in pairs]
+    report = Report(options.POLICIES[args.masking], dict(args.price))
+    comparisons = [Comparison(pair, report.prices, tools_only=args.behaviour) for pair in pairs]
     differs = bool(only_old or only_new) or any(comparison.differs for comparison in comparisons)
     is_blind = any(comparison.is_blind for comparison in comparisons)
     if is_blind and (args.behaviour or args.exit_code):
         say(f"{'error' if args.exit_code else 'warning'}: {_BLIND}")
     if args.json:
-        data = {"pairs": [_pair_data(comparison, masking, prices) for comparison in comparisons]}
-        for key, runs in (("only_old", only_old), ("only_new", only_new)):
-            data[key] = [_run_data(run, masking, prices) for run in runs]
-        print(json.dumps({"differs": differs, "arguments_hidden": is_blind, **data}, indent=2))
+        alone = {"only_old": list(map(report.run_data, only_old)), "only_new": list(map(report.run_data, only_new))}
+        data = list(map(report.pair_data, comparisons))
+        print_json({"differs": differs, "arguments_hidden": is_blind, "pairs": data, **alone})
     else:
-        text = DiffText(masking, prices, wants_color(sys.stdout))
-        lines = text.of_pair(comparisons[0]) if is_one_pair else text.of_files(comparisons, only_old, only_new)
-        print(encodable("\n".join(lines), sys.stdout))
+        print_lines(report.of_pair(comparisons[0]) if is_one_pair else report.of_files(comparisons, only_old, only_new))
     return int((differs or is_blind) and args.exit_code)
 
 
@@ -170,7 +155,7 @@ def _compare(pair: Pair, prices: Prices, tools_only: bool) -> Row:
     old, new = pair.old, pair.new
     if not (old and new):
         node = next(node for node in (old, new) if node)
-        facts = [summary.ending_of(node) if node.state != "ok" else "", summary.cost_of(node, prices)]
+        facts = [summary.ending_of(node) if node.state != "ok" else "", summary.cost_in(own_spend(node, prices))]
         return Row(pair, "added" if new else "dropped", [], list(filter(None, facts)), [])
     course = ["moved"] * pair.is_moved + _changed(summary.ending_of(old), summary.ending_of(new))
     content = [change for change in changed_content(old, new) if change.key == ARGUMENTS or not tools_only]
@@ -194,15 +179,6 @@ def _changed(old: str, new: str) -> list[str]:
     return [] if old == new else [f"{old} → {new}"]
 
 
-def _shown_content(row: Row, masking: MaskingPolicy) -> Iterator[tuple[str, str | None, str | None]]:
-    """Each changed field, with each side's JSON if it has a value. They are equal if the policy hides the change."""
-    for key, path, _ in row.content:
-        old, new = (_text_at(content_of(node, masking).get(key), path) for node in row.pair[:2] if node)
-        # A policy that hides the difference may hide the names on its path too.
-        steps = masking.apply(list(path), key) if path and old != new else ()
-        yield (key + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps), old, new)
-
-
 def _text_at(value: Any, path: tuple[str | int, ...]) -> str | None:
     try:
         for part in path:
@@ -218,11 +194,11 @@ _MAX_INDENT = 20
 _EXCERPT, _LEAD_IN = 160, 40
 
 
-class DiffText:
-    def __init__(self, masking: MaskingPolicy, prices: Prices, color: bool) -> None:
-        self._masking = masking
-        self._prices = prices
-        self._color = color
+class Report(NamedTuple):
+    """Comparisons as lines of text, or as JSON data."""
+
+    masking: MaskingPolicy
+    prices: Prices
 
     def of_pair(self, comparison: Comparison) -> Iterator[str]:
         (old, new, _), first = comparison.runs, comparison.first
@@ -231,7 +207,7 @@ class DiffText:
             mark, style = _MARKS[row.kind]
             indent = "  " * min(row.pair.depth, _MAX_INDENT)
             text = "  ".join(filter(None, [row.label, " · ".join(row.course + row.size)]))
-            yield paint(f"{mark} {indent}{text}", style, self._color) + "  <- first difference" * (row is first)
+            yield styled(f"{mark} {indent}{text}", style) + "  <- first difference" * (row is first)
             yield from (f"  {indent}    {line}" for line in self._content(row))
         behaviour = "tools or outcomes" if comparison.is_blind else "tools, arguments or outcomes"
         compared = behaviour if comparison.tools_only else "spans, tokens or content"
@@ -248,13 +224,13 @@ class DiffText:
         """The pairs that differ, the runs with no partner, and a summary."""
         differing = [comparison for comparison in comparisons if comparison.differs]
         for comparison in differing:
-            yield paint(self._title(comparison.runs.new), "bold", self._color)
+            yield styled(self._title(comparison.runs.new), "bold")
             yield from (*self.of_pair(comparison), "")
         for kind, side, runs in (("dropped", "old", only_old), ("added", "new", only_new)):
             if runs:
                 mark, style = _MARKS[kind]
-                yield paint(f"only in the {side} file", "bold", self._color)
-                yield from (paint(f"{_heading(mark, run)}  {self._title(run)}", style, self._color) for run in runs)
+                yield styled(f"only in the {side} file", "bold")
+                yield from (styled(f"{_heading(mark, run)}  {self._title(run)}", style) for run in runs)
                 yield ""
         same, alone = len(comparisons) - len(differing), f"{len(only_old):,} only old, {len(only_new):,} only new"
         yield f"{'runs':<12}{same:,} the same, {len(differing):,} changed, {alone}"
@@ -265,22 +241,19 @@ class DiffText:
             yield from self._spend(olds + only_old, news + only_new)
 
     def _title(self, run: Run) -> str:
-        return "  ".join(filter(None, [escape(clip(name_of_run(run), 100)), escape(_hint(run, self._masking))]))
+        return "  ".join(filter(None, [escape(clip(name_of_run(run), 100)), escape(self._hint(run))]))
 
     def _content(self, row: Row) -> Iterator[str]:
-        for field, old, new in _shown_content(row, self._masking):
+        for field, old, new in self._shown_content(row):
             if old == new:
                 yield f"{escape(field)}: differs in a part that is hidden"
                 continue
-            old, new = old or "(nothing)", new or "(nothing)"
-            unlike = (at for at, (one, other) in enumerate(zip_longest(old, new)) if one != other)
-            start = max(next(unlike) - _LEAD_IN, 0)
             yield f"{escape(clip(field, _EXCERPT))}:"
-            for mark, text in (("-", old), ("+", new)):
-                yield f"  {mark} {'…' * (start > 0)}{escape(clip(text[start:], _EXCERPT))}"
+            texts = summary.excerpts(old or "(nothing)", new or "(nothing)", _LEAD_IN, _EXCERPT)
+            yield from (f"  {mark} {escape(text)}" for mark, text in zip("-+", texts, strict=True))
 
     def _spend(self, olds: list[Run], news: list[Run]) -> Iterator[str]:
-        spends = [reduce(Outlay.plus, (run_spend(run, self._prices) for run in runs)) for runs in (olds, news)]
+        spends = [reduce(Outlay.plus, (run_spend(run, self.prices) for run in runs)) for runs in (olds, news)]
         if any(spend != Outlay() for spend in spends):
             before, after = (spend.with_zeros() for spend in spends)
             yield f"{'tokens in':<12}{_delta(before.input_tokens, after.input_tokens, format_count)}"
@@ -290,28 +263,36 @@ class DiffText:
             else:
                 yield f"{'cost':<12}{_delta(before.cost, after.cost, format_cost)}"
 
+    def pair_data(self, comparison: Comparison) -> dict[str, Any]:
+        old, new, is_by_order = comparison.runs
+        runs = {"old": self.run_data(old), "new": self.run_data(new)}
+        changes = [self._change_data(row, row is comparison.first) for row in comparison.rows if row.kind != "same"]
+        return runs | {"paired_by_order": is_by_order, "differs": comparison.differs, "changes": changes}
 
-def _pair_data(comparison: Comparison, masking: MaskingPolicy, prices: Prices) -> dict[str, Any]:
-    old, new, is_by_order = comparison.runs
-    runs = {"old": _run_data(old, masking, prices), "new": _run_data(new, masking, prices)}
-    changes = [_change_data(row, row is comparison.first, masking) for row in comparison.rows if row.kind != "same"]
-    return runs | {"paired_by_order": is_by_order, "differs": comparison.differs, "changes": changes}
+    def run_data(self, run: Run) -> dict[str, Any]:
+        about = {"trace_id": run.trace_id, "name": name_of_run(run), "input": self._hint(run) or None}
+        course = {"tags": list(run.tags), "outcome": run.state, "duration_ns": run.duration_ns}
+        return about | course | run_spend(run, self.prices).fields()
 
+    def _change_data(self, row: Row, is_first: bool) -> dict[str, Any]:
+        content = []
+        for field, old, new in self._shown_content(row):
+            sides = () if old == new else (("old", old), ("new", new))
+            content.append({"field": field} | {side: json.loads(text) for side, text in sides if text})
+        spans = {"old": _span_data(row.pair.old), "new": _span_data(row.pair.new)}
+        return {"change": row.kind, "is_first": is_first, **spans, "notes": row.course + row.size, "content": content}
 
-def _run_data(run: Run, masking: MaskingPolicy, prices: Prices) -> dict[str, Any]:
-    about = {"trace_id": run.trace_id, "name": name_of_run(run), "input": _hint(run, masking) or None}
-    course = {"tags": list(run.tags), "outcome": run.state, "duration_ns": run.duration_ns}
-    spend = run_spend(run, prices).fields()
-    return about | course | spend | {"cost": None if spend["cost"] is None else f"{spend['cost']:f}"}
+    def _shown_content(self, row: Row) -> Iterator[tuple[str, str | None, str | None]]:
+        """Each changed field, with each side's JSON if it has any. They are equal if the policy hides the change."""
+        for key, path, _ in row.content:
+            old, new = (_text_at(content_of(node, self.masking).get(key), path) for node in row.pair[:2] if node)
+            # A policy that hides the difference may hide the names on its path too.
+            steps = self.masking.apply(list(path), key) if path and old != new else ()
+            yield (key + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps), old, new)
 
-
-def _change_data(row: Row, is_first: bool, masking: MaskingPolicy) -> dict[str, Any]:
-    content = []
-    for field, old, new in _shown_content(row, masking):
-        sides = () if old == new else (("old", old), ("new", new))
-        content.append({"field": field} | {side: json.loads(text) for side, text in sides if text})
-    spans = {"old": _span_data(row.pair.old), "new": _span_data(row.pair.new)}
-    return {"change": row.kind, "is_first": is_first, **spans, "notes": row.course + row.size, "content": content}
+    def _hint(self, run: Run) -> str:
+        starts = (node.start for node in run.nodes if isinstance(node.start, StartSpanEvent))
+        return next(filter(None, (hint_in(start.to_tracing_info(masking=self.masking)) for start in starts)), "")
 
 
 def _span_data(node: Node | None) -> dict[str, Any] | None:
@@ -321,11 +302,6 @@ def _span_data(node: Node | None) -> dict[str, Any] | None:
     span_id = node.span.span_id if node.span and node.is_span else None
     error = node.exception.type_name if node.exception else None
     return {"span_id": span_id, "kind": kind, "name": name, "outcome": node.state, "error": error}
-
-
-def _hint(run: Run, masking: MaskingPolicy) -> str:
-    starts = (node.start for node in run.nodes if isinstance(node.start, StartSpanEvent))
-    return next(filter(None, (hint_in(start.to_tracing_info(masking=masking)) for start in starts)), "")
 
 
 def _heading(mark: str, run: Run) -> str:

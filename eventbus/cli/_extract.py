@@ -1,29 +1,23 @@
 """Copy the runs that the filters pick to a recording of their own, for a test or a bug report."""
 
 import argparse
-import io
 import os
-import shutil
-import sys
 import tempfile
 
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
-from eventbus.cli._filters import Selection, add_files_argument, add_filters, trace_of
-from eventbus.cli._status import say
-from eventbus.recording._files import open_private
+from eventbus.cli._filters import add_files_and_filters, picked_events, trace_of, write_output
 from eventbus.recording._lines import Joiner, Tracer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_files_argument(parser)
     parser.add_argument("-o", "--output", default="-", metavar="FILE", help="default: standard output")
     parser.add_argument("--force", action="store_true", help="replace that file if it exists")
     parser.add_argument(
         "--standalone", action="store_true", help="write each prompt whole, for tools that read one line at a time"
     )
     options.add_masking_option(parser, "for the content that the files hold")
-    add_filters(parser)
+    add_files_and_filters(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,17 +31,12 @@ def run(args: argparse.Namespace) -> int:
     with tempfile.TemporaryFile() as lines:
         tracer, joiner = Tracer(options.POLICIES[args.masking]), Joiner(standalone=args.standalone)
         runs, events, size = set(), 0, 0
-        for event in Selection(args).events():
+        for event in picked_events(args):
             runs.add(trace_of(event))
             events += 1
             size += lines.write(joiner.join([tracer.line(event)], size))
         if not events:
             raise ValueError("no run was picked, so nothing was written")
         lines.seek(0)
-        if output == "-":
-            sys.stdout.writelines(map(bytes.decode, lines))
-        else:
-            with io.BufferedWriter(open_private(output, "wb")) as file:
-                shutil.copyfileobj(lines, file)
-            say(f"wrote {counted(len(runs), 'run')} ({counted(events, 'event')}) to {output}")
+        write_output(output, lines, f"{counted(len(runs), 'run')} ({counted(events, 'event')})")
     return 0

@@ -2,9 +2,11 @@
 
 import argparse
 import difflib
+import io
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple, Protocol
@@ -12,7 +14,8 @@ from typing import NamedTuple, Protocol
 import eventbus.integrations.asgi  # noqa: F401  (the fields of an event are public only if its class is imported)
 from eventbus import Event
 from eventbus._text.terminal import clip, counted
-from eventbus.cli._status import Progress, say
+from eventbus.cli._status import progress, say
+from eventbus.recording._files import open_private
 from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, RunFacts
 from eventbus.recording._reading import Inputs
 from eventbus.recording._summary import format_time
@@ -91,6 +94,7 @@ _OUTCOMES = {
     "interrupted": "interrupted paused",
     NEVER_ENDED: "unfinished neverended",
 }
+_OUTCOME_WORDS = ", ".join(spellings.split()[0] for spellings in _OUTCOMES.values())
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt, "=": operator.eq}
 _MAX_HINTS = 5
 
@@ -100,7 +104,8 @@ class _Feedback(NamedTuple):
     accepts: Callable[[float | None], bool]
 
 
-def add_filters(parser: argparse.ArgumentParser) -> None:
+def add_files_and_filters(parser: argparse.ArgumentParser) -> None:
+    add_files_argument(parser)
     group = parser.add_argument_group("filters", "Each picks whole runs. Repeat one to accept any of its values.")
     when = "a date (its first moment), a time (UTC unless it has an offset), or an age such as 24h"
     group.add_argument("--since", type=parse_moment, metavar="WHEN", help=f"runs that began at or after {when}")
@@ -109,7 +114,7 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
         ("--tag", "TAG", _name, "runs with this tag, such as tenant:acme; tags with different prefixes must all hold"),
         ("--tool", "NAME", _name, "runs that called this tool"),
         ("--model", "NAME", _name, "runs that called this model"),
-        ("--outcome", "WORD", _outcomes, _outcome_words()),
+        ("--outcome", "WORD", _outcomes, _OUTCOME_WORDS),
         ("--feedback", "NAME[<SCORE]", _feedback, "runs with this feedback, as in helpful or 'helpful<0.5'"),
         ("--trace", "ID", _name, "traces whose id starts so"),
     ]
@@ -126,16 +131,12 @@ def _name(text: str) -> str:
     return text
 
 
-def _outcome_words() -> str:
-    return ", ".join(spellings.split()[0] for spellings in _OUTCOMES.values())
-
-
 def _outcomes(text: str) -> set[str]:
     known = {spelling: outcome for outcome, spellings in _OUTCOMES.items() for spelling in spellings.split()}
     try:
         return {known[re.sub(r"[-_\s]", "", word.lower())] for word in text.split(",")}
     except KeyError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an outcome; choose from {_outcome_words()}") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not an outcome; choose from {_OUTCOME_WORDS}") from None
 
 
 def _feedback(text: str) -> _Feedback:
@@ -258,8 +259,19 @@ def add_files_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def read_with_progress(inputs: Inputs, work: str = "reading") -> Iterator[Event]:
-    with Progress(work, inputs.size) as progress:
-        yield from inputs.events(progress.count)
+    with progress(work, inputs.size) as counting:
+        yield from inputs.events(counting)
+
+
+def write_output(path: str, chunks: Iterable[bytes], what: str) -> None:
+    if path != "-":
+        with io.BufferedWriter(open_private(path, "wb")) as file:
+            file.writelines(chunks)
+        say(f"wrote {what} to {path}")
+    elif hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.writelines(chunks)
+    else:  # a notebook's takes only text
+        sys.stdout.writelines(map(bytes.decode, chunks))
 
 
 def trace_of(event: Event) -> str | None:
@@ -274,45 +286,39 @@ class Survey(Protocol):
         """Gets every run, and the trace ids of those that the filters pick, before the second."""
 
 
-class Selection:
-    """Reads the files twice where a filter, or a survey, needs whole runs. It keeps no events, and gives each once."""
+def picked_events(
+    args: argparse.Namespace, survey: Survey | None = None, others: Callable[[Event], object] | None = None
+) -> Iterator[Event]:
+    """Reads the files twice where a filter, or a survey, needs whole runs. `others` hears the events left out."""
+    filters, found = Filters(args), False
+    twice = filters.needs_runs or survey is not None
+    with Inputs(args.files, twice=twice) as inputs:
+        inputs.warn_of_older_files()
+        picked = _pick_runs(inputs, filters, survey) if twice else None
+        if twice and not picked:
+            return
+        for event in read_with_progress(inputs):
+            if filters.accepts_event(event) and (picked is None or trace_of(event) in picked):
+                found = True
+                yield event
+            elif others:
+                others(event)
+    filters.check_traces(found)
 
-    def __init__(self, args: argparse.Namespace, survey: Survey | None = None) -> None:
-        self._files = args.files
-        self._filters = Filters(args)
-        self._survey = survey
 
-    def events(self, others: Callable[[Event], object] | None = None) -> Iterator[Event]:
-        """`others` hears the events that the filters leave out."""
-        filters, found = self._filters, False
-        twice = filters.needs_runs or self._survey is not None
-        with Inputs(self._files, twice=twice) as inputs:
-            inputs.warn_of_older_files()
-            picked = self._pick_runs(inputs) if twice else None
-            if twice and not picked:
-                return
-            for event in read_with_progress(inputs):
-                if filters.accepts_event(event) and (picked is None or trace_of(event) in picked):
-                    found = True
-                    yield event
-                elif others:
-                    others(event)
-        filters.check_traces(found)
-
-    def _pick_runs(self, inputs: Inputs) -> set[str | None]:
-        runs: dict[str | None, RunFacts] = {}
-        filters = self._filters
-        for event in filter(filters.accepts_event, read_with_progress(inputs, "finding runs")):
-            trace_id = trace_of(event)
-            (runs.get(trace_id) or runs.setdefault(trace_id, RunFacts(trace_id))).add(event)
-            if self._survey:
-                self._survey.survey(event)
-        filters.check_traces(bool(runs))
-        filters.learn_names(runs.values())
-        picked = {trace_id for trace_id, run in runs.items() if filters.accepts(run)}
-        if self._survey:
-            self._survey.begin(runs, picked)
-        if not picked:
-            miss = "no failures in" if filters.is_only_failures else "the filters match none of"
-            say(f"{miss} {counted(len(runs), 'run')}")
-        return picked
+def _pick_runs(inputs: Inputs, filters: Filters, survey: Survey | None) -> set[str | None]:
+    runs: dict[str | None, RunFacts] = {}
+    for event in filter(filters.accepts_event, read_with_progress(inputs, "finding runs")):
+        trace_id = trace_of(event)
+        (runs.get(trace_id) or runs.setdefault(trace_id, RunFacts(trace_id))).add(event)
+        if survey:
+            survey.survey(event)
+    filters.check_traces(bool(runs))
+    filters.learn_names(runs.values())
+    picked = {trace_id for trace_id, run in runs.items() if filters.accepts(run)}
+    if survey:
+        survey.begin(runs, picked)
+    if not picked:
+        miss = "no failures in" if filters.is_only_failures else "the filters match none of"
+        say(f"{miss} {counted(len(runs), 'run')}")
+    return picked

@@ -11,15 +11,16 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from eventbus import MASK, MASKED, ChargeEvent, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, is_masked
 from eventbus._core.event import catalogue_classes
 from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS, Description
-from eventbus._text.terminal import clip, counted, encodable, escape, paint, wants_color
+from eventbus._text.terminal import clip, counted, escape
 from eventbus.cli import _options as options
-from eventbus.cli._filters import Filters, Selection, add_files_argument, add_filters
-from eventbus.cli._status import Progress, say
+from eventbus.cli._filters import Filters, add_files_and_filters, picked_events
+from eventbus.cli._status import print_lines, progress, say, styled
 from eventbus.listeners import Printer
 from eventbus.recording import _summary as summary
 from eventbus.recording._files import identity_of, in_sets, members_of, split_name
@@ -33,7 +34,6 @@ _FOLLOWED_TRACES = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_files_argument(parser)
     parser.add_argument(
         "--event",
         action="append",
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show the content that the file holds: the same as --masking redacted",
     )
     options.add_price_option(parser)
-    add_filters(parser)
+    add_files_and_filters(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -60,17 +60,16 @@ def run(args: argparse.Namespace) -> int:
     if args.follow:
         _print_live(classes, args)
         return 0
-    if not (runs := build_runs(Selection(args).events(), classes.accepts if args.event else summary.is_notable)):
+    if not (runs := build_runs(picked_events(args), classes.accepts if args.event else summary.is_notable)):
         return 0
     if args.event and not (runs := [run for run in runs if any(map(classes.accepts, run.events))]):
         raise ValueError(classes.describe_miss())
-    text = TreeText(options.POLICIES[args.masking], dict(args.price), wants_color(sys.stdout))
-    # Where the trees go to the terminal, they are the progress.
-    with Progress("writing", len(runs), shown=not sys.stdout.isatty()) as progress:
-        for number, one in enumerate(runs):
+    text = TreeText(options.POLICIES[args.masking], dict(args.price))
+    with progress("writing", len(runs)) as counting:
+        # Where the trees go to the terminal, they are the progress.
+        for one in runs if sys.stdout.isatty() else counting(runs, lambda _: 1):
             lines = text.lines(one, classes.accepts if args.event else None)
-            print(encodable("\n".join(["", *lines] if number else lines), sys.stdout))
-            progress.advance()
+            print_lines(lines if one is runs[0] else ["", *lines])
     return 0
 
 
@@ -143,33 +142,26 @@ _MAX_INDENT = 20
 _MARKS = {"ok": ("✓", "green"), "error": ("✗", "red"), NEVER_ENDED: ("?", "yellow"), UNKNOWN: ("·", "dim")}
 
 
-class TreeText:
-    def __init__(self, masking: MaskingPolicy, prices: Prices, color: bool) -> None:
-        self._masking = masking
-        self._prices = prices
-        self._color = color
+class TreeText(NamedTuple):
+    masking: MaskingPolicy
+    prices: Prices
 
     def lines(self, run: Run, wanted: Callable[[Event], bool] | None) -> Iterator[str]:
         """With `wanted`, only the nodes that have such an event, and those above them."""
-        yield "  ".join(map(self._paint, summary.heading_of(run), ["bold", "dim", *["cyan"] * len(run.tags)]))
-        shown: set[Node] = set()
-        for node in reversed(run.nodes):
-            if wanted is None or any(map(wanted, node.events)) or not shown.isdisjoint(node.children):
-                shown.add(node)
+        yield "  ".join(map(styled, summary.heading_of(run), ["bold", "dim", *["cyan"] * len(run.tags)]))
+        shown = run.leading_to(lambda node: wanted is None or any(map(wanted, node.events)))
         pending = [(root, "", "") for root in reversed(run.roots) if root in shown]
         while pending:
             node, branch, indent = pending.pop()
             children = [child for child in node.children if child in shown]
-            yield self._paint(branch, "dim") + self._row(node, run)
-            yield from (
-                self._paint(indent + ("│ " if children else "  "), "dim") + text for text in self._content(node)
-            )
+            yield styled(branch, "dim") + self._row(node, run)
+            yield from (styled(indent + ("│ " if children else "  "), "dim") + text for text in self._content(node))
             indent = indent[: 3 * _MAX_INDENT]
             for child in reversed(children):
                 fork, rail = ("└─ ", "   ") if child is children[-1] else ("├─ ", "│  ")
                 pending.append((child, indent + fork, indent + rail))
-        totals = [summary.length_of(run), *summary.usage_of(run, self._prices)]
-        yield " · ".join(filter(None, [self._paint(summary.verdict_of(run), _mark(run.state)[1]), *totals]))
+        totals = [summary.length_of(run), *summary.usage_of(run, self.prices)]
+        yield " · ".join(filter(None, [styled(summary.verdict_of(run), _mark(run.state)[1]), *totals]))
         if run.cause:
             yield from self._cause(run.cause)
 
@@ -180,35 +172,32 @@ class TreeText:
         facts = list(Description(node.subject, MASKED).facts()) if node.subject else []
         if node.state == NEVER_ENDED:
             facts += [NEVER_ENDED, summary.duration_of(node)]
-        facts += [summary.cost_of(node, self._prices), summary.remark_on(node, run)]
+        facts += [summary.cost_in(summary.own_spend(node, self.prices)), summary.remark_on(node, run)]
         parts = [
-            f"{self._paint(symbol, style)} {self._paint(summary.label_of(node), 'bold')}",
-            self._paint(" · ".join(filter(None, facts)), "dim" if style == "green" else style),
-            self._paint(f"<- {summary.cause_of(node)[0]}", "bold") if node is run.cause else "",
+            f"{styled(symbol, style)} {styled(summary.label_of(node), 'bold')}",
+            styled(" · ".join(filter(None, facts)), "dim" if style == "green" else style),
+            styled(f"<- {summary.cause_of(node)[0]}", "bold") if node is run.cause else "",
         ]
         return "  ".join(filter(None, parts))
 
     def _content(self, node: Node) -> Iterable[str]:
-        if self._masking is MASKED:
+        if self.masking is MASKED:
             return ()
         events = [event for event in node.events if event is node.start or hasattr(event, "exception")]
         # A start and its end may say the same.
-        return dict.fromkeys(text for one in events for text in Description(one, self._masking).content(_MAX_CONTENT))
+        return dict.fromkeys(text for one in events for text in Description(one, self.masking).content(_MAX_CONTENT))
 
     def _cause(self, node: Node) -> Iterator[str]:
         heading, what = summary.cause_of(node)
-        yield f"{self._paint(heading + ':', _mark(node.state)[1])} {what}"
+        yield f"{styled(heading + ':', _mark(node.state)[1])} {what}"
         if not (error := node.exception):
             return
         if error.message and not is_masked(error.message):
-            message = self._masking.apply(error.message, "exception.message")
+            message = self.masking.apply(error.message, "exception.message")
             yield "  (-v shows its message)" if message == MASK else f"  {escape(clip(message, _MAX_MESSAGE))}"
         for frame in reversed(error.frames[-_MAX_FRAMES:] if node.state == "error" else []):
             place = f"at {frame.get('file')}:{frame.get('line')} in {frame.get('function')}"
-            yield f"  {self._paint(escape(clip(place, _MAX_MESSAGE)), 'dim')}"
-
-    def _paint(self, text: str, style: str) -> str:
-        return paint(text, style, self._color)
+            yield f"  {styled(escape(clip(place, _MAX_MESSAGE)), 'dim')}"
 
 
 def _mark(state: str) -> tuple[str, str]:

@@ -3,35 +3,23 @@
 import argparse
 import csv
 import io
-import json
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
-from decimal import Decimal
 from itertools import accumulate
 from typing import Any
 
-from eventbus import EndSpanEvent, Event, FeedbackEvent, Span, StartSpanEvent, is_masked, paid_call
+from eventbus import EndSpanEvent, Event, FeedbackEvent, StartSpanEvent, is_masked, paid_call
 from eventbus._spend.calls import value_under
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import MAX_NAMES, OTHER, kind_of
 from eventbus._support.bounded import Bounded
 from eventbus._text.describe import as_text
-from eventbus._text.terminal import (
-    clip,
-    counted,
-    encodable,
-    escape,
-    format_cost,
-    format_count,
-    format_duration,
-    paint,
-    wants_color,
-)
+from eventbus._text.terminal import clip, counted, encodable, escape, format_cost, format_count, format_duration
 from eventbus.cli import _options as options
-from eventbus.cli._filters import Selection, add_files_argument, add_filters, resolve, trace_of
-from eventbus.cli._status import say
+from eventbus.cli._filters import add_files_and_filters, picked_events, resolve, trace_of
+from eventbus.cli._status import print_json, print_lines, say, styled
 from eventbus.listeners import RunStats, Totals
 from eventbus.recording._outcomes import STOPPED, RunFacts
 from eventbus.recording._summary import unfinished_calls
@@ -76,7 +64,6 @@ class Groups:
         self._names: list[str] = []
         self._runs: dict[str | None, RunFacts] = {}
         self._stats: dict[Key, _CallRows] = {}
-        self._last: tuple[Span, Key] | None = None
 
     def survey(self, event: Event) -> None:
         if span := event.span:
@@ -91,12 +78,7 @@ class Groups:
         self._names = [self._resolve(key, prefixes) for key in self.keys if key not in ("provider", *_CALL_KEYS)]
 
     def add(self, event: Event) -> None:
-        span, run = event.span, self._runs[trace_of(event)]
-        if span and self._last and self._last[0] is span:
-            key = self._last[1]
-        else:
-            key = tuple(self._value(name, event, run) for name in self._names)
-            self._last = (span, key) if span else None
+        key = tuple(self._value(name, event, self._runs[trace_of(event)]) for name in self._names)
         if key not in self._stats:
             self._stats[key] = _CallRows(self._call_key, self._prices)
         self._stats[key](event)
@@ -195,16 +177,15 @@ class Latencies:
         self._groups: defaultdict[str, defaultdict[str, Counter[int]]] = defaultdict(lambda: defaultdict(Counter))
 
     def add(self, event: Any) -> None:
-        if event.refused or event.duration_ns is None:
+        kind, call = kind_of(type(event)), paid_call(event)
+        if event.refused or event.duration_ns is None or not (call or kind in ("tool", "agent")):
             return
-        if call := paid_call(event):
+        if call:
             names, name = self._groups["model"], call.model.model_id
-        elif kind_of(type(event)) == "tool":
+        elif kind == "tool":
             names, name = self._groups["tool"], event.tool.name
-        elif kind_of(type(event)) == "agent":
-            names, name = self._groups["agent"], event.conversational_component.name
         else:
-            return
+            names, name = self._groups["agent"], event.conversational_component.name
         # RunStats picks its names as calls start and we as they end, so we keep spare ones.
         counts = names[name if name in names or len(names) < 2 * MAX_NAMES else OTHER]
         counts[round(event.duration_ns, _DIGITS - len(str(event.duration_ns)))] += 1
@@ -255,7 +236,6 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_files_argument(parser)
     parser.add_argument(
         "--by",
         action="extend",
@@ -268,7 +248,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     form.add_argument("--csv", action="store_true", help="print the table of --by (default: model) as CSV")
     options.add_price_option(parser)
-    add_filters(parser)
+    add_files_and_filters(parser)
 
 
 def _keys(text: str) -> list[str]:
@@ -284,7 +264,7 @@ def run(args: argparse.Namespace) -> int:
         raise argparse.ArgumentError(None, f"--by takes only one of model, agent and tool, not {','.join(keys)}")
     groups = Groups(keys, dict(args.price)) if keys else None
     stats, latencies, cuts, count = RunStats(prices=dict(args.price)), Latencies(), Cuts(), 0
-    for event in Selection(args, groups).events():
+    for event in picked_events(args, groups):
         count += 1
         if isinstance(event, FeedbackEvent):  # it may come days later, and is no part of the duration
             continue
@@ -296,7 +276,7 @@ def run(args: argparse.Namespace) -> int:
             groups.add(event)
     cuts.warn()
     if args.json:
-        print(json.dumps(_report(count, stats, latencies, groups), indent=2))
+        print_json(_report(count, stats, latencies, groups))
     elif groups and args.csv:
         print(encodable(_csv(groups), sys.stdout), end="")
     else:
@@ -306,7 +286,7 @@ def run(args: argparse.Namespace) -> int:
         tables = (_table(group, rows, latencies) for group in _CALLS if (rows := getattr(stats, f"by_{group}")))
         for table in [_group_table(groups)] if groups else tables:
             lines += ["", *aligned(list(table), len(keys) or 1)]
-        print(encodable("\n".join(lines), sys.stdout))
+        print_lines(lines)
     return 0
 
 
@@ -317,12 +297,8 @@ def _report(count: int, stats: RunStats, latencies: Latencies, groups: Groups | 
         for name, percentiles in latencies.percentiles(group, rows).items():
             rows[name]["latency_ns"] = percentiles
     if groups:
-        report["rows"] = [{"by": dict(zip(groups.keys, key, strict=True)), **_plain(row)} for key, row in groups.rows()]
+        report["rows"] = [{"by": dict(zip(groups.keys, key, strict=True)), **row} for key, row in groups.rows()]
     return report
-
-
-def _plain(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: f"{value:f}" if isinstance(value, Decimal) else value for name, value in row.items()}
 
 
 def _csv(groups: Groups) -> str:
@@ -330,7 +306,8 @@ def _csv(groups: Groups) -> str:
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow([*map(_as_text_cell, groups.keys), *columns])
     for key, row in groups.rows():
-        cells = _plain(row) | {"provider": _as_text_cell(row["provider"] or "")}
+        cost = None if row["cost"] is None else f"{row['cost']:f}"
+        cells = row | {"cost": cost, "provider": _as_text_cell(row["provider"] or "")}
         writer.writerow([*map(_as_text_cell, key), *map(cells.get, columns)])
     return text.getvalue()
 
@@ -384,4 +361,4 @@ def aligned(table: list[list[str]], names: int) -> list[str]:
     heading, *body = (
         "  ".join([*map(str.ljust, row[:names], widths), *map(str.rjust, row[names:], widths[names:])]) for row in table
     )
-    return [paint(heading, "bold", wants_color(sys.stdout)), *body]
+    return [styled(heading, "bold"), *body]

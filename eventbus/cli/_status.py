@@ -1,14 +1,29 @@
-"""What goes to standard error: messages, and progress."""
+"""What a command prints: its result to standard output, and messages and progress to standard error."""
 
+import json
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from eventbus._text.terminal import escape
+from eventbus._text.terminal import encodable, escape, paint, wants_color
 
 _SECONDS_BETWEEN_UPDATES = 0.25
 _showing = 0
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    print(encodable("\n".join(lines), sys.stdout))
+
+
+def print_json(report: object) -> None:
+    """A cost is written as a string, so that it stays exact."""
+    print(json.dumps(report, indent=2, default="{:f}".format))
+
+
+def styled(text: str, style: str) -> str:
+    return paint(text, style, wants_color(sys.stdout))
 
 
 def say(message: str) -> None:
@@ -24,30 +39,21 @@ def _show_status(text: str) -> None:
         _showing = len(text)
 
 
-class Progress:
-    """Shows how far some work is, once it takes long enough to notice. With no total, it counts bytes."""
+@contextmanager
+def progress(work: str, total: int | None) -> Iterator[Callable[..., Iterator[Any]]]:
+    """Gives a function that counts items as they pass, and shows that once it takes long. With no total, as bytes."""
+    done, shown_at = 0, time.monotonic()
 
-    def __init__(self, work: str, total: int | None, *, shown: bool = True) -> None:
-        self._is_shown = shown
-        self._work = work
-        self._total = total
-        self._done = 0
-        self._shown_at = time.monotonic()
+    def counting(items: Iterable[Any], size: Callable[[Any], int] = len) -> Iterator[Any]:
+        nonlocal done, shown_at
+        for item in items:
+            done += size(item)
+            if time.monotonic() - shown_at >= _SECONDS_BETWEEN_UPDATES:
+                shown_at = time.monotonic()
+                _show_status(f"{work}: {done / total:.0%}" if total else f"{work}: {done / 1e6:,.1f} MB")
+            yield item
 
-    def advance(self, amount: int = 1) -> None:
-        self._done += amount
-        if self._is_shown and time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_UPDATES:
-            self._shown_at = time.monotonic()
-            done = f"{self._done / self._total:.0%}" if self._total else f"{self._done / 1e6:,.1f} MB"
-            _show_status(f"{self._work}: {done}")
-
-    def count(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        for chunk in chunks:
-            self.advance(len(chunk))
-            yield chunk
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    try:
+        yield counting
+    finally:
         _show_status("")

@@ -2,21 +2,17 @@
 
 import argparse
 import contextlib
-import io
 import os
-import sys
 
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
-from eventbus.cli._filters import Selection, add_files_argument, add_filters
+from eventbus.cli._filters import add_files_and_filters, picked_events, write_output
 from eventbus.cli._status import say
-from eventbus.recording._files import open_private
 from eventbus.recording._page import DEFAULT_MAX_BYTES, Page
 from eventbus.recording._reading import distinct_paths, name_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_files_argument(parser)
     parser.add_argument(
         "-o", "--output", default="trace.html", metavar="PAGE", help="default: trace.html; - is standard output"
     )
@@ -29,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"past this, keep the failed, slowest and costliest runs (default: {DEFAULT_MAX_BYTES / 1e6:g})",
     )
     options.add_price_option(parser)
-    add_filters(parser)
+    add_files_and_filters(parser)
 
 
 def _parse_megabytes(text: str) -> int:
@@ -49,20 +45,13 @@ def _write_page(args: argparse.Namespace) -> int:
     paths = distinct_paths(args.files)
     _check_replaceable(args.output)
     page = Page(options.POLICIES[args.masking], dict(args.price), args.max_size)
-    for event in Selection(args, page).events(others=lambda event: page.add(event, is_picked=False)):
+    for event in picked_events(args, page, others=lambda event: page.add(event, is_picked=False)):
         page.add(event)
     title = os.path.basename(name_of(paths[0])) + (f" and {len(paths) - 1} more" if paths[1:] else "")
     html = page.html(title).encode()
     if page.left_out:
         say(f"warning: {page.describe_misfit()}; give a larger --max-size, or a filter: {page.suggest_filters()}")
-    if args.output == "-" and hasattr(sys.stdout, "buffer"):
-        sys.stdout.buffer.write(html)
-    elif args.output == "-":  # a notebook's takes only text
-        sys.stdout.write(html.decode())
-    else:
-        with io.BufferedWriter(open_private(args.output, "wb")) as file:
-            file.write(html)
-        say(f"wrote {counted(len(page.written), 'run')} to {args.output}")
+    write_output(args.output, [html], counted(len(page.written), "run"))
     return 0
 
 

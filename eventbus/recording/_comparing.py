@@ -7,26 +7,17 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import cache, partial
 from itertools import chain, takewhile
-from operator import eq, is_not
+from operator import is_not
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from eventbus import (
-    MASK,
-    REDACTED,
-    UNMASKED,
-    Event,
-    FeedbackEvent,
-    LlmGenerationRequestEvent,
-    MaskingPolicy,
-    StartSpanEvent,
-    ToolExecutionResultEvent,
-    ToolExecutionStartEvent,
-)
+import eventbus
+from eventbus import MASK, REDACTED, UNMASKED, Event, FeedbackEvent, MaskingPolicy, StartSpanEvent
 from eventbus._records.masking.values import TRUNCATED
+from eventbus._spend.stats import kind_of
 from eventbus.recording._lines import Tracer, with_lists
 from eventbus.recording._page_data import question_in
-from eventbus.recording._summary import ending_of, kind_and_name
+from eventbus.recording._summary import common_length, ending_of, kind_and_name
 from eventbus.recording._tree import Node, Run
 
 # How many siblings ahead a match is looked for. One further on shows as a move.
@@ -114,7 +105,7 @@ def _matches(*sides: Iterable[Hashable]) -> Iterator[tuple[int, int]]:
     at = their_at = 0
     while at < len(ours) and their_at < len(theirs):
         one, other = ours[at : at + _WINDOW], theirs[their_at : their_at + _WINDOW]
-        same = _common_length(one, other)
+        same = common_length(one, other)
         found = [(0, 0, same)] if same else SequenceMatcher(None, one, other, autojunk=False).get_matching_blocks()
         # Matches far into the window may be wrong, for want of what follows it. The last block only marks its end.
         for skip, their_skip, same in [found[0], *(block for block in found[1:-1] if max(block[:2]) < _WINDOW / 2)]:
@@ -190,7 +181,7 @@ def _tracer(masking: MaskingPolicy) -> Tracer:
 def _content(event: Event | None, masking: MaskingPolicy) -> _Content:
     if event is None:
         return {}, {}
-    if type(event) is LlmGenerationRequestEvent:
+    if type(event) is eventbus.LlmGenerationRequestEvent:
         event = with_lists(event, {"new_parts": ()})  # which may be long, and is no content
     masked, (info, lists) = event.to_tracing_info(), _tracer(masking).split(event)
     if isinstance(reply := info.get("completion"), dict):
@@ -224,7 +215,7 @@ def first_difference(one: Any, other: Any) -> tuple[str | int, ...] | None:
     if MASK in (one, other):
         return None
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        same = _common_length(one, other) if isinstance(one, tuple) else 0
+        same = common_length(one, other) if isinstance(one, tuple) else 0
         one, other = dict(enumerate(one[same:], same)), dict(enumerate(other[same:], same))
     if not (isinstance(one, dict) and isinstance(other, dict)):
         return None if one == other and isinstance(one, bool) == isinstance(other, bool) else ()
@@ -234,10 +225,6 @@ def first_difference(one: Any, other: Any) -> tuple[str | int, ...] | None:
         if (path := first_difference(one[key], other[key])) is not None:
             return (key, *path)
     return None
-
-
-def _common_length(one: Iterable[object], other: Iterable[object]) -> int:
-    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def _arguments_of(node: Node) -> str:
@@ -263,15 +250,12 @@ def align_tools(old: Run, new: Run) -> Iterator[Pair]:
 
 
 def _is_tool(node: Node) -> bool:
-    return isinstance(node.subject, ToolExecutionStartEvent | ToolExecutionResultEvent)
+    return kind_of(type(node.subject)) == "tool"
 
 
 def _tools_of(run: Run) -> tuple[list[Node], set[Node]]:
     """The tool calls, and the nodes whose place among them is a matter of chance, as they were in parallel work."""
-    with_tools: set[Node] = set()
-    for node in reversed(run.nodes):
-        if _is_tool(node) or not with_tools.isdisjoint(node.children):
-            with_tools.add(node)
+    with_tools = run.leading_to(_is_tool)
 
     def side_by_side(nodes: list[Node]) -> list[Node]:
         waves = _waves_of([node for node in nodes if node in with_tools])

@@ -233,8 +233,7 @@ class Explanation:
             times = f"{result.sends:,} times from {place} on" if result.sends > 1 else f"once, in {place}"
             said.append(
                 f"The dearest single result is {size} from {escape(clip(result.part.removeprefix('tool:'), 60))}, "
-                f"sent {times}, "
-                f"for {_amount(result.cost, result.tokens * result.sends)}."
+                f"sent {times}, for {_amount(result.cost, result.tokens * result.sends)}."
             )
         for loss in self.losses[:1]:
             where = loss.place if loss.calls == 1 else f"{loss.calls:,} calls, such as {loss.place}"

@@ -268,21 +268,11 @@ class Decoder:
         self._bases = _Bases()
         self._position = 0
 
-    def decode(self, line: str) -> Iterable[Event | Damaged | str]:
+    def decode(self, line: str) -> Iterator[Event | Damaged | str]:
         """The events on a line, and the reason for each part of it that is none. No reason quotes the line."""
         if self._bases:  # twice a writer's reach, as other writers and tools may have added to the file
             self._bases.forget_before(self._position - 2 * _REACH)
         self._position += len(line)
-        if line.isascii():
-            try:
-                value, end = _decode(line)
-            except (ValueError, RecursionError):
-                return self._decode_unusual(line)
-            if end == len(line) - 1 and line[end] == "\n":
-                return (self._as_event(value),)
-        return self._decode_unusual(line)
-
-    def _decode_unusual(self, line: str) -> Iterator[Event | Damaged | str]:
         line = line.strip(_PADDING)
         if not line.isascii() and (undecodable := _UP_TO_LAST_BAD_BYTE.match(line)):
             yield from self._salvage(line[undecodable.end() :], "it is not UTF-8 text; save the file as UTF-8")

@@ -170,6 +170,10 @@ class RunFacts:
     def is_open(self) -> bool:
         return any(balance > 0 for balance, _ in self._open.values())
 
+    @property
+    def went_wrong(self) -> bool:
+        return self.has_failure or self.is_open
+
     def named(self, kind: str) -> list[str]:
         return [name for its_kind, name in self.names if its_kind == kind]
 

@@ -85,7 +85,7 @@ class Page:
         slowest = sorted(runs, key=lambda run: -run.duration_ns)
         costliest = sorted((run for run in runs if costs[run.trace_id]), key=lambda run: -costs[run.trace_id])
         # Those that did not finish well come before those that got over an error, and the newest first.
-        failed = sorted(filter(_has_failure, runs), key=lambda run: (run.state == "ok", -(run.began or 0)))
+        failed = sorted((run for run in runs if run.went_wrong), key=lambda run: (run.state == "ok", -(run.began or 0)))
         leaders = _in_turn(failed[:_LEADERS], slowest[:_LEADERS], costliest[:_LEADERS])
         return [*leaders, *failed, *_in_turn(slowest, costliest)]
 
@@ -162,7 +162,7 @@ class Page:
     def _describe_left_out(self) -> str:
         if not (runs := self.left_out):
             return ""
-        failed = sum(map(_has_failure, runs))
+        failed = sum(run.went_wrong for run in runs)
         facts = [
             f"{f'{failed:,}' if failed else 'none'} had a failure",
             f"the slowest took {format_duration(max(run.duration_ns for run in runs))}",
@@ -183,10 +183,6 @@ def render_run(run: Run, title: str, masking: MaskingPolicy, prices: Prices) -> 
     for event in events:
         page.add(event)
     return page.html(title)
-
-
-def _has_failure(run: RunFacts) -> bool:
-    return run.has_failure or run.is_open
 
 
 def _in_turn(*rankings: list[RunFacts]) -> list[RunFacts]:

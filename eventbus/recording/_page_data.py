@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +20,7 @@ from eventbus import (
 from eventbus._spend.calls import value_under
 from eventbus._spend.money import to_decimal
 from eventbus._spend.prices import Prices
+from eventbus._support.encoding import to_json_text
 from eventbus._text.describe import CHUNKS, Description, as_text
 from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration
 from eventbus.recording import _summary as summary
@@ -99,12 +99,9 @@ class Pool:
             self.places.popitem()
 
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
-
-
 def to_json(value: object) -> str:
     # Without "<", no text can end the script element or open a comment in it.
-    return _encode(value).replace("<", "\\u003c")
+    return to_json_text(value).replace("<", "\\u003c")
 
 
 class Bar(NamedTuple):
@@ -200,13 +197,10 @@ def _gist(value: Any) -> str:
         gists = {key: gist for key, item in value.items() if (gist := _gist(item))}
         return "".join(gists.values()) if len(gists) == 1 else ", ".join(map(": ".join, gists.items()))
     if isinstance(value, list):
-        asked = [item for item in value if isinstance(item, dict) and _is_users(item)]
+        messages = (item for item in value if isinstance(item, dict))
+        asked = [one for one in messages if one.get("role") == "user" or one.get("type") == "human"]
         return " ".join(filter(None, map(_gist, asked[-1:] or value[:10])))
     return "" if value is None or value == MASK else as_text(value)
-
-
-def _is_users(message: dict[str, Any]) -> bool:
-    return message.get("role") == "user" or message.get("type") == "human"
 
 
 # These differ in every event. Without them, the rest of one is mostly a repeat.
@@ -283,7 +277,7 @@ class RunWriter:
         if node.subject and paid_call(node.subject):
             facts["isPaid"] = True
             if node.children:
-                facts["ownCost"] = summary.cost_of(node, self._prices)
+                facts["ownCost"] = summary.cost_in(own_spend(node, self._prices))
         return facts
 
     def _traced(self, node: Node) -> Iterator[tuple[Event, dict[str, Any]]]:
@@ -305,7 +299,7 @@ class RunWriter:
 
 def _time_of_failure(run: Run) -> int | None:
     """That of its cause, or else of the first failure that it got over."""
-    if not run.has_failure:
+    if not run.facts.went_wrong:
         return None
     failures = (event.timestamp for event in run.events if is_failure(event))
     return run.cause.ended if run.cause else min(failures, default=run.ended)

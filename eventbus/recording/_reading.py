@@ -15,7 +15,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
-from typing import IO, Any, Self, TypeAlias, cast
+from typing import IO, Any, TypeAlias, cast
 
 from eventbus import Event, record_event
 from eventbus.recording._files import behind_link, identity_of, in_sets, members_of, split_name
@@ -263,7 +263,7 @@ class _Stream:
                 yield chunk
 
 
-class Inputs:
+class Inputs(ExitStack):
     """With `twice`, what comes from a pipe is kept in a private temporary file until `with` ends."""
 
     def __init__(self, sources: Sources, *, twice: bool = False) -> None:
@@ -271,7 +271,7 @@ class Inputs:
         given = [cast(Source, sources)] if is_one else list(cast(Iterable[Source], sources))
         if not given:
             raise ValueError("no recording was given")
-        self._stack = ExitStack()
+        super().__init__()
         self._twice = twice
         self._was_read = False
         names = [os.fsdecode(source) for source in given if isinstance(source, str | bytes | os.PathLike)]
@@ -317,7 +317,7 @@ class Inputs:
             paths = distinct_paths(names)
             before = _sets_of(paths)
             try:
-                files = {path: _File(path) for path in paths if path != "-" and _is_file(path)}
+                files = {path: _File(path) for path in paths if path != "-" and stat.S_ISREG(os.stat(path).st_mode)}
             except FileNotFoundError:
                 if _sets_of(paths) == before and distinct_paths(names) == paths:
                     raise
@@ -326,17 +326,7 @@ class Inputs:
                 return [files.get(path) or self._stream(path) for path in paths]
 
     def _stream(self, source: Source) -> _Stream:
-        return _Stream(source, self._stack.enter_context(tempfile.TemporaryFile()) if self._twice else None)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
-
-
-def _is_file(path: str) -> bool:
-    return stat.S_ISREG(os.stat(path).st_mode)
+        return _Stream(source, self.enter_context(tempfile.TemporaryFile()) if self._twice else None)
 
 
 def _sets_of(paths: list[str]) -> list[object]:

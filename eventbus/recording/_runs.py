@@ -10,17 +10,9 @@ import attrs
 
 from eventbus import REDACTED, Event, FeedbackEvent, LlmGenerationResponseEvent, TokenUsage, paid_call
 from eventbus._spend.prices import PriceList, Prices
+from eventbus.recording import _summary as summary
 from eventbus.recording._outcomes import RunFacts
 from eventbus.recording._reading import Inputs, Sources
-from eventbus.recording._summary import (
-    Outlay,
-    is_notable,
-    kind_and_name,
-    own_spend,
-    run_spend,
-    spend_by_node,
-    totals_of,
-)
 from eventbus.recording._tree import Node, Run, build_runs, walk
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -58,7 +50,7 @@ class RunSummary:
         return _as_row({field.name: getattr(self, field.name) for field in attrs.fields(RunSummary)})
 
 
-def summary_fields(run: RunFacts, spend: Outlay) -> dict[str, Any]:
+def summary_fields(run: RunFacts, spend: summary.Outlay) -> dict[str, Any]:
     return {
         "trace_id": run.trace_id,
         "name": run.name,
@@ -143,14 +135,14 @@ def read_runs(paths: Sources, *, prices: Prices = None) -> list[RecordedRun]:
     PriceList(prices)  # which checks them before a long read
     inputs = Inputs(paths)
     inputs.warn_of_older_files()
-    return [_recorded_run(run, prices) for run in build_runs(inputs.events(), is_notable)]
+    return [_recorded_run(run, prices) for run in build_runs(inputs.events(), summary.is_notable)]
 
 
 def _recorded_run(run: Run, prices: Prices) -> RecordedRun:
     events = sorted(run.events, key=_TIME)
-    fields = summary_fields(run.facts, run_spend(run, prices))
+    fields = summary_fields(run.facts, summary.run_spend(run, prices))
     fields["timestamp"] = run.began
-    totals = spend_by_node(run, prices)
+    totals = summary.spend_by_node(run, prices)
     spans = [
         _recorded_span(node, depth, totals[node].with_zeros().cost, prices)
         for node, depth in walk(run.roots)
@@ -162,10 +154,10 @@ def _recorded_run(run: Run, prices: Prices) -> RecordedRun:
 
 def _recorded_span(node: Node, depth: int, total_cost: Decimal | None, prices: Prices) -> RecordedSpan:
     span = node.span
-    kind, name = kind_and_name(node)
+    kind, name = summary.kind_and_name(node)
     notices = [event for child in node.children if not child.is_span for event in child.events]
-    call, own = node.subject and paid_call(node.subject), own_spend(node, prices).fields()
-    usage = totals_of(node.events, False).usage if call and own["input_tokens"] != 0 else TokenUsage(0, 0, 0, 0)
+    call, own = node.subject and paid_call(node.subject), summary.own_spend(node, prices).fields()
+    usage = summary.totals_of(node.events, False).usage if call and own["input_tokens"] != 0 else TokenUsage(0, 0, 0, 0)
     return RecordedSpan(
         trace_id=span.trace_id if span else None,
         span_id=span.span_id if span and node.is_span else None,

@@ -3,19 +3,12 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 import eventbus
-from eventbus import (
-    MASKED,
-    ChargeEvent,
-    EndSpanEvent,
-    Event,
-    JobLostEvent,
-    LlmGenerationRequestEvent,
-    StartSpanEvent,
-    paid_call,
-)
+from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, JobLostEvent, StartSpanEvent, paid_call
 from eventbus._core.event import catalogue_classes
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import RunStats
@@ -38,12 +31,8 @@ class Outlay(NamedTuple):
 
     def plus(self, other: "Outlay") -> "Outlay":
         costs = [to_units(cost) for cost in (self.cost, other.cost) if cost is not None]
-        return Outlay(
-            to_decimal(sum(costs)) if costs else None,
-            _known_sum(self.input_tokens, other.input_tokens),
-            _known_sum(self.output_tokens, other.output_tokens),
-            self.is_partial or other.is_partial,
-        )
+        tokens = _known_sum(self.input_tokens, other.input_tokens), _known_sum(self.output_tokens, other.output_tokens)
+        return Outlay(to_decimal(sum(costs)) if costs else None, *tokens, self.is_partial or other.is_partial)
 
     def with_zeros(self) -> "Outlay":
         """Where no call is missing, what is absent is 0."""
@@ -60,10 +49,10 @@ def _known_sum(one: int | None, other: int | None) -> int | None:
 
 
 def totals_of(events: Iterable[Event], prices: Prices) -> RunStats:
-    """The totals that a live listener had, less the bytes sent. The starts say what replaces what, so order matters."""
+    """The spend that a live listener had. The starts say what replaces what, so order matters."""
     stats = RunStats(prices=prices)
-    for event in sorted(events, key=in_order_heard):
-        if type(event) is LlmGenerationRequestEvent:
+    for event in sorted(filter(is_spending, events), key=in_order_heard):
+        if type(event) is eventbus.LlmGenerationRequestEvent:
             event = with_lists(event, {"messages": ()})  # counting each call's whole history would be slow
         stats(event)
     return stats
@@ -71,10 +60,6 @@ def totals_of(events: Iterable[Event], prices: Prices) -> RunStats:
 
 def is_spending(event: Event) -> bool:
     return isinstance(event, ChargeEvent | JobLostEvent) or paid_call(event) is not None
-
-
-def spending(events: Iterable[Event]) -> list[Event]:
-    return list(filter(is_spending, events))
 
 
 def spend_of(totals: Totals, is_cut: bool = False) -> Outlay:
@@ -87,15 +72,15 @@ def unfinished_calls(totals: Totals) -> int:
 
 
 def run_spend(run: Run, prices: Prices) -> Outlay:
-    return spend_of(totals_of(spending(run.events), prices), run.is_cut)
+    return spend_of(totals_of(run.events, prices), run.is_cut)
 
 
 def own_spend(node: Node, prices: Prices) -> Outlay:
     """Without its children's, so that the nodes of a run add up to it."""
     is_own = node.is_span or node.end or isinstance(node.start, ChargeEvent | JobLostEvent)
-    if not (is_own and (events := spending(node.events))):
+    if not (is_own and any(map(is_spending, node.events))):
         return Outlay()
-    totals = totals_of(events, prices)
+    totals = totals_of(node.events, prices)
     return Outlay() if node.is_covered and totals.calls_missing_usage else spend_of(totals)
 
 
@@ -165,7 +150,7 @@ def remark_on(node: Node, run: Run) -> str:
 
 def usage_of(run: Run, prices: Prices) -> list[str]:
     """Tokens and cost, with what is missing from them. Nothing where no paid call ended and nothing was charged."""
-    events = spending(run.events)
+    events = list(filter(is_spending, run.events))
     totals = totals_of(events, prices)
     cost = format_spend(spend_of(totals, run.is_cut))
     if not any(isinstance(event, EndSpanEvent) and not event.refused for event in events):
@@ -183,10 +168,6 @@ def format_spend(spend: Outlay) -> str:
     if spend.cost is None:
         return "cost unknown" if spend.is_partial else ""
     return ("at least " if spend.is_partial else "") + format_cost(spend.cost)
-
-
-def cost_of(node: Node, prices: Prices) -> str:
-    return cost_in(own_spend(node, prices))
 
 
 def cost_in(spend: Outlay) -> str:
@@ -249,3 +230,13 @@ def format_time(nanoseconds: int) -> str:
         return f"{datetime.fromtimestamp(nanoseconds // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"
     except (OverflowError, OSError, ValueError):
         return "unknown time"
+
+
+def common_length(one: Iterable[object], other: Iterable[object]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
+
+
+def excerpts(old: str, new: str, lead_in: int, length: int) -> list[str]:
+    """Both texts, from a little before their first difference."""
+    start = max(common_length(old, new) - lead_in, 0)
+    return ["…" * (start > 0) + clip(text[start:], length) for text in (old, new)]

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 
+import attrs
+
 from eventbus import (
     EndSpanEvent,
     Event,
@@ -21,21 +23,20 @@ from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, RunFacts
 _BEGAN, _ENDED, _TIME = map(attrgetter, ("began", "ended", "timestamp"))
 
 
+@attrs.define(eq=False, repr=False)
 class Node:
     """A span, one event that has a row of its own, or consecutive chunks outside any span."""
 
-    __slots__ = ("__weakref__", "began", "children", "end", "ended", "events", "is_covered", "is_span", "span", "start")
-
-    def __init__(self, span: Span | None, *, is_span: bool) -> None:
-        self.span = span
-        self.is_span = is_span
-        self.start: Event | None = None
-        self.end: EndSpanEvent | None = None
-        self.events: list[Event] = []
-        self.children: list[Node] = []
-        self.began = self.ended = 0
-        #: Another span reports this model call's usage.
-        self.is_covered = False
+    span: Span | None
+    is_span: bool = False
+    start: Event | None = None
+    end: EndSpanEvent | None = None
+    events: list[Event] = attrs.Factory(list)
+    children: list["Node"] = attrs.Factory(list)
+    began: int = 0
+    ended: int = 0
+    #: Another span reports this model call's usage.
+    is_covered: bool = False
 
     @property
     def subject(self) -> Event | None:
@@ -63,14 +64,13 @@ class Run:
         self.trace_id = trace_id
         self.roots = roots
         self.nodes = [node for node, _ in walk(roots)]
-        self.feedback = sorted(feedback, key=_TIME)
+        feedback = sorted(feedback, key=_TIME)
         self.facts = facts = RunFacts(trace_id)
-        for event in sorted([*self.events, *self.feedback], key=in_order_heard):
+        for event in sorted([*self.events, *feedback], key=in_order_heard):
             facts.add(event)
-        self.began = self.feedback[0].timestamp if facts.began is None else facts.began
-        self.state, self.outcome, self.stopped_by = facts.state, facts.outcome, facts.stopped_by
+        self.began = feedback[0].timestamp if facts.began is None else facts.began
+        self.state, self.stopped_by = facts.state, facts.stopped_by
         self.duration_ns, self.tags = facts.duration_ns, tuple(facts.named("tag"))
-        self.has_failure = facts.has_failure or facts.is_open
         for node in reversed(self.nodes):
             _settle(node)
         roots.sort(key=_BEGAN)
@@ -80,7 +80,7 @@ class Run:
             if node.state == NEVER_ENDED:
                 node.ended = self.ended
         self.orphans = {root for root in roots if root.span and root.span.parent_span_id}
-        self._add_feedback()
+        self._add_feedback(feedback)
         self.nodes = [node for node, _ in walk(roots)]
         self.cause = _find_cause(self)
         _mark_covered(self.nodes)
@@ -94,11 +94,19 @@ class Run:
         """Whoever hears a span's end has heard its start, so a rotation or a full buffer took some of the events."""
         return any(node.is_span and node.end and not node.start for node in self.nodes)
 
-    def _add_feedback(self) -> None:
+    def leading_to(self, is_wanted: Callable[[Node], bool]) -> set[Node]:
+        """The wanted nodes, and those above them."""
+        found: set[Node] = set()
+        for node in reversed(self.nodes):
+            if is_wanted(node) or not found.isdisjoint(node.children):
+                found.add(node)
+        return found
+
+    def _add_feedback(self, feedback: list[FeedbackEvent]) -> None:
         """Last, so that it decides nothing."""
         spans = {node.span.span_id: node for node in self.nodes if node.is_span and node.span}
         top = self.roots[0].children if self.roots else self.roots
-        for event in self.feedback:
+        for event in feedback:
             row = _point(event)
             row.began = row.ended = event.timestamp
             (spans[event.span.span_id].children if event.span and event.span.span_id in spans else top).append(row)
@@ -174,19 +182,15 @@ def _loose_rows(events: list[Event], has_row: Callable[[Event], bool]) -> list[N
             rows.append(_point(event))
             continue
         if not rows or rows[-1].subject:
-            rows.append(Node(None, is_span=False))
+            rows.append(Node(None))
         rows[-1].events.append(event)
     return rows
 
 
 def _point(event: Event) -> Node:
-    node = Node(event.span, is_span=False)
-    node.events.append(event)
     if isinstance(event, EndSpanEvent):
-        node.end = event
-    else:
-        node.start = event
-    return node
+        return Node(event.span, end=event, events=[event])
+    return Node(event.span, start=event, events=[event])
 
 
 def _link(spans: dict[str, Node]) -> list[Node]:
@@ -211,7 +215,7 @@ def _fold_own_exception(node: Node) -> None:
     """The exception that ended a span needs no row besides the span's. One that was handled in it does."""
     if node.exception:
         for child in node.children:
-            if isinstance(child.start, ExceptionRaisedEvent) and is_same(child.exception, node.exception):
+            if isinstance(child.start, ExceptionRaisedEvent) and _is_same(child.exception, node.exception):
                 node.children.remove(child)
                 node.events += child.events
                 return
@@ -228,7 +232,7 @@ def _settle(node: Node) -> None:
     node.ended = node.end.timestamp if node.end else max(times + [child.ended for child in node.children])
 
 
-def is_same(one: RecordedError | None, other: RecordedError | None) -> bool:
+def _is_same(one: RecordedError | None, other: RecordedError | None) -> bool:
     """Whether these are one exception at two points of its way up, as far as a masked file can tell."""
     return one is not None and other is not None and _identity(one) == _identity(other)
 
@@ -266,7 +270,7 @@ def _find_cause(run: Run) -> Node | None:
 
 def _culprit(node: Node) -> Node | None:
     ended = [child for child in node.children if child.ended <= node.ended or node.span is None]
-    if same := [child for child in ended if is_same(child.exception, node.exception) and child.state != "ok"]:
+    if same := [child for child in ended if _is_same(child.exception, node.exception) and child.state != "ok"]:
         last = max(same, key=_ENDED)
         # Of those that failed side by side, the first is what ended the parent.
         return min((child for child in same if child.ended >= last.began), key=_ENDED)

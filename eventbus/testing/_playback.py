@@ -1,33 +1,38 @@
 """Answers from a recording, whose prompts may be redacted."""
 
+import builtins
 import contextlib
 import functools
-import itertools
-import operator
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import eventbus
 from eventbus import (
     MASK,
     REDACTED,
+    EndSpanEvent,
+    Event,
     LlmCompletion,
     LlmModel,
     Prompt,
+    RecordedError,
     Span,
     ToolExecutionStartEvent,
     is_masked,
+    paid_call,
     signal_for,
 )
 from eventbus._core.waiting import defer
 from eventbus._formats.routes import Route
 from eventbus._formats.writing import ScriptItem
 from eventbus._records.masking.shapes import PERSONAL_KINDS
+from eventbus._records.masking.values import TRUNCATED
+from eventbus._spend.calls import CallReader, CallState
 from eventbus._support.patches import observe
-from eventbus._text.terminal import clip, counted
+from eventbus._text.terminal import counted
 from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError, answerers_here
 from eventbus.recording import RecordedRun
 from eventbus.recording._matching import (
@@ -41,25 +46,149 @@ from eventbus.recording._matching import (
     tool_names,
     wording_of,
 )
-from eventbus.recording._tree import Run
-from eventbus.testing._recorded import Recorded, calls_of, check_uncut, pick_runs
-from eventbus.testing._scripts import HttpError, Script, Source, answer_with, unbilled_answer
+from eventbus.recording._reading import Inputs
+from eventbus.recording._summary import common_length, excerpts
+from eventbus.recording._tree import Run, build_runs, in_order_heard
+from eventbus.testing._scripts import HttpError, Script, answer_with, unbilled_answer
 
+_MAX_LISTED = 5
+_CONTEXT = 40
 _NO_TOOLS = "It has no tool calls at all: record with the framework's adapter on, as instrument() does."
 _MAKE_IT_TRACED = "Record and call it as a @eventbus.traced(kind='tool') function, or leave it out of tools=[...]."
-_CONTEXT = 40
 _PERSONAL = re.compile(rf"\[REDACTED:({'|'.join(sorted(PERSONAL_KINDS))})\]")
 _WITHHELD = re.compile(rf"(?!{_PERSONAL.pattern.replace('(', '(?:')})\[REDACTED:\w+\]|{re.escape(MASK)}")
 # Looser than the redactor's own shapes, since a policy may have had a pattern of its own for the kind.
 _ADDRESS, _NUMBER = r"\S{1,256}@\S{1,256}", r"[^a-z\n]{1,64}"
 
 
+class Recorded(NamedTuple):
+    """A call of a model or a tool."""
+
+    start: Any
+    end: Any
+
+    @property
+    def reply(self) -> LlmCompletion | HttpError:
+        """A failure with no status comes back as a gateway's: 504 for a timeout, and otherwise 502."""
+        error, reply = self.end.exception, getattr(self.end, "completion", None)
+        if reply is None:
+            bill = {name: getattr(self.end, name) for name in ("model_id", "service_tier", "reported_cost")}
+            reply = LlmCompletion("", self.end.token_usage, **bill)
+        if self.end.outcome != "error" or reply.finish_reason or (reply.token_usage and reply.token_usage.total_tokens):
+            return reply
+        status = getattr(error, "status_code", None) or 0
+        status = status if status >= 400 else 504 if getattr(error, "is_timeout", False) else 502
+        return HttpError(status, str(error or "") or "the recorded request failed")
+
+    @property
+    def stream_failure(self) -> str | None:
+        """The error, if the reply broke off after it had begun."""
+        reply = getattr(self.end, "completion", None)
+        if self.end.outcome != "error" or reply is None or reply.finish_reason:
+            return None
+        has_used_tokens = reply.token_usage and (reply.token_usage.input_tokens or reply.token_usage.output_tokens)
+        has_begun = str(reply) or reply.reasoning or reply.message.tool_requests or has_used_tokens
+        return (str(self.end.exception or "") or "the recorded stream failed") if has_begun else None
+
+    @property
+    def is_optional(self) -> bool:
+        """A reply that used nothing came from a cache, and a replayed one repeats another. Neither needs a request."""
+        return bool(self.end.replayed) or getattr(self.end.completion.token_usage, "total_tokens", None) == 0
+
+    @property
+    def tool_error(self) -> BaseException | None:
+        """As the built-in class of that name, where there is one."""
+        error = self.end.exception
+        kind = getattr(builtins, getattr(error, "type_name", ""), None)
+        if not (isinstance(error, RecordedError) and isinstance(kind, type) and issubclass(kind, Exception)):
+            return error and RecordedError(error.type_name, error.message, "", (), error.status_code, error.is_timeout)
+        text = error.message
+        if kind is KeyError and len(text) > 1 and text[0] == text[-1] in "'\"":  # it shows its argument's repr
+            text = text[1:-1]
+        try:
+            return kind(text)
+        except TypeError:  # it needs further arguments, as UnicodeDecodeError does
+            return error
+
+
+def _pick_runs(source: str | os.PathLike[str] | RecordedRun, trace: str | None) -> list[Run]:
+    if not isinstance(source, str | os.PathLike | RecordedRun):
+        raise TypeError(f"playback takes a recording's path or a RecordedRun, not {type(source).__name__}")
+    runs = [source._tree] if isinstance(source, RecordedRun) else build_runs(Inputs(source).events(), lambda _: False)
+    if trace is None:
+        return runs
+    picked = [run for run in runs if run.trace_id and run.trace_id.startswith(trace.lower())]
+    if len(picked) == 1:
+        return picked
+    listed = ", ".join(run.trace_id for run in (picked or runs)[:_MAX_LISTED] if run.trace_id)
+    problem = f"{len(picked)} runs whose trace ids begin" if picked else "no run whose trace id begins"
+    raise PlaybackError(f"the recording has {problem} with {trace!r}. Pass trace= one of these ids: {listed}")
+
+
+def _events_to_play(runs: list[Run], stands_in_for: Callable[[str], bool]) -> list[Event]:
+    """Without those inside a tool that will not run. Raises `PlaybackError` for a run that cannot be played."""
+    if any(run.is_cut for run in runs):
+        raise PlaybackError(
+            "the recording is truncated: a span in it lacks its start, so some answers may be missing. "
+            "If a Recorder holds runs back with keep= or only_on_error=, give it a larger buffer_bytes."
+        )
+    events: list[Event] = []
+    nodes = [root for run in runs for root in run.roots]
+    for node in nodes:
+        events += node.events
+        if not (isinstance(node.start, ToolExecutionStartEvent) and stands_in_for(node.start.tool.name)):
+            nodes += node.children
+    return sorted(events, key=in_order_heard)
+
+
+def _calls_in(events: list[Event]) -> Iterator[Recorded]:
+    """In the order of their starts. A call that failed comes once for each attempt, as its client will try again."""
+    reader, retries = CallReader[None](), Counter[object]()
+    starts: dict[object, list[Any]] = {}
+    found: list[Recorded] = []
+    for event in events:
+        span_id = span_id_of(event)
+        if isinstance(event, eventbus.RetryEvent):
+            retries[span_id] += 1
+        is_tool = isinstance(event, ToolExecutionStartEvent | eventbus.ToolExecutionResultEvent)
+        if not (is_tool or paid_call(event)):
+            continue
+        waiting = starts.setdefault((span_id, is_tool, getattr(event, "owns_span", False)), [])
+        if not isinstance(event, EndSpanEvent):
+            waiting.append(event)
+            if not is_tool:
+                reader.open(event)
+        elif waiting:
+            start, call = waiting.pop(0), None if is_tool else reader.close(event)
+            is_no_request = call and (call.is_withdrawn or call.is_afterwards or call.state is CallState.COVERED)
+            if not (event.refused or is_no_request):
+                found.append(Recorded(start, event))
+    for each in sorted(found, key=lambda each: each.start.timestamp):
+        has_failed = paid_call(each.start) and each.start.owns_span and isinstance(each.reply, HttpError)
+        yield from [each] * (1 + retries[span_id_of(each.start)] if has_failed and not each.stream_failure else 1)
+
+
+def _check_content(what: str, content: object) -> None:
+    if is_masked(content):
+        raise PlaybackError(
+            f"the recording is masked, so it lacks {what}. Record one that plays with Recorder(path, masking=REDACTED)."
+        )
+    _check_uncut(what, content)
+
+
+def _check_uncut(what: str, content: object) -> None:
+    if TRUNCATED in str(WHOLE.apply(content)):
+        raise PlaybackError(
+            f"{what} was cut at a size limit when it was recorded. Record it again under a policy with higher limits, "
+            "as in REDACTED.derive(max_text=..., max_values=..., max_depth=...)."
+        )
+
+
 def _fits(recorded: str, live: str) -> bool:
     """Personal data matches other data of its kind. A secret matches any text, as a test has another in its place."""
-    if recorded == live or not (marks := [at for mark in ("[REDACTED:", MASK) if (at := recorded.find(mark)) >= 0]):
+    marks = [at for mark in ("[REDACTED:", MASK) if (at := recorded.find(mark)) >= 0] if recorded != live else []
+    if not (marks and live.startswith(recorded[: min(marks)])):
         return recorded == live
-    if not live.startswith(recorded[: min(marks)]):
-        return False
     position = 0
     for piece in _pieces(recorded):
         if (found := piece.search(live, position)) is None:
@@ -108,9 +237,7 @@ def _difference(pool: Pool[Recorded], subjects: list[Any]) -> str:
     recorded, live = max(((key, live) for key in pool.by_key for live in seen), key=_nearness)
     at = _agreeing(recorded, live)
     (speaker, was), (now_speaker, now) = _line_at(recorded, at), _line_at(live, at)
-    was = REDACTED.apply(was)
-    start = max(_common_length(was, now) - _CONTEXT, 0) if speaker == now_speaker else 0
-    shown = [f"{'…' * bool(start)}{clip(text[start:], 3 * _CONTEXT)}" for text in (was, now)]
+    shown = excerpts(REDACTED.apply(was), now, _CONTEXT if speaker == now_speaker else len(now), 3 * _CONTEXT)
     rows = f"  recorded ({speaker}): {shown[0]}\n  now      ({now_speaker}): {shown[1]}"
     return f"The nearest differs at item {at + 1}:\n{rows}"
 
@@ -121,12 +248,8 @@ def _line_at(lines: Lines, at: int) -> tuple[str, str]:
 
 def _nearness(pair: tuple[Lines, Lines]) -> tuple[int, int, int]:
     at = _agreeing(*pair)
-    shared = _common_length(*(" ".join(_line_at(lines, at)) for lines in pair))
+    shared = common_length(*(" ".join(_line_at(lines, at)) for lines in pair))
     return at, shared, -abs(len(pair[0]) - len(pair[1]))
-
-
-def _common_length(one: str, other: str) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 def _traits_of(model: LlmModel, prompt: Prompt, span: Span | None) -> Traits:
@@ -140,7 +263,10 @@ class _PlayedTool(RecordedTool, PlaybackError):  # noqa: N818
     _stopped_by = "PlaybackError"
 
 
-class _Player(Source):
+class _Player(Script):
+    """Answers from a recording, and after its last call from the script."""
+
+    refuses_starts = True
     event_classes = (
         eventbus.LlmGenerationRequestEvent,
         eventbus.LlmGenerationResponseEvent,
@@ -148,29 +274,34 @@ class _Player(Source):
         eventbus.ToolExecutionResultEvent,
     )
 
-    def __init__(self, runs: list[Run], by_prompt: bool, tools: frozenset[str] | None, then: Script | None) -> None:
+    def __init__(self, runs: list[Run], by_prompt: bool, tools: frozenset[str] | None, then: Any) -> None:
         """`tools` are the names to stand in for, or None for all."""
-        super().__init__()
-        self._by_prompt, self._tool_names, self._then = by_prompt, tools, then
+        super().__init__(() if then is None else then)
+        self._by_prompt, self._tool_names, self._has_script = by_prompt, tools, then is not None
         self._chats, self._embeddings, self._tools = Pool[Recorded](), Pool[Recorded](), Pool[Recorded]()
-        calls = calls_of(runs, self._stands_in_for)
-        for call in calls.chats:
-            start = call.start
-            if not by_prompt:
+        for call in _calls_in(_events_to_play(runs, self._stands_in_for)):
+            self._add(call)
+        _check_uncut("a prompt, which match='order' would not need,", set().union(*self._chats.by_key))
+        self._agents = {agent_at(call.start.span) for call in self._chats}
+        self._called_tools = {call.start.tool.name for call in self._tools}
+        #: By span id, the starts of open model spans. A recording has their prompts, which differ from the wire's.
+        self._starts: dict[str, eventbus.LlmGenerationRequestEvent] = {}
+
+    def _add(self, call: Recorded) -> None:
+        start, end = call
+        if isinstance(start, eventbus.LlmGenerationRequestEvent):
+            _check_content("a model's reply", end.completion._with(provider_reply=None))  # it plays without that
+            if not self._by_prompt:
                 self._chats.add(agent_at(start.span), (), call)
             elif is_masked(start.prompt):
                 raise PlaybackError("the recording's prompts are masked, so none can be matched; pass match='order'")
             else:
                 self._chats.add(wording_of(start.prompt).lines, _traits_of(start.llm, start.prompt, start.span), call)
-        check_uncut("a prompt, which match='order' would not need,", set().union(*self._chats.by_key))
-        for call in calls.embeddings:
-            self._embeddings.add(call.start.model.model_id, (), call)
-        for call in calls.tools:
-            self._tools.add(wording_of(call.start.tool_request).lines, (), call)
-        self._agents = {agent_at(call.start.span) for call in calls.chats}
-        self._called_tools = {call.start.tool.name for call in calls.tools}
-        #: By span id, the starts of open model spans. A recording has their prompts, which differ from the wire's.
-        self._starts: dict[str, eventbus.LlmGenerationRequestEvent] = {}
+        elif getattr(start, "operation", None) == "embeddings":
+            self._embeddings.add(start.model.model_id, (), call)
+        elif isinstance(start, ToolExecutionStartEvent) and start.owns_span and self._stands_in_for(start.tool.name):
+            _check_content(f"the result of the tool {start.tool.name!r}", end.tool_result.content)
+            self._tools.add(wording_of(start.tool_request).lines, (), call)
 
     def _stands_in_for(self, name: str) -> bool:
         return self._tool_names is None or name in self._tool_names
@@ -227,32 +358,32 @@ class _Player(Source):
             chats = self._chats
             call = _take_like(chats, prompts, traits) if self._by_prompt else chats.take(self._queue_of(span))
             if call is None:
-                script = self._script_for(route, span, prompts)
-                item = script.take(route)
-        if call and route.is_streamed and (failure := call.stream_failure):
+                self._check_script_may_answer(route, span, prompts)
+        if call is None:
+            return super().answer_prompt(route, prompt, span)
+        if route.is_streamed and (failure := call.stream_failure):
             return answer_with(route, call.end.completion, failure)
-        return answer_with(route, call.reply) if call else script.answer(item, route, prompt)
+        return answer_with(route, call.reply)
 
     def _queue_of(self, span: Span | None) -> tuple[str, ...]:
         """A recording that was made without a framework's adapter knows of no agents."""
         return () if self._agents == {()} else agent_at(span)
 
-    def _script_for(self, route: Route, span: Span | None, prompts: list[Prompt]) -> Script:
+    def _check_script_may_answer(self, route: Route, span: Span | None, prompts: list[Prompt]) -> None:
         request = f"a request to {route.model.model_id!r}, which was not sent"
         if self._by_prompt and self._unused():
             advice = "To play a run whose prompts have changed, pass match='order'."
             raise PlaybackError(f"no recorded prompt matches {request}. {_difference(self._chats, prompts)}\n{advice}")
-        if self._then is None:
+        if not self._has_script:
             agent = "" if self._by_prompt else "/".join(self._queue_of(span))
             problem = f"the recording has no answers left{agent and f' for the agent {agent!r}'} at {request}"
             raise PlaybackError(f"{problem}. Script further ones with then=[...].")
-        return self._then
 
     def answer_other(self, route: Route) -> Answer:
         with self._lock:
             call = self._embeddings.take(route.model.model_id)
         if call is None or route.reply.operation != "embeddings":
-            return unbilled_answer(route, LlmCompletion(""))
+            return super().answer_other(route)
         if isinstance(output := call.end.output, dict) and "dimensions" in output:
             route = route._replace(body={"dimensions": output["dimensions"]} | route.body)
         reply = call.reply
@@ -267,8 +398,7 @@ class _Player(Source):
             models = Counter(call.start.llm.model_id for call in unused)
             listed = ", ".join(f"{count} from {model!r}" for model, count in models.items())
             raise PlaybackError(f"the block ended with {counted(len(unused), 'recorded answer')} unused: {listed}")
-        if self._then:
-            self._then.check_all_used()
+        super().check_all_used()
 
     def refuse_if_stray(self, start: Any) -> None:
         """Hears the tools of the whole process."""
@@ -297,21 +427,18 @@ def playback(
         raise ValueError(f"match must be 'prompt' or 'order', not {match!r}")
     if not isinstance(trace, str | None):
         raise TypeError(f"trace is a trace id, or the start of one, not {type(trace).__name__}")
-    names = (
-        None if tools == "recorded" else tool_names(() if tools == "live" else tools, "tools is 'live', 'recorded' or")
-    )
+    given = () if tools == "live" else tools
+    names = None if tools == "recorded" else tool_names(given, "tools is 'live', 'recorded' or")
     if isinstance(then, str):
         raise TypeError(
             "then is a script of further replies, such as ['Done.']. To go on with the real model where a recording "
             "ends, use eventbus.recording.resume."
         )
-    script = None if then is None else Script(then)
-    runs = pick_runs(source, trace)
-    starts = [node.start for run in runs for node in run.nodes]
-    called = {start.tool.name for start in starts if isinstance(start, ToolExecutionStartEvent)}
+    runs = _pick_runs(source, trace)
+    called = {name for run in runs for name in run.facts.named("tool")}
     if missing := (names or frozenset()) - called:
         raise PlaybackError(f"tools= names {min(missing)!r}, which the recorded run never called")
-    player = _Player(runs, match == "prompt", names, script)
+    player = _Player(runs, match == "prompt", names, then)
     with player.block(), contextlib.ExitStack() as handles:
         if names != frozenset():
             handles.enter_context(observe(libraries=(), with_mcp=True))

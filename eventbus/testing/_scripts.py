@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -22,47 +21,6 @@ from eventbus.recording._matching import Replayer
 
 _patches = Patches()
 _patched = Switch(_patches.undo)
-
-
-class Source(Replayer):
-    """Where the answers come from in a block that lets no model request reach the network."""
-
-    # An adapter works only while somebody hears its calls.
-    event_classes: tuple[type[Event], ...] = (eventbus.LlmGenerationRequestEvent,)
-    keeps_offline = True
-
-    def answer(self, route: Route, prompt: Prompt | None, span: Span | None) -> Answer:
-        try:
-            if route.body.keys() <= {"stream"} and route.reply.operation in ("chat", "embeddings", "other"):
-                raise PlaybackError(
-                    f"a request to {route.model.model_id!r} cannot be answered, and was not sent: its API is unknown, "
-                    "or its body is incomplete, compressed, too large, or given as a file or an iterator"
-                )
-            return self.answer_other(route) if prompt is None else self.answer_prompt(route, prompt, span)
-        except PlaybackError as error:
-            self.fail(error)
-            raise
-
-    @abstractmethod
-    def answer_prompt(self, route: Route, prompt: Prompt, span: Span | None) -> Answer: ...
-
-    @abstractmethod
-    def answer_other(self, route: Route) -> Answer:
-        """For a call that generates no text."""
-
-    @abstractmethod
-    def check_all_used(self) -> None:
-        """Raise `PlaybackError` if answers are left."""
-
-    @contextlib.contextmanager
-    def block(self) -> Iterator[None]:
-        __tracebackhide__ = True
-        # An adapter is what stands in for its library's tools, and what lets a refusal through unwrapped.
-        with switches.turn_on(switches.offline), observe(), _patched.turn_on(), super().block():
-            with lock:
-                _patches.wrap(http.client.HTTPConnection, "putrequest", _refusing_models)
-            yield
-        self.check_all_used()
 
 
 def _refusing_models(begin_request: Function) -> Function:
@@ -120,8 +78,23 @@ def unbilled_answer(route: Route, reply: LlmCompletion) -> Answer:
     return answer_with(route, reply._with(token_usage=reply.token_usage or TokenUsage(0, 0)))._replace(reply=reply)
 
 
-class Script:
+@attrs.frozen
+class ScriptedModels:
+    """What the scripted models have been asked."""
+
+    #: The prompt of each request for text, as it was sent, in order.
+    prompts: list[Prompt] = attrs.field(factory=list, repr=False)
+
+
+class Script(Replayer):
+    """Answers from a script, in a block that lets no model request reach the network."""
+
+    # An adapter works only while somebody hears its calls.
+    event_classes: tuple[type[Event], ...] = (eventbus.LlmGenerationRequestEvent,)
+    keeps_offline, refuses_starts = True, False
+
     def __init__(self, items: Iterable[ScriptItem | HttpError], usage: TokenUsage | None = None) -> None:
+        super().__init__()
         if not isinstance(usage, TokenUsage | None):
             raise TypeError(f"usage is a TokenUsage, not {type(usage).__name__}")
         if isinstance(items, str):
@@ -129,37 +102,61 @@ class Script:
         if not isinstance(items, Iterable):
             raise TypeError(f"a script is a list, each of whose items is {_ITEMS}")
         # An iterator may be endless, so only a list's items can be left unused.
-        self.size = len(items) if isinstance(items, Sequence) else 0
-        for item in items if self.size else ():
+        self._size = len(items) if isinstance(items, Sequence) else 0
+        for item in items if self._size else ():
             _check(item)
         self._items: Iterator[Any] = iter(items)
-        self.usage = usage
-        self.used = 0
+        self._usage, self._used = usage, 0
+        self.models = ScriptedModels()
 
-    def take(self, route: Route) -> Any:
-        """Call this under a lock."""
-        with _running_the_script():
-            item = next(self._items, _END)
-        if item is _END:
-            raise PlaybackError(
-                f"the script has no answer for request {self.used + 1}, to {route.model.model_id!r}, which was not sent"
-            )
-        self.used += 1
-        return item
+    def __call__(self, event: Event) -> None:
+        """A script needs nothing from the events."""
 
-    def answer(self, item: Any, route: Route, prompt: Prompt) -> Answer:
+    def answer(self, route: Route, prompt: Prompt | None, span: Span | None) -> Answer:
+        try:
+            if route.body.keys() <= {"stream"} and route.reply.operation in ("chat", "embeddings", "other"):
+                raise PlaybackError(
+                    f"a request to {route.model.model_id!r} cannot be answered, and was not sent: its API is unknown, "
+                    "or its body is incomplete, compressed, too large, or given as a file or an iterator"
+                )
+            return self.answer_other(route) if prompt is None else self.answer_prompt(route, prompt, span)
+        except PlaybackError as error:
+            self.fail(error)
+            raise
+
+    def answer_other(self, route: Route) -> Answer:
+        """For a call that generates no text."""
+        return unbilled_answer(route, LlmCompletion("", self._usage and TokenUsage(self._usage.input_tokens, 0)))
+
+    def answer_prompt(self, route: Route, prompt: Prompt, span: Span | None) -> Answer:
         with _running_the_script():
+            with self._lock:
+                self.models.prompts.append(prompt)
+                if (item := next(self._items, _END)) is _END:
+                    request = f"request {self._used + 1}, to {route.model.model_id!r}"
+                    raise PlaybackError(f"the script has no answer for {request}, which was not sent")
+                self._used += 1
             reply = _check(item(prompt) if callable(item) else item)
         if isinstance(reply, Exception):
             raise reply
         if isinstance(reply, HttpError):
             return answer_with(route, reply)
-        return unbilled_answer(route, scripted_completion(reply, self.usage))
+        return unbilled_answer(route, scripted_completion(reply, self._usage))
 
     def check_all_used(self) -> None:
         __tracebackhide__ = True
-        if self.used < self.size:
-            raise PlaybackError(f"the script has {counted(self.size, 'answer')}, and only {self.used} were asked for")
+        if self._used < self._size:
+            raise PlaybackError(f"the script has {counted(self._size, 'answer')}, and only {self._used} were asked for")
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        __tracebackhide__ = True
+        # An adapter is what stands in for its library's tools, and what lets a refusal through unwrapped.
+        with switches.turn_on(switches.offline), observe(), _patched.turn_on(), super().block():
+            with lock:
+                _patches.wrap(http.client.HTTPConnection, "putrequest", _refusing_models)
+            yield
+        self.check_all_used()
 
 
 @contextlib.contextmanager
@@ -188,39 +185,6 @@ def _check(item: Any) -> Any:
     return item
 
 
-@attrs.frozen
-class ScriptedModels:
-    """What the scripted models have been asked."""
-
-    #: The prompt of each request for text, as it was sent, in order.
-    prompts: list[Prompt] = attrs.field(factory=list, repr=False)
-
-
-class _ScriptSource(Source):
-    refuses_starts = False
-
-    def __init__(self, script: Script) -> None:
-        super().__init__()
-        self._script = script
-        self.models = ScriptedModels()
-
-    def __call__(self, event: Event) -> None:
-        """A script needs nothing from the events."""
-
-    def answer_other(self, route: Route) -> Answer:
-        usage = self._script.usage
-        return unbilled_answer(route, LlmCompletion("", usage and TokenUsage(usage.input_tokens, 0)))
-
-    def answer_prompt(self, route: Route, prompt: Prompt, span: Span | None) -> Answer:
-        with self._lock:
-            self.models.prompts.append(prompt)
-            item = self._script.take(route)
-        return self._script.answer(item, route, prompt)
-
-    def check_all_used(self) -> None:
-        self._script.check_all_used()
-
-
 @contextlib.contextmanager
 def scripted_models(
     replies: Iterable[ScriptItem | HttpError], *, usage: TokenUsage | None = None
@@ -231,6 +195,6 @@ def scripted_models(
     answer raises `PlaybackError`, and so does leaving the block with answers unused.
     """
     __tracebackhide__ = True
-    source = _ScriptSource(Script(replies, usage))
-    with source.block():
-        yield source.models
+    script = Script(replies, usage)
+    with script.block():
+        yield script.models
