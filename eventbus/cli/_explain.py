@@ -11,7 +11,7 @@ from eventbus import REDACTED
 from eventbus._spend.money import to_decimal
 from eventbus._text.terminal import counted, escape, format_cost, format_count
 from eventbus.cli import _options as options
-from eventbus.cli._filters import add_files_and_filters, picked_events
+from eventbus.cli._filters import add_files_argument, add_filters, picked_events
 from eventbus.cli._stats import Cuts, aligned, name_cell
 from eventbus.cli._status import print_json, print_lines
 from eventbus.recording._explain import Explanation, Loss
@@ -21,9 +21,10 @@ _LEAD_IN, _EXCERPT = 30, 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_files_argument(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     options.add_price_option(parser)
-    add_files_and_filters(parser)
+    add_filters(parser)
 
 
 def run(args: argparse.Namespace) -> int:

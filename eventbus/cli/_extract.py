@@ -6,18 +6,19 @@ import tempfile
 
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
-from eventbus.cli._filters import add_files_and_filters, picked_events, trace_of, write_output
+from eventbus.cli._filters import add_files_argument, add_filters, picked_events, trace_of, write_output
 from eventbus.recording._lines import Joiner, Tracer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_files_argument(parser)
     parser.add_argument("-o", "--output", default="-", metavar="FILE", help="default: standard output")
     parser.add_argument("--force", action="store_true", help="replace that file if it exists")
     parser.add_argument(
         "--standalone", action="store_true", help="write each prompt whole, for tools that read one line at a time"
     )
     options.add_masking_option(parser, "for the content that the files hold")
-    add_files_and_filters(parser)
+    add_filters(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -104,8 +104,7 @@ class _Feedback(NamedTuple):
     accepts: Callable[[float | None], bool]
 
 
-def add_files_and_filters(parser: argparse.ArgumentParser) -> None:
-    add_files_argument(parser)
+def add_filters(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("filters", "Each picks whole runs. Repeat one to accept any of its values.")
     when = "a date (its first moment), a time (UTC unless it has an offset), or an age such as 24h"
     group.add_argument("--since", type=parse_moment, metavar="WHEN", help=f"runs that began at or after {when}")

@@ -19,7 +19,7 @@ from eventbus._spend.prices import Prices
 from eventbus._text.describe import CHUNKS, Description
 from eventbus._text.terminal import clip, counted, escape
 from eventbus.cli import _options as options
-from eventbus.cli._filters import Filters, add_files_and_filters, picked_events
+from eventbus.cli._filters import Filters, add_files_argument, add_filters, picked_events
 from eventbus.cli._status import print_lines, progress, say, styled
 from eventbus.listeners import Printer
 from eventbus.recording import _summary as summary
@@ -34,6 +34,7 @@ _FOLLOWED_TRACES = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_files_argument(parser)
     parser.add_argument(
         "--event",
         action="append",
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="show the content that the file holds: the same as --masking redacted",
     )
     options.add_price_option(parser)
-    add_files_and_filters(parser)
+    add_filters(parser)
 
 
 def run(args: argparse.Namespace) -> int:

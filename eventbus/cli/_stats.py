@@ -18,7 +18,7 @@ from eventbus._support.bounded import Bounded
 from eventbus._text.describe import as_text
 from eventbus._text.terminal import clip, counted, encodable, escape, format_cost, format_count, format_duration
 from eventbus.cli import _options as options
-from eventbus.cli._filters import add_files_and_filters, picked_events, resolve, trace_of
+from eventbus.cli._filters import add_files_argument, add_filters, picked_events, resolve, trace_of
 from eventbus.cli._status import print_json, print_lines, say, styled
 from eventbus.listeners import RunStats, Totals
 from eventbus.recording._outcomes import STOPPED, RunFacts
@@ -236,6 +236,7 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_files_argument(parser)
     parser.add_argument(
         "--by",
         action="extend",
@@ -248,7 +249,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     form.add_argument("--csv", action="store_true", help="print the table of --by (default: model) as CSV")
     options.add_price_option(parser)
-    add_files_and_filters(parser)
+    add_filters(parser)
 
 
 def _keys(text: str) -> list[str]:

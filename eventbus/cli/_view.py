@@ -6,13 +6,14 @@ import os
 
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
-from eventbus.cli._filters import add_files_and_filters, picked_events, write_output
+from eventbus.cli._filters import add_files_argument, add_filters, picked_events, write_output
 from eventbus.cli._status import say
 from eventbus.recording._page import DEFAULT_MAX_BYTES, Page
 from eventbus.recording._reading import distinct_paths, name_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_files_argument(parser)
     parser.add_argument(
         "-o", "--output", default="trace.html", metavar="PAGE", help="default: trace.html; - is standard output"
     )
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"past this, keep the failed, slowest and costliest runs (default: {DEFAULT_MAX_BYTES / 1e6:g})",
     )
     options.add_price_option(parser)
-    add_files_and_filters(parser)
+    add_filters(parser)
 
 
 def _parse_megabytes(text: str) -> int:
