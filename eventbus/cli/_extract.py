@@ -1,17 +1,12 @@
 """Copy the runs that the filters pick to a recording of their own, for a test or a bug report."""
 
 import argparse
-import io
 import os
-import shutil
-import sys
 import tempfile
 
 from eventbus._text.terminal import counted
 from eventbus.cli import _options as options
-from eventbus.cli._filters import Selection, add_files_argument, add_filters, trace_of
-from eventbus.cli._status import say
-from eventbus.recording._files import open_private
+from eventbus.cli._filters import add_files_argument, add_filters, picked_events, trace_of, write_output
 from eventbus.recording._lines import Joiner, Tracer
 
 
@@ -37,17 +32,12 @@ def run(args: argparse.Namespace) -> int:
     with tempfile.TemporaryFile() as lines:
         tracer, joiner = Tracer(options.POLICIES[args.masking]), Joiner(standalone=args.standalone)
         runs, events, size = set(), 0, 0
-        for event in Selection(args).events():
+        for event in picked_events(args):
             runs.add(trace_of(event))
             events += 1
             size += lines.write(joiner.join([tracer.line(event)], size))
         if not events:
             raise ValueError("no run was picked, so nothing was written")
         lines.seek(0)
-        if output == "-":
-            sys.stdout.writelines(map(bytes.decode, lines))
-        else:
-            with io.BufferedWriter(open_private(output, "wb")) as file:
-                shutil.copyfileobj(lines, file)
-            say(f"wrote {counted(len(runs), 'run')} ({counted(events, 'event')}) to {output}")
+        write_output(output, lines, f"{counted(len(runs), 'run')} ({counted(events, 'event')})")
     return 0
