@@ -13,9 +13,9 @@ from eventbus._core import flat
 from eventbus._core.event import Event, catalogue_classes, user_classes
 from eventbus._core.flat import own_fields
 from eventbus._core.span import Span
+from eventbus._records.flatten import Step, assemble, steps_for, take_fields
 from eventbus._records.layout import Field, FrozenDict, fields_of
 from eventbus._records.masking.values import MASK, WITHHELD
-from eventbus._records.unflatten import Step, assemble, steps_for, take_fields
 
 _MAX_COUNT = 10**12
 _MAX_SECONDS = 10 * 365 * 86400

@@ -1,5 +1,6 @@
 """Bedrock's Converse, and InvokeModel, whose bodies are each vendor's own with Bedrock's counts added."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -11,8 +12,7 @@ from eventbus._formats.framing import DONE, AwsEventStream, Framing
 from eventbus._formats.media import EmbeddingsReply, OpaqueReply
 from eventbus._formats.messages import MessagesReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft, read_each
-from eventbus._formats.usage import anthropic_usage, field_at
-from eventbus._formats.values import joined, settings_of, text_or_none, tool_request
+from eventbus._formats.values import anthropic_usage, field_at, joined, settings_of, text_or_none, tool_request
 from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of, uncached_tokens, vectors_as
 
 _SETTINGS = {
@@ -25,18 +25,13 @@ _PAID_UNITS = tuple(
     f"{name}Units"
     for name in "topicPolicy contentPolicy Image InformationPolicy GroundingPolicy ReasoningPolicy".split()
 )
+_AS_ANTHROPICS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
-def bedrock_usage(
-    fresh: object, output: object, read: object, written: object, hour_long: object = None
-) -> TokenUsage | None:
+def _usage_of(*counts: object, hour_long: object = None) -> TokenUsage | None:
     """Bedrock counts the cache apart from the other input, as Anthropic does."""
-    counts = {
-        "input_tokens": fresh,
-        "output_tokens": output,
-        "cache_creation": {"ephemeral_1h_input_tokens": hour_long},
-    }
-    return anthropic_usage(counts | {"cache_read_input_tokens": read, "cache_creation_input_tokens": written})
+    named = dict(zip(_AS_ANTHROPICS, counts, strict=True))
+    return anthropic_usage(named | {"cache_creation": {"ephemeral_1h_input_tokens": hour_long}})
 
 
 class ConverseReply(Reply):
@@ -50,12 +45,9 @@ class ConverseReply(Reply):
         return [*system, *read_each(_messages, request.get("messages") or ())]
 
     def read_tools(self, request: Json) -> list[Tool]:
-        specs = [
-            tool.get("toolSpec") or tool.get("systemTool") for tool in field_at(request, "toolConfig", "tools") or ()
-        ]
-        return [
-            Tool(spec["name"], spec.get("description"), field_at(spec, "inputSchema", "json")) for spec in specs if spec
-        ]
+        offered = field_at(request, "toolConfig", "tools") or ()
+        specs = filter(None, (tool.get("toolSpec") or tool.get("systemTool") for tool in offered))
+        return [Tool(spec["name"], spec.get("description"), field_at(spec, "inputSchema", "json")) for spec in specs]
 
     def read_settings(self, request: Json) -> Json | None:
         self._has_guardrail = bool(request.get("guardrailConfig"))
@@ -109,7 +101,7 @@ class ConverseReply(Reply):
             for kind in ("Read", "Write")
         ]
         hour_long = sum(each["inputTokens"] for each in counts.get("cacheDetails") or () if each.get("ttl") == "1h")
-        usage = bedrock_usage(counts.get("inputTokens"), counts.get("outputTokens"), cache[0], cache[1], hour_long)
+        usage = _usage_of(counts.get("inputTokens"), counts.get("outputTokens"), *cache, hour_long=hour_long)
         fees = {"executed_tools": len(self.draft.requests(hosted=True)), **self._guardrail_fees()}
         if usage and any(fees.values()):  # no list has these, so totals show the doubt
             usage += TokenUsage(details={name: count for name, count in fees.items() if count})
@@ -126,10 +118,8 @@ class ConverseReply(Reply):
         assessments = [*(trace.get("inputAssessment") or {}).values(), *outputs]
         counts = [usage for each in assessments if (usage := field_at(each, "invocationMetrics", "usage"))]
         units = sum(count for usage in counts for name, count in usage.items() if name.endswith(_PAID_UNITS))
-        return {
-            "guardrail_units": units,
-            "unreported_guardrails": int((self._has_guardrail or bool(trace)) > bool(counts)),
-        }
+        is_unreported = (self._has_guardrail or bool(trace)) and not counts
+        return {"guardrail_units": units, "unreported_guardrails": int(is_unreported)}
 
     def _said(self) -> Any:
         if whole := field_at(self._metadata, "output", "message", "content"):
@@ -195,9 +185,8 @@ def _streamed(block: Json) -> tuple[Json | None, list[Json]]:
     if image := block.get("image"):
         return block, [{"image": {"source": image.pop("source", None)}}]
     if thought := block.get("reasoningContent"):
-        return None, [
-            {"reasoningContent": {name: each}} for name, each in thought.get("reasoningText", thought).items()
-        ]
+        fields = thought.get("reasoningText", thought)
+        return None, [{"reasoningContent": {name: each}} for name, each in fields.items()]
     cited = [{"citation": each} for each in field_at(block, "citationsContent", "citations") or ()]
     return None, [*({"text": piece} for piece in pieces_of(_text_in(block))), *cited]
 
@@ -263,11 +252,11 @@ class _Invoked(Reply):
     def _read_counts(self, counts: Mapping[str, Any]) -> None:
         if counts:
             none_out = {"outputTokenCount": 0} if self.operation == "embeddings" else {}
-            self._billed = bedrock_usage(*map((none_out | dict(counts)).get, _COUNTS))
+            self._billed = _usage_of(*map((none_out | dict(counts)).get, _COUNTS))
 
     def read_body(self, body: Json) -> None:
         self._is_guarded = _GUARDRAIL in body
-        super().read_body(body)  # type: ignore[safe-super]
+        super().read_body(body)
 
     def read_event(self, event: Json) -> str | None:
         if "error" in event and self.failure:  # an exception is a stream's last frame
@@ -285,7 +274,7 @@ class _Invoked(Reply):
 
     def completion(self) -> LlmCompletion:
         """The model's name in a vendor's body lacks the prefix that sets its price. Only Claude's can be priced so."""
-        reply = super().completion()  # type: ignore[safe-super]
+        reply = super().completion()
         own, billed = reply.token_usage, self._billed
         usage = own if billed is None or (own and own.total_tokens == billed.total_tokens) else billed
         if usage and self._is_guarded:
@@ -321,26 +310,18 @@ class _PlainTextReply(Reply):
         text = request.get("prompt") or request.get("inputText") or request.get("message") or ""
         return Prompt([Message(text)], generation_config=settings_of(settings | caps), is_chat=False)
 
-    def read_body(self, body: Json) -> None:
-        self.read_event(body)
-
     def read_event(self, event: Json) -> str | None:
         first = next((event[name][0] for name in self._LISTS if event.get(name)), event)
         reason = next(filter(text_or_none, map(first.get, self._REASONS)), None)
         self.draft.finish_reason = reason or self.draft.finish_reason
         return self._add_text(next(filter(text_or_none, map((first.get("data") or first).get, self._TEXTS)), None))
 
-    def completion(self) -> LlmCompletion:
-        return self._drafted(None)
-
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         return self._written(str(reply), reply.finish_reason)
 
     def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
-        return [
-            *(self._written(piece, None) | {"is_finished": False} for piece in pieces_of(str(reply))),
-            self._written("", reply.finish_reason),
-        ]
+        pieces = [self._written(piece, None) | {"is_finished": False} for piece in pieces_of(str(reply))]
+        return [*pieces, self._written("", reply.finish_reason)]
 
     def _written(self, text: str, reason: str | None) -> Json:
         """Under every vendor's names at once, as each client reads only its own."""
@@ -352,11 +333,8 @@ class _VendorEmbeddingsReply(EmbeddingsReply):
     """Titan's, Nova's and Cohere's."""
 
     def read_input(self, request: Json) -> object:
-        return (
-            request.get("inputText")
-            or request.get("texts")
-            or field_at(request, "singleEmbeddingParams", "text", "value")
-        )
+        novas = field_at(request, "singleEmbeddingParams", "text", "value")
+        return request.get("inputText") or request.get("texts") or novas
 
     def read_body(self, body: Json) -> None:
         vectors = body.get("embeddings") or [body.get("embedding")]
@@ -368,37 +346,25 @@ class _VendorEmbeddingsReply(EmbeddingsReply):
         if "singleEmbeddingParams" in request:
             return {"embeddings": [{"embeddingType": "TEXT", "embedding": vectors[0]}]}
         if "texts" in request:
-            return {
-                "embeddings": {kind: vectors_as(kind, vectors) for kind in request.get("embedding_types") or ()}
-                or vectors
-            }
+            typed = {kind: vectors_as(kind, vectors) for kind in request.get("embedding_types") or ()}
+            return {"embeddings": typed or vectors}
         return {"embedding": vectors[0], "inputTextTokenCount": field_at(reply.token_usage, "input_tokens") or 0}
 
 
-class _InvokedMessages(_Invoked, MessagesReply): ...
-
-
-class _InvokedNova(_Invoked, ConverseReply): ...
-
-
-class _InvokedChat(_Invoked, ChatReply): ...
-
-
-class _InvokedText(_Invoked, _PlainTextReply): ...
-
-
-class _InvokedEmbeddings(_Invoked, _VendorEmbeddingsReply): ...
+@functools.cache
+def _invoked(vendors_format: type[Reply]) -> type[Reply]:
+    return type(f"Invoked{vendors_format.__name__}", (_Invoked, vendors_format), {})
 
 
 def invoked_reply(model_id: str, body: Json) -> Reply:
     """The format of one request. The body tells it where the model's name, such as a profile's, does not."""
     if "embed" in model_id or body.keys() & {"texts", "dimensions", "singleEmbeddingParams"}:
-        return _InvokedEmbeddings()
+        return _invoked(_VendorEmbeddingsReply)()
     if operation := next((name for pattern, name in _NO_TEXT.items() if re.search(pattern, model_id)), None):
         return OpaqueReply(operation)
     if "messages" not in body:
-        return _InvokedText()
+        return _invoked(_PlainTextReply)()
     if "anthropic_version" in body:
-        return _InvokedMessages()
+        return _invoked(MessagesReply)()
     is_nova = "nova" in model_id or body.keys() & {"inferenceConfig", "schemaVersion", "toolConfig"}
-    return _InvokedNova() if is_nova else _InvokedChat()
+    return _invoked(ConverseReply if is_nova else ChatReply)()

@@ -6,8 +6,16 @@ from typing import Any
 from eventbus import LlmCompletion, Message, Prompt, TokenUsage, ToolRequest, ToolResult
 from eventbus._formats.framing import DONE
 from eventbus._formats.reply import Json, MessageDraft, Reply, ToolCallDraft
-from eventbus._formats.usage import field_at, openai_usage, reported_cost
-from eventbus._formats.values import joined, read_or, settings_of, text_or_none, tool_request
+from eventbus._formats.values import (
+    field_at,
+    joined,
+    openai_usage,
+    read_or,
+    reported_cost,
+    settings_of,
+    text_or_none,
+    tool_request,
+)
 from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of
 
 _HEAD = ("id", "model", "service_tier", "usage", "x_groq")
@@ -44,12 +52,13 @@ def chat_completion(reply: object) -> LlmCompletion:
     first, *others = field_at(reply, "choices") or [None]
     usage = field_at(reply, "usage") or field_at(reply, "x_groq", "usage")
     message = field_at(first, "message")
+    reason, *other_reasons = (text_or_none(field_at(each, "finish_reason")) for each in (first, *others))
     counts, hosted = openai_usage(usage), read_or(None, "a reply's hosted tool calls", _hosted_calls, message)
     return LlmCompletion(
         _reply_of(first),
         # Hosted tools have fees that no list has, so totals show the doubt.
         counts + TokenUsage(details={"executed_tools": len(hosted)}) if counts and hosted else counts,
-        text_or_none(field_at(first, "finish_reason")),
+        reason,
         text_or_none(field_at(reply, "model")),
         text_or_none(field_at(reply, "id")),
         [_reply_of(choice) for choice in others],
@@ -57,8 +66,7 @@ def chat_completion(reply: object) -> LlmCompletion:
         reported_cost=reported_cost(usage),
         reasoning=read_or(None, "a reply's reasoning", _reasoning, message),
         hosted_tool_calls=hosted,
-        alternative_finish_reasons=[text_or_none(field_at(each, "finish_reason")) or "unknown" for each in others]
-        or None,
+        alternative_finish_reasons=[each or "unknown" for each in other_reasons] or None,
     )
 
 
@@ -107,9 +115,8 @@ class ChatReply(Reply):
             self._check_ending(field_at(choice, "finish_reason"), field_at(choice, "error"))
 
     def read_event(self, event: Json) -> str | None:
-        if (
-            not self.response_id or event.get("usage") or "x_groq" in event
-        ):  # Azure's first chunk has an empty id and model
+        # Azure's first chunk has an empty id and model.
+        if not self.response_id or event.get("usage") or "x_groq" in event:
             self._read_head(event)
         added = ""
         for choice in event.get("choices") or ():
@@ -151,10 +158,8 @@ class ChatReply(Reply):
         return _written(reply.message, reply.reasoning)
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
-        reasons = [
-            finish_word(reply, "chat"),
-            *(reply.alternative_finish_reasons or ["stop"] * len(reply.alternatives)),
-        ]
+        other_reasons = reply.alternative_finish_reasons or ["stop"] * len(reply.alternatives)
+        reasons = [finish_word(reply, "chat"), *other_reasons]
         messages = [self._to_write(reply), *(_written(other, None) for other in reply.alternatives)]
         choices = [
             {"index": index, "message": message, "finish_reason": reason}
@@ -209,14 +214,8 @@ class CompletionsReply(FillInReply):
 
 
 def written_tool_calls(message: Message) -> list[Json]:
-    return [
-        {
-            "id": call.tool_request_id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": arguments_text(call.args)},
-        }
-        for call in message.tool_requests
-    ]
+    calls = message.tool_requests
+    return [as_call(ToolCallDraft(call.name, call.tool_request_id, [arguments_text(call.args)])) for call in calls]
 
 
 def _written(message: Message, reasoning: str | None) -> Json:
@@ -242,7 +241,7 @@ def _written_usage(usage: TokenUsage | None) -> Json | None:
 def _as_choice(draft: MessageDraft) -> Json:
     message, text = joined([{"role": "assistant"}, *draft.pieces.get(None, ())]), "".join(draft.texts)
     is_legacy = field_at(message, "function_call", "name")
-    calls = [_as_call(call) for call in draft.calls.values() if not (call.is_hosted or is_legacy)]
+    calls = [as_call(call) for call in draft.calls.values() if not (call.is_hosted or is_legacy)]
     hosted = [{"type": call.name, "arguments": call.arguments} for call in draft.calls.values() if call.is_hosted]
     parts = message.get("content")
     message["content"] = [*parts, {"type": "text", "text": text}] if parts else text or (None if calls else "")
@@ -250,7 +249,7 @@ def _as_choice(draft: MessageDraft) -> Json:
     return {"message": message, "finish_reason": draft.finish_reason}
 
 
-def _as_call(call: ToolCallDraft) -> Json:
+def as_call(call: ToolCallDraft) -> Json:
     kind, field = ("custom", "input") if call.others.get("type") == "custom" else ("function", "arguments")
     return {"id": call.request_id, "type": kind, **call.others, kind: {"name": call.name, field: call.arguments or ""}}
 

@@ -3,17 +3,15 @@
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage
-from eventbus._formats.chat import chat_messages, written_tool_calls
+from eventbus._formats.chat import as_call, chat_messages, written_tool_calls
 from eventbus._formats.media import EmbeddingsReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
-from eventbus._formats.usage import field_at, openai_usage
-from eventbus._formats.values import joined, settings_of
+from eventbus._formats.values import field_at, joined, openai_usage, settings_of
 from eventbus._formats.writing import finish_word, known, pieces_of, vectors_as
 
 
 class CohereReply(Reply):
     format_name = "cohere"
-    _usage: object = None
     _message: Json | None = None
 
     def read_messages(self, request: Json) -> list[Message]:
@@ -60,24 +58,15 @@ class CohereReply(Reply):
         call.fragments.append(field_at(part, "function", "arguments") or "")
 
     def _read_ending(self, ending: Json) -> None:
-        self.draft.finish_reason, self._usage = ending.get("finish_reason"), field_at(ending, "usage", "billed_units")
+        self.draft.finish_reason = ending.get("finish_reason")
+        self._usage = openai_usage(field_at(ending, "usage", "billed_units"))
         self._check_ending(self.draft.finish_reason, ending.get("error"))
-
-    def completion(self) -> LlmCompletion:
-        return self._drafted(openai_usage(self._usage))
 
     def _said(self) -> Json:
         if self._message is not None:
             return self._message
         draft, others = self.draft, dict(joined([{}, *self.draft.pieces.get(None, ())]))
-        calls = [
-            {
-                "id": call.request_id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments or ""},
-            }
-            for call in draft.calls.values()
-        ]
+        calls = list(map(as_call, draft.calls.values()))
         return _written("" if "tool_plan" in others else "".join(draft.reasoning), "".join(draft.texts), calls) | others
 
     def _spell(self, reply: LlmCompletion) -> Json:
@@ -127,9 +116,8 @@ class CohereEmbeddingsReply(EmbeddingsReply):
 
     def read_body(self, body: Json) -> None:
         billed = field_at(body, "meta", "billed_units") or {}
-        self._usage = openai_usage(
-            {"input_tokens": billed.get("input_tokens", 0) if billed else None, "output_tokens": 0}
-        )
+        tokens = billed.get("input_tokens", 0) if billed else None
+        self._usage = openai_usage({"input_tokens": tokens, "output_tokens": 0})
         if self._usage and (images := billed.get("image_tokens") or billed.get("images")):
             self._usage += TokenUsage(details={"embedded_images": images})  # no list has this, so totals show the doubt
         vectors = body.get("embeddings") or []

@@ -8,7 +8,6 @@ import json
 import re
 import struct
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 DONE = "[DONE]"
@@ -146,30 +145,23 @@ class AwsEventStream(Framing):
 
     def __init__(self) -> None:
         super().__init__()
-        #: How many more bytes the frame in `_pending` needs before it is worth another look.
-        self._missing = 0
+        self._buffer = bytearray()
 
     def feed(self, content: bytes) -> list[bytes]:
-        if self._pending:
-            self._pending.append(content)
-            self._missing -= len(content)
-            if self._missing > 0:
-                return []
-            content, self._pending = b"".join(self._pending), []
-        documents, start, available = [], 0, len(content)
-        while start < available:
-            size = 12
-            if available - start >= size:
-                size, headers_size, checksum = self._PRELUDE.unpack_from(content, start)
-                if checksum != zlib.crc32(content[start : start + 8]) or size < headers_size + 16:
-                    raise ValueError("a frame's prelude is damaged")
-            if (end := start + size) > available:
-                self._pending, self._missing = [content[start:]], end - available
+        buffer, documents = self._buffer, []
+        buffer += content
+        while len(buffer) >= self._PRELUDE.size:
+            size, headers_size, checksum = self._PRELUDE.unpack_from(buffer)
+            if checksum != zlib.crc32(buffer[:8]) or size < headers_size + 16:
+                raise ValueError("a frame's prelude is damaged")
+            if size > len(buffer):
                 break
-            if zlib.crc32(content[start : end - 4]) != int.from_bytes(content[end - 4 : end]):
+            frame = bytes(buffer[:size])
+            del buffer[:size]
+            if zlib.crc32(frame[:-4]) != int.from_bytes(frame[-4:]):
                 raise ValueError("a frame is damaged")
-            kind, is_event = _kind_of_frame(content[start + 12 : (middle := start + 12 + headers_size)])
-            payload, start = content[middle : end - 4] or b"{}", end
+            kind, is_event = _kind_of_frame(frame[12 : 12 + headers_size])
+            payload = frame[12 + headers_size : -4] or b"{}"
             if not is_event:  # its text is left out, as it can quote an ARN
                 documents.append(b'{"error":%s}' % kind)
             elif kind == b'"chunk"':
@@ -205,17 +197,13 @@ _VALUE_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}
 @functools.lru_cache(maxsize=64)
 def _kind_of_frame(headers: bytes) -> tuple[bytes, bool]:
     """The type of the event or the exception, as JSON, and whether it is an event."""
-    named = dict(_headers_in(headers))
-    kind = named.get(b":event-type") or named.get(b":exception-type") or named.get(b":error-code") or b"unknown"
-    return json.dumps(kind.decode()).encode(), named.get(b":message-type", b"event") == b"event"
-
-
-def _headers_in(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    named, data = {}, headers
     while data:
         name, code, data = data[1 : 1 + data[0]], data[1 + data[0]], data[2 + data[0] :]
         size, data = (_VALUE_SIZES[code], data) if code in _VALUE_SIZES else (int.from_bytes(data[:2]), data[2:])
-        yield name, data[:size]
-        data = data[size:]
+        named[name], data = data[:size], data[size:]
+    kind = named.get(b":event-type") or named.get(b":exception-type") or named.get(b":error-code") or b"unknown"
+    return json.dumps(kind.decode()).encode(), named.get(b":message-type", b"event") == b"event"
 
 
 def framing_for(content_type: str, streamed_as: type[Framing] | None) -> Framing:

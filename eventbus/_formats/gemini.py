@@ -11,8 +11,7 @@ from eventbus import LlmCompletion, LlmModel, Message, TokenUsage, Tool, ToolRes
 from eventbus._formats.framing import Framing
 from eventbus._formats.media import EmbeddingsReply, MediaReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
-from eventbus._formats.usage import field_at
-from eventbus._formats.values import count_at, joined, settings_of, text_or_none, tool_request, usage_or_none
+from eventbus._formats.values import count_at, field_at, joined, settings_of, text_or_none, tool_request, usage_or_none
 from eventbus._formats.writing import finish_word, known, pieces_of
 
 # Google bills a document's tokens as an image's.

@@ -6,8 +6,7 @@ from typing import Any
 from eventbus import LlmCompletion, Message, TokenUsage
 from eventbus._formats.gemini import HostedTools, media_tokens
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
-from eventbus._formats.usage import field_at
-from eventbus._formats.values import settings_of, text_or_none
+from eventbus._formats.values import field_at, settings_of, text_or_none
 from eventbus._formats.writing import arguments_text, known, pieces_of
 
 _MEDIA = ("audio", "document", "image", "video")
@@ -25,9 +24,8 @@ class InteractionReply(Reply):
         return [*messages, Message(given if isinstance(given, str | list) else [given])]
 
     def read_settings(self, request: Json) -> Json | None:
-        return settings_of(
-            {**(request.get("generation_config") or {}), "response_format": request.get("response_format")}
-        )
+        settings = request.get("generation_config") or {}
+        return settings_of({**settings, "response_format": request.get("response_format")})
 
     def read_body(self, body: Json) -> None:
         self._read_ending(body)
@@ -116,14 +114,11 @@ class InteractionReply(Reply):
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         usage = reply.token_usage or TokenUsage()
         said = usage.output_tokens and usage.output_tokens - (usage.reasoning_tokens or 0)
-        counts = zip(
-            _COUNTS, (usage.input_tokens, None, said, usage.reasoning_tokens, usage.cached_tokens), strict=True
-        )
-        written = known(total_tokens=usage.total_tokens, **{f"total_{name}_tokens": count for name, count in counts})
+        counts = usage.input_tokens, None, said, usage.reasoning_tokens, usage.cached_tokens
+        totals = {f"total_{name}_tokens": count for name, count in zip(_COUNTS, counts, strict=True)}
         status = "requires_action" if reply.message.tool_requests else "completed"
-        return known(
-            id=reply.response_id, model=reply.model_id, status=status, steps=self._to_write(reply), usage=written
-        )
+        head = known(id=reply.response_id, model=reply.model_id, status=status)
+        return head | known(steps=self._to_write(reply), usage=known(total_tokens=usage.total_tokens, **totals))
 
     def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
         whole = self.write_body(request, reply)

@@ -4,8 +4,7 @@ from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, ModelSpanBlock, TokenUsage, model_span
 from eventbus._formats.reply import Json, Reply, Share
-from eventbus._formats.usage import field_at, openai_usage, reported_cost
-from eventbus._formats.values import text_or_none
+from eventbus._formats.values import field_at, openai_usage, reported_cost, text_or_none
 from eventbus._formats.writing import known, vectors_as, vectors_for
 
 # Speech models that are billed by the token. Others are billed by the character.
@@ -19,12 +18,8 @@ class MediaReply(Reply):
 
     #: The request's field that is the call's input.
     input_field = "input"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._output: object = None
-        self._usage: TokenUsage | None = None
-        self._reported: object = None
+    _output: object = None
+    _reported: object = None
 
     def open_block(self, model: LlmModel, request: Json) -> ModelSpanBlock:
         return model_span(self.operation, model, self.read_input(request))
@@ -85,11 +80,8 @@ class EmbeddingsReply(MediaReply):
 class ImagesReply(MediaReply):
     operation = "image"
     input_field = "prompt"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._images = 0
-        self._shares: list[Share] = []
+    _images = 0
+    _shares: tuple[Share, ...] = ()
 
     def open_block(self, model: LlmModel, request: Json) -> ModelSpanBlock:
         most = _IMAGE_TOKENS * int(request.get("n") or 1)
@@ -103,10 +95,10 @@ class ImagesReply(MediaReply):
         self._usage = usage if is_first else earlier and usage and earlier + usage
         self._images += len(body["data"] or ()) if "data" in body else 1
         self._output = {"images": self._images}
-        self._shares += svg_shares(body)
+        self._shares += tuple(svg_shares(body))
 
     def shares(self) -> list[Share]:
-        return self._shares
+        return list(self._shares)
 
 
 class SpeechReply(MediaReply):

@@ -4,8 +4,7 @@ from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolResult
 from eventbus._formats.reply import Json, Reply, Share, ToolCallDraft, read_each
-from eventbus._formats.usage import anthropic_usage, field_at, in_a_region, reported_cost
-from eventbus._formats.values import text_or_none, tool_request
+from eventbus._formats.values import anthropic_usage, field_at, in_a_region, reported_cost, text_or_none, tool_request
 from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of, uncached_tokens
 
 _UNKNOWN = TokenUsage()
@@ -19,7 +18,7 @@ class MessagesReply(Reply):
     def __init__(self) -> None:
         super().__init__()
         self._head: Json = {}
-        self._usage: Json = {}
+        self._counts: Json = {}
 
     def read_messages(self, request: Json) -> list[Message]:
         system = [Message(request["system"], "system")] if request.get("system") else []
@@ -83,19 +82,19 @@ class MessagesReply(Reply):
     def _update_usage(self, data: Json) -> None:
         # A stream's counts are running totals, and one that is absent has not changed.
         if isinstance(usage := data.get("usage"), dict):
-            self._usage.update({key: value for key, value in usage.items() if value is not None})
+            self._counts.update({key: value for key, value in usage.items() if value is not None})
 
     def completion(self) -> LlmCompletion:
-        usage, model_id = anthropic_usage(self._usage), self.model_id
+        usage, model_id = anthropic_usage(self._counts), self.model_id
         own, others = self._iterations()
         if own or others:
             usage = _sum_of(own, overall=usage or _UNKNOWN)
         if own and any(field_at(part, "type") != "advisor_message" for part in others):
             model_id = field_at(own[0], "model")  # the reply names the fallback, and this usage is not the fallback's
-        if usage and self._usage.get("inference_geo") not in (None, "", "global", "not_available"):
+        if usage and self._counts.get("inference_geo") not in (None, "", "global", "not_available"):
             usage = in_a_region(usage)
-        tier = "fast" if self._usage.get("speed") == "fast" else text_or_none(self._usage.get("service_tier"))
-        cost = reported_cost(self._usage)
+        tier = "fast" if self._counts.get("speed") == "fast" else text_or_none(self._counts.get("service_tier"))
+        cost = reported_cost(self._counts)
         miss = text_or_none(field_at(self._head, "diagnostics", "cache_miss_reason", "type"))
         miss = None if miss in ("unavailable", "previous_message_not_found") else miss  # these diagnose nothing
         bill = {"model_id": text_or_none(model_id), "service_tier": tier, "reported_cost": cost}
@@ -142,18 +141,15 @@ class MessagesReply(Reply):
         return [*events, {"type": "message_delta", "delta": ending, "usage": whole["usage"]}, {"type": "message_stop"}]
 
     def shares(self) -> list[Share]:
-        return [
-            Share(
-                "advisor" if field_at(part, "type") == "advisor_message" else "fallback",
-                field_at(part, "model"),
-                anthropic_usage(part),
-            )
-            for part in self._iterations()[1]
-        ]
+        shares = []
+        for part in self._iterations()[1]:
+            operation = "advisor" if field_at(part, "type") == "advisor_message" else "fallback"
+            shares.append(Share(operation, field_at(part, "model"), anthropic_usage(part)))
+        return shares
 
     def _iterations(self) -> tuple[list[Any], list[Any]]:
         """Those of the model that was asked, compaction included, and those of other models."""
-        parts = self._usage.get("iterations") or []
+        parts = self._counts.get("iterations") or []
         if not isinstance(parts, list):
             return [None], []
         kinds = [(field_at(part, "type"), field_at(part, "model")) for part in parts]
@@ -218,18 +214,10 @@ class TextCompletionReply(Reply):
     def read_messages(self, request: Json) -> list[Message]:
         return [Message(request["prompt"])]
 
-    def read_body(self, body: Json) -> None:
-        self.read_event(body)
-
     def read_event(self, event: Json) -> str | None:
-        if text := text_or_none(event.get("completion")):
-            self.draft.texts.append(text)
         self.model_id = event.get("model") or self.model_id
         self.draft.finish_reason = event.get("stop_reason") or self.draft.finish_reason
-        return text
-
-    def completion(self) -> LlmCompletion:
-        return self._drafted(None)
+        return self._add_text(text_or_none(event.get("completion")))
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         head = {"type": "completion", "id": reply.response_id, "model": reply.model_id}

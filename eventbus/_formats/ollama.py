@@ -7,16 +7,12 @@ from eventbus._formats.chat import chat_messages
 from eventbus._formats.framing import Framing, JsonLines
 from eventbus._formats.media import EmbeddingsReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
-from eventbus._formats.usage import field_at, openai_usage
-from eventbus._formats.values import count_at, settings_of
+from eventbus._formats.values import count_at, field_at, openai_usage, settings_of
 from eventbus._formats.writing import finish_word, known, pieces_of
 
 
 class OllamaReply(Reply):
-    """A whole reply has the shape of a stream's last line."""
-
     framing: type[Framing] = JsonLines
-    _usage: TokenUsage | None = None
 
     def read_prompt(self, request: Json) -> Prompt:
         return super().read_prompt(request)._with(is_chat="messages" in request)
@@ -24,27 +20,21 @@ class OllamaReply(Reply):
     def read_messages(self, request: Json) -> list[Message]:
         if "messages" in request:
             return chat_messages(request["messages"])
-        return [
-            Message(request[key], role) for key, role in (("system", "system"), ("prompt", "user")) if request.get(key)
-        ]
+        roles = {"system": "system", "prompt": "user"}
+        return [Message(request[key], role) for key, role in roles.items() if request.get(key)]
 
     def read_settings(self, request: Json) -> Json | None:
         options = request.get("options") or {}
         others = {"response_format": request.get("format") or None, "stream": request.get("stream")}
         return settings_of(options | others | {"max_tokens": count_at(options, "num_predict")})
 
-    def read_body(self, body: Json) -> None:
-        self.read_event(body)
-
     def read_event(self, event: Json) -> str | None:
         said, draft = event.get("message") or event, self.draft
         if thought := said.get("thinking"):
             draft.reasoning.append(thought)
         for call in said.get("tool_calls") or ():
-            function = call["function"]
-            draft.calls[len(draft.calls)] = ToolCallDraft(
-                function.get("name"), call.get("id"), whole=function.get("arguments")
-            )
+            name, arguments = call["function"].get("name"), call["function"].get("arguments")
+            draft.calls[len(draft.calls)] = ToolCallDraft(name, call.get("id"), whole=arguments)
         if event.get("done"):
             self.model_id, draft.finish_reason, self.is_over = event.get("model"), event.get("done_reason"), True
             # The input count is missing when the whole prompt came from the cache. Its size is then unknown.
@@ -52,18 +42,13 @@ class OllamaReply(Reply):
             self._usage = openai_usage(counts)
         return self._add_text(said.get("content") or said.get("response"))
 
-    def completion(self) -> LlmCompletion:
-        return self._drafted(self._usage)
-
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         calls = [
             {"id": call.tool_request_id, "function": {"name": call.name, "arguments": dict(call.args)}}
             for call in reply.message.tool_requests
         ]
-        counts = {
-            "prompt_eval_count": field_at(reply.token_usage, "input_tokens"),
-            "eval_count": field_at(reply.token_usage, "output_tokens"),
-        }
+        usage = reply.token_usage or TokenUsage()
+        counts = {"prompt_eval_count": usage.input_tokens, "eval_count": usage.output_tokens}
         line = _line(request, reply, str(reply), thinking=reply.reasoning, tool_calls=calls or None)
         return line | known(done=True, done_reason=finish_word(reply, "ollama"), **counts)
 

@@ -94,6 +94,7 @@ class Reply(ABC):
     framing: type[Framing] = ServerSentEvents
     #: Whether a body that is not a stream of events is wanted only for its size.
     is_opaque = False
+    _usage: TokenUsage | None = None
 
     def __init__(self) -> None:
         self.draft = MessageDraft()
@@ -132,16 +133,17 @@ class Reply(ABC):
     def read_size(self, size: int) -> None:  # noqa: B027
         """Take the size of an opaque body."""
 
-    @abstractmethod
-    def read_body(self, body: Json) -> None: ...
+    def read_body(self, body: Json) -> None:
+        """By default, a whole reply has the shape of a stream's last event."""
+        self.read_event(body)
 
     @abstractmethod
     def read_event(self, event: Json) -> str | None:
         """Return the text that the event adds to the message, if any."""
 
-    @abstractmethod
     def completion(self) -> LlmCompletion:
         """The reply, as far as it has arrived."""
+        return self._drafted(self._usage)
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         """The whole body that answers a request. Raises `NotImplementedError` in a format that has no writer."""

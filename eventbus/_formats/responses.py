@@ -5,17 +5,17 @@ Prompts and whole replies may be mappings or objects with attributes.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, Tool, ToolRequest, ToolResult
+from eventbus._formats.chat import written_tool_calls
 from eventbus._formats.gemini import HostedTools
 from eventbus._formats.interactions import interaction_usage
 from eventbus._formats.media import image_usage, svg_shares
 from eventbus._formats.reply import Json, MessageDraft, Reply, Share, ToolCallDraft, read_each
-from eventbus._formats.usage import field_at, openai_usage, reported_cost
-from eventbus._formats.values import plain, text_or_none
-from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of
+from eventbus._formats.values import count_at, field_at, openai_usage, plain, reported_cost, text_or_none
+from eventbus._formats.writing import finish_word, known, pieces_of
 
 UNFINISHED = ("queued", "in_progress")
 _CLIENT_CALLS = ("function", "custom_tool", "computer", "shell", "local_shell", "apply_patch")
@@ -25,8 +25,6 @@ _REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasonin
 # By an item's type, the fields that start empty in a stream.
 _STREAMED = {"function_call": ("arguments",), "message": ("content",), "reasoning": ("summary", "content")}
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-# The reasons for an incomplete reply that Chat Completions has a word for.
-_REASONS = {"max_output_tokens": "length"}
 # The hosted tools that have a fee, and the details that count them.
 _FEES = {
     "web_search_call": "web_searches",
@@ -116,8 +114,6 @@ class ResponsesReply(Reply):
             self.is_over = True
         elif kind == "error":
             self.fail(event.get("error") or {**event, "type": None})
-        elif kind is None and event.get("event") == "error":  # as old releases of the SDK wrap it
-            return self.read_event(event["data"])
         return None
 
     def _read_item(self, key: object, item: object) -> None:
@@ -157,13 +153,16 @@ class ResponsesReply(Reply):
     def _finish_reason(self) -> str | None:
         status = text_or_none(self.draft.finish_reason)
         if reason := text_or_none(field_at(self._body, "incomplete_details", "reason")):
-            return _REASONS.get(reason, reason)
+            return "length" if reason == "max_output_tokens" else reason  # as Chat Completions says it
         if status == "completed" and len(self.draft.calls) > len(self._hosted):
             return "tool_calls"
         return status or ("in_progress" if self.goes_on else None)
 
     def _fees(self) -> Counter[str]:
-        fees = _hosted_tool_fees(self._body, self._hosted.values())
+        """What is billed for the items that the provider ran itself, under the names of usage details."""
+        fees = Counter(_FEES[field_at(item, "type")] for item in self._hosted.values() if _has_fee(item))
+        if (searches := count_at(self._body, "tool_usage", "web_search", "num_requests")) is not None:
+            fees["web_searches"] = searches
         if self._image_usage():
             del fees["image_generations"]
         if fees["web_searches"] and _DEARER_PREVIEW.search(str(self.model_id)):
@@ -179,10 +178,9 @@ class ResponsesReply(Reply):
     def shares(self) -> list[Share]:
         shares = [share for item in self._hosted.values() for share in svg_shares(item)]
         if usage := self._image_usage():
-            tools = [
-                tool for tool in field_at(self._body, "tools") or () if field_at(tool, "type") == "image_generation"
-            ]
-            shares.append(Share("image", field_at(tools[0], "model") if tools else None, usage))
+            offered = field_at(self._body, "tools") or ()
+            tool = next((each for each in offered if field_at(each, "type") == "image_generation"), None)
+            shares.append(Share("image", field_at(tool, "model"), usage))
         return [] if self.goes_on else shares
 
     def _spell(self, reply: LlmCompletion) -> list[Json]:
@@ -193,15 +191,8 @@ class ResponsesReply(Reply):
             said = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
             part = {"type": "refusal", "refusal": refusal} if refusal and not text else said
             items.append({"type": "message", "role": "assistant", "content": [part]})
-        items += [
-            {
-                "type": "function_call",
-                "call_id": call.tool_request_id,
-                "name": call.name,
-                "arguments": arguments_text(call.args),
-            }
-            for call in reply.message.tool_requests
-        ]
+        for call in written_tool_calls(reply.message):
+            items.append({"type": "function_call", "call_id": call["id"], **call["function"]})
         return [item | {"id": f"{reply.response_id}_{at}", "status": "completed"} for at, item in enumerate(items)]
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
@@ -219,9 +210,8 @@ class ResponsesReply(Reply):
         for index, item in enumerate(whole["output"]):
             empty = {name: type(item[name])() for name in _STREAMED.get(item["type"], ()) if name in item}
             place = {"output_index": index, "item_id": item.get("id")}
-            events.append(
-                ("output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}})
-            )
+            begun = item | empty | {"status": "in_progress"}
+            events.append(("output_item.added", {"output_index": index, "item": begun}))
             events += [(kind, place | fields) for kind, fields in _item_events(item)]
             events.append(("output_item.done", {"output_index": index, "item": item}))
         events.append((whole["status"], {"response": whole}))
@@ -318,10 +308,8 @@ def _messages(item: object) -> list[Message]:
     if _is_call(item) and not _call(item).is_hosted:
         return [Message("", "assistant", [responses_tool_request(item)])]
     if str(field_at(item, "type")).endswith("_call_output"):
-        output, call_id = (
-            field_at(item, "output") or "",
-            text_or_none(field_at(item, "call_id") or field_at(item, "id")),
-        )
+        output = field_at(item, "output") or ""
+        call_id = text_or_none(field_at(item, "call_id") or field_at(item, "id"))
         content = output if isinstance(output, str | list) else [output]
         return [Message(content, "tool", tool_result=ToolResult(output, call_id) if call_id else None)]
     if role := field_at(item, "role"):
@@ -329,14 +317,6 @@ def _messages(item: object) -> list[Message]:
     if not (isinstance(item, Mapping) or field_at(item, "type")):
         raise TypeError("not an item")
     return [Message([item], "assistant")]  # reasoning, or the work of a hosted tool
-
-
-def _hosted_tool_fees(reply: object, hosted: Iterable[object]) -> Counter[str]:
-    """What is billed for those of a reply's items that the provider ran itself, under the names of usage details."""
-    fees = Counter(_FEES[field_at(item, "type")] for item in hosted if _has_fee(item))
-    if type(searches := field_at(reply, "tool_usage", "web_search", "num_requests")) is int and searches >= 0:
-        fees["web_searches"] = searches
-    return +fees
 
 
 def _has_fee(item: object) -> bool:

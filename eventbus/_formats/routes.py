@@ -6,15 +6,22 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from eventbus import LlmModel
-from eventbus._formats import gemini, media
+from eventbus._formats import media
 from eventbus._formats.bedrock import ConverseReply, invoked_reply
 from eventbus._formats.chat import ChatReply, CompletionsReply, FillInReply
 from eventbus._formats.cohere import CohereEmbeddingsReply, CohereReply, CohereTypedEmbeddingsReply
-from eventbus._formats.endpoints import ALSO_FOR_MODELS, ONLY_FOR_MODELS, is_among, is_free_by_its_body, paid_operation
+from eventbus._formats.gemini import GeminiEmbeddingsReply, GeminiListReply, GeminiReply, ImagenReply, VeoReply
 from eventbus._formats.interactions import InteractionReply
 from eventbus._formats.messages import MessagesReply, TextCompletionReply
 from eventbus._formats.ollama import OllamaEmbeddingsReply, OllamaReply
-from eventbus._formats.providers import provider_at
+from eventbus._formats.providers import (
+    ALSO_FOR_MODELS,
+    ONLY_FOR_MODELS,
+    is_among,
+    is_free_by_its_body,
+    paid_operation,
+    provider_at,
+)
 from eventbus._formats.reply import Json, Reply
 from eventbus._formats.responses import DecisionsReply, ResponsesReply
 from eventbus._formats.values import text_or_none
@@ -39,9 +46,9 @@ class _Api(NamedTuple):
     reply: Callable[[], Reply] | None
     #: The body has one of these fields, and also names a model unless the path or `needs_model` says otherwise.
     fields: str
-    needs_model: bool = True
     #: The provider, where the host does not tell.
     provider: str | None = None
+    needs_model: bool = True
 
 
 _AZURE = r"(?:/deployments/(?P<model>[^/]+))?"
@@ -53,7 +60,7 @@ _APIS = (
     _Api(_AZURE + "/completions", CompletionsReply, "prompt"),
     _Api("/responses(?:/compact)?", ResponsesReply, "input prompt previous_response_id conversation"),
     _Api("/decisions", DecisionsReply, "questions"),
-    _Api("/api/embed(?:dings)?", OllamaEmbeddingsReply, "input prompt", provider="ollama"),
+    _Api("/api/embed(?:dings)?", OllamaEmbeddingsReply, "input prompt", "ollama"),
     _Api(_AZURE + "/embeddings", media.EmbeddingsReply, "input"),
     _Api(_AZURE + "/images/(?:generations|edits|variations)", media.ImagesReply, "prompt"),
     _Api(_AZURE + "/audio/speech", media.SpeechReply, "input"),
@@ -61,37 +68,27 @@ _APIS = (
     _Api("/v1/videos(?:/edits|/extensions|/[^/]+/remix)?", media.VideoReply, "prompt"),
     _Api("/v1/messages", MessagesReply, "messages"),
     _Api("/v1/complete", TextCompletionReply, "max_tokens_to_sample"),
-    _Api(_GOOGLE + "(?:streamR|r)awPredict", MessagesReply, "anthropic_version", provider="gcp.vertex_ai"),
-    _Api(_GOOGLE + "(?:streamR|r)awPredict", ChatReply, "messages", provider="gcp.vertex_ai"),
-    _Api(_GOOGLE + "(?:(?P<stream>streamG)|g)enerateContent", gemini.GeminiReply, "contents", provider="gcp.gemini"),
-    _Api(
-        _GOOGLE + "(?:embedContent|batchEmbedContents)",
-        gemini.GeminiEmbeddingsReply,
-        "content requests",
-        provider="gcp.gemini",
-    ),
-    _Api(
-        r"/models/(?P<model>[^/:]*embedding[^/:]*):predict",
-        gemini.GeminiEmbeddingsReply,
-        "instances",
-        provider="gcp.vertex_ai",
-    ),
-    _Api(r"/models/(?P<model>imagen[^/:]*):predict", gemini.ImagenReply, "instances", provider="gcp.gemini"),
-    _Api(_GOOGLE + "predictLongRunning", gemini.VeoReply, "instances", provider="gcp.gemini"),
-    _Api("/interactions", InteractionReply, "input", provider="gcp.gemini"),
-    _Api(_BEDROCK + "converse(?P<stream>-stream)?", ConverseReply, "messages promptVariables", provider="aws.bedrock"),
+    _Api(_GOOGLE + "(?:streamR|r)awPredict", MessagesReply, "anthropic_version", "gcp.vertex_ai"),
+    _Api(_GOOGLE + "(?:streamR|r)awPredict", ChatReply, "messages", "gcp.vertex_ai"),
+    _Api(_GOOGLE + "(?:(?P<stream>streamG)|g)enerateContent", GeminiReply, "contents", "gcp.gemini"),
+    _Api(_GOOGLE + "(?:embedContent|batchEmbedContents)", GeminiEmbeddingsReply, "content requests", "gcp.gemini"),
+    _Api(r"/models/(?P<model>[^/:]*embedding[^/:]*):predict", GeminiEmbeddingsReply, "instances", "gcp.vertex_ai"),
+    _Api(r"/models/(?P<model>imagen[^/:]*):predict", ImagenReply, "instances", "gcp.gemini"),
+    _Api(_GOOGLE + "predictLongRunning", VeoReply, "instances", "gcp.gemini"),
+    _Api("/interactions", InteractionReply, "input", "gcp.gemini"),
+    _Api(_BEDROCK + "converse(?P<stream>-stream)?", ConverseReply, "messages promptVariables", "aws.bedrock"),
     _Api(
         _BEDROCK + "invoke(?P<stream>-with-response-stream)?",
         None,
         "messages message prompt inputText inputImage texts images taskType text_prompts documents",
-        provider="aws.bedrock",
+        "aws.bedrock",
     ),
-    _Api("/serving-endpoints/(?P<model>[^/]+)/invocations", ChatReply, "messages", provider="databricks"),
-    _Api("/v2/chat", CohereReply, "messages", provider="cohere"),
-    _Api("/v2/embed", CohereTypedEmbeddingsReply, "texts inputs images", provider="cohere"),
-    _Api("/v1/embed", CohereEmbeddingsReply, "texts inputs images", provider="cohere"),
-    _Api("/api/chat", OllamaReply, "messages", provider="ollama"),
-    _Api("/api/generate", OllamaReply, "prompt", provider="ollama"),
+    _Api("/serving-endpoints/(?P<model>[^/]+)/invocations", ChatReply, "messages", "databricks"),
+    _Api("/v2/chat", CohereReply, "messages", "cohere"),
+    _Api("/v2/embed", CohereTypedEmbeddingsReply, "texts inputs images", "cohere"),
+    _Api("/v1/embed", CohereEmbeddingsReply, "texts inputs images", "cohere"),
+    _Api("/api/chat", OllamaReply, "messages", "ollama"),
+    _Api("/api/generate", OllamaReply, "prompt", "ollama"),
 )
 _PATHS = [(re.compile(f"{api.path}/?$"), api) for api in _APIS]
 _LAST_WORDS = tuple(
@@ -114,12 +111,13 @@ def route_of(host: str, path: str, read_body: Callable[[], Json | None], query: 
     body = read_body() if found or operation else None
     for match, api in found:
         named = match.groupdict()
-        if api.reply is gemini.GeminiReply and named["stream"] and query is not None and "alt=sse" not in query:
-            api = api._replace(reply=gemini.GeminiListReply)
+        if api.reply is GeminiReply and named["stream"] and query is not None and "alt=sse" not in query:
+            api = api._replace(reply=GeminiListReply)
         # On a provider's own host, the path alone tells the format of a body that cannot be read.
         # So it does for InvokeModel, whose counts come in one way for any vendor's body.
         if _has_shape(api, body, named.get("model")) or (operation and (body is None or api.reply is None)):
-            return _route(api, named, body or {}, provider or _provider_of_format(api, path))
+            is_vertex = api.provider == "gcp.gemini" and "/publishers/" in path
+            return _route(api, named, body or {}, provider or ("gcp.vertex_ai" if is_vertex else api.provider))
     if not operation or (body and is_free_by_its_body(path, body)):
         return None
     model = text_or_none((body or {}).get("model")) or "unknown"
@@ -162,10 +160,6 @@ def _route(api: _Api, named: dict[str, Any], body: Json, provider: str | None) -
     if named.get("stream") or (api.reply is OllamaReply and body.get("stream") is None):
         body = body | {"stream": True}
     return Route(api.reply() if api.reply else invoked_reply(name, body), LlmModel(name, provider), body)
-
-
-def _provider_of_format(api: _Api, path: str) -> str | None:
-    return "gcp.vertex_ai" if api.provider == "gcp.gemini" and "/publishers/" in path else api.provider
 
 
 def model_name(name: str) -> str:

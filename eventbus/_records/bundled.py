@@ -21,10 +21,6 @@ from eventbus._records.record import Record
 INLINE_DEFAULT = "eventbus.inline_default"
 
 
-def _has_factory(field: Any) -> bool:
-    return hasattr(field.default, "factory")
-
-
 def _refuse_unknown(cls: type, names: dict[str, object]) -> None:
     known = [field.name for field in fields_of(cls)]  # raises first if a subclass lacks its decorator
     if names:
@@ -63,7 +59,7 @@ def compile_constructor(cls: Any, twin: Any) -> Any:
             statement, needed = field.metadata[INLINE_DEFAULT]
             names.update(needed)
             body.append(f"else: {statement}")
-        elif _has_factory(field):
+        elif hasattr(field.default, "factory"):
             names[f"make_{name}"] = field.default.factory
             body.append(f"else: values[{name!r}] = make_{name}()")
         elif not field.inherited:
@@ -94,13 +90,9 @@ def bundled(cls: _Class) -> _Class:
     _declarations[cls] = {"__annotations__": annotations, "__module__": cls.__module__, **defaults}
     for name in defaults:
         delattr(cls, name)
-    stand_ins = {
-        "__init__": finish_and_initialize,
-        "__attrs_attrs__": _Unfinished(cls, "__attrs_attrs__"),
-        "__signature__": _Unfinished(cls, "__signature__"),
-    }
-    for name, stand_in in stand_ins.items():
-        setattr(cls, name, stand_in)
+    setattr(cls, "__init__", finish_and_initialize)  # noqa: B010
+    for name in ("__attrs_attrs__", "__signature__"):
+        setattr(cls, name, _Unfinished(cls, name))
     return cls
 
 

@@ -1,11 +1,11 @@
 """A reply's body on its way to the application: the one loop that feeds it to its exchange, ends, fails and closes."""
 
-import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Self
 
 from eventbus import RunStopped
+from eventbus._formats.values import json_object
 from eventbus._wire.exchange import Exchange
 
 _EVENT = re.compile(rb".*?(?:\r\n\r\n|\n\n|\r\r)", re.DOTALL)
@@ -162,8 +162,5 @@ class UsageHider:
 def _is_extra(event: bytes) -> bool:
     if b'"usage"' not in event or not _MAY_BE_EXTRA.search(event):
         return False
-    try:
-        chunk = json.loads(event.partition(b"data:")[2])
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(chunk, dict) and bool(chunk.get("usage")) and not (chunk.get("choices") or chunk.get("error"))
+    chunk = json_object(event.partition(b"data:")[2]) or {}
+    return bool(chunk.get("usage")) and not (chunk.get("choices") or chunk.get("error"))

@@ -1,11 +1,22 @@
-"""One call and its reply: feeds the reply to its format, and decides how the span ends."""
+"""One call and its reply: feeds the reply to its format, ends the span, and reports spend that is learned of later."""
 
+import re
 import zlib
 from collections.abc import Callable, Mapping
-from contextvars import Context
-from typing import Any
+from contextvars import Context, copy_context
+from typing import Any, Self
 
-from eventbus import LlmCompletion, LlmSpanBlock, RecordedError, RetryEvent, RunStopped
+from eventbus import (
+    LlmCompletion,
+    LlmModel,
+    LlmSpanBlock,
+    RecordedError,
+    RetryEvent,
+    RunStopped,
+    Span,
+    TokenUsage,
+    model_span,
+)
 from eventbus._core import sources
 from eventbus._core.errors import mark_reported
 from eventbus._formats.framing import AwsEventStream, Framing, ServerSentEvents, framing_for, parse_json
@@ -13,19 +24,84 @@ from eventbus._formats.providers import has_regional_premium
 from eventbus._formats.reply import ReplyCutOffError, ReplyFailedError, Share
 from eventbus._formats.responses import UNFINISHED
 from eventbus._formats.routes import Route, model_name
-from eventbus._formats.usage import cost_in_headers, in_a_region
-from eventbus._formats.values import cut_short, read_or
+from eventbus._formats.values import cost_in_headers, cut_short, in_a_region, read_or, text_or_none
 from eventbus._records.masking.exceptions import is_rejection, is_timeout, status_code, was_abandoned
 from eventbus._spans.asked_tools import may_be_refused, will_have_span
 from eventbus._spans.models import report_abandoned
+from eventbus._support.bounded import Bounded
+from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.log import warn_unreadable
 from eventbus._wire import answers
-from eventbus._wire.late import Fetch, expect_fetch, report_shares
 
 #: A body that is larger than this is not kept. Such a reply makes its call a gap.
 SIZE_LIMIT = 64 * 2**20
 _PLAYED = ("token_usage", "service_tier", "reported_cost", "hosted_tool_calls", "cache_miss_reason")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_FETCH = re.compile(r"/responses/([^/]+)(/cancel)?$")
+_lock = new_lock()
+#: The background responses that this process has queued and not yet fetched finished, by provider and id.
+_queued: Bounded[tuple[Span, LlmModel]] = Bounded()
+after_fork(_queued.clear)
+
+
+def report_shares(shares: list[Share], parent: Span, model: LlmModel, whole: LlmCompletion) -> None:
+    for share in shares:
+        other = LlmModel(text_or_none(share.model_id) or "unknown", model.provider)
+        block = model_span(share.operation, other, already_spent=True, parent=parent)
+        # A provider's own figure is for the whole reply.
+        cost = None if whole.reported_cost is None else 0
+        tier = whole.service_tier if share.operation == "fallback" else None
+        block.set_result(token_usage=share.usage, service_tier=tier, reported_cost=cost)
+        block.start().end()
+
+
+def expect_fetch(response_id: str, span: Span, model: LlmModel) -> None:
+    with _lock:
+        _queued.add((model.provider, response_id), (span, model))
+
+
+def fetch_at(provider: str | None, path: str) -> "Fetch | None":
+    """The stand-in for a request that asks after a queued response, or None for any other request."""
+    asked = _FETCH.search(path) if _queued else None
+    return Fetch(provider, asked[1], queued[1]) if asked and (queued := _queued.get((provider, asked[1]))) else None
+
+
+class Fetch:
+    """Stands in for a span block while a queued response is fetched, which is no call of its own."""
+
+    def __init__(self, provider: str | None, response_id: str, model: LlmModel) -> None:
+        self.model = model
+        self._key = provider, response_id
+        self._context: Context = copy_context()  # a stream may end anywhere
+
+    def settle(self, completion: LlmCompletion, shares: list[Share]) -> None:
+        if (completion.token_usage or TokenUsage()).total_tokens is None:
+            return
+        with _lock:
+            queued = _queued.pop(self._key, None)
+        if queued:
+            self._context.run(_report_fetched, *queued, completion, shares)
+
+    def _ignore(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def start(self) -> Self:
+        return self
+
+    async def astart(self) -> Self:
+        return self
+
+    add_chunk = check_guards = expect_no_request = expect_request = record = _ignore
+
+
+def _report_fetched(span: Span, model: LlmModel, completion: LlmCompletion, shares: list[Share]) -> None:
+    block = model_span("chat", model, already_spent=True, replaces=span.span_id, parent=span)
+    block.set_result(completion)
+    block.start()
+    try:
+        report_shares(shares, block.span, model, completion)
+    finally:
+        block.end()
 
 
 def without_url(error: BaseException | None) -> BaseException | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from eventbus import Message
 from eventbus._formats.reply import Json, Reply
-from eventbus._formats.values import read_or
+from eventbus._formats.values import json_object, read_or
 from eventbus._spans.conversation import PASSED_SEARCHES, Conversations
 
 _HISTORY = re.compile(r'"(messages|input|contents)"\s*:\s*\[(?=\s*\{)')
@@ -63,11 +63,7 @@ def parse_request(body: bytes | bytearray | str, table: Conversations | None) ->
             return _parse_by_items(body if isinstance(body, str) else body.decode(), table.parsed)
         except (ValueError, RecursionError):  # it has no history, or is no JSON, which the plain parser will tell
             pass
-    try:
-        parsed = json.loads(body)
-    except (ValueError, RecursionError):
-        return None, None
-    return parsed if isinstance(parsed, dict) else None, None
+    return json_object(body), None
 
 
 def _parse_by_items(text: str, known: _KnownItems) -> tuple[Json, History]:

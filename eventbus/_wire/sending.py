@@ -1,10 +1,12 @@
 """One model request on its way through an HTTP client. A tap hands over the request, the status and the bytes."""
 
+import functools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from eventbus import LlmModel, LlmSpanBlock, RecordedError, RunStopped
 from eventbus._core.scope import scope_var
@@ -19,12 +21,11 @@ from eventbus._formats.values import read_or, text_or_none
 from eventbus._spans.conversation import table_of
 from eventbus._spans.sizes import CACHE_KEYS
 from eventbus._support.log import warn_unreadable
+from eventbus._support.patches import Function
 from eventbus._wire import answers, switches
 from eventbus._wire.answers import Answer
-from eventbus._wire.exchange import SIZE_LIMIT, Exchange
-from eventbus._wire.hints import OneCall, SdkCall, one_call_var
+from eventbus._wire.exchange import SIZE_LIMIT, Exchange, Fetch, fetch_at, without_url
 from eventbus._wire.history import History, parse_request
-from eventbus._wire.late import Fetch, fetch_at
 
 # A URL's host, path and query. Every request pays for this, and `urlsplit` takes several times as long.
 _ADDRESS = re.compile(r"[^/]*//(?:[^/@]*@)?([^/:?#]*)[^/?#]*([^?#]*)([^#]*)")
@@ -32,6 +33,76 @@ _SIGNED = re.compile(r"signature|digest|content-md5|content-sha256|^x-amz-date$"
 # With one of these fields, the provider keeps a part of the history. The first two name the response before.
 _KEPT_HISTORY = ("previous_response_id", "previous_interaction_id", "conversation", "cachedContent", "cached_content")
 _sending_var: ContextVar["Sending | None"] = ContextVar("eventbus.sending", default=None)
+
+
+class SdkCall(NamedTuple):
+    """What an SDK knows of a call. Its requests are heard even where the rest of the wire is not."""
+
+    #: The SDK's top module. Its own exceptions quote no URL, so a span may end with them.
+    library: str
+    #: The provider, unless the host is a known one's.
+    provider: str
+    #: The host whose API the SDK speaks, and the end of the request's path.
+    home: str
+    path: str
+    #: The call's arguments, for a body that is a form, or that lacks the model because the URL has it.
+    fields: dict[str, Any]
+    #: Whether the SDK takes the reply for server-sent events, whatever the server calls it.
+    is_stream: bool = False
+    #: The tools that the SDK itself runs, in spans.
+    spanned_tools: Container[str] = ()
+    #: The piece that finishes a reply is held until the stream has ended. Usage may follow it, and the library runs
+    #: tools as soon as it sees it, by when a budget must know what the reply cost.
+    holds_last_piece: bool = False
+
+
+class _Judging(ABC):
+    """A `with` block, plain or async. Leaving it with no error lets guards judge a finished reply's tool calls."""
+
+    @abstractmethod
+    def __enter__(self) -> Self: ...
+
+    @abstractmethod
+    def _leave(self, error: BaseException | None) -> Exchange | None: ...
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if (exchange := self._leave(error)) and error is None:
+            exchange.judge()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if (exchange := self._leave(error)) and error is None:
+            await exchange.judge_async()
+
+
+class OneCall(_Judging):
+    """Around a client's loop of retries or redirects, whose requests are one call. The span ends when it is left."""
+
+    exchange: Exchange | None = None
+    #: A client takes a refusal for a lost connection, and tries again. It then gets the same refusal.
+    refusal: RunStopped | None = None
+
+    def __init__(self, sdk: SdkCall | None = None) -> None:
+        self.sdk = sdk
+
+    def __enter__(self) -> Self:
+        self._outer = one_call_var.get()
+        one_call_var.set(self)
+        return self
+
+    def _leave(self, error: BaseException | None) -> Exchange | None:
+        if one_call_var.get() is self:  # not so when an abandoned coroutine is closed in another context
+            one_call_var.set(self._outer)
+        exchange, self.exchange, self.refusal = self.exchange, None, None
+        if exchange:
+            is_the_sdks = self.sdk and type(error).__module__.partition(".")[0] == self.sdk.library
+            exchange.let_end(error if is_the_sdks else without_url(error))
+        return exchange
+
+
+one_call_var: ContextVar[OneCall | None] = ContextVar("eventbus.one_call", default=None)
 
 
 def intercept(method: str, host: str, path: str, read_body: Callable[[], object], query: str = "") -> "Sending | None":
@@ -79,7 +150,7 @@ def headers_for(body: bytes) -> dict[str, str]:
     return {"Content-Length": str(len(body)), "Accept-Encoding": "identity"}
 
 
-class Sending:
+class Sending(_Judging):
     """Call `start` or `astart`. Then, in a `with` block, use `answer` or else send, and call `answered`."""
 
     #: The body to send in place of the request's own.
@@ -199,10 +270,7 @@ class Sending:
         # A format whose messages are each read from one item can be given only the new items.
         if history and reply.operation == "chat" and not reply.read_messages({history.key: []}):
             block = reply.open_block(model, body | {history.key: []})
-            if type(block) is LlmSpanBlock:
-                block._prompt.__dict__["messages"] = (*block._prompt.messages, *history.messages(reply))
-            else:
-                block = reply.open_block(model, body)
+            block._prompt.__dict__["messages"] = (*block._prompt.messages, *history.messages(reply))
         else:
             block = reply.open_block(model, body)
         if type(block) is LlmSpanBlock:
@@ -245,10 +313,9 @@ class Sending:
             except BaseException as error:
                 exchange.end(error)
                 raise
+            exchange.block._is_replayed = bool(self.answer and self.answer.is_replay)
             if self.answer:
-                exchange.played, exchange.block._is_replayed = self.answer.reply, self.answer.is_replay
-            else:
-                exchange.block._is_replayed = False
+                exchange.played = self.answer.reply
         return self
 
     @property
@@ -266,19 +333,7 @@ class Sending:
             self.exchange.block.expect_request()
         return self
 
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if exchange := self._leave(error):
-            exchange.judge()
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if exchange := self._leave(error):
-            await exchange.judge_async()
-
     def _leave(self, error: BaseException | None) -> Exchange | None:
-        """Return the exchange, unless the request has failed."""
         self._is_active, self._content, self._parsed = False, None, None
         if _sending_var.get() is self:  # not so when an abandoned coroutine is closed in another context
             _sending_var.set(self._outer)
@@ -288,7 +343,7 @@ class Sending:
             self.exchange.block.expect_no_request()
             if error is not None:
                 self.exchange.end(error)
-        return self.exchange if error is None else None
+        return self.exchange
 
     def next_try(self) -> None:
         """A transport below the tap is about to send the request, perhaps again. Raises a refusal."""
@@ -309,3 +364,32 @@ class Sending:
         elif self.exchange:
             self.exchange.begin_body(headers, is_read_as_events=bool(self._sdk and self._sdk.is_stream))
         return self.exchange if status < 300 else None
+
+
+def tap_on(
+    find: Callable[[Any], Sending | None], finish: Function, *, is_async: bool, play: Function | None = None
+) -> Callable[[Function], Function]:
+    """The wrapper of a client's method that is given a request, and sends it unchanged.
+
+    `play` makes a response of an answer, unless the tap does that further down. `finish` gets the `Sending` and the
+    response, and returns the method's result.
+    """
+
+    def wrap(send: Function) -> Function:
+        def observed(client: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+            call = functools.partial(send, client, request, *args, **kwargs)
+            if (sending := find(request)) is None:
+                return call()
+            with sending.start(None):
+                return finish(sending, play(sending.answer) if play and sending.answer else call())
+
+        async def observed_async(client: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+            call = functools.partial(send, client, request, *args, **kwargs)
+            if (sending := find(request)) is None:
+                return await call()
+            async with await sending.astart(None):
+                return finish(sending, play(sending.answer) if play and sending.answer else await call())
+
+        return observed_async if is_async else observed
+
+    return wrap

@@ -4,8 +4,17 @@ from eventbus._core.errors import ToolAnswer
 from eventbus._formats.chat import chat_completion, chat_messages
 from eventbus._formats.providers import prefixed_model, provider_of
 from eventbus._formats.responses import responses_completion, responses_messages
-from eventbus._formats.usage import anthropic_usage, field_at, openai_usage, reported_cost
-from eventbus._formats.values import cut_short, read_or, settings_of, tool_request, tools_of
+from eventbus._formats.values import (
+    anthropic_usage,
+    cut_short,
+    field_at,
+    openai_usage,
+    read_or,
+    reported_cost,
+    settings_of,
+    tool_request,
+    tools_of,
+)
 from eventbus._spans.block import AwaitedStarts, deferrable
 from eventbus._support.patches import Patches
 from eventbus.adapters._adapter import Adapter, OpenRuns, around

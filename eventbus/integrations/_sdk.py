@@ -11,7 +11,7 @@ from eventbus import RunStopped, Undo
 from eventbus._support.optional import check_release, when_imported
 from eventbus._support.patches import Function, Switch, lock
 from eventbus._wire import switches
-from eventbus._wire.hints import OneCall, SdkCall, one_call_var
+from eventbus._wire.sending import OneCall, SdkCall, one_call_var
 from eventbus.adapters import Patches, contained, read_or, refusals_unwrapped
 
 # Attributes of a client: its own switch, and those of the clients that it was copied from.

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from eventbus import ToolNotFoundEvent, ToolRequest, Undo, record_event, tool_span
 from eventbus._support.optional import require, when_imported
 from eventbus._wire import switches
-from eventbus._wire.hints import OneCall, SdkCall, one_call_var
+from eventbus._wire.sending import OneCall, SdkCall, one_call_var
 from eventbus.adapters import (
     Adapter,
     Patches,

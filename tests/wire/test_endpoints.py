@@ -1,6 +1,6 @@
 """Every POST that the installed SDKs declare is paid or free on purpose. Providers' URLs meet only a mock transport.
 
-When a newer SDK fails here, find out what its new path costs, and class it in `_formats/endpoints.py`.
+When a newer SDK fails here, find out what its new path costs, and class it in `_formats/providers.py`.
 """
 
 import importlib.util

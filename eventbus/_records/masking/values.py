@@ -12,9 +12,17 @@ from typing import TYPE_CHECKING, Any, Final
 
 from eventbus._records.masking.rules import Rules, Treatment, is_plain
 
+if TYPE_CHECKING:
+    from eventbus._records.masking.redactor import Redactor
+
 MASK: Final = "** MASKED **"
 #: A key in the `__dict__` of an event that a worker has sent through a policy, which may have changed its content.
 MAY_BE_MASKED: Final = "_may_be_masked"
+# Python refuses to print integers of more than 640 digits under its strictest setting.
+_MAX_INTEGER_BITS = 2048
+TRUNCATED = "[TRUNCATED: "
+_SCALARS = (str, int, float, bytes, bytearray, memoryview)
+_CONTAINERS = (dict, list, tuple)
 
 
 class Withheld(str):
@@ -56,16 +64,6 @@ def as_text(value: Any) -> str:
     if type(value).__module__ in ("decimal", "fractions", "uuid", "ipaddress", "datetime"):
         return str(value)
     return repr(value)
-
-
-if TYPE_CHECKING:
-    from eventbus._records.masking.redactor import Redactor
-
-# Python refuses to print integers of more than 640 digits under its strictest setting.
-_MAX_INTEGER_BITS = 2048
-TRUNCATED = "[TRUNCATED: "
-_SCALARS = (str, int, float, bytes, bytearray, memoryview)
-_CONTAINERS = (dict, list, tuple)
 
 
 class SelfDescribing:

@@ -16,8 +16,7 @@ from eventbus._support.patches import Function, Patches
 from eventbus._wire.answers import Answer, is_answering
 from eventbus._wire.body import Watched, read_whole
 from eventbus._wire.exchange import Exchange
-from eventbus._wire.hints import OneCall, one_call_var
-from eventbus._wire.sending import Sending, headers_for, intercept_url
+from eventbus._wire.sending import OneCall, Sending, headers_for, intercept_url, one_call_var
 
 
 def install(aiohttp: Any, patches: Patches) -> None:

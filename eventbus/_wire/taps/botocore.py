@@ -9,7 +9,7 @@ from typing import Any
 from eventbus import RunStopped
 from eventbus._support.patches import Function, Patches
 from eventbus._wire.body import read_whole
-from eventbus._wire.sending import Sending, intercept_url, sending_here
+from eventbus._wire.sending import Sending, intercept_url, sending_here, tap_on
 from eventbus._wire.taps.aiohttp import played_response, watch_response
 from eventbus._wire.taps.httpx import watch_body
 from eventbus._wire.taps.requests import played_raw, watched_raw
@@ -18,7 +18,7 @@ from eventbus._wire.taps.requests import played_raw, watched_raw
 def install(module: Any, patches: Patches) -> None:
     endpoint = getattr(module, "AioEndpoint", None) or module.Endpoint
     is_async = inspect.iscoroutinefunction(endpoint._do_get_response)
-    patches.wrap(endpoint, "_do_get_response", _attempting_async if is_async else _attempting)
+    patches.wrap(endpoint, "_do_get_response", tap_on(_intercept, _ended, is_async=is_async))
     patches.wrap(endpoint, "_send", _playing_async if is_async else _playing)
     patches.wrap(module, "convert_to_response_dict", _converting)
 
@@ -29,26 +29,6 @@ def _intercept(request: Any) -> Sending | None:
         return body.getvalue()[body.tell() :] if isinstance(body, io.BytesIO) else body
 
     return intercept_url("botocore", request.method, request.url, read_body)
-
-
-def _attempting(attempt: Function) -> Function:
-    def observed(endpoint: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if (sending := _intercept(request)) is None:
-            return attempt(endpoint, request, *args, **kwargs)
-        with sending.start(None):
-            return _ended(sending, attempt(endpoint, request, *args, **kwargs))
-
-    return observed
-
-
-def _attempting_async(attempt: Function) -> Function:
-    async def observed(endpoint: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if (sending := _intercept(request)) is None:
-            return await attempt(endpoint, request, *args, **kwargs)
-        async with await sending.astart(None):
-            return _ended(sending, await attempt(endpoint, request, *args, **kwargs))
-
-    return observed
 
 
 def _ended(sending: Sending, outcome: tuple[Any, BaseException | None]) -> Any:
@@ -85,9 +65,8 @@ def _converting(convert: Function) -> Function:
 
     @functools.wraps(convert)
     def observed(response: Any, *args: Any, **kwargs: Any) -> Any:
-        if (sending := sending_here("botocore")) and (
-            exchange := sending.answered(response.status_code, response.headers)
-        ):
+        sending = sending_here("botocore")
+        if exchange := sending and sending.answered(response.status_code, response.headers):
             if response._content is not None:
                 read_whole(response._content, exchange)
             elif hasattr(response.raw, "aiter_bytes"):

@@ -7,19 +7,22 @@ from eventbus._support.patches import Function, Patches
 from eventbus._wire.answers import Answer
 from eventbus._wire.body import Pieces, Watched
 from eventbus._wire.exchange import Exchange
-from eventbus._wire.sending import Sending, intercept_url
+from eventbus._wire.sending import Sending, intercept_url, tap_on
 
 
 def install(transports: Any, patches: Patches) -> None:
-    patches.wrap(transports.StdlibTransport, "stream", functools.partial(_sending, transports))
-    patches.wrap(transports.StdlibAsyncTransport, "_do_stream", functools.partial(_sending_async, transports))
+    """No body is changed, as DSPy asks for a stream's usage itself."""
+    play = functools.partial(_played, transports.TransportResponse, lambda was_read: None)
+    patches.wrap(transports.StdlibTransport, "stream", tap_on(_intercept, _watched, is_async=False, play=play))
+    play = functools.partial(_played, transports.AsyncTransportResponse, _release_nothing)
+    patches.wrap(transports.StdlibAsyncTransport, "_do_stream", tap_on(_intercept, _watched, is_async=True, play=play))
 
 
 def _intercept(request: Any) -> Sending | None:
     return intercept_url("dspy", request.method, request.url, lambda: request.body)
 
 
-def _played(kind: Any, answer: Answer, release: Function) -> Any:
+def _played(kind: Any, release: Function, answer: Answer) -> Any:
     head = {"status": answer.status, "reason": "", "headers": list(answer.headers.items()), "http_version": "HTTP/1.1"}
     return kind(**head, chunks=Pieces(answer.pieces), release=release)
 
@@ -29,34 +32,6 @@ def _watched(sending: Sending, response: Any) -> Any:
         response._chunks = Watched(response._chunks, exchange)
         response._release = functools.partial(_releasing, response._release, exchange)
     return response
-
-
-def _sending(transports: Any, send: Function) -> Function:
-    def observed(transport: Any, request: Any) -> Any:
-        if (sending := _intercept(request)) is None:
-            return send(transport, request)
-        with sending.start(None):  # DSPy asks for a stream's usage itself
-            if sending.answer:
-                response = _played(transports.TransportResponse, sending.answer, lambda was_read: None)
-            else:
-                response = send(transport, request)
-            return _watched(sending, response)
-
-    return observed
-
-
-def _sending_async(transports: Any, send: Function) -> Function:
-    async def observed(transport: Any, request: Any) -> Any:
-        if (sending := _intercept(request)) is None:
-            return await send(transport, request)
-        async with await sending.astart(None):
-            if sending.answer:
-                response = _played(transports.AsyncTransportResponse, sending.answer, _release_nothing)
-            else:
-                response = await send(transport, request)
-            return _watched(sending, response)
-
-    return observed
 
 
 async def _release_nothing(was_read: bool) -> None:

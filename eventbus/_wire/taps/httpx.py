@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from eventbus._formats.routes import may_be_a_call
@@ -10,8 +10,7 @@ from eventbus._support.patches import Function, Patches
 from eventbus._wire import switches
 from eventbus._wire.body import Pieces, Watched, read_whole
 from eventbus._wire.exchange import Exchange
-from eventbus._wire.hints import OneCall, one_call_var
-from eventbus._wire.sending import Sending, headers_for, intercept, sending_here
+from eventbus._wire.sending import OneCall, Sending, headers_for, intercept, one_call_var, sending_here
 
 
 def install(httpx: Any, patches: Patches) -> None:
@@ -139,13 +138,11 @@ def _decoded(decoder: Any, content: bytes | None) -> bytes:
     return decoded if isinstance(decoded, bytes) else b"".join(decoded)  # httpx2 yields it in pieces
 
 
-def _with_bases_of(kind: type, like: type) -> Any:
+@functools.cache
+def _as_body(kind: Any, like: Any) -> Any:
     """httpx and httpx2 each check that a body derives from their own sync or async base class."""
     bases = [cls for cls in like.__mro__ if cls.__name__ in ("SyncByteStream", "AsyncByteStream")]
     return type(kind.__name__, (kind, *bases), {})
-
-
-_as_body: Callable[[type, type], Any] = functools.cache(_with_bases_of)
 
 
 def _may_be_redirected(request: Any, options: dict[str, Any]) -> bool:

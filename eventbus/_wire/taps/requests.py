@@ -23,10 +23,8 @@ def install(requests: Any, patches: Patches) -> None:
 
 def _sending(requests: Any, send: Function) -> Function:
     def observed(session: Any, request: Any, **options: Any) -> Any:
-        sending = intercept_url(
-            "requests", str(request.method), str(request.url), lambda: getattr(request, "body", None)
-        )
-        if sending is None:
+        method, url = str(request.method), str(request.url)
+        if (sending := intercept_url("requests", method, url, lambda: getattr(request, "body", None))) is None:
             return send(session, request, **options)
         with sending.start(request.headers):
             if sending.answer:
@@ -100,7 +98,8 @@ class _WatchedRaw(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return functools.partial(self._generate, found) if name in ("stream", "read_chunked") else found
 
     def _feed(self, content: bytes, is_decoded: bool | None) -> None:
-        is_decoded = getattr(self.__wrapped__, "decode_content", False) if is_decoded is None else is_decoded
+        if self._self_is_encoded and is_decoded is None:
+            is_decoded = getattr(self.__wrapped__, "decode_content", False)
         if self._self_is_encoded and not is_decoded:
             self._self_exchange.feed_compressed(content)
         else:
@@ -130,13 +129,8 @@ class _WatchedRaw(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def _generate(self, generate: Any, *args: Any, **kwargs: Any) -> Iterator[bytes]:
         is_decoded = args[1] if len(args) > 1 else kwargs.get("decode_content")
         with self._ending_on_error():
-            feed = (
-                functools.partial(self._feed, is_decoded=is_decoded)
-                if self._self_is_encoded
-                else self._self_exchange.feed
-            )
             for content in generate(*args, **kwargs):
-                feed(content)
+                self._feed(content, is_decoded)
                 yield content
             self._self_exchange.end_of_body()
 
@@ -149,9 +143,8 @@ class _WatchedRaw(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return list(self)
 
     def __iter__(self) -> Iterator[bytes]:
-        return self._generate(
-            lambda **options: iter(self.__wrapped__), decode_content=hasattr(self.__wrapped__, "stream")
-        )
+        is_urllib3s = hasattr(self.__wrapped__, "stream")
+        return self._generate(lambda **options: iter(self.__wrapped__), decode_content=is_urllib3s)
 
     def __next__(self) -> bytes:
         if line := self.readline():

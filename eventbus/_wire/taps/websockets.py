@@ -4,21 +4,21 @@ Responses over a socket are ordinary calls. Opening any other socket to a model 
 """
 
 import contextlib
+import functools
 import inspect
-import json
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 from urllib.parse import parse_qs, urlsplit
 
 from eventbus import LlmModel, RunStopped
-from eventbus._formats.endpoints import is_model_socket
 from eventbus._formats.framing import ServerSentEvents
 from eventbus._formats.media import OpaqueReply
-from eventbus._formats.providers import provider_at
+from eventbus._formats.providers import is_model_socket, provider_at
 from eventbus._formats.reply import Json, ReplyCutOffError
 from eventbus._formats.responses import LAST_EVENTS
 from eventbus._formats.routes import Route
+from eventbus._formats.values import json_object
 from eventbus._support.patches import Function, Patches
 from eventbus._wire import switches
 from eventbus._wire.answers import PlaybackError, fail_blocks
@@ -27,19 +27,23 @@ from eventbus._wire.sending import Sending, intercept
 
 _NO_ANSWER = "a model request over a WebSocket cannot be answered from a script or a recording, and was not sent"
 _FIRST_EVENTS = ("response.created", "response.queued", "error", *LAST_EVENTS)
+# The call that a method makes, if any, and the context in which the method runs once that call has started.
+_Found = tuple[Sending | None, Callable[[Sending | None], contextlib.AbstractContextManager[object]]]
 
 
 def install(module: Any, patches: Patches) -> None:
     if module.__name__ == "aiohttp.client":
-        patches.wrap(module.ClientSession, "_ws_connect", _opening_async)
+        patches.wrap(module.ClientSession, "_ws_connect", functools.partial(_calling_async, _opened))
         owner, sends, receive = module.ClientWebSocketResponse, ["send_str", "send_bytes", "send_frame"], "receive"
     else:
         owner, sends, receive = module.ClientConnection, ["send"], "recv"
-        patches.wrap(owner, "handshake", _opening_async if inspect.iscoroutinefunction(owner.recv) else _opening)
         patches.wrap(module, "parse_uri", _checking_offline)
     is_async = inspect.iscoroutinefunction(getattr(owner, receive))
+    calling = _calling_async if is_async else _calling
+    if receive == "recv":
+        patches.wrap(owner, "handshake", functools.partial(calling, _opened))
     for name in filter(dir(owner).__contains__, sends):
-        patches.wrap(owner, name, _sending_async if is_async else _sending)
+        patches.wrap(owner, name, functools.partial(calling, _sent))
     patches.wrap(owner, receive, _receiving_async if is_async else _receiving)
     patches.wrap(owner, "close", _closing)
 
@@ -96,37 +100,18 @@ def _checking_offline(parse_uri: Function) -> Function:
     return observed
 
 
-def _opened(owner: Any, args: tuple[Any, ...], options: Json) -> Sending | None:
+def _opened(owner: Any, args: tuple[Any, ...], options: Json) -> _Found:
     """The call that opening a socket is, if any. `owner` is a connection of `websockets`, or aiohttp's session."""
     if hasattr(owner, "_build_url"):
-        host, path, query = _split(
-            args[0] if "://" in str(args[0]) or not owner._base_url else owner._build_url(args[0])
-        )
+        is_whole = "://" in str(args[0]) or not owner._base_url
+        host, path, query = _split(args[0] if is_whole else owner._build_url(args[0]))
         model = params.get("model") if isinstance(params := options.get("params"), dict) else None
         query += f"&model={model}" if model else ""
     else:
         host, path, query = _address_of(owner)
     _check_offline(host, path)
     is_paid = switches.tapped.is_on and is_model_socket(host, path) and not path.endswith("/responses")
-    return _Unread("realtime", host, path, query) if is_paid else None
-
-
-def _opening(connect: Function) -> Function:
-    def observed(owner: Any, *args: Any, **options: Any) -> Any:
-        sending = _opened(owner, args, options)
-        with _under_way(sending and sending.start(None)):
-            return connect(owner, *args, **options)
-
-    return observed
-
-
-def _opening_async(connect: Function) -> Function:
-    async def observed(owner: Any, *args: Any, **options: Any) -> Any:
-        sending = _opened(owner, args, options)
-        with _under_way(sending and await sending.astart(None)):
-            return await connect(owner, *args, **options)
-
-    return observed
+    return _Unread("realtime", host, path, query) if is_paid else None, _under_way
 
 
 class _Call:
@@ -239,10 +224,7 @@ class _ResponsesSocket:
 
 
 def _parsed(message: object) -> Json:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(message, str | bytes) and type(event := json.loads(message)) is dict:
-            return event
-    return {}
+    return (json_object(message) or {}) if isinstance(message, str | bytes) else {}
 
 
 def _socket_of(connection: Any) -> _ResponsesSocket | None:
@@ -254,24 +236,27 @@ def _socket_of(connection: Any) -> _ResponsesSocket | None:
     return cast("_ResponsesSocket | None", connection._eventbus_socket)
 
 
-def _sending(send: Function) -> Function:
-    def observed(connection: Any, *args: Any, **options: Any) -> Any:
-        if (socket := _socket_of(connection)) is None:
-            return send(connection, *args, **options)
-        sending, lane = socket.find_call(args[0] if args else options.get("message", options.get("data")))
-        with socket.sending(sending and sending.start(None), lane):
-            return send(connection, *args, **options)
+def _sent(connection: Any, args: tuple[Any, ...], options: Json) -> _Found:
+    if (socket := _socket_of(connection)) is None:
+        return None, contextlib.nullcontext
+    sending, lane = socket.find_call(args[0] if args else options.get("message", options.get("data")))
+    return sending, functools.partial(socket.sending, lane=lane)
+
+
+def _calling(find: Callable[..., _Found], method: Function) -> Function:
+    def observed(owner: Any, *args: Any, **options: Any) -> Any:
+        sending, under_way = find(owner, args, options)
+        with under_way(sending and sending.start(None)):
+            return method(owner, *args, **options)
 
     return observed
 
 
-def _sending_async(send: Function) -> Function:
-    async def observed(connection: Any, *args: Any, **options: Any) -> Any:
-        if (socket := _socket_of(connection)) is None:
-            return await send(connection, *args, **options)
-        sending, lane = socket.find_call(args[0] if args else options.get("message", options.get("data")))
-        with socket.sending(sending and await sending.astart(None), lane):
-            return await send(connection, *args, **options)
+def _calling_async(find: Callable[..., _Found], method: Function) -> Function:
+    async def observed(owner: Any, *args: Any, **options: Any) -> Any:
+        sending, under_way = find(owner, args, options)
+        with under_way(sending and await sending.astart(None)):
+            return await method(owner, *args, **options)
 
     return observed
 
