@@ -15,7 +15,7 @@ import attrs
 from eventbus._records.annotations import Convert, own_annotations, read_hint
 from eventbus._records.converters import converter_for
 from eventbus._records.layout import fields_of
-from eventbus._records.record import Record
+from eventbus._records.record import new_object, set_dict
 
 # Field metadata: a statement that stores the default in `values`, and the globals that it needs.
 INLINE_DEFAULT = "eventbus.inline_default"
@@ -156,9 +156,6 @@ def _with_converters(cls: type, fields: list[Any]) -> list[Any]:
 def trusted(cls: type[_Record], values: dict[str, Any]) -> _Record:
     """Build a record from values that need no check. Constant defaults may be left out."""
     cls.__signature__  # type: ignore[attr-defined]  # noqa: B018  (reading it finishes the class)
-    record = _new(cls)
-    _set_dict(record, values)
+    record = new_object(cls)
+    set_dict(record, values)
     return record
-
-
-_new, _set_dict = object.__new__, vars(Record)["__dict__"].__set__

@@ -13,7 +13,7 @@ from eventbus._records.masking.exceptions import RecordedError
 from eventbus._records.masking.policy import MaskingPolicy
 from eventbus._records.masking.rules import SHORT, is_plain
 from eventbus._records.masking.values import MASK, WITHHELD, Walker, exception_text
-from eventbus._records.record import Record
+from eventbus._records.record import new_object, set_dict
 
 AS_PUBLIC, AS_CONTENT, AS_FRAGMENT, AS_GROUP, AS_TOOL_NAME = range(5)
 # The key, how to read its value, its kind, whether None leaves it out, and a group's columns.
@@ -147,7 +147,6 @@ class Writer:
 
 
 _ABSENT: Any = object()
-_new, _set_dict = object.__new__, vars(Record)["__dict__"].__set__
 
 # How to read one field: its name and key, the type that needs no reviving, its value if the key is missing, the
 # function that gathers it from several keys if it has them, and the field. Plain tuples, because they unpack fastest.
@@ -175,12 +174,12 @@ def assemble(cls: Any, values: dict[str, Any]) -> Any:
             if not field.default:
                 raise ValueError(f"the tracing dict lacks {field.key!r}, which {cls.__name__} needs")
             values[field.name] = field.default()
-    record = _new(cls)
+    record = new_object(cls)
     if has_slots:
         for name, value in values.items():
             object.__setattr__(record, name, value)
     else:
-        _set_dict(record, values)
+        set_dict(record, values)
     return record
 
 

@@ -125,6 +125,8 @@ def _fields_with_tools(cls: Any) -> list[tuple[str, Any]]:
 # Set from outside, so that type checkers do not take Record for a dataclass.
 setattr(Record, "__dataclass_fields__", DataclassFields())  # noqa: B010
 setattr(Record, "__dataclass_params__", DataclassParams())  # noqa: B010
+# These two make a record without its constructor.
+new_object, set_dict = object.__new__, vars(Record)["__dict__"].__set__
 
 
 def wrap_override(cls: type, name: str, wrap: Callable[[Any], Any]) -> None:

@@ -145,10 +145,8 @@ def fail_blocks(problem: str) -> PlaybackError:
 
 def written(route: Route, reply: LlmCompletion, failure: str | None = None) -> Answer:
     """With `failure`, a stream has that error for its ending. Raises `NotImplementedError` if there is no writer."""
-    model_id, response_id = (
-        reply.model_id or route.model.model_id,
-        reply.response_id or f"played_{sources.new_span_id()}",
-    )
+    model_id = reply.model_id or route.model.model_id
+    response_id = reply.response_id or f"played_{sources.new_span_id()}"
     reply, form = reply._with(model_id=model_id, response_id=response_id), route.reply
     if failure is not None and form.framing is Framing:  # such a stream is one document
         return failed(502, failure)
@@ -156,9 +154,8 @@ def written(route: Route, reply: LlmCompletion, failure: str | None = None) -> A
         events = form.write_events(route.body, reply)
         pieces = list(map(form.framing.write, events if failure is None else _broken(form, events, failure)))
         return Answer(200, {"content-type": form.framing.content_type}, pieces, reply)
-    return _whole(200, Framing.write(form.write_body(route.body, reply)), form.write_headers(reply))._replace(
-        reply=reply
-    )
+    body = Framing.write(form.write_body(route.body, reply))
+    return _whole(200, body, form.write_headers(reply))._replace(reply=reply)
 
 
 def _broken(form: Reply, events: list[Any], message: str) -> list[Any]:

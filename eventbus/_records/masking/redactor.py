@@ -28,13 +28,6 @@ _OPENINGS = {
 }
 
 
-def data_urls(text: str, whole: str) -> Iterator[tuple[int, int, str]]:
-    """The data URLs that begin in `text`, which is the start of `whole`."""
-    for match in _DATA_URL.finditer(text):
-        url = _DATA_URL.match(whole, match.start()) or match
-        yield *url.span(), _describe(url[1], url[2])
-
-
 def without_data_urls(text: str) -> str:
     return _DATA_URL.sub(" ", text)
 
@@ -113,8 +106,9 @@ class Redactor:
 
     def _findings(self, whole: str, limit: int) -> Iterator[tuple[int, int, str]]:
         text = whole[: limit + _LOOKAHEAD]
-        if self._built_in:
-            yield from data_urls(text, whole)
+        for match in _DATA_URL.finditer(text) if self._built_in else ():
+            url = _DATA_URL.match(whole, match.start()) or match  # it may go on past the cut
+            yield *url.span(), _describe(url[1], url[2])
         for start, end, kind in self.secrets(text):
             yield start, end, f"[REDACTED:{kind}]" if kind else _SECRET
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from eventbus._formats.routes import may_be_a_call
@@ -138,11 +138,13 @@ def _decoded(decoder: Any, content: bytes | None) -> bytes:
     return decoded if isinstance(decoded, bytes) else b"".join(decoded)  # httpx2 yields it in pieces
 
 
-@functools.cache
-def _as_body(kind: Any, like: Any) -> Any:
+def _with_bases_of(kind: type, like: type) -> Any:
     """httpx and httpx2 each check that a body derives from their own sync or async base class."""
     bases = [cls for cls in like.__mro__ if cls.__name__ in ("SyncByteStream", "AsyncByteStream")]
     return type(kind.__name__, (kind, *bases), {})
+
+
+_as_body: Callable[[type, type], Any] = functools.cache(_with_bases_of)
 
 
 def _may_be_redirected(request: Any, options: dict[str, Any]) -> bool:
