@@ -15,14 +15,10 @@ import attrs
 from eventbus._records.annotations import Convert, own_annotations, read_hint
 from eventbus._records.converters import converter_for
 from eventbus._records.layout import fields_of
-from eventbus._records.record import Record
+from eventbus._records.record import new_object, set_dict
 
 # Field metadata: a statement that stores the default in `values`, and the globals that it needs.
 INLINE_DEFAULT = "eventbus.inline_default"
-
-
-def _has_factory(field: Any) -> bool:
-    return hasattr(field.default, "factory")
 
 
 def _refuse_unknown(cls: type, names: dict[str, object]) -> None:
@@ -63,7 +59,7 @@ def compile_constructor(cls: Any, twin: Any) -> Any:
             statement, needed = field.metadata[INLINE_DEFAULT]
             names.update(needed)
             body.append(f"else: {statement}")
-        elif _has_factory(field):
+        elif hasattr(field.default, "factory"):
             names[f"make_{name}"] = field.default.factory
             body.append(f"else: values[{name!r}] = make_{name}()")
         elif not field.inherited:
@@ -94,13 +90,9 @@ def bundled(cls: _Class) -> _Class:
     _declarations[cls] = {"__annotations__": annotations, "__module__": cls.__module__, **defaults}
     for name in defaults:
         delattr(cls, name)
-    stand_ins = {
-        "__init__": finish_and_initialize,
-        "__attrs_attrs__": _Unfinished(cls, "__attrs_attrs__"),
-        "__signature__": _Unfinished(cls, "__signature__"),
-    }
-    for name, stand_in in stand_ins.items():
-        setattr(cls, name, stand_in)
+    setattr(cls, "__init__", finish_and_initialize)  # noqa: B010
+    for name in ("__attrs_attrs__", "__signature__"):
+        setattr(cls, name, _Unfinished(cls, name))
     return cls
 
 
@@ -164,9 +156,6 @@ def _with_converters(cls: type, fields: list[Any]) -> list[Any]:
 def trusted(cls: type[_Record], values: dict[str, Any]) -> _Record:
     """Build a record from values that need no check. Constant defaults may be left out."""
     cls.__signature__  # type: ignore[attr-defined]  # noqa: B018  (reading it finishes the class)
-    record = _new(cls)
-    _set_dict(record, values)
+    record = new_object(cls)
+    set_dict(record, values)
     return record
-
-
-_new, _set_dict = object.__new__, vars(Record)["__dict__"].__set__

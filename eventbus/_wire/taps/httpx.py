@@ -10,8 +10,7 @@ from eventbus._support.patches import Function, Patches
 from eventbus._wire import switches
 from eventbus._wire.body import Pieces, Watched, read_whole
 from eventbus._wire.exchange import Exchange
-from eventbus._wire.hints import OneCall, one_call_var
-from eventbus._wire.sending import Sending, headers_for, intercept, sending_here
+from eventbus._wire.sending import OneCall, Sending, headers_for, intercept, one_call_var, sending_here
 
 
 def install(httpx: Any, patches: Patches) -> None:
