@@ -461,7 +461,8 @@ def table_of(scope: Scope) -> Conversations | None:
     """The table of the innermost open block. Its calls are hidden from other blocks inside the same outer one."""
     for block in map(_holder_of, scope.live_blocks()[::-1]):
         if block.is_open:
-            if (table := block.conversations) is None:
+            table: Conversations | None = block.conversations
+            if table is None:
                 with _lock:
                     table = block.conversations = block.conversations or Conversations()
             return table
