@@ -25,7 +25,7 @@ from eventbus._text.terminal import counted, escape
 from eventbus.cli import _options as options
 from eventbus.cli._launched import PYTHON, Settings, environment_for, runs_here
 from eventbus.listeners import RunStats
-from eventbus.recording import Recorder
+from eventbus.recording import Recorder, RecordingError, read_events
 from eventbus.recording._explain import Explanation
 from eventbus.workers import _LOCAL, invite
 
@@ -81,6 +81,8 @@ def run(args: argparse.Namespace) -> int:
         raise argparse.ArgumentError(None, "--rerun needs --resume")
     if args.resume and args.record and os.path.realpath(args.resume) == os.path.realpath(args.record):
         raise argparse.ArgumentError(None, "--resume records to its file already, so --record needs another")
+    if args.record:
+        _check_is_recording(args.record)
     command = [sys.executable, "-m", *program] if args.is_module else [*_python_for(program[0]), *program[1:]]
     folder = os.path.dirname(_LOCAL._home().address)
     record = args.record or (args.view and os.path.join(folder, "run.jsonl"))
@@ -118,6 +120,16 @@ def run(args: argparse.Namespace) -> int:
             main = importlib.import_module("eventbus.cli").main
             main(["view", record, "-o", "trace.html", "--masking", args.masking])
     end_as(status)
+
+
+def _check_is_recording(path: str) -> None:
+    """`eventbus run --record app.py app.py` is an easy slip."""
+    if os.path.isfile(path) and os.path.getsize(path):
+        try:
+            with open(path, "rb") as file:
+                next(read_events(file), None)
+        except RecordingError:
+            raise ValueError(f"{path} is no recording, so it was left alone; give --record another name") from None
 
 
 def _rates_of(price: Any) -> dict[str, str]:

@@ -349,3 +349,18 @@ def test_a_mistake_stops_it_before_the_program_starts(arguments, code, message, 
     monkeypatch.setattr(os, "posix_spawn", lambda *_, **__: pytest.fail("the program was started"))
     result = eventbus("run", *arguments)
     assert (result.code, message in result.err) == (code, True), result.err
+
+
+def test_it_does_not_record_into_a_file_that_is_no_recording(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "posix_spawn", lambda *_, **__: pytest.fail("the program was started"))
+    (app := tmp_path / "app.py").write_text("print(1)\n")
+    result = eventbus("run", "--record", str(app), str(app))
+    assert (result.code, "is no recording" in result.err, app.read_text()) == (1, True, "print(1)\n")
+
+
+def test_a_second_run_appends_to_the_recording(tmp_path):
+    (app := tmp_path / "app.py").write_text("")
+    command = [sys.executable, "-m", "eventbus", "run", "--record", str(path := tmp_path / "run.jsonl"), str(app)]
+    for _ in range(2):
+        subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    assert len(list(read_runs(path))) == 2

@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -248,6 +249,7 @@ def test_no_message_ends_a_reader(way, skip_the_silence):
     numbers, before = iter(range(10**6)), set(sys._current_frames())
     with register_event_listeners([Home(), Budget(tokens=10**9, reserve=True)]):
         ticket = way.invite()
+        time.sleep(0.2)  # a thread is listed only once it has run
         readers = set(sys._current_frames()) - before
         way.post(ticket, rb'{"job":"\ud800","items":[["bye",false,0]]}')
         way.post(ticket, batch(ticket, ["bye", False, 0], job="\ud800"))
