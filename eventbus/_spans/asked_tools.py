@@ -12,13 +12,20 @@ from eventbus._core.registration import ask_guards
 from eventbus._core.scope import Scope
 from eventbus._core.span import Span
 from eventbus._core.waiting import Waits, collecting
-from eventbus._spans.conversation import AskedTool, EveryTool, Turn, spanned_tools
+from eventbus._spans.conversation import AskedTool, EveryTool, Turn, offered_tool, spanned_tools
 from eventbus._spans.lineage import make_span, note_stop
 from eventbus.events import Prompt, ToolExecutionResultEvent, ToolExecutionStartEvent, ToolResult
 
 
 def will_have_span(turn: Turn, name: str | None) -> bool:
-    return name is not None and (name in turn.spanned or name in spanned_tools)
+    if name is None or name in turn.spanned:
+        return name is not None
+    if (runner := spanned_tools.get(name)) is None:
+        return False
+    # A traced function that cannot take the offered tool's arguments only shares its name.
+    taken: frozenset[str] | None = vars(runner).get("_takes")
+    offered = (offered_tool(name, turn.tools).parameters or {}).get("properties")
+    return taken is None or not isinstance(offered, dict) or taken.issuperset(offered)
 
 
 def may_be_refused(turn: Turn, scope: Scope) -> bool:

@@ -161,25 +161,27 @@ def traced(
         if not callable(target) or isinstance(target, type):
             raise TypeError(f"@traced wraps a function, not {type(target).__name__}; write @traced(kind=..., name=...)")
         span_name = name or getattr(target, "__name__", type(target).__name__)
-        name_arguments, make_block = _argument_namer(target), _BLOCKS[kind]
+        try:
+            parameters = list(inspect.signature(target).parameters.values())
+        except ValueError:  # some builtins have no signature
+            parameters = []
+        name_arguments, make_block = _argument_namer(parameters), _BLOCKS[kind]
 
         def open_span(args: tuple[Any, ...], kwargs: dict[str, Any]) -> SpanBlock:
             return make_block(span_name, name_arguments(args, kwargs), **options)
 
         wrapper = functools.wraps(target)(_wrap(target, open_span))
         if kind == "tool":
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+            vars(wrapper)["_takes"] = None if takes_any else frozenset(each.name for each in parameters)
             conversation.spanned_tools[span_name] = wrapper
         return wrapper
 
     return decorate if function is None else decorate(function)
 
 
-def _argument_namer(function: Any) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:
+def _argument_namer(parameters: list[inspect.Parameter]) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:
     """Like `Signature.bind`, but quick, and a wrong call is left for the function itself to refuse."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # some builtins have no signature
-        parameters = []
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
     receiver = names[0] if names and names[0] in ("self", "cls") else None

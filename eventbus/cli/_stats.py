@@ -178,7 +178,8 @@ class Latencies:
 
     def add(self, event: Any) -> None:
         kind, call = kind_of(type(event)), paid_call(event)
-        if event.refused or event.duration_ns is None or not (call or kind in ("tool", "agent")):
+        is_timed = event.duration_ns is not None and not (event.refused or getattr(event, "replayed", None))
+        if not (is_timed and (call or kind in ("tool", "agent"))):
             return
         if call:
             names, name = self._groups["model"], call.model.model_id

@@ -7,7 +7,14 @@ from decimal import Decimal
 
 import pytest
 
-from eventbus import FeedbackEvent, RunStopped, ToolExecutionResultEvent, record_event, register_event_listeners
+from eventbus import (
+    FeedbackEvent,
+    LlmGenerationResponseEvent,
+    RunStopped,
+    ToolExecutionResultEvent,
+    record_event,
+    register_event_listeners,
+)
 from eventbus.listeners import Budget
 from tests.cli.commands import eventbus
 from tests.recording.runs import ask, failing_run, good_run, recording, traceparent_of
@@ -87,6 +94,14 @@ def test_a_refused_call_has_no_latency(path):
         ask("refused")
     row = report(path)["by_model"]["refused"]
     assert (row["llm_calls"]["refused"], row["latency_ns"]["max"]) == (1, None)
+
+
+def test_a_replayed_call_has_no_latency(path):
+    with recording(path):
+        for milliseconds, replayed in ((900, None), (1, True), (1, True)):
+            end = {"completion": "Hi", "duration_ns": milliseconds * 10**6, "replayed": replayed}
+            record_event(LlmGenerationResponseEvent(llm="m", **end))
+    assert report(path)["by_model"]["m"]["latency_ns"]["p50"] == pytest.approx(900 * 10**6, rel=0.005)
 
 
 def test_names_past_the_limit_share_a_row(path):

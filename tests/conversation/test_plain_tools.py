@@ -122,6 +122,18 @@ def test_a_tool_with_a_span_is_judged_there_so_that_its_model_can_be_told():
         call([user("Go."), reply, result(str(told))], says("I may not."))
 
 
+def test_a_plain_tool_is_judged_though_a_traced_one_with_other_parameters_has_its_name():
+    namesake = bus.traced(kind="tool", name="wipe")(lambda disk: None)
+
+    def taking(name):
+        return [{"type": "function", "function": {"name": "wipe", "parameters": {"properties": {name: {}}}}}]
+
+    with bus.register_event_listeners([ToolPolicy(deny="wipe")]):
+        call([user("Go.")], asks("wipe", disk="a"), tools=taking("disk"))
+        assert not refusal(ToolDenied, namesake, "a").stops_run
+        assert refusal(ToolDenied, call, [user("Now.")], asks("wipe", path="a"), tools=taking("path")).stops_run
+
+
 def poll(job):
     pass
 
