@@ -56,6 +56,10 @@ class Adapter:
         """Undo every `instrument()` call. What has started is reported to its end."""
         self._switch.reset()
 
+    def _hook(self, owner: object, name: str, hook: Callable[..., Iterator[Any]]) -> None:
+        """Until the adapter goes off, run this hook `around` a function's calls wherever somebody listens."""
+        self._patches.wrap(owner, name, around(hook, lambda: self.is_heard))
+
     def _check_release(self) -> None:
         if self._floor == "0":
             return

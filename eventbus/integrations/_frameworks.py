@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
-from eventbus import LlmModel, LlmSpanBlock, Prompt, Span, SpanBlock, get_current_span, llm_span
-from eventbus.adapters import Refusals, ToolAnswer, read_or, refusals_unwrapped
+from eventbus import LlmModel, LlmSpanBlock, Prompt, Span, SpanBlock, ThreadPoolExecutor, get_current_span, llm_span
+from eventbus.adapters import Adapter, Refusals, ToolAnswer, read_or, refusals_unwrapped
 
 _tool_runners: WeakValueDictionary[str, Span] = WeakValueDictionary()
 
@@ -39,3 +39,12 @@ def call_tool(refusals: Refusals, block: SpanBlock, function: Callable[[], Any])
         with refusals_unwrapped():
             block.set_result(result := function())
         return result
+
+
+def bind_pools(adapter: Adapter, module: object) -> None:
+    """Give a library's module thread pools whose threads keep the caller's blocks."""
+
+    def choosing(standard: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (ThreadPoolExecutor if adapter.is_heard else standard)(*args, **kwargs)
+
+    adapter._patches.wrap(module, "ThreadPoolExecutor", choosing)

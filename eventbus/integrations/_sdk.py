@@ -43,7 +43,8 @@ class SdkAdapter:
             if self._standing_by.is_on:
                 self._hook_sdk()
 
-    def instrument(self, client: object) -> Undo:
+    def instrument(self, client: object = None) -> Undo:
+        """Observe this client and the copies made of it from now on, or else every client of the SDK."""
         with lock:
             switch = self._everywhere if client is None else self._switch_of(client)
             self._hook_sdk()
@@ -52,7 +53,8 @@ class SdkAdapter:
                     self._patches.wrap(type(client), name, _pass_on_switches)
             return switch.turn_on()
 
-    def uninstrument(self, client: object) -> None:
+    def uninstrument(self, client: object = None) -> None:
+        """Undo every `instrument(client)` call for this client, or with no client every `instrument` call."""
         with lock:
             for switch in list(self._switches) if client is None else [self._switch_of(client)]:
                 switch.reset()
@@ -71,9 +73,10 @@ class SdkAdapter:
             return
         sdk, base = self._sdk, self._sdk._base_client
         check_release(self._name, sdk.__version__, self._floor)
+        requesting = functools.partial(as_one_call, self._call_of)
         hooks: list[tuple[type, str, Callable[[Function], Function]]] = []
         for cls in (base.SyncAPIClient, base.AsyncAPIClient):
-            hooks += [(cls, "request", self._requesting), (cls, "_sleep_for_retry", functools.partial(_retrying, sdk))]
+            hooks += [(cls, "request", requesting), (cls, "_sleep_for_retry", functools.partial(_retrying, sdk))]
         if missing := [f"{cls.__name__}.{name}" for cls, name, _ in hooks if not hasattr(cls, name)]:
             raise RuntimeError(f"cannot observe {self._name} {sdk.__version__}, which has no {missing[0]}")
         # This hook is optional. Without it, a retry is reported when its wait is over.
@@ -86,25 +89,7 @@ class SdkAdapter:
         if not (self._standing_by.is_on or any(switch.is_on for switch in self._switches)):
             self._patches.undo()
 
-    def _requesting(self, request: Function) -> Function:
-        """The SDK's `request` holds its loop of retries."""
-
-        def observed(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-            if (call := self._call_of(client, options, kwargs)) is None:
-                return request(client, cast_to, options, *args, **kwargs)
-            with OneCall(call), refusals_unwrapped():
-                return request(client, cast_to, options, *args, **kwargs)
-
-        async def observed_async(client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any) -> Any:
-            if (call := self._call_of(client, options, kwargs)) is None:
-                return await request(client, cast_to, options, *args, **kwargs)
-            async with OneCall(call):
-                with refusals_unwrapped():
-                    return await request(client, cast_to, options, *args, **kwargs)
-
-        return observed_async if inspect.iscoroutinefunction(request) else observed
-
-    def _call_of(self, client: object, options: Any, arguments: dict[str, Any]) -> SdkCall | None:
+    def _call_of(self, client: object, cast_to: object, options: Any, *args: Any, **arguments: Any) -> SdkCall | None:
         if not (self._everywhere.is_on or _switches_on(client) or switches.is_beneath_an_adapter()):
             return None
         fields = options.json_data if isinstance(options.json_data, dict) else {}
@@ -120,6 +105,25 @@ class SdkAdapter:
             if any(word in cls.__name__ for cls in client_class.__mro__):
                 return name
         return self._name
+
+
+def as_one_call(call_of: Callable[..., SdkCall | None], send: Function) -> Function:
+    """`send` holds an SDK's loop of retries. `call_of` takes its arguments, and gives None to leave a call alone."""
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        if (call := call_of(*args, **kwargs)) is None:
+            return send(*args, **kwargs)
+        with OneCall(call), refusals_unwrapped():
+            return send(*args, **kwargs)
+
+    async def observed_async(*args: Any, **kwargs: Any) -> Any:
+        if (call := call_of(*args, **kwargs)) is None:
+            return await send(*args, **kwargs)
+        async with OneCall(call):
+            with refusals_unwrapped():
+                return await send(*args, **kwargs)
+
+    return observed_async if inspect.iscoroutinefunction(send) else observed
 
 
 def _switches_on(client: object) -> list[Switch]:

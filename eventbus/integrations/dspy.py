@@ -15,7 +15,6 @@ from eventbus.adapters import (
     Patches,
     Refusals,
     ToolAnswer,
-    around,
     contained,
     deferrable,
     denial_in,
@@ -188,17 +187,14 @@ def _without_our_frames(describe: Function) -> Function:
 
 
 def _install(patches: Patches) -> None:
-    def wrap(owner: object, name: str, hook: Function) -> None:
-        patches.wrap(owner, name, around(hook, lambda: _adapter.is_heard))
-
     execution = importlib.import_module("dspy.clients.execution")
     hear_requests_beneath(patches)
     for name, method in (("__call__", "forward"), ("acall", "aforward")):
-        wrap(_dspy.Module, name, functools.partial(_module, method))
-        wrap(_dspy.Embedder, name, _embedding)
+        _adapter._hook(_dspy.Module, name, functools.partial(_module, method))
+        _adapter._hook(_dspy.Embedder, name, _embedding)
     for prefix in ("", "a"):
-        wrap(execution, f"{prefix}execute", _execution)
-        wrap(execution, f"_{prefix}attempt", _attempt)
+        _adapter._hook(execution, f"{prefix}execute", _execution)
+        _adapter._hook(execution, f"_{prefix}attempt", _attempt)
     patches.wrap(_dspy.Tool, "__call__", _tool)
     patches.wrap(_dspy.Tool, "acall", _tool_async)
     patches.wrap(importlib.import_module("dspy.utils.parallelizer").ParallelExecutor, "execute", _in_parallel)

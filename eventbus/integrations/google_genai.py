@@ -1,7 +1,6 @@
 """The `google-genai` SDK: a hint to the wire around each request, and a span for each tool that it runs."""
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,27 +8,26 @@ from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlsplit
 
-from eventbus import ToolNotFoundEvent, ToolRequest, Undo, record_event, tool_span
+from eventbus import ToolNotFoundEvent, ToolRequest, record_event, tool_span
 from eventbus._support.optional import require, when_imported
+from eventbus._support.patches import Function
 from eventbus._wire import switches
-from eventbus._wire.sending import OneCall, SdkCall, one_call_var
+from eventbus._wire.sending import SdkCall, one_call_var
 from eventbus.adapters import (
     Adapter,
     Patches,
     ToolAnswer,
-    around,
     contained,
     denial_in,
     field_at,
     refusal_in,
-    refusals_unwrapped,
     tool_request,
 )
+from eventbus.integrations._sdk import as_one_call
 
 __all__ = ["instrument", "uninstrument"]
 
 _genai = require("google.genai", "google-genai", __name__)
-_Function = Callable[..., Any]
 # The functions of the automatic calling loop in this context. Its map lives only as long as that loop.
 _functions: ContextVar["weakref.ref[_FunctionMap] | None"] = ContextVar("eventbus.google_functions", default=None)
 
@@ -38,7 +36,7 @@ class _FunctionMap(dict[str, Any]):
     """A plain dict takes no weak reference."""
 
 
-def _mapping_functions(get_map: _Function) -> _Function:
+def _mapping_functions(get_map: Function) -> Function:
     def observed(*args: Any, **kwargs: Any) -> Any:
         functions = _FunctionMap(get_map(*args, **kwargs))
         _functions.set(weakref.ref(functions))
@@ -47,30 +45,15 @@ def _mapping_functions(get_map: _Function) -> _Function:
     return observed
 
 
-def _as_one_call(send: _Function) -> _Function:
-    """`send` holds a loop of retries. Its owner is the API's client, or a resource that may have one."""
-
-    def one_call(owner: Any, args: tuple[Any, ...]) -> OneCall:
-        is_vertex = field_at(owner, "vertexai") or field_at(owner, "_api_client", "vertexai")
-        url, reference = str(field_at(args[0], "url") or "") if args else "", _functions.get()
-        path, spanned = urlsplit(url).path or "/interactions", frozenset((reference and reference()) or ())
-        provider, home = "gcp.vertex_ai" if is_vertex else "gcp.gemini", "generativelanguage.googleapis.com"
-        return OneCall(SdkCall("google", provider, home, path, {}, spanned_tools=spanned, holds_last_piece=True))
-
-    def observed(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _adapter.is_on:
-            return send(owner, *args, **kwargs)
-        with one_call(owner, args), refusals_unwrapped():
-            return send(owner, *args, **kwargs)
-
-    async def observed_async(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _adapter.is_on:
-            return await send(owner, *args, **kwargs)
-        async with one_call(owner, args):
-            with refusals_unwrapped():
-                return await send(owner, *args, **kwargs)
-
-    return observed_async if inspect.iscoroutinefunction(send) else observed
+def _call_of(owner: Any, *args: Any, **kwargs: Any) -> SdkCall | None:
+    """`owner` is the API's client, or a resource that may have one."""
+    if not _adapter.is_on:
+        return None
+    is_vertex = field_at(owner, "vertexai") or field_at(owner, "_api_client", "vertexai")
+    url, reference = str(field_at(args[0], "url") or "") if args else "", _functions.get()
+    path, spanned = urlsplit(url).path or "/interactions", frozenset((reference and reference()) or ())
+    provider, home = "gcp.vertex_ai" if is_vertex else "gcp.gemini", "generativelanguage.googleapis.com"
+    return SdkCall("google", provider, home, path, {}, spanned_tools=spanned, holds_last_piece=True)
 
 
 def _trying(*args: Any, **kwargs: Any) -> Iterator[None]:
@@ -172,7 +155,7 @@ def _noting_failure(*args: Any, **kwargs: Any) -> Iterator[None]:
         raise
 
 
-def _wrap_tools(run: _Function) -> _Function:
+def _wrap_tools(run: Function) -> Function:
     def observed(response: Any, function_map: Any) -> Any:
         if not _adapter.is_heard:
             return run(response, function_map)
@@ -185,7 +168,7 @@ def _wrap_tools(run: _Function) -> _Function:
     return observed
 
 
-def _wrap_tools_async(run: _Function) -> _Function:
+def _wrap_tools_async(run: Function) -> Function:
     async def observed(response: Any, function_map: Any) -> Any:
         if not _adapter.is_heard:
             return await run(response, function_map)
@@ -204,32 +187,23 @@ def _observe_interactions(module: Any) -> None:
     for name, method in (("Interactions", "_send_create_once"), ("Decisions", "create")):
         for resource in (f"GeminiNextGen{name}", f"AsyncGeminiNextGen{name}"):
             if name == "Interactions" or hasattr(module, resource):  # older releases have no decisions
-                _lasting_patches.wrap(getattr(module, resource), method, _as_one_call)
+                _lasting_patches.wrap(getattr(module, resource), method, functools.partial(as_one_call, _call_of))
 
 
 def _install(patches: Patches) -> None:
     patches._undos.append(switches.turn_on())
     client, functions = _genai._api_client.BaseApiClient, _genai._extra_utils
     for name in ("_request", "_async_request"):
-        patches.wrap(client, name, _as_one_call)
-        patches.wrap(client, f"{name}_once", around(_trying, lambda: _adapter.is_heard))
+        patches.wrap(client, name, functools.partial(as_one_call, _call_of))
+        _adapter._hook(client, f"{name}_once", _trying)
     patches.wrap(functions, "get_function_map", _mapping_functions)
     patches.wrap(functions, "get_function_response_parts", _wrap_tools)
     patches.wrap(functions, "get_function_response_parts_async", _wrap_tools_async)
     for name in ("invoke_function_from_dict_args", "invoke_function_from_dict_args_async"):
-        patches.wrap(functions, name, around(_noting_failure, lambda: _adapter.is_heard))
+        _adapter._hook(functions, name, _noting_failure)
     when_imported("google.genai._gaos.google_genai", _observe_interactions)
 
 
 _lasting_patches = Patches()
 _adapter = Adapter("google-genai", _install, floor="2.34")
-
-
-def instrument() -> Undo:
-    """Observe every `google.genai` client, also those that exist already."""
-    return _adapter.instrument()
-
-
-def uninstrument() -> None:
-    """Undo every `instrument()` call. Requests that have started are reported to their end."""
-    _adapter.uninstrument()
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

@@ -6,15 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from eventbus import (
-    LlmCompletion,
-    LlmModel,
-    Message,
-    Prompt,
-    Tool,
-    ToolRequest,
-    Undo,
-)
+from eventbus import LlmCompletion, LlmModel, Message, Prompt, Tool, ToolRequest
 from eventbus._formats.chat import ChatReply
 from eventbus._formats.reply import ReplyCutOffError
 from eventbus._support.optional import require
@@ -24,18 +16,7 @@ from eventbus.integrations._sdk import OPENAI
 __all__ = ["OpenAIModel", "instrument", "uninstrument"]
 
 _openai = require("openai", "openai", __name__)
-
-
-def instrument(client: object = None) -> Undo:
-    """Observe this client and the copies made of it from now on, or else every `openai` client."""
-    return OPENAI.instrument(client)
-
-
-def uninstrument(client: object = None) -> None:
-    """Undo every `instrument(client)` call for this client, or with no client every `instrument` call."""
-    OPENAI.uninstrument(client)
-
-
+instrument, uninstrument = OPENAI.instrument, OPENAI.uninstrument
 # The SDK insists on a key, which a local server ignores.
 _NO_KEY = "none"
 

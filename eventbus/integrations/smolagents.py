@@ -15,7 +15,6 @@ from eventbus.adapters import (
     Adapter,
     Patches,
     Refusals,
-    around,
     chat_messages,
     contained,
     denial_in,
@@ -326,7 +325,7 @@ def _wrap_classes(patches: Patches, *classes: type) -> None:
             patches.wrap(kind, "__call__", _tool)
             continue
         if hasattr(kind, "generate"):
-            patches.wrap(kind, "generate", around(_generating, lambda: _adapter.is_heard))
+            _adapter._hook(kind, "generate", _generating)
         if hasattr(kind, "generate_stream"):
             patches.wrap(kind, "generate_stream", _generate_stream)
 

@@ -27,7 +27,7 @@ from eventbus.adapters import (
     settings_of,
 )
 from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
-from eventbus.integrations._frameworks import request_span, runs_tools
+from eventbus.integrations._frameworks import bind_pools, request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -344,23 +344,17 @@ async def _with_chunks(stream: Any) -> AsyncIterator[Any]:
                 call.expect_request(own_chunks=True)
 
 
-def _binding_pool(pool: Function) -> Function:
-    # A synchronous call under a running loop, as in a notebook, moves to a thread that would have no listeners.
-    return lambda **options: (bus.ThreadPoolExecutor if _adapter.is_heard else pool)(**options)
-
-
 def _install(patches: Patches) -> None:
-    def wrap(owner: Any, name: str, hook: Function, when: Function = lambda: _adapter.is_heard) -> None:
-        patches.wrap(owner, name, around(hook, when))
-
     hear_requests_beneath(patches)
     _lasting.wrap(_module("events.eventlistener"), "get_event_listeners", _with_our_listener)
     _lasting.wrap(_tracing.Span, "end", _ending_ours)
-    wrap(_module("conversation").Conversation, "execute_async", _executing, _is_heard_outside_a_conversation)
-    wrap(_module("models.llmmodel").LlmModel, "stream_generate_async", _streaming)
-    wrap(_module("models.geminimodel").GeminiModel, "stream_generate_async", _streaming)
-    wrap(_module("embeddingmodels.openaicompatiblemodel"), "request_post_with_retries", left_to_the_wire)
-    patches.wrap(_module("_utils.async_helpers"), "ThreadPoolExecutor", _binding_pool)
+    conversation = _module("conversation").Conversation
+    patches.wrap(conversation, "execute_async", around(_executing, _is_heard_outside_a_conversation))
+    _adapter._hook(_module("models.llmmodel").LlmModel, "stream_generate_async", _streaming)
+    _adapter._hook(_module("models.geminimodel").GeminiModel, "stream_generate_async", _streaming)
+    _adapter._hook(_module("embeddingmodels.openaicompatiblemodel"), "request_post_with_retries", left_to_the_wire)
+    # A synchronous call under a running loop, as in a notebook, moves to a thread that would have no listeners.
+    bind_pools(_adapter, _module("_utils.async_helpers"))
     bus.RunInterrupted.register(_module("executors._executor").ExecutionInterruptedException)
 
 

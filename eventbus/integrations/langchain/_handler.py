@@ -13,8 +13,7 @@ from langchain_core.outputs import LLMResult
 import eventbus as bus
 from eventbus._formats.values import text_or_none
 from eventbus.adapters import ToolAnswer, contained, deferrable, read_or, tool_request
-from eventbus.integrations.langchain import _graphs, _guards, _payloads
-from eventbus.integrations.langchain._models import ModelCall, is_detached_from_model, start_model_call
+from eventbus.integrations.langchain import _graphs, _guards, _models
 from eventbus.integrations.langchain._runs import LangChainRun, find_run, is_detached_from_run, start_run
 
 _RETRY_TAG = "retry:attempt:"
@@ -59,6 +58,8 @@ class EventBusCallbackHandler(BaseCallbackHandler):
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
         _fail(run_id, error)
 
+    on_tool_error = on_retriever_error = on_chain_error
+
     def on_tool_start(self, serialized: dict[str, Any] | None, input_str: str, **run: Any) -> None:
         tool = bus.Tool(
             _name(serialized, {}, run.get("name") or "tool"), text_or_none((serialized or {}).get("description"))
@@ -82,9 +83,6 @@ class EventBusCallbackHandler(BaseCallbackHandler):
             )
         _end(run_id, output)
 
-    def on_tool_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        _fail(run_id, error)
-
     def on_retriever_start(self, serialized: dict[str, Any] | None, query: str, **run: Any) -> None:
         name = _name(serialized, run, "retriever")
         if started := _start(functools.partial(bus.retrieval_span, name, query), run):
@@ -92,9 +90,6 @@ class EventBusCallbackHandler(BaseCallbackHandler):
 
     def on_retriever_end(self, documents: Any, *, run_id: UUID, **details: Any) -> None:
         _end(run_id, documents)
-
-    def on_retriever_error(self, error: BaseException, *, run_id: UUID, **details: Any) -> None:
-        _fail(run_id, error)
 
     def on_chat_model_start(
         self, serialized: dict[str, Any] | None, messages: list[list[BaseMessage]], **run: Any
@@ -140,7 +135,7 @@ def _name(serialized: dict[str, Any] | None, run: dict[str, Any], default: str) 
 
 
 def _plain(value: object) -> object:
-    return read_or(value, "a LangChain run's input or output", _payloads.plain, value)
+    return read_or(value, "a LangChain run's input or output", _models.plain, value)
 
 
 def _awaitable(block: bus.SpanBlock) -> bus.SpanBlock:
@@ -155,7 +150,7 @@ def _start(
     # LangGraph runs a node again under the same namespace, and `with_retry` tags each further attempt.
     task = metadata.get("langgraph_checkpoint_ns") if _graphs.is_node(run) else None
     parent = find_run(run.get("parent_run_id"))
-    if parent and (is_detached_from_run() or is_detached_from_model()):
+    if parent and (is_detached_from_run() or _models.is_detached_from_model()):
         parent = None  # LangChain knows nothing of `detach`
     if parent:
         is_retry = task is not None or any(tag.startswith(_RETRY_TAG) for tag in tags)
@@ -178,11 +173,11 @@ def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMess
     params = run.get("invocation_params") or {}
     if _graphs.is_model_stream():  # the parameters have only the model's default
         params = {**params, "stream": True}
-    llm = _payloads.model_of(_name(serialized, run, "unknown"), run.get("metadata") or {}, params, serialized)
+    llm = _models.model_of(_name(serialized, run, "unknown"), run.get("metadata") or {}, params, serialized)
 
     def start(**joining: Any) -> LangChainRun | None:
         def make_block(**options: Any) -> bus.SpanBlock:
-            prompt = read_or(bus.Prompt([]), "a LangChain prompt", _payloads.prompt_of, content, params)
+            prompt = read_or(bus.Prompt([]), "a LangChain prompt", _models.prompt_of, content, params)
             block = bus.llm_span(llm, prompt, **options).as_request(**joining)
             if (parent := find_run(run.get("parent_run_id"))) and (graph := parent.nearest_graph()):
                 with contained("a graph's tools"):
@@ -191,10 +186,10 @@ def _start_model(serialized: dict[str, Any] | None, content: str | list[BaseMess
 
         return _start(make_block, run)
 
-    start_model_call(start, run.get("batch_size") or 1, is_chat=not isinstance(content, str))
+    _models.start_model_call(start, run.get("batch_size") or 1, is_chat=not isinstance(content, str))
 
 
-def _model_call(run_id: UUID) -> ModelCall | None:
+def _model_call(run_id: UUID) -> _models.ModelCall | None:
     run = find_run(run_id)
     return run.model_call if run else None
 

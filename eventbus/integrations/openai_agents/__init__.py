@@ -49,16 +49,6 @@ def _stream_response(original: Callable[..., Any]) -> Callable[..., Any]:
     return observed
 
 
-def _function_failed(*, error: BaseException, **details: Any) -> Iterator[None]:
-    _tools.note_failure(error)
-    yield None
-
-
-def _action_failed(message: str, error: BaseException, *args: Any, **details: Any) -> Iterator[None]:
-    _tools.note_failure(error)
-    yield None
-
-
 def _install(patches: Patches) -> None:
     hear_requests_beneath(patches)
 
@@ -69,8 +59,8 @@ def _install(patches: Patches) -> None:
         return importlib.import_module(f"agents.run_internal.{name}")
 
     run, loop, actions = _agents.run, internal("run_loop"), internal("tool_actions")
-    patches.wrap(run.AgentRunner, "run", around(_runs.running, lambda: _adapter.is_heard))
-    patches.wrap(run, "start_streaming", around(_runs.streaming, lambda: _adapter.is_heard))
+    _adapter._hook(run.AgentRunner, "run", _runs.running)
+    _adapter._hook(run, "start_streaming", _runs.streaming)
     for module, turn in ((run, "run_single_turn"), (loop, "run_single_turn_streamed")):
         wrap(module, turn, _runs.taking_turn)
         wrap(module, "resolve_interrupted_turn", _runs.resuming)
@@ -85,8 +75,8 @@ def _install(patches: Patches) -> None:
 
     invoking = functools.partial(_tools.invoking, _is_in_run, _agents.tool._FunctionToolInvocationResult)
     patches.wrap(internal("tool_execution"), "_invoke_function_tool_with_metadata", invoking)
-    wrap(importlib.import_module("agents.tool"), "maybe_invoke_function_tool_failure_error_function", _function_failed)
-    wrap(actions, "log_tool_action_error", _action_failed)
+    wrap(_agents.tool, "maybe_invoke_function_tool_failure_error_function", _tools.failing)
+    wrap(actions, "log_tool_action_error", _tools.failing)
     for name in _ACTIONS:
         patches.wrap(getattr(actions, name), "execute", functools.partial(_tools.built_in, _is_in_run, actions))
 

@@ -125,12 +125,13 @@ def _answered_by(answer: ToolAnswer, function_tool: Any) -> Any:
     return tool
 
 
-def note_failure(error: BaseException) -> None:
-    """The SDK has caught this. A refusal is raised again."""
+def failing(message: object = None, error: Any = None, *args: Any, **details: Any) -> Iterator[None]:
+    """Around the SDK's handling of an error that it has caught. A refusal is raised again."""
     if isinstance(error, Exception) and refusal_in(error):
         raise error
     if call := _current.get():
         call.error = error
+    yield None
 
 
 def note_pause() -> None:

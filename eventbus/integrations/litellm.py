@@ -1,9 +1,13 @@
-"""One attempt of a LiteLLM call: its span, its reply, and the proxy that reads its stream."""
+"""Records LiteLLM's paid calls, to any provider, and those of its `Router`."""
 
+import contextlib
 import functools
+import importlib
+import re
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from types import CellType
 from typing import Any
 
 import wrapt
@@ -15,8 +19,11 @@ from eventbus._formats.providers import unless_zero
 from eventbus._formats.responses import LAST_EVENTS
 from eventbus._formats.routes import Route
 from eventbus._formats.values import plain
+from eventbus._support.optional import require
 from eventbus._wire.exchange import Exchange
 from eventbus.adapters import (
+    Adapter,
+    Patches,
     Refusals,
     chat_completion,
     chat_messages,
@@ -30,14 +37,32 @@ from eventbus.adapters import (
     settings_of,
     tools_of,
 )
+from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
+from eventbus.integrations._frameworks import bind_pools
 
+__all__ = ["instrument", "uninstrument"]
+
+_litellm = require("litellm", "litellm", __name__)
+_ROUTER = "litellm.router_rust.core"
+with contextlib.suppress(ImportError):  # `_install` holds a lock, so this slow import comes first
+    importlib.import_module(_ROUTER)
+# Each API's function, and its first positional arguments. The async twin's name has an "a" in front.
+_APIS = {"completion": ("model", "messages"), "responses": ("input", "model"), "embedding": ("model", "input")}
+# LiteLLM's other paid functions, by their modules. The wire gives each of their requests a span.
+_OTHER_APIS = {
+    "litellm": "compact_responses create_batch create_fine_tuning_job decisions extraction image_edit image_generation "
+    "image_variation rerank search speech systemone text_completion transcription video_edit video_extension "
+    "video_generation video_remix",
+    "litellm.google_genai": "generate_content generate_content_stream",
+    "litellm.interactions": "create",
+}
 _Proxy = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
 _END = object()
-refusals = Refusals()
-_entered: ContextVar["Attempt | None"] = ContextVar("eventbus.litellm_call", default=None)
+_refusals = Refusals()
+_entered: ContextVar["_Attempt | None"] = ContextVar("eventbus.litellm_call", default=None)
 
 
-class Attempt:
+class _Attempt:
     """`api` is the name of LiteLLM's function. Leaving a `with` block ends the attempt only if there is an error."""
 
     def __init__(self, api: str, request: Mapping[str, Any], provider: str | None, *, is_cached: bool = False) -> None:
@@ -53,9 +78,9 @@ class Attempt:
         self._reply: object = None
         self._texts: list[str] = []
         self._chunks: list[Any] = []
-        self._outer: Attempt | None = None
+        self._outer: _Attempt | None = None
         #: The streamed attempts that LiteLLM made inside this one, and whose chunks it passes on.
-        self._sources: list[Attempt] = []
+        self._sources: list[_Attempt] = []
 
     def _read_prompt(self, request: Mapping[str, Any]) -> Prompt:
         given = request.get("messages")
@@ -159,7 +184,7 @@ def _folded(chunks: list[Any]) -> LlmCompletion:
     return reply.completion()
 
 
-class MessagesAttempt(Attempt):
+class _MessagesAttempt(_Attempt):
     """A call of `anthropic_messages`. No tap hears LiteLLM's Rust core, but it hands over the provider's own bytes."""
 
     def __init__(self, api: str, request: Mapping[str, Any], provider: str | None) -> None:
@@ -189,11 +214,11 @@ class MessagesAttempt(Attempt):
         self._block.end(error)  # which has ended, and now only lets guards judge the reply's tool calls
 
 
-def is_stream(result: object) -> bool:
+def _is_stream(result: object) -> bool:
     return hasattr(type(result), "__next__") or hasattr(type(result), "__anext__")
 
 
-def watched(stream: Any, call: Attempt | None) -> Any:
+def _watched(stream: Any, call: _Attempt | None) -> Any:
     """A proxy for a stream. A Router's has no call, and its proxy only raises the refusals from streams inside it."""
     proxy = _proxy_class(stream.__class__)(stream)
     proxy._self_call = call
@@ -209,14 +234,14 @@ def _proxy_class(kind: Any) -> Any:
     return type(kind.__name__, (_Proxy,), {name: method for name, method in _METHODS.items() if hasattr(kind, name)})
 
 
-def _take(call: Attempt | None, item: object) -> None:
+def _take(call: _Attempt | None, item: object) -> None:
     if call:
         call.end() if item is _END else call.read(item)
 
 
 def _next(proxy: Any) -> Any:
     stream, call = proxy.__wrapped__, proxy._self_call
-    with refusals.carried(call, catches=True):
+    with _refusals.carried(call, catches=True):
         item = next(stream, _END)
         try:
             _take(call, item)
@@ -230,7 +255,7 @@ def _next(proxy: Any) -> Any:
 
 async def _anext(proxy: Any) -> Any:
     stream, call = proxy.__wrapped__, proxy._self_call
-    with refusals.carried(call, catches=True):
+    with _refusals.carried(call, catches=True):
         item = await anext(stream, _END)
         try:
             _take(call, item)
@@ -268,3 +293,117 @@ _METHODS = {
     "close": _close,
     "aclose": _aclose,
 }
+
+
+class _Decorated:
+    """The function inside LiteLLM's caching and retrying decorator, as an attribute that `Patches` can wrap.
+
+    A wrapper there sees each attempt, even by a module that imported the function before `instrument()`.
+    """
+
+    _cell: CellType
+
+    def __init__(self, function: Any) -> None:
+        while "original_function" not in function.__code__.co_freevars:
+            function = function.__wrapped__
+        cell = function.__closure__[function.__code__.co_freevars.index("original_function")]
+        vars(self).update(_cell=cell, function=cell.cell_contents)
+
+    def __setattr__(self, name: str, function: object) -> None:
+        vars(self)[name] = self._cell.cell_contents = function
+
+
+def _call(api: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_cached: bool = False) -> _Attempt:
+    request = dict(zip(_APIS.get(api, ("max_tokens", "messages", "model")), args, strict=False)) | kwargs
+    provider, name = request.get("custom_llm_provider"), str(request.get("model"))
+    if not provider and "/" not in name:
+        # The table has kinds of a provider's models, such as "vertex_ai-language-models".
+        provider = re.sub("-.*models$", "", field_at(_litellm.model_cost, name, "litellm_provider") or "")
+    provider = getattr(provider, "value", provider) or None
+    if api == "anthropic_messages":
+        return _MessagesAttempt(api, request, provider)
+    return _Attempt(api, request, provider, is_cached=is_cached)
+
+
+def _deliver(call: _Attempt, result: Any) -> Any:
+    return _watched(result, call) if _is_stream(result) else call.finish(result)
+
+
+def _attempt(api: str, is_async: bool, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    if not is_async and any(kwargs.get(f"a{name}") is True for name in _APIS):
+        yield None  # the async twin has the span, and calls this function only to prepare its request
+        return
+    call = _call(api, args, kwargs)
+    with _refusals.carried(call, catches=True):
+        yield functools.partial(_deliver, call)
+
+
+def _entry(api: str, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Runs around LiteLLM's cache and retries."""
+
+    def note_cache_hit(result: Any) -> Any:
+        # A cache hit is a free call. Without its span, a framework would report the usage that was cached with it.
+        is_replayed = field_at(result, "custom_llm_provider") == "cached_response"
+        if api == "embedding" or not (is_replayed or field_at(result, "_hidden_params", "cache_hit")):
+            return None
+        call = _call(api, args, kwargs, is_cached=True)
+        with call:
+            return _deliver(call, result)
+
+    with _refusals.carried(catches=True):
+        yield note_cache_hit
+
+
+def _other_api(*args: Any, **kwargs: Any) -> Iterator[None]:
+    with _refusals.carried(catches=True):
+        yield from left_to_the_wire()
+
+
+def _ocr(model: object = None, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """An OCR reply's count of pages is not read, so the call is a gap."""
+    block = model_span("ocr", prefixed_model(str(model), kwargs.get("api_base"))).as_request()
+    with _refusals.carried(deferrable(block), catches=True):
+        yield None
+
+
+def _routed(*args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Runs around a Router's retries and fallbacks, which go on while its stream is read."""
+    with _refusals.carried(catches=True):
+        yield lambda result: _watched(result, None) if _is_model_stream(result) else None
+
+
+def _is_model_stream(result: object) -> bool:
+    responses = importlib.import_module("litellm.responses.streaming_iterator")
+    return isinstance(result, _litellm.CustomStreamWrapper | responses.BaseResponsesAPIStreamingIterator)
+
+
+def _install(patches: Patches) -> None:
+    hear_requests_beneath(patches)
+    for api in _APIS:
+        for name in (api, f"a{api}"):
+            _adapter._hook(
+                _Decorated(getattr(_litellm, name)), "function", functools.partial(_attempt, api, name != api)
+            )
+            _adapter._hook(_litellm, name, functools.partial(_entry, api))
+            getattr(_litellm, name).__module__ = "litellm"  # pickle looks the wrapper up in this module
+    for module, apis in _OTHER_APIS.items():
+        for name in (prefix + api for api in apis.split() for prefix in ("", "a")):
+            if function := getattr(importlib.import_module(module), name, None):  # not every release has each
+                _adapter._hook(_Decorated(function), "function", _other_api)
+    # LiteLLM's Rust core serves Messages and OCR, past the decorated functions and the taps.
+    _litellm.anthropic_messages  # noqa: B018  (LiteLLM loads it on first use)
+    messages_attempt = functools.partial(_attempt, "anthropic_messages", True)
+    _adapter._hook(_litellm, "anthropic_messages", messages_attempt)
+    _adapter._hook(_litellm.anthropic.messages, "_async_anthropic_messages", messages_attempt)
+    for name in ("ocr", "aocr"):
+        _adapter._hook(_litellm, name, _ocr)
+    router = importlib.import_module(_ROUTER).RustCore
+    _adapter._hook(router, "_drive", _routed)
+    _adapter._hook(router, "_call_sync", _routed)
+    endpoints = importlib.import_module("litellm.router_rust.invoke.endpoints").RustEndpoints
+    _adapter._hook(endpoints, "abatch_completion_fastest_response", _routed)
+    bind_pools(_adapter, importlib.import_module("litellm.batch_completion.main"))
+
+
+_adapter = Adapter("litellm", _install, floor="1.110")
+instrument, uninstrument = _adapter.instrument, _adapter.uninstrument
