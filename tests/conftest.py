@@ -13,6 +13,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from eventbus import events_dropped, listener_failed
+from eventbus._spans.conversation import spanned_tools
 from eventbus._spend.stores.ledger import flush_all
 from eventbus._support.patches import default_observing
 from tests.ledger import Ledger
@@ -60,6 +61,21 @@ def _small_heap():
     """Hides what is already loaded from the garbage collector, so that `gc.collect()` in a test is quick."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _only_this_modules_traced_tools(request):
+    """A traced tool speaks for its name in the whole process, so one test's must not speak in another."""
+    before = dict(spanned_tools)
+    for name, tool in before.items():
+        module = getattr(tool, "__module__", "").rpartition(".")[2]
+        if module.startswith("test_") and module != request.module.__name__.rpartition(".")[2]:
+            del spanned_tools[name]
+    yield
+    for name, tool in dict(spanned_tools).items():
+        if "<" in getattr(tool, "__qualname__", "<"):  # a local function, or an MCP session
+            del spanned_tools[name]
+    spanned_tools.update(before)
 
 
 def pytest_terminal_summary(terminalreporter):

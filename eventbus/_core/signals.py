@@ -107,7 +107,7 @@ def _count(listener: Any, what: str) -> int:
         if key not in _failures:
             try:
                 weakref.finalize(owner, _failures.pop, key, None).atexit = False
-            except TypeError:
+            except (TypeError, ImportError):  # it takes no weak reference, or the interpreter is exiting
                 key = (type(owner), *key[1:])
         count = _failures[key] = _failures.get(key, 0) + 1
     return count

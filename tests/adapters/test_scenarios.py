@@ -214,9 +214,12 @@ def test_a_stream_left_early_ends_once_as_cancelled(driver, ledger, observed):
     ledger.script = lambda request: dataclasses.replace(driver.answer("word " * 2000), pause=0.02)
     with Run().listening() as run:
         assert len(driver.read(ledger.url, limit=2)) == 2
-        # An agent's task may need a few turns of its loop to be cancelled. The model's span needs none.
-        agents = bus.AgentExecutionStartedEvent, bus.AgentExecutionFinishedEvent
-        wait_until(lambda: driver.wait_for(asyncio.sleep(0)) or run.span_ids(agents[0]) == run.span_ids(agents[1]))
+        # The task of an agent or a step may need a few turns of its loop to be cancelled.
+        for start, end in (
+            (bus.AgentExecutionStartedEvent, bus.AgentExecutionFinishedEvent),
+            (bus.StepInvocationStartEvent, bus.StepInvocationResultEvent),
+        ):
+            wait_until(lambda s=start, e=end: driver.wait_for(asyncio.sleep(0)) or run.span_ids(s) == run.span_ids(e))
 
     run.assert_each_span_ended_once()
     assert run.outcomes(bus.LlmGenerationResponseEvent) == ["cancelled"]

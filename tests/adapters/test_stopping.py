@@ -138,13 +138,13 @@ def read_and_close(api, pieces, count):
             next(stream)
 
 
-def test_a_stream_closed_early_has_no_output_count_and_no_price(caplog):
+def test_a_stream_closed_early_has_no_output_count_and_no_price():
     with listening(budget := Budget(tokens=999, prices={"model": Price(1, 1)})):
         read_and_close(MESSAGES, MESSAGES.stream(), MESSAGES.to_first_word)
     spent = budget.spent
     assert (spent.usage, spent.cost) == (TokenUsage(23, None, 12, 8), None)
     assert (spent.calls_missing_usage, spent.calls_missing_price) == (1, 1)
-    assert "cannot see the usage" in caplog.text
+    assert budget.estimated.tokens > 0
 
 
 def test_a_stream_closed_after_its_final_counts_keeps_them():

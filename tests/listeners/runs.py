@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from unittest import mock
 
 from eventbus import (
     LlmCompletion,
@@ -16,6 +17,7 @@ from eventbus import (
     register_event_listeners,
     tool_span,
 )
+from eventbus._records.masking.rules import is_plain
 
 KEY = "sk-" + "a" * 48
 USAGE = TokenUsage(100, 10)
@@ -52,14 +54,15 @@ def one_turn(number):
 
 def bytes_kept(listener, work, *, warm_up=100, times=1000):
     """How much more memory is in use after `work` has run that many more times."""
-    with hearing(listener):
+    # The block's table of conversations must be full before the warm-up ends.
+    with mock.patch("eventbus._spans.conversation._OPEN_TURNS", 5), hearing(listener):
         tracemalloc.start()
         try:
             sizes = []
             for numbers in (range(warm_up), range(warm_up, warm_up + times)):
                 for number in numbers:
-                    with hearing(id):  # the table of conversations goes with the innermost block
-                        work(number)
+                    work(number)
+                is_plain.cache_clear()  # of the latest names, which takes long to fill
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:

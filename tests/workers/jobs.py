@@ -138,7 +138,7 @@ def thread_calls(count):
 def converse(url):
     messages = [{"role": "user", "content": "Go on."}]
     tools = [{"type": "function", "function": {"name": name}} for name in ("read", "mail")]
-    while True:
+    for _ in range(40):
         reply = client(url).chat.completions.create(model="m", messages=messages, tools=tools).choices[0].message
         result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "x" * 20_000}
         messages += [reply.model_dump(exclude_none=True), result]
