@@ -9,7 +9,8 @@ from eventbus._spend.calls import CallEntry, CallState
 from eventbus._spend.estimates import NO_STAND_IN, NOTHING, OnUnknown, Reason, Reserve, StandIn, Tally, shortfall
 from eventbus._spend.in_flight import Admission, CallsInFlight
 from eventbus._spend.limits import BudgetExceeded, Limit, Spend, WarnAt, lack_of_price
-from eventbus._spend.prices import Amount, Prices
+from eventbus._spend.money import Amount
+from eventbus._spend.prices import Prices
 from eventbus._spend.stats import PAID_KINDS, RunStats, kind_of
 from eventbus._text.describe import CHUNKS
 

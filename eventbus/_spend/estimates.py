@@ -8,7 +8,8 @@ from eventbus._core.signals import report_failure
 from eventbus._records.bundled import trusted
 from eventbus._spans.sizes import size_of
 from eventbus._spend.calls import CallEntry, CallState
-from eventbus._spend.prices import Cost, PriceList, shown_name
+from eventbus._spend.money import Cost
+from eventbus._spend.prices import PriceList, shown_name
 from eventbus._support.bounded import Bounded
 from eventbus._support.log import Once, warn
 

@@ -12,12 +12,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import attrs
 
 from eventbus import MASKED, EndSpanEvent, PaidCall, TokenUsage, paid_call
-from eventbus._spend.money import Amount, Cost, as_dollars, has_recorded_cost, recorded_cost, to_decimal, to_units
+from eventbus._spend.money import Amount, Cost, as_dollars, has_recorded_cost, recorded_cost, to_units
 from eventbus._support.fork import lazy_import
 from eventbus._text.terminal import clip
-
-# Other packages import the names of `money` from here too.
-__all__ = ["Amount", "Cost", "Price", "PriceList", "Prices", "as_dollars", "price_list", "to_decimal", "to_units"]
 
 _MILLION = 1_000_000
 _MINUTE_NS = 60 * 10**9
@@ -353,6 +350,8 @@ class PriceList:
             return Cost(to_units(call.reported_cost), False)
         if is_unused:
             return _FREE
+        if not (counts or is_doubted):  # the list need not be loaded, which at exit it could not be
+            return None
         listing = _listing_of(call) or (is_doubted and _find_listing(answered, "litellm", call.service_tier))
         if not listing:
             return _FREE if is_doubted else None

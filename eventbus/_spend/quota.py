@@ -16,7 +16,8 @@ from eventbus._spend.calls import SPEND_EVENTS, CallEntry, CallReader, CallState
 from eventbus._spend.estimates import NO_ESTIMATE, NOTHING, Estimate, OnUnknown, Reason, Reserve, Tally, shortfall
 from eventbus._spend.in_flight import Admission, CallsInFlight
 from eventbus._spend.limits import Limit, QuotaExceeded, Spend, WarnAt, check_choice, lack_of_price
-from eventbus._spend.prices import Amount, Prices, to_units
+from eventbus._spend.money import Amount, to_units
+from eventbus._spend.prices import Prices
 from eventbus._spend.stores.base import Account, Ask, Change, Decision, Standing, Threshold
 from eventbus._spend.stores.ledger import Ledger, ledger_for
 from eventbus._support.bounded import Bounded

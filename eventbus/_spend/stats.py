@@ -8,7 +8,8 @@ from typing import Any
 import eventbus
 from eventbus import EndSpanEvent, Event, EventListener, Message, PaidCall, StartSpanEvent, is_masked, paid_call
 from eventbus._spend.calls import CallEntry, CallReader, CallState
-from eventbus._spend.prices import Cost, PriceList, Prices, price_list, to_units
+from eventbus._spend.money import Cost, to_units
+from eventbus._spend.prices import PriceList, Prices, price_list
 from eventbus._spend.totals import Sums, Totals
 from eventbus._support.bounded import Bounded
 from eventbus._text.terminal import USAGE_FIELDS

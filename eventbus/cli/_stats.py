@@ -12,7 +12,8 @@ from typing import Any
 
 from eventbus import EndSpanEvent, Event, FeedbackEvent, StartSpanEvent, is_masked, paid_call
 from eventbus._spend.calls import value_under
-from eventbus._spend.prices import Prices, to_decimal, to_units
+from eventbus._spend.money import to_decimal, to_units
+from eventbus._spend.prices import Prices
 from eventbus._spend.stats import MAX_NAMES, OTHER, kind_of
 from eventbus._support.bounded import Bounded
 from eventbus._text.describe import as_text

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import eventbus
 from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, JobLostEvent, StartSpanEvent, paid_call
 from eventbus._core.event import catalogue_classes
-from eventbus._spend.prices import Prices, to_decimal, to_units
+from eventbus._spend.money import to_decimal, to_units
+from eventbus._spend.prices import Prices
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import Totals
 from eventbus._text.describe import TROUBLE, Description
