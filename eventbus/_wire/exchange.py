@@ -348,9 +348,10 @@ class Exchange:
             self.block._end(error)
 
     def _read_so_far(self) -> bool:
-        """A block is closing. If the usage has come, the call is over. If not, its span ends with what there is."""
+        """A block is closing. The call is over if its usage or an error has come. Or else it ends with what there is."""
         completion = read_or(LlmCompletion(""), "a model's reply", self._completion, GeneratorExit())
-        is_finished = self._reply.is_complete() and completion.token_usage is not None and not self.is_kept_open
+        is_billed = self._reply.is_complete() and completion.token_usage is not None
+        is_finished = (is_billed or self._reply.failure is not None) and not self.is_kept_open
         self.closed() if is_finished else self._reply.report(self.block, completion)
         return is_finished
 
