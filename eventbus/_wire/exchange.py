@@ -348,7 +348,7 @@ class Exchange:
             self.block._end(error)
 
     def _read_so_far(self) -> bool:
-        """A block is closing. The call is over if its usage or an error has come. Or else it ends with what there is."""
+        """A block is closing. A call whose usage or error has come is over. Any other ends with what there is."""
         completion = read_or(LlmCompletion(""), "a model's reply", self._completion, GeneratorExit())
         is_billed = self._reply.is_complete() and completion.token_usage is not None
         is_finished = (is_billed or self._reply.failure is not None) and not self.is_kept_open
