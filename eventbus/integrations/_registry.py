@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from eventbus import Undo
+from eventbus._core.errors import is_interruption
 from eventbus._support.fork import lazy_import
 from eventbus._support.log import Once, warn
 from eventbus._support.patches import Switch, lock
@@ -108,7 +109,7 @@ class Wish:
                     self._handle = adapter.instrument()
         except Exception as error:
             self.undo()
-            if not quietly:
+            if not quietly or is_interruption(error):
                 raise
             if _is_first(self.entry.name):
                 reason = error if isinstance(error, RuntimeError | ImportError) else type(error).__name__

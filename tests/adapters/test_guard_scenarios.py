@@ -23,6 +23,8 @@ pytestmark = pytest.mark.timeout(300)
 driver = test_scenarios.driver
 KEY = "sk-proj-" + "a1B2" * 10
 REASON = "not on a Sunday"
+# For what does not depend on whether a run is async or streamed, or on its model's client.
+for_each_framework = for_drivers("tools", lambda driver: driver.is_benchmarked)
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +111,7 @@ def test_a_result_in_a_tools_place_is_taken_for_its_own(driver, ledger, tool, ra
     assert not ran
 
 
-@for_drivers("tools")
+@for_each_framework
 def test_an_error_in_a_tools_place_is_taken_for_its_own(driver, ledger, tool, ran):
     def fail():
         raise ValueError("no such city")
@@ -204,7 +206,7 @@ def test_the_fourth_round_of_a_cycle_is_refused(driver, ledger, tool, ran):
     run.assert_each_span_ended_once()
 
 
-@for_drivers("tools")
+@for_each_framework
 def test_a_poll_that_makes_progress_is_no_loop(driver, ledger):
     percent = itertools.count()
     in_turn(driver, ledger, map(driver.call_lookup, "aaaaa"))
@@ -238,7 +240,7 @@ def test_a_key_in_a_users_message_is_never_sent(driver, ledger):
     assert {end.stopped_by for end in run.of(bus.LlmGenerationResponseEvent)} == {"secret_guard"}
 
 
-@for_drivers("tools")
+@for_each_framework
 def test_a_key_in_a_tools_result_is_never_sent(driver, ledger):
     with Run().listening(SecretGuard()), pytest.raises(SecretFound) as caught:
         driver.tell(ledger.url, lookup=lookup_giving(lambda city: f"OPENAI_API_KEY={KEY}"))
@@ -246,7 +248,7 @@ def test_a_key_in_a_tools_result_is_never_sent(driver, ledger):
     assert (len(ledger.requests), KEY in str(caught.value)) == (1, False)
 
 
-@for_drivers("tools")
+@for_each_framework
 def test_a_frameworks_own_prompts_pass_the_guards(driver, ledger):
     ledger.script = driver.story
     with Run().listening(SecretGuard(), LoopGuard(), ToolPolicy(allow=["lookup", "researcher"])):

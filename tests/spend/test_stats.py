@@ -205,7 +205,12 @@ def test_names_past_the_limit_share_a_row(stats):
 
 
 def test_memory_is_flat():
-    assert bytes_kept(RunStats(prices=PRICES), one_turn) < 10_000
+    def work(number):
+        one_turn(number)
+        if number % 100 == 99:  # reading the rows files the few events that wait for that
+            assert stats.by_model
+
+    assert bytes_kept(stats := RunStats(prices=PRICES), work) < 10_000
 
 
 def test_memory_is_flat_when_spans_never_end():

@@ -387,6 +387,7 @@ def test_the_manuals_example_runs_by_its_own_commands(redis_server, tmp_path):
 def test_a_soft_time_limit_is_taken_for_no_failure_of_a_listener_or_a_store(redis_server):
     program = f"""
         import signal, celery, redis
+        from unittest import mock
         import eventbus as bus
         from celery.exceptions import SoftTimeLimitExceeded
         from eventbus.integrations.celery import instrument
@@ -405,9 +406,12 @@ def test_a_soft_time_limit_is_taken_for_no_failure_of_a_listener_or_a_store(redi
         instrument(celery.Celery(broker={redis_server.url!r}))
         attempt(bus.GenericEventListener(bus.EndSpanEvent, limit), bus.span("fails"), KeyError())
         quota = Quota("acme", llm_calls=9, store=(client := redis.Redis.from_url({redis_server.url!r})))
+        with mock.patch("eventbus.integrations.http.instrument", limit):  # as a limit turns observing on
+            attempt(quota, bus.span("never"), KeyError())
+        bus.instrument()
         signal.signal(signal.SIGALRM, limit)
         client.client_pause(700)
         signal.setitimer(signal.ITIMER_REAL, 0.1)
         attempt(quota, bus.llm_span("m", "hi"), KeyError())
     """
-    assert run_program(program).split() == ["SoftTimeLimitExceeded"] * 2
+    assert run_program(program).split() == ["SoftTimeLimitExceeded"] * 3
