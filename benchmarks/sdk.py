@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from benchmarks.harness import Contender, Row, compare, cost_over
 from eventbus import ConversationMessageStreamChunkEvent, Event, register_event_listeners
-from eventbus.integrations import instrument
-from eventbus.listeners import Budget, RunStats
+from eventbus.integrations import instrument, uninstrument
+from eventbus.listeners import Budget, Price, RunStats
 from tests.adapters.sdk_samples import APIS, Api, Server
 
 CHUNKS = 1000
@@ -39,6 +39,7 @@ def observed(client: object, read: Contender, listeners: list[Callable[[Event], 
 
 
 def run() -> Iterator[Row]:
+    uninstrument()  # or the first budget would leave the SDK observed when it is measured alone
     for api in APIS.values():
         for mode in ("sync", "async"):
             client, read = reader(api, is_async=mode == "async")
@@ -47,11 +48,11 @@ def run() -> Iterator[Row]:
             assert sum(isinstance(event, ConversationMessageStreamChunkEvent) for event in heard) == CHUNKS
             contenders = {
                 "plain": read,
-                "totals": observed(client, read, [RunStats(), Budget(cost=10**9)]),
+                "totals": observed(client, read, [RunStats(), Budget(cost=10**9, prices={"model": Price(1, 1)})]),
                 "all": observed(client, read, [lambda event: None]),
             }
             # Several streams to a round, so that turning the adapter on is not counted against each.
-            times = compare(contenders, rounds=31, round_seconds=0.1, clock=time.process_time)
+            times = compare(contenders, rounds=15, round_seconds=0.1, clock=time.process_time)
             work = f"A {CHUNKS:,}-chunk {api.name} stream, {mode}"
             yield cost_over(
                 f"{work}, with `RunStats` and a `Budget`", times["totals"], "the SDK alone", times["plain"], 1.25
