@@ -7,7 +7,7 @@ import pytest
 
 import eventbus as bus
 from eventbus import RunCancelled, RunFinishedEvent, TextEvent, arecord_event, iter_events, stream_events
-from tests.support import Heard, say
+from tests.support import Heard, say, wait_until
 
 
 def talk():
@@ -56,9 +56,7 @@ def read_sync(work, *args, **options):
 def _no_thread_is_left_behind():
     before = set(threading.enumerate())
     yield
-    for thread in set(threading.enumerate()) - before:
-        thread.join(5)
-    assert set(threading.enumerate()) <= before
+    wait_until(lambda: set(threading.enumerate()) <= before)  # one that is still starting cannot be joined
 
 
 readers = pytest.mark.parametrize("read", [read_async, read_sync])
