@@ -1,9 +1,11 @@
 """Reversible, process-wide changes: their handle, wrapped functions, and whether a feature is on."""
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, Self
 
 from eventbus._support.fork import lazy_import, new_lock
@@ -30,6 +32,35 @@ class Undo:
 
 
 Function = Callable[..., Any]
+
+
+def through(function: Function, *leading: Any, when: Callable[[], object] = object) -> Callable[[Function], Function]:
+    """For `Patches.wrap`: while `when()` holds, a call goes to `function(*leading, original, *its_arguments)`."""
+
+    def make_wrapper(original: Function) -> Function:
+        hooked = functools.partial(function, *leading, original)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return (hooked if when() else original)(*args, **kwargs)
+
+        async def wrapper_async(*args: Any, **kwargs: Any) -> Any:
+            return await (hooked if when() else original)(*args, **kwargs)
+
+        return wrapper_async if inspect.iscoroutinefunction(function) else wrapper
+
+    return make_wrapper
+
+
+@contextlib.contextmanager
+def holding(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """Set a variable for a `with` block. Unlike a reset, this is safe in a coroutine that another context closes."""
+    outer = variable.get()
+    variable.set(value)
+    try:
+        yield
+    finally:
+        if variable.get() is value:
+            variable.set(outer)
 
 
 class Patches:
@@ -61,7 +92,7 @@ class Patches:
         self._applied[holder, name] = original, wrapper
         setattr(holder, name, wrapper)
 
-    def wrap_subclasses(
+    def _wrap_subclasses(
         self,
         base: Any,
         wrappers: dict[str, Callable[[Function], Function]],
@@ -77,17 +108,14 @@ class Patches:
             for subclass in cls.__subclasses__():
                 wrap(subclass)
 
-        def watching(init_subclass: Function) -> Function:
-            def watched(cls: type, /, **options: Any) -> None:
-                init_subclass(cls, **options)
-                with lock:
-                    wrap(cls)
-
-            return watched
+        def watch(init_subclass: Function, cls: type, /, **options: Any) -> None:
+            init_subclass(cls, **options)
+            with lock:
+                wrap(cls)
 
         if "__init_subclass__" not in vars(base):  # the inherited one serves other classes too, so it must stay
             base.__init_subclass__ = classmethod(lambda cls, **options: super(base, cls).__init_subclass__(**options))
-        self.wrap(base, "__init_subclass__", watching)
+        self.wrap(base, "__init_subclass__", through(watch))
         wrap(base)
 
     def undo(self) -> None:

@@ -10,7 +10,7 @@ from eventbus._spans.block import AwaitedStarts
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
 from eventbus._support.optional import check_release
-from eventbus._support.patches import Patches, Switch, lock
+from eventbus._support.patches import Patches, Switch, lock, through
 
 
 class Adapter:
@@ -59,6 +59,10 @@ class Adapter:
     def _hook(self, owner: object, name: str, hook: Callable[..., Iterator[Any]]) -> None:
         """Until the adapter goes off, run this hook `around` a function's calls wherever somebody listens."""
         self._patches.wrap(owner, name, around(hook, lambda: self.is_heard))
+
+    def _reroute(self, owner: object, name: str, function: Callable[..., Any], *leading: Any) -> None:
+        """The same for a `function` that is given the original to call. See `through`."""
+        self._patches.wrap(owner, name, through(function, *leading, when=lambda: self.is_heard))
 
     def _check_release(self) -> None:
         if self._floor == "0":

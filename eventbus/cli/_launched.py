@@ -27,7 +27,7 @@ from eventbus._core.listener import Subscription, announce_change
 from eventbus._core.scope import NO_SCOPE, Block
 from eventbus._core.span import OWN_RUN, live_frame
 from eventbus._support.fork import after_fork, new_lock
-from eventbus._support.patches import Function, Patches, observe
+from eventbus._support.patches import Function, Patches, observe, through
 from eventbus.cli._options import POLICIES
 from eventbus.cli._status import say
 from eventbus.listeners import Budget, Price, Printer
@@ -329,25 +329,19 @@ class _Reporter(EventListener):
 def _follow_new_interpreters(runs: list[Settings], programs: list[_Program]) -> None:
     """Pass the run on to an interpreter that is given an environment of its own, as an MCP server is."""
 
-    def starting(original: Function) -> Function:
-        def start_child(process: object, args: Any, *rest: Any, **options: Any) -> None:
-            for program in programs:
-                program.invite_children()
-            if _is_reachable_python(args, runs[-1]) and isinstance(given := options.get("env"), Mapping):
-                options["env"] = environment_for(runs, given)
-            original(process, args, *rest, **options)
+    def starting(original: Function, /, process: object, args: Any, *rest: Any, **options: Any) -> None:
+        for program in programs:
+            program.invite_children()
+        if _is_reachable_python(args, runs[-1]) and isinstance(given := options.get("env"), Mapping):
+            options["env"] = environment_for(runs, given)
+        original(process, args, *rest, **options)
 
-        return start_child
-
-    def replacing(original: Function) -> Function:
-        def execve(path: Any, argv: Any, env: Any) -> None:
-            original(path, argv, environment_for(runs, env) if _is_reachable_python(argv, runs[-1]) else env)
-
-        return execve
+    def replacing(original: Function, path: Any, argv: Any, env: Any) -> None:
+        original(path, argv, environment_for(runs, env) if _is_reachable_python(argv, runs[-1]) else env)
 
     patches = Patches()
-    patches.wrap(subprocess.Popen, "__init__", starting)
-    patches.wrap(os, "execve", replacing)
+    patches.wrap(subprocess.Popen, "__init__", through(starting))
+    patches.wrap(os, "execve", through(replacing))
 
 
 def _is_reachable_python(command: object, run: Settings) -> bool:

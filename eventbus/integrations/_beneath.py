@@ -1,10 +1,11 @@
 """Hears the request inside a framework's model call, since frameworks keep only a part of a provider's bill."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 from eventbus import Undo
+from eventbus._support.patches import holding
 from eventbus._wire import switches
 from eventbus.adapters import Patches, refusals_unwrapped
 from eventbus.integrations._sdk import ANTHROPIC, OPENAI
@@ -21,25 +22,15 @@ def hear_requests_beneath(patches: Patches) -> None:
 
 def left_to_the_wire(*args: Any, **kwargs: Any) -> Iterator[None]:
     """A hook for `around`, on a paid function that gets no span from its adapter. Each request gets its own."""
-    with _requests_wanted(True), refusals_unwrapped():
+    with holding(switches.wanted_var, True), refusals_unwrapped():
         yield None
 
 
 def counted_already(*args: Any, **kwargs: Any) -> Iterator[None]:
     """A hook for `around`, on a function that only delivers calls for which its adapter has recorded spans."""
-    with _requests_wanted(False):
+    with holding(switches.wanted_var, False):
         yield None
 
 
 def is_counted_already() -> bool:
     return switches.wanted_var.get() is False
-
-
-@contextmanager
-def _requests_wanted(is_wanted: bool) -> Iterator[None]:
-    outer = switches.wanted_var.get()
-    switches.wanted_var.set(is_wanted)
-    try:
-        yield
-    finally:
-        switches.wanted_var.set(outer)  # a reset would fail for a coroutine that is closed in another context

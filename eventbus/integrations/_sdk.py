@@ -9,7 +9,7 @@ from typing import Any
 
 from eventbus import RunStopped, Undo
 from eventbus._support.optional import check_release, when_imported
-from eventbus._support.patches import Function, Switch, lock
+from eventbus._support.patches import Function, Switch, lock, through
 from eventbus._wire import switches
 from eventbus._wire.sending import OneCall, SdkCall, one_call_var
 from eventbus.adapters import Patches, contained, read_or, refusals_unwrapped
@@ -50,7 +50,7 @@ class SdkAdapter:
             self._hook_sdk()
             if client is not None:
                 for name in ("copy", "with_options"):
-                    self._patches.wrap(type(client), name, _pass_on_switches)
+                    self._patches.wrap(type(client), name, through(_pass_on_switches))
             return switch.turn_on()
 
     def uninstrument(self, client: object = None) -> None:
@@ -76,12 +76,12 @@ class SdkAdapter:
         requesting = functools.partial(as_one_call, self._call_of)
         hooks: list[tuple[type, str, Callable[[Function], Function]]] = []
         for cls in (base.SyncAPIClient, base.AsyncAPIClient):
-            hooks += [(cls, "request", requesting), (cls, "_sleep_for_retry", functools.partial(_retrying, sdk))]
+            hooks += [(cls, "request", requesting), (cls, "_sleep_for_retry", through(_retrying, sdk))]
         if missing := [f"{cls.__name__}.{name}" for cls, name, _ in hooks if not hasattr(cls, name)]:
             raise RuntimeError(f"cannot observe {self._name} {sdk.__version__}, which has no {missing[0]}")
         # This hook is optional. Without it, a retry is reported when its wait is over.
         planners = [name for name in ("_retry_plan", "_calculate_retry_timeout") if hasattr(base.BaseClient, name)]
-        for cls, name, wrap in [*hooks, *((base.BaseClient, name, _planning) for name in planners[:1])]:
+        for cls, name, wrap in [*hooks, *((base.BaseClient, name, through(_planning)) for name in planners[:1])]:
             self._patches.wrap(cls, name, wrap)
         self._patches._undos.append(switches.turn_on())
 
@@ -131,35 +131,28 @@ def _switches_on(client: object) -> list[Switch]:
     return [switch for switch in (state.get(_OWN), *state.get(_INHERITED, ())) if switch and switch.is_on]
 
 
-def _pass_on_switches(original: Function) -> Function:
-    def copy(client: object, *args: Any, **kwargs: Any) -> Any:
-        copied = original(client, *args, **kwargs)
-        if inherited := _switches_on(client):
-            setattr(copied, _INHERITED, inherited)
-        return copied
-
-    return copy
+def _pass_on_switches(original: Function, /, client: object, *args: Any, **kwargs: Any) -> Any:
+    copied = original(client, *args, **kwargs)
+    if inherited := _switches_on(client):
+        setattr(copied, _INHERITED, inherited)
+    return copied
 
 
-def _retrying(sdk: Any, sleep: Function) -> Function:
+def _retrying(sdk: Any, sleep: Function, /, client: Any, *args: Any, **kwargs: Any) -> Any:
     """The SDK is about to wait and retry. A guard's refusal is raised here, which spares that wait."""
-
-    def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
-        call = one_call_var.get()
-        try:
-            if call and call.refusal:
-                raise call.refusal
-            if call and (exchange := call.exchange):
-                if isinstance(exchange.error, RunStopped):
-                    raise exchange.error
-                exchange.block.check_guards()
-                response = kwargs.get("response")
-                exchange.retry_error = read_or(None, "a failed attempt", _attempt_error, sdk, client, response)
-        except RunStopped as stop:
-            raise stop from None  # the SDK is handling an error that quotes the URL
-        return sleep(client, *args, **kwargs)
-
-    return observed
+    call = one_call_var.get()
+    try:
+        if call and call.refusal:
+            raise call.refusal
+        if call and (exchange := call.exchange):
+            if isinstance(exchange.error, RunStopped):
+                raise exchange.error
+            exchange.block.check_guards()
+            response = kwargs.get("response")
+            exchange.retry_error = read_or(None, "a failed attempt", _attempt_error, sdk, client, response)
+    except RunStopped as stop:
+        raise stop from None  # the SDK is handling an error that quotes the URL
+    return sleep(client, *args, **kwargs)
 
 
 def _attempt_error(sdk: Any, client: Any, response: Any) -> Any:
@@ -174,15 +167,12 @@ def _attempt_error(sdk: Any, client: Any, response: Any) -> Any:
     return error and error_class(request=getattr(error, "_request", None))
 
 
-def _planning(plan_wait: Function) -> Function:
-    def observed(client: Any, *args: Any, **kwargs: Any) -> Any:
-        plan = plan_wait(client, *args, **kwargs)
-        if (call := one_call_var.get()) and call.exchange and call.exchange.retry_error:
-            seconds = plan[0] if isinstance(plan, tuple) else plan
-            call.exchange.tell_retry(float(seconds) if isinstance(seconds, int | float) else None)
-        return plan
-
-    return observed
+def _planning(plan_wait: Function, /, client: Any, *args: Any, **kwargs: Any) -> Any:
+    plan = plan_wait(client, *args, **kwargs)
+    if (call := one_call_var.get()) and call.exchange and call.exchange.retry_error:
+        seconds = plan[0] if isinstance(plan, tuple) else plan
+        call.exchange.tell_retry(float(seconds) if isinstance(seconds, int | float) else None)
+    return plan
 
 
 OPENAI = SdkAdapter("openai", "api.openai.com", {"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock"}, floor="1.76")

@@ -9,7 +9,7 @@ from eventbus._core.errors import interruptions, is_interruption, mark_if_report
 from eventbus._records.masking.policy import check_masking
 from eventbus._spend.stores.ledger import flush_all
 from eventbus._support.optional import require
-from eventbus._support.patches import Function, Switch, lock
+from eventbus._support.patches import Function, Switch, lock, through
 from eventbus.adapters import Patches
 from eventbus.workers import RedisTransport, invite, join, settle
 
@@ -53,8 +53,10 @@ def instrument(app: Any, transport: RedisTransport | None = None, *, masking: Ma
     with lock:
         observed = _apps.setdefault(app, _ObservedApp())
         observed.transport, observed.masking = transport, check_masking(masking)
-        _patches.wrap(_celery.Celery, "send_task", _with_ticket)
-        _patches.wrap(require("celery.backends.base", "celery", __name__).Backend, "meta_from_decoded", _marking)
+        _patches.wrap(_celery.Celery, "send_task", through(_with_ticket))
+        _patches.wrap(
+            require("celery.backends.base", "celery", __name__).Backend, "meta_from_decoded", through(_marking)
+        )
         # A soft time limit often strikes inside a listener, where it must not be taken for that listener's bug.
         interruptions.add(require("celery.exceptions", "celery", __name__).SoftTimeLimitExceeded)
         _signals.task_prerun.connect(_begin_job, weak=False)
@@ -107,26 +109,23 @@ def _transport_for(app: Any) -> RedisTransport | None:
     return observed.transport
 
 
-def _with_ticket(send_task: Function) -> Function:
-    def send(app: Any, *args: Any, **options: Any) -> Any:
-        headers = options.get("headers") or {}
-        # A retry brings the headers of the attempt before it.
-        if _HEADER in headers:
-            options["headers"] = headers = {name: value for name, value in headers.items() if name != _HEADER}
-        if not (has_listeners() and (transport := _transport_for(app))):
-            return send_task(app, *args, **options)
-        if len(args) <= _TASK_ID_POSITION:
-            options["task_id"] = options.get("task_id") or _celery.uuid()
-        task_id = options.get("task_id") or args[_TASK_ID_POSITION] or _celery.uuid()
-        if ticket := invite(transport, job_id=task_id):
-            options["headers"] = {**headers, _HEADER: ticket}
-        try:
-            return send_task(app, *args, **options)
-        except BaseException:
-            settle(task_id, has_run=False)
-            raise
-
-    return send
+def _with_ticket(send_task: Function, /, app: Any, *args: Any, **options: Any) -> Any:
+    headers = options.get("headers") or {}
+    # A retry brings the headers of the attempt before it.
+    if _HEADER in headers:
+        options["headers"] = headers = {name: value for name, value in headers.items() if name != _HEADER}
+    if not (has_listeners() and (transport := _transport_for(app))):
+        return send_task(app, *args, **options)
+    if len(args) <= _TASK_ID_POSITION:
+        options["task_id"] = options.get("task_id") or _celery.uuid()
+    task_id = options.get("task_id") or args[_TASK_ID_POSITION] or _celery.uuid()
+    if ticket := invite(transport, job_id=task_id):
+        options["headers"] = {**headers, _HEADER: ticket}
+    try:
+        return send_task(app, *args, **options)
+    except BaseException:
+        settle(task_id, has_run=False)
+        raise
 
 
 def _begin_job(task: Any, **details: object) -> None:
@@ -135,7 +134,7 @@ def _begin_job(task: Any, **details: object) -> None:
     if ticket and not request.is_eager and (transport := _transport_for(task.app)):
         # Celery stores the result before it says that the task has ended.
         for name in ("mark_as_done", "store_result"):
-            _patches.wrap(type(task.backend), name, _after_catching_up)
+            _patches.wrap(type(task.backend), name, through(_after_catching_up))
         setattr(request, _JOB, join(ticket, transport).__enter__())
 
 
@@ -145,24 +144,20 @@ def _end_job(task: Any, **details: object) -> None:
     flush_all()  # the task may have a quota of its own, and a recycled child runs no exit handlers
 
 
-def _after_catching_up(store: Function) -> Function:
-    def stored(backend: Any, task_id: str, result: object, *args: Any, **kwargs: Any) -> Any:
-        if job := getattr(getattr(_celery.current_task, "request", None), _JOB, None):
-            if isinstance(result, BaseException):
-                job._name_failure(result, task_id)
-            job.flush()
-        return store(backend, task_id, result, *args, **kwargs)
+def _after_catching_up(
+    store: Function, /, backend: Any, task_id: str, result: object, *args: Any, **kwargs: Any
+) -> Any:
+    if job := getattr(getattr(_celery.current_task, "request", None), _JOB, None):
+        if isinstance(result, BaseException):
+            job._name_failure(result, task_id)
+        job.flush()
+    return store(backend, task_id, result, *args, **kwargs)
 
-    return stored
 
-
-def _marking(meta_from_decoded: Function) -> Function:
-    def decoded(backend: Any, meta: dict[str, Any]) -> Any:
-        meta = meta_from_decoded(backend, meta)
-        if isinstance(error := meta.get("result"), BaseException):
-            mark_if_reported(error, str(meta.get("task_id")))
-        if meta.get("status") in ("SUCCESS", "FAILURE", "REVOKED"):
-            settle(str(meta.get("task_id")), has_run=meta["status"] != "REVOKED")
-        return meta
-
-    return decoded
+def _marking(meta_from_decoded: Function, backend: Any, meta: dict[str, Any]) -> Any:
+    meta = meta_from_decoded(backend, meta)
+    if isinstance(error := meta.get("result"), BaseException):
+        mark_if_reported(error, str(meta.get("task_id")))
+    if meta.get("status") in ("SUCCESS", "FAILURE", "REVOKED"):
+        settle(str(meta.get("task_id")), has_run=meta["status"] != "REVOKED")
+    return meta

@@ -9,7 +9,7 @@ from typing import Any
 
 import eventbus as bus
 from eventbus._support.optional import require
-from eventbus._support.patches import Function
+from eventbus._support.patches import Function, through
 from eventbus.adapters import (
     Adapter,
     Patches,
@@ -31,7 +31,7 @@ __all__ = ["instrument", "uninstrument"]
 _dspy = require("dspy", "dspy", __name__)
 _refusals = Refusals()
 _SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "service_tier")
-_OUR_WRAPPERS = ("eventbus.integrations.", "eventbus.adapters.")
+_OUR_WRAPPERS = ("eventbus.integrations.", "eventbus.adapters.", "eventbus._support.")
 
 
 def _module(method: str, module: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -60,29 +60,23 @@ def _tool_block(tool: Any, args: dict[str, Any]) -> Any:
     return bus.tool_span(bus.Tool(tool.name, tool.desc), bus.ToolRequest(tool.name, args))
 
 
-def _tool(original: Function) -> Function:
-    def observed(tool: Any, /, **args: Any) -> Any:
-        block = _tool_block(tool, args)
-        return call_tool(_refusals, block, lambda: original(tool, **args)) if block else original(tool, **args)
-
-    return observed
+def _tool(original: Function, tool: Any, /, **args: Any) -> Any:
+    block = _tool_block(tool, args)
+    return call_tool(_refusals, block, lambda: original(tool, **args)) if block else original(tool, **args)
 
 
-def _tool_async(original: Function) -> Function:
-    async def observed(tool: Any, /, **args: Any) -> Any:
-        if (block := _tool_block(tool, args)) is None:
-            return await original(tool, **args)
-        with _refusals.carried(catches=False):
-            async with contextlib.AsyncExitStack() as stack:
-                try:
-                    await stack.enter_async_context(block)
-                except ToolAnswer as answer:
-                    return answer.give()
-                with refusals_unwrapped():
-                    block.set_result(result := await original(tool, **args))
-                return result
-
-    return observed
+async def _tool_async(original: Function, tool: Any, /, **args: Any) -> Any:
+    if (block := _tool_block(tool, args)) is None:
+        return await original(tool, **args)
+    with _refusals.carried(catches=False):
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(block)
+            except ToolAnswer as answer:
+                return answer.give()
+            with refusals_unwrapped():
+                block.set_result(result := await original(tool, **args))
+            return result
 
 
 def _execution(*args: Any) -> Iterator[None]:
@@ -140,50 +134,40 @@ def _embedding(*args: Any, **kwargs: Any) -> Iterator[None]:
         yield from left_to_the_wire()
 
 
-def _in_parallel(execute: Function) -> Function:
+def _in_parallel(execute: Function, /, executor: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
     """`Parallel`, `batch` and `Evaluate` use a standard thread pool, and swallow each item's error."""
+    refusals: list[bus.RunStopped] = []
 
-    def observed(executor: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
-        if not _adapter.is_heard:
-            return execute(executor, function, *args, **kwargs)
-        refusals: list[bus.RunStopped] = []
-
-        def noting(item: Any) -> Any:
-            try:
-                with _refusals.carried(catches=False):
-                    return function(item)
-            except bus.RunStopped as refusal:
-                refusals.append(refusal)
-                raise
-
-        with _refusals.carried(catches=False):
-            try:
-                return execute(executor, bus.bind(noting), *args, **kwargs)
-            finally:
-                if refusal := next((each for each in refusals if not denial_in(each)), None):
-                    raise refusal
-
-    return observed
-
-
-def _without_our_frames(describe: Function) -> Function:
-    """`ReAct` shows its model a failed tool's traceback, which must be what it is without this adapter."""
-
-    def observed(error: BaseException, **options: Any) -> Any:
-        whole, shown = error.__traceback__, None
-        levels, level = [], whole
-        while level:
-            levels.append(level)
-            level = level.tb_next
-        for each in reversed(levels):
-            if not each.tb_frame.f_globals.get("__name__", "").startswith(_OUR_WRAPPERS):
-                shown = TracebackType(shown, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    def noting(item: Any) -> Any:
         try:
-            return describe(error.with_traceback(shown), **options)
-        finally:
-            error.__traceback__ = whole
+            with _refusals.carried(catches=False):
+                return function(item)
+        except bus.RunStopped as refusal:
+            refusals.append(refusal)
+            raise
 
-    return observed
+    with _refusals.carried(catches=False):
+        try:
+            return execute(executor, bus.bind(noting), *args, **kwargs)
+        finally:
+            if refusal := next((each for each in refusals if not denial_in(each)), None):
+                raise refusal
+
+
+def _without_our_frames(describe: Function, /, error: BaseException, **options: Any) -> Any:
+    """`ReAct` shows its model a failed tool's traceback, which must be what it is without this adapter."""
+    whole, shown = error.__traceback__, None
+    levels, level = [], whole
+    while level:
+        levels.append(level)
+        level = level.tb_next
+    for each in reversed(levels):
+        if not each.tb_frame.f_globals.get("__name__", "").startswith(_OUR_WRAPPERS):
+            shown = TracebackType(shown, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    try:
+        return describe(error.with_traceback(shown), **options)
+    finally:
+        error.__traceback__ = whole
 
 
 def _install(patches: Patches) -> None:
@@ -195,10 +179,10 @@ def _install(patches: Patches) -> None:
     for prefix in ("", "a"):
         _adapter._hook(execution, f"{prefix}execute", _execution)
         _adapter._hook(execution, f"_{prefix}attempt", _attempt)
-    patches.wrap(_dspy.Tool, "__call__", _tool)
-    patches.wrap(_dspy.Tool, "acall", _tool_async)
-    patches.wrap(importlib.import_module("dspy.utils.parallelizer").ParallelExecutor, "execute", _in_parallel)
-    patches.wrap(importlib.import_module("dspy.predict.react"), "format_error_for_lm", _without_our_frames)
+    patches.wrap(_dspy.Tool, "__call__", through(_tool))
+    patches.wrap(_dspy.Tool, "acall", through(_tool_async))
+    _adapter._reroute(importlib.import_module("dspy.utils.parallelizer").ParallelExecutor, "execute", _in_parallel)
+    patches.wrap(importlib.import_module("dspy.predict.react"), "format_error_for_lm", through(_without_our_frames))
 
 
 _adapter = Adapter("dspy", _install, floor="3.5.1")

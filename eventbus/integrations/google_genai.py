@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from eventbus import ToolNotFoundEvent, ToolRequest, record_event, tool_span
 from eventbus._support.optional import require, when_imported
-from eventbus._support.patches import Function
+from eventbus._support.patches import Function, through
 from eventbus._wire import switches
 from eventbus._wire.sending import SdkCall, one_call_var
 from eventbus.adapters import (
@@ -36,13 +36,10 @@ class _FunctionMap(dict[str, Any]):
     """A plain dict takes no weak reference."""
 
 
-def _mapping_functions(get_map: Function) -> Function:
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        functions = _FunctionMap(get_map(*args, **kwargs))
-        _functions.set(weakref.ref(functions))
-        return functions
-
-    return observed
+def _mapping_functions(get_map: Function, /, *args: Any, **kwargs: Any) -> Any:
+    functions = _FunctionMap(get_map(*args, **kwargs))
+    _functions.set(weakref.ref(functions))
+    return functions
 
 
 def _call_of(owner: Any, *args: Any, **kwargs: Any) -> SdkCall | None:
@@ -155,30 +152,20 @@ def _noting_failure(*args: Any, **kwargs: Any) -> Iterator[None]:
         raise
 
 
-def _wrap_tools(run: Function) -> Function:
-    def observed(response: Any, function_map: Any) -> Any:
-        if not _adapter.is_heard:
-            return run(response, function_map)
-        parts: list[Any] = []
-        for request, alone in _each_call(response, function_map, is_async=False):
-            with _ObservedToolCall(request, function_map, parts) as functions:
-                parts += run(alone, functions)
-        return parts
-
-    return observed
+def _run_tools(run: Function, response: Any, function_map: Any) -> Any:
+    parts: list[Any] = []
+    for request, alone in _each_call(response, function_map, is_async=False):
+        with _ObservedToolCall(request, function_map, parts) as functions:
+            parts += run(alone, functions)
+    return parts
 
 
-def _wrap_tools_async(run: Function) -> Function:
-    async def observed(response: Any, function_map: Any) -> Any:
-        if not _adapter.is_heard:
-            return await run(response, function_map)
-        parts: list[Any] = []
-        for request, alone in _each_call(response, function_map, is_async=True):
-            async with _ObservedToolCall(request, function_map, parts) as functions:
-                parts += await run(alone, functions)
-        return parts
-
-    return observed
+async def _run_tools_async(run: Function, response: Any, function_map: Any) -> Any:
+    parts: list[Any] = []
+    for request, alone in _each_call(response, function_map, is_async=True):
+        async with _ObservedToolCall(request, function_map, parts) as functions:
+            parts += await run(alone, functions)
+    return parts
 
 
 @contained("google-genai's interactions")
@@ -196,9 +183,9 @@ def _install(patches: Patches) -> None:
     for name in ("_request", "_async_request"):
         patches.wrap(client, name, functools.partial(as_one_call, _call_of))
         _adapter._hook(client, f"{name}_once", _trying)
-    patches.wrap(functions, "get_function_map", _mapping_functions)
-    patches.wrap(functions, "get_function_response_parts", _wrap_tools)
-    patches.wrap(functions, "get_function_response_parts_async", _wrap_tools_async)
+    patches.wrap(functions, "get_function_map", through(_mapping_functions))
+    _adapter._reroute(functions, "get_function_response_parts", _run_tools)
+    _adapter._reroute(functions, "get_function_response_parts_async", _run_tools_async)
     for name in ("invoke_function_from_dict_args", "invoke_function_from_dict_args_async"):
         _adapter._hook(functions, name, _noting_failure)
     when_imported("google.genai._gaos.google_genai", _observe_interactions)

@@ -15,7 +15,7 @@ from eventbus._spans.conversation import spanned_tools
 from eventbus._spans.kinds import current_tool_request
 from eventbus._support.log import private_field
 from eventbus._support.optional import require
-from eventbus._support.patches import Function, lock
+from eventbus._support.patches import Function, lock, through
 from eventbus.adapters import Patches, ToolAnswer
 from eventbus.workers import RedisTransport, invite, join
 
@@ -77,13 +77,13 @@ def _patch() -> None:
             f"eventbus.integrations.mcp needs mcp 1.30 or a later 1.x, or 2.2 or a later 2.x, not {version}"
         )
     if major == 1:
-        _patches.wrap(_module("server.lowlevel.server").Server, "_handle_request", _serving_v1)
+        _patches.wrap(_module("server.lowlevel.server").Server, "_handle_request", through(_serving_v1))
     else:
-        _patches.wrap(_module("server.runner").ServerRunner, "_on_request", _serving_v2)
-        _patches.wrap(_mcp.Client, "call_tool", _observing_client)
-    _patches.wrap(_mcp.ClientSession, "call_tool", _observing_session)
-    _patches.wrap(_mcp.ClientSession, "list_tools", _noting_tools)
-    _patches.wrap(_module("client.streamable_http").StreamableHTTPTransport, "post_writer", _watching_http)
+        _patches.wrap(_module("server.runner").ServerRunner, "_on_request", through(_serving_v2))
+        _patches.wrap(_mcp.Client, "call_tool", through(_observing_client))
+    _patches.wrap(_mcp.ClientSession, "call_tool", through(_observing_session))
+    _patches.wrap(_mcp.ClientSession, "list_tools", through(_noting_tools))
+    _patches.wrap(_module("client.streamable_http").StreamableHTTPTransport, "post_writer", through(_watching_http))
     _watch_stdio(_module("client.stdio").stdio_client)
 
 
@@ -135,54 +135,46 @@ class _McpServer:
 _SERVER = _McpServer()
 
 
-def _observing_session(call_tool: Function) -> Function:
+async def _observing_session(
+    call_tool: Function, /, session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """Around `ClientSession.call_tool`, which sends one request."""
+    settings = _current_settings()
+    # A proxy passes on its own caller's `_meta`, whose tickets were meant for the proxy alone.
+    if settings and (meta := kwargs.get("meta")):
+        kwargs["meta"] = {key: value for key, value in meta.items() if key not in (_LOCAL_TICKET, _REDIS_TICKET)}
+    if not (settings and eventbus.has_listeners()):
+        return await call_tool(session, name, arguments, *args, **kwargs)
 
-    async def call(session: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any) -> Any:
-        settings = _current_settings()
-        # A proxy passes on its own caller's `_meta`, whose tickets were meant for the proxy alone.
-        if settings and (meta := kwargs.get("meta")):
-            kwargs["meta"] = {key: value for key, value in meta.items() if key not in (_LOCAL_TICKET, _REDIS_TICKET)}
-        if not (settings and eventbus.has_listeners()):
-            return await call_tool(session, name, arguments, *args, **kwargs)
-
-        async def send() -> Any:
-            span, tickets = eventbus.get_current_span(), await _tickets_for(_address_of(session), settings)
-            kwargs["meta"] = {"traceparent": span and span.traceparent, **(kwargs.get("meta") or {}), **tickets}
-            result = await call_tool(session, name, arguments, *args, **kwargs)
-            if tickets and result.meta and result.meta.pop(_UNHEARD, None):
-                result.meta = result.meta or None
-                reason = "an MCP server could not report with its ticket; give both sides the same transport"
-                eventbus.report_dropped(_SERVER, 1, reason)
-                eventbus.record_event(eventbus.JobLostEvent(reason=reason))
-            return result
-
-        return await _in_tool_span(name, arguments, send)
-
-    return call
-
-
-def _noting_tools(list_tools: Function) -> Function:
-    """A guard then judges these tools at their spans, where the model can be told of a denial, and not in its reply."""
-
-    async def listed(session: Any, *args: Any, **kwargs: Any) -> Any:
-        result = await list_tools(session, *args, **kwargs)
-        if _current_settings():
-            spanned_tools.update({tool.name: session for tool in result.tools})
+    async def send() -> Any:
+        span, tickets = eventbus.get_current_span(), await _tickets_for(_address_of(session), settings)
+        kwargs["meta"] = {"traceparent": span and span.traceparent, **(kwargs.get("meta") or {}), **tickets}
+        result = await call_tool(session, name, arguments, *args, **kwargs)
+        if tickets and result.meta and result.meta.pop(_UNHEARD, None):
+            result.meta = result.meta or None
+            reason = "an MCP server could not report with its ticket; give both sides the same transport"
+            eventbus.report_dropped(_SERVER, 1, reason)
+            eventbus.record_event(eventbus.JobLostEvent(reason=reason))
         return result
 
-    return listed
+    return await _in_tool_span(name, arguments, send)
 
 
-def _observing_client(call_tool: Function) -> Function:
+async def _noting_tools(list_tools: Function, /, session: Any, *args: Any, **kwargs: Any) -> Any:
+    """A guard then judges these tools at their spans, where the model can be told of a denial, and not in its reply."""
+    result = await list_tools(session, *args, **kwargs)
+    if _current_settings():
+        spanned_tools.update({tool.name: session for tool in result.tools})
+    return result
+
+
+async def _observing_client(
+    call_tool: Function, /, client: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """Around `Client.call_tool` of mcp 2.x, which may send several requests for one call, as when it needs input."""
-
-    async def call(client: Any, name: str, arguments: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not (_current_settings() and eventbus.has_listeners()):
-            return await call_tool(client, name, arguments, *args, **kwargs)
-        return await _in_tool_span(name, arguments, lambda: call_tool(client, name, arguments, *args, **kwargs))
-
-    return call
+    if not (_current_settings() and eventbus.has_listeners()):
+        return await call_tool(client, name, arguments, *args, **kwargs)
+    return await _in_tool_span(name, arguments, lambda: call_tool(client, name, arguments, *args, **kwargs))
 
 
 async def _in_tool_span(name: str, arguments: Any, call: Callable[[], Awaitable[Any]]) -> Any:
@@ -250,14 +242,12 @@ def _known_as(address: str, write_stream: object) -> Iterator[None]:
         del _addresses[id(write_stream)]
 
 
-def _watching_http(post_writer: Function) -> Function:
+async def _watching_http(
+    post_writer: Function, transport: Any, client: Any, reader: Any, writer: Any, write_stream: Any, *others: Any
+) -> Any:
     """`post_writer` runs for as long as a streamable HTTP connection lasts, whichever function opened it."""
-
-    async def write(transport: Any, client: Any, reader: Any, writer: Any, write_stream: Any, *others: Any) -> Any:
-        with _known_as(str(transport.url), write_stream):
-            return await post_writer(transport, client, reader, writer, write_stream, *others)
-
-    return write
+    with _known_as(str(transport.url), write_stream):
+        return await post_writer(transport, client, reader, writer, write_stream, *others)
 
 
 @functools.cache
@@ -297,16 +287,12 @@ async def _serve(meta: Any, run_tool: Callable[[], Awaitable[Any]]) -> tuple[Any
         return await run_tool(), job._never_reached_home
 
 
-def _serving_v1(handle_request: Function) -> Function:
+def _serving_v1(handle_request: Function, /, server: Any, *args: Any, **kwargs: Any) -> Any:
     """`Server._handle_request` also sends the response, which must come after the job's end. So wrap its handler."""
-
-    def handle(server: Any, *args: Any, **kwargs: Any) -> Any:
-        handler = server.request_handlers.get(_mcp.types.CallToolRequest)
-        if handler and not isinstance(handler, _Handler):
-            server.request_handlers[_mcp.types.CallToolRequest] = _Handler(handler)
-        return handle_request(server, *args, **kwargs)
-
-    return handle
+    handler = server.request_handlers.get(_mcp.types.CallToolRequest)
+    if handler and not isinstance(handler, _Handler):
+        server.request_handlers[_mcp.types.CallToolRequest] = _Handler(handler)
+    return handle_request(server, *args, **kwargs)
 
 
 class _Handler:
@@ -322,12 +308,8 @@ class _Handler:
         return result
 
 
-def _serving_v2(on_request: Function) -> Function:
+async def _serving_v2(on_request: Function, runner: Any, context: Any, method: str, params: Any) -> Any:
     """Around `ServerRunner._on_request`, which returns the result as JSON data."""
-
-    async def handle(runner: Any, context: Any, method: str, params: Any) -> Any:
-        meta = params.get("_meta") if method == "tools/call" and isinstance(params, Mapping) else None
-        result, is_unheard = await _serve(meta, lambda: on_request(runner, context, method, params))
-        return {**result, "_meta": {**(result.get("_meta") or {}), _UNHEARD: True}} if is_unheard else result
-
-    return handle
+    meta = params.get("_meta") if method == "tools/call" and isinstance(params, Mapping) else None
+    result, is_unheard = await _serve(meta, lambda: on_request(runner, context, method, params))
+    return {**result, "_meta": {**(result.get("_meta") or {}), _UNHEARD: True}} if is_unheard else result

@@ -11,7 +11,7 @@ from eventbus._formats.values import text_or_none, usage_or_none
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.optional import require
-from eventbus._support.patches import Function
+from eventbus._support.patches import Function, through
 from eventbus.adapters import (
     Adapter,
     Patches,
@@ -379,13 +379,10 @@ def _tell_of(part: Any, history: list[Any]) -> None:
         bus.record_event(bus.RetryEvent(attempt=retry.attempt or 1))
 
 
-def _wrap_hook(observe: Function, hook: Function) -> Function:
-    async def observed(capability: Any, ctx: Any, **details: Any) -> Any:
-        if capability is ctx.root_capability and _adapter.is_heard:
-            return await observe(lambda: hook(capability, ctx, **details), ctx, **details)
-        return await hook(capability, ctx, **details)
-
-    return observed
+async def _wrap_hook(observe: Function, hook: Function, /, capability: Any, ctx: Any, **details: Any) -> Any:
+    if capability is ctx.root_capability and _adapter.is_heard:
+        return await observe(lambda: hook(capability, ctx, **details), ctx, **details)
+    return await hook(capability, ctx, **details)
 
 
 def _last_refusal(*args: Any, **kwargs: Any) -> Iterator[None]:
@@ -398,15 +395,12 @@ def _last_refusal(*args: Any, **kwargs: Any) -> Iterator[None]:
         raise
 
 
-def _wrap_fallback_stream(request_stream: Function) -> Function:
-    @asynccontextmanager
-    async def observed(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async with AsyncExitStack() as stack:
-            with contextmanager(_last_refusal)():
-                response = await stack.enter_async_context(request_stream(*args, **kwargs))
-            yield response
-
-    return observed
+@asynccontextmanager
+async def _wrap_fallback_stream(request_stream: Function, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    async with AsyncExitStack() as stack:
+        with contextmanager(_last_refusal)():
+            response = await stack.enter_async_context(request_stream(*args, **kwargs))
+        yield response
 
 
 def _is_a_go_between(cls: type) -> bool:
@@ -422,13 +416,13 @@ def _install(patches: Patches) -> None:
 
     def wrap_models(base: type, **hooks: Function) -> None:
         wrappers = {name: around(hook, lambda: _adapter.is_heard) for name, hook in hooks.items()}
-        patches.wrap_subclasses(base, wrappers, unless=_is_a_go_between)
+        patches._wrap_subclasses(base, wrappers, unless=_is_a_go_between)
 
     hear_requests_beneath(patches)
     bus.RunInterrupted.register(_library.exceptions.ApprovalRequired)
     bus.RunInterrupted.register(_library.exceptions.CallDeferred)
     for observe in (_wrap_run, _wrap_tool_execute, _before_node_run):
-        patches.wrap(CombinedCapability, observe.__name__.removeprefix("_"), functools.partial(_wrap_hook, observe))
+        patches.wrap(CombinedCapability, observe.__name__.removeprefix("_"), through(_wrap_hook, observe))
     wrap_models(
         Model,
         request=_requesting,
@@ -444,7 +438,7 @@ def _install(patches: Patches) -> None:
 
         wrap_models(ImageGenerationModel, generate=left_to_the_wire)
     _adapter._hook(FallbackModel, "request", _last_refusal)
-    patches.wrap(FallbackModel, "request_stream", _wrap_fallback_stream)
+    patches.wrap(FallbackModel, "request_stream", through(_wrap_fallback_stream))
 
 
 _adapter = Adapter("pydantic-ai-slim", _install, floor="2.66")

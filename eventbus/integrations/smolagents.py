@@ -1,7 +1,6 @@
 """Records smolagents' agents, with their steps, model calls, tools and managed agents."""
 
 import contextlib
-import functools
 from collections.abc import Generator, Iterator
 from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import eventbus as bus
 from eventbus._formats.providers import unless_zero
 from eventbus._formats.values import text_or_none
 from eventbus._support.optional import require
-from eventbus._support.patches import Function
+from eventbus._support.patches import Function, holding, through
 from eventbus.adapters import (
     Adapter,
     Patches,
@@ -59,18 +58,17 @@ def _in_own_context(items: _Items) -> _Items:
         context.run(items.close)
 
 
-def _run(patches: Patches, original: Function) -> Function:
-    def observed(agent: Any, task: Any, stream: bool = False, *args: Any, **kwargs: Any) -> Any:
-        if stream:  # the blocks that count are those around its first step
-            return _streamed_run(patches, agent, task, original(agent, task, stream, *args, **kwargs))
-        if not _adapter.is_heard:
-            return original(agent, task, stream, *args, **kwargs)
-        with _agent(patches, agent, task) as block:
-            result = original(agent, task, stream, *args, **kwargs)
-            block.set_result(result.output if isinstance(result, _smolagents.RunResult) else result)
-            return result
-
-    return observed
+def _run(
+    patches: Patches, original: Function, /, agent: Any, task: Any, stream: bool = False, *args: Any, **kwargs: Any
+) -> Any:
+    if stream:  # the blocks that count are those around its first step
+        return _streamed_run(patches, agent, task, original(agent, task, stream, *args, **kwargs))
+    if not _adapter.is_heard:
+        return original(agent, task, stream, *args, **kwargs)
+    with _agent(patches, agent, task) as block:
+        result = original(agent, task, stream, *args, **kwargs)
+        block.set_result(result.output if isinstance(result, _smolagents.RunResult) else result)
+        return result
 
 
 def _streamed_run(patches: Patches, agent: Any, task: Any, items: _Items) -> _Items:
@@ -107,23 +105,18 @@ def _agent(patches: Patches, agent: Any, task: Any) -> Iterator[bus.RunSpanBlock
             block.set_status("max_steps")
 
 
-def _step(name: str, original: Function) -> Function:
-    def observed(agent: Any, /, *args: Any, **kwargs: Any) -> Any:
-        items = original(agent, *args, **kwargs)
-        if not _adapter.is_heard or field_at(_current_step.get(), "agent") is agent:  # a subclass has called its base
-            return items
-        return _watch_step(name, agent, args[0] if args else None, items)
-
-    return observed
+def _step(name: str, original: Function, agent: Any, /, *args: Any, **kwargs: Any) -> Any:
+    items = original(agent, *args, **kwargs)
+    if not _adapter.is_heard or field_at(_current_step.get(), "agent") is agent:  # a subclass has called its base
+        return items
+    return _watch_step(name, agent, args[0] if args else None, items)
 
 
 def _watch_step(name: str, agent: Any, memory: Any, items: _Items) -> _Items:
     block = bus.step_span(name, {"step_number": agent.step_number})
     state, is_action, is_over = bus.AgentExecutionState(agent.step_number), name == "action", False
-    requests: list[bus.ToolRequest] = []
-    outer, step = _current_step.get(), _Step(agent, requests)
-    with _refusals.carried(block, catches=True), contextlib.closing(items):
-        _current_step.set(step)
+    step = _Step(agent, requests := [])
+    with _refusals.carried(block, catches=True), contextlib.closing(items), holding(_current_step, step):
         runs_tools(block.span)
         try:
             if is_action:
@@ -139,8 +132,6 @@ def _watch_step(name: str, agent: Any, memory: Any, items: _Items) -> _Items:
             bus.record_event(bus.LlmOutputParseErrorEvent(text=str(text), exception=error))
             raise
         finally:
-            if _current_step.get() is step:
-                _current_step.set(outer)
             if is_action:
                 block.record(bus.AgentExecutionIterationFinishedEvent, execution_state=state)
 
@@ -165,22 +156,14 @@ def _read_step(block: bus.SpanBlock, agent: Any, item: Any, requests: list[bus.T
     return False
 
 
-def _tool(original: Function) -> Function:
+def _tool(original: Function, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Also around a managed agent, which is a tool to its manager."""
-
-    def observed(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outer = _running_tool.get()
-        # Answering is no tool call, and so no limit refuses a reply that has been paid for.
-        if not _adapter.is_heard or outer is tool or field_at(tool, "name") == "final_answer":
-            return original(tool, *args, **kwargs)
-        block = _tool_block(tool, args, {key: kwargs[key] for key in kwargs if key != "sanitize_inputs_outputs"})
-        _running_tool.set(tool)  # a subclass's `__call__` may go on to its base's
-        try:
-            return call_tool(_refusals, block, lambda: original(tool, *args, **kwargs))
-        finally:
-            _running_tool.set(outer)
-
-    return observed
+    # Answering is no tool call, and so no limit refuses a reply that has been paid for.
+    if not _adapter.is_heard or _running_tool.get() is tool or field_at(tool, "name") == "final_answer":
+        return original(tool, *args, **kwargs)
+    block = _tool_block(tool, args, {key: kwargs[key] for key in kwargs if key != "sanitize_inputs_outputs"})
+    with holding(_running_tool, tool):  # a subclass's `__call__` may go on to its base's
+        return call_tool(_refusals, block, lambda: original(tool, *args, **kwargs))
 
 
 def _tool_block(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bus.SpanBlock:
@@ -191,18 +174,14 @@ def _tool_block(tool: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bus
     return bus.tool_span(bus.Tool(name, text_or_none(field_at(tool, "description"))), request)
 
 
-def _telling_denials(execute_tool_call: Function) -> Function:
+def _telling_denials(execute_tool_call: Function, /, *args: Any, **kwargs: Any) -> Any:
     """As an error, one call's denial would keep the results of the calls beside it from the model."""
-
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return execute_tool_call(*args, **kwargs)
-        except _smolagents.AgentToolExecutionError as error:
-            if not (denial := denial_in(error)):
-                raise
-            return f"Error: {denial}"
-
-    return observed
+    try:
+        return execute_tool_call(*args, **kwargs)
+    except _smolagents.AgentToolExecutionError as error:
+        if not (denial := denial_in(error)):
+            raise
+        return f"Error: {denial}"
 
 
 def _request_for(name: str, args: dict[str, Any]) -> bus.ToolRequest:
@@ -219,16 +198,10 @@ def _request_for(name: str, args: dict[str, Any]) -> bus.ToolRequest:
     return bus.ToolRequest(name, args)
 
 
-def _timeout(original: Function) -> Function:
+def _timeout(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """A `CodeAgent` runs its code, and so its tools, on a thread that has no context."""
-
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        limit = original(*args, **kwargs)
-        if not _adapter.is_heard:
-            return limit
-        return lambda code: limit(bus.bind(_refusals.carried(catches=True)(code)))
-
-    return observed
+    limit = original(*args, **kwargs)
+    return lambda code: limit(bus.bind(_refusals.carried(catches=True)(code)))
 
 
 def _generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -237,12 +210,9 @@ def _generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         yield lambda reply: block.set_result(read_or(None, "a smolagents model's reply", _completion, reply))
 
 
-def _generate_stream(original: Function) -> Function:
-    def observed(model: Any, /, *args: Any, **kwargs: Any) -> _Items:
-        deltas = original(model, *args, **kwargs)
-        yield from _in_own_context(_streamed(deltas, model, args, kwargs)) if _adapter.is_heard else deltas
-
-    return observed
+def _generate_stream(original: Function, model: Any, /, *args: Any, **kwargs: Any) -> _Items:
+    deltas = original(model, *args, **kwargs)
+    yield from _in_own_context(_streamed(deltas, model, args, kwargs)) if _adapter.is_heard else deltas
 
 
 def _streamed(deltas: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Items:
@@ -262,19 +232,16 @@ def _streamed(deltas: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, 
             block.set_result(whole and read_or(None, "a smolagents model's reply", _completion, whole))
 
 
-def _retrying(original: Function) -> Function:
+def _retrying(original: Function, retryer: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """smolagents retries any error with "429" in its text, which a refusal's amounts may have."""
 
-    def observed(retryer: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        def attempt(*args: Any, **kwargs: Any) -> Any:
-            with _refusals.carried(catches=False):
-                return function(*args, **kwargs)
+    def attempt(*args: Any, **kwargs: Any) -> Any:
+        with _refusals.carried(catches=False):
+            return function(*args, **kwargs)
 
-        attempt.__name__ = getattr(function, "__name__", "attempt")  # smolagents logs this name
-        with _refusals.carried(catches=True):
-            return original(retryer, attempt, *args, **kwargs)
-
-    return observed
+    attempt.__name__ = getattr(function, "__name__", "attempt")  # smolagents logs this name
+    with _refusals.carried(catches=True):
+        return original(retryer, attempt, *args, **kwargs)
 
 
 def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bus.LlmSpanBlock:
@@ -319,15 +286,15 @@ def _wrap_classes(patches: Patches, *classes: type) -> None:
     """Agents, models and tools are made by subclassing, so the classes in use are known only when an agent runs."""
     for kind in classes:
         if issubclass(kind, _smolagents.MultiStepAgent):
-            patches.wrap(kind, "_step_stream", functools.partial(_step, "action"))
-            patches.wrap(kind, "_generate_planning_step", functools.partial(_step, "planning"))
+            patches.wrap(kind, "_step_stream", through(_step, "action"))
+            patches.wrap(kind, "_generate_planning_step", through(_step, "planning"))
         if issubclass(kind, _smolagents.MultiStepAgent | _smolagents.tools.BaseTool):
-            patches.wrap(kind, "__call__", _tool)
+            patches.wrap(kind, "__call__", through(_tool))
             continue
         if hasattr(kind, "generate"):
             _adapter._hook(kind, "generate", _generating)
         if hasattr(kind, "generate_stream"):
-            patches.wrap(kind, "generate_stream", _generate_stream)
+            patches.wrap(kind, "generate_stream", through(_generate_stream))
 
 
 def _family(kind: Any) -> list[type]:
@@ -336,10 +303,10 @@ def _family(kind: Any) -> list[type]:
 
 def _install(patches: Patches) -> None:
     hear_requests_beneath(patches)
-    patches.wrap(_smolagents.MultiStepAgent, "run", functools.partial(_run, patches))
-    patches.wrap(_smolagents.local_python_executor, "timeout", _timeout)
-    patches.wrap(_smolagents.utils.Retrying, "__call__", _retrying)
-    patches.wrap(_smolagents.ToolCallingAgent, "execute_tool_call", _telling_denials)
+    patches.wrap(_smolagents.MultiStepAgent, "run", through(_run, patches))
+    _adapter._reroute(_smolagents.local_python_executor, "timeout", _timeout)
+    patches.wrap(_smolagents.utils.Retrying, "__call__", through(_retrying))
+    patches.wrap(_smolagents.ToolCallingAgent, "execute_tool_call", through(_telling_denials))
     agents = _smolagents.CodeAgent, _smolagents.ToolCallingAgent
     _wrap_classes(patches, *agents, _smolagents.Tool, *_family(_smolagents.Model))
 

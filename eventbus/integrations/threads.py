@@ -15,7 +15,7 @@ from eventbus._core.scope import scope_var
 from eventbus._core.threads import Task, as_task, has_work_to_hand_over, lend_to, note_put, note_taken, take_sender
 from eventbus._support.fork import lazy_import
 from eventbus._support.optional import when_imported
-from eventbus._support.patches import Function, Patches, Switch, Undo, lock
+from eventbus._support.patches import Function, Patches, Switch, Undo, lock, through
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -29,9 +29,9 @@ def instrument() -> Undo:
     """Carry blocks into threads and pools, also into those that exist already. This patches the standard library."""
     with lock:
         handle = _switch.turn_on()
-        _patches.wrap(threading.Thread, "start", _starting)
+        _patches.wrap(threading.Thread, "start", through(_starting))
         _patches.wrap(concurrent.futures.ThreadPoolExecutor, "submit", _submitting)
-        _patches.wrap(concurrent.futures.Future, "add_done_callback", _calling_back)
+        _patches.wrap(concurrent.futures.Future, "add_done_callback", through(_calling_back))
         # A LifoQueue is left alone, as libraries keep their idle connections in one.
         for kind in (queue.Queue, queue.PriorityQueue):
             if kind.__module__ == "queue":
@@ -59,13 +59,10 @@ def _is_handing_over() -> bool:
     return has_work_to_hand_over() and _switch.is_on
 
 
-def _starting(original: Function) -> Function:
-    def start(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
-        if _switch.is_on and scope_var.get().live_blocks():
-            lend_to(thread)
-        return original(thread, *args, **kwargs)
-
-    return start
+def _starting(original: Function, thread: threading.Thread, /, *args: Any, **kwargs: Any) -> Any:
+    if _switch.is_on and scope_var.get().live_blocks():
+        lend_to(thread)
+    return original(thread, *args, **kwargs)
 
 
 def _submitting(original: Function) -> Function:
@@ -78,12 +75,9 @@ def _submitting(original: Function) -> Function:
     return submit
 
 
-def _calling_back(original: Function) -> Function:
-    def add_done_callback(future: object, fn: Any) -> Any:
-        is_bound = _is_handing_over() and getattr(fn, "__module__", None) not in _SILENT_CALLBACKS
-        return original(future, as_task(fn) if is_bound else fn)
-
-    return add_done_callback
+def _calling_back(original: Function, future: object, fn: Any) -> Any:
+    is_bound = _is_handing_over() and getattr(fn, "__module__", None) not in _SILENT_CALLBACKS
+    return original(future, as_task(fn) if is_bound else fn)
 
 
 def _putting(original: Function) -> Function:
@@ -105,17 +99,14 @@ def _taking(original: Function) -> Function:
 
 
 def _patch_process_pool(module: Any) -> None:
-    def submitting(original: Function) -> Function:
-        def submit(pool: object, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not _is_handing_over():
-                return original(pool, fn, *args, **kwargs)
-            return _handover_class().submit(functools.partial(original, pool), fn, *args, **kwargs)
-
-        return submit
+    def submitting(original: Function, pool: object, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _is_handing_over():
+            return original(pool, fn, *args, **kwargs)
+        return _handover_class().submit(functools.partial(original, pool), fn, *args, **kwargs)
 
     with lock:
         if _switch.is_on:
-            _patches.wrap(module.ProcessPoolExecutor, "submit", submitting)
+            _patches.wrap(module.ProcessPoolExecutor, "submit", through(submitting))
 
 
 @functools.cache
@@ -147,41 +138,31 @@ def _patch_multiprocessing(module: Any) -> None:
             _end_job(job)
         return sent
 
-    def applying(original: Function) -> Function:
-        def apply_async(pool: object, func: Any, *args: Any, **kwargs: Any) -> Any:
-            return hand_over(pool, func, lambda work: original(pool, work, *args, **kwargs), None)
+    def applying(original: Function, /, pool: object, func: Any, *args: Any, **kwargs: Any) -> Any:
+        return hand_over(pool, func, lambda work: original(pool, work, *args, **kwargs), None)
 
-        return apply_async
+    def mapping(original: Function, pool: object, job: int, func: Any, items: Any) -> Any:
+        # The pool reads the items in a thread of its own.
+        items = bind(items) if inspect.isgenerator(items) and _is_handing_over() else items
+        return hand_over(pool, func, lambda work: original(pool, job, work, items), job)
 
-    def mapping(original: Function) -> Function:
-        def generate(pool: object, job: int, func: Any, items: Any) -> Any:
-            # The pool reads the items in a thread of its own.
-            items = bind(items) if inspect.isgenerator(items) and _is_handing_over() else items
-            return hand_over(pool, func, lambda work: original(pool, job, work, items), job)
+    def calling_back(original: Function, result: object, pool: object, callback: Any, error_callback: Any) -> None:
+        if _is_handing_over():  # joblib hands over its further tasks in these
+            callback, error_callback = callback and as_task(callback), error_callback and as_task(error_callback)
+        original(result, pool, callback, error_callback)
 
-        return generate
-
-    def calling_back(original: Function) -> Function:
-        def make_result(result: object, pool: object, callback: Any, error_callback: Any) -> None:
-            if _is_handing_over():  # joblib hands over its further tasks in these
-                callback, error_callback = callback and as_task(callback), error_callback and as_task(error_callback)
-            original(result, pool, callback, error_callback)
-
-        return make_result
-
-    def finishing(original: Function) -> Function:
-        def forget(cache: object, job: int) -> None:
-            original(cache, job)
-            _end_job(job)
-
-        return forget
+    def finishing(original: Function, cache: object, job: int) -> None:
+        original(cache, job)
+        _end_job(job)
 
     with lock:
         if _switch.is_on:
-            _patches.wrap(module.Pool, "apply_async", applying)
-            _patches.wrap(module.Pool, "_guarded_task_generation", mapping)  # every kind of `map` goes through this
-            _patches.wrap(module.ApplyResult, "__init__", calling_back)
-            _patches.wrap(module._PoolCache, "__delitem__", finishing)
+            _patches.wrap(module.Pool, "apply_async", through(applying))
+            _patches.wrap(
+                module.Pool, "_guarded_task_generation", through(mapping)
+            )  # every kind of `map` goes through this
+            _patches.wrap(module.ApplyResult, "__init__", through(calling_back))
+            _patches.wrap(module._PoolCache, "__delitem__", through(finishing))
 
 
 def _end_job(job: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import eventbus as bus
 from eventbus._support.optional import require
-from eventbus._support.patches import Function
+from eventbus._support.patches import Function, through
 from eventbus.adapters import (
     Adapter,
     AwaitedStarts,
@@ -159,7 +159,7 @@ def _start(span: Any, block: bus.SpanBlock) -> None:
         verdict = answer
     vars(span)[_VERDICT] = verdict
     for name in methods:  # tools and models are made by subclassing, so the class in use is known only now
-        _lasting.wrap(type(owner), name, _guarded_stream if "stream" in name else _guarded_call)
+        _lasting.wrap(type(owner), name, through(_guarded_stream if "stream" in name else _guarded_call))
 
 
 def _opening_module() -> str:
@@ -184,29 +184,22 @@ async def _obey(verdict: _Verdict | None) -> None:
         await verdict.wait()
 
 
-def _guarded_call(method: Function) -> Function:
-    async def guarded(*args: Any, **kwargs: Any) -> Any:
-        try:
-            await _obey(_take_verdict())
-        except ToolAnswer as answer:
-            return answer.give()
-        return await method(*args, **kwargs)
-
-    return guarded
+async def _guarded_call(method: Function, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        await _obey(_take_verdict())
+    except ToolAnswer as answer:
+        return answer.give()
+    return await method(*args, **kwargs)
 
 
-def _guarded_stream(method: Function) -> Function:
-    async def once_allowed(verdict: _Verdict, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+def _guarded_stream(method: Function, /, *args: Any, **kwargs: Any) -> Any:
+    async def once_allowed() -> AsyncIterator[Any]:
         await _obey(verdict)
         async with contextlib.aclosing(method(*args, **kwargs)) as stream:
             async for item in stream:
                 yield item
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        verdict = _take_verdict()
-        return once_allowed(verdict, *args, **kwargs) if verdict else method(*args, **kwargs)
-
-    return guarded
+    return once_allowed() if (verdict := _take_verdict()) else method(*args, **kwargs)
 
 
 # WayFlow's live objects, as the catalogue's payloads.
@@ -304,13 +297,10 @@ def _with_our_listener(get_listeners: Function) -> Function:
     return lambda: [_listener, *get_listeners()] if bus.has_listeners() else get_listeners()
 
 
-def _ending_ours(end: Function) -> Function:
-    def observed(span: Any, exception: BaseException | None = None) -> Any:
-        if block := _open.pop(span.span_id):  # WayFlow's end events do not say how a span ended
-            block.end(exception)
-        return end(span, exception)
-
-    return observed
+def _ending_ours(end: Function, span: Any, exception: BaseException | None = None) -> Any:
+    if block := _open.pop(span.span_id):  # WayFlow's end events do not say how a span ended
+        block.end(exception)
+    return end(span, exception)
 
 
 def _executing(conversation: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -347,7 +337,7 @@ async def _with_chunks(stream: Any) -> AsyncIterator[Any]:
 def _install(patches: Patches) -> None:
     hear_requests_beneath(patches)
     _lasting.wrap(_module("events.eventlistener"), "get_event_listeners", _with_our_listener)
-    _lasting.wrap(_tracing.Span, "end", _ending_ours)
+    _lasting.wrap(_tracing.Span, "end", through(_ending_ours))
     conversation = _module("conversation").Conversation
     patches.wrap(conversation, "execute_async", around(_executing, _is_heard_outside_a_conversation))
     _adapter._hook(_module("models.llmmodel").LlmModel, "stream_generate_async", _streaming)

@@ -13,7 +13,7 @@ import eventbus
 from eventbus import Event, LlmCompletion, Prompt, Span, TokenUsage, ToolRequest
 from eventbus._formats.routes import Route, is_only_for_models, route_of
 from eventbus._formats.writing import ScriptItem, scripted_completion
-from eventbus._support.patches import Function, Patches, Switch, lock, observe
+from eventbus._support.patches import Function, Patches, Switch, lock, observe, through
 from eventbus._text.terminal import counted
 from eventbus._wire import switches
 from eventbus._wire.answers import Answer, PlaybackError, fail_blocks, failed, written
@@ -23,21 +23,19 @@ _patches = Patches()
 _patched = Switch(_patches.undo)
 
 
-def _refusing_models(begin_request: Function) -> Function:
+def _refusing_models(
+    begin_request: Function, /, connection: Any, method: str, url: str, *args: Any, **kwargs: Any
+) -> Any:
     """urllib and urllib3 have no tap, so their model requests cannot be answered."""
-
-    def checked(connection: Any, method: str, url: str, *args: Any, **kwargs: Any) -> Any:
-        if _patched.is_on and method == "POST":
-            address = urlsplit(url)  # the whole URL, if the request goes through a proxy
-            host = address.hostname or connection._tunnel_host or connection.host
-            if is_only_for_models(address.path) or route_of(host, address.path, lambda: None):
-                raise fail_blocks(
-                    "a model request through urllib, urllib3 or http.client cannot be answered, and was not sent. "
-                    "Use httpx, requests or aiohttp."
-                )
-        return begin_request(connection, method, url, *args, **kwargs)
-
-    return checked
+    if _patched.is_on and method == "POST":
+        address = urlsplit(url)  # the whole URL, if the request goes through a proxy
+        host = address.hostname or connection._tunnel_host or connection.host
+        if is_only_for_models(address.path) or route_of(host, address.path, lambda: None):
+            raise fail_blocks(
+                "a model request through urllib, urllib3 or http.client cannot be answered, and was not sent. "
+                "Use httpx, requests or aiohttp."
+            )
+    return begin_request(connection, method, url, *args, **kwargs)
 
 
 _END = object()
@@ -154,7 +152,7 @@ class Script(Replayer):
         # An adapter is what stands in for its library's tools, and what lets a refusal through unwrapped.
         with switches.turn_on(switches.offline), observe(), _patched.turn_on(), super().block():
             with lock:
-                _patches.wrap(http.client.HTTPConnection, "putrequest", _refusing_models)
+                _patches.wrap(http.client.HTTPConnection, "putrequest", through(_refusing_models))
             yield
         self.check_all_used()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import wrapt
 
-from eventbus._support.patches import Function, Patches
+from eventbus._support.patches import Function, Patches, through
 from eventbus._wire.answers import Answer, is_answering
 from eventbus._wire.body import Watched, read_whole
 from eventbus._wire.exchange import Exchange
@@ -22,19 +22,15 @@ from eventbus._wire.sending import OneCall, Sending, headers_for, intercept_url,
 def install(aiohttp: Any, patches: Patches) -> None:
     patches.wrap(aiohttp.ClientSession, "_request", functools.partial(_requesting, aiohttp))
     for name in ("post", "request"):
-        patches.wrap(aiohttp.ClientSession, name, functools.partial(_above_mocks, aiohttp))
+        patches.wrap(aiohttp.ClientSession, name, through(_above_mocks, aiohttp))
 
 
-def _above_mocks(aiohttp: Any, call: Function) -> Function:
+def _above_mocks(aiohttp: Any, call: Function, session: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A mock such as vcrpy replaces `_request`, and the tap with it. These methods use only that of their session."""
-
-    def observed(session: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if getattr(aiohttp.ClientSession._request, "__code__", None) is _TAP_CODE:
-            return call(session, *args, **kwargs)
-        request = _requesting(aiohttp, lambda _, *args, **options: session._request(*args, **options))
-        return call(SimpleNamespace(_request=functools.partial(request, session)), *args, **kwargs)
-
-    return observed
+    if getattr(aiohttp.ClientSession._request, "__code__", None) is _TAP_CODE:
+        return call(session, *args, **kwargs)
+    request = _requesting(aiohttp, lambda _, *args, **options: session._request(*args, **options))
+    return call(SimpleNamespace(_request=functools.partial(request, session)), *args, **kwargs)
 
 
 def _requesting(aiohttp: Any, request: Function) -> Function:

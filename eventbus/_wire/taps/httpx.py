@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from eventbus._formats.routes import may_be_a_call
-from eventbus._support.patches import Function, Patches
+from eventbus._support.patches import Function, Patches, through
 from eventbus._wire import switches
 from eventbus._wire.body import Pieces, Watched, read_whole
 from eventbus._wire.exchange import Exchange
@@ -16,10 +16,10 @@ from eventbus._wire.sending import OneCall, Sending, headers_for, intercept, one
 def install(httpx: Any, patches: Patches) -> None:
     for client in (httpx.Client, httpx.AsyncClient):
         patches.wrap(client, "_send_single_request", functools.partial(_sending, httpx))
-    patches.wrap(httpx.Client, "_send_handling_redirects", _redirecting)
-    patches.wrap(httpx.AsyncClient, "_send_handling_redirects", _redirecting_async)
-    patches.wrap(httpx.HTTPTransport, "handle_request", _trying)
-    patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", _trying_async)
+    patches.wrap(httpx.Client, "_send_handling_redirects", through(_redirecting))
+    patches.wrap(httpx.AsyncClient, "_send_handling_redirects", through(_redirecting_async))
+    patches.wrap(httpx.HTTPTransport, "handle_request", through(_trying))
+    patches.wrap(httpx.AsyncHTTPTransport, "handle_async_request", through(_trying_async))
 
 
 def _sending(httpx: Any, send: Function) -> Function:
@@ -138,13 +138,11 @@ def _decoded(decoder: Any, content: bytes | None) -> bytes:
     return decoded if isinstance(decoded, bytes) else b"".join(decoded)  # httpx2 yields it in pieces
 
 
-def _with_bases_of(kind: type, like: type) -> Any:
+@functools.cache
+def _as_body(kind: Any, like: Any) -> Any:
     """httpx and httpx2 each check that a body derives from their own sync or async base class."""
     bases = [cls for cls in like.__mro__ if cls.__name__ in ("SyncByteStream", "AsyncByteStream")]
     return type(kind.__name__, (kind, *bases), {})
-
-
-_as_body: Callable[[type, type], Any] = functools.cache(_with_bases_of)
 
 
 def _may_be_redirected(request: Any, options: dict[str, Any]) -> bool:
@@ -154,25 +152,19 @@ def _may_be_redirected(request: Any, options: dict[str, Any]) -> bool:
     return switches.tapped.is_on and may_be_a_call(request.url.host, request.url.path)
 
 
-def _redirecting(send: Function) -> Function:
-    def observed(client: Any, request: Any, *args: Any, **options: Any) -> Any:
-        if not _may_be_redirected(request, options):
-            return send(client, request, *args, **options)
-        with OneCall():
-            return send(client, request, *args, **options)
-
-    return observed
+def _redirecting(send: Function, /, client: Any, request: Any, *args: Any, **options: Any) -> Any:
+    if not _may_be_redirected(request, options):
+        return send(client, request, *args, **options)
+    with OneCall():
+        return send(client, request, *args, **options)
 
 
-def _redirecting_async(send: Function) -> Function:
-    async def as_one_call(*args: Any, **options: Any) -> Any:
+def _redirecting_async(send: Function, client: Any, request: Any, /, *args: Any, **options: Any) -> Any:
+    async def as_one_call() -> Any:
         async with OneCall():
-            return await send(*args, **options)
+            return await send(client, request, *args, **options)
 
-    def observed(client: Any, request: Any, *args: Any, **options: Any) -> Any:
-        return (as_one_call if _may_be_redirected(request, options) else send)(client, request, *args, **options)
-
-    return observed
+    return as_one_call() if _may_be_redirected(request, options) else send(client, request, *args, **options)
 
 
 @contextlib.contextmanager
@@ -193,25 +185,19 @@ def _sending_of(request: Any) -> Sending | None:
     return sending if sending.address == (url.host, url.path) else None
 
 
-def _trying(send: Function) -> Function:
-    def observed(transport: Any, request: Any) -> Any:
-        if (sending := _sending_of(request)) is None:
-            return send(transport, request)
-        with _one_try(sending):
-            response = send(transport, request)
-        sending.tried(status=response.status_code)
-        return response
-
-    return observed
+def _trying(send: Function, transport: Any, request: Any) -> Any:
+    if (sending := _sending_of(request)) is None:
+        return send(transport, request)
+    with _one_try(sending):
+        response = send(transport, request)
+    sending.tried(status=response.status_code)
+    return response
 
 
-def _trying_async(send: Function) -> Function:
-    async def observed(transport: Any, request: Any) -> Any:
-        if (sending := _sending_of(request)) is None:
-            return await send(transport, request)
-        with _one_try(sending):
-            response = await send(transport, request)
-        sending.tried(status=response.status_code)
-        return response
-
-    return observed
+async def _trying_async(send: Function, transport: Any, request: Any) -> Any:
+    if (sending := _sending_of(request)) is None:
+        return await send(transport, request)
+    with _one_try(sending):
+        response = await send(transport, request)
+    sending.tried(status=response.status_code)
+    return response

@@ -9,7 +9,7 @@ from typing import Any
 
 import wrapt
 
-from eventbus._support.patches import Function, Patches
+from eventbus._support.patches import Function, Patches, through
 from eventbus._wire.answers import Answer
 from eventbus._wire.body import Watched, read_whole
 from eventbus._wire.exchange import Exchange
@@ -17,27 +17,24 @@ from eventbus._wire.sending import Sending, headers_for, intercept_url, sending_
 
 
 def install(requests: Any, patches: Patches) -> None:
-    patches.wrap(requests.Session, "send", functools.partial(_sending, requests))
-    patches.wrap(requests.adapters.Retry, "increment", _retrying)
+    patches.wrap(requests.Session, "send", through(_sending, requests))
+    patches.wrap(requests.adapters.Retry, "increment", through(_retrying))
 
 
-def _sending(requests: Any, send: Function) -> Function:
-    def observed(session: Any, request: Any, **options: Any) -> Any:
-        method, url = str(request.method), str(request.url)
-        if (sending := intercept_url("requests", method, url, lambda: getattr(request, "body", None))) is None:
-            return send(session, request, **options)
-        with sending.start(request.headers):
-            if sending.answer:
-                response = requests.adapters.HTTPAdapter().build_response(request, played_raw(sending.answer))
-                response = requests.hooks.dispatch_hook("response", request.hooks, response, **options)
-                if not options.get("stream", session.stream):
-                    response.content  # noqa: B018  (reads the body, as `send` would)
-            else:
-                sending.next_try()
-                response = send(session, _as_sent(sending, request), **options)
-            return _watched(sending, response)
-
-    return observed
+def _sending(requests: Any, send: Function, /, session: Any, request: Any, **options: Any) -> Any:
+    method, url = str(request.method), str(request.url)
+    if (sending := intercept_url("requests", method, url, lambda: getattr(request, "body", None))) is None:
+        return send(session, request, **options)
+    with sending.start(request.headers):
+        if sending.answer:
+            response = requests.adapters.HTTPAdapter().build_response(request, played_raw(sending.answer))
+            response = requests.hooks.dispatch_hook("response", request.hooks, response, **options)
+            if not options.get("stream", session.stream):
+                response.content  # noqa: B018  (reads the body, as `send` would)
+        else:
+            sending.next_try()
+            response = send(session, _as_sent(sending, request), **options)
+        return _watched(sending, response)
 
 
 def _as_sent(sending: Sending, request: Any) -> Any:
@@ -57,17 +54,13 @@ def _watched(sending: Sending, response: Any) -> Any:
     return response
 
 
-def _retrying(increment: Function) -> Function:
+def _retrying(increment: Function, /, retry: Any, *args: Any, **kwargs: Any) -> Any:
     """urllib3 retries below the tap if an adapter has `max_retries`. It raises here when it will not try again."""
-
-    def observed(retry: Any, *args: Any, **kwargs: Any) -> Any:
-        renewed = increment(retry, *args, **kwargs)
-        if sending := sending_here("requests"):
-            sending.tried(kwargs.get("error"), getattr(kwargs.get("response"), "status", None))
-            sending.next_try()
-        return renewed
-
-    return observed
+    renewed = increment(retry, *args, **kwargs)
+    if sending := sending_here("requests"):
+        sending.tried(kwargs.get("error"), getattr(kwargs.get("response"), "status", None))
+        sending.next_try()
+    return renewed
 
 
 def watched_raw(raw: Any, exchange: Exchange, status: int, headers: Any) -> Any:

@@ -19,7 +19,7 @@ from eventbus._formats.reply import Json, ReplyCutOffError
 from eventbus._formats.responses import LAST_EVENTS
 from eventbus._formats.routes import Route
 from eventbus._formats.values import json_object
-from eventbus._support.patches import Function, Patches
+from eventbus._support.patches import Function, Patches, through
 from eventbus._wire import switches
 from eventbus._wire.answers import PlaybackError, fail_blocks
 from eventbus._wire.exchange import Exchange
@@ -33,19 +33,19 @@ _Found = tuple[Sending | None, Callable[[Sending | None], contextlib.AbstractCon
 
 def install(module: Any, patches: Patches) -> None:
     if module.__name__ == "aiohttp.client":
-        patches.wrap(module.ClientSession, "_ws_connect", functools.partial(_calling_async, _opened))
+        patches.wrap(module.ClientSession, "_ws_connect", through(_calling_async, _opened))
         owner, sends, receive = module.ClientWebSocketResponse, ["send_str", "send_bytes", "send_frame"], "receive"
     else:
         owner, sends, receive = module.ClientConnection, ["send"], "recv"
-        patches.wrap(module, "parse_uri", _checking_offline)
+        patches.wrap(module, "parse_uri", through(_checking_offline))
     is_async = inspect.iscoroutinefunction(getattr(owner, receive))
     calling = _calling_async if is_async else _calling
     if receive == "recv":
-        patches.wrap(owner, "handshake", functools.partial(calling, _opened))
+        patches.wrap(owner, "handshake", through(calling, _opened))
     for name in filter(dir(owner).__contains__, sends):
-        patches.wrap(owner, name, functools.partial(calling, _sent))
-    patches.wrap(owner, receive, _receiving_async if is_async else _receiving)
-    patches.wrap(owner, "close", _closing)
+        patches.wrap(owner, name, through(calling, _sent))
+    patches.wrap(owner, receive, through(_receiving_async if is_async else _receiving))
+    patches.wrap(owner, "close", through(_closing))
 
 
 class _Unread(Sending):
@@ -89,15 +89,11 @@ def _check_offline(host: str, path: str) -> None:
         raise fail_blocks(_NO_ANSWER)
 
 
-def _checking_offline(parse_uri: Function) -> Function:
+def _checking_offline(parse_uri: Function, uri: str) -> Any:
     """Every release of `websockets` calls this before it touches the network."""
-
-    def observed(uri: str) -> Any:
-        parsed = parse_uri(uri)
-        _check_offline(parsed.host.lower(), parsed.path)
-        return parsed
-
-    return observed
+    parsed = parse_uri(uri)
+    _check_offline(parsed.host.lower(), parsed.path)
+    return parsed
 
 
 def _opened(owner: Any, args: tuple[Any, ...], options: Json) -> _Found:
@@ -243,65 +239,52 @@ def _sent(connection: Any, args: tuple[Any, ...], options: Json) -> _Found:
     return sending, functools.partial(socket.sending, lane=lane)
 
 
-def _calling(find: Callable[..., _Found], method: Function) -> Function:
-    def observed(owner: Any, *args: Any, **options: Any) -> Any:
-        sending, under_way = find(owner, args, options)
-        with under_way(sending and sending.start(None)):
-            return method(owner, *args, **options)
-
-    return observed
+def _calling(find: Callable[..., _Found], method: Function, /, owner: Any, *args: Any, **options: Any) -> Any:
+    sending, under_way = find(owner, args, options)
+    with under_way(sending and sending.start(None)):
+        return method(owner, *args, **options)
 
 
-def _calling_async(find: Callable[..., _Found], method: Function) -> Function:
-    async def observed(owner: Any, *args: Any, **options: Any) -> Any:
-        sending, under_way = find(owner, args, options)
-        with under_way(sending and await sending.astart(None)):
-            return await method(owner, *args, **options)
-
-    return observed
-
-
-def _receiving(receive: Function) -> Function:
-    def observed(connection: Any, *args: Any, **options: Any) -> Any:
-        if (socket := _socket_of(connection)) is None:
-            return receive(connection, *args, **options)
-        while True:
-            for exchange in socket.to_judge():
-                with socket.judging(exchange):
-                    exchange.judge()
-            if (message := socket.next_message()) is not None:
-                return message
-            try:
-                socket.take(receive(connection, *args, **options))
-            except Exception as error:
-                socket.fail(error)
-
-    return observed
+async def _calling_async(
+    find: Callable[..., _Found], method: Function, /, owner: Any, *args: Any, **options: Any
+) -> Any:
+    sending, under_way = find(owner, args, options)
+    with under_way(sending and await sending.astart(None)):
+        return await method(owner, *args, **options)
 
 
-def _receiving_async(receive: Function) -> Function:
-    async def observed(connection: Any, *args: Any, **options: Any) -> Any:
-        if (socket := _socket_of(connection)) is None:
-            return await receive(connection, *args, **options)
-        while True:
-            for exchange in socket.to_judge():
-                with socket.judging(exchange):
-                    await exchange.judge_async()
-            if (message := socket.next_message()) is not None:
-                return message
-            try:
-                socket.take(await receive(connection, *args, **options))
-            except Exception as error:
-                socket.fail(error)
-
-    return observed
+def _receiving(receive: Function, /, connection: Any, *args: Any, **options: Any) -> Any:
+    if (socket := _socket_of(connection)) is None:
+        return receive(connection, *args, **options)
+    while True:
+        for exchange in socket.to_judge():
+            with socket.judging(exchange):
+                exchange.judge()
+        if (message := socket.next_message()) is not None:
+            return message
+        try:
+            socket.take(receive(connection, *args, **options))
+        except Exception as error:
+            socket.fail(error)
 
 
-def _closing(close: Function) -> Function:
-    def observed(connection: Any, *args: Any, **options: Any) -> Any:
-        # aiohttp closes its own end when the server has, and `take` then ends the calls as failed.
-        if (socket := _socket_of(connection)) and not getattr(connection, "_closing", False):
-            socket.end()
-        return close(connection, *args, **options)
+async def _receiving_async(receive: Function, /, connection: Any, *args: Any, **options: Any) -> Any:
+    if (socket := _socket_of(connection)) is None:
+        return await receive(connection, *args, **options)
+    while True:
+        for exchange in socket.to_judge():
+            with socket.judging(exchange):
+                await exchange.judge_async()
+        if (message := socket.next_message()) is not None:
+            return message
+        try:
+            socket.take(await receive(connection, *args, **options))
+        except Exception as error:
+            socket.fail(error)
 
-    return observed
+
+def _closing(close: Function, /, connection: Any, *args: Any, **options: Any) -> Any:
+    # aiohttp closes its own end when the server has, and `take` then ends the calls as failed.
+    if (socket := _socket_of(connection)) and not getattr(connection, "_closing", False):
+        socket.end()
+    return close(connection, *args, **options)

@@ -23,7 +23,7 @@ __all__ = ["EventBusCallbackHandler", "instrument", "uninstrument"]
 
 _MIDDLEWARE = "langchain.agents.middleware"
 # By module, the functions to wrap. LangChain looks each up at every call, so this covers agents that exist already.
-_WRAPPERS: dict[str, dict[str, Callable[[Adapter, Function], Function]]] = {
+_WRAPPERS: dict[str, dict[str, Function]] = {
     "langchain_core.runnables.retry": {
         "RunnableRetry._sync_retrying": _guards.stopping_at_refusals,
         "RunnableRetry._async_retrying": _guards.stopping_at_refusals,
@@ -45,7 +45,6 @@ _EMBEDDING_METHODS = ("embed_documents", "embed_query", "aembed_documents", "aem
 class _Hook:
     """LangChain asks this for a handler whenever a run starts. A real context variable would miss other threads."""
 
-    patches: Patches
     #: The modules of `_WRAPPERS` that the program had not imported when the last run started.
     awaited: tuple[str, ...] = ()
 
@@ -62,16 +61,15 @@ class _Hook:
             for path, wrap in _WRAPPERS[module.__name__].items() if _adapter.is_on else ():
                 *owners, name = path.split(".")
                 with contained(f"{module.__name__}.{path} in this version"):
-                    owner = functools.reduce(getattr, owners, module)
-                    self.patches.wrap(owner, name, functools.partial(wrap, _adapter))
+                    _adapter._reroute(functools.reduce(getattr, owners, module), name, wrap)
             self.awaited = tuple(name for name in self.awaited if name != module.__name__)
 
 
 def _install(patches: Patches) -> None:
     hear_requests_beneath(patches)
-    _hook.patches, _hook.awaited = patches, tuple(_WRAPPERS)
+    _hook.awaited = tuple(_WRAPPERS)
     embedding = around(_models.embedding, lambda: _adapter.is_heard)
-    patches.wrap_subclasses(Embeddings, dict.fromkeys(_EMBEDDING_METHODS, embedding))
+    patches._wrap_subclasses(Embeddings, dict.fromkeys(_EMBEDDING_METHODS, embedding))
     _guards.install(_adapter, patches)
 
 

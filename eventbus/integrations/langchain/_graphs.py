@@ -18,7 +18,7 @@ from eventbus._formats.values import text_or_none
 from eventbus._support.log import private_field, warn_not_found
 from eventbus.adapters import field_at, tool_request
 
-_DISPATCHERS = ("eventbus.integrations.langchain.", "langchain_core.callbacks.")
+_DISPATCHERS = ("eventbus.integrations.langchain.", "eventbus._support.", "langchain_core.callbacks.")
 _CREATE_AGENT = "langchain_create_agent"
 _AGENT_FACTORIES = ("create_agent.", "create_react_agent.")
 

@@ -5,7 +5,6 @@ hear the questions of `HumanInTheLoopMiddleware`.
 """
 
 import contextlib
-import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
@@ -17,7 +16,7 @@ from langchain_core.messages import ToolMessage
 
 from eventbus import RetryEvent, RunStopped, ToolRequest, record_event, tool_confirmation_span
 from eventbus._formats.values import text_or_none
-from eventbus._support.patches import Function
+from eventbus._support.patches import Function, holding, through
 from eventbus.adapters import (
     Adapter,
     AwaitedStarts,
@@ -88,35 +87,27 @@ def _standing_in(function: Function) -> Function:
 def _calling(tool: Any, patches: Patches, call_id: str | None) -> Iterator[list[ToolMessage]]:
     """Runs around a tool. If a model's call is denied, the message that tells it so is left in the list."""
     told: list[ToolMessage] = []
-    outer, call = _current.get(), _ToolCall(tool, patches)
-    _current.set(call)
     try:
-        yield told
+        with holding(_current, call := _ToolCall(tool, patches)):
+            yield told
     except Exception as error:
         if call_id is None or not (denial := denial_in(error)):
             raise
         told.append(ToolMessage(f"Error: {denial}", tool_call_id=call_id, name=tool.name, status="error"))
     finally:
         call.tool = call.answer = None
-        _current.set(outer)
 
 
-def _running_tool(adapter: Adapter, patches: Patches, original: Function) -> Function:
-    def run(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not adapter.is_heard:
-            return original(tool, *args, **kwargs)
-        with _calling(tool, patches, kwargs.get("tool_call_id")) as told:
-            return original(tool, *args, **kwargs)
-        return told[0]
+def _run_tool(patches: Patches, run: Function, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _calling(tool, patches, kwargs.get("tool_call_id")) as told:
+        return run(tool, *args, **kwargs)
+    return told[0]
 
-    async def arun(tool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not adapter.is_heard:
-            return await original(tool, *args, **kwargs)
-        with _calling(tool, patches, kwargs.get("tool_call_id")) as told:
-            return await original(tool, *args, **kwargs)
-        return told[0]
 
-    return arun if inspect.iscoroutinefunction(original) else run
+async def _arun_tool(patches: Patches, arun: Function, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _calling(tool, patches, kwargs.get("tool_call_id")) as told:
+        return await arun(tool, *args, **kwargs)
+    return told[0]
 
 
 @contextlib.contextmanager
@@ -165,42 +156,35 @@ def _starting_tool(original: Function) -> Function:
     return astart if inspect.iscoroutinefunction(original) else start
 
 
-def _starting_models(original: Function) -> Function:
-    async def astart(*args: Any, **kwargs: Any) -> Any:
-        with AwaitedStarts() as starts:
-            runs = await original(*args, **kwargs)
-        try:
-            await starts.wait()
-        except BaseException as error:
-            for run in runs:
-                await run.on_llm_error(error)
-            raise
-        return runs
-
-    return astart
+async def _starting_models(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with AwaitedStarts() as starts:
+        runs = await original(*args, **kwargs)
+    try:
+        await starts.wait()
+    except BaseException as error:
+        for run in runs:
+            await run.on_llm_error(error)
+        raise
+    return runs
 
 
-def passing_answers(adapter: Adapter, handle_error: Function) -> Function:
+def passing_answers(handle_error: Function, /, error: Exception, *args: Any, **kwargs: Any) -> Any:
     """A `ToolNode` that tells its model of every error would do so for a denial that is to stop the run."""
-
-    def wrapper(error: Exception, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(error, ToolAnswer) and not denial_in(error):
-            raise error
-        return handle_error(error, *args, **kwargs)
-
-    return wrapper
+    if isinstance(error, ToolAnswer) and not denial_in(error):
+        raise error
+    return handle_error(error, *args, **kwargs)
 
 
 def install(adapter: Adapter, patches: Patches) -> None:
     from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
     from langchain_core.tools import BaseTool
 
-    for name in ("run", "arun"):
-        patches.wrap(BaseTool, name, functools.partial(_running_tool, adapter, patches))
+    adapter._reroute(BaseTool, "run", _run_tool, patches)
+    adapter._reroute(BaseTool, "arun", _arun_tool, patches)
     for manager in (CallbackManager, AsyncCallbackManager):
         patches.wrap(manager, "on_tool_start", _starting_tool)
     for name in ("on_chat_model_start", "on_llm_start"):
-        patches.wrap(AsyncCallbackManager, name, _starting_models)
+        patches.wrap(AsyncCallbackManager, name, through(_starting_models))
 
 
 def _is_final_refusal(error: BaseException | None) -> bool:
@@ -209,59 +193,39 @@ def _is_final_refusal(error: BaseException | None) -> bool:
     return isinstance(refusal, RunStopped) and not getattr(refusal, "temporary", False)
 
 
-def passing_refusals(adapter: Adapter, should_retry: Function) -> Function:
+def passing_refusals(should_retry: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Raises a refusal out of a retry loop. Told only not to retry, some loops would turn it into a reply."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if adapter.is_heard and _is_final_refusal(sys.exception()):
-            raise
-        return should_retry(*args, **kwargs)
-
-    return wrapper
+    if _is_final_refusal(sys.exception()):
+        raise
+    return should_retry(*args, **kwargs)
 
 
-def stopping_at_refusals(adapter: Adapter, make_retrying: Function) -> Function:
+def stopping_at_refusals(make_retrying: Function, /, *args: Any, **kwargs: Any) -> Any:
     """For `with_retry`, which makes a tenacity loop for each call."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        retrying = make_retrying(*args, **kwargs)
-        if adapter.is_heard:
-            stop = retrying.stop
-            retrying.stop = lambda state: _is_final_refusal(state.outcome.exception()) or stop(state)
-        return retrying
-
-    return wrapper
+    retrying = make_retrying(*args, **kwargs)
+    stop = retrying.stop
+    retrying.stop = lambda state: _is_final_refusal(state.outcome.exception()) or stop(state)
+    return retrying
 
 
-def reporting_waits(adapter: Adapter, calculate_delay: Function) -> Function:
+def reporting_waits(calculate_delay: Function, /, *args: Any, **kwargs: Any) -> Any:
     """The retry middlewares ask for a delay once for each retry, while they handle the error."""
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        delay = calculate_delay(*args, **kwargs)
-        if adapter.is_heard:
-            with contained("a middleware's retry"):
-                record_event(RetryEvent(attempt=args[0] + 1, exception=sys.exception(), wait_seconds=float(delay)))
-        return delay
-
-    return wrapper
+    delay = calculate_delay(*args, **kwargs)
+    with contained("a middleware's retry"):
+        record_event(RetryEvent(attempt=args[0] + 1, exception=sys.exception(), wait_seconds=float(delay)))
+    return delay
 
 
-def confirming(adapter: Adapter, interrupt: Function) -> Function:
+def confirming(interrupt: Function, /, value: Any, *args: Any, **kwargs: Any) -> Any:
     """The middleware's `interrupt` raises in the run that asks, and returns the decisions in the one that resumes."""
-
-    def wrapper(value: Any, *args: Any, **kwargs: Any) -> Any:
-        if not adapter.is_heard:
-            return interrupt(value, *args, **kwargs)
-        requests: list[ToolRequest] = read_or([], "a request for approval", _requests, value)
-        with ExitStack() as ends:
-            blocks = [ends.push(tool_confirmation_span(each.name, each).start()) for each in requests]
-            answer = interrupt(value, *args, **kwargs)
-            with contained("the answer to a request for approval"):
-                for block, request, decision in zip(blocks, requests, answer.get("decisions", [answer]), strict=True):
-                    block.set_result(_decided(request, decision))
-            return answer
-
-    return wrapper
+    requests: list[ToolRequest] = read_or([], "a request for approval", _requests, value)
+    with ExitStack() as ends:
+        blocks = [ends.push(tool_confirmation_span(each.name, each).start()) for each in requests]
+        answer = interrupt(value, *args, **kwargs)
+        with contained("the answer to a request for approval"):
+            for block, request, decision in zip(blocks, requests, answer.get("decisions", [answer]), strict=True):
+                block.set_result(_decided(request, decision))
+        return answer
 
 
 def _requests(value: Mapping[str, Any]) -> list[ToolRequest]:

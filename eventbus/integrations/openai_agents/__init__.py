@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from eventbus._support.optional import require
+from eventbus._support.patches import through
 from eventbus.adapters import Adapter, Patches, around, contained
 from eventbus.integrations._beneath import hear_requests_beneath
 from eventbus.integrations.openai_agents import _models, _runs, _tools
@@ -36,17 +37,9 @@ def _choosing_model(patches: Patches, /, *args: Any, **kwargs: Any) -> Iterator[
     def wrap_class(model: Any) -> None:
         patches.wrap(type(model), "get_response", around(_models.responding, _is_in_run))
         if getattr(type(model), "stream_response", None):
-            patches.wrap(type(model), "stream_response", _stream_response)
+            patches.wrap(type(model), "stream_response", through(_models.streamed, when=_is_in_run))
 
     yield wrap_class
-
-
-def _stream_response(original: Callable[..., Any]) -> Callable[..., Any]:
-    def observed(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        events = original(model, *args, **kwargs)
-        return _models.streamed(events, model, args, kwargs) if _is_in_run() else events
-
-    return observed
 
 
 def _install(patches: Patches) -> None:
@@ -73,12 +66,12 @@ def _install(patches: Patches) -> None:
     wrap(loop, "get_model", functools.partial(_choosing_model, patches))
     wrap(internal("model_retry"), "_evaluate_retry", _models.deciding_on_retry)
 
-    invoking = functools.partial(_tools.invoking, _is_in_run, _agents.tool._FunctionToolInvocationResult)
+    invoking = through(_tools.invoking, _agents.tool._FunctionToolInvocationResult, when=_is_in_run)
     patches.wrap(internal("tool_execution"), "_invoke_function_tool_with_metadata", invoking)
     wrap(_agents.tool, "maybe_invoke_function_tool_failure_error_function", _tools.failing)
     wrap(actions, "log_tool_action_error", _tools.failing)
     for name in _ACTIONS:
-        patches.wrap(getattr(actions, name), "execute", functools.partial(_tools.built_in, _is_in_run, actions))
+        patches.wrap(getattr(actions, name), "execute", through(_tools.built_in, actions, when=_is_in_run))
 
 
 _adapter = Adapter("openai-agents", _install, floor="0.24")

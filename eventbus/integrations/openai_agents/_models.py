@@ -8,6 +8,7 @@ from eventbus._formats.providers import unless_zero
 from eventbus._formats.responses import LAST_EVENTS
 from eventbus._formats.values import text_or_none
 from eventbus._support.log import private_field
+from eventbus._support.patches import Function
 from eventbus.adapters import (
     deferrable,
     field_at,
@@ -32,8 +33,8 @@ def responding(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         yield lambda response: _set_reply(block, response)
 
 
-async def streamed(events: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> AsyncIterator[Any]:
-    block = _span(model, args, kwargs)
+async def streamed(stream: Function, model: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    events, block = stream(model, *args, **kwargs), _span(model, args, kwargs)
     (await block.astart()).expect_request(own_chunks=True)
     try:
         with refusals_unwrapped():

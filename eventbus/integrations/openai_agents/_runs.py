@@ -9,6 +9,7 @@ from typing import Any
 import eventbus
 from eventbus import AgentExecutionState, RunSpanBlock, RunStopped, StepResult, record_event
 from eventbus._support.log import private_field
+from eventbus._support.patches import holding
 from eventbus.adapters import contained, field_at, refusals_unwrapped
 from eventbus.integrations._frameworks import runs_tools
 from eventbus.integrations.openai_agents._tools import note_pause, request_in
@@ -67,23 +68,19 @@ def current_run() -> AgentsRun | None:
 
 @contextlib.contextmanager
 def _observing(agent: Any, inputs: Any, state: Any) -> Iterator[AgentsRun]:
-    run, outer = AgentsRun(), _current.get()
-    _current.set(run)
+    run = AgentsRun()
     try:
         try:
             resumed = state and private_field(state, "_current_agent", "a resumed run is named for its first agent")
             run.enter(resumed or agent, inputs)
         except RunStopped as refusal:
             run.refusal = refusal  # raised at its first turn: a stream hangs if its loop never runs
-        with refusals_unwrapped():
+        with holding(_current, run), refusals_unwrapped():
             yield run
     except BaseException as error:
         run.end(error)
         raise
-    finally:
-        run.end(None)
-        if _current.get() is run:
-            _current.set(outer)
+    run.end(None)
 
 
 def running(runner: Any, starting_agent: Any, input: Any, **options: Any) -> Iterator[Any]:

@@ -3,12 +3,13 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 from eventbus import ToolNotFoundEvent, ToolRequest, ToolSpanBlock, record_event, tool_span
 from eventbus._formats.responses import responses_tool_request
+from eventbus._support.patches import Function, holding
 from eventbus.adapters import (
     AwaitedStarts,
     ToolAnswer,
@@ -47,17 +48,13 @@ class ToolCall:
 
 @contextlib.contextmanager
 def _calling() -> Iterator[ToolCall]:
-    call, outer = ToolCall(), _current.get()
-    _current.set(call)
     try:
-        with refusals_unwrapped():
+        with holding(_current, call := ToolCall()), refusals_unwrapped():
             yield call
     except BaseException as error:
         call.error = error
         raise
     finally:
-        if _current.get() is call:
-            _current.set(outer)
         block, failure, call.block, call.error = call.block, call.error, None, None
         if block:
             block.end(failure)
@@ -79,35 +76,31 @@ def finding(*, response: Any, all_tools: Any, handoffs: Any, **details: Any) -> 
         raise
 
 
-def invoking(when: Callable[[], bool], result_class: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+async def invoking(
+    result_class: Any, original: Function, /, *, function_tool: Any, context: Any, arguments: Any, **details: Any
+) -> Any:
     """Around the call of a function tool, which may be an MCP server's."""
-
-    async def observed(*, function_tool: Any, context: Any, arguments: Any, **details: Any) -> Any:
-        invoke = functools.partial(original, context=context, arguments=arguments, **details)
-        if not when():
-            return await invoke(function_tool=function_tool)
-        try:
-            with _calling() as call:
-                try:
-                    request = tool_request(function_tool.name, arguments, context.tool_call_id)
-                    block, starts = call.start(function_tool, request)
-                    await starts.wait()
-                except ToolAnswer as answer:
-                    if not answer.stands_in:
-                        raise
-                    return await invoke(function_tool=_answered_by(answer, function_tool))
-                result = await invoke(function_tool=function_tool)
-                block.set_result(result.output)
-                if result.is_sdk_generated_error:  # a timeout, say
-                    block.set_outcome("error")
-                return result
-        except Exception as error:
-            if not (denial := denial_in(error)):
-                raise
-            # The tool's own function for errors is passed over, as by default it keeps the reason from the model.
-            return result_class(f"Error: {denial}", is_sdk_generated_error=True)
-
-    return observed
+    invoke = functools.partial(original, context=context, arguments=arguments, **details)
+    try:
+        with _calling() as call:
+            try:
+                request = tool_request(function_tool.name, arguments, context.tool_call_id)
+                block, starts = call.start(function_tool, request)
+                await starts.wait()
+            except ToolAnswer as answer:
+                if not answer.stands_in:
+                    raise
+                return await invoke(function_tool=_answered_by(answer, function_tool))
+            result = await invoke(function_tool=function_tool)
+            block.set_result(result.output)
+            if result.is_sdk_generated_error:  # a timeout, say
+                block.set_outcome("error")
+            return result
+    except Exception as error:
+        if not (denial := denial_in(error)):
+            raise
+        # The tool's own function for errors is passed over, as by default it keeps the reason from the model.
+        return result_class(f"Error: {denial}", is_sdk_generated_error=True)
 
 
 def _answered_by(answer: ToolAnswer, function_tool: Any) -> Any:
@@ -165,23 +158,19 @@ class _Hooks:
         return self._hooks.on_tool_end(context, agent, tool, result)
 
 
-def built_in(when: Callable[[], bool], actions: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+async def built_in(actions: Any, original: Function, action: Any, /, **kwargs: Any) -> Any:
     """Around the action that runs a shell, computer, patch or custom tool. `actions` is the SDK's module of those."""
-
-    async def observed(action: Any, /, **kwargs: Any) -> Any:
-        if not (when() and "hooks" in kwargs):
-            return await original(action, **kwargs)
-        item = field_at(kwargs.get("call") or kwargs.get("action"), "tool_call")
-        try:
-            with _calling() as call:
-                return await original(action, **kwargs | {"hooks": _Hooks(kwargs["hooks"], call, item)})
-        except Exception as error:
-            denial = denial_in(error)
-            if not (told := denial and _rejection(actions, action, kwargs["agent"], item, f"Error: {denial}")):
-                raise
-            return told
-
-    return observed
+    if "hooks" not in kwargs:
+        return await original(action, **kwargs)
+    item = field_at(kwargs.get("call") or kwargs.get("action"), "tool_call")
+    try:
+        with _calling() as call:
+            return await original(action, **kwargs | {"hooks": _Hooks(kwargs["hooks"], call, item)})
+    except Exception as error:
+        denial = denial_in(error)
+        if not (told := denial and _rejection(actions, action, kwargs["agent"], item, f"Error: {denial}")):
+            raise
+        return told
 
 
 def _rejection(actions: Any, action: Any, agent: Any, item: Any, text: str) -> Any:
