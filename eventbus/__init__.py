@@ -30,9 +30,9 @@ from eventbus._core.signals import (
     report_dropped as report_dropped,
     signal_for as signal_for,
 )
-from eventbus._core.span import Span as Span, get_current_span as get_current_span
+from eventbus._core.event import Span as Span, get_current_span as get_current_span
 from eventbus._records.annotations import Public as Public
-from eventbus._records.layout import is_masked as is_masked
+from eventbus._records.record import is_masked as is_masked
 from eventbus._records.masking.exceptions import RecordedError as RecordedError
 from eventbus._records.masking.policy import (
     MASKED as MASKED,
@@ -70,10 +70,10 @@ _LAZY = {
     "CancellationToken": "eventbus._spans.cancellation",
     "traced": "eventbus._spans.traced",
     "from_tracing_info": "eventbus._core.rebuild",
-    "Fanout": "eventbus._core.fanout",
+    "Fanout": "eventbus._core.delivery",
     "instrument": "eventbus.integrations",
     "uninstrument": "eventbus.integrations",
-    "ProcessPoolExecutor": "eventbus.workers._pool",
+    "ProcessPoolExecutor": "eventbus.workers._jobs",
     "ThreadPoolExecutor": "eventbus._core.threads",
     "propagate_to_threads": "eventbus.integrations.threads",
     "EventIterator": "eventbus._spans.streams",
@@ -84,7 +84,7 @@ _LAZY = {
 _SUBMODULES = ("adapters", "integrations", "listeners", "recording", "workers")
 
 if _typing.TYPE_CHECKING:
-    from eventbus._core.fanout import Fanout as Fanout
+    from eventbus._core.delivery import Fanout as Fanout
     from eventbus._core.rebuild import from_tracing_info as from_tracing_info
     from eventbus._core.threads import ThreadPoolExecutor as ThreadPoolExecutor
     from eventbus._spans.cancellation import CancellationToken as CancellationToken
@@ -97,7 +97,7 @@ if _typing.TYPE_CHECKING:
     from eventbus._spans.traced import traced as traced
     from eventbus.integrations import instrument as instrument, uninstrument as uninstrument
     from eventbus.integrations.threads import propagate_to_threads as propagate_to_threads
-    from eventbus.workers._pool import ProcessPoolExecutor as ProcessPoolExecutor
+    from eventbus.workers._jobs import ProcessPoolExecutor as ProcessPoolExecutor
 else:
     __all__ = sorted(name for name in {*globals(), *_LAZY} if not name.startswith("_") and name != "events")
 

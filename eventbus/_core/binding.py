@@ -7,9 +7,9 @@ from contextvars import copy_context
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
+from eventbus._core.event import NO_FRAME, Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._core.listener import Route
 from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
-from eventbus._core.span import NO_FRAME, Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._core.stepping import Private, Unstarted, await_in, private_async_generator, private_generator
 from eventbus._support.fork import after_fork
 
@@ -34,8 +34,6 @@ def detach(work: _Work) -> _Work:
 
 class Binding:
     """The listeners and the spans of one place, kept for work that runs elsewhere."""
-
-    __slots__ = ("frame", "lease", "seat")
 
     def __init__(self, scope: Scope, frame: Frame, seat: object) -> None:
         self.lease: Lease = scope.lease if scope.lease and scope.lease.is_shared else Lease.of(scope)
@@ -102,8 +100,6 @@ def longest_lived(blocks: Iterable[Block]) -> tuple[Block, ...]:
 
 class _LeasedBlock(Block):
     """Stands for a block in bound work, and goes on after that block has ended."""
-
-    __slots__ = ()
 
     def _successor(self) -> Block | None:
         # A task that the work left behind inherits the user's block while that lasts.

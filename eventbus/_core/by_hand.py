@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+from eventbus._core.event import live_frame
 from eventbus._core.scope import scope_var
-from eventbus._core.span import live_frame
 
 
 class HandRecorded:
@@ -52,13 +52,14 @@ def _mark(model_id: str, reply: Any, text: str) -> int:
     return hash((model_id, reply.token_usage.input_tokens, reply.token_usage.output_tokens or 0, text))
 
 
-def repeats_a_request(model_id: str, reply: Any) -> bool:
-    """Whether this is the model, the usage and the text of the last request here, which every open block has billed."""
+def bill_if_repeated(model_id: str, reply: Any) -> dict[str, Any]:
+    """A bill of nothing, if this is the model, usage and text of the last request here, which all open blocks have."""
     if (request := _lone.get()) is None or not getattr(reply, "token_usage", None):
-        return False
+        return {}
     marks, request._marks = request._marks, set()
     text = str(reply) if hasattr(reply, "message") else ""
-    return _mark(model_id, reply, text) in marks and _blocks_here() <= request._heard_by
+    is_repeat = _mark(model_id, reply, text) in marks and _blocks_here() <= request._heard_by
+    return {"token_usage": type(reply.token_usage)(0, 0), "reported_cost": None} if is_repeat else {}
 
 
 def note_start(start: Any) -> None:
@@ -81,8 +82,8 @@ def note_end(end: Any) -> None:
     if call and call.is_chat == is_chat:
         call.end(end)
     own, model = (end.completion, end.llm) if is_chat else (end, end.model)
-    if not had_request and repeats_a_request(model.model_id, own):
-        set_bill(end, {"token_usage": type(own.token_usage)(0, 0), "reported_cost": None})
+    if not had_request and (bill := bill_if_repeated(model.model_id, own)):
+        set_bill(end, bill)
 
 
 def set_bill(end: Any, bill: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Hands an event to its listeners: in order, isolated from each other, and cause before effect."""
 
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import copy_context
 from types import CoroutineType
 from typing import Any
@@ -10,7 +10,18 @@ from eventbus._core import signals
 from eventbus._core.by_hand import note_refusal
 from eventbus._core.errors import RunStopped, gravity, is_interruption, stands_in
 from eventbus._core.event import Event
-from eventbus._core.listener import Route, Subscription, listener_name, wanting_later_chunks
+from eventbus._core.listener import (
+    Listener,
+    ListenerGroup,
+    Route,
+    Subscription,
+    announce_change,
+    as_listeners,
+    check_listener,
+    listener_name,
+    members_of,
+    wanting_later_chunks,
+)
 from eventbus._core.local import GREENLET, Delivery, Receipt, current_delivery, per_thread
 from eventbus._core.scope import Scope, scope_var
 
@@ -133,11 +144,10 @@ def finish_delivery(delivery: Delivery) -> None:
 def _deliver_effect(delivery: Delivery, event: Event, scope: Scope, route: Route) -> None:
     """Deliver an event that a listener recorded, after finishing the delivery of its cause."""
     run_in(delivery.scope, finish_delivery, delivery)
-    if delivery.is_cut:
-        return
-    if delivery.depth >= MAX_CASCADE_DEPTH:
+    if delivery.depth >= MAX_CASCADE_DEPTH and not delivery.is_cut:
         delivery.is_cut = True
         signals.report_dropped(route[0].listener, 1, CASCADE_CUT)
+    if delivery.is_cut:
         return
     delivery.depth += 1
     try:
@@ -210,3 +220,27 @@ def raise_gravest(event: Event, failures: list[tuple[Subscription, BaseException
             signals.report_failure(subscription.listener, event, error)
     note_refusal(event)
     raise failures[0][1]
+
+
+class Fanout(ListenerGroup):
+    """Several listeners as one. Each is delivered to, and isolated, as if it were in the block itself."""
+
+    def __init__(self, listeners: Iterable[Listener] = ()) -> None:
+        self._members = list(as_listeners(listeners))
+
+    def add(self, listener: Listener) -> None:
+        """Add a listener. Blocks that are already open deliver to it from the next event on."""
+        check_listener(listener)
+        if any(member is self for member in members_of(listener)):
+            raise ValueError("a Fanout cannot contain itself")
+        self._members.append(listener)
+        announce_change()
+
+    def __call__(self, event: Event) -> None:
+        # Reached through a wrapper or a subclass, which a block calls rather than expands.
+        subscription, delivery = Subscription(self), Delivery()
+        subscription.members = {}
+        delivery.event, delivery.remaining = event, iter(subscription.expand(type(event)))
+        finish_delivery(delivery)
+        if delivery.failures:
+            raise_gravest(event, delivery.failures)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from eventbus._records.flatten import Column, Writer, columns_of, fill, masked_keys
-from eventbus._records.layout import Field, fields_of
 from eventbus._records.masking.policy import MASKED, UNMASKED, MaskingPolicy, check_masking
-from eventbus._records.masking.rules import SHORT, is_plain
-from eventbus._records.masking.values import MASK
+from eventbus._records.masking.values import MASK, SHORT, is_plain
+from eventbus._records.record import Field, fields_of
 
 BASE_FIELDS = ("name", "event_id", "timestamp", "span")
 CLASS_KEYS = ("event_type", "event_class", "catalogue_class")
@@ -118,10 +117,6 @@ def add_metadata(info: dict[str, Any], metadata: Mapping[Any, Any], writer: Writ
         info[key] = MASK if writer.masks_all else writer.content(ruled_as, value)
 
 
-def _is_mask(value: object) -> bool:
-    return type(value) is str and value == MASK
-
-
 def adapt_override(override: Callable[..., Any]) -> Callable[..., Any]:
     """Teach a WayFlow-style `to_tracing_info(mask_sensitive_information)` to take `masking=`."""
     if "masking" in inspect.signature(override).parameters:
@@ -146,7 +141,8 @@ def adapt_override(override: Callable[..., Any]) -> Callable[..., Any]:
         for key, value in theirs.items():
             name = str(UNMASKED.apply(key))
             safe = writer.clear(name, value) if masks else writer.content(name, value)
-            if name not in ours or ours[name] != safe or (_is_mask(unmasked.get(key, MASK)) and unmasked is not theirs):
+            is_withheld = type(shown := unmasked.get(key, MASK)) is str and shown == MASK
+            if name not in ours or ours[name] != safe or (unmasked is not theirs and is_withheld):
                 info[name] = safe
         return info
 

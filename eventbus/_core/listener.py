@@ -45,19 +45,15 @@ class EventListener(ABC):
 
     def raise_if_stopped(self) -> None:
         """For a guard: raise `RunStopped` if work that has started may not go on. See `check_guards`."""
-        return None
 
     def outer_traceparent(self) -> str | None:
         """For a bridge to another tracer: the W3C `traceparent` that a span with no parent should continue."""
-        return None
 
     def _readmit(self, start: Event) -> None:
         """For a guard that reserves: a request has joined the span that `start` now describes better."""
-        return None
 
     def _judge_tool_call(self, start: Any, is_forced: bool) -> None:
         """For a guard: a reply asks for a tool that will have no span, and the application has yet to see that."""
-        return None
 
     def _may_refuse_tools(self, span: Any) -> bool:
         """For a guard with that method: whether this call's stream must be held from its first tool call."""
@@ -108,13 +104,11 @@ def members_of(listener: Any) -> list[Any]:
 
 
 def is_async(listener: object) -> bool:
-    for member in members_of(listener):
-        kind = type(member)
-        if inspect.iscoroutinefunction(kind.__call__):
-            return True
-        if EventListener not in kind.__mro__ and inspect.iscoroutinefunction(member):
-            return True
-    return False
+    return any(
+        inspect.iscoroutinefunction(type(member).__call__)
+        or (EventListener not in type(member).__mro__ and inspect.iscoroutinefunction(member))
+        for member in members_of(listener)
+    )
 
 
 def listener_name(listener: object) -> str:
@@ -170,8 +164,6 @@ class Courier(Protocol):
 
 
 class Subscription:
-    __slots__ = ("call", "classes", "courier", "listener", "members", "raises")
-
     def __init__(self, listener: Any, raises: bool = False, courier: Courier | None = None) -> None:
         self.listener = listener
         # The route already filters by class, so the wrapper's own check can be skipped.
@@ -204,6 +196,10 @@ def declared(listener: object, name: str) -> Any:
     """An optional attribute of a listener. None for mocks and proxies, which answer to any attribute."""
     is_its_own = hasattr(type(listener), name) or name in getattr(listener, "__dict__", ())
     return getattr(listener, name, None) if is_its_own else None
+
+
+def any_declares(flag: str, *listeners: object) -> bool:
+    return any(declared(member, flag) is True for listener in listeners for member in members_of(listener))
 
 
 def wanting_later_chunks(route: Route) -> Route:

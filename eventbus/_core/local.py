@@ -13,20 +13,6 @@ GREENLET = "greenlet._greenlet"
 class Delivery:
     """One object for each stack is reused, for speed."""
 
-    __slots__ = (
-        "depth",
-        "event",
-        "failures",
-        "held",
-        "is_cut",
-        "notes",
-        "quiet_event",
-        "receipts",
-        "remaining",
-        "scope",
-        "signal",
-    )
-
     def __init__(self) -> None:
         #: The event, the blocks that it was recorded in, who has yet to hear it, and what must reach the producer.
         self.event: Any = None

@@ -1,4 +1,4 @@
-"""Async listeners. Calling one gives a coroutine; its mailbox awaits those in order on the block's loop."""
+"""A bounded queue that slows producers but never deadlocks them, and on it the mailboxes of async listeners."""
 
 import asyncio
 import contextlib
@@ -6,26 +6,153 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Coroutine
-from contextvars import ContextVar, copy_context
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from contextvars import Context, ContextVar
+from typing import Any, Generic, TypeVar
 
 from eventbus._core import signals
-from eventbus._core.channel import Channel, Wakeup
 from eventbus._core.delivery import CASCADE_CUT, MAX_CASCADE_DEPTH, finish_delivery, reaches_producer
 from eventbus._core.errors import RunStopped
 from eventbus._core.event import Event
-from eventbus._core.listener import Subscription, declared, listener_name, members_of
+from eventbus._core.listener import Subscription, any_declares, listener_name
 from eventbus._core.local import current_delivery
 from eventbus._support.fork import new_lock
-from eventbus._support.log import Once, log_failure
+from eventbus._support.log import log_failure
+from eventbus._support.waits import Latch
+
+MAX_BUFFERED = 100_000
+# A loop that takes longer than this to run a callback counts as blocked.
+_PROBE_SECONDS = 0.25
+# A reader that has taken nothing for this long may be waiting for the producer, on a lock say.
+_PATIENCE_SECONDS = 5.0
+
+_Item = TypeVar("_Item")
+
+
+class Channel(Generic[_Item]):
+    def __init__(self, owner: object, capacity: int) -> None:
+        self.items: deque[_Item] = deque()
+        self.is_closed = False
+        self.dropped = 0
+        self._owner = owner
+        self._capacity = capacity
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._reader_thread: int | None = None
+        self._lock = new_lock()
+        self._wake_reader: Callable[[], None] | None = None
+        self._waiting_producers: deque[Latch] = deque()
+        self._stuck_since: float | None = None
+        self._probe_sent: float | None = None
+
+    def attach_reader(self, loop: asyncio.AbstractEventLoop | None, thread: int) -> None:
+        """`loop` is None for a reader that blocks its thread."""
+        self._loop, self._reader_thread = loop, thread
+
+    def put(self, item: _Item) -> bool:
+        """Add an item without waiting. Returns False if it was dropped, which is reported."""
+        with self._lock:
+            accepted = not self.is_closed and len(self.items) < max(MAX_BUFFERED, self._capacity)
+            if accepted:
+                self.items.append(item)
+                wake, self._wake_reader = self._wake_reader, None
+        if not accepted:
+            self.report_dropped(1, "it came after the block had ended" if self.is_closed else "its queue was full")
+        elif wake:
+            wake()
+        return accepted
+
+    def report_dropped(self, count: int, reason: str) -> None:
+        with self._lock:
+            self.dropped += count
+        signals.report_dropped(self._owner, count, reason)
+
+    def slow_producer(self) -> None:
+        """If the queue is full, make the producer wait in whichever way it safely can."""
+        if len(self.items) < self._capacity:
+            return
+        receipts = current_delivery().receipts
+        if receipts is not None:
+            receipts.append(self.wait_for_room)
+        elif threading.get_ident() != self._reader_thread:
+            for room in self._waits_for_room():
+                room.wait(_PROBE_SECONDS / 2)
+
+    async def wait_for_room(self) -> None:
+        for room in self._waits_for_room():
+            await room.await_set(_PROBE_SECONDS / 2)
+
+    def _waits_for_room(self) -> Iterator[Latch]:
+        while self._is_full() and self.reader_is_responsive():
+            self._waiting_producers.append(room := Latch())
+            if self._is_full():
+                yield room
+            with contextlib.suppress(ValueError, IndexError, RuntimeError):  # the reader got there first
+                self._waiting_producers.remove(room)
+
+    def _is_full(self) -> bool:
+        return len(self.items) >= self._capacity and not self.is_closed
+
+    def reader_is_responsive(self) -> bool:
+        now = time.monotonic()
+        stuck_since = self._stuck_since = self._stuck_since or now
+        if now - stuck_since > _PATIENCE_SECONDS:
+            return False
+        if self._loop is None or threading.get_ident() == self._reader_thread:
+            return True
+        # The reader's loop may be blocked on this very thread. If it is free, it answers a probe.
+        probe_sent = self._probe_sent
+        if probe_sent is not None:
+            return now - probe_sent < _PROBE_SECONDS
+        self._probe_sent = now
+        try:
+            self._loop.call_soon_threadsafe(setattr, self, "_probe_sent", None)
+        except RuntimeError:
+            return False
+        return True
+
+    def take(self) -> _Item:
+        """Remove the oldest item. Raises IndexError if there is none."""
+        item = self.items.popleft()
+        self._stuck_since = self._probe_sent = None
+        # Waking at half empty, not at each item, saves a thread switch for each event.
+        if self._waiting_producers and len(self.items) <= self._capacity // 2:
+            self._wake_producers()
+        return item
+
+    def notify_on_item(self, wake: Callable[[], None]) -> bool:
+        """Have `wake` called at the next item or at closing. False if that has already happened."""
+        with self._lock:
+            if self.items or self.is_closed:
+                return False
+            self._wake_reader = wake
+            return True
+
+    def close(self, last: _Item | None = None) -> None:
+        """Accept no more, after `last`, which no limit refuses. What is queued stays for the reader."""
+        with self._lock:
+            if last is not None:
+                self.items.append(last)
+            self.is_closed = True
+            wake, self._wake_reader = self._wake_reader, None
+        if wake:
+            wake()
+        self._wake_producers()
+
+    def _wake_producers(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._waiting_producers.popleft().set()
+
 
 _LETTERS_BETWEEN_YIELDS = 64
+_TOO_LATE = (
+    "%s raised %s, which STOPPED NOTHING: an async listener hears a start after the work has begun. Make it a "
+    "plain function or a Guard, or use ToolPolicy(confirm=...) to wait for an approval."
+)
 
 
 class _Letter:
-    __slots__ = ("coroutine", "depth", "error", "event", "is_cut", "is_done", "is_held", "root", "wake")
-
     def __init__(self, event: Event, coroutine: Coroutine[Any, Any, object], cause: "_Letter | None") -> None:
         self.event = event
         self.coroutine = coroutine
@@ -33,13 +160,13 @@ class _Letter:
         self.root: _Letter | None = (cause.root or cause) if cause else None
         self.is_cut = self.is_done = self.is_held = False
         # For an inline listener: how to wake the producer, and what to raise there.
-        self.wake: Wakeup | None = None
+        self.wake: Latch | None = None
         self.error: BaseException | None = None
 
     def finish(self) -> None:
         self.is_done = True
         if self.wake:
-            self.wake()
+            self.wake.set()
 
 
 # The letter whose listener is running here.
@@ -73,31 +200,26 @@ class PostOffice:
         self.queue_size = queue_size
         self.is_draining = self.is_closed = False
         self._drain_timeout = drain_timeout
-        self._mailboxes: dict[Subscription, Mailbox] = {}
+        #: The block's own, once it is open. Listeners run in it, so what they record goes to the same block.
+        self.context: Context
+        self.mailboxes: dict[Subscription, Mailbox] = {}
         self._lock = new_lock()
 
-    def adopt_context(self) -> None:
-        """Listeners run in the block's own context, so what they record goes to the same block."""
-        self.context = copy_context()
-
     def post(self, subscription: Subscription, event: Event, coroutine: Coroutine[Any, Any, object]) -> None:
-        if subscription not in self._mailboxes:
+        if subscription not in self.mailboxes:
             with self._lock:
-                if subscription not in self._mailboxes:
-                    self._mailboxes[subscription] = Mailbox(self, subscription)
-        self._mailboxes[subscription].post(event, coroutine)
-
-    def has_mail(self) -> bool:
-        return bool(self._mailboxes)
+                if subscription not in self.mailboxes:
+                    self.mailboxes[subscription] = Mailbox(self, subscription)
+        self.mailboxes[subscription].post(event, coroutine)
 
     async def drain(self) -> None:
         self.is_draining = True
         if asyncio.get_running_loop() is not self.loop:
             return
         deadline = time.monotonic() + self._drain_timeout
-        while (busy := [box for box in self._mailboxes.copy().values() if box.is_busy]) and time.monotonic() < deadline:
-            busy[0].wake_when_idle = idle = Wakeup()
-            await idle.wait(deadline - time.monotonic())
+        while (busy := [box for box in self.mailboxes.copy().values() if box.is_busy]) and time.monotonic() < deadline:
+            busy[0].wake_when_idle = idle = Latch()
+            await idle.await_set(deadline - time.monotonic())
             deadline = max(deadline, *(box.progressed_at + self._drain_timeout for box in busy))
         self.close()
         if workers := [box.worker for box in busy if box.worker]:
@@ -108,7 +230,7 @@ class PostOffice:
             if self.is_closed:
                 return
             self.is_closed = True
-            mailboxes = list(self._mailboxes.values())
+            mailboxes = list(self.mailboxes.values())
         for mailbox in mailboxes:
             mailbox.close()
 
@@ -118,13 +240,13 @@ class Mailbox:
 
     def __init__(self, post_office: PostOffice, subscription: Subscription) -> None:
         self.worker: asyncio.Task[None] | None = None
-        self.wake_when_idle: Wakeup | None = None
+        self.wake_when_idle: Latch | None = None
         self._post_office = post_office
         self._listener = subscription.listener
         self._raises = functools.partial(reaches_producer, Subscription(self._listener, subscription.raises))
-        self._is_inline = any(getattr(each, "run_inline", False) is True for each in members_of(self._listener))
+        self._is_inline = any_declares("run_inline", self._listener)
         # Such a listener has spend to save. It is waited for while it makes progress, and goes on after the block.
-        self._outlasts_block = any(declared(each, "_outlasts_block") is True for each in members_of(self._listener))
+        self._outlasts_block = any_declares("_outlasts_block", self._listener)
         self.progressed_at = -math.inf
         self._hearing: _Letter | None = None
         self._channel = Channel[_Letter](self._listener, post_office.queue_size)
@@ -145,7 +267,7 @@ class Mailbox:
         letter.is_held = threading.get_ident() != self._post_office.thread
         receipts = current_delivery().receipts if self._is_inline and cause is None else None
         if receipts is not None:
-            letter.wake = Wakeup()
+            letter.wake = Latch()
         if not self._accept(letter):
             coroutine.close()
             return
@@ -171,11 +293,9 @@ class Mailbox:
 
     async def _wait_until_heard(self, letter: _Letter) -> None:
         try:
-            same_loop = asyncio.get_running_loop() is self._post_office.loop
+            heard, same_loop = letter.wake or Latch(), asyncio.get_running_loop() is self._post_office.loop
             while not letter.is_done and (same_loop or self._channel.reader_is_responsive()):
-                letter.wake = Wakeup()
-                if not letter.is_done:
-                    await letter.wake.wait(0.1)
+                await heard.await_set(0.1)
         finally:
             letter.wake = None
         if letter.error:
@@ -199,7 +319,7 @@ class Mailbox:
         if not self._channel.notify_on_item(self._schedule_worker):
             self._start_worker()
         if self.wake_when_idle:
-            self.wake_when_idle()
+            self.wake_when_idle.set()
 
     async def _work(self) -> None:
         for _ in range(_LETTERS_BETWEEN_YIELDS):
@@ -218,7 +338,8 @@ class Mailbox:
                 if letter.wake and isinstance(error, Exception) and self._raises(error):
                     letter.error = error
                 else:
-                    _warn_if_too_late(self._listener, error)
+                    if isinstance(error, RunStopped):
+                        log_failure(_TOO_LATE, listener_name(self._listener), type(error).__name__, once=True)
                     signals.report_failure(self._listener, letter.event, error)
             finally:
                 self._hearing = None
@@ -247,16 +368,3 @@ class Mailbox:
                 self._post_office.loop.call_soon_threadsafe(self.worker.cancel)
         if missed:
             self._channel.report_dropped(missed, "it had not heard them when the block ended")
-
-
-_is_first = Once()
-
-
-def _warn_if_too_late(listener: object, error: BaseException) -> None:
-    if isinstance(error, RunStopped) and _is_first(name := listener_name(listener)):
-        log_failure(
-            "%s raised %s, which STOPPED NOTHING: an async listener hears a start after the work has begun. Make it a "
-            "plain function or a Guard, or use ToolPolicy(confirm=...) to wait for an approval.",
-            *(name, type(error).__name__),
-            error=None,
-        )

@@ -10,12 +10,11 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from eventbus._core import flat
-from eventbus._core.event import Event, catalogue_classes, user_classes
+from eventbus._core.event import Event, Span, catalogue_classes, user_classes
 from eventbus._core.flat import own_fields
-from eventbus._core.span import Span
 from eventbus._records.flatten import Step, assemble, steps_for, take_fields
-from eventbus._records.layout import Field, FrozenDict, fields_of
 from eventbus._records.masking.values import MASK, WITHHELD
+from eventbus._records.record import Field, FrozenDict, fields_of
 
 _MAX_COUNT = 10**12
 _MAX_SECONDS = 10 * 365 * 86400
@@ -61,7 +60,8 @@ def _numbers_in(fields: tuple[Field, ...], prefix: str, renamed: dict[str, str])
         if not field.converter:  # a user's own field may hold any number
             continue
         if field.payload and (inside := tuple(_numbers_in(fields_of(field.payload), "", {}))):
-            yield Number(key, _is_nothing if field.public else _is_no_dict, None, inside)
+            is_whole = (lambda _: False) if field.public else (lambda value: type(value) is not dict)
+            yield Number(key, is_whole, None, inside)
             yield from _numbers_in(fields_of(field.payload), f"{key}.", renamed)
         elif field.public and (is_possible := _test_for(field)):
             can_be_none = field.hint.optional or field.name == "details"
@@ -88,14 +88,6 @@ def _converts(field: Field, value: object) -> bool:
         return field.converter is not None and field.converter(value) is not None
     except (TypeError, ValueError):
         return False
-
-
-def _is_nothing(value: object) -> bool:
-    return value is None
-
-
-def _is_no_dict(value: object) -> bool:
-    return type(value) is not dict
 
 
 # By span id: what a span was built from, and the span.

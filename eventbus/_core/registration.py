@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Iterable
+from contextvars import copy_context
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +13,11 @@ from eventbus._core.event import Event
 from eventbus._core.listener import (
     Listener,
     Subscription,
+    any_declares,
     as_event_classes,
     as_listeners,
-    declared,
     is_async,
     listener_name,
-    members_of,
 )
 from eventbus._core.scope import Block, Scope, TrippedGuards, scope_var
 from eventbus._support.fork import lazy_import
@@ -76,7 +76,7 @@ class register_event_listeners:  # noqa: N801
             return self._open(None)
         post_office = _post_office_class()(self._queue_size, self._drain_timeout)
         self._open(post_office)
-        post_office.adopt_context()
+        post_office.context = copy_context()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         # A coroutine that is being closed may not await, though an async generator may.
@@ -85,7 +85,7 @@ class register_event_listeners:  # noqa: N801
         try:
             if self._block:
                 self._block.deliver_last_events()  # before the drain, so that async listeners hear them too
-            if post_office and post_office.has_mail() and (in_generator or not isinstance(error, GeneratorExit)):
+            if post_office and post_office.mailboxes and (in_generator or not isinstance(error, GeneratorExit)):
                 await post_office.drain()
         finally:
             self.__exit__()
@@ -102,13 +102,9 @@ class register_event_listeners:  # noqa: N801
             raise RuntimeError("this block has been entered before; call register_event_listeners again")
         self._post_office = post_office
         self._block = Block(tuple(Subscription(each, self._raise_errors, post_office) for each in self._listeners))
-        if not default_observing.is_decided and any(map(_needs_observing, self._listeners)):
+        if not default_observing.is_decided and any_declares("_limits_model_calls", *self._listeners):
             default_observing.turn_on()
         self._block.token = scope_var.set(Scope((*scope_var.get().live_blocks(), self._block)))
-
-
-def _needs_observing(listener: Listener) -> bool:
-    return any(declared(member, "_limits_model_calls") is True for member in members_of(listener))
 
 
 def get_event_listeners() -> list[Listener]:

@@ -9,17 +9,8 @@ from collections.abc import Callable
 from contextvars import ContextVar, Token
 from typing import Any
 
-from eventbus._core import signals
+from eventbus._core import listener, signals
 from eventbus._core.event import Event
-from eventbus._core.listener import (
-    EventListener,
-    Route,
-    Subscription,
-    declared,
-    members_of,
-    on_change,
-    wanting_later_chunks,
-)
 from eventbus._support.fork import WeakBag, after_fork
 
 _all_scopes: "WeakBag[Scope]" = WeakBag()
@@ -30,22 +21,10 @@ _process_generation = 0
 class Block:
     """The subscriptions of one `with` block."""
 
-    __slots__ = (
-        "_generation",
-        "_stands_for",
-        "before_close",
-        "conversations",
-        "is_open",
-        "left_behind",
-        "scopes",
-        "subscriptions",
-        "token",
-    )
-
     #: Under `eventbus run`, one block is around all code in each process. So it is never lent, leased or invited to.
     is_process_wide = False
 
-    def __init__(self, subscriptions: Route, stands_for: "Block | None" = None) -> None:
+    def __init__(self, subscriptions: listener.Route, stands_for: "Block | None" = None) -> None:
         self.subscriptions = subscriptions
         self.is_open = True
         self.left_behind: TrippedGuards | None = None
@@ -82,14 +61,11 @@ class Block:
             deliver(self)
 
     def close(self) -> None:
-        if self.before_close:
-            self.deliver_last_events()
-        if guards := [
-            member
-            for subscription in self.subscriptions
-            for member in members_of(subscription.listener)
-            if getattr(member, "tripped", False) is True
-        ]:
+        self.deliver_last_events()
+        members = (
+            member for subscription in self.subscriptions for member in listener.members_of(subscription.listener)
+        )
+        if guards := [member for member in members if getattr(member, "tripped", False) is True]:
             self.left_behind = TrippedGuards(guards, self)
         self.is_open, self.subscriptions, self.token, self.conversations = False, (), None, None
         for scope in self.scopes.members():
@@ -101,10 +77,8 @@ class Block:
 class TrippedGuards(Block):
     """What a closed block leaves behind: guards that go on refusing the work that inherited it, and hear no more."""
 
-    __slots__ = ()
-
     def __init__(self, guards: list[Any], closed: Block) -> None:
-        super().__init__(tuple(map(Subscription, guards)), closed.origin)
+        super().__init__(tuple(map(listener.Subscription, guards)), closed.origin)
         self.is_open, self.token, self._generation = False, closed.token, closed._generation
         for subscription in self.subscriptions:
             subscription.call = functools.partial(self._refuse, subscription.listener)
@@ -133,8 +107,6 @@ class TrippedGuards(Block):
 class Scope:
     """The blocks around some code, outermost first."""
 
-    __slots__ = ("__weakref__", "_by_class", "_by_method", "blocks", "is_silent", "later_chunks", "lease", "routes")
-
     def __init__(self, blocks: tuple[Block, ...]) -> None:
         self.blocks = blocks
         # Set once all blocks are known to have ended, for the fast path of @traced.
@@ -148,12 +120,12 @@ class Scope:
 
     def forget_routes(self) -> None:
         """New tables, so that a route which another thread is just working out goes into an old one."""
-        self._by_class: dict[type[Event] | None, Route] = {}
-        self._by_method: dict[str, Route] = {}
+        self._by_class: dict[type[Event] | None, listener.Route] = {}
+        self._by_method: dict[str, listener.Route] = {}
         #: The whole route of each class that needs no look at each event. `record_event` tries this first.
-        self.routes: dict[type[Event], Route] = {}
+        self.routes: dict[type[Event], listener.Route] = {}
         #: The same for the chunks after a span's first.
-        self.later_chunks: dict[type[Event], Route] = {}
+        self.later_chunks: dict[type[Event], listener.Route] = {}
         #: What work that is bound here shares. See `binding.py`.
         self.lease: Any = None
 
@@ -162,31 +134,31 @@ class Scope:
         self.is_silent = not live
         return live
 
-    def find_route(self, event_class: type[Event]) -> Route:
+    def find_route(self, event_class: type[Event]) -> listener.Route:
         """Return who hears this class now, the receivers of signals included."""
         routes = self.routes
         route = self.subscribers(event_class)
         if signals.is_connected(event_class):  # receivers can vanish without notice, so they are never cached
-            return (*route, *map(Subscription, signals.receivers_of(event_class)))
+            return (*route, *map(listener.Subscription, signals.receivers_of(event_class)))
         if not event_class._on_record:
             routes[event_class] = route
         return route
 
-    def beyond_first_chunk(self, event_class: type[Event]) -> Route:
+    def beyond_first_chunk(self, event_class: type[Event]) -> listener.Route:
         """Return who hears the chunks after a span's first."""
         cache = self.later_chunks
         if event_class in cache:
             return cache[event_class]
-        route = wanting_later_chunks(self.find_route(event_class))
+        route = listener.wanting_later_chunks(self.find_route(event_class))
         if not signals.is_connected(event_class):
             cache[event_class] = route
         return route
 
-    def subscribers(self, event_class: type[Event] | None = None) -> Route:
+    def subscribers(self, event_class: type[Event] | None = None) -> listener.Route:
         """The subscriptions that want this class, or all of them."""
         cache = self._by_class
         if event_class not in cache:
-            found: list[Subscription] = []
+            found: list[listener.Subscription] = []
             for block in self.blocks:
                 if (live := block.current()) and (live.is_open or event_class is None or event_class._refusable):
                     for subscription in live.subscriptions:
@@ -200,22 +172,22 @@ class Scope:
             if (table := block.conversations or block.origin.conversations) and table.claim(start):
                 return
 
-    def defining(self, method: str) -> Route:
+    def defining(self, method: str) -> listener.Route:
         """The subscriptions whose listeners have their own version of an optional `EventListener` method."""
         cache = self._by_method
         if method not in cache:
-            default = getattr(EventListener, method)
+            default = getattr(listener.EventListener, method)
             cache[method] = tuple(
                 each for each in self.subscribers() if getattr(type(each.listener), method, default) is not default
             )
         return cache[method]
 
 
-def _without_repeats(route: list[Subscription]) -> Route:
+def _without_repeats(route: list[listener.Subscription]) -> listener.Route:
     """A total or a limit hears an event once, at its outermost place, however many blocks it is in."""
     if len({id(each.call) for each in route}) == len(route):
         return tuple(route)
-    firsts = {id(each.call): each for each in reversed(route) if declared(each.call, "_hears_once") is True}
+    firsts = {id(each.call): each for each in reversed(route) if listener.declared(each.call, "_hears_once") is True}
     return tuple(each for each in route if firsts.get(id(each.call), each) is each)
 
 
@@ -235,4 +207,4 @@ def _disown_blocks() -> None:
     _forget_all_routes()
 
 
-on_change.append(_forget_all_routes)
+listener.on_change.append(_forget_all_routes)

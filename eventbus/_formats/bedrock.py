@@ -13,18 +13,23 @@ from eventbus._formats.media import EmbeddingsReply, OpaqueReply
 from eventbus._formats.messages import MessagesReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft, read_each
 from eventbus._formats.values import anthropic_usage, field_at, joined, settings_of, text_or_none, tool_request
-from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of, uncached_tokens, vectors_as
+from eventbus._formats.writing import (
+    arguments_text,
+    finish_word,
+    known,
+    pieces_of,
+    spelled_calls,
+    uncached_tokens,
+    vectors_as,
+)
 
-_SETTINGS = {
-    "maxTokens": "max_tokens",
-    "max_new_tokens": "max_tokens",
-    "topP": "top_p",
-    "stopSequences": "stop_sequences",
-}
+_SETTINGS = {"topP": "top_p", "stopSequences": "stop_sequences"}
+_SETTINGS |= dict.fromkeys(["maxTokens", "max_new_tokens"], "max_tokens")
 _PAID_UNITS = tuple(
     f"{name}Units"
     for name in "topicPolicy contentPolicy Image InformationPolicy GroundingPolicy ReasoningPolicy".split()
 )
+_CACHE = ("Read", "Write")
 _AS_ANTHROPICS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
@@ -90,16 +95,11 @@ class ConverseReply(Reply):
     def _begin_call(self, index: object, use: Json | None) -> None:
         if use:
             is_hosted = use.get("type") == "server_tool_use"
-            self.draft.calls[index] = ToolCallDraft(
-                use.get("name"), use.get("toolUseId"), [], use.get("input"), is_hosted
-            )
+            self._add_call(index, use.get("name"), use.get("toolUseId"), use.get("input"), is_hosted)
 
     def completion(self) -> LlmCompletion:
         counts = field_at(self._metadata, "usage") or {}
-        cache = [
-            counts.get(f"cache{kind}InputTokens", counts.get(f"cache{kind}InputTokenCount"))
-            for kind in ("Read", "Write")
-        ]
+        cache = [counts.get(f"cache{kind}InputTokens", counts.get(f"cache{kind}InputTokenCount")) for kind in _CACHE]
         hour_long = sum(each["inputTokens"] for each in counts.get("cacheDetails") or () if each.get("ttl") == "1h")
         usage = _usage_of(counts.get("inputTokens"), counts.get("outputTokens"), *cache, hour_long=hour_long)
         fees = {"executed_tools": len(self.draft.requests(hosted=True)), **self._guardrail_fees()}
@@ -136,11 +136,7 @@ class ConverseReply(Reply):
         thought = {"reasoningContent": {"reasoningText": {"text": reply.reasoning}}}
         blocks: list[Json] = [thought] if reply.reasoning else []
         blocks += [{"text": str(reply)}] if str(reply) else []
-        blocks += [
-            {"toolUse": {"toolUseId": call.tool_request_id, "name": call.name, "input": dict(call.args)}}
-            for call in reply.message.tool_requests
-        ]
-        return blocks
+        return blocks + [{"toolUse": call} for call in spelled_calls(reply, "toolUseId", "input")]
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         usage, blocks = reply.token_usage or TokenUsage(), self._to_write(reply)

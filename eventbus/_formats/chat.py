@@ -98,6 +98,7 @@ class ChatReply(Reply):
     """A stream is folded into the body that the same reply would have had."""
 
     format_name = "chat"
+    in_last_event = b"[DONE]"
 
     def __init__(self) -> None:
         super().__init__()

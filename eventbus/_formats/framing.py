@@ -13,7 +13,7 @@ from typing import Any
 DONE = "[DONE]"
 # A stream may begin with a byte order mark.
 _DATA = b"data:", b"\xef\xbb\xbfdata:"
-_ONE_EVENT = re.compile(rb"(?:event:.*\n)?data: (\{.*)\n\n")
+_PLAIN_EVENT = re.compile(rb"(?:event:.*+\n)?data: (\{.*+)\n\n")
 _BRACE = ord("{")
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 _PING = re.compile(rb"(event:)?\s*(ping|keep[-_ ]?alive|heartbeat)\s*", re.IGNORECASE)
@@ -108,9 +108,10 @@ class ServerSentEvents(JsonLines):
     def feed(self, content: bytes) -> list[bytes]:
         if not content:
             return []
-        if not (self._pending or self._data or b"\r" in content) and (event := _ONE_EVENT.fullmatch(content)):
+        is_between_events = not (self._pending or self._data or b"\r" in content)
+        if is_between_events and content.endswith(b"\n\n") and not any((parts := _PLAIN_EVENT.split(content))[::2]):
             self._after_carriage_return = False
-            return [event[1]]  # which is how nearly every piece comes
+            return parts[1::2]  # which is how nearly every piece comes
         is_split_line_end = self._after_carriage_return and content.startswith(b"\n")
         self._after_carriage_return = content.endswith(b"\r")
         content, documents = content[1:] if is_split_line_end else content, []
@@ -144,7 +145,6 @@ class AwsEventStream(Framing):
     _PRELUDE = struct.Struct(">III")
 
     def __init__(self) -> None:
-        super().__init__()
         self._buffer = bytearray()
 
     def feed(self, content: bytes) -> list[bytes]:

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from eventbus import LlmCompletion, LlmModel, Message, TokenUsage, Tool, ToolResult
+from eventbus._formats import values
 from eventbus._formats.framing import Framing
 from eventbus._formats.media import EmbeddingsReply, MediaReply
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
-from eventbus._formats.values import count_at, field_at, joined, settings_of, text_or_none, tool_request, usage_or_none
-from eventbus._formats.writing import finish_word, known, pieces_of
+from eventbus._formats.writing import finish_word, known, pieces_of, spelled_calls
 
 # Google bills a document's tokens as an image's.
 _MEDIA = {"audio": "audio", "image": "image", "video": "video", "document": "image"}
@@ -23,8 +23,8 @@ def media_tokens(name: str, parts: Any, key: str = "tokenCount") -> Counter[str]
     """The usage details for a list of counts by modality. `name` has a `%s` for the medium."""
     details = Counter[str]()
     for part in parts or ():
-        if medium := _MEDIA.get(str(field_at(part, "modality")).lower()):
-            details[name % medium] += count_at(part, key) or 0
+        if medium := _MEDIA.get(str(values.field_at(part, "modality")).lower()):
+            details[name % medium] += values.count_at(part, key) or 0
     return details
 
 
@@ -51,7 +51,9 @@ class HostedTools:
     def read_call(self, tool: str, arguments: object) -> None:
         """`tool` is in lower case, such as "google_search_web" or "url_context"."""
         if tool.startswith("google_search"):
-            queries = {("image" if "image" in tool else "web", q) for q in field_at(arguments, "queries") or () if q}
+            queries = {
+                ("image" if "image" in tool else "web", q) for q in values.field_at(arguments, "queries") or () if q
+            }
             self._called |= queries
             self.fees["unreported_web_searches"] += not queries
         elif tool == "google_maps":
@@ -70,9 +72,7 @@ class HostedTools:
         for kind in ("web", "image") if "web" in sources or not used_maps else ():  # Maps lists its queries there too
             self._grounded.update((kind, query) for query in grounding.get(f"{kind}SearchQueries") or () if query)
 
-    def usage(
-        self, model_id: str, counts: list[Any], media: Counter[str], tool_media: Counter[str]
-    ) -> TokenUsage | None:
+    def usage(self, model: str, counts: list[Any], media: Counter[str], tool_media: Counter[str]) -> TokenUsage | None:
         """Gemini counts tools' results apart from the prompt and thoughts apart from the reply, and omits zeros."""
         prompt, tool_results, reply, thoughts, cached = counts
         if prompt is None or not all(count is None or (type(count) is int and count >= 0) for count in counts):
@@ -81,13 +81,13 @@ class HostedTools:
         searches = len(self.queries) if self.counted_searches is None else self.counted_searches
         if self.counted_searches is not None or self._grounded:
             details.pop("unreported_web_searches", None)
-        details["web_searches"] = min(searches, 1) if _BILLED_BY_THE_PROMPT.search(model_id) else searches
+        details["web_searches"] = min(searches, 1) if _BILLED_BY_THE_PROMPT.search(model) else searches
         if searches and not self.has_billed_results:  # Google does not charge for what a search retrieves
             tool_results, tool_media = 0, Counter()
         elif searches and tool_results:  # the reply does not say which of those tokens are the free ones
             details["mixed_tool_results"] = 1
         whole_input, output = prompt + (tool_results or 0), (reply or 0) + (thoughts or 0)
-        return usage_or_none(whole_input, output, cached, None, thoughts, details=details | (media + tool_media))
+        return values.usage_or_none(whole_input, output, cached, None, thoughts, details=details | (media + tool_media))
 
 
 _COUNTS = ("prompt", "toolUsePrompt", "candidates", "thoughts", "cachedContent")
@@ -109,16 +109,11 @@ def _snake(fields: Mapping[str, Any] | None) -> Json:
     return {_snake_name(name): value for name, value in (fields or {}).items()}
 
 
-def _listed(value: Any) -> list[Any]:
-    """A request may give one value in place of a list."""
-    return value if isinstance(value, list) else [value] if value else []
-
-
 def _messages(content: Mapping[str, Any], role: str) -> Iterator[Message]:
     parts, requests = [], []
-    for part in _listed(content.get("parts")):
+    for part in values.listed(content.get("parts")):
         if call := part.get("functionCall") or part.get("function_call"):
-            requests.append(tool_request(call.get("name"), call.get("args"), call.get("id")))
+            requests.append(values.tool_request(call.get("name"), call.get("args"), call.get("id")))
         elif answer := part.get("functionResponse") or part.get("function_response"):
             result = ToolResult(answer.get("response"), answer.get("id"))
             yield Message(json.dumps(result.content, default=str), "tool", tool_result=result)
@@ -146,19 +141,19 @@ class GeminiReply(Reply):
 
     def open_block(self, model: LlmModel, request: Json) -> Any:
         block = super().open_block(model, request)
-        choices = count_at(_snake(_snake(request).get("generation_config")), "candidate_count")
+        choices = values.count_at(_snake(_snake(request).get("generation_config")), "candidate_count")
         self._asked_for, self._unfinished = model.model_id, set(range(min(choices or 1, 100)))
         return block
 
     def read_messages(self, request: Json) -> list[Message]:
         messages = list(_messages(_snake(request).get("system_instruction") or {}, "system"))
-        for content in _listed(request.get("contents")):
+        for content in values.listed(request.get("contents")):
             messages += _messages(content, "assistant" if content.get("role") == "model" else "user")
         return messages
 
     def read_tools(self, request: Json) -> list[Tool]:
         tools = []
-        for tool in _listed(request.get("tools")):
+        for tool in values.listed(request.get("tools")):
             # A hosted tool is known by its name alone, as its settings can hold keys.
             tools += [Tool(kind) for kind in tool if kind not in ("functionDeclarations", "function_declarations")]
             for each in map(_snake, _snake(tool).get("function_declarations") or ()):
@@ -171,7 +166,7 @@ class GeminiReply(Reply):
         settings = _snake(request.get("generation_config"))
         settings |= {"n": settings.get("candidate_count"), "thinking": settings.get("thinking_config")}
         settings["response_format"] = settings.get("response_json_schema") or settings.get("response_schema")
-        return settings_of(settings | {name: request.get(name) for name in ("service_tier", "stream")})
+        return values.settings_of(settings | {name: request.get(name) for name in ("service_tier", "stream")})
 
     def read_body(self, body: Json | list[Json]) -> None:
         for piece in body if isinstance(body, list) else [body]:
@@ -181,18 +176,18 @@ class GeminiReply(Reply):
         self._counts = event.get("usageMetadata") or self._counts
         self.model_id = event.get("modelVersion") or self.model_id
         self.response_id = event.get("responseId") or self.response_id
-        if reason := text_or_none(field_at(event, "promptFeedback", "blockReason")):
+        if reason := values.text_or_none(values.field_at(event, "promptFeedback", "blockReason")):
             self.draft.finish_reason, self._unfinished = reason, set()
         return "".join(map(self._read_candidate, event.get("candidates") or ()))
 
     def _read_candidate(self, candidate: Json) -> str:
-        index, reason = candidate.get("index") or 0, text_or_none(candidate.get("finishReason"))
+        index, reason = candidate.get("index") or 0, values.text_or_none(candidate.get("finishReason"))
         if reason:
             self._unfinished.discard(index)
         if grounding := candidate.get("groundingMetadata"):
             self._tools.read_metadata(grounding)
         self._tools.has_billed_results |= bool(candidate.get("urlContextMetadata"))
-        parts = field_at(candidate, "content", "parts") or ()
+        parts = values.field_at(candidate, "content", "parts") or ()
         for part in parts:
             if call := part.get("toolCall"):
                 self._tools.read_call(str(call.get("toolType")).lower(), call.get("args"))
@@ -205,7 +200,7 @@ class GeminiReply(Reply):
         draft, added = self.draft, ""
         draft.finish_reason = reason or draft.finish_reason
         for part in parts:
-            text = text_or_none(part.get("text"))
+            text = values.text_or_none(part.get("text"))
             if text and len(part) == 1:
                 draft.texts.append(text)
                 added += text
@@ -240,9 +235,7 @@ class GeminiReply(Reply):
                 return
             call: Json = known(id=said.get("id"), name=said.get("name")) | {"args": dict(said.get("args") or {})}
             self._add_part(whole := {"functionCall": call})
-            self.draft.calls[len(self.draft.calls)] = ToolCallDraft(
-                call.get("name"), call.get("id"), whole=call["args"]
-            )
+            self._add_call(len(self.draft.calls), call.get("name"), call.get("id"), call["args"])
         whole |= {name: value for name, value in part.items() if name != "functionCall"}
         for piece in said.get("partialArgs") or ():
             _add_argument(whole["functionCall"]["args"], piece)
@@ -256,27 +249,24 @@ class GeminiReply(Reply):
         if queries := self._tools.queries:
             self.draft.calls["search"] = ToolCallDraft("google_search", whole={"queries": queries}, is_hosted=True)
         usage = self._tools.usage(
-            text_or_none(self.model_id) or self._asked_for,
+            values.text_or_none(self.model_id) or self._asked_for,
             [counts.get(f"{name}TokenCount") for name in _COUNTS],
             sum((media_tokens(name, counts.get(key)) for key, name in _MODALITIES.items()), Counter[str]()),
             media_tokens("input_%s_tokens", counts.get("toolUsePromptTokensDetails")),
         )
-        tier = text_or_none(counts.get("serviceTier") or counts.get("trafficType")) or "unspecified"
+        tier = values.text_or_none(counts.get("serviceTier") or counts.get("trafficType")) or "unspecified"
         tier = re.sub("^(service_tier|traffic_type|on_demand)_?", "", tier.lower()) or "standard"
         others = [Message(text, "assistant") for _, text in sorted(self._alternatives.items())]
         return self._drafted(usage, service_tier=None if tier == "unspecified" else tier, alternatives=others)
 
     def _said(self) -> Any:
         self.draft.end_part(object())
-        return joined([[], list(self.draft.parts().values())])
+        return values.joined([[], list(self.draft.parts().values())])
 
     def _spell(self, reply: LlmCompletion) -> list[Json]:
         parts: list[Json] = [{"text": reply.reasoning, "thought": True}] if reply.reasoning else []
         parts += [{"text": str(reply)}] if str(reply) else []
-        parts += [
-            {"functionCall": {"id": call.tool_request_id, "name": call.name, "args": dict(call.args)}}
-            for call in reply.message.tool_requests
-        ]
+        parts += [{"functionCall": call} for call in spelled_calls(reply, "id", "args")]
         return parts or [{"text": ""}]
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
@@ -307,9 +297,8 @@ class GeminiReply(Reply):
                 cachedContentTokenCount=usage.cached_tokens,
                 totalTokenCount=usage.total_tokens,
             )
-        return known(
-            candidates=candidates, usageMetadata=counts, modelVersion=reply.model_id, responseId=reply.response_id
-        )
+        head = known(modelVersion=reply.model_id, responseId=reply.response_id)
+        return known(candidates=candidates, usageMetadata=counts) | head
 
 
 class GeminiListReply(GeminiReply):
@@ -340,7 +329,7 @@ def _add_argument(args: Json, piece: Json) -> None:
 
 
 def _inputs(request: Json) -> list[Json]:
-    return _listed(request.get("requests") or request.get("instances") or request)
+    return values.listed(request.get("requests") or request.get("instances") or request)
 
 
 class GeminiEmbeddingsReply(EmbeddingsReply):
@@ -350,21 +339,21 @@ class GeminiEmbeddingsReply(EmbeddingsReply):
 
     def read_body(self, body: Json) -> None:
         predictions = [each["embeddings"] for each in body.get("predictions") or ()]
-        counts = [field_at(each, "statistics", "token_count") for each in predictions]
-        tokens = count_at(body, "usageMetadata", "promptTokenCount")
+        counts = [values.field_at(each, "statistics", "token_count") for each in predictions]
+        tokens = values.count_at(body, "usageMetadata", "promptTokenCount")
         self._take_tokens(int(sum(counts)) if tokens is None and counts and None not in counts else tokens)
         usage = body.get("usageMetadata") or {}
         # The Gemini API and Vertex spell this field differently.
         parts = usage.get("promptTokensDetails") or usage.get("promptTokenDetails")
         if self._usage and (media := +media_tokens("input_%s_tokens", parts)):
             self._usage += TokenUsage(details=dict(media))
-        vectors = predictions or _listed(body.get("embeddings") or body.get("embedding"))
-        self._take_vectors([field_at(each, "values") for each in vectors])
+        vectors = predictions or values.listed(body.get("embeddings") or body.get("embedding"))
+        self._take_vectors([values.field_at(each, "values") for each in vectors])
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         settings = _snake(request.get("parameters") or request.get("embedContentConfig") or _inputs(request)[0])
         vectors = [{"values": each} for each in self._vectors_for(request, settings.get("output_dimensionality"))]
-        usage = known(usageMetadata=known(promptTokenCount=field_at(reply.token_usage, "input_tokens")))
+        usage = known(usageMetadata=known(promptTokenCount=values.field_at(reply.token_usage, "input_tokens")))
         if "instances" in request:
             return {"predictions": [{"embeddings": vector} for vector in vectors], **usage}
         return {"embeddings": vectors, **usage} if "requests" in request else {"embedding": vectors[0], **usage}
@@ -377,7 +366,7 @@ class ImagenReply(MediaReply):
     is_opaque = True
 
     def read_input(self, request: Json) -> object:
-        return [field_at(each, "prompt") for each in _inputs(request)]
+        return [values.field_at(each, "prompt") for each in _inputs(request)]
 
 
 class VeoReply(ImagenReply):

@@ -7,7 +7,7 @@ from eventbus import LlmCompletion, Message, TokenUsage
 from eventbus._formats.gemini import HostedTools, media_tokens
 from eventbus._formats.reply import Json, Reply, ToolCallDraft
 from eventbus._formats.values import field_at, settings_of, text_or_none
-from eventbus._formats.writing import arguments_text, known, pieces_of
+from eventbus._formats.writing import arguments_text, known, pieces_of, spelled_calls
 
 _MEDIA = ("audio", "document", "image", "video")
 _COUNTS = ("input", "tool_use", "output", "thought", "cached")
@@ -70,10 +70,8 @@ class InteractionReply(Reply):
         if kind == "thought":
             self.draft.reasoning.append(_text_of(step.get("summary")))
         elif kind.endswith("_call"):
-            name, is_hosted = step.get("name") or kind, kind != "function_call"
-            self.draft.calls[index] = ToolCallDraft(
-                name, step.get("id"), whole=step.get("arguments"), is_hosted=is_hosted
-            )
+            is_hosted = kind != "function_call"
+            self._add_call(index, step.get("name") or kind, step.get("id"), step.get("arguments"), is_hosted)
         return None
 
     def _read_ending(self, interaction: Json) -> None:
@@ -106,10 +104,7 @@ class InteractionReply(Reply):
     def _spell(self, reply: LlmCompletion) -> list[Json]:
         texts = [("thought", "summary", reply.reasoning), ("model_output", "content", str(reply))]
         steps: list[Json] = [{"type": kind, key: [{"type": "text", "text": text}]} for kind, key, text in texts if text]
-        return steps + [
-            {"type": "function_call", "id": call.tool_request_id, "name": call.name, "arguments": dict(call.args)}
-            for call in reply.message.tool_requests
-        ]
+        return steps + [{"type": "function_call", **call} for call in spelled_calls(reply, "id", "arguments")]
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         usage = reply.token_usage or TokenUsage()

@@ -3,9 +3,9 @@
 from typing import Any
 
 from eventbus import LlmCompletion, Message, TokenUsage, ToolResult
-from eventbus._formats.reply import Json, Reply, Share, ToolCallDraft, read_each
+from eventbus._formats.reply import Json, Reply, Share, read_each
 from eventbus._formats.values import anthropic_usage, field_at, in_a_region, reported_cost, text_or_none, tool_request
-from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of, uncached_tokens
+from eventbus._formats.writing import arguments_text, finish_word, known, pieces_of, spelled_calls, uncached_tokens
 
 _UNKNOWN = TokenUsage()
 # What a later request needs of a reply, beside its content.
@@ -14,6 +14,7 @@ _KEPT = ("container", "stop_sequence")
 
 class MessagesReply(Reply):
     format_name = "messages"
+    in_last_event = b"message_stop"
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,9 +39,7 @@ class MessagesReply(Reply):
         if kind == "content_block_delta":
             delta = event["delta"]
             if delta["type"] == "text_delta":
-                text: str = "" + delta["text"]
-                self.draft.texts.append(text)
-                return text
+                return self._add_text(delta["text"])
             self._read_delta(event["index"], delta)
         elif kind == "content_block_stop":
             self.draft.end_part(event.get("index"))
@@ -74,9 +73,7 @@ class MessagesReply(Reply):
         if kind == "thinking":
             self.draft.reasoning += ["\n\n" * any(self.draft.reasoning), block.get("thinking", "")]
         elif kind.endswith("tool_use"):
-            self.draft.calls[index] = ToolCallDraft(
-                block.get("name"), block.get("id"), whole=block.get("input"), is_hosted=kind != "tool_use"
-            )
+            self._add_call(index, block.get("name"), block.get("id"), block.get("input"), kind != "tool_use")
         return None
 
     def _update_usage(self, data: Json) -> None:
@@ -111,10 +108,7 @@ class MessagesReply(Reply):
         thinking = {"type": "thinking", "thinking": reply.reasoning, "signature": ""}
         blocks: list[Json] = [thinking] if reply.reasoning else []
         blocks += [{"type": "text", "text": str(reply)}] if str(reply) else []
-        blocks += [
-            {"type": "tool_use", "id": call.tool_request_id, "name": call.name, "input": dict(call.args)}
-            for call in reply.message.tool_requests
-        ]
+        blocks += [{"type": "tool_use", **call} for call in spelled_calls(reply, "id", "input")]
         return {"content": blocks, **dict.fromkeys(_KEPT)}
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:

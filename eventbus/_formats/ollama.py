@@ -6,9 +6,9 @@ from eventbus import LlmCompletion, Message, Prompt, TokenUsage
 from eventbus._formats.chat import chat_messages
 from eventbus._formats.framing import Framing, JsonLines
 from eventbus._formats.media import EmbeddingsReply
-from eventbus._formats.reply import Json, Reply, ToolCallDraft
+from eventbus._formats.reply import Json, Reply
 from eventbus._formats.values import count_at, field_at, openai_usage, settings_of
-from eventbus._formats.writing import finish_word, known, pieces_of
+from eventbus._formats.writing import finish_word, known, pieces_of, spelled_calls
 
 
 class OllamaReply(Reply):
@@ -33,8 +33,8 @@ class OllamaReply(Reply):
         if thought := said.get("thinking"):
             draft.reasoning.append(thought)
         for call in said.get("tool_calls") or ():
-            name, arguments = call["function"].get("name"), call["function"].get("arguments")
-            draft.calls[len(draft.calls)] = ToolCallDraft(name, call.get("id"), whole=arguments)
+            function = call["function"]
+            self._add_call(len(draft.calls), function.get("name"), call.get("id"), function.get("arguments"))
         if event.get("done"):
             self.model_id, draft.finish_reason, self.is_over = event.get("model"), event.get("done_reason"), True
             # The input count is missing when the whole prompt came from the cache. Its size is then unknown.
@@ -43,10 +43,7 @@ class OllamaReply(Reply):
         return self._add_text(said.get("content") or said.get("response"))
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
-        calls = [
-            {"id": call.tool_request_id, "function": {"name": call.name, "arguments": dict(call.args)}}
-            for call in reply.message.tool_requests
-        ]
+        calls = [{"id": call.pop("id"), "function": call} for call in spelled_calls(reply, "id", "arguments")]
         usage = reply.token_usage or TokenUsage()
         counts = {"prompt_eval_count": usage.input_tokens, "eval_count": usage.output_tokens}
         line = _line(request, reply, str(reply), thinking=reply.reasoning, tool_calls=calls or None)

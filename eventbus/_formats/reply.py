@@ -92,6 +92,8 @@ class Reply(ABC):
     format_name = ""
     #: How a stream of this format divides into events.
     framing: type[Framing] = ServerSentEvents
+    #: Bytes that the event which ends a stream has, and its pieces of text have not.
+    in_last_event: bytes | None = None
     #: Whether a body that is not a stream of events is wanted only for its size.
     is_opaque = False
     _usage: TokenUsage | None = None
@@ -123,14 +125,14 @@ class Reply(ABC):
         """The prompt's messages, from a request's body."""
         return []
 
-    def read_headers(self, headers: Mapping[str, str]) -> None:  # noqa: B027
+    def read_headers(self, headers: Mapping[str, str]) -> None:
         """Take what a response's headers say of the bill."""
 
     def read_plain(self, content: bytes) -> bool:
         """Read a body that is not JSON, or return False if this API gives none."""
         return False
 
-    def read_size(self, size: int) -> None:  # noqa: B027
+    def read_size(self, size: int) -> None:
         """Take the size of an opaque body."""
 
     def read_body(self, body: Json) -> None:
@@ -174,10 +176,10 @@ class Reply(ABC):
         if error or (finish_reason in _FAILURES and not self.failure):
             self.fail(error or f"the reply's finish reason is {finish_reason!r}")
 
-    def _said(self) -> Any:  # noqa: B027
+    def _said(self) -> Any:
         """What the provider said that a later request takes back, in the form of a whole reply."""
 
-    def _spell(self, reply: LlmCompletion) -> Any:  # noqa: B027
+    def _spell(self, reply: LlmCompletion) -> Any:
         """The same, made from a completion's plain fields."""
 
     def _to_write(self, reply: LlmCompletion) -> Any:
@@ -191,6 +193,9 @@ class Reply(ABC):
             return reply._with(provider_reply=provider_reply(reply, self.format_name, said))
 
         return read_or(reply, "a reply's parts", keep) if self.format_name else reply
+
+    def _add_call(self, place: object, name: Any, call_id: Any, arguments: object, is_hosted: bool = False) -> None:
+        self.draft.calls[place] = ToolCallDraft(name, call_id, whole=arguments, is_hosted=is_hosted)
 
     def _add_text(self, text: str | None) -> str | None:
         if text:

@@ -59,6 +59,7 @@ def responses_tool_request(item: object) -> ToolRequest:
 
 class ResponsesReply(Reply):
     format_name = "responses"
+    in_last_event = b'"response"'
 
     def __init__(self) -> None:
         super().__init__()
@@ -93,9 +94,7 @@ class ResponsesReply(Reply):
     def read_event(self, event: Json) -> str | None:
         kind = event.get("type")
         if kind == "response.output_text.delta":
-            text: str = "" + event["delta"]
-            self.draft.texts.append(text)
-            return text
+            return self._add_text(event["delta"])
         if kind in _ARGUMENT_DELTAS:
             self.draft.calls.setdefault(_key(event), ToolCallDraft()).fragments.append(event["delta"])
         elif kind in _REASONING_DELTAS:
@@ -205,8 +204,7 @@ class ResponsesReply(Reply):
 
     def write_events(self, request: Json, reply: LlmCompletion) -> list[Any]:
         whole = self.write_body(request, reply)
-        events: list[tuple[str, Json]]
-        events = [("created", {"response": whole | {"status": "in_progress", "output": [], "usage": None}})]
+        events: list[Any] = [("created", {"response": whole | {"status": "in_progress", "output": [], "usage": None}})]
         for index, item in enumerate(whole["output"]):
             empty = {name: type(item[name])() for name in _STREAMED.get(item["type"], ()) if name in item}
             place = {"output_index": index, "item_id": item.get("id")}
@@ -227,13 +225,8 @@ class DecisionsReply(ResponsesReply):
         if field_at(usage, "total_input_tokens") is not None:  # Gemini's API of this name has models of its own
             return LlmCompletion(reply, interaction_usage(usage, "", HostedTools()))
         # OpenAI's has rates of its own for the same models, which the tier selects.
-        return LlmCompletion(
-            reply,
-            openai_usage(usage),
-            model_id=text_or_none(self.model_id),
-            service_tier="decisions",
-            reported_cost=reported_cost(usage),
-        )
+        bill: Json = {"service_tier": "decisions", "reported_cost": reported_cost(usage)}
+        return LlmCompletion(reply, openai_usage(usage), model_id=text_or_none(self.model_id), **bill)
 
     def write_body(self, request: Json, reply: LlmCompletion) -> Json:
         raise NotImplementedError
@@ -274,10 +267,7 @@ def _written_usage(usage: TokenUsage | None) -> Json | None:
         input_tokens=usage.input_tokens,
         output_tokens=usage.output_tokens,
         total_tokens=usage.total_tokens,
-        input_tokens_details={
-            "cached_tokens": usage.cached_tokens or 0,
-            "cache_write_tokens": usage.cache_write_tokens or 0,
-        },
+        input_tokens_details={name: getattr(usage, name) or 0 for name in ("cached_tokens", "cache_write_tokens")},
         output_tokens_details={"reasoning_tokens": usage.reasoning_tokens or 0},
     )
 

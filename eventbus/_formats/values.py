@@ -42,6 +42,11 @@ def text_or_none(value: object) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
+def listed(value: Any) -> list[Any]:
+    """One value may stand in place of a list."""
+    return value if isinstance(value, list) else [value] if value else []
+
+
 def field_at(data: Any, *path: str) -> Any:
     """A nested key or attribute, or None."""
     for name in path:
@@ -153,10 +158,7 @@ def tool_request(name: object, arguments: object, request_id: object) -> ToolReq
 
 
 def _first(data: object, *names: str) -> Any:
-    for name in names:
-        if (value := field_at(data, name)) is not None:
-            return value
-    return None
+    return next((value for name in names if (value := field_at(data, name)) is not None), None)
 
 
 def _is_amount(value: Any) -> bool:

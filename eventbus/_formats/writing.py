@@ -12,13 +12,11 @@ from typing import Any, TypeAlias
 from eventbus import LlmCompletion, Message, Prompt, TokenUsage, ToolRequest
 from eventbus._records.masking.values import MASK, TRUNCATED
 
-ScriptedReply: TypeAlias = str | ToolRequest | list[ToolRequest] | LlmCompletion | Exception
-ScriptItem: TypeAlias = ScriptedReply | Callable[[Prompt], ScriptedReply]
+_Said: TypeAlias = str | ToolRequest | list[ToolRequest] | LlmCompletion
+ScriptItem: TypeAlias = _Said | Exception | Callable[[Prompt], _Said | Exception]
 
 
-def scripted_completion(
-    reply: str | ToolRequest | list[ToolRequest] | LlmCompletion, usage: TokenUsage | None
-) -> LlmCompletion:
+def scripted_completion(reply: _Said, usage: TokenUsage | None) -> LlmCompletion:
     """`usage` is for a reply that is not a whole completion."""
     if isinstance(reply, LlmCompletion):
         return reply
@@ -57,6 +55,11 @@ def finish_word(reply: LlmCompletion, format_name: str) -> str:
 def pieces_of(text: str | None) -> list[str]:
     """A stream sends a word at a time."""
     return re.findall(r"\S+\s*|\s+", text or "")
+
+
+def spelled_calls(reply: LlmCompletion, id_key: str, arguments_key: str) -> list[dict[str, Any]]:
+    calls = reply.message.tool_requests
+    return [{id_key: call.tool_request_id, "name": call.name, arguments_key: dict(call.args)} for call in calls]
 
 
 def arguments_text(arguments: Mapping[str, Any] | None) -> str:

@@ -1,12 +1,14 @@
-"""The marks that a field's annotation can carry, and how to read them."""
+"""What a field's annotation says: its marks, and for a bundled field its check and its shorthand."""
 
 import builtins
 import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+
+from eventbus._records.masking.values import Withheld
 
 _Held = TypeVar("_Held")
 
@@ -105,3 +107,68 @@ def _resolve(cls: type, annotation: object) -> Any:
         return typing.get_type_hints(holder, module, include_extras=True)["field"]
     except Exception:  # a name that exists only for the type checker, or only inside a function
         return Any
+
+
+Converter = Callable[[Any], Any]
+
+
+def converter_for(label: str, hint: Hint) -> Converter | None:
+    """Return a converter whose errors name the field, or None if the field takes anything."""
+    convert = _conversion(hint)
+    if convert is None or convert is copy_container:  # neither can fail
+        return convert
+
+    def convert_field(value: Any) -> Any:
+        try:
+            return None if value is None and hint.optional else convert(value)
+        except (TypeError, ValueError) as error:
+            raise (ValueError if isinstance(error, ValueError) else TypeError)(f"{label}: {error}") from None
+
+    return convert_field
+
+
+def _conversion(hint: Hint) -> Converter | None:
+    if custom := hint.mark(Convert):
+        return custom.function
+    kind = typing.get_origin(hint.type) or hint.type
+    arguments = typing.get_args(hint.type)
+    if kind is Any:
+        return None
+    if kind is Literal:
+        return lambda value: _one_of(arguments, value)
+    if kind is Mapping:
+        return copy_mapping
+    if kind is tuple:
+        convert_item = _conversion(read_hint(arguments[0]))
+        return lambda value: copy_sequence(value, convert_item)
+    if hasattr(kind, "_coerce"):
+        return typing.cast(Converter, kind._coerce)
+    return lambda value: _instance_of(kind, value)
+
+
+def wrong_type(expected: str, value: object) -> TypeError:
+    # Only the type is shown: the value may be a secret.
+    return TypeError(f"expected {expected}, got {type(value).__name__}")
+
+
+def _instance_of(kind: type, value: object, expected: str = "") -> object:
+    accepted = (int, float) if kind is float else kind
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
+        raise wrong_type(expected or kind.__name__, value)
+    return value
+
+
+def _one_of(choices: tuple[object, ...], value: object) -> object:
+    if value not in choices:
+        raise ValueError(f"expected one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def copy_mapping(value: object) -> object:
+    return dict(value) if isinstance(value, dict | Mapping) else _instance_of(Withheld, value, "a mapping")
+
+
+def copy_sequence(value: object, convert_item: Converter | None) -> object:
+    if isinstance(value, list | tuple):
+        return tuple(map(convert_item, value) if convert_item else value)
+    return _instance_of(Withheld, value, "a list")

@@ -12,16 +12,14 @@ from typing import Any, TypeVar
 
 import attrs
 
-from eventbus._records.annotations import Convert, own_annotations, read_hint
-from eventbus._records.converters import converter_for
-from eventbus._records.layout import fields_of
-from eventbus._records.record import new_object, set_dict
+from eventbus._records.annotations import Convert, converter_for, own_annotations, read_hint
+from eventbus._records.record import fields_of, new_object, set_dict
 
 # Field metadata: a statement that stores the default in `values`, and the globals that it needs.
 INLINE_DEFAULT = "eventbus.inline_default"
 
 
-def _refuse_unknown(cls: type, names: dict[str, object]) -> None:
+def _refuse(cls: type, names: dict[str, object]) -> None:
     known = [field.name for field in fields_of(cls)]  # raises first if a subclass lacks its decorator
     if names:
         raise TypeError(f"{cls.__name__} has no field {next(iter(names))!r}; its fields are {', '.join(known)}")
@@ -29,13 +27,7 @@ def _refuse_unknown(cls: type, names: dict[str, object]) -> None:
 
 def compile_constructor(cls: Any, twin: Any) -> Any:
     # Fields may shadow builtins such as `type`, so the generated code uses none by its usual name.
-    names: dict[str, Any] = {
-        "UNSET": attrs.NOTHING,
-        "CLASS": cls,
-        "TYPE": type,
-        "DICT": dict,
-        "REFUSE": _refuse_unknown,
-    }
+    names: dict[str, Any] = {"UNSET": attrs.NOTHING, "CLASS": cls, "TYPE": type, "DICT": dict, "REFUSE": _refuse}
     parameters = ["*"] if attrs.fields(twin)[0].kw_only else []
     body = ["if unknown or TYPE(self) is not CLASS: REFUSE(TYPE(self), unknown)", "values = self.__dict__"]
     for field in attrs.fields(twin):
@@ -138,7 +130,7 @@ def _twin_of(cls: type) -> Any:
             init=False,
             eq=False,
             repr=False,
-            field_transformer=_with_converters,
+            field_transformer=lambda cls, fields: [_with_converter(cls, field) for field in fields],
         )
         if len(_twins) == 1:  # the import finishes one class, so this is the first that the program uses
             atexit.register(_finish_all)
@@ -146,11 +138,9 @@ def _twin_of(cls: type) -> Any:
     return _twins[cls]
 
 
-def _with_converters(cls: type, fields: list[Any]) -> list[Any]:
-    def with_converter(field: Any) -> Any:
-        return field.evolve(converter=converter_for(f"{cls.__name__}.{field.name}", read_hint(field.type)))
-
-    return [field if field.inherited else with_converter(field) for field in fields]
+def _with_converter(cls: type, field: Any) -> Any:
+    label = f"{cls.__name__}.{field.name}"
+    return field if field.inherited else field.evolve(converter=converter_for(label, read_hint(field.type)))
 
 
 def trusted(cls: type[_Record], values: dict[str, Any]) -> _Record:

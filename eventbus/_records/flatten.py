@@ -7,13 +7,11 @@ from operator import attrgetter
 from typing import Any
 
 from eventbus._records.annotations import TOOL_NAME, Hint, read_hint
-from eventbus._records.layout import EMPTY, Field, fields_of
 from eventbus._records.masking import exceptions
 from eventbus._records.masking.exceptions import RecordedError
 from eventbus._records.masking.policy import MaskingPolicy
-from eventbus._records.masking.rules import SHORT, is_plain
-from eventbus._records.masking.values import MASK, WITHHELD, Walker, exception_text
-from eventbus._records.record import new_object, set_dict
+from eventbus._records.masking.values import MASK, SHORT, WITHHELD, Walker, exception_text, is_plain
+from eventbus._records.record import EMPTY, Field, fields_of, new_object, set_dict
 
 AS_PUBLIC, AS_CONTENT, AS_FRAGMENT, AS_GROUP, AS_TOOL_NAME = range(5)
 # The key, how to read its value, its kind, whether None leaves it out, and a group's columns.
@@ -110,8 +108,6 @@ def _is_plain_row(row: object) -> bool:
 class Writer:
     """Applies a policy to the values of one event."""
 
-    __slots__ = ("_clear_walker", "_walker", "has_no_rules", "masks_all", "policy", "tool_names")
-
     def __init__(self, policy: MaskingPolicy, tool_names: Callable[[], list[str]] = list) -> None:
         self.policy = policy
         self.tool_names = tool_names
@@ -158,12 +154,9 @@ def _assembly(cls: Any) -> tuple[tuple[Field, ...], bool]:
     """The fields whose default the class itself does not hold, and whether any field is a slot or a property."""
     held = [(field, getattr(cls, field.name, _ABSENT)) for field in fields_of(cls)]
     is_ours = cls.__module__.startswith("eventbus.")  # a user's subclass may have changed a default
-    needed = tuple(field for field, value in held if not (is_ours and field.default and _is_constant(value)))
+    constant = {field.name for field, value in held if value is not _ABSENT and not hasattr(type(value), "__get__")}
+    needed = tuple(field for field, _ in held if not (is_ours and field.default and field.name in constant))
     return needed, any(hasattr(type(value), "__set__") for _, value in held)
-
-
-def _is_constant(attribute: Any) -> bool:
-    return attribute is not _ABSENT and not hasattr(type(attribute), "__get__")
 
 
 def assemble(cls: Any, values: dict[str, Any]) -> Any:
@@ -271,9 +264,7 @@ def _revive(field: Field, value: Any) -> Any:
 def _with_payloads(hint: Hint, value: Any) -> Any:
     if isinstance(value, dict) and hasattr(hint.type, "_coerce"):
         return from_nested(hint.type, value)
-    if not isinstance(value, list):
-        return value
-    arguments = typing.get_args(hint.type)
+    arguments = typing.get_args(hint.type) if isinstance(value, list) else ()
     if arguments and hasattr((item := read_hint(arguments[0])).type, "_coerce"):
         return [_with_payloads(item, element) for element in value]
     return value

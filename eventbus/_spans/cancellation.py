@@ -1,12 +1,12 @@
 """A guard that stops a run when asked to."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from eventbus._core.errors import RunCancelled
 from eventbus._core.event import Event
 from eventbus._core.listener import EventListener
-from eventbus._support.fork import lazy_import
+from eventbus._support.waits import Latch
 from eventbus.events import (
     ConversationMessageStreamChunkEvent,
     StartSpanEvent,
@@ -26,7 +26,7 @@ class CancellationToken(EventListener):
 
     def __init__(self) -> None:
         self._reason: str | None = None
-        self._waiters: dict[int, Callable[[], None]] = {}
+        self._waiters: set[Latch] = set()
 
     @property
     def cancelled(self) -> bool:
@@ -40,8 +40,8 @@ class CancellationToken(EventListener):
         """Cancel, from any thread. The first reason is kept."""
         if self._reason is None:
             self._reason = str(reason)
-        for wake in self._waiters.copy().values():
-            wake()
+        for waiter in self._waiters.copy():
+            waiter.set()
 
     def raise_if_stopped(self) -> None:
         """For long work that records no events of its own."""
@@ -50,20 +50,16 @@ class CancellationToken(EventListener):
 
     async def wait(self) -> None:
         """Return once the token is cancelled."""
-        with lazy_import():
-            from eventbus._core.channel import Wakeup
-
-        wakeup = Wakeup()
-        self._waiters[id(wakeup)] = wakeup
+        self._waiters.add(waiter := Latch())
         try:
             if not self.cancelled:
-                await wakeup.future
+                await waiter.await_set()
         finally:
-            del self._waiters[id(wakeup)]
+            self._waiters.discard(waiter)
 
     def __await__(self) -> Generator[Any, None, None]:
         return self.wait().__await__()
 
     def __call__(self, event: Event) -> None:
         if self._reason is not None and event._refusable:
-            raise RunCancelled(self._reason)
+            self.raise_if_stopped()

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from eventbus._core import sources
-from eventbus._core.scope import NO_SCOPE, Block, Scope
-from eventbus._core.span import Span
+from eventbus._core.binding import longest_lived
+from eventbus._core.event import Span
+from eventbus._core.scope import NO_SCOPE, Scope
 from eventbus._records.bundled import trusted
 from eventbus._spans import sizes
-from eventbus._spans.lineage import Actor
+from eventbus._spans.block import Actor
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
 from eventbus._support.log import warn_unreadable
@@ -225,10 +226,8 @@ class Turn:
         self.replied_at = 0, 0
         self.tools, self.messages = prompt.tools, prompt.messages
         self._scope = scope or NO_SCOPE
-        self._tables: list[Conversations] = []
-        for block in self._scope.live_blocks()[::-1]:
-            if table := _holder_of(block).conversations:
-                self._tables.append(table)
+        holders = longest_lived(self._scope.live_blocks()[::-1])
+        self._tables: list[Conversations] = [block.conversations for block in holders if block.conversations]
         try:
             with _lock:  # or two agents that are alike could both continue one call
                 self.fields = self._link(previous_id)
@@ -242,9 +241,8 @@ class Turn:
         """Find the earlier turn, and return the fields of the start event."""
         earlier, reply_at = self._find_earlier(previous_id) if self._tables else (None, None)
         facts = self._facts = self._share(earlier) if earlier else list(map(_facts, self.messages))
-        self.tools_size = (
-            earlier.tools_size if earlier and earlier.tools is self.tools else sizes.tools_size(self.tools)
-        )
+        alike = earlier if earlier and earlier.tools is self.tools else None
+        self.tools_size = alike.tools_size if alike else sizes.tools_size(self.tools)
         fields: dict[str, Any] = {"tools_size": self.tools_size or None}
         kept = start = 0
         asked: list[ToolRequest] = []
@@ -404,9 +402,7 @@ class Conversations:
             self.by_key.setdefault(key, {})[turn] = None
         if turn.is_continued:
             return
-        for asked in turn.asked:
-            if not asked.has_span:
-                self._waiting[asked] = None
+        self._waiting |= {asked: None for asked in turn.asked if not asked.has_span}
         self._forget(self._open.add(turn, turn))
         self._weight += weight - self._weights.get(turn, 0)
         self._weights[turn] = weight
@@ -452,18 +448,11 @@ class Conversations:
         return True
 
 
-def _holder_of(block: Block) -> Block:
-    """Bound work shares its block's table while that is open."""
-    return block.origin if block.origin.is_open else block
-
-
 def table_of(scope: Scope) -> Conversations | None:
     """The table of the innermost open block. Its calls are hidden from other blocks inside the same outer one."""
-    for block in map(_holder_of, scope.live_blocks()[::-1]):
+    for block in longest_lived(scope.live_blocks()[::-1]):  # bound work shares its block's table
         if block.is_open:
-            table: Conversations | None = block.conversations
-            if table is None:
-                with _lock:
-                    table = block.conversations = block.conversations or Conversations()
+            with _lock:
+                block.conversations = table = block.conversations or Conversations()
             return table
     return None

@@ -2,45 +2,39 @@
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
 
 from eventbus import events
 from eventbus._core import sources
 from eventbus._core.errors import ToolAnswer
-from eventbus._core.event import trusted_event
-from eventbus._core.span import Span, live_frame
-from eventbus._records.converters import wrong_type
-from eventbus._spans.block import SpanBlock
-from eventbus._spans.lineage import Actor, SpanOptions, own_stop, watch_stops
+from eventbus._core.event import Span, live_frame, trusted_event
+from eventbus._records.annotations import wrong_type
+from eventbus._spans.block import Actor, SpanBlock, SpanOptions, own_stop, watch_stops
 
 MessageLike: TypeAlias = events.Message | str | Mapping[str, Any]
 
 
-@functools.lru_cache(maxsize=256)
-def _tool_named(name: str) -> events.Tool:
-    return events.Tool(name)
+_Arguments: TypeAlias = events.ToolRequest | Mapping[str, Any] | None
+_Component: TypeAlias = events.ConversationalComponent | str
+_Fields: TypeAlias = dict[str, Any]
+_Pair: TypeAlias = tuple[type[events.StartSpanEvent], type[events.EndSpanEvent]]
+_tool_named: Callable[[str], events.Tool] = functools.lru_cache(maxsize=256)(events.Tool)
 
 
 class ToolSpanBlock(SpanBlock):
     """The result is whatever the tool returned. Without one, it is the list of chunks so far, if any."""
 
-    __slots__ = ("_chunks", "_request", "_tool")
-
     def __init__(self, tool: Any, args: Any, options: SpanOptions) -> None:
         self._tool = tool = _tool_named(tool) if type(tool) is str else events.Tool._coerce(tool)
-        is_request = isinstance(args, events.ToolRequest)
-        self._request: events.ToolRequest = (
-            args if is_request else events.ToolRequest(tool.name, {} if args is None else args)
-        )
-        self._chunks: list[object] | None = None
+        args = {} if args is None else args
+        self._request = args if isinstance(args, events.ToolRequest) else events.ToolRequest(tool.name, args)
+        self._chunks: list[object] = []
         SpanBlock.__init__(self, tool.name, options)
         self._lifetime.tool_request = weakref.ref(self._request)
 
     def add_chunk(self, content: object) -> None:
         """Record part of the result. A guard may raise here to stop the tool."""
-        if self._chunks is None:
-            self._chunks = []
         self._chunks.append(content)
         chunk_class = events.ToolExecutionStreamingChunkReceivedEvent
         self.record(chunk_class, tool=self._tool, tool_request=self._request, content=content)
@@ -57,7 +51,7 @@ class ToolSpanBlock(SpanBlock):
         return start
 
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
-        result = self._chunks if self._result is None else self._result
+        result = (self._chunks or None) if self._result is None else self._result
         content = result.content if type(result) is events.ToolResult else result
         fields["tool"] = self._tool
         fields["tool_result"] = events.ToolResult(content, self._request.tool_request_id)
@@ -93,21 +87,12 @@ class _PairBlock(SpanBlock):
     """A span whose start and end events name the same subject, and whose end has one field for the result."""
 
     def __init__(
-        self,
-        name: str,
-        options: SpanOptions,
-        pair: tuple[type[events.StartSpanEvent], type[events.EndSpanEvent]],
-        subject: dict[str, Any],
-        inputs: dict[str, Any],
-        result_field: str | None,
-        result: object = None,
+        self, name: str, options: SpanOptions, pair: _Pair, both: _Fields, start: _Fields, end: _Fields
     ) -> None:
+        """`end` has the field for the result, if there is one, with what it holds until that is set."""
         super().__init__(name, options)
-        self._pair = pair
-        self._subject = subject
-        self._inputs = inputs
-        self._result_field = result_field
-        self._result = result
+        self._pair, self._subject, self._inputs = pair, both, start
+        self._result_field, self._result = next(iter(end.items()), ("", None))
 
     def _start_event(self, span: Span) -> events.StartSpanEvent:
         return self._pair[0](span=span, owns_span=True, **self._subject, **self._inputs)
@@ -160,15 +145,13 @@ def span(name: str, **options: Unpack[SpanOptions]) -> SpanBlock:
     return SpanBlock(name, options)
 
 
-def tool_span(
-    tool: events.Tool | str, args: events.ToolRequest | Mapping[str, Any] | None = None, **options: Unpack[SpanOptions]
-) -> ToolSpanBlock:
+def tool_span(tool: events.Tool | str, args: _Arguments = None, **options: Unpack[SpanOptions]) -> ToolSpanBlock:
     """A tool call. Pass a `ToolRequest` for `args` to keep the model's id for the call."""
     return ToolSpanBlock(tool, args, options)
 
 
 def tool_confirmation_span(
-    tool: events.Tool | str, args: events.ToolRequest | Mapping[str, Any] | None = None, **options: Unpack[SpanOptions]
+    tool: events.Tool | str, args: _Arguments = None, **options: Unpack[SpanOptions]
 ) -> SpanBlock:
     """Asking whether a tool may run. The result is True, False, or the reason for refusing as text."""
     return _ConfirmationBlock(tool, args, options)
@@ -179,48 +162,41 @@ def step_span(step: events.Step | str, inputs: object = None, **options: Unpack[
     step = events.Step._coerce(step)
     pair = events.StepInvocationStartEvent, events.StepInvocationResultEvent
     given = {"inputs": {} if inputs is None else inputs}
-    return _PairBlock(step.name, options, pair, {"step": step}, given, "step_result", {})
+    return _PairBlock(step.name, options, pair, {"step": step}, given, {"step_result": {}})
 
 
 def retrieval_span(retriever: events.Retriever | str, query: object, **options: Unpack[SpanOptions]) -> SpanBlock:
     """A search. The result is the documents."""
     retriever = events.Retriever._coerce(retriever)
     pair = events.RetrievalStartEvent, events.RetrievalResultEvent
-    return _PairBlock(retriever.name, options, pair, {"retriever": retriever}, {"query": query}, "documents", [])
+    return _PairBlock(retriever.name, options, pair, {"retriever": retriever}, {"query": query}, {"documents": []})
 
 
 def context_provider_span(context_provider: events.ContextProvider | str, **options: Unpack[SpanOptions]) -> SpanBlock:
     """Fetching context for an assistant. The result is that context."""
     provider = events.ContextProvider._coerce(context_provider)
     pair = events.ContextProviderExecutionRequestEvent, events.ContextProviderExecutionResultEvent
-    return _PairBlock(provider.name, options, pair, {"context_provider": provider}, {}, "output", "")
+    return _PairBlock(provider.name, options, pair, {"context_provider": provider}, {}, {"output": ""})
 
 
-_COMPONENT_TYPES = {events.AgentExecutionStartedEvent: "agent", events.FlowExecutionStartedEvent: "flow"}
-
-
-def _component_block(component: Any, inputs: object, pair: Any, options: SpanOptions) -> RunSpanBlock:
+def _component_block(kind: str, component: Any, inputs: object, pair: _Pair, options: SpanOptions) -> RunSpanBlock:
     if type(component) is str:  # converted once here, or each event would make its own copy
-        component = events.ConversationalComponent(component, type=_COMPONENT_TYPES[pair[0]])
+        component = events.ConversationalComponent(component, type=kind)
     component = events.ConversationalComponent._coerce(component)
     subject = {"conversational_component": component}
-    return RunSpanBlock(component.name, options, pair, subject, {"inputs": inputs}, "output")
+    return RunSpanBlock(component.name, options, pair, subject, {"inputs": inputs}, {"output": None})
 
 
-def agent_span(
-    name: events.ConversationalComponent | str, inputs: object = None, **options: Unpack[SpanOptions]
-) -> RunSpanBlock:
+def agent_span(name: _Component, inputs: object = None, **options: Unpack[SpanOptions]) -> RunSpanBlock:
     """An agent's run. Its name joins the `agent_path` of this span and of those inside it."""
     pair = events.AgentExecutionStartedEvent, events.AgentExecutionFinishedEvent
-    return _component_block(name, inputs, pair, options)
+    return _component_block("agent", name, inputs, pair, options)
 
 
-def flow_span(
-    name: events.ConversationalComponent | str, inputs: object = None, **options: Unpack[SpanOptions]
-) -> RunSpanBlock:
+def flow_span(name: _Component, inputs: object = None, **options: Unpack[SpanOptions]) -> RunSpanBlock:
     """A flow's run."""
     pair = events.FlowExecutionStartedEvent, events.FlowExecutionFinishedEvent
-    return _component_block(name, inputs, pair, options)
+    return _component_block("flow", name, inputs, pair, options)
 
 
 def conversation_span(
@@ -229,4 +205,4 @@ def conversation_span(
     """A conversation. Its id, generated if left out, is the `conversation_id` of every span inside it."""
     conversation = events.Conversation._coerce(sources.new_uuid() if conversation is None else conversation)
     pair = events.ConversationExecutionStartedEvent, events.ConversationExecutionFinishedEvent
-    return RunSpanBlock(conversation.name or "conversation", options, pair, {"conversation": conversation}, {}, None)
+    return RunSpanBlock(conversation.name or "conversation", options, pair, {"conversation": conversation}, {}, {})

@@ -1,4 +1,4 @@
-"""The span blocks of paid calls."""
+"""The span blocks of paid calls, and the tools that a reply asks for where those have no spans of their own."""
 
 import contextlib
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -6,19 +6,89 @@ from decimal import Decimal
 from typing import Any, TypeAlias, Unpack
 
 from eventbus import events
-from eventbus._core.delivery import record_event, record_later_chunk, run_in
-from eventbus._core.errors import RunStopped
-from eventbus._core.event import trusted_event
-from eventbus._core.scope import NO_SCOPE, scope_var
-from eventbus._core.span import Span
-from eventbus._core.waiting import Waits, await_all
-from eventbus._records.converters import wrong_type
-from eventbus._spans import asked_tools, sizes
-from eventbus._spans.conversation import AskedTool, EveryTool, Turn
+from eventbus._core import sources
+from eventbus._core.delivery import record_event, record_later_chunk, record_quietly, run_in
+from eventbus._core.errors import RunStopped, Waits, await_all, collecting
+from eventbus._core.event import Span, trusted_event
+from eventbus._core.registration import ask_guards
+from eventbus._core.scope import NO_SCOPE, Scope, scope_var
+from eventbus._records.annotations import wrong_type
+from eventbus._spans import sizes
+from eventbus._spans.block import SpanOptions, make_span, note_stop
+from eventbus._spans.conversation import AskedTool, EveryTool, Turn, offered_tool, spanned_tools
 from eventbus._spans.kinds import MessageLike
-from eventbus._spans.lineage import SpanOptions, make_span
 from eventbus._spans.paid import BILL, PaidBlock, Seat
 from eventbus._support.log import warn_unreadable
+from eventbus.events import Prompt, ToolExecutionResultEvent, ToolExecutionStartEvent, ToolResult
+
+
+def will_have_span(turn: Turn, name: str | None) -> bool:
+    if name is None or name in turn.spanned:
+        return name is not None
+    if (runner := spanned_tools.get(name)) is None:
+        return False
+    # A traced function that cannot take the offered tool's arguments only shares its name.
+    taken: frozenset[str] | None = vars(runner).get("_takes")
+    offered = (offered_tool(name, turn.tools).parameters or {}).get("properties")
+    return taken is None or not isinstance(offered, dict) or taken.issuperset(offered)
+
+
+def may_be_refused(turn: Turn, scope: Scope) -> bool:
+    """Whether a guard wants to see this call's tool calls before the application does."""
+    judges = scope.defining("_judge_tool_call") if type(turn.spanned) is not EveryTool else ()
+    return any(each.listener._may_refuse_tools(turn.span) for each in judges)
+
+
+def unjudged(turn: Turn) -> Iterator[AskedTool]:
+    for asked in turn.asked:
+        if not (asked.is_judged or will_have_span(turn, asked.request.name)):
+            asked.is_judged = True
+            yield asked
+
+
+def judge(asked: AskedTool, turn: Turn, prompt: Prompt, scope: Scope, waits: Waits | None = None) -> None:
+    """Raises a refusal. With `waits`, a guard may leave its answer there to be awaited."""
+    fields = {"tool": asked.tool, "tool_request": asked.request, "span": turn.span, "_confirming": asked.confirmed_by}
+    is_forced = _is_named_in((prompt.generation_config or {}).get("tool_choice"), asked.request.name)
+
+    def ask(start: Any) -> None:
+        ask_guards("_judge_tool_call", start, is_forced)
+
+    run_in(scope, ask if waits is None else collecting(waits, ask), trusted_event(ToolExecutionStartEvent, fields))
+
+
+def _is_named_in(choice: object, name: str) -> bool:
+    """Each provider has its own spelling of a tool that the request forces."""
+    if isinstance(choice, dict):
+        return choice.get("name") == name or any(_is_named_in(choice.get(key), name) for key in ("function", "tool"))
+    return False
+
+
+def record_refusal(asked: AskedTool, turn: Turn, parent: Span | None, scope: Scope, stop: RunStopped) -> None:
+    """The model cannot be told of this refusal, so it stops the conversation."""
+    asked.has_span = stop._stays = True
+    note_stop(turn.span, stop, scope, was_refused=True)
+    ending = {"outcome": "cancelled", "exception": stop, "refused": True, "stopped_by": stop._stopped_by}
+    _record(asked, turn, parent, scope, None, **ending)
+
+
+def record_answered(turn: Turn, parent: Span | None, scope: Scope) -> None:
+    """Each tool is timed from the reply that asked for it to this request, which has its result."""
+    for asked, message in turn.answered:
+        _record(asked, turn, parent, scope, (message.tool_result or message).content)
+
+
+def _record(asked: AskedTool, turn: Turn, parent: Span | None, scope: Scope, result: object, **ending: Any) -> None:
+    span = make_span(asked.tool.name, parent, {}, scope)
+    span.__dict__.update(trace_id=turn.span.trace_id, sampled=turn.span.sampled, _conversation=asked.conversation)
+    both = {"tool": asked.tool, "span": span, "owns_span": True, "inferred": True}
+    start = trusted_event(ToolExecutionStartEvent, both | {"tool_request": asked.request})
+    start.__dict__["timestamp"], began = turn.replied_at
+    ending |= {"tool_result": ToolResult(result, asked.request.tool_request_id)}
+    ending |= {"duration_ns": sources.monotonic_ns() - began}
+    run_in(scope, record_quietly, start)
+    run_in(scope, record_quietly, trusted_event(ToolExecutionResultEvent, both | ending))
+
 
 _PromptLike: TypeAlias = events.Prompt | MessageLike | Sequence[MessageLike]
 _Chunk = events.ConversationMessageStreamChunkEvent
@@ -85,18 +155,18 @@ class LlmSpanBlock(_ModelBlock):
 
     def _tools_to_judge(self) -> Iterable[AskedTool]:
         has_judges = self._turn and self._turn.asked and self._scope.defining("_judge_tool_call")
-        return asked_tools.unjudged(self._turn) if has_judges else ()
+        return unjudged(self._turn) if has_judges else ()
 
     def _judge_tools(self) -> None:
         for asked in self._tools_to_judge():
             with self._stopping_at(asked):
-                asked_tools.judge(asked, self._turn, self._prompt, self._scope)
+                judge(asked, self._turn, self._prompt, self._scope)
 
     async def _judge_tools_async(self) -> None:
         for asked in self._tools_to_judge():
             with self._stopping_at(asked):
                 waits: Waits = []
-                asked_tools.judge(asked, self._turn, self._prompt, self._scope, waits)
+                judge(asked, self._turn, self._prompt, self._scope, waits)
                 await await_all(waits)
 
     @contextlib.contextmanager
@@ -105,7 +175,7 @@ class LlmSpanBlock(_ModelBlock):
             yield
         except RunStopped as stop:
             parent = self._turn.span if self._joined else self._parent
-            asked_tools.record_refusal(asked, self._turn, parent, self._scope, stop)
+            record_refusal(asked, self._turn, parent, self._scope, stop)
             raise
 
     def add_chunk(self, text: str) -> None:
@@ -159,9 +229,8 @@ class LlmSpanBlock(_ModelBlock):
         self._parent = self._options.get("parent") or parent
         super()._start(parent)
         if self._turn is None:  # it has joined a start that was recorded by hand, and its tools need judging too
-            self._turn = Turn(
-                make_span(self._name, self._parent, {}, self._scope), self._name, self._prompt, None, None
-            )
+            span = make_span(self._name, self._parent, {}, self._scope)
+            self._turn = Turn(span, self._name, self._prompt, None, None)
         if self._spanned:
             self.expect_tool_spans(self._spanned)
 
@@ -173,14 +242,13 @@ class LlmSpanBlock(_ModelBlock):
         turn = Turn(span, self._name, prompt, scope, previous_id)
         fields = {"llm": self._model, "span": span, "owns_span": True, "replaces": self._replaces, **turn.fields}
         fields["max_output_tokens"] = sizes.output_cap(prompt)
+        fields["replayed"] = self._is_replayed or None
         if self._asks_for_cache:
             fields["asks_for_cache"] = True
-        if self._is_replayed:
-            fields["replayed"] = True
         if scope:
             self._turn, self._prompt = turn, fields["prompt"]
             span.__dict__["_conversation"] = turn.conversation
-            asked_tools.record_answered(turn, self._parent, scope)
+            record_answered(turn, self._parent, scope)
             turn.forget_request()
         elif not self._joined:
             span.__dict__["_conversation"] = self._turn.conversation
@@ -197,8 +265,7 @@ class LlmSpanBlock(_ModelBlock):
     def _end_event(self, fields: dict[str, Any]) -> events.EndSpanEvent:
         fields["llm"], fields["completion"] = self._model, self._report.reply
         fields["chunk_count"] = self._seat and self._seat.chunk_count(self._chunks)
-        if self._report.was_replayed:
-            fields["replayed"] = True
+        fields["replayed"] = self._report.was_replayed or None
         return trusted_event(events.LlmGenerationResponseEvent, fields)
 
 

@@ -10,17 +10,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from eventbus._core import signals, sources
-from eventbus._core.by_hand import HandRecorded, LoneRequest, recorded_by_hand, repeats_a_request, set_bill
+from eventbus._core.by_hand import HandRecorded, LoneRequest, bill_if_repeated, recorded_by_hand, set_bill
 from eventbus._core.delivery import run_in
-from eventbus._core.errors import RunStopped
-from eventbus._core.event import Event
+from eventbus._core.errors import RunStopped, collecting
+from eventbus._core.event import Event, Frame, Span, frame_var, live_frame, seat_var
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import Block, Scope, scope_var
-from eventbus._core.span import Frame, Span, frame_var, live_frame, seat_var
-from eventbus._core.waiting import collecting
 from eventbus._records.masking.exceptions import was_abandoned
-from eventbus._spans.block import SpanBlock, outcome_of
-from eventbus._spans.lineage import SpanOptions, lasting_stop, make_span
+from eventbus._spans.block import SpanBlock, SpanOptions, lasting_stop, make_span, outcome_of
 from eventbus._support.fork import new_lock
 from eventbus.events import LlmCompletion, LlmModel, TokenUsage
 
@@ -126,7 +123,7 @@ class Seat:
         #: The seat of the layer that records the start and the end, if that is another.
         self.outermost: Seat | None = taken and (taken.outermost or taken)
         self.owner_records_chunks = bool(taken and taken.owner_records_chunks)
-        self._open_requests: set[int] = set()
+        self.open_requests: set[int] = set()
 
     def move(self, move: Move) -> State | None:
         """Make a move if the table allows it, and return the state that it left."""
@@ -173,11 +170,8 @@ class Seat:
         first, self.chunks = self.chunks, None if self.chunks is None else []
         return max(len(first), len(own)) if first else None
 
-    def request_began(self, key: int) -> None:
-        self._open_requests.add(key)
-
     def request_ended(self, key: int, *, has_usage: bool) -> None:
-        self._open_requests.discard(key)
+        self.open_requests.discard(key)
         seat: Seat | None = self
         while seat and has_usage:
             for member in seat.together:
@@ -209,7 +203,7 @@ class Seat:
             reply = reply._with(token_usage=None, reported_cost=None, finish_reason=finish_reason)
         elif inner and was is not State.VACANT:
             reply = self.billed(reply, inner.reply)
-        elif self.has_inner_usage or (self._open_requests and was is not State.JOINED):
+        elif self.has_inner_usage or (self.open_requests and was is not State.JOINED):
             reply = reply._with(token_usage=TokenUsage(0, 0), reported_cost=None)
         error = own.error
         # The inner layer knows best how the call went, since a framework may hide a failure.
@@ -329,7 +323,7 @@ class PaidBlock(SpanBlock):
             if around:
                 last_message = self._last_message() if around.batch else None
                 taken = around.take(last_message, scope_var.get() if self._may_join else None)
-                around.request_began(id(self))
+                around.open_requests.add(id(self))
                 if parent is around.outside:  # a model span is its request's parent even when it is not current
                     parent = around.span
             elif by_hand := recorded_by_hand(is_chat=self._operation == "chat"):
@@ -435,8 +429,8 @@ class PaidBlock(SpanBlock):
         for block in self._settled_by:
             block.before_close.pop(self, None)
         self._read_so_far, reply = None, reply or self._own_reply()
-        if not (self._is_request or self._replaces) and repeats_a_request(self._name, reply) and not self.saw_request:
-            reply = reply._with(token_usage=TokenUsage(0, 0), reported_cost=None)
+        if not (self._is_request or self._replaces) and (bill := bill_if_repeated(self._name, reply)):
+            reply = reply if self.saw_request else reply._with(**bill)
         report = Report(reply, self._model.provider, self._output(), error, refused, self._is_replayed)
         if self._seat:
             report = self._seat.close(report, has_outcome=self._outcome is not None)
@@ -456,14 +450,11 @@ class PaidBlock(SpanBlock):
 
     def _report_to(self, seat: Seat, report: Report) -> None:
         reply, error = report.reply._with(model_id=report.reply.model_id or self._model.model_id), report.error
-        if reply.token_usage is not None:
-            move = Move.ANSWER
-        elif report.was_refused:
-            move = Move.REJECT
-        elif error is None or self._streamed or outcome_of(error) != "error":
+        has_failed = report.was_refused or (error is not None and not self._streamed and outcome_of(error) == "error")
+        if reply.token_usage is not None or not has_failed:
             move = Move.ANSWER
         else:
-            move = Move.ABANDON if was_abandoned(error) else Move.REJECT
+            move = Move.ABANDON if was_abandoned(error) and not report.was_refused else Move.REJECT
         if seat.hear(report._replace(reply=reply), move) and reply.token_usage:
             self._report_late(reply, seat)
 
@@ -479,10 +470,8 @@ class PaidBlock(SpanBlock):
     def _own_reply(self) -> LlmCompletion:
         raise NotImplementedError
 
-    def _report_late(self, reply: LlmCompletion, seat: Seat | None) -> None:
-        """Record the usage of a request that has outlived its own span, or the one whose seat it took."""
-        raise NotImplementedError
-
     def _report_abandoned(self, parent: Span | None) -> None:
         """Record the gap that an earlier attempt of this request has left."""
-        raise NotImplementedError
+
+    def _report_late(self, reply: LlmCompletion, seat: Seat | None) -> None:
+        """Record the usage of a request that has outlived its own span, or the one whose seat it took."""

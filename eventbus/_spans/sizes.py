@@ -74,12 +74,9 @@ def measure(value: object) -> Size:
             media += 1
         elif item is not None:
             size += 4
-    return Size(size + sum(map(_size_at_a_glance, values[_MAX_VALUES:])), media, asks_for_cache)
-
-
-def _size_at_a_glance(value: Any) -> int:
-    kind = type(value)
-    return len(value) if kind is str else 4 * len(value) if kind in (list, tuple, dict) else 4
+    for rest in values[_MAX_VALUES:]:  # at a glance
+        size += len(rest) if type(rest) is str else 4 * len(rest) if type(rest) in (list, tuple, dict) else 4
+    return Size(size, media, asks_for_cache)
 
 
 def _is_media(part: dict[Any, Any]) -> bool:

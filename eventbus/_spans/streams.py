@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from contextvars import copy_context
 from typing import Any, Self
 
-from eventbus._core.channel import Channel, Wakeup
 from eventbus._core.event import Event
 from eventbus._core.listener import EventListener, as_event_classes
+from eventbus._core.mailbox import Channel
 from eventbus._core.registration import register_event_listeners
 from eventbus._spans.cancellation import CancellationToken
+from eventbus._support.waits import Latch
 from eventbus.events import RunFinishedEvent
 
 
@@ -59,7 +60,9 @@ class StreamedWork:
         self._own_loop_task: asyncio.Task[Any] | None = None
 
     def start(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        """Start on the reader's loop, or in a thread if the work or the reader is synchronous."""
+        """Start on the reader's loop, or in a thread if the work or the reader is synchronous. It starts once."""
+        if self.is_started:
+            return
         self.is_started = True
         self.channel.attach_reader(loop, threading.get_ident())
         if loop and (inspect.isawaitable(self._work) or inspect.iscoroutinefunction(self._work)):
@@ -118,14 +121,9 @@ class StreamedWork:
                 # Nobody will read what the failed run's other tasks and threads go on to do.
                 self._token.cancel("the stream's run failed")
                 self.error = error if self._sink.is_wanted else None
-                succeeded = False
-            else:
-                succeeded = True
         # For the reader alone: in an outer stream it would look like the end of that one.
-        wants_last = (
-            succeeded and self._sink.is_wanted and issubclass(RunFinishedEvent, tuple(self._sink.event_classes))
-        )
-        self.channel.close(RunFinishedEvent(output=self.output) if wants_last else None)
+        wants_last = self._sink.is_wanted and issubclass(RunFinishedEvent, tuple(self._sink.event_classes))
+        self.channel.close(RunFinishedEvent(output=self.output) if wants_last and not self._token.cancelled else None)
 
     def raise_failure(self) -> None:
         error, self.error = self.error, None
@@ -171,17 +169,16 @@ class _Loop:
     def __init__(self, reader: Any) -> None:
         self._reader = reader
 
-    def __aiter__(self) -> Self:
-        return self
-
-    def __anext__(self) -> Awaitable[Event]:
-        return self._reader.__anext__()  # type: ignore[no-any-return]
-
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Event:
-        return self._reader.__next__()  # type: ignore[no-any-return]
+    __aiter__ = __iter__
+
+    def __anext__(self) -> Any:
+        return anext(self._reader)
+
+    def __next__(self) -> Any:
+        return next(self._reader)
 
     def __del__(self) -> None:
         self._reader._run.cancel()
@@ -202,11 +199,10 @@ class EventStream(_Reader):
             await asyncio.sleep(0)  # a thread can keep the buffer full, and the loop has other work
         if channel.items:
             return channel.take()
-        self._start()
+        self._run.start(asyncio.get_running_loop())
         while not channel.items and not channel.is_closed:
-            wakeup = Wakeup()
-            if channel.notify_on_item(wakeup):
-                await wakeup.future
+            if channel.notify_on_item((arrived := Latch()).set):
+                await arrived.await_set()
         if channel.items:
             return channel.take()
         await self._wait_until_stopped()
@@ -220,15 +216,11 @@ class EventStream(_Reader):
 
     async def __aenter__(self) -> Self:
         self._in_block = True
-        self._start()
+        self._run.start(asyncio.get_running_loop())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
-
-    def _start(self) -> None:
-        if not self._run.is_started:
-            self._run.start(asyncio.get_running_loop())
 
     async def _wait_until_stopped(self) -> None:
         task, thread = self._run.task, self._run.thread
@@ -248,10 +240,9 @@ class EventIterator(_Reader):
 
     def __next__(self) -> Event:
         channel = self._run.channel
-        self._start()
+        self._run.start(None)
         while not channel.items and not channel.is_closed:
-            arrived = threading.Event()
-            if channel.notify_on_item(arrived.set):
+            if channel.notify_on_item((arrived := threading.Event()).set):
                 arrived.wait()
         if channel.items:
             return channel.take()
@@ -266,15 +257,11 @@ class EventIterator(_Reader):
 
     def __enter__(self) -> Self:
         self._in_block = True
-        self._start()
+        self._run.start(None)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _start(self) -> None:
-        if not self._run.is_started:
-            self._run.start(None)
 
     def _wait_until_stopped(self) -> None:
         # The collector may close this iterator from the run's own thread.

@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
-from eventbus._core import scope, signals, span
+from eventbus._core import event, scope, signals
 from eventbus._core.errors import ToolAnswer
 from eventbus._core.stepping import Surround, Unstarted, private_async_generator, private_generator
 from eventbus._spans import conversation, kinds, models
-from eventbus._spans.block import SpanBlock
-from eventbus._spans.lineage import SpanOptions, check_options
+from eventbus._spans.block import SpanBlock, SpanOptions, check_options
 from eventbus.events import Message, Prompt
 
 _Function: TypeAlias = Callable[..., Any]
@@ -77,14 +76,11 @@ class _Rest:
         self._block.end(GeneratorExit())  # for a generator dropped before its first step
 
 
-def _has_begun(result: object) -> bool:
-    """A decorator may have primed a generator, so that its caller can `send` at once."""
-    return type(result) is GeneratorType and inspect.getgeneratorstate(result) != inspect.GEN_CREATED
-
-
 def rest_of(block: SpanBlock, result: object, function: _Function, surround: Surround) -> _Function | None:
     """A function that goes on with `result` inside the span, or None if its work is done."""
-    if (wrapper := _WRAPPERS.get(type(result))) is None or _has_begun(result):
+    # A decorator may have primed a generator, so that its caller can `send` at once.
+    has_begun = type(result) is GeneratorType and inspect.getgeneratorstate(result) != inspect.GEN_CREATED
+    if (wrapper := _WRAPPERS.get(type(result))) is None or has_begun:
         return None
     # A context manager that is used as a decorator calls its function again for each use.
     results, rests = [result], [_Rest(block)]
@@ -215,12 +211,14 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
             block = await open_span(args, kwargs).__aenter__()
         except ToolAnswer as answer:
             return answer.give()
-        return await _await_to_end(block, function, args, kwargs)
+        with contextlib.ExitStack() as stack:
+            stack.push(block)._keep_result(result := await function(*args, **kwargs))
+        return result
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         if (scope.scope_var.get().is_silent and not signals.connected) or not _is_heard():
             return function(*args, **kwargs)
-        outer = span.frame_var.get()
+        outer = event.frame_var.get()
         try:
             block = open_span(args, kwargs).__enter__()
         except ToolAnswer as answer:
@@ -233,10 +231,10 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
             block.end(error)
             raise
         if type(result) is CoroutineType:  # an async function under a plain decorator: the work is yet to come
-            span.frame_var.set(outer)
+            event.frame_var.set(outer)
             return _await_within(block, Unstarted(result, lambda: block.end(GeneratorExit())))
         if hides_lazy_work and (rest := rest_of(block, result, function, around_generator)):
-            span.frame_var.set(outer)
+            event.frame_var.set(outer)
             return rest(*args, **kwargs)
         block._keep_result(result)
         block.end()
@@ -255,17 +253,8 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
 
 
 async def _await_within(block: SpanBlock, unstarted: Unstarted) -> Any:
-    block.make_current()
-    return await _await_to_end(block, lambda: unstarted.coroutine, (), {})
-
-
-async def _await_to_end(block: SpanBlock, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    try:
-        block._keep_result(result := await function(*args, **kwargs))
-    except BaseException as error:
-        block.end(error)
-        raise
-    block.end()
+    with _Rest(block):
+        block._keep_result(result := await unstarted.coroutine)
     return result
 
 

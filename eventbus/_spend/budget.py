@@ -4,15 +4,14 @@ import time
 from typing import Any
 
 from eventbus import EndSpanEvent, Event, StartSpanEvent, record_event
-from eventbus._core.waiting import is_deferred
+from eventbus._core.errors import is_deferred
 from eventbus._spend.calls import CallEntry, CallState
 from eventbus._spend.estimates import NO_STAND_IN, NOTHING, OnUnknown, Reason, Reserve, StandIn, Tally, shortfall
 from eventbus._spend.in_flight import Admission, CallsInFlight
 from eventbus._spend.limits import BudgetExceeded, Limit, Spend, WarnAt, lack_of_price
-from eventbus._spend.money import Amount
-from eventbus._spend.prices import Prices
+from eventbus._spend.prices import Amount, Prices
 from eventbus._spend.stats import PAID_KINDS, RunStats, kind_of
-from eventbus._text.describe import CHUNKS
+from eventbus._text import CHUNKS
 
 # The limits that apply to each kind of start. A plain step costs nothing, so it may finish off a paid reply.
 _LIMITS_FOR = {

@@ -10,11 +10,10 @@ import attrs
 import eventbus
 from eventbus import ChargeEvent, EndSpanEvent, Event, PaidCall, Span, StartSpanEvent, TokenUsage, paid_call
 from eventbus._records.masking.exceptions import is_rejection
-from eventbus._spend.money import Cost, to_decimal, to_units
-from eventbus._spend.prices import Prices, price_list
+from eventbus._spend.prices import Cost, Prices, price_list, to_decimal, to_units
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
-from eventbus._text.terminal import USAGE_FIELDS
+from eventbus._text import USAGE_FIELDS
 
 _Note = TypeVar("_Note")
 #: What a listener must hear to know all spend.
@@ -239,9 +238,8 @@ class Biller:
 
 def bill_for_charge(charge: ChargeEvent) -> CallCost:
     name, cost = charge.name or "charge", to_decimal(to_units(charge.cost))
-    return CallCost(
-        id=charge.event_id, timestamp=charge.timestamp, span=charge.span, operation="charge", model=name, cost=cost
-    )
+    envelope: dict[str, Any] = {"id": charge.event_id, "timestamp": charge.timestamp, "span": charge.span}
+    return CallCost(operation="charge", model=name, cost=cost, **envelope)
 
 
 def _usage_beyond(whole: TokenUsage, part: TokenUsage) -> TokenUsage:

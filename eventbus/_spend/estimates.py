@@ -8,10 +8,13 @@ from eventbus._core.signals import report_failure
 from eventbus._records.bundled import trusted
 from eventbus._spans.sizes import size_of
 from eventbus._spend.calls import CallEntry, CallState
-from eventbus._spend.money import Cost
-from eventbus._spend.prices import PriceList, shown_name
+from eventbus._spend.prices import (
+    Cost,
+    PriceList,
+    shown_name,
+)
 from eventbus._support.bounded import Bounded
-from eventbus._support.log import Once, warn
+from eventbus._support.log import warn
 
 Reserve: TypeAlias = bool | Callable[[Any], TokenUsage]
 OnUnknown: TypeAlias = Literal["allow", "refuse"] | None
@@ -23,11 +26,10 @@ _DEFAULT_OUTPUT_TOKENS = 4096
 # English has about four bytes a token. Code and other scripts have fewer, so a call in flight is held at three.
 _BYTES_A_TOKEN, _FEWEST_BYTES_A_TOKEN = 4, 3
 _OVERHEAD_TOKENS = 4
-# The model that last answered for each name, such as a deployment's. The whole process shares this table and the
-# warnings, because a limit may be made anew for each request.
+# The model that last answered for each name, such as a deployment's. The whole process shares this table,
+# because a limit may be made anew for each request.
 _answered_as: dict[object, str] = {}
 _MAX_NAMES = 1000
-_is_first = Once()
 
 
 class Tally(NamedTuple):
@@ -173,8 +175,9 @@ class Estimator:
             return  # no reply has named the model, which may be a priced one behind a deployment's name
         if self._tries_once and call.bill.operation != "other":
             last_costs.add(_key_of(call.bill), None)
-        elif not self.refuses_unknown and _is_first(name := shown_name(call.bill)):
-            warn("A cost limit cannot count calls to %r, which has no price, so the real spend may be higher.", name)
+        elif not self.refuses_unknown:
+            message = "A cost limit cannot count calls to %r, which has no price, so the real spend may be higher."
+            warn(message, shown_name(call.bill), once=True)
 
     def _ask_the_user(self, start: Any) -> TokenUsage | None:
         if self._function is None or not start.owns_span:

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from eventbus import check_guards
-from eventbus._core.waiting import defer, is_deferred
+from eventbus._core.errors import defer, is_deferred
 from eventbus._spend.calls import CallEntry
 from eventbus._spend.estimates import NO_ESTIMATE, NOTHING, LastCosts, Tally, shortfall
 from eventbus._support.bounded import Bounded

@@ -10,10 +10,24 @@ from typing import Any, TypeAlias
 import attrs
 
 from eventbus import Event, EventListener, LimitWarningEvent, RunStopped, paid_call
-from eventbus._spend.estimates import Estimator, OnUnknown, Reason, Reserve, Tally, Unknown
-from eventbus._spend.money import Amount, as_dollars, to_decimal, to_units
-from eventbus._spend.prices import Prices, price_list, shown_name
-from eventbus._text.terminal import clip, format_cost
+from eventbus._spend.estimates import (
+    Estimator,
+    OnUnknown,
+    Reason,
+    Reserve,
+    Tally,
+    Unknown,
+)
+from eventbus._spend.prices import (
+    Amount,
+    Prices,
+    as_dollars,
+    price_list,
+    shown_name,
+    to_decimal,
+    to_units,
+)
+from eventbus._text import clip, format_cost
 
 Number = int | float | Decimal
 WarnAt: TypeAlias = float | Iterable[float] | None

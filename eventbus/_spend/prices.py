@@ -6,15 +6,68 @@ import re
 import weakref
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from eventbus import MASKED, EndSpanEvent, PaidCall, TokenUsage, paid_call
-from eventbus._spend.money import Amount, Cost, as_dollars, has_recorded_cost, recorded_cost, to_units
+from eventbus import MASKED, EndSpanEvent, Event, PaidCall, TokenUsage, paid_call
 from eventbus._support.fork import lazy_import
-from eventbus._text.terminal import clip
+from eventbus._text import clip
+
+Amount: TypeAlias = Decimal | int | float | str
+
+_PLACES = 30
+_DOLLAR: int = 10**_PLACES
+
+
+class Cost(NamedTuple):
+    #: The amount, as a whole number that `to_decimal` turns into dollars.
+    units: int
+    #: Some billed quantity, or the tier, had no rate.
+    is_partial: bool
+
+
+def as_dollars(amount: Amount | None, name: str) -> Decimal:
+    try:
+        dollars = Decimal(str(amount))
+    except InvalidOperation:
+        dollars = Decimal("NaN")
+    if not dollars.is_finite() or dollars < 0:
+        raise ValueError(f"{name} must be a number of US dollars, 0 or more, not {amount!r}")
+    return dollars
+
+
+def to_decimal(units: int) -> Decimal:
+    whole, fraction = divmod(abs(units), _DOLLAR)
+    return Decimal(f"{'-' if units < 0 else ''}{whole}.{fraction:0{_PLACES}}".rstrip("0"))
+
+
+def to_units(dollars: Decimal, per: int = 1) -> int:
+    """With `per`, the dollars are a rate for that many, and the result is the rate for one."""
+    numerator, denominator = dollars.as_integer_ratio()
+    return (2 * numerator * _DOLLAR + denominator * per) // (2 * denominator * per)
+
+
+_COST, _IS_PARTIAL = "recorded_cost", "recorded_cost_is_partial"
+_DOLLARS = re.compile(r"\d{1,15}(\.\d{1,30})?")
+
+
+def keys_for(cost: Cost) -> dict[str, object]:
+    return {_COST: f"{to_decimal(cost.units):f}", _IS_PARTIAL: cost.is_partial}
+
+
+def has_recorded_cost(end: Event) -> bool:
+    return _COST in end.__dict__.get("_recorded", ())
+
+
+def recorded_cost(end: Event) -> Cost | None:
+    """The cost that a recording gives for this call, or None if that is absent, masked or damaged."""
+    keys = end.__dict__.get("_recorded")
+    if not (keys and isinstance(dollars := keys.get(_COST), str) and _DOLLARS.fullmatch(dollars)):
+        return None
+    return Cost(to_units(Decimal(dollars)), bool(keys.get(_IS_PARTIAL)))
+
 
 _MILLION = 1_000_000
 _MINUTE_NS = 60 * 10**9
@@ -39,24 +92,18 @@ _SEARCH_MODEL = re.compile(r"\b(gpt|sonar)-.*-search\b")
 _SOME_SEARCHES = TokenUsage(details={"unreported_web_searches": 1})
 
 
-class Counts(NamedTuple):
-    """Tokens, in kinds that do not overlap."""
-
-    input: int
-    cached: int
-    cache_write: int
-    output: int
-    reasoning: int
-
-
 class Rates(NamedTuple):
-    """What one token of each kind in `Counts` costs, in the units of `to_decimal`, or None if that is unknown."""
+    """What one token of each kind costs, in the units of `to_decimal`, or None if that is unknown."""
 
     input: int | None
     cached: int | None
     cache_write: int | None
     output: int | None
     reasoning: int | None
+
+
+#: Tokens, in the kinds of `Rates`, which do not overlap.
+Counts: TypeAlias = tuple[int, int, int, int, int]
 
 
 class _Tariff(NamedTuple):
@@ -188,7 +235,7 @@ def _rates_above(bound: int, listed: Mapping[str, Any]) -> tuple[int, Rates, int
 
 def _cost_of_tokens(tariff: _Tariff, counts: Counts) -> Cost | None:
     """Add up the cost at genai-prices' rates. Its own `calc_price` takes many times as long."""
-    _, rates, total = tariff.for_size(counts.input + counts.cached + counts.cache_write)
+    _, rates, total = tariff.for_size(sum(counts[:3]))
     has_rate = lacks_rate = False
     for rate, count in zip(rates, counts):  # noqa: B905  (the keyword would double its cost)
         if count and rate is None:
@@ -409,4 +456,4 @@ def _split(usage: TokenUsage) -> Counts | None:
         for name, count in usage.details.items():
             if name.endswith("_tokens") and any(name.startswith(kind) and count > wholes[kind] for kind in wholes):
                 return None
-    return Counts(whole_input - cached - written, cached, written, output - reasoning, reasoning)
+    return whole_input - cached - written, cached, written, output - reasoning, reasoning

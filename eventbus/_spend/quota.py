@@ -16,8 +16,7 @@ from eventbus._spend.calls import SPEND_EVENTS, CallEntry, CallReader, CallState
 from eventbus._spend.estimates import NO_ESTIMATE, NOTHING, Estimate, OnUnknown, Reason, Reserve, Tally, shortfall
 from eventbus._spend.in_flight import Admission, CallsInFlight
 from eventbus._spend.limits import Limit, QuotaExceeded, Spend, WarnAt, check_choice, lack_of_price
-from eventbus._spend.money import Amount, to_units
-from eventbus._spend.prices import Prices
+from eventbus._spend.prices import Amount, Prices, to_units
 from eventbus._spend.stores.base import Account, Ask, Change, Decision, Standing, Threshold
 from eventbus._spend.stores.ledger import Ledger, ledger_for
 from eventbus._support.bounded import Bounded
@@ -216,7 +215,8 @@ class Quota(Limit):
 
     def _estimate(self, start: Any, entry: _Entry) -> Estimate:
         def known() -> Standing:
-            return self._ledger.last_known(entry.account, start.timestamp // 10**9)
+            with self._ledger.books() as books:
+                return books.judge(Ask(entry.account, start.timestamp // 10**9)).standing
 
         last_costs = entry.in_flight.last_costs
         estimate = self._estimator.estimate(start, last_costs, lambda: self._limits["cost"] - known().settled.cost)
@@ -262,7 +262,8 @@ class Quota(Limit):
         cost, tokens, _ = call.estimate.amounts if self._estimator.reserves else NOTHING
         is_text = isinstance(start, eventbus.LlmGenerationRequestEvent)
         name, now = call.id if start.owns_span else "", sources.wall_ns() // 10**9
-        held = self._ledger.shared_hold(start, account, name, Tally(min(cost, _MOST), min(tokens, _MOST), int(is_text)))
+        with self._ledger.books() as books:
+            held = books.shared_hold(start, (account, name), Tally(min(cost, _MOST), min(tokens, _MOST), int(is_text)))
         limits = {name: limit for name, limit in self._limits.items() if name != "llm_calls" or is_text}
         expires = now + math.ceil(min(self._reserve_seconds, 1e9))
         return Ask(account, now, limits, name, held, expires, self._estimator.refuses_unknown, self._thresholds)
@@ -316,7 +317,9 @@ class Quota(Limit):
             self._warn(ask)
 
     def _warn(self, ask: Ask) -> None:
-        for reached in self._ledger.take_warnings(ask):
+        with self._ledger.books() as books:
+            news = books.take_news(ask)
+        for reached in news:
             name, _, share = reached.name.partition(":")
             record_event(self._warning(name, float(share), reached.amount, self._key))
 
@@ -331,8 +334,7 @@ class Quota(Limit):
         """Quotas of one account queue apart if their limits differ, as one may have room while the other has none."""
         account = self._account_at(nanoseconds)
         key = account, *self._limits.items()
-        if (known := _in_flight.get(self._ledger)) is None:
-            known = _in_flight[self._ledger] = Bounded()
+        known = _in_flight.get(self._ledger) or _in_flight.setdefault(self._ledger, Bounded())
         if (in_flight := known.get(key)) is None:
             known.add(key, in_flight := CallsInFlight(_lock))
         return _Entry(account, in_flight)

@@ -7,12 +7,13 @@ from typing import Any
 
 import eventbus
 from eventbus import EndSpanEvent, Event, EventListener, Message, PaidCall, StartSpanEvent, is_masked, paid_call
+from eventbus._core.event import span_id_of
+from eventbus._records.masking.exceptions import is_timeout
 from eventbus._spend.calls import CallEntry, CallReader, CallState
-from eventbus._spend.money import Cost, to_units
-from eventbus._spend.prices import PriceList, Prices, price_list
+from eventbus._spend.prices import Cost, PriceList, Prices, price_list, to_units
 from eventbus._spend.totals import Sums, Totals
 from eventbus._support.bounded import Bounded
-from eventbus._text.terminal import USAGE_FIELDS
+from eventbus._text import USAGE_FIELDS
 
 MAX_NAMES = 1000
 OTHER = "(other)"
@@ -79,12 +80,14 @@ def _measure(event: Any, kind: str, prices: PriceList) -> Amounts:
     if getattr(event, "replayed", None):
         return {(kind, "replayed"): 1, "cost": 0} if prices.is_on else {(kind, "replayed"): 1}
     duration_ns = event.duration_ns or 0
-    outcome = _OUTCOMES.get(event.outcome) or _kind_of_failure(event)
+    failure = "timed_out" if event.exception and is_timeout(event.exception) else "failed"
+    outcome = _OUTCOMES.get(event.outcome, failure)
     amounts = {(kind, "ended", event.owns_span): 1, (kind, outcome): 1, (kind, "duration_ns"): duration_ns}
     if kind in PAID_KINDS and (call := paid_call(event)):
         _add_bill(amounts, call, prices.cost_at(event, call))
-        if kind == "llm":
-            _add_reply(amounts, event)
+        if isinstance(event, eventbus.LlmGenerationResponseEvent):
+            size = _size((event.completion.message, *event.completion.alternatives))
+            amounts |= {"masked_replies": 1} if size is None else {"bytes_received": size}
     return amounts
 
 
@@ -106,10 +109,6 @@ def _add_bill(amounts: Amounts, call: PaidCall, cost: Cost | None) -> None:
             amounts["details", name] = quantity
 
 
-def _kind_of_failure(event: EndSpanEvent) -> str:
-    return "timed_out" if event.to_tracing_info().get("exception.is_timeout") is True else "failed"
-
-
 def _add_prompt(amounts: Amounts, event: Any) -> None:
     messages = event.prompt.messages
     if is_masked(messages) or (size := _prompt_size(event, messages)) is None:
@@ -127,15 +126,8 @@ def _prompt_size(start: Any, messages: Sequence[Message]) -> int | None:
     if (size := _size(messages[kept:])) is None:
         return None
     if messages:
-        messages[-1].__dict__["_prompt_size"] = _span_id(start), len(messages), before + size
+        messages[-1].__dict__["_prompt_size"] = span_id_of(start), len(messages), before + size
     return before + size
-
-
-def _add_reply(amounts: Amounts, event: Any) -> None:
-    if (size := _size((event.completion.message, *event.completion.alternatives))) is None:
-        amounts["masked_replies"] = 1
-    else:
-        amounts["bytes_received"] = size
 
 
 def _size(messages: Sequence[Message]) -> int | None:
@@ -236,10 +228,10 @@ class RunStats(Totals, EventListener):
         if call:
             call.note, work.waiting_since = work, now if kind == "llm" and amounts else None
         if start.owns_span:
-            self._open.add(_span_id(start), work)
+            self._open.add(span_id_of(start), work)
         elif kind == "llm":
             self._by_hand = self._by_hand or Bounded()
-            self._by_hand.add(_span_id(start), work)
+            self._by_hand.add(span_id_of(start), work)
         self._count(work.rows, amounts, now, now)
 
     def _take_back(self, work: _Work | None, now: int) -> None:
@@ -251,7 +243,7 @@ class RunStats(Totals, EventListener):
         """Returns the event's paid call, if it has one."""
         # The event is measured outside the lock, because the first price loads a library.
         amounts, now = measure(end, kind, self._prices) if kind else _NOTHING, end.timestamp
-        span_id = _span_id(end)
+        span_id = span_id_of(end)
         with self._lock:
             if self._by_hand and (end.owns_span or kind == "llm"):
                 # A request recorded by hand is over at its response, or else with the span around it.
@@ -280,7 +272,7 @@ class RunStats(Totals, EventListener):
         return amounts
 
     def _during(self, event: Event, kind: str | None) -> None:
-        span_id, now = event.span.span_id if event.span else "", event.timestamp
+        span_id, now = span_id_of(event), event.timestamp
         work = (self._by_hand and self._by_hand.get(span_id)) or self._open.get(span_id)
         if kind == "chunk" and work and work.waiting_since is None and now >= self._ended:
             self._ended = now  # a chunk after the first changes only this
@@ -316,7 +308,8 @@ class RunStats(Totals, EventListener):
         for names, sums in summed.items():
             for rows, name in zip((self._models, self._agents, self._tools), names, strict=True):
                 if name is not None:
-                    (rows.get(name) or _new_row(rows, name))._add(sums._counts, sums._began, sums._ended)
+                    row = rows.get(name) or rows.setdefault(name if len(rows) < MAX_NAMES else OTHER, Totals())
+                    row._add(sums._counts, sums._began, sums._ended)
 
     def _copies(self, rows: dict[str, Totals]) -> dict[str, Totals]:
         with self._lock:
@@ -324,13 +317,5 @@ class RunStats(Totals, EventListener):
             return {name: row._copy() for name, row in rows.copy().items()}
 
 
-def _span_id(event: Event) -> str:
-    return event.span.span_id if event.span else ""
-
-
 def _is_of_the_bill(key: Any) -> bool:
     return key in _GAPS or key in USAGE_FIELDS or key in ("cost", "partly_priced") or key[0] == "details"
-
-
-def _new_row(rows: dict[str, Totals], name: str) -> Totals:
-    return rows.setdefault(name if len(rows) < MAX_NAMES else OTHER, Totals())

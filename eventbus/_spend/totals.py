@@ -7,9 +7,9 @@ from typing import Any
 import attrs
 
 from eventbus import TokenUsage
-from eventbus._spend.money import to_decimal
+from eventbus._spend.prices import to_decimal
 from eventbus._support.fork import new_lock
-from eventbus._text.terminal import USAGE_FIELDS, counted, format_cost, format_count, format_duration, format_tokens
+from eventbus._text import USAGE_FIELDS, counted, format_cost, format_count, format_duration, format_tokens
 
 _OUTCOMES = ("succeeded", "failed", "timed_out", "cancelled", "interrupted")
 _UNMADE = ("refused", "replayed")

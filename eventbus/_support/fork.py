@@ -14,8 +14,6 @@ _Member = TypeVar("_Member")
 
 
 class WeakBag(Generic[_Member]):
-    __slots__ = ("_references",)
-
     def __init__(self) -> None:
         self._references: set[weakref.ref[_Member]] = set()
 

@@ -14,12 +14,13 @@ _MAX_FRAMES = 30
 _WITHHELD = "its text is left out; set EVENTBUS_LOG_EXCEPTION_TEXT=1 to log it"
 
 
-def warn(message: str, *args: object, error: BaseException | None = None) -> None:
-    _log("warning", message, args, error)
+def warn(message: str, *args: object, error: BaseException | None = None, once: bool = False) -> None:
+    """With `once`, nothing is logged if this message has been with the same first argument."""
+    _log("warning", message, args, error, once)
 
 
-def log_failure(message: str, *args: object, error: BaseException | None) -> None:
-    _log("error", message, args, error)
+def log_failure(message: str, *args: object, error: BaseException | None = None, once: bool = False) -> None:
+    _log("error", message, args, error, once)
 
 
 class Once:
@@ -28,27 +29,22 @@ class Once:
     def __init__(self) -> None:
         self._seen: dict[Hashable, object] = {}
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._seen
-
     def __call__(self, key: Hashable) -> bool:
         mark = object()
         return len(self._seen) < _MAX_KEYS and self._seen.setdefault(key, mark) is mark
 
 
-_is_first_unreadable = Once()
+_logged: dict[str, Once] = {}
 
 
 def warn_unreadable(what: str, error: Exception) -> None:
     """Say, once, that an event lacks something. Only the error's type is logged, as its text may quote content."""
-    if _is_first_unreadable(what):
-        warn("Could not read %s (%s), so its event lacks it. This is logged once.", what, type(error).__name__)
+    warn("Could not read %s (%s), so its event lacks it. This is logged once.", what, type(error).__name__, once=True)
 
 
 def warn_not_found(what: str, loss: str) -> None:
     """Say, once, that a library's private name or stack frame is not where an adapter must find it."""
-    if _is_first_unreadable(what):
-        warn("Could not find %s, so %s. This is logged once.", what, loss)
+    warn("Could not find %s, so %s. This is logged once.", what, loss, once=True)
 
 
 def private_field(owner: object, name: str, loss: str) -> Any:
@@ -60,7 +56,9 @@ def private_field(owner: object, name: str, loss: str) -> Any:
         return None
 
 
-def _log(level: str, message: str, args: tuple[object, ...], error: BaseException | None) -> None:
+def _log(level: str, message: str, args: tuple[object, ...], error: BaseException | None, once: bool) -> None:
+    if once and not _logged.setdefault(message, Once())(args[:1]):
+        return
     if sys.is_finalizing() and "logging" not in sys.modules:
         return  # nothing can be imported any more
     with lazy_import():

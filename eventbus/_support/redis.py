@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import Any
 
-from eventbus._support.optional import require
+from eventbus._support.patches import require
 
 # Beside these, every option that begins with "ssl" may say who connects.
 _LOGIN_OPTIONS = ("username", "password", "credential_provider", "redis_connect_func")

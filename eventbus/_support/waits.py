@@ -1,6 +1,7 @@
-"""How a caller waits for a store: a task awaits, a thread blocks, and an event loop's thread blocks only so much."""
+"""How a caller waits: a task awaits, a thread blocks, and an event loop's thread blocks only so much."""
 
 import contextlib
+import math
 import sys
 import threading
 import time
@@ -12,14 +13,14 @@ QUICK_SECONDS = 0.02
 # The longer waits of one loop add up to at most this, plus this share of the time that passes.
 _STALL_SECONDS = 1.0
 _STALL_SHARE = 0.1
-_STEP_SECONDS = 0.025
 
 
 class Latch:
     """Set once, from any thread, for one waiter."""
 
     is_set = False
-    step_seconds = _STEP_SECONDS
+    #: Time in which this process cannot run counts as one step of a wait at most.
+    step_seconds = 3600.0
     _wake: Callable[[], object] | None = None
 
     def set(self) -> None:
@@ -41,7 +42,7 @@ class Latch:
             if not self.is_set:
                 gate.acquire(timeout=step)
 
-    async def await_set(self, seconds: float) -> None:
+    async def await_set(self, seconds: float = math.inf) -> None:
         if trio := running_trio():
             event, token = trio.Event(), trio.lowlevel.current_trio_token()
             self._wake = lambda: token.run_sync_soon(event.set)
@@ -57,10 +58,6 @@ class Latch:
             self.wait(seconds)
 
     def _steps(self, seconds: float) -> Iterator[float]:
-        """A wait in short steps, so that time in which this process cannot run is not held against the store.
-
-        Otherwise, busy threads that starve the one that asks it would make a healthy store seem dead.
-        """
         while seconds > 0 and not self.is_set:
             yield min(seconds, self.step_seconds)
             seconds -= self.step_seconds

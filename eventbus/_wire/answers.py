@@ -128,12 +128,6 @@ def answer_for(route: Route, prompt: Prompt | None, span: Span | None) -> Answer
     return None
 
 
-def note_reply(form: Reply, reply: LlmCompletion) -> None:
-    """Call this from any context, as soon as a reply is whole, and before anything may refuse it."""
-    for answerer in answerers.copy():
-        answerer.hear_reply(form, reply)
-
-
 def fail_blocks(problem: str) -> PlaybackError:
     """Fail the innermost scripted block here, or with none, every open one. Returns the error."""
     error = PlaybackError(problem)

@@ -48,7 +48,7 @@ class Watched:
                     yield passed
             self._raise_failure()
         finally:
-            exchange.closed()
+            exchange.close()
 
     def __aiter__(self) -> Self:
         return self
@@ -69,12 +69,12 @@ class Watched:
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
-        self._exchange.closed()
+        self._exchange.close()
         if aclose := getattr(self._iterator, "aclose", None):
             await aclose()
 
     def __del__(self) -> None:
-        self._exchange.closed()
+        self._exchange.close()
 
     def _take(self, piece: bytes | None) -> bytes:
         """Return what may be passed on now. None is the body's end."""

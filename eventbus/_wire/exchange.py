@@ -6,28 +6,16 @@ from collections.abc import Callable, Mapping
 from contextvars import Context, copy_context
 from typing import Any, Self
 
-from eventbus import (
-    LlmCompletion,
-    LlmModel,
-    LlmSpanBlock,
-    RecordedError,
-    RetryEvent,
-    RunStopped,
-    Span,
-    TokenUsage,
-    model_span,
-)
+import eventbus as bus
 from eventbus._core import sources
 from eventbus._core.errors import mark_reported
 from eventbus._formats.framing import AwsEventStream, Framing, ServerSentEvents, framing_for, parse_json
-from eventbus._formats.providers import has_regional_premium
 from eventbus._formats.reply import ReplyCutOffError, ReplyFailedError, Share
 from eventbus._formats.responses import UNFINISHED
-from eventbus._formats.routes import Route, model_name
+from eventbus._formats.routes import Route, has_regional_premium, model_name
 from eventbus._formats.values import cost_in_headers, cut_short, in_a_region, read_or, text_or_none
 from eventbus._records.masking.exceptions import is_rejection, is_timeout, status_code, was_abandoned
-from eventbus._spans.asked_tools import may_be_refused, will_have_span
-from eventbus._spans.models import report_abandoned
+from eventbus._spans.models import may_be_refused, report_abandoned, will_have_span
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.log import warn_unreadable
@@ -35,29 +23,26 @@ from eventbus._wire import answers
 
 #: A body that is larger than this is not kept. Such a reply makes its call a gap.
 SIZE_LIMIT = 64 * 2**20
+# How many events are left unread at most, while nobody wants their chunks.
+_BATCH = 64
 _PLAYED = ("token_usage", "service_tier", "reported_cost", "hosted_tool_calls", "cache_miss_reason")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _FETCH = re.compile(r"/responses/([^/]+)(/cancel)?$")
 _lock = new_lock()
 #: The background responses that this process has queued and not yet fetched finished, by provider and id.
-_queued: Bounded[tuple[Span, LlmModel]] = Bounded()
+_queued: Bounded[tuple[bus.Span, bus.LlmModel]] = Bounded()
 after_fork(_queued.clear)
 
 
-def report_shares(shares: list[Share], parent: Span, model: LlmModel, whole: LlmCompletion) -> None:
+def report_shares(shares: list[Share], parent: bus.Span, model: bus.LlmModel, whole: bus.LlmCompletion) -> None:
     for share in shares:
-        other = LlmModel(text_or_none(share.model_id) or "unknown", model.provider)
-        block = model_span(share.operation, other, already_spent=True, parent=parent)
+        other = bus.LlmModel(text_or_none(share.model_id) or "unknown", model.provider)
+        block = bus.model_span(share.operation, other, already_spent=True, parent=parent)
         # A provider's own figure is for the whole reply.
         cost = None if whole.reported_cost is None else 0
         tier = whole.service_tier if share.operation == "fallback" else None
         block.set_result(token_usage=share.usage, service_tier=tier, reported_cost=cost)
         block.start().end()
-
-
-def expect_fetch(response_id: str, span: Span, model: LlmModel) -> None:
-    with _lock:
-        _queued.add((model.provider, response_id), (span, model))
 
 
 def fetch_at(provider: str | None, path: str) -> "Fetch | None":
@@ -69,13 +54,13 @@ def fetch_at(provider: str | None, path: str) -> "Fetch | None":
 class Fetch:
     """Stands in for a span block while a queued response is fetched, which is no call of its own."""
 
-    def __init__(self, provider: str | None, response_id: str, model: LlmModel) -> None:
+    def __init__(self, provider: str | None, response_id: str, model: bus.LlmModel) -> None:
         self.model = model
         self._key = provider, response_id
         self._context: Context = copy_context()  # a stream may end anywhere
 
-    def settle(self, completion: LlmCompletion, shares: list[Share]) -> None:
-        if (completion.token_usage or TokenUsage()).total_tokens is None:
+    def settle(self, completion: bus.LlmCompletion, shares: list[Share]) -> None:
+        if (completion.token_usage or bus.TokenUsage()).total_tokens is None:
             return
         with _lock:
             queued = _queued.pop(self._key, None)
@@ -94,22 +79,18 @@ class Fetch:
     add_chunk = check_guards = expect_no_request = expect_request = record = _ignore
 
 
-def _report_fetched(span: Span, model: LlmModel, completion: LlmCompletion, shares: list[Share]) -> None:
-    block = model_span("chat", model, already_spent=True, replaces=span.span_id, parent=span)
-    block.set_result(completion)
-    block.start()
-    try:
+def _report_fetched(span: bus.Span, model: bus.LlmModel, completion: bus.LlmCompletion, shares: list[Share]) -> None:
+    with bus.model_span("chat", model, already_spent=True, replaces=span.span_id, parent=span) as block:
+        block.set_result(completion)
         report_shares(shares, block.span, model, completion)
-    finally:
-        block.end()
 
 
 def without_url(error: BaseException | None) -> BaseException | None:
     """An HTTP client's errors quote the URL, so a span ends with a stand-in that has only what kind of error it was."""
-    ours = RunStopped | RecordedError | ReplyFailedError | ReplyCutOffError
+    ours = bus.RunStopped | bus.RecordedError | ReplyFailedError | ReplyCutOffError
     if not isinstance(error, Exception) or isinstance(error, ours):
         return error
-    stand_in = RecordedError(type(error).__name__, "", "", (), status_code(error), is_timeout(error))
+    stand_in = bus.RecordedError(type(error).__name__, "", "", (), status_code(error), is_timeout(error))
     if is_rejection(error):
         vars(stand_in)["_was_rejected"] = True
     elif was_abandoned(error):
@@ -122,7 +103,7 @@ class Exchange:
     """It holds neither the response nor its body, so that dropping those ends the span at once."""
 
     #: The reply that a script or a recording gave. Its bill counts, as a format's writer spells only the main counts.
-    played: LlmCompletion | None = None
+    played: bus.LlmCompletion | None = None
     #: Whether a client may yet try again, or reject the reply. The span then stays open until `let_end`.
     is_kept_open = False
     #: Whether we have asked for the stream's usage, which the application then must not see.
@@ -145,6 +126,11 @@ class Exchange:
         self._framing: Framing | None = None
         self._size, self._guards_tools = 0, False
         self._whole_size: int | None = None
+        #: Whole events that nobody waits for, which cost far less when they are read together.
+        self._unread: list[bytes] = []
+        #: What marks the one event that cannot wait, and the same only while the bytes so far are whole events.
+        self._last_event: bytes | None = None
+        self._waits_for: bytes | None = None
         self._headers_cost: Any = None
         self._inflater: Any = None
         #: How this try has ended, and whether the provider may have billed it.
@@ -167,7 +153,7 @@ class Exchange:
         if not self._is_retry_told and getattr(self.error, "status_code", 0) not in (307, 308):
             self._is_retry_told, self._failed_tries = True, self._failed_tries + 1
             error = self.retry_error or self.error
-            self.block.record(RetryEvent, attempt=self._failed_tries, exception=error, wait_seconds=wait_seconds)
+            self.block.record(bus.RetryEvent, attempt=self._failed_tries, exception=error, wait_seconds=wait_seconds)
 
     def before_next_try(self) -> None:
         """Raises a refusal."""
@@ -192,7 +178,9 @@ class Exchange:
             self.hides_usage = False
         elif (size := headers.get("content-length", "")).isdecimal():
             self._whole_size = int(size)
-        self._guards_tools = type(block) is LlmSpanBlock and may_be_refused(block._turn, block._scope)
+        self._guards_tools = type(block) is bus.LlmSpanBlock and may_be_refused(block._turn, block._scope)
+        if type(framing) is ServerSentEvents and not (self._guards_tools or self.holds_last_piece or self._whole_size):
+            self._last_event = reply.in_last_event if type(block) is bus.LlmSpanBlock else None
         # Where tool calls show only at the end, or in a further choice, all of the reply is held.
         self._holds_all = type(framing) is Framing or self._route.body.get("n") not in (None, 1)
 
@@ -222,6 +210,14 @@ class Exchange:
     def feed(self, content: bytes) -> None:
         """Take the body's next bytes, decompressed. Raises only what a guard raises."""
         self._size = size = self._size + len(content)
+        block, mark, is_whole = self.block, self._waits_for, content[-2:] == b"\n\n"
+        if mark and is_whole and mark not in content and block._unwanted_in is block._scope.later_chunks:
+            self._unread.append(content)
+            if len(self._unread) < _BATCH:
+                return
+            content = b""
+        self._catch_up()
+        self._waits_for = self._last_event if is_whole and self._framing else None
         if framing := self._framing:
             try:
                 if size > SIZE_LIMIT:
@@ -249,12 +245,13 @@ class Exchange:
     def end_of_body(self) -> None:
         if not self.is_reading:
             return
+        self._catch_up()
         reply, framing, self._framing = self._reply, self._framing, None
         if type(framing) is Framing:
             reply.is_over, [content] = True, framing.finish()
             is_read = not content.lstrip().startswith(b"{") and reply.read_plain(content)
             if not is_read and (body := self._parse(content)) is not None:
-                self.attempt(reply.read_body, body)
+                self._read_data(body, is_body=True)
         elif framing:
             for document in framing.finish():
                 self._read_document(document)
@@ -263,6 +260,18 @@ class Exchange:
             reply.read_size(self._size)
         is_cut = self._is_readable and not reply.is_complete()
         self.end(reply.failure or (ReplyCutOffError("the stream ended before the reply did") if is_cut else None))
+
+    def _catch_up(self) -> None:
+        """Read the events that were left unread. Nobody wanted their chunks, so the span only keeps the text."""
+        if not self._unread:
+            return
+        pieces, self._unread = self._unread, []
+        documents = ServerSentEvents().feed(b"".join(pieces))
+        try:
+            events = parse_json(b"[%b]" % b",".join(documents))
+        except (ValueError, RecursionError):
+            events = [event for event in map(self._parse, documents) if event is not None]
+        self.block._chunks += filter(None, map(self._read_data, events))
 
     def _read_document(self, document: bytes) -> None:
         if document.startswith(b"[DONE]"):
@@ -273,24 +282,23 @@ class Exchange:
 
     def read_event(self, event: Any) -> None:
         """Take a stream's next event. Raises only what a guard raises."""
-        reply = self._reply
-        try:
-            text = reply.read_event(event)
-        except Exception as error:
-            return self.give_up(error)
-        if text and self.is_reading:
+        if (text := self._read_data(event)) and self.is_reading:
             self.block.add_chunk(text)
-        if reply.is_over:
+        if self._reply.is_over:
             self.end()
 
-    def _parse(self, content: bytes) -> Any:
+    def _read_data(self, event: Any, *, is_body: bool = False) -> str | None:
+        """Returns the text that it adds."""
         try:
-            data = parse_json(content)
-        except (ValueError, RecursionError) as error:
-            return self.give_up(error)
-        if type(data) is dict and data.get("error"):
-            self._reply.fail(data["error"])
-        return data
+            if type(event) is dict and event.get("error"):
+                self._reply.fail(event["error"])
+            return (self._reply.read_body if is_body else self._reply.read_event)(event)
+        except Exception as error:
+            self.give_up(error)
+            return None
+
+    def _parse(self, content: bytes) -> Any:
+        return self.attempt(parse_json, content)
 
     def attempt(self, read: Callable[..., Any], *args: object) -> Any:
         try:
@@ -304,7 +312,7 @@ class Exchange:
         if self._reply.failure is None:
             warn_unreadable("a model's reply", error)
 
-    def closed(self) -> None:
+    def close(self) -> None:
         """The application has closed or dropped the body."""
         if self.is_reading:
             self.end(GeneratorExit())
@@ -313,6 +321,7 @@ class Exchange:
         """This try is over, and so is the call, unless it is kept open."""
         if not self.is_reading:
             return
+        self._catch_up()
         self.is_reading, self._framing, reply = False, None, self._reply
         if isinstance(error, GeneratorExit) and (reply.failure or reply.is_complete()):
             error = None
@@ -332,15 +341,16 @@ class Exchange:
         if not self._is_open:
             return
         error, self.error, self._is_open, reply = self.error, None, False, self._reply
-        completion = read_or(LlmCompletion(""), "a model's reply", self._completion, error)
+        completion = read_or(bus.LlmCompletion(""), "a model's reply", self._completion, error)
         shares: list[Share] = read_or([], "a reply's usage", reply.shares) if self._is_readable else []
         if isinstance(self.block, Fetch):
             return self.block.settle(completion, shares)
         try:
-            if answers.answerers and error is None and self._is_readable:
-                answers.note_reply(reply, completion)
+            for answerer in answers.answerers.copy() if error is None and self._is_readable else ():
+                answerer.hear_reply(reply, completion)  # before anything may refuse the reply
             if completion.finish_reason in UNFINISHED and completion.response_id:
-                expect_fetch(completion.response_id, self.block.span, self._model)
+                with _lock:
+                    _queued.add((self._model.provider, completion.response_id), (self.block.span, self._model))
             if shares:  # in an empty context, so that they go only to the blocks that heard the start
                 Context().run(report_shares, shares, self.block.span, self._model, completion)
         finally:
@@ -349,13 +359,14 @@ class Exchange:
 
     def _read_so_far(self) -> bool:
         """A block is closing. A call whose usage or error has come is over. Any other ends with what there is."""
-        completion = read_or(LlmCompletion(""), "a model's reply", self._completion, GeneratorExit())
+        completion = read_or(bus.LlmCompletion(""), "a model's reply", self._completion, GeneratorExit())
         is_billed = self._reply.is_complete() and completion.token_usage is not None
         is_finished = (is_billed or self._reply.failure is not None) and not self.is_kept_open
-        self.closed() if is_finished else self._reply.report(self.block, completion)
+        self.close() if is_finished else self._reply.report(self.block, completion)
         return is_finished
 
-    def _completion(self, error: BaseException | None) -> LlmCompletion:
+    def _completion(self, error: BaseException | None) -> bus.LlmCompletion:
+        self._catch_up()
         completion = self._reply.completion()
         if completion.model_id and (name := model_name(completion.model_id)) != completion.model_id:
             completion = completion._with(model_id=name)

@@ -22,8 +22,6 @@ _decode = json.JSONDecoder().raw_decode
 class _Item:
     """One element of a history. `text` includes the comma before it."""
 
-    __slots__ = ("messages", "read_as", "text", "then", "value")
-
     def __init__(self, text: str, value: object) -> None:
         self.text, self.value = text, value
         #: The item that followed this one last time, which is the first guess next time.

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple, Self
 
 from eventbus import LlmModel, LlmSpanBlock, RecordedError, RunStopped
 from eventbus._core.scope import scope_var
+from eventbus._formats import routes
 from eventbus._formats.chat import ChatReply
 from eventbus._formats.framing import form_fields
 from eventbus._formats.media import OpaqueReply
-from eventbus._formats.providers import accepts_include_usage, provider_at
 from eventbus._formats.reply import Json
 from eventbus._formats.responses import ResponsesReply
-from eventbus._formats.routes import Route, may_be_a_call, model_name, route_of, suspected_route
 from eventbus._formats.values import read_or, text_or_none
 from eventbus._spans.conversation import table_of
 from eventbus._spans.sizes import CACHE_KEYS
@@ -112,7 +111,7 @@ def intercept(method: str, host: str, path: str, read_body: Callable[[], object]
     """
     one_call = one_call_var.get()
     sdk = one_call.sdk if one_call else None
-    is_call = method == "POST" and bool(sdk or switches.offline.is_on or may_be_a_call(host, path))
+    is_call = method == "POST" and bool(sdk or switches.offline.is_on or routes.may_be_a_call(host, path))
     if not (is_call or "/responses/" in path):
         return None
     if (outer := sending_here()) and outer.address == (host, path) and not outer.is_let_through:
@@ -120,10 +119,12 @@ def intercept(method: str, host: str, path: str, read_body: Callable[[], object]
     sending = Sending(host, path, query, one_call)
     # A fetch is read even if nobody listens here, as the blocks that heard its response queued may still be open.
     if fetch := (sdk or switches.observing.is_on) and fetch_at(_provider(host, path, sdk), path):
-        return sending.of_fetch(fetch)
+        sending._fetch, sending._route = fetch, routes.Route(ResponsesReply(), fetch.model, {})
+        return sending
     is_queued = bool(sdk and sdk.fields.get("background") is True)
     is_heard = is_call and (is_queued or switches.is_heard(is_sdks=bool(sdk)))
-    if is_heard or (is_call and (switches.matters_unheard() or answers.is_answering())):
+    must_be_in_a_block = switches.warning_outside.is_on or switches.refusing_outside.is_on
+    if is_heard or (is_call and (must_be_in_a_block or answers.is_answering())):
         return read_or(None, "a request", sending.of_call, read_body, is_heard)
     return None
 
@@ -142,7 +143,7 @@ def sending_here(client: str | None = None) -> "Sending | None":
 
 
 def _provider(host: str, path: str, sdk: SdkCall | None) -> str | None:
-    return provider_at(host, path) or (sdk.provider if sdk else None)
+    return routes.provider_at(host, path) or (sdk.provider if sdk else None)
 
 
 def headers_for(body: bytes) -> dict[str, str]:
@@ -163,7 +164,7 @@ class Sending(_Judging):
     client: str | None = None
     #: Whether the transport calls an application in this process, as a test client's does.
     is_in_process = False
-    _route: Route
+    _route: routes.Route
     _content: Any = None
     _parsed: tuple[Json | None, History | None] | None = None
     _fetch: Fetch | None = None
@@ -173,20 +174,16 @@ class Sending(_Judging):
         self.address, self._query, self._one_call = (host, path), query, one_call
         self._sdk = one_call.sdk if one_call else None
 
-    def of_fetch(self, fetch: Fetch) -> Self:
-        self._fetch, self._route = fetch, Route(ResponsesReply(), fetch.model, {})
-        return self
-
     def of_call(self, read_body: Callable[[], object], is_heard: bool) -> Self | None:
         def parse() -> Json | None:
             self._parsed = self._parsed or self._parse(read_body())
             return self._parsed[0]
 
-        self._is_heard, route = is_heard, route_of(*self.address, parse, self._query)
+        self._is_heard, route = is_heard, routes.route_of(*self.address, parse, self._query)
         if self._sdk:
             route = self._as_the_sdk_knows_it(route, self._sdk, parse)
         if route is None and switches.offline.is_on:
-            route = suspected_route(self.address[1], parse)
+            route = routes.suspected_route(self.address[1], parse)
         if route and self._content and len(self._content) > SIZE_LIMIT:  # it still counts, or it would escape
             warn_unreadable("a request past the size limit", OverflowError())
             route = route._replace(body={})
@@ -205,18 +202,20 @@ class Sending(_Judging):
         self._content = body
         return parse_request(body, table_of(scope_var.get()) if len(body) <= SIZE_LIMIT else None)
 
-    def _as_the_sdk_knows_it(self, route: Route | None, sdk: SdkCall, parse: Callable[[], Json | None]) -> Route | None:
+    def _as_the_sdk_knows_it(
+        self, route: routes.Route | None, sdk: SdkCall, parse: Callable[[], Json | None]
+    ) -> routes.Route | None:
         host, path = self.address
         if (route is None or route.reply.is_opaque) and path.endswith(sdk.path):
             # On the SDK's own host the path alone tells the format, and so it does wherever the SDK sends it.
-            by_path = route_of(sdk.home, path if path.startswith("/v1") else f"/v1{sdk.path}", lambda: None)
+            by_path = routes.route_of(sdk.home, path if path.startswith("/v1") else f"/v1{sdk.path}", lambda: None)
             if by_path and by_path.reply.operation != "other":
                 body = {} if type(by_path.reply) is OpaqueReply else by_path.body | (parse() or {})
-                route = Route(by_path.reply, (route or by_path).model, body)
+                route = routes.Route(by_path.reply, (route or by_path).model, body)
         if route is None:
             return None
         name = text_or_none(route.body.get("model") or sdk.fields.get("model"))
-        name = model_name(name) if name and route.model.model_id == "unknown" else route.model.model_id
+        name = routes.model_name(name) if name and route.model.model_id == "unknown" else route.model.model_id
         return route._replace(model=LlmModel(name, _provider(host, path, sdk)))
 
     def start(self, header_names: Iterable[str] | None) -> Self:
@@ -292,7 +291,7 @@ class Sending(_Judging):
             return None
         # Mistral sends the usage unasked, and rejects the option.
         is_asked_anywhere = switches.always_asking.is_on and model.provider != "mistral_ai"
-        if not (is_asked_anywhere or accepts_include_usage(*self.address, self._query)):
+        if not (is_asked_anywhere or routes.accepts_include_usage(*self.address, self._query)):
             return None
         if type(self._content) is bytes and self._content.endswith(b"}") and "stream_options" not in body:
             return self._content[:-1] + b',"stream_options":{"include_usage":true}}'

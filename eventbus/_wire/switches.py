@@ -15,9 +15,8 @@ from typing import Any
 import eventbus
 from eventbus import RunStopped, Undo, get_event_listeners, has_listeners
 from eventbus._spans.paid import seat_here
-from eventbus._support.log import Once, warn
-from eventbus._support.optional import when_imported
-from eventbus._support.patches import Patches, Switch, lock
+from eventbus._support.log import warn
+from eventbus._support.patches import Patches, Switch, lock, when_imported
 
 #: By each client's module, the module of its tap.
 CLIENTS = {
@@ -89,14 +88,8 @@ def is_heard(*, is_sdks: bool = False) -> bool:
     return is_on and any(map(has_listeners, _RECORDED)) and wanted_var.get() is not False
 
 
-def matters_unheard() -> bool:
-    """Whether a model request needs a look though nobody hears it."""
-    return offline.is_on or warning_outside.is_on or refusing_outside.is_on
-
-
 _REMEDY = "Open a block around it, or hand the work over with bind()."
 _NOT_THE_APPLICATION = (sysconfig.get_path("stdlib"), f"{Path(__file__).parent.parent}{os.sep}", "<")
-_is_first = Once()
 
 
 def check_inside_a_block() -> None:
@@ -105,8 +98,7 @@ def check_inside_a_block() -> None:
     place = _place_in_the_code()
     if refusing_outside.is_on:
         raise RunStopped(f"no block hears the model call at {place}, and outside_blocks is 'refuse'. {_REMEDY}")
-    if _is_first(place):
-        warn("No block hears the model call at %s, so no total or limit has it. %s", place, _REMEDY)
+    warn("No block hears the model call at %s, so no total or limit has it. %s", place, _REMEDY, once=True)
 
 
 def _place_in_the_code() -> str:

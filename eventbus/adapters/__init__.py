@@ -2,8 +2,8 @@
 
 from eventbus._core.errors import ToolAnswer
 from eventbus._formats.chat import chat_completion, chat_messages
-from eventbus._formats.providers import prefixed_model, provider_of
 from eventbus._formats.responses import responses_completion, responses_messages
+from eventbus._formats.routes import prefixed_model, provider_of
 from eventbus._formats.values import (
     anthropic_usage,
     cut_short,

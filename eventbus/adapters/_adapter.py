@@ -9,8 +9,7 @@ from eventbus import SpanBlock, Undo, has_listeners, report_dropped
 from eventbus._spans.block import AwaitedStarts
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
-from eventbus._support.optional import check_release
-from eventbus._support.patches import Patches, Switch, lock, through
+from eventbus._support.patches import Patches, Switch, check_release, lock, through, version_of
 
 
 class Adapter:
@@ -42,7 +41,9 @@ class Adapter:
         """Observe the library, until every handle is undone. Raises `RuntimeError` if its version cannot be."""
         with lock:
             if not self._switch.is_on:
-                self._check_release()
+                # A frozen program has no metadata, and `install` still checks.
+                if self._floor != "0" and (version := version_of(self._library)):
+                    check_release(self._library, version, self._floor)
                 try:
                     self._install(self._patches)
                 except BaseException as error:
@@ -63,17 +64,6 @@ class Adapter:
     def _reroute(self, owner: object, name: str, function: Callable[..., Any], *leading: Any) -> None:
         """The same for a `function` that is given the original to call. See `through`."""
         self._patches.wrap(owner, name, through(function, *leading, when=lambda: self.is_heard))
-
-    def _check_release(self) -> None:
-        if self._floor == "0":
-            return
-        from importlib import metadata
-
-        try:
-            version = metadata.version(self._library)
-        except metadata.PackageNotFoundError:  # a frozen program has no metadata; `install` still checks
-            return
-        check_release(self._library, version, self._floor)
 
 
 _Function = Callable[..., Any]

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 from eventbus import RunStopped
 from eventbus._core.errors import ToolAnswer, ToolDenied
-from eventbus._support.log import Once, log_failure
+from eventbus._support.log import log_failure
 
 _MAX_CAUSES = 16
-_is_first = Once()
 
 
 @contextlib.contextmanager
@@ -23,8 +22,7 @@ def contained(what: str) -> Iterator[None]:
     except RunStopped:
         raise
     except Exception as error:
-        if _is_first(what):
-            log_failure("Could not observe %s. This is logged once.", what, error=error)
+        log_failure("Could not observe %s. This is logged once.", what, error=error, once=True)
 
 
 def refusal_in(error: BaseException | None) -> RunStopped | None:

@@ -32,11 +32,8 @@ class FunctionTool:
         self.function = function
         self.needs_confirmation = getattr(function, "needs_confirmation", False)
         self._signature = inspect.signature(function)
-        named = [
-            each
-            for each in self._signature.parameters.values()
-            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        ]
+        parameters = self._signature.parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         schema = {
             "type": "object",
             "properties": {each.name: _schema_of(each.annotation) for each in named},
@@ -84,20 +81,8 @@ async def _in_thread(function: Callable[[], Any]) -> Any:
 
 
 # The modules through which other frameworks call tools.
-_TOOL_RUNNERS = (
-    "agents.tool",
-    "autogen_core.tools",
-    "crewai.tools",
-    "fastmcp.tools",
-    "google.adk.tools",
-    "google.genai",
-    "langchain_core.tools",
-    "llama_index.core.tools",
-    "mcp.server",
-    "pydantic_ai",
-    "smolagents",
-    "wayflowcore.tools",
-)
+_TOOL_RUNNERS = """agents.tool autogen_core.tools crewai.tools fastmcp.tools google.adk.tools google.genai mcp.server
+    langchain_core.tools llama_index.core.tools pydantic_ai smolagents wayflowcore.tools""".split()
 # A tool that was handed to a thread or a task has only these above it, whoever handed it over.
 _SCHEDULERS = ("anyio", "asyncio", "concurrent.futures")
 

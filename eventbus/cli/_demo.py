@@ -14,7 +14,7 @@ from typing import Any
 
 import eventbus
 from eventbus import LlmCompletion, Message, Prompt, ThreadPoolExecutor, TokenUsage, ToolRequest, traced
-from eventbus._text.terminal import escape
+from eventbus._text import escape
 from eventbus.agent import AgentExecutor, Model, ScriptedModel
 from eventbus.cli._options import POLICIES, add_masking_option
 from eventbus.listeners import Printer, RunStats
@@ -25,18 +25,12 @@ _MAX_TOKENS_A_REPLY, _MAX_TURNS = 200, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", nargs="?", metavar="FOLDER", help="the folder to read; by default, eventbus's own source"
-    )
-    parser.add_argument(
-        "--record", metavar="FILE", help="also append the events to this file, for show, explain and view"
-    )
+    parser.add_argument("folder", nargs="?", metavar="FOLDER", help="the folder to read; by default, our own source")
+    parser.add_argument("--record", metavar="FILE", help="append the events to this file, for show, explain and view")
     parser.add_argument("--long", action="store_true", help="a scripted run of 32 priced calls, to try explain on")
     add_masking_option(parser, "what content the trace and the file get", "masked")
     parser.add_argument("--base-url", metavar="URL", help="use a real model on this OpenAI-compatible server")
-    parser.add_argument(
-        "--model", metavar="NAME", help="the real model's name; its key, if any, is read from EVENTBUS_API_KEY"
-    )
+    parser.add_argument("--model", metavar="NAME", help="the real model's name; a key is read from EVENTBUS_API_KEY")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from eventbus import MASK, MaskingPolicy, StartSpanEvent
 from eventbus._spend.prices import Prices
-from eventbus._text.terminal import clip, counted, escape, format_cost, format_count, format_duration
+from eventbus._text import clip, counted, escape, format_cost, format_count, format_duration
 from eventbus.cli import _options as options
 from eventbus.cli._filters import add_files_argument, read_with_progress
-from eventbus.cli._status import print_json, print_lines, say, styled
+from eventbus.cli._options import print_json, print_lines, say, styled
 from eventbus.recording import _summary as summary
 from eventbus.recording._comparing import (
     ARGUMENTS,

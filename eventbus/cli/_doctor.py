@@ -13,8 +13,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from eventbus._support.patches import observe
-from eventbus._text.terminal import counted, escape
+from eventbus._support.patches import observe, version_of
+from eventbus._text import counted, escape
 from eventbus.integrations import _all_entries
 
 # By adapter: its library's distribution, where that has another name.
@@ -63,16 +63,15 @@ def _offline() -> Iterator[None]:
 
 @_offline()
 def run(args: argparse.Namespace) -> int:
-    print(f"eventbus {_version_of('scoped-eventbus') or '(not installed)'} on Python {platform.python_version()}")
+    print(f"eventbus {version_of('scoped-eventbus') or '(not installed)'} on Python {platform.python_version()}")
     print(f"{escape(sys.executable)}\n\nLibraries")
-    is_empty = True
+    name = None
     for name, version, verdict in _libraries():
-        is_empty = False
         print(escape(f"  {name:<24} {version:<10} {verdict}"), flush=True)
-    if is_empty:
+    if name is None:
         print("  No model library is installed. Is this the Python that runs your program?")
     print("\nMissing extras")
-    missing = {extra: needs for extra, needs in _EXTRAS.items() if not _version_of(needs[0])}
+    missing = {extra: needs for extra, needs in _EXTRAS.items() if not version_of(needs[0])}
     for extra, (distribution, purpose) in missing.items():
         print(f"  {extra:<7} for {purpose}: pip install {distribution}")
     if not missing:
@@ -81,27 +80,20 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _version_of(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _libraries() -> Iterator[tuple[str, str, str]]:
     for entry in _all_entries().values():
         name, is_bundled = _DISTRIBUTIONS.get(entry.name, entry.name), entry.module.startswith("eventbus.")
-        version = _version_of(name) or ("?" if not is_bundled and entry.is_installed else None)
+        version = version_of(name) or ("?" if not is_bundled and entry.is_installed else None)
         if version and entry.library != "eventbus":  # "http" and "threads" are no distribution's
             yield name, version, _try_observing(entry.name, entry.library) or "observed"
     for name in _OVER_HTTP:
-        if version := _version_of(name):
+        if version := version_of(name):
             yield name, version, _try_observing("http") or 'observed at the wire, as the library "http"'
     for name in _WITHOUT_ADAPTERS:
-        if version := _version_of(name):
+        if version := version_of(name):
             yield name, version, "no adapter: its calls and tools are heard at the wire; see docs/other-frameworks.md"
     for name, reason in _UNHEARD.items():
-        if version := _version_of(name):
+        if version := version_of(name):
             yield name, version, f"not observed: {reason}"
 
 
@@ -122,7 +114,7 @@ def _try_observing(library: str, module: str | None = None) -> str | None:
 
 
 def _prices() -> str:
-    version = _version_of("genai-prices")
+    version = version_of("genai-prices")
     data: Any = importlib.import_module("genai_prices.data")
     today = datetime.date.today()
     # The package has no date of its own, so its age is known only to lie between these two.

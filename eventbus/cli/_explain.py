@@ -8,12 +8,12 @@ from itertools import zip_longest
 from typing import Any
 
 from eventbus import REDACTED
-from eventbus._spend.money import to_decimal
-from eventbus._text.terminal import counted, escape, format_cost, format_count
+from eventbus._spend.prices import to_decimal
+from eventbus._text import counted, escape, format_cost, format_count
 from eventbus.cli import _options as options
 from eventbus.cli._filters import add_files_argument, add_filters, picked_events
+from eventbus.cli._options import print_json, print_lines
 from eventbus.cli._stats import Cuts, aligned, name_cell
-from eventbus.cli._status import print_json, print_lines
 from eventbus.recording._explain import Explanation, Loss
 from eventbus.recording._summary import excerpts, unfinished_calls
 

@@ -4,9 +4,10 @@ import argparse
 import os
 import tempfile
 
-from eventbus._text.terminal import counted
+from eventbus._core.event import trace_of
+from eventbus._text import counted
 from eventbus.cli import _options as options
-from eventbus.cli._filters import add_files_argument, add_filters, picked_events, trace_of, write_output
+from eventbus.cli._filters import add_files_argument, add_filters, picked_events, write_output
 from eventbus.recording._lines import Joiner, Tracer
 
 

@@ -13,8 +13,9 @@ from typing import NamedTuple, Protocol
 
 import eventbus.integrations.asgi  # noqa: F401  (the fields of an event are public only if its class is imported)
 from eventbus import Event
-from eventbus._text.terminal import clip, counted
-from eventbus.cli._status import progress, say
+from eventbus._core.event import trace_of
+from eventbus._text import clip, counted
+from eventbus.cli._options import progress, say
 from eventbus.recording._files import open_private
 from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, RunFacts
 from eventbus.recording._reading import Inputs
@@ -271,10 +272,6 @@ def write_output(path: str, chunks: Iterable[bytes], what: str) -> None:
         sys.stdout.buffer.writelines(chunks)
     else:  # a notebook's takes only text
         sys.stdout.writelines(map(bytes.decode, chunks))
-
-
-def trace_of(event: Event) -> str | None:
-    return event.span.trace_id if event.span else None
 
 
 class Survey(Protocol):

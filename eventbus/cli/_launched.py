@@ -20,16 +20,17 @@ from contextvars import Context
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import attrs
+
 import eventbus as bus
 from eventbus import EndSpanEvent, Event, EventListener, Listener, StartSpanEvent
 from eventbus._core.errors import unreported
+from eventbus._core.event import OWN_RUN, live_frame
 from eventbus._core.listener import Subscription, announce_change
 from eventbus._core.scope import NO_SCOPE, Block
-from eventbus._core.span import OWN_RUN, live_frame
 from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.patches import Function, Patches, observe, through
-from eventbus.cli._options import POLICIES
-from eventbus.cli._status import say
+from eventbus.cli._options import POLICIES, say
 from eventbus.listeners import Budget, Price, Printer
 from eventbus.workers import _LOCAL, invite, join
 
@@ -55,8 +56,8 @@ class Settings(NamedTuple):
     masking: str
     keeps_content: bool
     budget: str | None
-    #: By model, the arguments of its `Price`.
-    prices: dict[str, dict[str, str]]
+    #: By model, the rates of its `Price`.
+    prices: dict[str, list[str]]
     prints: bool
     #: As `MODULE:NAME`, and the folders in which those modules may be.
     listeners: list[str]
@@ -158,7 +159,9 @@ class _Program:
         self.listeners: list[Listener] = []
         self.last_listeners: list[Listener] = []
         if run.budget:
-            budget = Budget(cost=run.budget, prices={model: Price(**rates) for model, rates in run.prices.items()})
+            names = attrs.fields_dict(Price)
+            prices = {model: Price(**dict(zip(names, rates, strict=True))) for model, rates in run.prices.items()}
+            budget = Budget(cost=run.budget, prices=prices)
             if spent := run.read("spent"):
                 budget(bus.ChargeEvent(name="before exec", cost=spent))
             self.listeners.append(budget)

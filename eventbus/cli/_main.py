@@ -8,7 +8,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from eventbus.cli._status import say
+from eventbus._support.patches import version_of
+from eventbus.cli._options import say
 
 # The command NAME is the module `_NAME`, which has `add_arguments(parser)` and `run(args)`. The first line of its
 # docstring is its help.
@@ -49,7 +50,8 @@ def _run(argv: Sequence[str] | None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     # One command waits neither for the imports of the others nor for the search for our version.
     chosen = [name for name in arguments[:1] if name in _COMMANDS]
-    parser.add_argument("--version", action="version", version="" if chosen else f"eventbus {_version()}")
+    version = "" if chosen else version_of("scoped-eventbus") or "(not installed)"
+    parser.add_argument("--version", action="version", version=f"eventbus {version}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     for name in chosen or _COMMANDS:
         module = importlib.import_module(f"eventbus.cli._{name}")
@@ -64,15 +66,7 @@ def _run(argv: Sequence[str] | None) -> int:
         args = parser.parse_args(arguments)
     except SystemExit as stop:
         return int(stop.code or 0)
-    code: int = args.run_command(args)
-    return code
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("scoped-eventbus")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+    return int(args.run_command(args))
 
 
 def _describe(error: Exception) -> str:

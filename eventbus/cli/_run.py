@@ -20,8 +20,8 @@ from typing import Any
 import attrs
 
 import eventbus as bus
-from eventbus._spend.money import as_dollars
-from eventbus._text.terminal import counted, escape
+from eventbus._spend.prices import as_dollars
+from eventbus._text import counted, escape
 from eventbus.cli import _options as options
 from eventbus.cli._launched import PYTHON, Settings, environment_for, runs_here
 from eventbus.listeners import RunStats
@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
             masking=args.masking,
             keeps_content=bool(record) and args.masking != "masked",
             budget=args.budget,
-            prices={model: _rates_of(price) for model, price in args.price},
+            prices={model: list(map(str, attrs.astuple(price))) for model, price in args.price},
             prints=args.print,
             listeners=args.listeners,
             import_path=[os.getcwd(), *([] if args.is_module else [os.path.dirname(os.path.abspath(program[0]))])],
@@ -130,10 +130,6 @@ def _check_is_recording(path: str) -> None:
                 next(read_events(file), None)
         except RecordingError:
             raise ValueError(f"{path} is no recording, so it was left alone; give --record another name") from None
-
-
-def _rates_of(price: Any) -> dict[str, str]:
-    return {name: str(rate) for name, rate in attrs.asdict(price).items() if rate is not None}
 
 
 def _python_for(name: str) -> list[str]:

@@ -16,17 +16,16 @@ from typing import NamedTuple
 from eventbus import MASK, MASKED, ChargeEvent, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, is_masked
 from eventbus._core.event import catalogue_classes
 from eventbus._spend.prices import Prices
-from eventbus._text.describe import CHUNKS, Description
-from eventbus._text.terminal import clip, counted, escape
+from eventbus._text import CHUNKS, Description, clip, counted, escape
 from eventbus.cli import _options as options
 from eventbus.cli._filters import Filters, add_files_argument, add_filters, picked_events
-from eventbus.cli._status import print_lines, progress, say, styled
+from eventbus.cli._options import print_lines, progress, say, styled
 from eventbus.listeners import Printer
 from eventbus.recording import _summary as summary
 from eventbus.recording._files import identity_of, in_sets, members_of, split_name
-from eventbus.recording._gate import Gate, Judge
 from eventbus.recording._outcomes import NEVER_ENDED, UNKNOWN, RunFacts
 from eventbus.recording._reading import CHUNK_BYTES, NoEventsError, distinct_paths, name_of, parse_events
+from eventbus.recording._recorder import Gate, Judge
 from eventbus.recording._tree import Node, Run, build_runs
 
 _FOLLOWED_EVENTS_A_TRACE = 10_000

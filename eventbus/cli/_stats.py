@@ -11,16 +11,15 @@ from itertools import accumulate
 from typing import Any
 
 from eventbus import EndSpanEvent, Event, FeedbackEvent, StartSpanEvent, is_masked, paid_call
+from eventbus._core.event import trace_of
 from eventbus._spend.calls import value_under
-from eventbus._spend.money import to_decimal, to_units
-from eventbus._spend.prices import Prices
+from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import MAX_NAMES, OTHER, kind_of
 from eventbus._support.bounded import Bounded
-from eventbus._text.describe import as_text
-from eventbus._text.terminal import clip, counted, encodable, escape, format_cost, format_count, format_duration
+from eventbus._text import as_text, clip, counted, encodable, escape, format_cost, format_count, format_duration
 from eventbus.cli import _options as options
-from eventbus.cli._filters import add_files_argument, add_filters, picked_events, resolve, trace_of
-from eventbus.cli._status import print_json, print_lines, say, styled
+from eventbus.cli._filters import add_files_argument, add_filters, picked_events, resolve
+from eventbus.cli._options import print_json, print_lines, say, styled
 from eventbus.listeners import RunStats, Totals
 from eventbus.recording._outcomes import STOPPED, RunFacts
 from eventbus.recording._summary import unfinished_calls

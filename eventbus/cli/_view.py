@@ -4,10 +4,10 @@ import argparse
 import contextlib
 import os
 
-from eventbus._text.terminal import counted
+from eventbus._text import counted
 from eventbus.cli import _options as options
 from eventbus.cli._filters import add_files_argument, add_filters, picked_events, write_output
-from eventbus.cli._status import say
+from eventbus.cli._options import say
 from eventbus.recording._page import DEFAULT_MAX_BYTES, Page
 from eventbus.recording._reading import distinct_paths, name_of
 

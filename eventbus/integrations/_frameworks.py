@@ -1,12 +1,37 @@
-"""What the frameworks' adapters share: their model spans, and the tools that those ask for."""
+"""What the frameworks' adapters share: their model spans, the requests beneath those, and the tools that they run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakValueDictionary
 
 from eventbus import LlmModel, LlmSpanBlock, Prompt, Span, SpanBlock, ThreadPoolExecutor, get_current_span, llm_span
-from eventbus.adapters import Adapter, Refusals, ToolAnswer, read_or, refusals_unwrapped
+from eventbus._support.patches import holding
+from eventbus._wire import switches
+from eventbus.adapters import Adapter, Patches, Refusals, ToolAnswer, read_or, refusals_unwrapped
+from eventbus.integrations._sdk import ANTHROPIC, OPENAI
+
+
+def hear_requests_beneath(patches: Patches) -> None:
+    """For as long as an adapter's patches last. The SDKs' hooks are on too, as they know an SDK's retries."""
+    patches._undos += switches.turn_on(switches.beneath), OPENAI.stand_by(), ANTHROPIC.stand_by()
+
+
+def left_to_the_wire(*args: Any, **kwargs: Any) -> Iterator[None]:
+    """A hook for `around`, on a paid function that gets no span from its adapter. Each request gets its own."""
+    with holding(switches.wanted_var, True), refusals_unwrapped():
+        yield None
+
+
+def counted_already(*args: Any, **kwargs: Any) -> Iterator[None]:
+    """A hook for `around`, on a function that only delivers calls for which its adapter has recorded spans."""
+    with holding(switches.wanted_var, False):
+        yield None
+
+
+def is_counted_already() -> bool:
+    return switches.wanted_var.get() is False
+
 
 _tool_runners: WeakValueDictionary[str, Span] = WeakValueDictionary()
 
@@ -29,22 +54,24 @@ def request_span(llm: LlmModel | str, read_prompt: Callable[..., Prompt], *reque
     return block
 
 
+def ending(block: SpanBlock) -> ExitStack:
+    """A `with` block that ends a span which has started."""
+    (stack := ExitStack()).push(block)
+    return stack
+
+
 def call_tool(refusals: Refusals, block: SpanBlock, function: Callable[[], Any]) -> Any:
     """Run a tool in its span, unless a guard answers in its place."""
-    with refusals.carried(catches=False), ExitStack() as stack:
+    with refusals.carried(catches=False):
         try:
-            stack.enter_context(block)
+            block.__enter__()
         except ToolAnswer as answer:
             return answer.give()
-        with refusals_unwrapped():
+        with ending(block), refusals_unwrapped():
             block.set_result(result := function())
         return result
 
 
 def bind_pools(adapter: Adapter, module: object) -> None:
     """Give a library's module thread pools whose threads keep the caller's blocks."""
-
-    def choosing(standard: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (ThreadPoolExecutor if adapter.is_heard else standard)(*args, **kwargs)
-
-    adapter._patches.wrap(module, "ThreadPoolExecutor", choosing)
+    adapter._reroute(module, "ThreadPoolExecutor", lambda standard, *args, **kw: ThreadPoolExecutor(*args, **kw))

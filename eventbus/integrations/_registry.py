@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 from eventbus import Undo
 from eventbus._core.errors import is_interruption
-from eventbus._support.fork import lazy_import
-from eventbus._support.log import Once, warn
-from eventbus._support.patches import Switch, lock
+from eventbus._support.log import warn
+from eventbus._support.patches import Switch, is_being_imported, lock, when_imported
 from eventbus.adapters import contained
 
 _GROUP = "eventbus.adapters"
@@ -39,7 +38,6 @@ _BUNDLED = {
 # Many programs have an `agents` package of their own, which no adapter may look into.
 _COMMON_NAMES = {"agents": "openai-agents"}
 _ALIASES = {"langgraph": "langchain", "pydantic-ai-slim": "pydantic-ai"}
-_is_first = Once()
 
 
 class Entry(NamedTuple):
@@ -102,7 +100,9 @@ class Wish:
         """With `quietly`, an adapter that cannot observe its library says so once and stays off."""
         try:
             if self.entry.library not in sys.modules:
-                return self._wait_for_import()
+                for module in {self.entry.library, self.entry.module} - sys.modules.keys():
+                    when_imported(module, _after_import)
+                return
             adapter = self.entry.load()  # outside the lock, which another thread's import may be waiting for
             with lock:
                 if self in wishes and self._handle is None:
@@ -111,18 +111,8 @@ class Wish:
             self.undo()
             if not quietly or is_interruption(error):
                 raise
-            if _is_first(self.entry.name):
-                reason = error if isinstance(error, RuntimeError | ImportError) else type(error).__name__
-                warn("%s is not observed: %s", self.entry.name, reason)
-
-    def _wait_for_import(self) -> None:
-        with lazy_import():
-            import wrapt
-
-        for module in (self.entry.library, self.entry.module):
-            if module not in _hooked:
-                _hooked.add(module)
-                wrapt.register_post_import_hook(functools.partial(_after_import, module), module)
+            reason = error if isinstance(error, RuntimeError | ImportError) else type(error).__name__
+            warn("%s is not observed: %s", self.entry.name, reason, once=True)
 
     def undo(self) -> None:
         with lock:
@@ -135,17 +125,14 @@ class Wish:
 
 #: Those that have not been undone.
 wishes: list[Wish] = []
-#: The modules whose import is awaited.
-_hooked: set[str] = set()
 
 
-def _after_import(imported: str, module: object) -> None:
-    _hooked.discard(imported)
+def _after_import(imported: Any) -> None:
     for wish in list(wishes):
-        entry = wish.entry
+        _, library, _, module = wish.entry
         # The adapter's own module may be what imports the library, and is then not ready until its import ends.
-        is_ready = not (entry.module in sys.modules and entry.module in _hooked)
-        if imported in (entry.library, entry.module) and entry.library in sys.modules and is_ready:
+        is_ready = imported.__name__ == module or (imported.__name__ == library and not is_being_imported(module))
+        if is_ready and library in sys.modules:
             wish.fulfil(quietly=True)
 
 

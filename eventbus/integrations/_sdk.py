@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from eventbus import RunStopped, Undo
-from eventbus._support.optional import check_release, when_imported
-from eventbus._support.patches import Function, Switch, lock, through
+from eventbus._support.patches import Function, Switch, check_release, lock, through, when_imported
 from eventbus._wire import switches
 from eventbus._wire.sending import OneCall, SdkCall, one_call_var
 from eventbus.adapters import Patches, contained, read_or, refusals_unwrapped
@@ -21,16 +20,12 @@ _OWN, _INHERITED = "_eventbus_switch", "_eventbus_inherited_switches"
 class SdkAdapter:
     """`home` is the API's own host. `providers` is for an unknown host, by a word in the client's class name."""
 
-    def __init__(self, name: str, home: str, providers: Mapping[str, str], floor: str) -> None:
+    def __init__(self, name: str, home: str, floor: str, **providers: str) -> None:
         self._name, self._home, self._providers, self._floor = name, home, providers, floor
         self._everywhere = Switch(self._unhook_if_idle, name)
         self._standing_by = Switch(self._unhook_if_idle)
         self._switches = weakref.WeakSet([self._everywhere])
         self._patches = Patches()
-
-    @property
-    def _sdk(self) -> Any:
-        return sys.modules[self._name]
 
     def stand_by(self) -> Undo:
         """Observe only the requests inside another adapter's model span, from when the SDK is imported."""
@@ -62,7 +57,7 @@ class SdkAdapter:
                 vars(client).pop(_INHERITED, None)
 
     def _switch_of(self, client: object) -> Switch:
-        if not isinstance(client, self._sdk._base_client.BaseClient):
+        if not isinstance(client, sys.modules[self._name]._base_client.BaseClient):
             raise TypeError(f"expected a client of the {self._name} SDK, not {type(client).__name__}")
         switch: Switch = vars(client).setdefault(_OWN, Switch(self._unhook_if_idle))
         self._switches.add(switch)
@@ -71,7 +66,7 @@ class SdkAdapter:
     def _hook_sdk(self) -> None:
         if self._patches._undos:
             return
-        sdk, base = self._sdk, self._sdk._base_client
+        base = (sdk := sys.modules[self._name])._base_client
         check_release(self._name, sdk.__version__, self._floor)
         requesting = functools.partial(as_one_call, self._call_of)
         hooks: list[tuple[type, str, Callable[[Function], Function]]] = []
@@ -96,15 +91,10 @@ class SdkAdapter:
         if isinstance(options.extra_json, Mapping):
             fields = {**fields, **options.extra_json}
         path = "/" + str(options.url).partition("?")[0].removeprefix("/")
+        classes = " ".join(cls.__name__ for cls in type(client).__mro__)
+        provider = next((name for word, name in self._providers.items() if word in classes), self._name)
         # A copy of the fields, as cloud clients move the model from there to the URL.
-        provider, is_stream = self._provider_of(type(client)), bool(arguments.get("stream"))
-        return SdkCall(self._name, provider, self._home, path, fields.copy(), is_stream)
-
-    def _provider_of(self, client_class: type) -> str:
-        for word, name in self._providers.items():
-            if any(word in cls.__name__ for cls in client_class.__mro__):
-                return name
-        return self._name
+        return SdkCall(self._name, provider, self._home, path, fields.copy(), bool(arguments.get("stream")))
 
 
 def as_one_call(call_of: Callable[..., SdkCall | None], send: Function) -> Function:
@@ -175,8 +165,6 @@ def _planning(plan_wait: Function, /, client: Any, *args: Any, **kwargs: Any) ->
     return plan
 
 
-OPENAI = SdkAdapter("openai", "api.openai.com", {"Azure": "azure.ai.openai", "Bedrock": "aws.bedrock"}, floor="1.76")
-ANTHROPIC = SdkAdapter(
-    "anthropic", "api.anthropic.com", {"Bedrock": "aws.bedrock", "Vertex": "gcp.vertex_ai"}, floor="0.50"
-)
-GROQ = SdkAdapter("groq", "api.groq.com", {}, floor="1.0")
+OPENAI = SdkAdapter("openai", "api.openai.com", "1.76", Azure="azure.ai.openai", Bedrock="aws.bedrock")
+ANTHROPIC = SdkAdapter("anthropic", "api.anthropic.com", "0.50", Bedrock="aws.bedrock", Vertex="gcp.vertex_ai")
+GROQ = SdkAdapter("groq", "api.groq.com", "1.0")

@@ -12,7 +12,7 @@ from eventbus._core.delivery import record_quietly, run_in
 from eventbus._core.event import trusted_event
 from eventbus._core.listener import as_listeners, is_async
 from eventbus._records.bundled import bundled
-from eventbus._spans.lineage import check_options
+from eventbus._spans.block import check_options
 from eventbus._support.log import Once, log_failure
 
 REFUSAL = b"Internal Server Error"

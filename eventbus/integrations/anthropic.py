@@ -1,6 +1,6 @@
 """Records the calls of the `anthropic` SDK."""
 
-from eventbus._support.optional import require
+from eventbus._support.patches import require
 from eventbus.integrations._sdk import ANTHROPIC
 
 __all__ = ["instrument", "uninstrument"]

@@ -2,14 +2,14 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from eventbus import MASKED, JobLostEvent, MaskingPolicy, Undo, has_listeners, record_event, report_dropped
 from eventbus._core.errors import interruptions, is_interruption, mark_if_reported
 from eventbus._records.masking.policy import check_masking
 from eventbus._spend.stores.ledger import flush_all
-from eventbus._support.optional import require
-from eventbus._support.patches import Function, Switch, lock, through
+from eventbus._support.patches import Function, Switch, lock, require, through
 from eventbus.adapters import Patches
 from eventbus.workers import RedisTransport, invite, join, settle
 
@@ -23,11 +23,11 @@ _JOB = "_eventbus_job"
 _TASK_ID_POSITION = 5
 
 
+@dataclass(eq=False)
 class _ObservedApp:
-    def __init__(self) -> None:
-        self.switch = Switch()
-        self.transport: RedisTransport | None = None
-        self.masking = MASKED
+    switch: Switch
+    transport: RedisTransport | None = None
+    masking: MaskingPolicy = MASKED
 
 
 _apps: "weakref.WeakKeyDictionary[Any, _ObservedApp]" = weakref.WeakKeyDictionary()
@@ -51,7 +51,7 @@ def instrument(app: Any, transport: RedisTransport | None = None, *, masking: Ma
     if transport is None and app.conf.broker_url:
         _choose_redis(app)
     with lock:
-        observed = _apps.setdefault(app, _ObservedApp())
+        observed = _apps.setdefault(app, _ObservedApp(Switch()))
         observed.transport, observed.masking = transport, check_masking(masking)
         _patches.wrap(_celery.Celery, "send_task", through(_with_ticket))
         _patches.wrap(

@@ -1,6 +1,5 @@
 """Records DSPy's modules, tools, model calls and embeddings. What its cache answers is no call."""
 
-import contextlib
 import functools
 import importlib
 from collections.abc import Iterator
@@ -8,28 +7,14 @@ from types import TracebackType
 from typing import Any
 
 import eventbus as bus
-from eventbus._support.optional import require
-from eventbus._support.patches import Function, through
-from eventbus.adapters import (
-    Adapter,
-    Patches,
-    Refusals,
-    ToolAnswer,
-    contained,
-    deferrable,
-    denial_in,
-    openai_usage,
-    refusals_unwrapped,
-    settings_of,
-    tool_request,
-)
-from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
-from eventbus.integrations._frameworks import call_tool, is_in_tool_runner, request_span, runs_tools
+from eventbus import adapters
+from eventbus._support.patches import Function, require, through
+from eventbus.integrations import _frameworks
 
 __all__ = ["instrument", "uninstrument"]
 
 _dspy = require("dspy", "dspy", __name__)
-_refusals = Refusals()
+_refusals = adapters.Refusals()
 _SETTINGS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "service_tier")
 _OUR_WRAPPERS = ("eventbus.integrations.", "eventbus.adapters.", "eventbus._support.")
 
@@ -39,17 +24,19 @@ def _module(method: str, module: Any, /, *args: Any, **kwargs: Any) -> Iterator[
     is_agent = isinstance(module, _dspy.ReAct | _dspy.RLM)
     block = bus.agent_span(name, inputs) if is_agent else bus.step_span(name, inputs)
 
-    @contained("a DSPy module's result")
+    @adapters.contained("a DSPy module's result")
     def take(result: Any) -> None:
         outputs = dict(result.items()) if isinstance(result, _dspy.Prediction) else {"output": result}
         block.set_result(outputs if is_agent else bus.StepResult(outputs))
 
     # DSPy's own modules swallow errors. The user's `forward` gets a refusal as it is.
     is_dspys = getattr(getattr(type(module), method, None), "__module__", "").startswith("dspy.")
-    is_agents_own = isinstance(module, _dspy.Predict) and is_in_tool_runner()  # it asks the model for the agent
+    is_agents_own = (
+        isinstance(module, _dspy.Predict) and _frameworks.is_in_tool_runner()
+    )  # it asks the model for the agent
     with _refusals.carried(block, catches=is_dspys):
         if is_agent or is_agents_own:
-            runs_tools(block.span)
+            _frameworks.runs_tools(block.span)
         yield take
 
 
@@ -62,21 +49,20 @@ def _tool_block(tool: Any, args: dict[str, Any]) -> Any:
 
 def _tool(original: Function, tool: Any, /, **args: Any) -> Any:
     block = _tool_block(tool, args)
-    return call_tool(_refusals, block, lambda: original(tool, **args)) if block else original(tool, **args)
+    return _frameworks.call_tool(_refusals, block, lambda: original(tool, **args)) if block else original(tool, **args)
 
 
 async def _tool_async(original: Function, tool: Any, /, **args: Any) -> Any:
     if (block := _tool_block(tool, args)) is None:
         return await original(tool, **args)
     with _refusals.carried(catches=False):
-        async with contextlib.AsyncExitStack() as stack:
-            try:
-                await stack.enter_async_context(block)
-            except ToolAnswer as answer:
-                return answer.give()
-            with refusals_unwrapped():
-                block.set_result(result := await original(tool, **args))
-            return result
+        try:
+            await block.__aenter__()
+        except adapters.ToolAnswer as answer:
+            return answer.give()
+        with _frameworks.ending(block), adapters.refusals_unwrapped():
+            block.set_result(result := await original(tool, **args))
+        return result
 
 
 def _execution(*args: Any) -> Iterator[None]:
@@ -87,35 +73,36 @@ def _execution(*args: Any) -> Iterator[None]:
 
 def _attempt(lm: Any, call: Any, backend: Any, provider: Any, state: Any, results: Any) -> Iterator[None]:
     model = lm.model.partition("/")[2] or lm.model  # the prefix only chooses DSPy's client
-    with deferrable(request_span(model, _prompt, call.request)) as block:
+    with adapters.deferrable(_frameworks.request_span(model, _prompt, call.request)) as block:
         yield
-        with contained("a DSPy response"):
+        with adapters.contained("a DSPy response"):
             block.set_result(_completion(state.result))
 
 
 def _prompt(request: Any) -> bus.Prompt:
     messages = [bus.Message(_content(request.system), "system")] if request.system else []
     for message in request.messages:
-        results = [
-            bus.ToolResult(_content(part.content), part.id) for part in message.parts if part.type == "tool_result"
-        ]
+        answers = (part for part in message.parts if part.type == "tool_result")
+        results = [bus.ToolResult(_content(part.content), part.id) for part in answers]
         messages += [bus.Message(each.content, "tool", tool_result=each) for each in results] or [_message(message)]
     tools = [
-        bus.Tool(each.name, getattr(each, "description", None), getattr(each, "parameters", None))
+        bus.Tool(each.name, adapters.field_at(each, "description"), adapters.field_at(each, "parameters"))
         for each in request.tools
     ]
-    return bus.Prompt(messages, tools, settings_of({name: getattr(request.config, name, None) for name in _SETTINGS}))
+    return bus.Prompt(
+        messages, tools, adapters.settings_of({name: getattr(request.config, name, None) for name in _SETTINGS})
+    )
 
 
 def _completion(result: Any) -> bus.LlmCompletion:
     response = result.responses[0]
-    return bus.LlmCompletion(
-        _message(response.message), openai_usage(result.usage), finish_reason=response.finish_reason
-    )
+    return bus.LlmCompletion(_message(response.message), adapters.openai_usage(result.usage), response.finish_reason)
 
 
 def _message(message: Any) -> bus.Message:
-    calls = [tool_request(part.name, part.input, part.id) for part in message.parts if part.type == "tool_call"]
+    calls = [
+        adapters.tool_request(part.name, part.input, part.id) for part in message.parts if part.type == "tool_call"
+    ]
     return bus.Message(_content(message.parts), message.role, calls)
 
 
@@ -131,7 +118,7 @@ def _content(parts: Any) -> Any:
 
 def _embedding(*args: Any, **kwargs: Any) -> Iterator[None]:
     with _refusals.carried(catches=False):
-        yield from left_to_the_wire()
+        yield from _frameworks.left_to_the_wire()
 
 
 def _in_parallel(execute: Function, /, executor: Any, function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -150,7 +137,7 @@ def _in_parallel(execute: Function, /, executor: Any, function: Function, *args:
         try:
             return execute(executor, bus.bind(noting), *args, **kwargs)
         finally:
-            if refusal := next((each for each in refusals if not denial_in(each)), None):
+            if refusal := next((each for each in refusals if not adapters.denial_in(each)), None):
                 raise refusal
 
 
@@ -170,9 +157,9 @@ def _without_our_frames(describe: Function, /, error: BaseException, **options: 
         error.__traceback__ = whole
 
 
-def _install(patches: Patches) -> None:
+def _install(patches: adapters.Patches) -> None:
     execution = importlib.import_module("dspy.clients.execution")
-    hear_requests_beneath(patches)
+    _frameworks.hear_requests_beneath(patches)
     for name, method in (("__call__", "forward"), ("acall", "aforward")):
         _adapter._hook(_dspy.Module, name, functools.partial(_module, method))
         _adapter._hook(_dspy.Embedder, name, _embedding)
@@ -185,5 +172,5 @@ def _install(patches: Patches) -> None:
     patches.wrap(importlib.import_module("dspy.predict.react"), "format_error_for_lm", through(_without_our_frames))
 
 
-_adapter = Adapter("dspy", _install, floor="3.5.1")
+_adapter = adapters.Adapter("dspy", _install, floor="3.5.1")
 instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

@@ -8,21 +8,10 @@ from contextvars import ContextVar
 from typing import Any
 from urllib.parse import urlsplit
 
-from eventbus import ToolNotFoundEvent, ToolRequest, record_event, tool_span
-from eventbus._support.optional import require, when_imported
-from eventbus._support.patches import Function, through
+from eventbus import ToolNotFoundEvent, ToolRequest, adapters, record_event, tool_span
+from eventbus._support.patches import Function, require, through, when_imported
 from eventbus._wire import switches
 from eventbus._wire.sending import SdkCall, one_call_var
-from eventbus.adapters import (
-    Adapter,
-    Patches,
-    ToolAnswer,
-    contained,
-    denial_in,
-    field_at,
-    refusal_in,
-    tool_request,
-)
 from eventbus.integrations._sdk import as_one_call
 
 __all__ = ["instrument", "uninstrument"]
@@ -46,8 +35,8 @@ def _call_of(owner: Any, *args: Any, **kwargs: Any) -> SdkCall | None:
     """`owner` is the API's client, or a resource that may have one."""
     if not _adapter.is_on:
         return None
-    is_vertex = field_at(owner, "vertexai") or field_at(owner, "_api_client", "vertexai")
-    url, reference = str(field_at(args[0], "url") or "") if args else "", _functions.get()
+    is_vertex = adapters.field_at(owner, "vertexai") or adapters.field_at(owner, "_api_client", "vertexai")
+    url, reference = str(adapters.field_at(args[0], "url") or "") if args else "", _functions.get()
     path, spanned = urlsplit(url).path or "/interactions", frozenset((reference and reference()) or ())
     provider, home = "gcp.vertex_ai" if is_vertex else "gcp.gemini", "generativelanguage.googleapis.com"
     return SdkCall("google", provider, home, path, {}, spanned_tools=spanned, holds_last_piece=True)
@@ -69,11 +58,11 @@ _failures: ContextVar[list[BaseException] | None] = ContextVar("eventbus_google_
 def _each_call(response: Any, functions: Any, *, is_async: bool) -> Iterator[tuple[ToolRequest | None, Any]]:
     """Each function call, with a reply that holds it alone. The request is None where no function will run."""
     candidate = response.candidates[0] if response.candidates else None
-    for part in field_at(candidate, "content", "parts") or ():
+    for part in adapters.field_at(candidate, "content", "parts") or ():
         if candidate and (call := part.function_call):
             content = candidate.content.model_copy(update={"parts": [part]})
             alone = response.model_copy(update={"candidates": [candidate.model_copy(update={"content": content})]})
-            request = tool_request(call.name, call.args, call.id)
+            request = adapters.tool_request(call.name, call.args, call.id)
             if call.name not in functions:
                 record_event(ToolNotFoundEvent(tool_request=request))
             yield request if call.name in functions and (is_async or call.args is not None) else None, alone
@@ -106,7 +95,7 @@ class _ObservedToolCall:
     def _starting(self) -> Iterator[None]:
         try:
             yield
-        except ToolAnswer as answer:
+        except adapters.ToolAnswer as answer:
             if answer.stops_run or not self._block:
                 raise
             name, self._block = self._block.span.name, None
@@ -119,27 +108,23 @@ class _ObservedToolCall:
             return
         if error:
             return block.end(error)
-        answer = (field_at(self._parts[-1], "function_response", "response") if self._parts else None) or {}
+        answer = (adapters.field_at(self._parts[-1], "function_response", "response") if self._parts else None) or {}
         block.set_result(answer.get("result", answer.get("error")))
         failure = self._failures[0] if self._failures else None
         if "error" in answer:
             block.set_outcome("error")
-        refusal = refusal_in(failure)
+        refusal = adapters.refusal_in(failure)
         block.end(refusal or failure)
-        if refusal and not denial_in(refusal):
+        if refusal and not adapters.denial_in(refusal):
             raise refusal
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)
 
 
-def _answered_by(answer: ToolAnswer, function: Any) -> Callable[..., Any]:
+def _answered_by(answer: adapters.ToolAnswer, function: Any) -> Callable[..., Any]:
     """The library converts arguments by a function's signature, and names the function in an error."""
-
-    def give(*args: Any, **kwargs: Any) -> Any:
-        return answer.give()
-
-    return functools.wraps(function, updated=())(give) if callable(function) else give
+    return functools.wraps(function, updated=())(lambda *args, **kwargs: answer.give())
 
 
 def _noting_failure(*args: Any, **kwargs: Any) -> Iterator[None]:
@@ -168,7 +153,7 @@ async def _run_tools_async(run: Function, response: Any, function_map: Any) -> A
     return parts
 
 
-@contained("google-genai's interactions")
+@adapters.contained("google-genai's interactions")
 def _observe_interactions(module: Any) -> None:
     """The library loads interactions and decisions on first use, which is slow. Their wrappers stay, and lie idle."""
     for name, method in (("Interactions", "_send_create_once"), ("Decisions", "create")):
@@ -177,7 +162,7 @@ def _observe_interactions(module: Any) -> None:
                 _lasting_patches.wrap(getattr(module, resource), method, functools.partial(as_one_call, _call_of))
 
 
-def _install(patches: Patches) -> None:
+def _install(patches: adapters.Patches) -> None:
     patches._undos.append(switches.turn_on())
     client, functions = _genai._api_client.BaseApiClient, _genai._extra_utils
     for name in ("_request", "_async_request"):
@@ -191,6 +176,6 @@ def _install(patches: Patches) -> None:
     when_imported("google.genai._gaos.google_genai", _observe_interactions)
 
 
-_lasting_patches = Patches()
-_adapter = Adapter("google-genai", _install, floor="2.34")
+_lasting_patches = adapters.Patches()
+_adapter = adapters.Adapter("google-genai", _install, floor="2.34")
 instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

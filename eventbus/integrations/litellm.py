@@ -12,33 +12,15 @@ from typing import Any
 
 import wrapt
 
-from eventbus import LlmCompletion, Prompt, RunStopped, TokenUsage, llm_span, model_span
+from eventbus import LlmCompletion, Prompt, RunStopped, TokenUsage, adapters, llm_span, model_span
 from eventbus._formats.chat import ChatReply
 from eventbus._formats.messages import MessagesReply
-from eventbus._formats.providers import unless_zero
 from eventbus._formats.responses import LAST_EVENTS
-from eventbus._formats.routes import Route
+from eventbus._formats.routes import Route, unless_zero
 from eventbus._formats.values import plain
-from eventbus._support.optional import require
+from eventbus._support.patches import Function, require
 from eventbus._wire.exchange import Exchange
-from eventbus.adapters import (
-    Adapter,
-    Patches,
-    Refusals,
-    chat_completion,
-    chat_messages,
-    cut_short,
-    deferrable,
-    field_at,
-    prefixed_model,
-    read_or,
-    responses_completion,
-    responses_messages,
-    settings_of,
-    tools_of,
-)
-from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
-from eventbus.integrations._frameworks import bind_pools
+from eventbus.integrations._frameworks import bind_pools, hear_requests_beneath, left_to_the_wire
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -58,7 +40,7 @@ _OTHER_APIS = {
 }
 _Proxy = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
 _END = object()
-_refusals = Refusals()
+_refusals = adapters.Refusals()
 _entered: ContextVar["_Attempt | None"] = ContextVar("eventbus.litellm_call", default=None)
 
 
@@ -67,12 +49,14 @@ class _Attempt:
 
     def __init__(self, api: str, request: Mapping[str, Any], provider: str | None, *, is_cached: bool = False) -> None:
         self._api, self._is_cached = api, is_cached
-        base_url = request.get("api_base") or request.get("base_url") or field_at(request, "client", "base_url")
-        self._model = prefixed_model(str(request.get("model")), base_url, provider)
+        base_url = (
+            request.get("api_base") or request.get("base_url") or adapters.field_at(request, "client", "base_url")
+        )
+        self._model = adapters.prefixed_model(str(request.get("model")), base_url, provider)
         self._block: Any = (
             model_span("embeddings", self._model, request.get("input"))
             if api == "embedding"
-            else llm_span(self._model, read_or(Prompt([]), "a LiteLLM request", self._read_prompt, request))
+            else llm_span(self._model, adapters.read_or(Prompt([]), "a LiteLLM request", self._read_prompt, request))
         )
         self._has_started = self._has_ended = False
         self._reply: object = None
@@ -85,17 +69,17 @@ class _Attempt:
     def _read_prompt(self, request: Mapping[str, Any]) -> Prompt:
         given = request.get("messages")
         if self._api == "responses":
-            messages = responses_messages(request.get("instructions"), request.get("input"))
+            messages = adapters.responses_messages(request.get("instructions"), request.get("input"))
         else:
-            messages = chat_messages(given if isinstance(given, list | tuple) else ())
+            messages = adapters.chat_messages(given if isinstance(given, list | tuple) else ())
         tools = {name: value for name in ("tools", "functions") if isinstance(value := request.get(name), list | tuple)}
         schema = request.get("response_format") or request.get("text_format")
-        return Prompt(messages, tools_of(tools), settings_of({**request, "response_format": schema}))
+        return Prompt(messages, adapters.tools_of(tools), adapters.settings_of({**request, "response_format": schema}))
 
     def __enter__(self) -> None:
         if not self._has_started:
             self._has_started = True
-            deferrable(self._block.as_request()).start().expect_request(own_chunks=True)
+            adapters.deferrable(self._block.as_request()).start().expect_request(own_chunks=True)
         elif not (self._has_ended or self._block.saw_request):  # some streams send their request at their first step
             self._block.expect_request(own_chunks=True)
         self._outer = _entered.get()
@@ -124,9 +108,9 @@ class _Attempt:
         """Take the next item of a stream. Raises what a guard raises."""
         if self._has_ended:
             return
-        if field_at(item, "type") in LAST_EVENTS:
-            self.finish(field_at(item, "response"))
-        elif text := read_or(None, "a chunk from LiteLLM", _text_in, item):
+        if adapters.field_at(item, "type") in LAST_EVENTS:
+            self.finish(adapters.field_at(item, "response"))
+        elif text := adapters.read_or(None, "a chunk from LiteLLM", _text_in, item):
             self._texts.append(text)
             self._block.add_chunk(text)
 
@@ -143,7 +127,7 @@ class _Attempt:
 
     def _set_result(self, *, is_cut: bool = True) -> bool:
         """Give the span what has been read so far. Returns whether the model has said that it is done."""
-        reply = read_or(LlmCompletion(""), "a reply from LiteLLM", self._completion)
+        reply = adapters.read_or(LlmCompletion(""), "a reply from LiteLLM", self._completion)
         if reply.finish_reason == "failed":
             self._block.set_outcome("error")
         # The request inside the span gives the bill. If none was heard, LiteLLM's counts stand, but not its cost.
@@ -151,29 +135,31 @@ class _Attempt:
         usage = None if self._sources else unless_zero(reply.token_usage)
         reply = reply._with(token_usage=TokenUsage(0, 0) if self._is_cached else usage, reported_cost=None)
         if self._api == "embedding":
-            vectors = read_or(None, "LiteLLM's embeddings", _vectors, self._reply)
+            vectors = adapters.read_or(None, "LiteLLM's embeddings", _vectors, self._reply)
             self._block.set_result(vectors, token_usage=reply.token_usage, model_id=reply.model_id)
         else:
             is_whole = reply.finish_reason or self._is_cached or not is_cut
-            self._block.set_result(reply if is_whole else cut_short(reply))
+            self._block.set_result(reply if is_whole else adapters.cut_short(reply))
         return bool(reply.finish_reason)
 
     def _completion(self) -> LlmCompletion:
         if self._reply is None and not self._chunks:
             return LlmCompletion("".join(self._texts))
         if self._api == "responses":
-            return responses_completion(self._reply)
-        return chat_completion(self._reply) if self._reply else _folded(self._chunks)
+            return adapters.responses_completion(self._reply)
+        return adapters.chat_completion(self._reply) if self._reply else _folded(self._chunks)
 
 
 def _text_in(item: Any) -> str | None:
-    if field_at(item, "type") == "response.output_text.delta":
+    if adapters.field_at(item, "type") == "response.output_text.delta":
         return str(item.delta)
-    return "".join(choice.delta.content or "" for choice in field_at(item, "choices") or () if not choice.index)
+    return "".join(
+        choice.delta.content or "" for choice in adapters.field_at(item, "choices") or () if not choice.index
+    )
 
 
 def _vectors(reply: object) -> object:
-    vectors = [field_at(item, "embedding") for item in field_at(reply, "data") or ()]
+    vectors = [adapters.field_at(item, "embedding") for item in adapters.field_at(reply, "data") or ()]
     return {"vectors": len(vectors)} if vectors and isinstance(vectors[0], str) else vectors or None  # text is base64
 
 
@@ -212,10 +198,6 @@ class _MessagesAttempt(_Attempt):
         self._has_ended = True
         self._exchange.end(error) if error else self._exchange.end_of_body()
         self._block.end(error)  # which has ended, and now only lets guards judge the reply's tool calls
-
-
-def _is_stream(result: object) -> bool:
-    return hasattr(type(result), "__next__") or hasattr(type(result), "__anext__")
 
 
 def _watched(stream: Any, call: _Attempt | None) -> Any:
@@ -285,14 +267,8 @@ async def _aclose(proxy: Any, reason: BaseException | None = None) -> None:
             proxy._self_call.end(reason or GeneratorExit())
 
 
-_METHODS = {
-    "__iter__": lambda proxy: proxy,
-    "__aiter__": lambda proxy: proxy,
-    "__next__": _next,
-    "__anext__": _anext,
-    "close": _close,
-    "aclose": _aclose,
-}
+_METHODS: dict[str, Function] = {"__next__": _next, "__anext__": _anext, "close": _close, "aclose": _aclose}
+_METHODS |= dict.fromkeys(["__iter__", "__aiter__"], lambda proxy: proxy)
 
 
 class _Decorated:
@@ -318,7 +294,7 @@ def _call(api: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_cached:
     provider, name = request.get("custom_llm_provider"), str(request.get("model"))
     if not provider and "/" not in name:
         # The table has kinds of a provider's models, such as "vertex_ai-language-models".
-        provider = re.sub("-.*models$", "", field_at(_litellm.model_cost, name, "litellm_provider") or "")
+        provider = re.sub("-.*models$", "", adapters.field_at(_litellm.model_cost, name, "litellm_provider") or "")
     provider = getattr(provider, "value", provider) or None
     if api == "anthropic_messages":
         return _MessagesAttempt(api, request, provider)
@@ -326,7 +302,8 @@ def _call(api: str, args: tuple[Any, ...], kwargs: dict[str, Any], *, is_cached:
 
 
 def _deliver(call: _Attempt, result: Any) -> Any:
-    return _watched(result, call) if _is_stream(result) else call.finish(result)
+    is_stream = hasattr(type(result), "__next__") or hasattr(type(result), "__anext__")
+    return _watched(result, call) if is_stream else call.finish(result)
 
 
 def _attempt(api: str, is_async: bool, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -343,8 +320,8 @@ def _entry(api: str, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
 
     def note_cache_hit(result: Any) -> Any:
         # A cache hit is a free call. Without its span, a framework would report the usage that was cached with it.
-        is_replayed = field_at(result, "custom_llm_provider") == "cached_response"
-        if api == "embedding" or not (is_replayed or field_at(result, "_hidden_params", "cache_hit")):
+        is_replayed = adapters.field_at(result, "custom_llm_provider") == "cached_response"
+        if api == "embedding" or not (is_replayed or adapters.field_at(result, "_hidden_params", "cache_hit")):
             return None
         call = _call(api, args, kwargs, is_cached=True)
         with call:
@@ -361,8 +338,8 @@ def _other_api(*args: Any, **kwargs: Any) -> Iterator[None]:
 
 def _ocr(model: object = None, *args: Any, **kwargs: Any) -> Iterator[None]:
     """An OCR reply's count of pages is not read, so the call is a gap."""
-    block = model_span("ocr", prefixed_model(str(model), kwargs.get("api_base"))).as_request()
-    with _refusals.carried(deferrable(block), catches=True):
+    block = model_span("ocr", adapters.prefixed_model(str(model), kwargs.get("api_base"))).as_request()
+    with _refusals.carried(adapters.deferrable(block), catches=True):
         yield None
 
 
@@ -377,13 +354,12 @@ def _is_model_stream(result: object) -> bool:
     return isinstance(result, _litellm.CustomStreamWrapper | responses.BaseResponsesAPIStreamingIterator)
 
 
-def _install(patches: Patches) -> None:
+def _install(patches: adapters.Patches) -> None:
     hear_requests_beneath(patches)
     for api in _APIS:
         for name in (api, f"a{api}"):
-            _adapter._hook(
-                _Decorated(getattr(_litellm, name)), "function", functools.partial(_attempt, api, name != api)
-            )
+            attempt = functools.partial(_attempt, api, name != api)
+            _adapter._hook(_Decorated(getattr(_litellm, name)), "function", attempt)
             _adapter._hook(_litellm, name, functools.partial(_entry, api))
             getattr(_litellm, name).__module__ = "litellm"  # pickle looks the wrapper up in this module
     for module, apis in _OTHER_APIS.items():
@@ -405,5 +381,5 @@ def _install(patches: Patches) -> None:
     bind_pools(_adapter, importlib.import_module("litellm.batch_completion.main"))
 
 
-_adapter = Adapter("litellm", _install, floor="1.110")
+_adapter = adapters.Adapter("litellm", _install, floor="1.110")
 instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

@@ -14,8 +14,7 @@ from eventbus import Undo
 from eventbus._spans.conversation import spanned_tools
 from eventbus._spans.kinds import current_tool_request
 from eventbus._support.log import private_field
-from eventbus._support.optional import require
-from eventbus._support.patches import Function, lock, through
+from eventbus._support.patches import Function, lock, require, through
 from eventbus.adapters import Patches, ToolAnswer
 from eventbus.workers import RedisTransport, invite, join
 
@@ -73,9 +72,7 @@ def _patch() -> None:
     version = importlib.metadata.version("mcp")
     major, minor = map(int, version.split(".")[:2])
     if not ((major == 1 and minor >= 30) or (major == 2 and minor >= 2)):
-        raise ImportError(
-            f"eventbus.integrations.mcp needs mcp 1.30 or a later 1.x, or 2.2 or a later 2.x, not {version}"
-        )
+        raise ImportError(f"{__name__} needs mcp 1.30 or a later 1.x, or 2.2 or a later 2.x, not {version}")
     if major == 1:
         _patches.wrap(_module("server.lowlevel.server").Server, "_handle_request", through(_serving_v1))
     else:
@@ -290,22 +287,17 @@ async def _serve(meta: Any, run_tool: Callable[[], Awaitable[Any]]) -> tuple[Any
 def _serving_v1(handle_request: Function, /, server: Any, *args: Any, **kwargs: Any) -> Any:
     """`Server._handle_request` also sends the response, which must come after the job's end. So wrap its handler."""
     handler = server.request_handlers.get(_mcp.types.CallToolRequest)
-    if handler and not isinstance(handler, _Handler):
-        server.request_handlers[_mcp.types.CallToolRequest] = _Handler(handler)
+    if handler and getattr(handler, "func", None) is not _handling_v1:
+        server.request_handlers[_mcp.types.CallToolRequest] = functools.partial(_handling_v1, handler)
     return handle_request(server, *args, **kwargs)
 
 
-class _Handler:
-    def __init__(self, handler: Function) -> None:
-        self._handler = handler
-
-    async def __call__(self, request: Any) -> Any:
-        meta = request.params.meta
-        result, is_unheard = await _serve(meta and meta.model_extra, lambda: self._handler(request))
-        if is_unheard:  # in a copy, since a tool may return the same object to every caller
-            marked = result.root.model_copy(update={"meta": {**(result.root.meta or {}), _UNHEARD: True}})
-            return type(result)(marked)
-        return result
+async def _handling_v1(handler: Function, request: Any) -> Any:
+    meta = request.params.meta
+    result, is_unheard = await _serve(meta and meta.model_extra, lambda: handler(request))
+    if is_unheard:  # in a copy, since a tool may return the same object to every caller
+        return type(result)(result.root.model_copy(update={"meta": {**(result.root.meta or {}), _UNHEARD: True}}))
+    return result
 
 
 async def _serving_v2(on_request: Function, runner: Any, context: Any, method: str, params: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from eventbus import LlmCompletion, LlmModel, Message, Prompt, Tool, ToolRequest
 from eventbus._formats.chat import ChatReply
 from eventbus._formats.reply import ReplyCutOffError
-from eventbus._support.optional import require
+from eventbus._support.patches import require
 from eventbus.adapters import provider_of
 from eventbus.integrations._sdk import OPENAI
 

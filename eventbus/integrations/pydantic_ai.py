@@ -3,32 +3,25 @@
 import functools
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import eventbus as bus
+from eventbus import adapters
 from eventbus._formats.values import text_or_none, usage_or_none
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
-from eventbus._support.optional import require
-from eventbus._support.patches import Function, through
-from eventbus.adapters import (
-    Adapter,
-    Patches,
-    ToolAnswer,
-    around,
-    contained,
-    cut_short,
-    deferrable,
-    denial_in,
-    field_at,
-    prefixed_model,
-    read_or,
-    settings_of,
-    tool_request,
+from eventbus._support.patches import Function, require, through
+from eventbus.integrations._frameworks import (
+    counted_already,
+    ending,
+    hear_requests_beneath,
+    is_counted_already,
+    is_in_tool_runner,
+    left_to_the_wire,
+    request_span,
+    runs_tools,
 )
-from eventbus.integrations._beneath import counted_already, hear_requests_beneath, is_counted_already, left_to_the_wire
-from eventbus.integrations._frameworks import is_in_tool_runner, request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -56,7 +49,7 @@ _TIER_SETTINGS = {
 # API, and would count a reply that came from a cache.
 
 
-@contained("a pydantic-ai request")
+@adapters.contained("a pydantic-ai request")
 def _span(
     is_streamed: bool, model: Any, messages: Any, model_settings: Any, model_request_parameters: Any, *_: Any, **__: Any
 ) -> bus.LlmSpanBlock | None:
@@ -71,11 +64,11 @@ def _span(
 
 
 def _requesting(*args: Any, **kwargs: Any) -> Iterator[Any]:
-    if (block := _span(False, *args, **kwargs)) is None:
-        yield None
-        return
-    with deferrable(block):
-        yield lambda response: block.set_result(read_or(None, "a pydantic-ai reply", _completion, response))
+    block = _span(False, *args, **kwargs)
+    with adapters.deferrable(block) if block else nullcontext():
+        yield block and (
+            lambda response: block.set_result(adapters.read_or(None, "a pydantic-ai reply", _completion, response))
+        )
 
 
 def _streaming(*args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -103,7 +96,7 @@ class _Stream:
                 self._error = error
                 raise
             self._block.expect_no_request()
-            with contained("a pydantic-ai stream"):
+            with adapters.contained("a pydantic-ai stream"):
                 response._get_event_iterator = functools.partial(self._watch, response._get_event_iterator)
             yield response
 
@@ -126,19 +119,19 @@ class _Stream:
         response, self._response = self._response, None
         error = GeneratorExit() if self._error and response and response.cancelled else self._error
         if response:
-            with contained("a pydantic-ai reply"):
+            with adapters.contained("a pydantic-ai reply"):
                 reply = _completion(response.get())
-                self._block.set_result(cut_short(reply) if error else reply)
+                self._block.set_result(adapters.cut_short(reply) if error else reply)
         self._block.end(error)
 
 
 def _embedding(model: Any, inputs: Any, **options: Any) -> Iterator[Any]:
-    @contained("a pydantic-ai embedding")
+    @adapters.contained("a pydantic-ai embedding")
     def take(result: Any) -> None:
         block.set_result(result.embeddings, token_usage=_usage(result.usage), model_id=result.model_name)
 
-    llm = read_or(bus.LlmModel(type(model).__name__), "an embedding model", _model, model)
-    with deferrable(bus.model_span("embeddings", llm, inputs).as_request()) as block:
+    llm = adapters.read_or(bus.LlmModel(type(model).__name__), "an embedding model", _model, model)
+    with adapters.deferrable(bus.model_span("embeddings", llm, inputs).as_request()) as block:
         yield take
 
 
@@ -159,17 +152,17 @@ def _key(model: Any, request: Any) -> Hashable:
 
 def _encoding(model: Any, request: Any) -> Iterator[Any]:
     given = model, request.messages, request.model_settings, request.model_request_parameters, False
-    with deferrable(request_span(_model(model), _prompt, *given)) as block:
+    with adapters.deferrable(request_span(_model(model), _prompt, *given)) as block:
         yield None
         block.set_result(bus.LlmCompletion("", finish_reason="queued"))
-    with contained("a pydantic-ai batch"):
+    with adapters.contained("a pydantic-ai batch"):
         key = _key(model, request)
         with _lock:
             _queued.add(key, [*_queued.get(key, ()), block.span])
 
 
 def _decoding(model: Any, result: Any, request: Any) -> Iterator[Any]:
-    @contained("the result of a pydantic-ai batch")
+    @adapters.contained("the result of a pydantic-ai batch")
     def report(response: Any) -> None:
         key = _key(model, request)
         with _lock:
@@ -180,9 +173,8 @@ def _decoding(model: Any, result: Any, request: Any) -> Iterator[Any]:
                 _queued.add(key, spans[:-1])
         late = bus.model_span("chat", _model(model), already_spent=True, replaces=spans[-1].span_id, parent=spans[-1])
         reply = _completion(response)
-        usage = reply.token_usage and reply.token_usage + bus.TokenUsage(
-            details=_uncounted(response, reply.token_usage)
-        )
+        if usage := reply.token_usage:
+            usage += bus.TokenUsage(details=_uncounted(response, usage))
         late.set_result(token_usage=usage, model_id=reply.model_id, service_tier="batch")
         late.start().end()
 
@@ -190,11 +182,11 @@ def _decoding(model: Any, result: Any, request: Any) -> Iterator[Any]:
 
 
 def _model(model: Any) -> bus.LlmModel:
-    return prefixed_model(f"{model.system}/{model.model_name}", model.base_url)
+    return adapters.prefixed_model(f"{model.system}/{model.model_name}", model.base_url)
 
 
 def _request_of(call: Any) -> bus.ToolRequest:
-    return tool_request(call.tool_name, call.args, call.tool_call_id)
+    return adapters.tool_request(call.tool_name, call.args, call.tool_call_id)
 
 
 def _prompt(model: Any, history: list[Any], settings: Any, parameters: Any, is_streamed: bool) -> bus.Prompt:
@@ -210,7 +202,7 @@ def _prompt(model: Any, history: list[Any], settings: Any, parameters: Any, is_s
     given |= {name: given[key] for key, name in _TIER_SETTINGS.items() if key in given}
     if parameters.output_object and not parameters.output_tools:  # an output tool has the same schema
         given["response_format"] = parameters.output_object.json_schema
-    return bus.Prompt(messages, tools, settings_of(given))
+    return bus.Prompt(messages, tools, adapters.settings_of(given))
 
 
 def _messages_of(request: Any) -> Iterator[bus.Message]:
@@ -293,10 +285,10 @@ def _text_in(event: Any) -> str | None:
 
 
 async def _wrap_run(proceed: _Proceed, ctx: Any, **others: Any) -> Any:
-    async with bus.agent_span(field_at(ctx, "agent", "name") or "agent", ctx.prompt) as block:
+    async with bus.agent_span(adapters.field_at(ctx, "agent", "name") or "agent", ctx.prompt) as block:
         runs_tools(block.span)
         result = await proceed()
-        with contained("a pydantic-ai run's result"):
+        with adapters.contained("a pydantic-ai run's result"):
             _finish(block, result.output)
         return result
 
@@ -308,7 +300,7 @@ async def _wrap_tool_execute(proceed: _Proceed, ctx: Any, *, call: Any, tool_def
     try:
         return await _execute(proceed, bus.tool_span(bus.Tool(tool_def.name, tool_def.description), request))
     except Exception as error:
-        if denial := denial_in(error):
+        if denial := adapters.denial_in(error):
             raise _library.exceptions.ToolFailed(str(denial)) from None
         # A recorded error keeps only the name of its class, and these two are messages to the model.
         if told := _TOLD_TO_THE_MODEL.get(getattr(error, "type_name", "")):
@@ -317,13 +309,13 @@ async def _wrap_tool_execute(proceed: _Proceed, ctx: Any, *, call: Any, tool_def
 
 
 async def _execute(proceed: _Proceed, block: bus.ToolSpanBlock) -> Any:
-    async with AsyncExitStack() as stack:
-        try:
-            await stack.enter_async_context(block)
-        except ToolAnswer as answer:
-            given = answer.give()
-            has_fields = isinstance(given, dict) and given.keys() == set(_RETURN_FIELDS)
-            return _library.ToolReturn(**given) if has_fields else given
+    try:
+        await block.__aenter__()
+    except adapters.ToolAnswer as answer:
+        given = answer.give()
+        has_fields = isinstance(given, dict) and given.keys() == set(_RETURN_FIELDS)
+        return _library.ToolReturn(**given) if has_fields else given
+    with ending(block):
         try:
             result = await proceed()
         except _library.exceptions.SkipToolExecution as skipped:  # a hook's way to answer in the tool's place
@@ -342,7 +334,7 @@ def _recorded(result: Any) -> object:
 
 async def _before_node_run(proceed: _Proceed, ctx: Any, *, node: Any) -> Any:
     if _library.Agent.is_model_request_node(node):
-        with contained("pydantic-ai's retries"):
+        with adapters.contained("pydantic-ai's retries"):
             for part in node.request.parts:
                 _tell_of(part, ctx.messages)
     return await proceed()
@@ -367,7 +359,10 @@ def _confirm(request: bus.ToolRequest, answer: bool | str) -> None:
 def _tell_of(part: Any, history: list[Any]) -> None:
     """What the model is about to be told of calls that did not run, and of answers to try again."""
     retry = getattr(part, "retry", None)
-    is_denied, is_unknown = getattr(part, "outcome", None) == "denied", field_at(retry, "cause") == "unknown_tool"
+    is_denied, is_unknown = (
+        getattr(part, "outcome", None) == "denied",
+        adapters.field_at(retry, "cause") == "unknown_tool",
+    )
     if is_denied or is_unknown:
         calls = (call for turn in reversed(history) for call in getattr(turn, "tool_calls", ()))
         request = _request_of(next(call for call in calls if call.tool_call_id == part.tool_call_id))
@@ -408,14 +403,14 @@ def _is_a_go_between(cls: type) -> bool:
     return any(each.__name__ in _GO_BETWEENS and each.__module__.startswith("pydantic_ai.") for each in cls.__mro__)
 
 
-def _install(patches: Patches) -> None:
+def _install(patches: adapters.Patches) -> None:
     from pydantic_ai.capabilities import CombinedCapability
     from pydantic_ai.embeddings import EmbeddingModel
     from pydantic_ai.models import Model
     from pydantic_ai.models.fallback import FallbackModel
 
     def wrap_models(base: type, **hooks: Function) -> None:
-        wrappers = {name: around(hook, lambda: _adapter.is_heard) for name, hook in hooks.items()}
+        wrappers = {name: adapters.around(hook, lambda: _adapter.is_heard) for name, hook in hooks.items()}
         patches._wrap_subclasses(base, wrappers, unless=_is_a_go_between)
 
     hear_requests_beneath(patches)
@@ -441,5 +436,5 @@ def _install(patches: Patches) -> None:
     patches.wrap(FallbackModel, "request_stream", through(_wrap_fallback_stream))
 
 
-_adapter = Adapter("pydantic-ai-slim", _install, floor="2.66")
+_adapter = adapters.Adapter("pydantic-ai-slim", _install, floor="2.66")
 instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

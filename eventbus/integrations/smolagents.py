@@ -6,10 +6,9 @@ from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 import eventbus as bus
-from eventbus._formats.providers import unless_zero
+from eventbus._formats.routes import unless_zero
 from eventbus._formats.values import text_or_none
-from eventbus._support.optional import require
-from eventbus._support.patches import Function, holding, through
+from eventbus._support.patches import Function, holding, require, through
 from eventbus.adapters import (
     Adapter,
     Patches,
@@ -25,8 +24,7 @@ from eventbus.adapters import (
     settings_of,
     tool_request,
 )
-from eventbus.integrations._beneath import hear_requests_beneath
-from eventbus.integrations._frameworks import call_tool, request_span, runs_tools
+from eventbus.integrations._frameworks import call_tool, hear_requests_beneath, request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -115,7 +113,7 @@ def _step(name: str, original: Function, agent: Any, /, *args: Any, **kwargs: An
 def _watch_step(name: str, agent: Any, memory: Any, items: _Items) -> _Items:
     block = bus.step_span(name, {"step_number": agent.step_number})
     state, is_action, is_over = bus.AgentExecutionState(agent.step_number), name == "action", False
-    step = _Step(agent, requests := [])
+    step = _Step(agent, requests := list[bus.ToolRequest]())
     with _refusals.carried(block, catches=True), contextlib.closing(items), holding(_current_step, step):
         runs_tools(block.span)
         try:

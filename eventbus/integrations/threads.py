@@ -14,13 +14,12 @@ from eventbus._core.binding import bind
 from eventbus._core.scope import scope_var
 from eventbus._core.threads import Task, as_task, has_work_to_hand_over, lend_to, note_put, note_taken, take_sender
 from eventbus._support.fork import lazy_import
-from eventbus._support.optional import when_imported
-from eventbus._support.patches import Function, Patches, Switch, Undo, lock, through
+from eventbus._support.patches import Function, Patches, Switch, Undo, lock, through, when_imported
 
 __all__ = ["instrument", "uninstrument"]
 
 # The callbacks of these modules record nothing, and come with every task.
-_SILENT_CALLBACKS = ("asyncio.futures", "eventbus.workers._pool")
+_SILENT_CALLBACKS = ("asyncio.futures", "eventbus.workers._jobs")
 _patches = Patches()
 _switch = Switch(_patches.undo, library="threads")
 
@@ -100,13 +99,11 @@ def _taking(original: Function) -> Function:
 
 def _patch_process_pool(module: Any) -> None:
     def submitting(original: Function, pool: object, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _is_handing_over():
-            return original(pool, fn, *args, **kwargs)
         return _handover_class().submit(functools.partial(original, pool), fn, *args, **kwargs)
 
     with lock:
         if _switch.is_on:
-            _patches.wrap(module.ProcessPoolExecutor, "submit", through(submitting))
+            _patches.wrap(module.ProcessPoolExecutor, "submit", through(submitting, when=_is_handing_over))
 
 
 @functools.cache

@@ -9,25 +9,15 @@ from types import FrameType
 from typing import Any
 
 import eventbus as bus
-from eventbus._support.optional import require
-from eventbus._support.patches import Function, through
-from eventbus.adapters import (
-    Adapter,
-    AwaitedStarts,
-    OpenRuns,
-    Patches,
-    ToolAnswer,
-    around,
-    contained,
-    deferrable,
-    denial_in,
-    field_at,
-    openai_usage,
-    provider_of,
-    settings_of,
+from eventbus import adapters
+from eventbus._support.patches import Function, require, through
+from eventbus.integrations._frameworks import (
+    bind_pools,
+    hear_requests_beneath,
+    left_to_the_wire,
+    request_span,
+    runs_tools,
 )
-from eventbus.integrations._beneath import hear_requests_beneath, left_to_the_wire
-from eventbus.integrations._frameworks import bind_pools, request_span, runs_tools
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -37,9 +27,9 @@ def _module(name: str) -> Any:
 
 
 _tracing, _events = _module("tracing.span"), _module("events.event")
-_open: OpenRuns[Any] = OpenRuns()
+_open: adapters.OpenRuns[Any] = adapters.OpenRuns()
 # These are never undone, so that a span which is open when the adapter goes off still ends.
-_lasting = Patches()
+_lasting = adapters.Patches()
 _PROVIDERS = {"OpenAIModel": "openai", "GeminiModel": "gcp.gemini", "OCIGenAIModel": "oci", "OllamaModel": "ollama"}
 # For each class of span: what the names of its two events start with, and our block for it.
 _SPANS: dict[str, tuple[str, Callable[[Any], bus.SpanBlock]]] = {
@@ -56,7 +46,7 @@ _SPANS: dict[str, tuple[str, Callable[[Any], bus.SpanBlock]]] = {
 _TURN_IS_OVER = ("finished", "user_message_request")
 
 
-@contained("a WayFlow event")
+@adapters.contained("a WayFlow event")
 def _listener(event: Any) -> None:
     kind = next(cls.__name__ for cls in type(event).__mro__ if cls.__module__ == _events.__name__)
     span: Any = getattr(event, "span", None)
@@ -76,8 +66,8 @@ def _listener(event: Any) -> None:
         block.expect_request(own_chunks=True) if isinstance(block, bus.LlmSpanBlock) else block.make_current()
     elif kind != "ExceptionRaisedEvent":  # our spans report exceptions
         _record(kind, event)
-        result = field_at(event, "message", "tool_result", "content")
-        if isinstance(result, bus.RunStopped) and not denial_in(result):
+        result = adapters.field_at(event, "message", "tool_result", "content")
+        if isinstance(result, bus.RunStopped) and not adapters.denial_in(result):
             raise result  # WayFlow has made a refusal into a tool's result, and would carry on
 
 
@@ -90,25 +80,25 @@ def _model_call() -> bus.LlmSpanBlock | None:
 def _finish(span: Any, event: Any) -> None:
     if (block := _open.pop(span.span_id)) is None:
         return
-    output = field_at(event, "tool_result", "content")
+    output = adapters.field_at(event, "tool_result", "content")
     failure = output if isinstance(output, Exception) else None  # WayFlow makes a tool's error its result
-    with contained("the result of a WayFlow span"):
-        if status := field_at(event, "execution_status"):
+    with adapters.contained("the result of a WayFlow span"):
+        if status := adapters.field_at(event, "execution_status"):
             _set_status(block, status)
-        elif reply := field_at(event, "completion"):
+        elif reply := adapters.field_at(event, "completion"):
             block.set_result(_completion(reply))
-        elif result := field_at(event, "step_result"):
+        elif result := adapters.field_at(event, "step_result"):
             block.set_result(_step_result(result))
         elif failure is None:
             block.set_result(getattr(event, "output", output))
     block.end(failure)
 
 
-@contained("the status of a WayFlow run")
+@adapters.contained("the status of a WayFlow run")
 def _set_status(block: bus.RunSpanBlock, status: Any) -> None:
-    name, last = _status(status), field_at(status, "message")
+    name, last = _status(status), adapters.field_at(status, "message")
     block.set_status(name)
-    block.set_result(last.content if last else field_at(status, "output_values"))
+    block.set_result(last.content if last else adapters.field_at(status, "output_values"))
     if name not in _TURN_IS_OVER:
         block.set_outcome("interrupted")
 
@@ -130,7 +120,7 @@ def _record(kind: str, event: Any) -> None:
 # Guards. WayFlow tells its listeners of a start in a plain call, where we can neither await a guard nor answer for a
 # tool. So the guards' verdict is left on WayFlow's span, and a wrapper takes it up just before the work begins.
 
-_Verdict = AwaitedStarts | ToolAnswer
+_Verdict = adapters.AwaitedStarts | adapters.ToolAnswer
 _VERDICT = "_eventbus_verdict"
 # By the module that opens a span: the span's field for the tool or model, and its methods that then do the work.
 _WORK = {
@@ -149,11 +139,11 @@ def _start(span: Any, block: bus.SpanBlock) -> None:
         return
     verdict: _Verdict
     try:
-        with AwaitedStarts() as verdict:
-            deferrable(block).start()
+        with adapters.AwaitedStarts() as verdict:
+            adapters.deferrable(block).start()
         if not verdict._is_pending:
             return
-    except ToolAnswer as answer:
+    except adapters.ToolAnswer as answer:
         if answer.stops_run:
             raise
         verdict = answer
@@ -178,7 +168,7 @@ def _take_verdict() -> _Verdict | None:
 
 
 async def _obey(verdict: _Verdict | None) -> None:
-    if isinstance(verdict, ToolAnswer):
+    if isinstance(verdict, adapters.ToolAnswer):
         raise verdict
     if verdict:
         await verdict.wait()
@@ -187,7 +177,7 @@ async def _obey(verdict: _Verdict | None) -> None:
 async def _guarded_call(method: Function, /, *args: Any, **kwargs: Any) -> Any:
     try:
         await _obey(_take_verdict())
-    except ToolAnswer as answer:
+    except adapters.ToolAnswer as answer:
         return answer.give()
     return await method(*args, **kwargs)
 
@@ -207,17 +197,19 @@ def _guarded_stream(method: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _completion(reply: Any) -> bus.LlmCompletion:
     """These counts stand only if no request was heard. Those that are not exact are WayFlow's guess."""
-    counts = vars(reply.token_usage) if field_at(reply.token_usage, "exact_count") else None
-    return bus.LlmCompletion(_message(reply.message), openai_usage(counts))
+    counts = vars(reply.token_usage) if adapters.field_at(reply.token_usage, "exact_count") else None
+    return bus.LlmCompletion(_message(reply.message), adapters.openai_usage(counts))
 
 
 def _model(llm: Any) -> bus.LlmModel:
-    return bus.LlmModel(llm.model_id, provider_of(field_at(llm, "base_url")) or _PROVIDERS.get(type(llm).__name__))
+    return bus.LlmModel(
+        llm.model_id, adapters.provider_of(adapters.field_at(llm, "base_url")) or _PROVIDERS.get(type(llm).__name__)
+    )
 
 
 def _prompt(given: Any) -> bus.Prompt:
     schema = given.response_format and given.response_format.to_json_schema()
-    settings = settings_of(getattr(given.generation_config, "__dict__", {}) | {"response_format": schema})
+    settings = adapters.settings_of(getattr(given.generation_config, "__dict__", {}) | {"response_format": schema})
     return bus.Prompt(list(map(_message, given.messages)), list(map(_tool, given.tools or ())), settings)
 
 
@@ -255,9 +247,8 @@ def _status(given: Any) -> str:
 
 def _state(given: Any) -> bus.AgentExecutionState | bus.FlowExecutionState:
     if hasattr(given, "step_history"):
-        return bus.FlowExecutionState(
-            given.current_step_name, given.step_history, given.variable_store, given.nesting_level
-        )
+        place = given.current_step_name, given.step_history
+        return bus.FlowExecutionState(*place, given.variable_store, given.nesting_level)
     queue, current, tools = given.tool_call_queue, given.current_tool_request, given.current_retrieved_tools
     work = list(map(_request, queue)), current and _request(current), tools and list(map(_tool, tools))
     return bus.AgentExecutionState(given.curr_iter, given.memory, given.plan, *work)
@@ -309,7 +300,7 @@ def _executing(conversation: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]
 
 
 def _is_heard_outside_a_conversation() -> bool:
-    return _adapter.is_heard and field_at(bus.get_current_span(), "conversation_id") is None
+    return _adapter.is_heard and adapters.field_at(bus.get_current_span(), "conversation_id") is None
 
 
 def _streaming(*args: Any, **kwargs: Any) -> Iterator[Any]:
@@ -334,12 +325,12 @@ async def _with_chunks(stream: Any) -> AsyncIterator[Any]:
                 call.expect_request(own_chunks=True)
 
 
-def _install(patches: Patches) -> None:
+def _install(patches: adapters.Patches) -> None:
     hear_requests_beneath(patches)
     _lasting.wrap(_module("events.eventlistener"), "get_event_listeners", _with_our_listener)
     _lasting.wrap(_tracing.Span, "end", through(_ending_ours))
     conversation = _module("conversation").Conversation
-    patches.wrap(conversation, "execute_async", around(_executing, _is_heard_outside_a_conversation))
+    patches.wrap(conversation, "execute_async", adapters.around(_executing, _is_heard_outside_a_conversation))
     _adapter._hook(_module("models.llmmodel").LlmModel, "stream_generate_async", _streaming)
     _adapter._hook(_module("models.geminimodel").GeminiModel, "stream_generate_async", _streaming)
     _adapter._hook(_module("embeddingmodels.openaicompatiblemodel"), "request_post_with_retries", left_to_the_wire)
@@ -348,5 +339,5 @@ def _install(patches: Patches) -> None:
     bus.RunInterrupted.register(_module("executors._executor").ExecutionInterruptedException)
 
 
-_adapter: Adapter = Adapter("wayflowcore", _install, floor="26.3.1")
+_adapter: adapters.Adapter = adapters.Adapter("wayflowcore", _install, floor="26.3.1")
 instrument, uninstrument = _adapter.instrument, _adapter.uninstrument

@@ -1,5 +1,6 @@
 """WSGI middleware that gives each request a block of listeners and a root span of its own."""
 
+import contextlib
 import inspect
 import io
 import sys
@@ -11,9 +12,9 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from eventbus import Listener
 from eventbus._core.binding import enter
+from eventbus._core.event import OWN_RUN, frame_var, seat_var
 from eventbus._core.listener import as_listeners, is_async, listener_name
 from eventbus._core.scope import NO_SCOPE, scope_var
-from eventbus._core.span import OWN_RUN, frame_var, seat_var
 from eventbus.integrations._web import REFUSAL, UNKNOWN_PREFIX, HttpResponseEvent, Middleware, RequestWatch
 
 __all__ = ["EventBusMiddleware", "HttpResponseEvent"]
@@ -174,10 +175,9 @@ class _WatchedBody:
                 for seconds in self._watch.pauses_until_spans_end():
                     time.sleep(seconds)
         finally:
-            try:
+            with contextlib.ExitStack() as stack:
+                stack.push(self._block)
                 self._root.end(error)
-            finally:
-                self._block.__exit__()
 
 
 class _Place:

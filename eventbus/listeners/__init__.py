@@ -10,11 +10,10 @@ from eventbus._spend.quota import Quota
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import CallCounts, Totals
 from eventbus.listeners._callbacks import CallbackHandler
-from eventbus.listeners._guard import Guard
+from eventbus.listeners._guard import Guard, SecretGuard
 from eventbus.listeners._loop_guard import LoopGuard
 from eventbus.listeners._printer import Printer
 from eventbus.listeners._scratchpad import RunReport, Scratchpad
-from eventbus.listeners._secret_guard import SecretGuard
 from eventbus.listeners._structlog import StructlogListener, add_trace_ids
 from eventbus.listeners._tool_policy import ToolPolicy
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import eventbus
 from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent, events
 
 _Method = TypeVar("_Method")
@@ -36,10 +37,6 @@ def hook(
         return method
 
     return enter
-
-
-def catalogue_class(event_class: type) -> type | None:
-    return next((base for base in event_class.__mro__ if getattr(events, base.__name__, None) is base), None)
 
 
 def overridden_hooks(handler: type, base: type) -> Iterator[Hook]:
@@ -103,16 +100,8 @@ def _not_ok(handler: object, event: EndSpanEvent) -> bool:
     return event.outcome != "ok"
 
 
-def _is_chat(handler: object, event: events.LlmGenerationRequestEvent) -> bool:
-    return event.prompt.is_chat
-
-
 def _is_left_to_llm_start(handler: "CallbackHandler", event: events.LlmGenerationRequestEvent) -> bool:
     return not event.prompt.is_chat or not (handler.ignore_chat_model or HOOKS["on_chat_model_start"] in handler._hooks)
-
-
-def _calls_tools(handler: object, event: events.AgentDecidedNextActionEvent) -> bool:
-    return not event.should_yield
 
 
 class CallbackHandler(EventListener):
@@ -160,7 +149,7 @@ class CallbackHandler(EventListener):
     def _methods_for(self, event: Event) -> list[Callable[[Event], object]]:
         hooks = self._hooks_by_class.get(type(event))
         if hooks is None:
-            known_as = catalogue_class(type(event))
+            known_as = next(base for base in type(event).__mro__ if getattr(eventbus, base.__name__, None) is base)
             hooks = self._hooks_by_class[type(event)] = tuple(each for each in self._hooks if known_as in each.classes)
         return [
             getattr(self, found.name)
@@ -172,7 +161,7 @@ class CallbackHandler(EventListener):
     def on_prompt_formatted(self, event: events.LlmGenerationRequestEvent) -> Any:
         """The final prompt, chat or text, just before the model is called."""
 
-    @hook(events.LlmGenerationRequestEvent, ignored_by="ignore_chat_model", when=_is_chat)
+    @hook(events.LlmGenerationRequestEvent, ignored_by="ignore_chat_model", when=lambda _, event: event.prompt.is_chat)
     def on_chat_model_start(self, event: events.LlmGenerationRequestEvent) -> Any:
         """A model is about to be sent a list of messages."""
 
@@ -248,7 +237,7 @@ class CallbackHandler(EventListener):
     def on_agent_start(self, event: events.AgentExecutionStartedEvent) -> Any:
         """An agent began to run."""
 
-    @hook(events.AgentDecidedNextActionEvent, ignored_by="ignore_agent", when=_calls_tools)
+    @hook(events.AgentDecidedNextActionEvent, ignored_by="ignore_agent", when=lambda _, event: not event.should_yield)
     def on_agent_action(self, event: events.AgentDecidedNextActionEvent) -> Any:
         """An agent decided to call tools."""
 

@@ -7,19 +7,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
-from eventbus import (
-    UNMASKED,
-    AgentExecutionStartedEvent,
-    EndSpanEvent,
-    Event,
-    FlowExecutionStartedEvent,
-    LlmGenerationResponseEvent,
-    StartSpanEvent,
-    ToolExecutionResultEvent,
-    ToolExecutionStartEvent,
-    is_masked,
-    report_dropped,
-)
+import eventbus as bus
 from eventbus._core.errors import LoopDetected
 from eventbus._records.masking.values import MAY_BE_MASKED, Withheld
 from eventbus._support.bounded import Bounded
@@ -28,7 +16,7 @@ from eventbus.listeners._guard import Guard, is_hidden, name_test
 
 _LONGEST_CYCLE = 4
 _MAX_CALLS_IN_A_TURN = 256
-_RUNS = (AgentExecutionStartedEvent, FlowExecutionStartedEvent)
+_RUNS = (bus.AgentExecutionStartedEvent, bus.FlowExecutionStartedEvent)
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 # What JSON data has in place of a value that was cut short, or of an object that does not show its state.
 _OPAQUE = re.compile(r'\[TRUNCATED: |\[UNREADABLE: |"<[^"<>]*+>"| at 0x[0-9a-fA-F]+>')
@@ -74,7 +62,7 @@ class LoopGuard(Guard):
     has a tool named in `ignore`, which takes `*`.
     """
 
-    event_classes = (StartSpanEvent, EndSpanEvent)
+    event_classes = (bus.StartSpanEvent, bus.EndSpanEvent)
 
     def __init__(self, repeats: int = 3, *, ignore: str | Iterable[str] = ()) -> None:
         if type(repeats) is not int or not 2 <= repeats <= 1000:
@@ -88,19 +76,19 @@ class LoopGuard(Guard):
         self._running: Bounded[list[tuple[_History, _Turn, object]]] = Bounded()
 
     def __call__(self, event: Any) -> None:
-        if isinstance(event, ToolExecutionStartEvent):
+        if isinstance(event, bus.ToolExecutionStartEvent):
             return self._start_call(event)
-        if isinstance(event, ToolExecutionResultEvent):
+        if isinstance(event, bus.ToolExecutionResultEvent):
             return self._end_call(event)
         with self._lock:
-            if isinstance(event, LlmGenerationResponseEvent):
+            if isinstance(event, bus.LlmGenerationResponseEvent):
                 reply = event.completion
                 for history in self._histories_of(event):
                     history.end_turn()
-                    history.asked = 0 if is_masked(reply) else len(reply.message.tool_requests)
+                    history.asked = 0 if bus.is_masked(reply) else len(reply.message.tool_requests)
             if not (event.owns_span and (span := event.span)):
                 return None
-            if isinstance(event, EndSpanEvent):
+            if isinstance(event, bus.EndSpanEvent):
                 self._histories.pop(span.span_id, None)
             elif span.parent_span_id and not span.has_remote_parent and not isinstance(event, _RUNS):
                 self._histories.add(span.span_id, self._history_around(event))
@@ -118,9 +106,8 @@ class LoopGuard(Guard):
         span = event.span
         if not (conversation := event.owns_span and span and not span._agent and span._conversation):
             return [self._history_around(event)]
-        own = self._conversations.get(conversation) or self._conversations.setdefault(
-            conversation, _History(self._repeats)
-        )
+        known = self._conversations
+        own = known.get(conversation) or known.setdefault(conversation, _History(self._repeats))
         if not conversation.is_continued:
             return [own, self._history_around(event)]
         self._history_around(event).forget()
@@ -175,15 +162,15 @@ class LoopGuard(Guard):
                 if history.running <= 0 and history.asked <= 0:
                     history.end_turn()
 
-    def _digest(self, event: Event, label: str, value: Any) -> object:
+    def _digest(self, event: bus.Event, label: str, value: Any) -> object:
         """A value that may differ from another which looks the same gets a digest like no other."""
         kind = type(value)
         if (kind is Withheld or MAY_BE_MASKED in event.__dict__) and is_hidden(event, value):
-            report_dropped(self, 1, _MASKED)
+            bus.report_dropped(self, 1, _MASKED)
             return object()
         if kind is str:
             return hash((label, value))
         if kind is dict and _SCALARS.issuperset(map(type, value.values())):
             return hash((label, frozenset(map(repr, value.items()))))  # as text, since -1 and -2 have one hash
-        text = repr(value) if kind is bool or value is None else json.dumps(UNMASKED.apply(value), sort_keys=True)
+        text = repr(value) if kind is bool or value is None else json.dumps(bus.UNMASKED.apply(value), sort_keys=True)
         return object() if _OPAQUE.search(text) else hash((label, kind, text))

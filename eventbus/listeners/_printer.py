@@ -10,24 +10,21 @@ import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, StartSpanEvent
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
-from eventbus._text.describe import CHUNKS, TROUBLE, Description, choose_masking
-from eventbus._text.terminal import encodable, format_duration, paint, wants_color
+from eventbus._text import CHUNKS, TROUBLE, Description, choose_masking, encodable, format_duration, paint, wants_color
 
 _MAX_INDENT = 20
 # Inside a span these add nothing to its own lines. Users' subclasses of them are still shown.
-_ROUTINE = frozenset(
-    {
-        eventbus.AgentDecidedNextActionEvent,
-        eventbus.AgentExecutionIterationFinishedEvent,
-        eventbus.AgentExecutionIterationStartedEvent,
-        eventbus.AgentNextActionDecisionStartEvent,
-        eventbus.ConversationCreatedEvent,
-        eventbus.ConversationMessageStreamEndedEvent,
-        eventbus.ConversationMessageStreamStartedEvent,
-        eventbus.FlowExecutionIterationFinishedEvent,
-        eventbus.FlowExecutionIterationStartedEvent,
-    }
-)
+_ROUTINE = {
+    eventbus.AgentDecidedNextActionEvent,
+    eventbus.AgentExecutionIterationFinishedEvent,
+    eventbus.AgentExecutionIterationStartedEvent,
+    eventbus.AgentNextActionDecisionStartEvent,
+    eventbus.ConversationCreatedEvent,
+    eventbus.ConversationMessageStreamEndedEvent,
+    eventbus.ConversationMessageStreamStartedEvent,
+    eventbus.FlowExecutionIterationFinishedEvent,
+    eventbus.FlowExecutionIterationStartedEvent,
+}
 _ONLY_CONTENT = frozenset({eventbus.ConversationMessageAddedEvent, eventbus.LlmOutputParsedEvent})
 _END_MARKS = {"ok": ("✓", "green"), "error": ("✗", "red")}
 

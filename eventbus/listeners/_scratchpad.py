@@ -7,21 +7,12 @@ from typing import TextIO, cast
 
 import attrs
 
-from eventbus import (
-    ConversationExecutionFinishedEvent,
-    ConversationExecutionStartedEvent,
-    EndSpanEvent,
-    Event,
-    EventListener,
-    MaskingPolicy,
-    StartSpanEvent,
-    report_dropped,
-)
+import eventbus as bus
 from eventbus._spend.prices import PriceList, Prices
 from eventbus._spend.stats import RunStats
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
-from eventbus._text.describe import choose_masking
+from eventbus._text import choose_masking
 from eventbus.listeners._printer import Printer
 
 _MAX_UNCOLLECTED = 1000
@@ -70,7 +61,7 @@ _Runs = tuple[weakref.ref[_Conversation], ...]
 _begun_here: ContextVar[_Runs] = ContextVar("eventbus.scratchpad", default=())
 
 
-class Scratchpad(EventListener):
+class Scratchpad(bus.EventListener):
     """Watches many runs at once, keyed by conversation id.
 
     When a conversation span ends, its report goes to `on_end`, or without that waits for `end_run`.
@@ -81,7 +72,7 @@ class Scratchpad(EventListener):
         on_end: Callable[[RunReport], object] | None = None,
         *,
         verbose: bool = False,
-        masking: MaskingPolicy | None = None,
+        masking: bus.MaskingPolicy | None = None,
         prices: Prices = None,
         max_events: int = 10_000,
     ) -> None:
@@ -114,9 +105,9 @@ class Scratchpad(EventListener):
             run = self._runs.pop(conversation_id, None)
         return _report(run) if run else None
 
-    def __call__(self, event: Event) -> object:
+    def __call__(self, event: bus.Event) -> object:
         with self._lock:
-            if isinstance(event, ConversationExecutionStartedEvent):
+            if isinstance(event, bus.ConversationExecutionStartedEvent):
                 begun = self._hold(event.conversation.conversation_id)
                 if not event.owns_span:
                     _begin_here(begun)
@@ -126,7 +117,7 @@ class Scratchpad(EventListener):
                 run.trace_id = event.span.trace_id
             run.stats(event)
             run.printer(event)
-        if isinstance(event, ConversationExecutionFinishedEvent):
+        if isinstance(event, bus.ConversationExecutionFinishedEvent):
             return self._release(event.conversation.conversation_id)
         return None
 
@@ -134,9 +125,8 @@ class Scratchpad(EventListener):
         if conversation_id not in self._runs:
             transcript = _Transcript(self._max_events)
             printer = Printer(cast(TextIO, transcript), masking=self._masking, color=False, max_chars=_MAX_CHARS)
-            self._runs[conversation_id] = _Conversation(
-                conversation_id, RunStats(prices=self._prices), printer, transcript
-            )
+            stats = RunStats(prices=self._prices)
+            self._runs[conversation_id] = _Conversation(conversation_id, stats, printer, transcript)
         self._uncollected.pop(conversation_id, None)
         run = self._runs[conversation_id]
         run.holds += 1
@@ -159,23 +149,23 @@ class Scratchpad(EventListener):
             run = self._runs.pop(conversation_id)
         if self._on_end is None:
             reason = f"a run's report was discarded, as {_MAX_UNCOLLECTED:,} newer ones await end_run(); pass on_end="
-            report_dropped(self, 1, reason)
+            bus.report_dropped(self, 1, reason)
             return None
         # Returned, so that the bus awaits the coroutine of an async `on_end`.
         return self._on_end(_report(run))
 
-    def _runs_for(self, event: Event) -> list[_Conversation]:
+    def _runs_for(self, event: bus.Event) -> list[_Conversation]:
         span = event.span
         inherited: _Runs = ()
         named = [span.conversation_id] if span and span.conversation_id is not None else []
-        begins_span = isinstance(event, StartSpanEvent) and event.owns_span
+        begins_span = isinstance(event, bus.StartSpanEvent) and event.owns_span
         if span:
             inherited = self._runs_of_span.get(span.parent_span_id if begins_span else span.span_id, ())
-        if isinstance(event, ConversationExecutionStartedEvent | ConversationExecutionFinishedEvent):
+        if isinstance(event, bus.ConversationExecutionStartedEvent | bus.ConversationExecutionFinishedEvent):
             named.append(event.conversation.conversation_id)
         runs = self._active([*(ref() for ref in inherited), *map(self._runs.get, named)])
         # An end can be recorded in the middle of another request, so its context says nothing about it.
-        ends_span = isinstance(event, EndSpanEvent) and event.owns_span
+        ends_span = isinstance(event, bus.EndSpanEvent) and event.owns_span
         if not (inherited or named or ends_span):
             runs = [run for run in self._active([ref() for ref in _begun_here.get()]) if run.holds][-1:]
         if span and begins_span and runs:

@@ -7,7 +7,7 @@ from typing import Any
 import eventbus
 from eventbus import MASKED, EndSpanEvent, Event, EventListener, MaskingPolicy, get_current_span
 from eventbus._support.fork import lazy_import
-from eventbus._text.describe import CHUNKS, TROUBLE, choose_masking
+from eventbus._text import CHUNKS, TROUBLE, choose_masking
 
 # Keys that stdlib logging refuses in `extra`, or that structlog and its processors read, overwrite or remove.
 _RESERVED = frozenset(vars(logging.makeLogRecord({}))) | frozenset(

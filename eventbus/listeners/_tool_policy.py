@@ -8,21 +8,12 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import copy_context
 from typing import Any, Literal, TypeAlias
 
-from eventbus import (
-    Event,
-    SpanBlock,
-    StartSpanEvent,
-    ToolExecutionStartEvent,
-    ToolRequest,
-    report_dropped,
-    tool_confirmation_span,
-)
+import eventbus as bus
 from eventbus._core.delivery import is_refused_already
-from eventbus._core.errors import RunStopped, ToolDenied, is_interruption
+from eventbus._core.errors import RunStopped, ToolDenied, defer, is_interruption
 from eventbus._core.signals import report_failure
-from eventbus._core.waiting import defer
 from eventbus._spans.block import outcome_of
-from eventbus._support.waits import is_on_a_loop, running_loop, running_trio
+from eventbus._support.waits import is_on_a_loop, running_loop, running_task, running_trio
 from eventbus.listeners._guard import Guard, is_hidden, name_test
 
 #: How long a loop may take to show that it is not itself waiting for the thread that asks.
@@ -43,9 +34,7 @@ async def ask_async(function: Callable[[Any], Any], argument: object) -> Any:
 def ask_blocking(function: Callable[[Any], Any], argument: object, loop: Any) -> Any:
     """An async function runs on `loop` if that is running, since what it waits for is most likely there."""
     if is_on_a_loop():
-        raise CannotWaitError(
-            "it needs an approval, and its caller cannot wait for one without blocking the event loop"
-        )
+        raise CannotWaitError("it needs an approval, and its caller cannot wait without blocking the event loop")
     if not inspect.isawaitable(answer := function(argument)):
         return answer
     import asyncio
@@ -63,9 +52,9 @@ async def _resolved(answer: Any) -> Any:
     return await answer if inspect.isawaitable(answer) else answer
 
 
-_Test: TypeAlias = Callable[[ToolRequest], object]
+_Test: TypeAlias = Callable[[bus.ToolRequest], object]
 _Rule: TypeAlias = str | _Test | Iterable[str | _Test]
-_Confirm: TypeAlias = Callable[[ToolRequest], bool | str | Awaitable[bool | str]]
+_Confirm: TypeAlias = Callable[[bus.ToolRequest], bool | str | Awaitable[bool | str]]
 _NOT_ASYNC = "allow and deny take no async function; to wait for an answer, use confirm="
 _MASKED = "ToolPolicy denies a call whose arguments came masked; let the transport reveal tool_request.inputs"
 
@@ -92,9 +81,7 @@ class ToolPolicy(Guard):
         if on_denial not in ("tell", "stop"):
             raise ValueError(f"on_denial must be 'tell' or 'stop', not {on_denial!r}")
         if not isinstance(confirm, Mapping | None) or not all(map(callable, (confirm or {}).values())):
-            raise TypeError(
-                "confirm maps a tool's name to a function of the ToolRequest, as in {'refund': ask_a_person}"
-            )
+            raise TypeError("confirm maps a tool's name to a function of the ToolRequest, as in {'refund': ask}")
         self._is_allowed, self._allowing = _as_rule("allow", "*" if allow is None else allow)
         self._is_denied, self._denying = _as_rule("deny", deny)
         self._confirms = [(name_test("confirm", [name]), function) for name, function in (confirm or {}).items()]
@@ -102,22 +89,22 @@ class ToolPolicy(Guard):
         self._judges_replies = judge_replies
         # An approval for a tool that runs in a thread is awaited on the application's loop, which any start can show.
         self._loop = running_loop()
-        self.event_classes = (StartSpanEvent,) if confirm else (ToolExecutionStartEvent,)
+        self.event_classes = (bus.StartSpanEvent,) if confirm else (bus.ToolExecutionStartEvent,)
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: bus.Event) -> None:
         if self._confirms:
             self._loop = running_loop() or self._loop
-        if isinstance(event, ToolExecutionStartEvent) and not event.inferred:
+        if isinstance(event, bus.ToolExecutionStartEvent) and not event.inferred:
             self._judge(event, event.tool.name, is_forced=False)
 
     def _may_refuse_tools(self, span: object) -> bool:
         return self._judges_replies
 
-    def _judge_tool_call(self, start: ToolExecutionStartEvent, is_forced: bool) -> None:
+    def _judge_tool_call(self, start: bus.ToolExecutionStartEvent, is_forced: bool) -> None:
         if self._judges_replies:
             self._judge(start, start.tool_request.name, is_forced=is_forced)
 
-    def _judge(self, start: ToolExecutionStartEvent, name: str, *, is_forced: bool) -> None:
+    def _judge(self, start: bus.ToolExecutionStartEvent, name: str, *, is_forced: bool) -> None:
         if (
             self._is_denied(name)
             or (self._denying and self._any_holds(self._denying, start))
@@ -130,54 +117,50 @@ class ToolPolicy(Guard):
             request = self._request_of(start)
             if not defer(self, start, functools.partial(self._confirm_async, start, function, request)):
                 with _Confirmation(self, start) as question:
-                    question.set_result(ask_blocking(function, request, self._loop))
+                    question.answer = ask_blocking(function, request, self._loop)
 
-    async def _confirm_async(self, start: ToolExecutionStartEvent, function: _Confirm, request: ToolRequest) -> None:
+    async def _confirm_async(
+        self, start: bus.ToolExecutionStartEvent, function: _Confirm, request: bus.ToolRequest
+    ) -> None:
         with _Confirmation(self, start) as question:
-            question.set_result(await ask_async(function, request))
+            question.answer = await ask_async(function, request)
 
-    def _any_holds(self, functions: list[_Test], start: ToolExecutionStartEvent) -> bool:
+    def _any_holds(self, functions: list[_Test], start: bus.ToolExecutionStartEvent) -> bool:
         return any(_holds(function, self._request_of(start)) for function in functions)
 
-    def _request_of(self, start: ToolExecutionStartEvent) -> ToolRequest:
+    def _request_of(self, start: bus.ToolExecutionStartEvent) -> bus.ToolRequest:
         """What a user's function is asked about. It has the tool's own name, however the model has spelled that."""
         request = start.tool_request
         if is_hidden(start, request.args):  # the function would take them for harmless ones
-            report_dropped(self, 1, _MASKED)
+            bus.report_dropped(self, 1, _MASKED)
             raise self._denial(start, "its arguments came masked, so a policy cannot judge it")
-        return (
-            request if request.name == start.tool.name or _is_in_reply(start) else request._with(name=start.tool.name)
-        )
+        is_as_named = request.name == start.tool.name or _is_in_reply(start)
+        return request if is_as_named else request._with(name=start.tool.name)
 
-    def _denial(self, start: ToolExecutionStartEvent, reason: str) -> ToolDenied:
+    def _denial(self, start: bus.ToolExecutionStartEvent, reason: str) -> ToolDenied:
         return ToolDenied(start.tool.name, reason, self._stops_run or _is_in_reply(start))
 
 
-def _is_in_reply(start: ToolExecutionStartEvent) -> bool:
+def _is_in_reply(start: bus.ToolExecutionStartEvent) -> bool:
     return "_confirming" in vars(start)
 
 
 class _Confirmation:
     """A `with` block around one question. Leaving it raises the denial, unless the answer was True."""
 
-    _answer: object = False
+    answer: object = False
 
-    def __init__(self, policy: ToolPolicy, start: ToolExecutionStartEvent) -> None:
+    def __init__(self, policy: ToolPolicy, start: bus.ToolExecutionStartEvent) -> None:
         self._policy, self._start = policy, start
-        self._block: SpanBlock = tool_confirmation_span(start.tool, start.tool_request, parent=start.span)
+        self._block: bus.SpanBlock = bus.tool_confirmation_span(start.tool, start.tool_request, parent=start.span)
 
     def __enter__(self) -> "_Confirmation":
         self._block.__enter__()
         return self
 
-    def set_result(self, answer: object) -> None:
-        self._answer = answer
-
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         reason = self._reason(error)
-        self._block.set_result(
-            True if reason is None else self._answer if self._answer is False and not error else reason
-        )
+        self._block.set_result(False if self.answer is False and not error else reason is None or reason)
         self._block.end(error)
         if error is not None and (isinstance(error, RunStopped) or _is_the_callers(error)):
             return
@@ -191,24 +174,18 @@ class _Confirmation:
         if isinstance(error, CannotWaitError):
             return str(error)
         if error is not None:  # its text is left out, as the model would read it
-            return (
-                "its approval was cancelled"
-                if outcome_of(error) == "cancelled"
-                else f"its approval failed with {type(error).__name__}"
-            )
-        if self._answer is True:
+            is_cancelled = outcome_of(error) == "cancelled"
+            return "its approval was cancelled" if is_cancelled else f"its approval failed with {type(error).__name__}"
+        if self.answer is True:
             return None
-        return self._answer if isinstance(self._answer, str) and self._answer else "it was not approved"
+        return self.answer if isinstance(self.answer, str) and self.answer else "it was not approved"
 
 
 def _is_the_callers(error: BaseException) -> bool:
     """Whether the tool's own caller is being interrupted. A cancelled approval, by contrast, is only a denial."""
     if type(error).__name__ != "CancelledError":
         return is_interruption(error)
-    import asyncio
-
-    task = asyncio.current_task() if running_loop() else None
-    return task is not None and task.cancelling() > 0
+    return bool(running_loop() and (task := running_task()) and task.cancelling())
 
 
 def _as_rule(argument: str, rule: _Rule) -> tuple[Callable[[str], object], list[_Test]]:
@@ -222,7 +199,7 @@ def _as_rule(argument: str, rule: _Rule) -> tuple[Callable[[str], object], list[
     return name_test(argument, [part for part in parts if not callable(part)]), functions
 
 
-def _holds(function: _Test, request: ToolRequest) -> object:
+def _holds(function: _Test, request: bus.ToolRequest) -> object:
     verdict = function(request)
     if inspect.isawaitable(verdict):  # it would count as true
         getattr(verdict, "close", int)()

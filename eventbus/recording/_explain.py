@@ -6,11 +6,10 @@ from operator import mul
 from typing import NamedTuple
 
 from eventbus import Event, LlmGenerationRequestEvent, LlmGenerationResponseEvent, Prompt, TokenUsage, is_masked
-from eventbus._spend.money import has_recorded_cost, to_decimal, to_units
-from eventbus._spend.prices import Prices, price_list
+from eventbus._spend.prices import Prices, has_recorded_cost, price_list, to_decimal, to_units
 from eventbus._spend.stats import MAX_NAMES, RunStats, measure
 from eventbus._support.bounded import Bounded
-from eventbus._text.terminal import clip, counted, escape, format_cost
+from eventbus._text import clip, counted, escape, format_cost
 from eventbus.recording._prompt_parts import OTHER, OUTPUT, Piece, PromptParts, has_parts
 from eventbus.recording._summary import is_spending
 

@@ -14,22 +14,12 @@ from itertools import compress, count, islice
 from operator import not_
 from typing import Any, NamedTuple
 
-from eventbus import (
-    ChargeEvent,
-    Event,
-    LlmGenerationRequestEvent,
-    MaskingPolicy,
-    Message,
-    ModelCallEndEvent,
-    Prompt,
-    Tool,
-    is_masked,
-)
+import eventbus as bus
 from eventbus._core.rebuild import KnownSpans, rebuild
 from eventbus._records.bundled import trusted
 from eventbus._records.flatten import Writer
 from eventbus._records.masking.values import TRUNCATED
-from eventbus._spend.money import Cost, keys_for, recorded_cost
+from eventbus._spend.prices import Cost, keys_for, recorded_cost
 from eventbus._support.encoding import to_json
 
 _NEWEST_VERSION = 2
@@ -51,8 +41,8 @@ _FEW_PARTS = 16
 _MISSING = TRUNCATED + "on an earlier line, which this file lacks]"
 # A request's lists, each with what stands for an item whose line is missing.
 _LISTS: dict[str, Callable[[], object]] = {
-    "messages": lambda: Message(_MISSING),
-    "tools": lambda: Tool(_MISSING),
+    "messages": lambda: bus.Message(_MISSING),
+    "tools": lambda: bus.Tool(_MISSING),
     "new_parts": lambda: ("other", None, 0),
 }
 # Holds a list's place in a line until its base is known. No content can contain it.
@@ -65,23 +55,23 @@ class RecordingError(ValueError):
     """A file cannot be read as a recording. The message names the file and the cause."""
 
 
-def _lists_of(request: LlmGenerationRequestEvent, with_prompt: bool = True) -> dict[str, Any]:
+def _lists_of(request: bus.LlmGenerationRequestEvent, with_prompt: bool = True) -> dict[str, Any]:
     """Those that are worth sharing, and not masked."""
     parts, prompt = request.new_parts, request.prompt
     lists: dict[str, Any] = {"new_parts": parts} if type(parts) in (tuple, list) and len(parts) > _FEW_PARTS else {}
-    if with_prompt and type(prompt) is Prompt:
+    if with_prompt and type(prompt) is bus.Prompt:
         for name, items in (("messages", prompt.messages), ("tools", prompt.tools)):
             if items and type(items) is tuple:
                 lists[name] = items
     return lists
 
 
-def with_lists(request: LlmGenerationRequestEvent, lists: dict[str, Any]) -> LlmGenerationRequestEvent:
+def with_lists(request: bus.LlmGenerationRequestEvent, lists: dict[str, Any]) -> bus.LlmGenerationRequestEvent:
     in_prompt = {name: tuple(items) for name, items in lists.items()}
     changes: dict[str, Any] = {"new_parts": in_prompt.pop("new_parts")} if "new_parts" in lists else {}
     if in_prompt:
-        changes["prompt"] = trusted(Prompt, vars(request.prompt) | in_prompt)
-    return trusted(LlmGenerationRequestEvent, vars(request) | changes)
+        changes["prompt"] = trusted(bus.Prompt, vars(request.prompt) | in_prompt)
+    return trusted(bus.LlmGenerationRequestEvent, vars(request) | changes)
 
 
 def _holder(info: dict[str, Any], name: str) -> dict[str, Any]:
@@ -109,25 +99,25 @@ Line = bytes | RequestLine
 class Tracer:
     """Applies a policy to events. Each message and tool is masked once, and has the policy's limits to itself."""
 
-    def __init__(self, masking: MaskingPolicy, encode: Callable[[Any], bytes] = to_json) -> None:
+    def __init__(self, masking: bus.MaskingPolicy, encode: Callable[[Any], bytes] = to_json) -> None:
         self._masking = masking
         self._encode = encode
-        self._shows_prompts = isinstance(masking.apply(Prompt(()), "prompt"), dict)
+        self._shows_prompts = isinstance(masking.apply(bus.Prompt(()), "prompt"), dict)
         #: By the id of a message or a tool, for as long as that lives.
         self._items: dict[int, bytes] = {}
         self._watchers: dict[int, weakref.ref[object]] = {}
         self._parts: dict[str, bytes] = {}
         self._bytes_made = 0
 
-    def split(self, event: Event) -> tuple[dict[str, Any], dict[str, tuple[bytes, ...]]]:
+    def split(self, event: bus.Event) -> tuple[dict[str, Any], dict[str, tuple[bytes, ...]]]:
         """The tracing dict with a request's lists left empty, and the JSON of each item of those lists."""
-        if type(event) is not LlmGenerationRequestEvent or not (lists := _lists_of(event, self._shows_prompts)):
+        if type(event) is not bus.LlmGenerationRequestEvent or not (lists := _lists_of(event, self._shows_prompts)):
             return event.to_tracing_info(masking=self._masking), {}
         info = with_lists(event, dict.fromkeys(lists, ())).to_tracing_info(masking=self._masking)
         shown = (name for name in lists if _holder(info, name).get(name) == [])
         return info, {name: self._encode_list(name, lists[name]) for name in shown}
 
-    def line(self, event: Event, cost: Cost | None = None) -> Line:
+    def line(self, event: bus.Event, cost: Cost | None = None) -> Line:
         """`cost` is that of the paid call which the event ends. One that was read from a recording is written again."""
         made_before = self._bytes_made
         info, lists = self.split(event)
@@ -152,7 +142,7 @@ class Tracer:
 
     def _encode_item(self, name: str, item: object) -> bytes:
         # Inside a prompt, so that the policy's rules for keys such as "prompt.messages.content" apply.
-        traced = self._masking.apply(trusted(Prompt, {"messages": (), "tools": (), name: (item,)}), "prompt")
+        traced = self._masking.apply(trusted(bus.Prompt, {"messages": (), "tools": (), name: (item,)}), "prompt")
         key, items, watchers = id(item), self._items, self._watchers
         watchers[key] = weakref.ref(item, lambda _: (items.pop(key, None), watchers.pop(key, None)))
         text = items[key] = self._encode(traced[name][0])
@@ -253,7 +243,7 @@ def _in_version_2(piece: bytes | list[int]) -> bytes:
 class Damaged(NamedTuple):
     """An event that is read without some of its values."""
 
-    event: Event
+    event: bus.Event
     warnings: list[str]
     #: Its time was impossible, and is 0 here.
     is_timeless: bool
@@ -268,7 +258,7 @@ class Decoder:
         self._bases = _Bases()
         self._position = 0
 
-    def decode(self, line: str) -> Iterator[Event | Damaged | str]:
+    def decode(self, line: str) -> Iterator[bus.Event | Damaged | str]:
         """The events on a line, and the reason for each part of it that is none. No reason quotes the line."""
         if self._bases:  # twice a writer's reach, as other writers and tools may have added to the file
             self._bases.forget_before(self._position - 2 * _REACH)
@@ -293,7 +283,7 @@ class Decoder:
             while position < len(line) and line[position] in _PADDING:
                 position += 1
 
-    def _salvage(self, text: str, reason: str) -> Iterator[Event | Damaged | str]:
+    def _salvage(self, text: str, reason: str) -> Iterator[bus.Event | Damaged | str]:
         start = len(text)
         for _ in range(_MAX_OPENINGS):
             if (start := text.rfind(_OPENING, 0, start)) < 0:
@@ -307,7 +297,7 @@ class Decoder:
                 return
         yield reason
 
-    def _as_event(self, value: Any) -> Event | Damaged | str:
+    def _as_event(self, value: Any) -> bus.Event | Damaged | str:
         if not isinstance(value, dict):
             return "it is not a JSON object"
         version = value.get("format_version", 1)
@@ -334,15 +324,15 @@ class Decoder:
         ]
         if is_timeless:
             warnings.append("timestamp is impossible, so the time of a line beside it is used")
-        if type(event) is LlmGenerationRequestEvent:
+        if type(event) is bus.LlmGenerationRequestEvent:
             event = self._made_whole(event, based_on, layouts, warnings)
-        elif isinstance(event, ChargeEvent) and is_masked(event.cost):
+        elif isinstance(event, bus.ChargeEvent) and bus.is_masked(event.cost):
             event = _as_gap(event)
         return Damaged(event, warnings, is_timeless) if warnings else event
 
     def _made_whole(
-        self, request: LlmGenerationRequestEvent, based_on: str, layouts: dict[str, list[Any]], warnings: list[str]
-    ) -> Event:
+        self, request: bus.LlmGenerationRequestEvent, based_on: str, layouts: dict[str, list[Any]], warnings: list[str]
+    ) -> bus.Event:
         """The request with the very objects that its base has, so that a conversation is in memory once."""
         trace_id, depth = request.span and request.span.trace_id, 0
         if layouts:
@@ -398,10 +388,10 @@ def _filled_in(
     return items, is_cut
 
 
-def _as_gap(charge: ChargeEvent) -> Event:
+def _as_gap(charge: bus.ChargeEvent) -> bus.Event:
     """A charge has no way to be unknown. As a paid call without usage, it shows in every total that lacks it."""
     envelope: dict[str, Any] = {"event_id": charge.event_id, "timestamp": charge.timestamp, "span": charge.span}
-    return ModelCallEndEvent(operation="charge", model=charge.name or "charge", **envelope)
+    return bus.ModelCallEndEvent(operation="charge", model=charge.name or "charge", **envelope)
 
 
 def _whole_if_possible(text: str) -> float:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from eventbus import UNMASKED, Event, MaskingPolicy, Prompt, RunStopped, Span, ToolRequest
+from eventbus import UNMASKED, MaskingPolicy, Prompt, RunStopped, Span, ToolRequest
 from eventbus._core.delivery import is_refused_already
 from eventbus._core.errors import ToolAnswer
 from eventbus._support.fork import new_lock
@@ -183,7 +183,3 @@ def tool_names(given: object, rule: str) -> frozenset[str]:
 
 def agent_at(span: Span | None) -> tuple[str, ...]:
     return span.agent_path if span else ()
-
-
-def span_id_of(event: Event) -> str | None:
-    return event.span.span_id if event.span else None

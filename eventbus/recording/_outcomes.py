@@ -4,17 +4,7 @@ from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from eventbus import (
-    EndSpanEvent,
-    Event,
-    ExceptionRaisedEvent,
-    FeedbackEvent,
-    LlmGenerationResponseEvent,
-    ModelCallEndEvent,
-    Span,
-    StartSpanEvent,
-    paid_call,
-)
+import eventbus as bus
 from eventbus._core.flat import qualified_name
 from eventbus._spend.stats import MAX_NAMES, kind_of
 
@@ -28,9 +18,9 @@ _DENIAL = "tool_policy"
 _WORST_FIRST = ("error", NEVER_ENDED, "refused", "cancelled", "interrupted")
 
 
-def stop_of(event: Event) -> str | None:
+def stop_of(event: bus.Event) -> str | None:
     """The guard that ended a span. Older recordings have only the class of a refusal."""
-    if not isinstance(event, EndSpanEvent):
+    if not isinstance(event, bus.EndSpanEvent):
         return None
     if event.stopped_by or event.outcome != "cancelled":
         return event.stopped_by
@@ -53,7 +43,7 @@ class Stops:
         self._last_stopped = self._last_text = self._last_other = 0
         self._ended_an_agent = self._stopped_text = False
 
-    def add(self, event: EndSpanEvent) -> None:
+    def add(self, event: bus.EndSpanEvent) -> None:
         if guard := stop_of(event):
             if guard == _DENIAL and not _ends_a_run(event):
                 return
@@ -62,10 +52,10 @@ class Stops:
             self._first = min(self._first or stop, stop)
             self._last_stopped = max(self._last_stopped, event.timestamp)
             self._ended_an_agent = self._ended_an_agent or hasattr(event, "conversational_component")
-            self._stopped_text = self._stopped_text or isinstance(event, LlmGenerationResponseEvent)
-        elif isinstance(event, LlmGenerationResponseEvent):
+            self._stopped_text = self._stopped_text or isinstance(event, bus.LlmGenerationResponseEvent)
+        elif isinstance(event, bus.LlmGenerationResponseEvent):
             self._last_text = max(self._last_text, event.timestamp - (event.duration_ns or 0))
-        elif isinstance(event, ModelCallEndEvent):
+        elif isinstance(event, bus.ModelCallEndEvent):
             self._last_other = max(self._last_other, event.timestamp - (event.duration_ns or 0))
 
     @property
@@ -75,23 +65,23 @@ class Stops:
         return self._first[2] if self._first and not went_on else None
 
 
-def _ends_a_run(event: EndSpanEvent) -> bool:
+def _ends_a_run(event: bus.EndSpanEvent) -> bool:
     is_outermost = event.span is None or event.span.parent_span_id is None
     return is_outermost or hasattr(event, "conversational_component") or hasattr(event, "conversation")
 
 
-def is_failure(event: Event) -> bool:
+def is_failure(event: bus.Event) -> bool:
     """An error, or a limit that was reached. A cancellation was asked for."""
-    if isinstance(event, EndSpanEvent):
+    if isinstance(event, bus.EndSpanEvent):
         return event.outcome == "error" or stop_of(event) not in (None, CANCELLATION)
-    return isinstance(event, ExceptionRaisedEvent)
+    return isinstance(event, bus.ExceptionRaisedEvent)
 
 
 # By name, because integrations are a layer above this one.
 _HTTP_RESPONSE = "eventbus.integrations.asgi.HttpResponseEvent"
 
 
-def http_response_in(event: Event) -> dict[str, Any] | None:
+def http_response_in(event: bus.Event) -> dict[str, Any] | None:
     """The route and the status, also in a program that has not imported their class."""
     if type(event).__name__ == "HttpResponseEvent":
         return event.to_tracing_info() if qualified_name(type(event)) == _HTTP_RESPONSE else None
@@ -136,8 +126,8 @@ class RunFacts:
         self._tops: dict[tuple[str | None, str, bool], _Tops] = {}
         self._span_hashes = None if live else array("q")
 
-    def add(self, event: Event) -> None:
-        if isinstance(event, FeedbackEvent) and event.span:
+    def add(self, event: bus.Event) -> None:
+        if isinstance(event, bus.FeedbackEvent) and event.span:
             self.feedback += ((event.name or "", event.score),) * (len(self.feedback) < MAX_NAMES)
             return
         span, time = event.span, event.timestamp
@@ -148,9 +138,9 @@ class RunFacts:
                 self._note("tag", tag)
         if span and span.span_id not in self._open and span.parent_span_id and self._span_hashes is not None:
             self._mentioned[span.span_id] = span.parent_span_id
-        if isinstance(event, StartSpanEvent | EndSpanEvent):
+        if isinstance(event, bus.StartSpanEvent | bus.EndSpanEvent):
             time = self._add_span_event(event)
-        elif isinstance(event, ExceptionRaisedEvent):
+        elif isinstance(event, bus.ExceptionRaisedEvent):
             self.failed = self.has_failure = True
             self._add_top(span.span_id if span else None, "error", time)
         elif self.route is None and (response := http_response_in(event)) and response.get("route"):
@@ -211,11 +201,11 @@ class RunFacts:
             return tops[0].duration_ns
         return max(one.ended for one in tops) - self.began
 
-    def _add_span_event(self, event: StartSpanEvent | EndSpanEvent) -> int:
+    def _add_span_event(self, event: bus.StartSpanEvent | bus.EndSpanEvent) -> int:
         """Returns when its work began."""
         span, began = event.span, event.timestamp
         self._note_subject(event)
-        if isinstance(event, EndSpanEvent):
+        if isinstance(event, bus.EndSpanEvent):
             if not (span and event.owns_span and span.span_id in self._open):
                 began -= event.duration_ns or 0
             self._stops.add(event)
@@ -229,10 +219,10 @@ class RunFacts:
         elif span and span.parent_span_id is None and getattr(event, "continues", None):
             self.went_on_at = max(self.went_on_at, began)
         if span and event.owns_span:
-            self._count(span, -1 if isinstance(event, EndSpanEvent) else 1, began)
+            self._count(span, -1 if isinstance(event, bus.EndSpanEvent) else 1, began)
         return began
 
-    def _count(self, span: Span, step: int, began: int) -> None:
+    def _count(self, span: bus.Span, step: int, began: int) -> None:
         parent = self._parent_of(span)
         self._has_root = self._has_root or parent is None
         self._mentioned.pop(span.span_id, None)
@@ -247,10 +237,10 @@ class RunFacts:
         if self._first_span is None or began < self._first_span[0]:
             self._first_span = began, span.name
 
-    def _parent_of(self, span: Span) -> str | None:
+    def _parent_of(self, span: bus.Span) -> str | None:
         return None if span.has_remote_parent else span.parent_span_id
 
-    def _add_top(self, parent: str | None, state: str, time: int, end: EndSpanEvent | None = None) -> None:
+    def _add_top(self, parent: str | None, state: str, time: int, end: bus.EndSpanEvent | None = None) -> None:
         if parent in self._open or (parent and self._has_root and self._span_hashes is None):
             return
         before = self._tops.get(key := (parent, state, end is not None), _Tops())
@@ -285,7 +275,7 @@ class RunFacts:
             self._note(kind, event.tool.name)
         elif kind == "agent":
             self._note(kind, event.conversational_component.name)
-        elif call := paid_call(event):
+        elif call := bus.paid_call(event):
             self._note("model", call.model.model_id)
             if call.model_id:
                 self._note("answered", call.model_id)

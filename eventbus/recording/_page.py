@@ -9,11 +9,10 @@ from importlib import resources
 from string import Template
 
 from eventbus import Event, MaskingPolicy
-from eventbus._spend.money import to_decimal, to_units
-from eventbus._spend.prices import Prices
+from eventbus._core.event import trace_of
+from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import RunStats
-from eventbus._text.describe import CHUNKS
-from eventbus._text.terminal import counted, format_cost, format_duration
+from eventbus._text import CHUNKS, counted, format_cost, format_duration
 from eventbus.recording._explain import CallParts, Explanation
 from eventbus.recording._outcomes import RunFacts
 from eventbus.recording._page_data import Place, Pool, RunWriter, to_json
@@ -55,8 +54,7 @@ class Page:
         self.written: dict[_TraceId, tuple[str, Place]] = {}
 
     def survey(self, event: Event) -> None:
-        trace_id = event.span.trace_id if event.span else None
-        self._counts[trace_id] += 1
+        self._counts[trace_id := trace_of(event)] += 1
         if isinstance(event, CHUNKS):
             self._chunks[trace_id] += 1
         elif is_spending(event):
@@ -91,7 +89,7 @@ class Page:
 
     def add(self, event: Event, *, is_picked: bool = True) -> None:
         """A call may continue one of a run that is not on the page, so this takes those events too."""
-        trace_id = event.span.trace_id if event.span else None
+        trace_id = trace_of(event)
         is_wanted = is_picked and trace_id in self._wanted
         parts = self._explanation.add(event, counts=is_wanted)
         if is_wanted:

@@ -5,24 +5,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from eventbus import (
-    MASK,
-    MASKED,
-    ChargeEvent,
-    EndSpanEvent,
-    Event,
-    FeedbackEvent,
-    MaskingPolicy,
-    StartSpanEvent,
-    is_masked,
-    paid_call,
-)
+import eventbus as bus
 from eventbus._spend.calls import value_under
-from eventbus._spend.money import to_decimal
-from eventbus._spend.prices import Prices
+from eventbus._spend.prices import Prices, to_decimal
 from eventbus._support.encoding import to_json_text
-from eventbus._text.describe import CHUNKS, Description, as_text
-from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration
+from eventbus._text import CHUNKS, Description, as_text, clip, counted, escape, format_cost, format_duration
 from eventbus.recording import _summary as summary
 from eventbus.recording._explain import CallParts
 from eventbus.recording._lines import Tracer
@@ -145,7 +132,7 @@ def shares_of(run: Run, whole: Outlay, own: dict[Node, Outlay]) -> dict[tuple[st
     shares: dict[tuple[str | None, ...], Outlay] = {}
     for node, spend in own.items():
         if spend != Outlay():
-            call = node.subject and paid_call(node.subject)
+            call = node.subject and bus.paid_call(node.subject)
             key = call.model.model_id if call else None, *owners(node.span.tags if node.span else ())
             shares[key] = shares.get(key, Outlay()).plus(spend)
     # What the run lacks and no node accounts for may belong to any share.
@@ -200,7 +187,7 @@ def _gist(value: Any) -> str:
         messages = (item for item in value if isinstance(item, dict))
         asked = [one for one in messages if one.get("role") == "user" or one.get("type") == "human"]
         return " ".join(filter(None, map(_gist, asked[-1:] or value[:10])))
-    return "" if value is None or value == MASK else as_text(value)
+    return "" if value is None or value == bus.MASK else as_text(value)
 
 
 # These differ in every event. Without them, the rest of one is mostly a repeat.
@@ -211,7 +198,7 @@ _SAID_BY_THE_TREE = frozenset({"trace_id", "span_id", "parent_span_id", "timesta
 
 
 class RunWriter:
-    def __init__(self, run: Run, pool: Pool, masking: MaskingPolicy, prices: Prices) -> None:
+    def __init__(self, run: Run, pool: Pool, masking: bus.MaskingPolicy, prices: Prices) -> None:
         self._run, self._pool, self._masking, self._prices = run, pool, masking, prices
         # It remembers each message's place, so that a history is masked and stored once.
         self._tracer = Tracer(masking, lambda message: b"%d" % pool.add(message))
@@ -229,7 +216,7 @@ class RunWriter:
             events = list(self._traced(node))
             facts = self._facts(node) | {"depth": depth, "span": _take_span_keys([info for _, info in events])}
             facts["own"] = [at for at, (event, _) in enumerate(events) if event is node.start or event is node.end]
-            if isinstance(node.start, FeedbackEvent):
+            if isinstance(node.start, bus.FeedbackEvent):
                 feedback.append([len(rows), facts["name"], events[0][1].get("score")])
             span_id = node.span.span_id if node.is_span and node.span else None
             stamps = [[one.timestamp - run.began, *(info.pop(k, None) for k in _UNIQUE_KEYS)] for one, info in events]
@@ -274,24 +261,24 @@ class RunWriter:
             facts["remark"] = remark
         if node.span and node in self._run.orphans:
             facts["parentId"] = node.span.parent_span_id
-        if node.subject and paid_call(node.subject):
+        if node.subject and bus.paid_call(node.subject):
             facts["isPaid"] = True
             if node.children:
                 facts["ownCost"] = summary.cost_in(own_spend(node, self._prices))
         return facts
 
-    def _traced(self, node: Node) -> Iterator[tuple[Event, dict[str, Any]]]:
+    def _traced(self, node: Node) -> Iterator[tuple[bus.Event, dict[str, Any]]]:
         """A node's events with their tracing dicts. The first chunk of a stream stands for all of it."""
         for _, group in itertools.groupby(node.events, _stream_of):
             first, *rest = group
             info, lists = self._tracer.split(first)
-            if not self._hint and isinstance(first, StartSpanEvent):
+            if not self._hint and isinstance(first, bus.StartSpanEvent):
                 self._hint = hint_in(first.to_tracing_info(masking=self._masking) if "messages" in lists else info)
             for name, places in lists.items():
                 (info if name in info else info["prompt"])[name] = self._pool.add_list(list(map(int, places)))
             if rest:
                 key = "chunk" if hasattr(first, "chunk") else "content"
-                if info.get(key, MASK) != MASK:
+                if info.get(key, bus.MASK) != bus.MASK:
                     info[key] = _joined([getattr(chunk, key) for chunk in (first, *rest)], key, self._masking)
                 info["chunk_count"] = 1 + len(rest)
             yield first, info
@@ -320,16 +307,16 @@ def _picture(run: Run, calls: dict[str, CallParts]) -> list[Any] | None:
     return [parts, [f"{to_decimal(cost):f}" for cost in costs], bars]
 
 
-def _stream_of(event: Event) -> object:
+def _stream_of(event: bus.Event) -> object:
     if type(event) not in CHUNKS:
         return id(event)
     request = getattr(event, "tool_request", None)
     return type(event), request and request.tool_request_id
 
 
-def _joined(pieces: list[Any], key: str, masking: MaskingPolicy) -> Any:
-    if any(map(is_masked, pieces)):
-        return MASK
+def _joined(pieces: list[Any], key: str, masking: bus.MaskingPolicy) -> Any:
+    if any(map(bus.is_masked, pieces)):
+        return bus.MASK
     return masking.apply("".join(pieces) if all(isinstance(piece, str) for piece in pieces) else pieces, key)
 
 
@@ -353,11 +340,11 @@ def _kind_and_name(node: Node) -> tuple[str, str]:
 def _note(node: Node) -> str:
     """The one thing worth the little room beside a name."""
     event = node.subject
-    if event and not isinstance(event, StartSpanEvent | EndSpanEvent):
-        return "" if isinstance(event, ChargeEvent) else " · ".join(Description(event, MASKED).facts())
+    if event and not isinstance(event, bus.StartSpanEvent | bus.EndSpanEvent):
+        return "" if isinstance(event, bus.ChargeEvent) else " · ".join(Description(event, bus.MASKED).facts())
     if node.end and node.end.stopped_by:
         return node.end.stopped_by
     if node.exception:
         return node.exception.type_name
-    usage = call.token_usage if event and (call := paid_call(event)) else None
+    usage = call.token_usage if event and (call := bus.paid_call(event)) else None
     return counted(usage.total_tokens, "token") if usage and usage.total_tokens is not None else ""

@@ -21,6 +21,7 @@ import attrs
 
 import eventbus
 from eventbus import CustomEvent, Event, LlmCompletion, Message, Prompt, RunStopped, Span, get_current_span
+from eventbus._core.event import span_id_of
 from eventbus._core.flat import qualified_name
 from eventbus._formats.reply import Reply
 from eventbus._formats.routes import Route
@@ -32,20 +33,8 @@ from eventbus._support.log import Once, warn
 from eventbus._support.patches import observe
 from eventbus._wire.answers import Answer, written
 from eventbus.events import ToolExecutionResultEvent, ToolExecutionStartEvent
+from eventbus.recording import _matching
 from eventbus.recording._lines import RecordingError
-from eventbus.recording._matching import (
-    WHOLE,
-    Lines,
-    Pool,
-    RecordedTool,
-    Replayer,
-    Traits,
-    agent_at,
-    span_id_of,
-    tool_names,
-    wording_of,
-    wording_of_message,
-)
 from eventbus.recording._reading import read_events
 from eventbus.recording._recorder import Recorder
 
@@ -68,7 +57,7 @@ class ResumeError(RunStopped):
     """A file cannot be resumed or written, or going on would run a tool twice."""
 
 
-class _ResumedTool(RecordedTool, ResumeError):  # noqa: N818
+class _ResumedTool(_matching.RecordedTool, ResumeError):  # noqa: N818
     _stopped_by = "ResumeError"
 
 
@@ -88,7 +77,7 @@ class _History:
     """What earlier attempts have left in the file. Each reply and each tool call is taken once."""
 
     def __init__(self, events: Iterable[Any]) -> None:
-        self._replies, self._tools = Pool[Any](), Pool[_ToolCall]()
+        self._replies, self._tools = _matching.Pool[Any](), _matching.Pool[_ToolCall]()
         #: The requests that were sent, answered or not, by digest and stamps.
         self._sent: set[tuple[str, tuple[str, ...]]] = set()
         self._parents: dict[str | None, str | None] = {}
@@ -123,7 +112,7 @@ class _History:
         if _DIGEST in data:
             self._sent.add((data[_DIGEST], stamps := tuple(data["stamps"])))
             if "reply" in data:
-                self._replies.add(data[_DIGEST], (stamps, agent_at(note.span)), note)
+                self._replies.add(data[_DIGEST], (stamps, _matching.agent_at(note.span)), note)
         elif "plain_tool" in data:
             self.plain_tools.add(data["plain_tool"])
         elif "run_again_as" in data:
@@ -145,7 +134,7 @@ class _History:
         def fits(note: Any) -> bool:
             return self._is_left(note) and (tuple(note.data["stamps"]) == stamps or (digest, stamps) not in self._sent)
 
-        note = self._replies.take(digest, (stamps, agent_at(span)), fits)
+        note = self._replies.take(digest, (stamps, _matching.agent_at(span)), fits)
         return from_nested(LlmCompletion, note.data["reply"]) if note else None
 
     def _is_left(self, recorded: Event) -> bool:
@@ -157,7 +146,7 @@ class _History:
         return span_id not in self.used_up
 
 
-class _Attempt(Replayer):
+class _Attempt(_matching.Replayer):
     """Hears every event of its block, and writes them to the file, but for those of the tools that it stands in for."""
 
     first_chunk_only = True
@@ -342,14 +331,17 @@ def _digest_of(route: Route, prompt: Prompt) -> tuple[str, tuple[str, ...]]:
 
 def _digest_of_message(message: Message) -> tuple[bytes, tuple[str, ...]]:
     """A conversation's prompts share their messages, so each message keeps its own."""
-    lines, stamps, media = wording_of_message(WHOLE.apply(message))
+    lines, stamps, media = _matching.wording_of_message(_matching.WHOLE.apply(message))
     digest = hashlib.sha256(json.dumps([lines, media], sort_keys=True).encode()).digest() if lines or media else b""
     vars(message)["_digest"] = digest, stamps
     return digest, stamps
 
 
-def _key_and_traits(start: Any) -> tuple[Lines, Traits]:
-    return wording_of(start.tool_request).lines, (agent_at(start.span), start.tool_request.tool_request_id)
+def _key_and_traits(start: Any) -> tuple[_matching.Lines, _matching.Traits]:
+    return _matching.wording_of(start.tool_request).lines, (
+        _matching.agent_at(start.span),
+        start.tool_request.tool_request_id,
+    )
 
 
 def _note_on(end: Any) -> dict[str, Any] | None:
@@ -369,7 +361,7 @@ def _note_on(end: Any) -> dict[str, Any] | None:
 def _survives(value: object) -> bool:
     """Whether a recording gives it back as it is. `==` would take an enum for its value."""
     try:
-        return repr(WHOLE.apply(value)) == repr(value)
+        return repr(_matching.WHOLE.apply(value)) == repr(value)
     except Exception:
         return False
 
@@ -445,7 +437,7 @@ def resume(path: str | os.PathLike[str], *, rerun: Iterable[str] = ()) -> Iterat
 
     A tool that may have run, and cannot be stood in for, raises `ResumeError` unless `rerun` names it.
     """
-    rerun = tool_names(rerun, "rerun is")
+    rerun = _matching.tool_names(rerun, "rerun is")
     if os.path.exists(path := os.fsdecode(path)) and not os.path.isfile(path):
         raise ResumeError(f"{path} cannot be resumed, as it is not a regular file")
     with contextlib.ExitStack() as stack:
@@ -454,7 +446,7 @@ def resume(path: str | os.PathLike[str], *, rerun: Iterable[str] = ()) -> Iterat
         if has_events := os.path.getsize(path) > 0:
             _check_is_ours(path)
         history = _History(read_events(os.path.abspath(path)) if has_events else ())
-        recorder = stack.enter_context(Recorder(path, WHOLE))
+        recorder = stack.enter_context(Recorder(path, _matching.WHOLE))
         attempt = _Attempt(history, file, recorder, rerun)
         stack.enter_context(eventbus.events_dropped.connected_to(attempt.stop_for_loss, sender=recorder))
         stack.enter_context(observe(with_mcp=True))

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import eventbus
 from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, JobLostEvent, StartSpanEvent, paid_call
 from eventbus._core.event import catalogue_classes
-from eventbus._spend.money import to_decimal, to_units
-from eventbus._spend.prices import Prices
+from eventbus._formats.values import sum_known
+from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import Totals
-from eventbus._text.describe import TROUBLE, Description
-from eventbus._text.terminal import clip, counted, escape, format_cost, format_duration, format_tokens
+from eventbus._text import TROUBLE, Description, clip, counted, escape, format_cost, format_duration, format_tokens
 from eventbus.recording._lines import with_lists
 from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, http_response_in
 from eventbus.recording._tree import Node, Run, count_errors, in_order_heard
@@ -32,7 +31,7 @@ class Outlay(NamedTuple):
 
     def plus(self, other: "Outlay") -> "Outlay":
         costs = [to_units(cost) for cost in (self.cost, other.cost) if cost is not None]
-        tokens = _known_sum(self.input_tokens, other.input_tokens), _known_sum(self.output_tokens, other.output_tokens)
+        tokens = sum_known(self.input_tokens, other.input_tokens), sum_known(self.output_tokens, other.output_tokens)
         return Outlay(to_decimal(sum(costs)) if costs else None, *tokens, self.is_partial or other.is_partial)
 
     def with_zeros(self) -> "Outlay":
@@ -43,10 +42,6 @@ class Outlay(NamedTuple):
         """As runs and spans give it to users."""
         cost, sent, received, is_partial = self.with_zeros()
         return {"input_tokens": sent, "output_tokens": received, "cost": cost, "cost_is_partial": is_partial}
-
-
-def _known_sum(one: int | None, other: int | None) -> int | None:
-    return one if other is None else (one or 0) + other
 
 
 def totals_of(events: Iterable[Event], prices: Prices) -> RunStats:

@@ -5,19 +5,9 @@ from operator import attrgetter
 
 import attrs
 
-from eventbus import (
-    EndSpanEvent,
-    Event,
-    ExceptionRaisedEvent,
-    FeedbackEvent,
-    RecordedError,
-    Span,
-    StartSpanEvent,
-    is_masked,
-    paid_call,
-)
+import eventbus as bus
 from eventbus._spend.calls import CallReader, CallState
-from eventbus._text.describe import CHUNKS
+from eventbus._text import CHUNKS
 from eventbus.recording._outcomes import NEVER_ENDED, STOPPED, UNKNOWN, RunFacts, stop_of
 
 _BEGAN, _ENDED, _TIME = map(attrgetter, ("began", "ended", "timestamp"))
@@ -27,11 +17,11 @@ _BEGAN, _ENDED, _TIME = map(attrgetter, ("began", "ended", "timestamp"))
 class Node:
     """A span, one event that has a row of its own, or consecutive chunks outside any span."""
 
-    span: Span | None
+    span: bus.Span | None
     is_span: bool = False
-    start: Event | None = None
-    end: EndSpanEvent | None = None
-    events: list[Event] = attrs.Factory(list)
+    start: bus.Event | None = None
+    end: bus.EndSpanEvent | None = None
+    events: list[bus.Event] = attrs.Factory(list)
     children: list["Node"] = attrs.Factory(list)
     began: int = 0
     ended: int = 0
@@ -39,7 +29,7 @@ class Node:
     is_covered: bool = False
 
     @property
-    def subject(self) -> Event | None:
+    def subject(self) -> bus.Event | None:
         """The event that says what this is."""
         return self.end or self.start
 
@@ -49,18 +39,18 @@ class Node:
             return "refused" if self.end.refused else self.end.outcome
         if self.is_span:
             return NEVER_ENDED if self.start else UNKNOWN
-        return "error" if isinstance(self.start, ExceptionRaisedEvent) else "ok"
+        return "error" if isinstance(self.start, bus.ExceptionRaisedEvent) else "ok"
 
     @property
-    def exception(self) -> RecordedError | None:
+    def exception(self) -> bus.RecordedError | None:
         exception = getattr(self.subject, "exception", None)
-        return exception if isinstance(exception, RecordedError) else None
+        return exception if isinstance(exception, bus.RecordedError) else None
 
 
 class Run:
     """One trace, or with no `trace_id` the events that were outside any span. `facts` says how it went."""
 
-    def __init__(self, trace_id: str | None, roots: list[Node], feedback: Iterable[FeedbackEvent] = ()) -> None:
+    def __init__(self, trace_id: str | None, roots: list[Node], feedback: Iterable[bus.FeedbackEvent] = ()) -> None:
         self.trace_id = trace_id
         self.roots = roots
         self.nodes = [node for node, _ in walk(roots)]
@@ -86,7 +76,7 @@ class Run:
         _mark_covered(self.nodes)
 
     @property
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[bus.Event]:
         return (event for node in self.nodes for event in node.events)
 
     @property
@@ -102,7 +92,7 @@ class Run:
                 found.add(node)
         return found
 
-    def _add_feedback(self, feedback: list[FeedbackEvent]) -> None:
+    def _add_feedback(self, feedback: list[bus.FeedbackEvent]) -> None:
         """Last, so that it decides nothing."""
         spans = {node.span.span_id: node for node in self.nodes if node.is_span and node.span}
         top = self.roots[0].children if self.roots else self.roots
@@ -125,16 +115,16 @@ def _tops(roots: list[Node]) -> list[Node]:
 
 def _mark_covered(nodes: list[Node]) -> None:
     reader, calls = CallReader[None](), []
-    paid = [(event, node) for node in nodes for event in (node.start, node.end) if event and paid_call(event)]
+    paid = [(event, node) for node in nodes for event in (node.start, node.end) if event and bus.paid_call(event)]
     for event, node in sorted(paid, key=lambda pair: in_order_heard(pair[0])):
-        calls.append((node, reader.close(event) if isinstance(event, EndSpanEvent) else reader.open(event)))
+        calls.append((node, reader.close(event) if isinstance(event, bus.EndSpanEvent) else reader.open(event)))
     for node, call in calls:
         node.is_covered = call.state in (CallState.COVERED, CallState.CORRECTED)
 
 
-def in_order_heard(event: Event) -> tuple[int, bool]:
+def in_order_heard(event: bus.Event) -> tuple[int, bool]:
     """The sort key that gives events back the order in which a live listener heard them."""
-    return event.timestamp, isinstance(event, EndSpanEvent)
+    return event.timestamp, isinstance(event, bus.EndSpanEvent)
 
 
 def walk(roots: list[Node]) -> Iterator[tuple[Node, int]]:
@@ -146,28 +136,28 @@ def walk(roots: list[Node]) -> Iterator[tuple[Node, int]]:
         pending += ((child, depth + 1) for child in reversed(node.children))
 
 
-def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> list[Run]:
+def build_runs(events: Iterable[bus.Event], has_row: Callable[[bus.Event], bool]) -> list[Run]:
     """Oldest first. `has_row` picks the events within spans that are nodes too."""
     traces: dict[str, dict[str, Node]] = {}
-    feedback: dict[str, list[FeedbackEvent]] = {}
-    loose: list[Event] = []
+    feedback: dict[str, list[bus.FeedbackEvent]] = {}
+    loose: list[bus.Event] = []
     for event in events:
         if event.span is None:
             loose.append(event)
             continue
         spans = traces.setdefault(event.span.trace_id, {})
-        if isinstance(event, FeedbackEvent):
+        if isinstance(event, bus.FeedbackEvent):
             feedback.setdefault(event.span.trace_id, []).append(event)
             continue
         node = spans.get(event.span.span_id) or spans.setdefault(event.span.span_id, Node(event.span, is_span=True))
-        if not isinstance(event, StartSpanEvent | EndSpanEvent):
+        if not isinstance(event, bus.StartSpanEvent | bus.EndSpanEvent):
             node.children.append(_point(event)) if has_row(event) else node.events.append(event)
         elif not event.owns_span:
             node.children.append(_point(event))
         else:
             node.events.append(event)
             node.span = event.span  # another event may have named it by its ids alone
-            if isinstance(event, EndSpanEvent):
+            if isinstance(event, bus.EndSpanEvent):
                 node.end = event
             else:
                 node.start = event
@@ -175,7 +165,7 @@ def build_runs(events: Iterable[Event], has_row: Callable[[Event], bool]) -> lis
     return sorted([*runs, Run(None, _loose_rows(loose, has_row))] if loose else runs, key=_BEGAN)
 
 
-def _loose_rows(events: list[Event], has_row: Callable[[Event], bool]) -> list[Node]:
+def _loose_rows(events: list[bus.Event], has_row: Callable[[bus.Event], bool]) -> list[Node]:
     rows: list[Node] = []
     for event in sorted(events, key=_TIME):
         if not isinstance(event, CHUNKS) or has_row(event):
@@ -187,8 +177,8 @@ def _loose_rows(events: list[Event], has_row: Callable[[Event], bool]) -> list[N
     return rows
 
 
-def _point(event: Event) -> Node:
-    if isinstance(event, EndSpanEvent):
+def _point(event: bus.Event) -> Node:
+    if isinstance(event, bus.EndSpanEvent):
         return Node(event.span, end=event, events=[event])
     return Node(event.span, start=event, events=[event])
 
@@ -215,7 +205,7 @@ def _fold_own_exception(node: Node) -> None:
     """The exception that ended a span needs no row besides the span's. One that was handled in it does."""
     if node.exception:
         for child in node.children:
-            if isinstance(child.start, ExceptionRaisedEvent) and _is_same(child.exception, node.exception):
+            if isinstance(child.start, bus.ExceptionRaisedEvent) and _is_same(child.exception, node.exception):
                 node.children.remove(child)
                 node.events += child.events
                 return
@@ -232,12 +222,12 @@ def _settle(node: Node) -> None:
     node.ended = node.end.timestamp if node.end else max(times + [child.ended for child in node.children])
 
 
-def _is_same(one: RecordedError | None, other: RecordedError | None) -> bool:
+def _is_same(one: bus.RecordedError | None, other: bus.RecordedError | None) -> bool:
     """Whether these are one exception at two points of its way up, as far as a masked file can tell."""
     return one is not None and other is not None and _identity(one) == _identity(other)
 
 
-def _identity(error: RecordedError) -> str:
+def _identity(error: bus.RecordedError) -> str:
     return repr((error.type_name, error.message, [sorted(frame.items()) for frame in error.frames[-1:]]))
 
 
@@ -246,7 +236,7 @@ def count_errors(run: Run) -> int:
     failed = [
         node for node in run.nodes if node.state == "error" and all(child.state != "error" for child in node.children)
     ]
-    raising = {node for node in failed if any(isinstance(event, ExceptionRaisedEvent) for event in node.events)}
+    raising = {node for node in failed if any(isinstance(event, bus.ExceptionRaisedEvent) for event in node.events)}
     raised = {_identity(node.exception) for node in raising if node.exception}
     return sum(node in raising or not node.exception or _identity(node.exception) not in raised for node in failed)
 
@@ -278,7 +268,7 @@ def _culprit(node: Node) -> Node | None:
         return None
     # Another exception left this span. It wraps a child's, unless work went on after that child, or its text says no.
     last_began = max((child.began for child in node.children if child.is_span), default=0)
-    text = node.exception.traceback if node.exception and not is_masked(node.exception.traceback) else ""
+    text = node.exception.traceback if node.exception and not bus.is_masked(node.exception.traceback) else ""
     wrapped = [
         child
         for child in node.children

@@ -25,14 +25,15 @@ from eventbus import (
     paid_call,
     signal_for,
 )
-from eventbus._core.waiting import defer
+from eventbus._core.errors import defer
+from eventbus._core.event import span_id_of
 from eventbus._formats.routes import Route
 from eventbus._formats.writing import ScriptItem
 from eventbus._records.masking.shapes import PERSONAL_KINDS
 from eventbus._records.masking.values import TRUNCATED
 from eventbus._spend.calls import CallReader, CallState
 from eventbus._support.patches import observe
-from eventbus._text.terminal import counted
+from eventbus._text import counted
 from eventbus._wire.answers import IN_A_THREAD, Answer, PlaybackError, answerers_here
 from eventbus.recording import RecordedRun
 from eventbus.recording._matching import (
@@ -42,7 +43,6 @@ from eventbus.recording._matching import (
     RecordedTool,
     Traits,
     agent_at,
-    span_id_of,
     tool_names,
     wording_of,
 )

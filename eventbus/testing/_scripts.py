@@ -11,10 +11,10 @@ import attrs
 
 import eventbus
 from eventbus import Event, LlmCompletion, Prompt, Span, TokenUsage, ToolRequest
-from eventbus._formats.routes import Route, is_only_for_models, route_of
+from eventbus._formats.routes import ONLY_FOR_MODELS, Route, is_among, route_of
 from eventbus._formats.writing import ScriptItem, scripted_completion
 from eventbus._support.patches import Function, Patches, Switch, lock, observe, through
-from eventbus._text.terminal import counted
+from eventbus._text import counted
 from eventbus._wire import switches
 from eventbus._wire.answers import Answer, PlaybackError, fail_blocks, failed, written
 from eventbus.recording._matching import Replayer
@@ -30,7 +30,7 @@ def _refusing_models(
     if _patched.is_on and method == "POST":
         address = urlsplit(url)  # the whole URL, if the request goes through a proxy
         host = address.hostname or connection._tunnel_host or connection.host
-        if is_only_for_models(address.path) or route_of(host, address.path, lambda: None):
+        if is_among(address.path, ONLY_FOR_MODELS) or route_of(host, address.path, lambda: None):
             raise fail_blocks(
                 "a model request through urllib, urllib3 or http.client cannot be answered, and was not sent. "
                 "Use httpx, requests or aiohttp."

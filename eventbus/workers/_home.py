@@ -11,7 +11,7 @@ from eventbus import MaskingPolicy, report_dropped
 from eventbus._core.scope import Block
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock, start_thread
-from eventbus._support.log import Once, log_failure
+from eventbus._support.log import log_failure
 from eventbus.workers import _messages as messages
 from eventbus.workers._messages import Batch, Destination, News
 from eventbus.workers._roster import WORKER
@@ -22,7 +22,6 @@ MARKER_SECONDS = 3600
 _MAX_KEPT = 10_000
 _TICK_SECONDS = 0.02
 _IDLE_SECONDS = 0.5
-_is_first = Once()
 #: This process's homes, by the routes of their transports.
 homes: dict[object, "Home"] = {}
 _homes_lock = new_lock()
@@ -161,8 +160,7 @@ class Home(ABC):
                 self.clear_lapsed()
                 self._push_news()
             except Exception as error:  # a user's guard failed, and the other jobs must still be served
-                if _is_first(type(error).__name__):
-                    log_failure("Could not tell a worker of its guards. This is logged once.", error=error)
+                log_failure("Could not tell a worker of its guards. This is logged once.", error=error, once=True)
 
     def _push_news(self) -> None:
         with self._lock:
@@ -200,10 +198,10 @@ class Home(ABC):
     def _listen(self) -> None:
         """Take jobs' messages for ever, and `pulse` at least every `PULSE_SECONDS`."""
 
-    def _announce(self, invitations: list[Invitation]) -> None:  # noqa: B027
+    def _announce(self, invitations: list[Invitation]) -> None:
         """Make new invitations known, if the transport keeps a list."""
 
-    def _withdraw(self, markers: dict[str, News]) -> None:  # noqa: B027
+    def _withdraw(self, markers: dict[str, News]) -> None:
         """Take these secrets off the transport's list. A secret with news of a tripped guard leaves a marker."""
 
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
 from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, EventListener, RunStopped, StartSpanEvent, report_dropped
+from eventbus._core.errors import defer
 from eventbus._core.event import catalogue_classes
-from eventbus._core.waiting import defer
 from eventbus._support.encoding import to_json_text
 from eventbus._support.fork import new_lock, start_thread
 from eventbus._support.waits import running_loop, running_task

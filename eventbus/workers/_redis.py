@@ -15,7 +15,7 @@ from eventbus._records.masking.policy import check_masking
 from eventbus._support.bounded import Bounded
 from eventbus._support.encoding import to_json
 from eventbus._support.fork import new_lock, start_thread
-from eventbus._support.optional import require
+from eventbus._support.patches import require
 from eventbus._support.redis import address_of, check_client, impatient_twin, login_of
 from eventbus.workers import _messages as messages
 from eventbus.workers._home import MARKER_SECONDS, Home, Line, Transport, homes

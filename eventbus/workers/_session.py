@@ -12,16 +12,15 @@ import eventbus as bus
 from eventbus import EndSpanEvent, Event, MaskingPolicy, RunStopped, Span, StartSpanEvent, paid_call, report_dropped
 from eventbus._core.binding import Lease, longest_lived
 from eventbus._core.delivery import deliver_to_blocks
-from eventbus._core.errors import note_reported
+from eventbus._core.errors import Waits, await_all, collecting, note_reported
 from eventbus._core.event import catalogue_classes
 from eventbus._core.flat import is_catalogued
 from eventbus._core.listener import Subscription, declared, wanting_later_chunks
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import Block, Scope, scope_var
 from eventbus._core.signals import report_failure
-from eventbus._core.waiting import Waits, await_all, collecting
-from eventbus._records.layout import fields_of
 from eventbus._records.masking.values import MAY_BE_MASKED
+from eventbus._records.record import fields_of
 from eventbus._spans.paid import Seat, seat_here
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, lazy_import, new_lock, start_thread
@@ -370,7 +369,7 @@ class Session:
             if is_end:
                 seat.request_ended(key, has_usage=call.token_usage is not None)
             else:
-                seat.request_began(key)
+                seat.open_requests.add(key)
 
     def _forget_call(self, span_id: object) -> None:
         self._callers.pop(span_id, None)

@@ -10,7 +10,7 @@ import re
 import pytest
 
 import eventbus as bus
-from eventbus._core.waiting import defer
+from eventbus._core.errors import defer
 from eventbus.adapters import refusal_in
 from eventbus.listeners import LoopDetected, LoopGuard, SecretFound, SecretGuard, ToolDenied, ToolPolicy
 from tests.adapters import test_scenarios

@@ -283,7 +283,7 @@ def test_an_unknown_tool_is_told_from_bad_arguments_in_any_input(shape):
 @pytest.mark.above_floor  # LangGraph 1.0 does not mark a graph's run in its metadata
 def test_a_graph_that_is_hidden_from_its_callback_is_logged_once(monkeypatch, caplog):
     original = CallbackManager.on_chain_start
-    monkeypatch.setattr(log, "_is_first_unreadable", log.Once())
+    monkeypatch.setattr(log, "_logged", {})
     monkeypatch.setattr(CallbackManager, "on_chain_start", lambda *args, **kwargs: original(*args, **kwargs))
     graph = create_react_agent(Scripted(reply=lambda messages: AIMessage("Sunny")), [])
     with listening():

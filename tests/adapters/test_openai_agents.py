@@ -348,7 +348,7 @@ def test_a_private_name_that_has_gone_is_logged_once(agents, ledger, monkeypatch
             raise AttributeError(name)
         return object.__getattribute__(result, name)
 
-    monkeypatch.setattr(log, "_is_first_unreadable", log.Once())
+    monkeypatch.setattr(log, "_logged", {})
     monkeypatch.setattr(agents.RunResultStreaming, "__getattribute__", hidden_from_the_adapter, raising=False)
     with contextlib.closing(Responses()) as driver, bus.instrument(libraries=["openai-agents"]), Run().listening():
         assert driver.read(ledger.url) == driver.read(ledger.url) != []

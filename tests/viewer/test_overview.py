@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from eventbus import ChargeEvent, JobLostEvent, record_event, span, tool_span
-from eventbus._text.terminal import format_cost
+from eventbus._text import format_cost
 from tests.cli.commands import eventbus
 from tests.recording.runs import ask, recording
 from tests.viewer.reading import follow, names, selected

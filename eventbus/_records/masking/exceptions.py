@@ -1,5 +1,6 @@
 """What a tracing dict says about an exception, and the stand-in that comes back from one."""
 
+import contextlib
 import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -55,14 +56,12 @@ def type_name(error: BaseException) -> str:
 
 def status_code(error: BaseException) -> int | None:
     """The HTTP status, wherever the common clients keep it."""
-    try:
+    with contextlib.suppress(Exception):  # a property of the application's own class may fail
         for holder in (error, getattr(error, "response", None)):
             for attribute in ("status_code", "status"):
                 status = getattr(holder, attribute, None)
                 if isinstance(status, int) and 100 <= status <= 599:
                     return int(status)
-    except Exception:  # a property of the application's own class
-        return None
     return None
 
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Final, Literal
 
-from eventbus._records.masking.rules import Rules
-from eventbus._records.masking.values import Walker
+from eventbus._records.masking.values import Rules, Walker
 from eventbus._support.fork import lazy_import
 
 _Patterns = Mapping[str, str | re.Pattern[str]]

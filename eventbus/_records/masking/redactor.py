@@ -12,7 +12,7 @@ from urllib.parse import quote
 from eventbus._records.masking.assignments import Assignments, SecretNames
 from eventbus._records.masking.shapes import FINDERS, is_card_number, unescaped
 
-_DATA_URL = re.compile(r"data:([\w.+-]{1,40}/[\w.+-]{1,80})(?:;[\w=-]{1,40}){0,4}?;base64,([A-Za-z0-9+/=]*+)")
+DATA_URL = re.compile(r"data:([\w.+-]{1,40}/[\w.+-]{1,80})(?:;[\w=-]{1,40}){0,4}?;base64,([A-Za-z0-9+/=]*+)")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\r\n]+")
 _SAMPLE = 256
 _AUDIO_FORMATS = ("wav", "mp3", "flac", "opus", "aac", "pcm16")
@@ -26,10 +26,6 @@ _OPENINGS = {
     "T2dnUw": "audio/ogg",
     "JVBERi0": "application/pdf",
 }
-
-
-def without_data_urls(text: str) -> str:
-    return _DATA_URL.sub(" ", text)
 
 
 def describe_entry(name: str, value: str, siblings: Mapping[str, str]) -> str | None:
@@ -106,8 +102,8 @@ class Redactor:
 
     def _findings(self, whole: str, limit: int) -> Iterator[tuple[int, int, str]]:
         text = whole[: limit + _LOOKAHEAD]
-        for match in _DATA_URL.finditer(text) if self._built_in else ():
-            url = _DATA_URL.match(whole, match.start()) or match  # it may go on past the cut
+        for match in DATA_URL.finditer(text) if self._built_in else ():
+            url = DATA_URL.match(whole, match.start()) or match  # it may go on past the cut
             yield *url.span(), _describe(url[1], url[2])
         for start, end, kind in self.secrets(text):
             yield start, end, f"[REDACTED:{kind}]" if kind else _SECRET
@@ -115,9 +111,7 @@ class Redactor:
     def secrets(self, text: str) -> Iterator[tuple[int, int, str | None]]:
         """Where each secret is, and its kind. One that only its name gives away has none."""
         for kind, pattern in self._own:
-            for match in pattern.finditer(text):
-                if match[0]:
-                    yield *match.span(), kind
+            yield from ((*match.span(), kind) for match in pattern.finditer(text) if match[0])
         if _PLAIN_WORDS.fullmatch(text):
             return
         raw, text = text, unescaped(text)

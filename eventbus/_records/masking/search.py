@@ -54,7 +54,8 @@ class Search:
                     pending.append(item.decode(errors="replace") if kind is bytes else UNMASKED.apply(item))
                 else:
                     for key, entry in self._entries(item):
-                        if type(entry) is str and self._is_named_secret(key, entry):
+                        is_named = type(entry) is str and self._redactor.under(key, entry) is not entry
+                        if is_named and self._redactor.may_be_secret(entry):
                             return "secret"
                         pending += key, entry
         return None
@@ -66,16 +67,13 @@ class Search:
             if not (is_long_text and (key in _ENCRYPTED or redactor.describe_entry(key, entry, mapping))):
                 yield key, entry
 
-    def _is_named_secret(self, key: object, text: str) -> bool:
-        return self._redactor.under(key, text) is not text and self._redactor.may_be_secret(text)
-
     def _kind_in_text(self, whole: str) -> str | None:
         if self._is_masked:
             if found := next((kind for kind in _PLACEHOLDER.findall(whole) if kind in self._kinds), None):
                 return str(found)
             if whole == MASK or "[TRUNCATED: " in whole:
                 return "masked"
-        for _, _, kind in self._redactor.secrets(redactor.without_data_urls(whole)):
+        for _, _, kind in self._redactor.secrets(redactor.DATA_URL.sub(" ", whole)):
             return kind or "secret"
         if len(self.clean) >= _MAX_REMEMBERED:
             self.clean.clear()

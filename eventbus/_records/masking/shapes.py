@@ -36,20 +36,11 @@ def _prefixed(rest: str, *prefixes: str) -> Finder:
     )
 
 
-def _either(*finders: Finder) -> Finder:
-    return lambda text: (span for find in finders for span in find(text))
-
-
 def _matching(*patterns: str) -> Finder:
     """Find each pattern's first group, or its whole match if it has none."""
     compiled = [re.compile(pattern, re.ASCII) for pattern in patterns]
 
-    def find(text: str) -> Iterator[tuple[int, int]]:
-        for pattern in compiled:
-            for match in pattern.finditer(text):
-                yield match.span(pattern.groups and 1)
-
-    return find
+    return lambda text: (match.span(each.groups and 1) for each in compiled for match in each.finditer(text))
 
 
 _DOMAIN = re.compile(rf"@(?:[{_LATIN}-]{{1,63}}+\.){{1,8}}[A-Za-z]{{2,24}}+")
@@ -64,11 +55,8 @@ def _emails(text: str) -> Iterator[tuple[int, int]]:
         mailbox = _REVERSED_MAILBOX.match(text[max(0, at - 64) : at][::-1])
         # In a URL with a password, what follows the @ is a host, which is worth keeping.
         _, is_url, authority = text[max(0, at - 128) : at].rpartition("://")
-        if (
-            mailbox
-            and not domain[0].endswith(_FILE_ENDINGS)
-            and not (is_url and _USER_AND_PASSWORD.fullmatch(authority))
-        ):
+        is_host = is_url and _USER_AND_PASSWORD.fullmatch(authority)
+        if mailbox and not (is_host or domain[0].endswith(_FILE_ENDINGS)):
             yield at - mailbox.end(), domain.end()
 
 
@@ -144,10 +132,6 @@ _SSN = re.compile(
 )
 
 
-def _social_security_numbers(text: str) -> Iterator[tuple[int, int]]:
-    return ((match.start() - 3, match.end()) for match in _SSN.finditer(text))
-
-
 #: These identify a person. Every other kind is a credential.
 PERSONAL_KINDS = frozenset({"email", "phone", "card_number", "iban", "us_ssn"})
 FINDERS: dict[str, Finder] = {
@@ -167,7 +151,7 @@ FINDERS: dict[str, Finder] = {
         r"x(?:ox[bparsoe]|app)-[A-Za-z0-9-]{10,}+", r"hooks\.slack\.com/+(?:services|workflows|triggers)/([\w/+]{20,}+)"
     ),
     "stripe_key": _prefixed(r"(?:live|test|prod)_[A-Za-z0-9]{10,}+", "sk_", "rk_"),
-    "huggingface_token": _either(_prefixed(r"[A-Za-z0-9]{34,}+", "hf_"), _matching(r"api_org_[A-Za-z0-9]{34,}+")),
+    "huggingface_token": _matching(r"hf_(?<![A-Za-z0-9]hf_)[A-Za-z0-9]{34,}+", r"api_org_[A-Za-z0-9]{34,}+"),
     "jwt": _matching(r"ey(?<![\w-]ey)[\w-]{8,}+\.ey[\w-]{4,}+\.[\w-]*+"),
     "bearer_token": _matching(r"Bearer (?=[A-Za-z._~+/-]{0,64}+[0-9]|[\w.~+/-]{24})([\w.~+/-]{12,}+=*+)"),
     "url_credentials": _matching(r"://(?://)?([^\s:/?#\"\[]{0,256}+:[^\s/\"]{1,1024})@"),
@@ -178,7 +162,7 @@ FINDERS: dict[str, Finder] = {
     ),
     "card_number": _cards,
     "iban": _ibans,
-    "us_ssn": _social_security_numbers,
+    "us_ssn": lambda text: ((match.start() - 3, match.end()) for match in _SSN.finditer(text)),
 }
 
 

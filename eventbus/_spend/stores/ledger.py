@@ -15,12 +15,12 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from eventbus import Event, detach, report_dropped
 from eventbus._core.errors import is_interruption
 from eventbus._core.signals import report_failure
-from eventbus._spend.estimates import Tally
 from eventbus._spend.stores import base
 from eventbus._spend.stores.base import TIMEOUT_SECONDS, Account, Ask, Decision, StoreBusyError, StoreFormatError
 from eventbus._support.bounded import Bounded
@@ -45,6 +45,9 @@ _random = random.SystemRandom()
 @dataclasses.dataclass(eq=False)
 class _Errand(Latch):
     """An ask, or with none only the wish that what is queued be written. It is set once it has an outcome."""
+
+    # Or busy threads that starve the one which asks the store would make a healthy store seem dead.
+    step_seconds = 0.025
 
     ask: Ask | None
     #: Whether to try a store that has just failed.
@@ -98,9 +101,11 @@ class Ledger:
         if error and not isinstance(error, StoreBusyError | TimeoutError):
             self._report(error, sender)
 
-    def shared_hold(self, start: Event, account: Account, hold: str, needed: Tally) -> Tally:
+    @contextlib.contextmanager
+    def books(self) -> Iterator[base.Books]:
+        """What this process knows without asking."""
         with self._lock:
-            return self._books.shared_hold(start, (account, hold), needed)
+            yield self._books
 
     def admit(self, ask: Ask, sender: object) -> Decision:
         return self._decision(self._wait_for(_Errand(ask)), ask, sender)
@@ -122,21 +127,11 @@ class Ledger:
         error = self._reported(errand, sender)
         raise errand.error if isinstance(errand.error, StoreFormatError) else error
 
-    def last_known(self, account: Account, now: int) -> base.Standing:
-        """The least that an account can stand at, by what this process knows without asking."""
-        with self._lock:
-            return self._books.judge(Ask(account, now)).standing
-
     def settle(self, change: base.Change, cause: Event | None = None) -> base.Change:
         whole = self._books.queue(change, cause)
         if _may_end_abruptly() or (self._is_idle and not self._wake()):
             self.flush()
         return whole
-
-    def take_warnings(self, ask: Ask) -> list[base.Reached]:
-        """The warnings that the store has left to this process to give. Each is returned once."""
-        with self._lock:
-            return self._books.take_news(ask)
 
     def ask_if_warning_is_due(self, ask: Ask) -> None:
         """After a settlement, ask the store about the thresholds, if this process can tell that one is reached."""

@@ -10,7 +10,7 @@ from eventbus._core import sources
 from eventbus._spend.estimates import Tally
 from eventbus._spend.stores import base
 from eventbus._spend.stores.base import Ask, Change, Decision, Hold, Reached, Standing, StoreFormatError
-from eventbus._support.optional import require
+from eventbus._support.patches import require
 from eventbus._support.redis import address_of, impatient_twin
 
 _PREFIX = b"eventbus:quota:"

@@ -157,10 +157,10 @@ class _WatchedStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def set_exception(self, *args: Any, **kwargs: Any) -> None:
         """The response calls this when it is closed or released."""
         self.__wrapped__.set_exception(*args, **kwargs)
-        self._self_exchange.closed()
+        self._self_exchange.close()
 
     def __del__(self) -> None:
-        self._self_exchange.closed()
+        self._self_exchange.close()
 
 
 def watch_response(response: Any, exchange: Exchange, *, is_decoded: bool) -> None:
@@ -182,7 +182,8 @@ def _pulled_stream_class() -> Any:
 
         def __init__(self, pull: Callable[[], Awaitable[bytes]], source: Any = None, exchange: Any = None) -> None:
             # The protocol is only told when to pause, and nothing here comes unasked.
-            idle = SimpleNamespace(_reading_paused=False, connected=True, pause_reading=_ignore, resume_reading=_ignore)
+            idle = SimpleNamespace(_reading_paused=False, connected=True)
+            idle.pause_reading = idle.resume_reading = lambda *args, **kwargs: None
             super().__init__(idle, 2**30, loop=asyncio.get_running_loop())
             self._pull, self._source, self._exchange = pull, source, exchange
 
@@ -193,13 +194,9 @@ def _pulled_stream_class() -> Any:
             super().set_exception(*args, **kwargs)
             if self._source is not None:
                 self._source.set_exception(*args, **kwargs)
-                self._exchange.closed()
+                self._exchange.close()
 
     return PulledStream
-
-
-def _ignore(*args: object, **kwargs: object) -> None:
-    pass
 
 
 def played_response(answer: Answer, method: str, address: str) -> Any:

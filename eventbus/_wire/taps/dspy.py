@@ -1,5 +1,7 @@
 """The tap on DSPy's own socket client. A response's body is an iterator of bytes, which are decompressed already."""
 
+import asyncio
+import contextlib
 import functools
 from typing import Any
 
@@ -14,7 +16,7 @@ def install(transports: Any, patches: Patches) -> None:
     """No body is changed, as DSPy asks for a stream's usage itself."""
     play = functools.partial(_played, transports.TransportResponse, lambda was_read: None)
     patches.wrap(transports.StdlibTransport, "stream", tap_on(_intercept, _watched, is_async=False, play=play))
-    play = functools.partial(_played, transports.AsyncTransportResponse, _release_nothing)
+    play = functools.partial(_played, transports.AsyncTransportResponse, lambda was_read: asyncio.sleep(0))
     patches.wrap(transports.StdlibAsyncTransport, "_do_stream", tap_on(_intercept, _watched, is_async=True, play=play))
 
 
@@ -34,13 +36,7 @@ def _watched(sending: Sending, response: Any) -> Any:
     return response
 
 
-async def _release_nothing(was_read: bool) -> None:
-    pass
-
-
 def _releasing(release: Function, exchange: Exchange, was_read: bool) -> Any:
     """Returns what an async response awaits."""
-    try:
+    with contextlib.closing(exchange):
         return release(was_read)
-    finally:
-        exchange.closed()

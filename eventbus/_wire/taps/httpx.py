@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from eventbus._formats.routes import may_be_a_call
@@ -118,19 +118,15 @@ class _WatchedBody:
         return aiter(self._body) if was_started else Watched(self._body, self._exchange, self._decode)
 
     def close(self) -> None:
-        try:
+        with contextlib.closing(self._exchange):
             self._body.close()
-        finally:
-            self._exchange.closed()
 
     async def aclose(self) -> None:
-        try:
+        with contextlib.closing(self._exchange):
             await self._body.aclose()
-        finally:
-            self._exchange.closed()
 
     def __del__(self) -> None:
-        self._exchange.closed()
+        self._exchange.close()
 
 
 def _decoded(decoder: Any, content: bytes | None) -> bytes:
@@ -138,11 +134,13 @@ def _decoded(decoder: Any, content: bytes | None) -> bytes:
     return decoded if isinstance(decoded, bytes) else b"".join(decoded)  # httpx2 yields it in pieces
 
 
-@functools.cache
-def _as_body(kind: Any, like: Any) -> Any:
+def _with_bases_of(kind: type, like: type) -> Any:
     """httpx and httpx2 each check that a body derives from their own sync or async base class."""
     bases = [cls for cls in like.__mro__ if cls.__name__ in ("SyncByteStream", "AsyncByteStream")]
     return type(kind.__name__, (kind, *bases), {})
+
+
+_as_body: Callable[[type, type], Any] = functools.cache(_with_bases_of)
 
 
 def _may_be_redirected(request: Any, options: dict[str, Any]) -> bool:

@@ -104,7 +104,7 @@ class _WatchedRaw(wrapt.ObjectProxy):  # type: ignore[type-arg]
             yield
         except GeneratorExit:
             if getattr(self.__wrapped__, "closed", True):  # otherwise the application may go on with another iterator
-                self._self_exchange.closed()
+                self._self_exchange.close()
             raise
         except BaseException as error:
             self._self_exchange.end(error)
@@ -151,13 +151,11 @@ class _WatchedRaw(wrapt.ObjectProxy):  # type: ignore[type-arg]
         self.close()
 
     def close(self) -> None:
-        try:
+        with contextlib.closing(self._self_exchange):
             self.__wrapped__.close()
-        finally:
-            self._self_exchange.closed()
 
     def __del__(self) -> None:
-        self._self_exchange.closed()
+        self._self_exchange.close()
 
 
 class _Pieces(io.RawIOBase):
@@ -181,7 +179,7 @@ class _Pieces(io.RawIOBase):
         super().close()
         if self._exchange:
             self._source.close()
-            self._exchange.closed()
+            self._exchange.close()
 
 
 def _response(body: _Pieces, status: int, headers: Any) -> Any:

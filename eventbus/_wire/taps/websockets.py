@@ -8,16 +8,16 @@ import functools
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, cast
 from urllib.parse import parse_qs, urlsplit
 
 from eventbus import LlmModel, RunStopped
 from eventbus._formats.framing import ServerSentEvents
 from eventbus._formats.media import OpaqueReply
-from eventbus._formats.providers import is_model_socket, provider_at
 from eventbus._formats.reply import Json, ReplyCutOffError
 from eventbus._formats.responses import LAST_EVENTS
-from eventbus._formats.routes import Route
+from eventbus._formats.routes import Route, is_model_socket, provider_at
 from eventbus._formats.values import json_object
 from eventbus._support.patches import Function, Patches, through
 from eventbus._wire import switches
@@ -110,15 +110,13 @@ def _opened(owner: Any, args: tuple[Any, ...], options: Json) -> _Found:
     return _Unread("realtime", host, path, query) if is_paid else None, _under_way
 
 
+@dataclass(eq=False)
 class _Call:
     """One `response.create`. It keeps its place in its lane even if nobody hears it."""
 
-    def __init__(self, sending: Sending | None) -> None:
-        self.sending, self.has_begun = sending, False
-
-    @property
-    def exchange(self) -> Exchange | None:
-        return self.sending.exchange if self.sending else None
+    sending: Sending | None
+    exchange: Exchange | None
+    has_begun: bool = False
 
 
 class _ResponsesSocket:
@@ -146,7 +144,8 @@ class _ResponsesSocket:
     @contextlib.contextmanager
     def sending(self, sending: Sending | None, lane: str | None) -> Iterator[None]:
         calls = deque[_Call]() if lane is None else self._lanes.setdefault(lane, deque())
-        calls.append(call := _Call(sending))  # now, as another thread may get the reply before `send` returns
+        # Now, as another thread may get the reply before `send` returns.
+        calls.append(call := _Call(sending, sending.exchange if sending else None))
         try:
             with _under_way(sending):
                 yield

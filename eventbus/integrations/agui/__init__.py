@@ -12,9 +12,9 @@ from eventbus import MASKED, UNMASKED, EventStream, MaskingPolicy
 from eventbus._records.masking.policy import check_masking
 from eventbus._spans.block import outcome_of
 from eventbus._support.log import log_failure
-from eventbus._support.optional import require
+from eventbus._support.patches import require
 from eventbus._support.waits import running_task
-from eventbus._text.describe import unless_masked
+from eventbus._text import unless_masked
 from eventbus.adapters import refusal_in
 from eventbus.integrations._web import note_run_ending
 

@@ -8,7 +8,7 @@ from ag_ui import core as ag
 
 import eventbus
 from eventbus import EndSpanEvent, Event, MaskingPolicy, StartSpanEvent
-from eventbus._text.describe import as_text, unless_masked
+from eventbus._text import as_text, unless_masked
 from eventbus.integrations.agui._wire import Lane, Speech, Usage, Wire
 
 _Finish = Callable[[Any], object]

@@ -2,13 +2,11 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from eventbus._support.optional import require
-from eventbus._support.patches import Function, lock
+from eventbus._support.patches import Function, is_being_imported, lock, require
 from eventbus.adapters import Adapter, Patches, around, contained
-from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations._frameworks import hear_requests_beneath
 
 if not TYPE_CHECKING:
     require("langchain_core", "langchain-core", "eventbus.integrations.langchain")
@@ -52,7 +50,7 @@ class _Hook:
         if not _adapter.is_heard:
             return None
         for name in self.awaited:
-            if (module := sys.modules.get(name)) and not getattr(module.__spec__, "_initializing", False):
+            if (module := sys.modules.get(name)) and not is_being_imported(name):
                 self._wrap(module)
         return EventBusCallbackHandler()
 

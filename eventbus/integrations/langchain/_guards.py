@@ -14,20 +14,9 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 
-from eventbus import RetryEvent, RunStopped, ToolRequest, record_event, tool_confirmation_span
+from eventbus import RetryEvent, RunStopped, ToolRequest, adapters, record_event, tool_confirmation_span
 from eventbus._formats.values import text_or_none
 from eventbus._support.patches import Function, holding, through
-from eventbus.adapters import (
-    Adapter,
-    AwaitedStarts,
-    Patches,
-    ToolAnswer,
-    contained,
-    denial_in,
-    read_or,
-    refusal_in,
-    tool_request,
-)
 from eventbus.integrations.langchain._graphs import open_calls
 from eventbus.integrations.langchain._runs import current_run
 
@@ -35,11 +24,11 @@ from eventbus.integrations.langchain._runs import current_run
 class _ToolCall:
     """One `run` of a tool. An answer is held here until LangChain has told every handler of the start."""
 
-    def __init__(self, tool: Any, patches: Patches) -> None:
+    def __init__(self, tool: Any, patches: adapters.Patches) -> None:
         self.tool, self._patches = tool, patches
         #: None until LangChain tells its handlers of the start.
         self.is_starting: bool | None = None
-        self.answer: ToolAnswer | None = None
+        self.answer: adapters.ToolAnswer | None = None
 
     def settle(self) -> None:
         """Raise the answer, unless it can take the place of the tool's own function."""
@@ -54,7 +43,7 @@ class _ToolCall:
 _current: ContextVar[_ToolCall | None] = ContextVar("eventbus.langchain_tool", default=None)
 
 
-def hold(answer: ToolAnswer, tool_name: str) -> None:
+def hold(answer: adapters.ToolAnswer, tool_name: str) -> None:
     """Keep an answer for the tool that is starting. Raises it if that tool is not run through our wrappers."""
     call = _current.get()
     if not (call and call.is_starting and call.tool.name == tool_name):
@@ -63,11 +52,11 @@ def hold(answer: ToolAnswer, tool_name: str) -> None:
 
 
 def _standing_in(function: Function) -> Function:
-    def answer_for(tool: Any) -> ToolAnswer | None:
+    def answer_for(tool: Any) -> adapters.ToolAnswer | None:
         call = _current.get()
         return call.answer if call and call.tool is tool else None
 
-    def give(tool: Any, answer: ToolAnswer) -> Any:
+    def give(tool: Any, answer: adapters.ToolAnswer) -> Any:
         result = answer.give()
         if tool.response_format != "content_and_artifact":
             return result
@@ -84,27 +73,27 @@ def _standing_in(function: Function) -> Function:
 
 
 @contextlib.contextmanager
-def _calling(tool: Any, patches: Patches, call_id: str | None) -> Iterator[list[ToolMessage]]:
+def _calling(tool: Any, patches: adapters.Patches, call_id: str | None) -> Iterator[list[ToolMessage]]:
     """Runs around a tool. If a model's call is denied, the message that tells it so is left in the list."""
     told: list[ToolMessage] = []
     try:
         with holding(_current, call := _ToolCall(tool, patches)):
             yield told
     except Exception as error:
-        if call_id is None or not (denial := denial_in(error)):
+        if call_id is None or not (denial := adapters.denial_in(error)):
             raise
         told.append(ToolMessage(f"Error: {denial}", tool_call_id=call_id, name=tool.name, status="error"))
     finally:
         call.tool = call.answer = None
 
 
-def _run_tool(patches: Patches, run: Function, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_tool(patches: adapters.Patches, run: Function, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _calling(tool, patches, kwargs.get("tool_call_id")) as told:
         return run(tool, *args, **kwargs)
     return told[0]
 
 
-async def _arun_tool(patches: Patches, arun: Function, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
+async def _arun_tool(patches: adapters.Patches, arun: Function, tool: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _calling(tool, patches, kwargs.get("tool_call_id")) as told:
         return await arun(tool, *args, **kwargs)
     return told[0]
@@ -131,18 +120,18 @@ def _starting_tool(original: Function) -> Function:
         try:
             if call:
                 call.settle()
-        except ToolAnswer as answer:
+        except adapters.ToolAnswer as answer:
             run.on_tool_error(answer)
             raise
         return run
 
     async def astart(*args: Any, **kwargs: Any) -> Any:
-        with _starting() as call, AwaitedStarts() as starts:
+        with _starting() as call, adapters.AwaitedStarts() as starts:
             run = await original(*args, **kwargs)
         try:
             try:
                 await starts.wait()
-            except ToolAnswer as answer:
+            except adapters.ToolAnswer as answer:
                 if not call:
                     raise
                 call.answer = answer
@@ -157,7 +146,7 @@ def _starting_tool(original: Function) -> Function:
 
 
 async def _starting_models(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    with AwaitedStarts() as starts:
+    with adapters.AwaitedStarts() as starts:
         runs = await original(*args, **kwargs)
     try:
         await starts.wait()
@@ -170,12 +159,12 @@ async def _starting_models(original: Function, /, *args: Any, **kwargs: Any) -> 
 
 def passing_answers(handle_error: Function, /, error: Exception, *args: Any, **kwargs: Any) -> Any:
     """A `ToolNode` that tells its model of every error would do so for a denial that is to stop the run."""
-    if isinstance(error, ToolAnswer) and not denial_in(error):
+    if isinstance(error, adapters.ToolAnswer) and not adapters.denial_in(error):
         raise error
     return handle_error(error, *args, **kwargs)
 
 
-def install(adapter: Adapter, patches: Patches) -> None:
+def install(adapter: adapters.Adapter, patches: adapters.Patches) -> None:
     from langchain_core.callbacks import AsyncCallbackManager, CallbackManager
     from langchain_core.tools import BaseTool
 
@@ -189,7 +178,7 @@ def install(adapter: Adapter, patches: Patches) -> None:
 
 def _is_final_refusal(error: BaseException | None) -> bool:
     """A refusal that is due only to calls in flight is not final, as the next try may well pass."""
-    refusal = refusal_in(error) if isinstance(error, BaseExceptionGroup) else error
+    refusal = adapters.refusal_in(error) if isinstance(error, BaseExceptionGroup) else error
     return isinstance(refusal, RunStopped) and not getattr(refusal, "temporary", False)
 
 
@@ -211,18 +200,18 @@ def stopping_at_refusals(make_retrying: Function, /, *args: Any, **kwargs: Any) 
 def reporting_waits(calculate_delay: Function, /, *args: Any, **kwargs: Any) -> Any:
     """The retry middlewares ask for a delay once for each retry, while they handle the error."""
     delay = calculate_delay(*args, **kwargs)
-    with contained("a middleware's retry"):
+    with adapters.contained("a middleware's retry"):
         record_event(RetryEvent(attempt=args[0] + 1, exception=sys.exception(), wait_seconds=float(delay)))
     return delay
 
 
 def confirming(interrupt: Function, /, value: Any, *args: Any, **kwargs: Any) -> Any:
     """The middleware's `interrupt` raises in the run that asks, and returns the decisions in the one that resumes."""
-    requests: list[ToolRequest] = read_or([], "a request for approval", _requests, value)
+    requests: list[ToolRequest] = adapters.read_or([], "a request for approval", _requests, value)
     with ExitStack() as ends:
         blocks = [ends.push(tool_confirmation_span(each.name, each).start()) for each in requests]
         answer = interrupt(value, *args, **kwargs)
-        with contained("the answer to a request for approval"):
+        with adapters.contained("the answer to a request for approval"):
             for block, request, decision in zip(blocks, requests, answer.get("decisions", [answer]), strict=True):
                 block.set_result(_decided(request, decision))
         return answer
@@ -230,7 +219,7 @@ def confirming(interrupt: Function, /, value: Any, *args: Any, **kwargs: Any) ->
 
 def _requests(value: Mapping[str, Any]) -> list[ToolRequest]:
     if "action_requests" not in value:
-        return [tool_request(value["name"], value["args"], value["tool_call_id"])]
+        return [adapters.tool_request(value["name"], value["args"], value["tool_call_id"])]
     # A batch has no ids, but the node's input does.
     run = current_run()
     calls, requests = open_calls(run and run.inputs), []
@@ -238,7 +227,7 @@ def _requests(value: Mapping[str, Any]) -> list[ToolRequest]:
         same = (call for call in calls if (call["name"], call["args"]) == (action["name"], action["args"]))
         if call := next(same, None):
             calls.remove(call)
-        requests.append(tool_request(action["name"], action["args"], call and call["id"]))
+        requests.append(adapters.tool_request(action["name"], action["args"], call and call["id"]))
     return requests
 
 

@@ -12,7 +12,7 @@ from langchain_core.outputs import LLMResult
 
 import eventbus as bus
 from eventbus._formats.values import text_or_none
-from eventbus.adapters import ToolAnswer, contained, deferrable, read_or, tool_request
+from eventbus.adapters import ToolAnswer, contained, deferrable, field_at, read_or, tool_request
 from eventbus.integrations.langchain import _graphs, _guards, _models
 from eventbus.integrations.langchain._runs import LangChainRun, find_run, is_detached_from_run, start_run
 
@@ -61,9 +61,8 @@ class EventBusCallbackHandler(BaseCallbackHandler):
     on_tool_error = on_retriever_error = on_chain_error
 
     def on_tool_start(self, serialized: dict[str, Any] | None, input_str: str, **run: Any) -> None:
-        tool = bus.Tool(
-            _name(serialized, {}, run.get("name") or "tool"), text_or_none((serialized or {}).get("description"))
-        )
+        name = _name(serialized, {}, run.get("name") or "tool")
+        tool = bus.Tool(name, text_or_none(field_at(serialized, "description")))
         args = {"input": input_str} if run.get("inputs") is None else run["inputs"]
         call_id = run["tool_call_id"] if "tool_call_id" in run else _graphs.tool_call_id()
         request = tool_request(tool.name, args, call_id)
@@ -78,9 +77,8 @@ class EventBusCallbackHandler(BaseCallbackHandler):
         if isinstance(output, ToolMessage):
             if output.status == "error" and (run := find_run(run_id)):
                 run.block.set_outcome("error")  # the tool handled its own exception
-            output = (
-                output.content if output.artifact is None else {"content": output.content, "artifact": output.artifact}
-            )
+            content, artifact = output.content, output.artifact
+            output = content if artifact is None else {"content": content, "artifact": artifact}
         _end(run_id, output)
 
     def on_retriever_start(self, serialized: dict[str, Any] | None, query: str, **run: Any) -> None:
@@ -91,9 +89,7 @@ class EventBusCallbackHandler(BaseCallbackHandler):
     def on_retriever_end(self, documents: Any, *, run_id: UUID, **details: Any) -> None:
         _end(run_id, documents)
 
-    def on_chat_model_start(
-        self, serialized: dict[str, Any] | None, messages: list[list[BaseMessage]], **run: Any
-    ) -> None:
+    def on_chat_model_start(self, serialized: Any, messages: list[list[BaseMessage]], **run: Any) -> None:
         _start_model(serialized, messages[0], run)
 
     def on_llm_start(self, serialized: dict[str, Any] | None, prompts: list[str], **run: Any) -> None:

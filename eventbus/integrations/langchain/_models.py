@@ -14,22 +14,11 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langchain_core.outputs import Generation, LLMResult
 
 import eventbus as bus
-from eventbus._formats.providers import unless_zero
+from eventbus import adapters
+from eventbus._formats.routes import unless_zero
 from eventbus._formats.values import sum_known, text_or_none, usage_or_none
 from eventbus._support.patches import libraries_on
-from eventbus.adapters import (
-    Patches,
-    cut_short,
-    deferrable,
-    field_at,
-    openai_usage,
-    prefixed_model,
-    read_or,
-    settings_of,
-    tool_request,
-    tools_of,
-)
-from eventbus.integrations._beneath import hear_requests_beneath
+from eventbus.integrations._frameworks import hear_requests_beneath
 from eventbus.integrations.langchain._runs import LangChainRun
 
 _ROLES = {HumanMessage: "user", AIMessage: "assistant", SystemMessage: "system", ToolMessage: "tool"}
@@ -44,9 +33,7 @@ class ModelCall:
     """What the callbacks of one model run must remember. `generate` starts several at once, which share a `batch`."""
 
     def __init__(self, run: LangChainRun, batch: list["ModelCall"], batch_size: int, is_chat: bool) -> None:
-        self.run = run
-        self.batch = batch
-        self.batch_size = batch_size
+        self.run, self.batch, self.batch_size = run, batch, batch_size
         self.listeners = set(map(id, bus.get_event_listeners()))
         #: True until the first token. Only the model's own code runs till then, so any request is this call's.
         self.expects_request = True
@@ -56,7 +43,7 @@ class ModelCall:
         self._chunk_source: str | None = None
         batch.append(self)
         # A handler that is passed by hand gets the whole bill too, though nothing was instrumented.
-        self._taps = Patches()
+        self._taps = adapters.Patches()
         if "langchain-core" not in libraries_on():
             hear_requests_beneath(self._taps)
         run.block.expect_request(own_chunks=True)
@@ -79,7 +66,7 @@ class ModelCall:
     def take_result(self, result: LLMResult | None) -> None:
         if result is not None and result.generations and result.generations[0]:
             given = result, self.run.block.saw_request
-            self._reply = read_or(self._reply, "a LangChain model's result", completion_of, *given)
+            self._reply = adapters.read_or(self._reply, "a LangChain model's result", completion_of, *given)
 
     def finish(self, error: BaseException | None) -> None:
         """Set the span's result, just before it ends."""
@@ -87,7 +74,7 @@ class ModelCall:
         self._taps.undo()
         reply = self._reply
         if error is not None and reply.finish_reason is None:
-            reply = cut_short(reply)
+            reply = adapters.cut_short(reply)
         if not reply.message.content and not reply.message.tool_requests:
             reply = reply._with(message="".join(self._chunks))
         self.run.block.set_result(reply)
@@ -100,8 +87,8 @@ class ModelCall:
         for call in others:
             call._expect_no_request()
         # A sync chat model never ends the other runs. An async one does, and it reports from another context.
-        if others and self._is_chat and self._is_in_starting_context():
-            _cancel(others)
+        for call in others if others and self._is_chat and self._is_in_starting_context() else ():
+            call.run.end(GeneratorExit())
 
     def _is_in_starting_context(self) -> bool:
         try:
@@ -133,25 +120,21 @@ def start_model_call(start: Callable[..., LangChainRun | None], batch_size: int,
         # A wrapped model has a run of its own in LangChain, so it gets a span of its own.
         run = start(join=not unanswered, batched_with=batch[0].run.block if batch else None)
     except BaseException:
-        _cancel(batch)
+        for call in batch:
+            call.run.end(GeneratorExit())
         raise
     if run:
         run.model_call = ModelCall(run, batch, batch_size, is_chat)
 
 
-def _cancel(calls: list[ModelCall]) -> None:
-    for call in calls:
-        call.run.end(GeneratorExit())
-
-
 def embedding(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """Runs around an `Embeddings` method, as those have no callbacks. An object that names no model makes no call."""
-    llm = read_or(None, "a LangChain embedding model", _embedding_model, model)
+    llm = adapters.read_or(None, "a LangChain embedding model", _embedding_model, model)
     texts = args[0] if args else kwargs.get("texts", kwargs.get("text"))
     if llm is None or (isinstance(texts, list) and not texts):
         yield None
         return
-    with deferrable(bus.model_span("embeddings", llm, texts).as_request()) as block:
+    with adapters.deferrable(bus.model_span("embeddings", llm, texts).as_request()) as block:
         yield block.set_result
 
 
@@ -171,21 +154,21 @@ def _embedding_model(model: Any) -> bus.LlmModel | None:
 
 def model_of(name: str, metadata: Mapping[str, Any], params: Mapping[str, Any], serialized: object) -> bus.LlmModel:
     names = (metadata.get("ls_model_name"), params.get("model"), params.get("model_name"))
-    provider = provider_for(field_at(serialized, "kwargs"), text_or_none(metadata.get("ls_provider")))
+    provider = provider_for(adapters.field_at(serialized, "kwargs"), text_or_none(metadata.get("ls_provider")))
     return bus.LlmModel(next(filter(text_or_none, names), None) or name, provider)
 
 
 def provider_for(model: object, named: str | None) -> str | None:
     """The host that a model's fields point at knows better than its class: `ChatOpenAI` serves many providers."""
-    url = next(filter(None, (field_at(model, name) for name in _URL_FIELDS)), None)
+    url = next(filter(None, (adapters.field_at(model, name) for name in _URL_FIELDS)), None)
     if url is None and named == "openai":
         url = os.environ.get("OPENAI_BASE_URL")  # LangChain leaves this one to the SDK
-    return prefixed_model("", url, _PROVIDERS.get(named or "", named)).provider
+    return adapters.prefixed_model("", url, _PROVIDERS.get(named or "", named)).provider
 
 
 def prompt_of(content: str | list[BaseMessage], params: Mapping[str, Any]) -> bus.Prompt:
     messages = content if isinstance(content, str) else list(map(message_of, content))
-    return bus.Prompt(messages, tools_of(params), settings_of(params))
+    return bus.Prompt(messages, adapters.tools_of(params), adapters.settings_of(params))
 
 
 @functools.lru_cache(maxsize=256)
@@ -197,7 +180,7 @@ def message_of(message: BaseMessage) -> bus.Message:
     # On a Pydantic model, both `isinstance` and a missing attribute are slow.
     fields, role = vars(message), _role_of(type(message))
     calls = [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
-    requests = tuple([tool_request(call.get("name"), call.get("args"), call.get("id")) for call in calls])
+    requests = tuple([adapters.tool_request(call.get("name"), call.get("args"), call.get("id")) for call in calls])
     result = bus.ToolResult(message.content, fields["tool_call_id"]) if role == "tool" else None
     return bus.Message(message.content, role or fields.get("role", message.type), requests, result)
 
@@ -210,7 +193,7 @@ def completion_of(result: LLMResult, saw_request: bool) -> bus.LlmCompletion:
     has_blocks = message is not None and (not isinstance(message.content, str) or message.additional_kwargs)
     blocks = message.content_blocks if message and has_blocks and not saw_request else ()
     thoughts = [block.get("reasoning") for block in blocks if block["type"] == "reasoning"]
-    reasons = [field_at(other.generation_info, "finish_reason") for other in others]
+    reasons = [adapters.field_at(other.generation_info, "finish_reason") for other in others]
     return bus.LlmCompletion(
         _said(first),
         _usage(getattr(message, "usage_metadata", None), fields.get("token_usage")),
@@ -232,7 +215,7 @@ def _said(generation: Generation) -> bus.Message:
 def _usage(counts: Mapping[str, Any] | None, providers_own: object) -> bus.TokenUsage | None:
     """`counts` is a message's `usage_metadata`. A model of plain text has only the provider's own object."""
     if not counts:
-        return unless_zero(openai_usage(providers_own))
+        return unless_zero(adapters.openai_usage(providers_own))
     if counts.get("total_cost") == 0:  # LangChain's cache marks a reply so, and keeps its old counts
         return bus.TokenUsage(0, 0)
     inputs, outputs = (

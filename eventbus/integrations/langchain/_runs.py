@@ -136,7 +136,11 @@ def start_run(
     if parent is None and not bus.has_listeners():
         return None
     start = functools.partial(_start_blocks, make_block, thread_id)
-    return LangChainRun(*(_start_child(start, parent.block.span) if parent else _start_root(start)), run_id, parent)
+    if parent is None:
+        return LangChainRun(*_start_root(start), run_id, None)
+    # The parent's own code may have opened spans since, such as a @traced function's.
+    place, span = _open_place(_place_var.get()), parent.block.span
+    return LangChainRun(*start((get_current_span() or span) if place and place.span is span else span), run_id, parent)
 
 
 def _start_blocks(make_block: MakeBlock, thread_id: str | None, parent: Span | None) -> _Blocks:
@@ -148,13 +152,6 @@ def _start_blocks(make_block: MakeBlock, thread_id: str | None, parent: Span | N
     except BaseException as error:
         conversation.end(error)
         raise
-
-
-def _start_child(start: _Start, parent: Span) -> _Blocks:
-    # The parent's own code may have opened spans since, such as a @traced function's.
-    place = _open_place(_place_var.get())
-    is_in_parents_code = place is not None and place.span is parent
-    return start((get_current_span() or parent) if is_in_parents_code else parent)
 
 
 def _start_root(start: _Start) -> _Blocks:

@@ -8,11 +8,10 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from eventbus._support.optional import require
-from eventbus._support.patches import through
+from eventbus._support.patches import require, through
 from eventbus.adapters import Adapter, Patches, around, contained
-from eventbus.integrations._beneath import hear_requests_beneath
-from eventbus.integrations.openai_agents import _models, _runs, _tools
+from eventbus.integrations._frameworks import hear_requests_beneath
+from eventbus.integrations.openai_agents import _models, _runs
 
 __all__ = ["instrument", "uninstrument"]
 
@@ -58,7 +57,7 @@ def _install(patches: Patches) -> None:
         wrap(module, turn, _runs.taking_turn)
         wrap(module, "resolve_interrupted_turn", _runs.resuming)
     wrap(internal("turn_resolution"), "execute_handoffs", _runs.handing_off)
-    wrap(internal("turn_resolution"), "process_model_response", _tools.finding)
+    wrap(internal("turn_resolution"), "process_model_response", _runs.finding)
     wrap(_agents.RunContextWrapper, "get_approval_status", _runs.checking_approval)
     for name, kind in _GUARDRAILS.items():
         wrap(getattr(_agents, name), "run", functools.partial(_runs.guarding, kind))
@@ -66,12 +65,12 @@ def _install(patches: Patches) -> None:
     wrap(loop, "get_model", functools.partial(_choosing_model, patches))
     wrap(internal("model_retry"), "_evaluate_retry", _models.deciding_on_retry)
 
-    invoking = through(_tools.invoking, _agents.tool._FunctionToolInvocationResult, when=_is_in_run)
+    invoking = through(_runs.invoking, _agents.tool._FunctionToolInvocationResult, when=_is_in_run)
     patches.wrap(internal("tool_execution"), "_invoke_function_tool_with_metadata", invoking)
-    wrap(_agents.tool, "maybe_invoke_function_tool_failure_error_function", _tools.failing)
-    wrap(actions, "log_tool_action_error", _tools.failing)
+    wrap(_agents.tool, "maybe_invoke_function_tool_failure_error_function", _runs.failing)
+    wrap(actions, "log_tool_action_error", _runs.failing)
     for name in _ACTIONS:
-        patches.wrap(getattr(actions, name), "execute", through(_tools.built_in, actions, when=_is_in_run))
+        patches.wrap(getattr(actions, name), "execute", through(_runs.built_in, actions, when=_is_in_run))
 
 
 _adapter = Adapter("openai-agents", _install, floor="0.24")

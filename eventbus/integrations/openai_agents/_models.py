@@ -3,69 +3,51 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool
-from eventbus._formats.providers import unless_zero
+from eventbus import LlmCompletion, LlmModel, LlmSpanBlock, Prompt, Tool, adapters
 from eventbus._formats.responses import LAST_EVENTS
+from eventbus._formats.routes import unless_zero
 from eventbus._formats.values import text_or_none
 from eventbus._support.log import private_field
 from eventbus._support.patches import Function
-from eventbus.adapters import (
-    deferrable,
-    field_at,
-    prefixed_model,
-    provider_of,
-    read_or,
-    refusal_in,
-    refusals_unwrapped,
-    responses_completion,
-    responses_messages,
-    settings_of,
-)
-from eventbus.integrations._frameworks import request_span
+from eventbus.integrations._frameworks import ending, request_span
 
 _ARGUMENTS = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs")
 _NO_ID = "__fake_id__"
 
 
 def responding(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    block = _span(model, args, kwargs)
-    with deferrable(block), refusals_unwrapped():
+    with adapters.deferrable(_span(model, args, kwargs)) as block, adapters.refusals_unwrapped():
         yield lambda response: _set_reply(block, response)
 
 
 async def streamed(stream: Function, model: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
     events, block = stream(model, *args, **kwargs), _span(model, args, kwargs)
     (await block.astart()).expect_request(own_chunks=True)
-    try:
-        with refusals_unwrapped():
-            try:
-                async for event in events:
-                    _read(block, event)
-                    yield event
-            finally:
-                if aclose := getattr(events, "aclose", None):
-                    await aclose()
-    except BaseException as error:
-        block.end(error)
-        raise
-    block.end()
+    with ending(block), adapters.refusals_unwrapped():
+        try:
+            async for event in events:
+                _read(block, event)
+                yield event
+        finally:
+            if aclose := getattr(events, "aclose", None):
+                await aclose()
 
 
 def deciding_on_retry(*, error: Exception, **details: Any) -> Iterator[None]:
     """Keeps a refusal from the retry policy. The model's wrapper has already unwrapped it."""
-    if refusal_in(error) is error:
+    if adapters.refusal_in(error) is error:
         raise error
     yield None
 
 
 def _read(block: LlmSpanBlock, event: Any) -> None:
-    kind = field_at(event, "type")
+    kind = adapters.field_at(event, "type")
     if kind == "response.output_text.delta":
         block.expect_no_request()
         block.add_chunk(str(event.delta))
     elif kind in LAST_EVENTS or kind in ("error", "response.error"):
         # The runner raises on any of these events but `response.completed`, and then closes the stream.
-        if reply := field_at(event, "response"):
+        if reply := adapters.field_at(event, "response"):
             _set_reply(block, reply)
         if kind != "response.completed":
             block.set_outcome("error")
@@ -73,44 +55,45 @@ def _read(block: LlmSpanBlock, event: Any) -> None:
 
 
 def _set_reply(block: LlmSpanBlock, response: object) -> None:
-    block.set_result(read_or(None, "an Agents SDK model's reply", _completion, response))
+    block.set_result(adapters.read_or(None, "an Agents SDK model's reply", _completion, response))
 
 
 def _completion(response: object) -> LlmCompletion:
-    reply = responses_completion(response)
-    response_id = text_or_none(field_at(response, "response_id")) or reply.response_id
+    reply = adapters.responses_completion(response)
+    response_id = text_or_none(adapters.field_at(response, "response_id")) or reply.response_id
     usage = unless_zero(reply.token_usage)
     return reply._with(token_usage=usage, response_id=None if response_id == _NO_ID else response_id)
 
 
 def _span(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LlmSpanBlock:
     request = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
-    llm = read_or(LlmModel(type(model).__name__), "an Agents SDK model's name", _model_of, model)
+    llm = adapters.read_or(LlmModel(type(model).__name__), "an Agents SDK model's name", _model_of, model)
     return request_span(llm, _prompt, request)
 
 
 def _model_of(model: Any) -> LlmModel:
-    name = text_or_none(field_at(model, "model")) or type(model).__name__
+    name = text_or_none(adapters.field_at(model, "model")) or type(model).__name__
     if any(kind.__name__ in ("LitellmModel", "AnyLLMModel") for kind in type(model).__mro__):
-        return prefixed_model(name, field_at(model, "base_url"))
+        return adapters.prefixed_model(name, adapters.field_at(model, "base_url"))
     is_openais = type(model).__module__.startswith("agents.models.openai")
-    client = (
-        private_field(model, "_client", "its starts name no provider") if is_openais else field_at(model, "_client")
-    )
+    loss = "its starts name no provider"
+    client = private_field(model, "_client", loss) if is_openais else adapters.field_at(model, "_client")
     if client is None:
         return LlmModel(name)
     by_class = "azure.ai.openai" if "Azure" in type(client).__name__ else "openai"
-    return LlmModel(name, provider_of(field_at(client, "base_url")) or by_class)
+    return LlmModel(name, adapters.provider_of(adapters.field_at(client, "base_url")) or by_class)
 
 
 def _prompt(request: dict[str, Any]) -> Prompt:
     tools = [tool_of(tool) for tool in request.get("tools") or ()]
     tools += [Tool(each.tool_name, each.tool_description, each.input_json_schema) for each in request["handoffs"] or ()]
-    messages = responses_messages(request["system_instructions"], request["input"])
+    messages = adapters.responses_messages(request["system_instructions"], request["input"])
     output = request.get("output_schema")
     schema = output.json_schema() if output and not output.is_plain_text() else None
-    return Prompt(messages, tools, settings_of(vars(request["model_settings"]) | {"response_format": schema}))
+    return Prompt(messages, tools, adapters.settings_of(vars(request["model_settings"]) | {"response_format": schema}))
 
 
 def tool_of(tool: Any) -> Tool:
-    return Tool(tool.name, text_or_none(field_at(tool, "description")), field_at(tool, "params_json_schema"))
+    return Tool(
+        tool.name, text_or_none(adapters.field_at(tool, "description")), adapters.field_at(tool, "params_json_schema")
+    )

@@ -1,6 +1,6 @@
 """Exports spans and metrics through the application's own OpenTelemetry providers."""
 
-from eventbus._support.optional import require
+from eventbus._support.patches import require
 
 require("opentelemetry.trace", "opentelemetry-sdk", "Exporting to OpenTelemetry")
 

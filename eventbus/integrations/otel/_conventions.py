@@ -14,8 +14,9 @@ from opentelemetry.trace import SpanKind
 import eventbus
 from eventbus import MASK, MASKED, Event, MaskingPolicy
 from eventbus._core.flat import keys_of_span, own_fields
+from eventbus._formats.values import listed
 from eventbus._records.flatten import AS_GROUP, AS_PUBLIC, EXCEPTION_PARTS, Column, Writer, columns_of, fill
-from eventbus._text.describe import unless_masked
+from eventbus._text import unless_masked
 
 Attributes = dict[str, Any]
 
@@ -72,10 +73,7 @@ _KEYS = {
         "tool_result.tool_request_id": "gen_ai.tool.call.id",
         "tool_result.output": "gen_ai.tool.call.result",
     },
-    "invoke_agent": {
-        "conversational_component.name": "gen_ai.agent.name",
-        "conversational_component.id": "gen_ai.agent.id",
-    },
+    "invoke_agent": {f"conversational_component.{key}": f"gen_ai.agent.{key}" for key in ("name", "id")},
     "invoke_workflow": {"conversational_component.name": "gen_ai.workflow.name"},
 }
 
@@ -282,16 +280,14 @@ def _encode_value(value: Any) -> Any:
 
 def _prompt_attributes(prompt: dict[str, Any]) -> dict[str, Any]:
     """The prompt has been through the policy, as a completion has, so any value in it may be a marker."""
-    tools = [{"type": "function", **tool} for tool in _as_list(prompt.get("tools")) if isinstance(tool, dict)]
-    attributes: dict[str, Any] = {
-        "gen_ai.input.messages": [_message(each) for each in _as_list(prompt.get("messages"))],
-        "gen_ai.tool.definitions": tools,
-    }
+    tools = [{"type": "function", **tool} for tool in listed(prompt.get("tools")) if isinstance(tool, dict)]
+    messages = [_message(each) for each in listed(prompt.get("messages"))]
+    attributes: dict[str, Any] = {"gen_ai.input.messages": messages, "gen_ai.tool.definitions": tools}
     if isinstance(config := prompt.get("generation_config"), dict):
         for given, name in _SETTINGS.items():
             if isinstance(config.get(given), int | float):
                 attributes[f"gen_ai.request.{name}"] = config[given]
-        stops = _as_list(config.get("stop") or config.get("stop_sequences"))
+        stops = listed(config.get("stop") or config.get("stop_sequences"))
         attributes["gen_ai.request.stop_sequences"] = [stop for stop in stops if isinstance(unless_masked(stop), str)]
     return attributes
 
@@ -312,12 +308,12 @@ def _shape_attributes(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _completion_attributes(completion: dict[str, Any], outcome: object) -> dict[str, Any]:
-    messages = [_message(each) for each in (completion.get("message"), *_as_list(completion.get("alternatives")))]
-    reasons = iter([completion.get("finish_reason"), *_as_list(completion.get("alternative_finish_reasons"))])
+    messages = [_message(each) for each in (completion.get("message"), *listed(completion.get("alternatives")))]
+    reasons = iter([completion.get("finish_reason"), *listed(completion.get("alternative_finish_reasons"))])
     for message in messages:
         reason = str(next(reasons, None) or ("stop" if outcome == "ok" else "error")).lower()
         message["finish_reason"] = _FINISH_REASONS.get(reason, reason)
-    hosted = [_hosted_call(each) for each in _as_list(completion.get("hosted_tool_calls")) if isinstance(each, dict)]
+    hosted = [_hosted_call(each) for each in listed(completion.get("hosted_tool_calls")) if isinstance(each, dict)]
     thought = unless_masked(completion.get("reasoning"))
     messages[0]["parts"][:0] = [{"type": "reasoning", "content": thought}, *hosted] if thought else hosted
     return {"gen_ai.output.messages": messages}
@@ -328,18 +324,14 @@ def _hosted_call(request: dict[str, Any]) -> dict[str, Any]:
     return {"type": "server_tool_call", "id": request.get("id"), "name": request.get("name"), "server_tool_call": call}
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
-
-
 def _message(message: Any) -> dict[str, Any]:
     if not isinstance(message, dict):
         message = {"content": message}
     if isinstance(result := message.get("tool_result"), dict):
         parts = [{"type": "tool_call_response", "id": result.get("tool_request_id"), "response": result.get("output")}]
     else:
-        parts = [_part(part) for part in _as_list(message.get("content"))]
-    for request in _as_list(message.get("tool_requests")):
+        parts = [_part(part) for part in listed(message.get("content"))]
+    for request in listed(message.get("tool_requests")):
         if isinstance(request, dict):
             call = {"id": request.get("id"), "name": request.get("name"), "arguments": request.get("inputs")}
             parts.append({"type": "tool_call", **call})

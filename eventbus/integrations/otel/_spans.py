@@ -195,13 +195,8 @@ def _outside_parent(span: Span, started_at: int) -> trace.SpanContext:
 _all_spans: "weakref.WeakSet[Spans]" = weakref.WeakSet()
 
 
-def _end_all_spans() -> None:
-    for spans in list(_all_spans):
-        spans.end_all()
-
-
 # Called once there is a provider: exit handlers run in reverse, and the provider's own shuts it down.
-_end_unfinished_at_exit = functools.cache(lambda: atexit.register(_end_all_spans))
+_end_unfinished_at_exit = functools.cache(lambda: atexit.register(lambda: list(map(Spans.end_all, list(_all_spans)))))
 
 
 @after_fork

@@ -1,1 +1,0 @@
-"""Terminal text, and an event in a few words."""
