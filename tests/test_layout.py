@@ -70,6 +70,6 @@ def test_integrations_import_what_adapters_exports_from_there():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("eventbus._")
         for name in node.names
-        if name.name in eventbus.adapters.__all__
+        if name.name in vars(eventbus.adapters)
     ]
     assert private == []

@@ -38,6 +38,10 @@ def is_catalogued(cls: type) -> bool:
     return cls.__module__.startswith(("eventbus.events.", "eventbus._core."))
 
 
+def catalogued_base(cls: type) -> type:
+    return next(base for base in cls.__mro__ if is_catalogued(base))
+
+
 def qualified_name(cls: type) -> str:
     # A spawned process imports the main module under another name.
     return f"{'__main__' if cls.__module__ == '__mp_main__' else cls.__module__}.{cls.__qualname__}"
@@ -61,7 +65,7 @@ def _plan(cls: type) -> _Plan:
     class_keys = {"event_type": cls.__name__}
     if not is_catalogued(cls):
         class_keys["event_class"] = qualified_name(cls)
-        class_keys["catalogue_class"] = next(base for base in cls.__mro__ if is_catalogued(base)).__name__
+        class_keys["catalogue_class"] = catalogued_base(cls).__name__
     columns = columns_of(cls, own_fields(cls))
     return _Plan(class_keys, columns, masked_keys(columns))
 

@@ -90,7 +90,7 @@ def _forget_loan(block: Block) -> None:
     _loans.pop(block, None)
 
 
-class Place(NamedTuple):
+class Surroundings(NamedTuple):
     """The blocks and the spans that some code runs under."""
 
     scope: Scope
@@ -98,12 +98,12 @@ class Place(NamedTuple):
     seat: object
 
     @classmethod
-    def on_loan(cls) -> "Place":
+    def on_loan(cls) -> "Surroundings":
         blocks = longest_lived(block for block in scope_var.get().live_blocks() if block.is_open)
         return cls(Scope(tuple(map(_loan_of, blocks))), live_frame(), seat_var.get())
 
 
-NOWHERE = Place(NO_SCOPE, NO_FRAME, None)
+NOWHERE = Surroundings(NO_SCOPE, NO_FRAME, None)
 
 
 def _is_plain(thread: threading.Thread) -> bool:
@@ -115,7 +115,7 @@ def _is_plain(thread: threading.Thread) -> bool:
 
 def lend_to(thread: threading.Thread) -> None:
     """Call this before the thread starts. Free-threaded Python would give even a pool's worker its starter's blocks."""
-    place, run = Place.on_loan() if _is_plain(thread) and has_work_to_hand_over() else NOWHERE, thread.run
+    place, run = Surroundings.on_loan() if _is_plain(thread) and has_work_to_hand_over() else NOWHERE, thread.run
 
     def run_on_loan() -> None:
         vars(thread).pop("run", None)  # the reference cycle would keep the finished thread alive
@@ -127,7 +127,7 @@ def lend_to(thread: threading.Thread) -> None:
         thread.run = run_on_loan  # type: ignore[method-assign]
 
 
-class _Senders(dict[int, deque[Place | None]]):
+class _Senders(dict[int, deque[Surroundings | None]]):
     """Where each item in one queue was put from, by the item's id. One object may be in a queue several times."""
 
     def __init__(self, queue: Any) -> None:
@@ -136,14 +136,14 @@ class _Senders(dict[int, deque[Place | None]]):
         for item in queue.queue:
             self.add(item, None)
 
-    def add(self, item: object, sender: Place | None) -> None:
+    def add(self, item: object, sender: Surroundings | None) -> None:
         self.setdefault(id(item), deque()).append(sender)
 
 
 # By the id of each queue that has items whose senders are known.
 _senders: dict[int, _Senders] = {}
 # The ids of the queue and of the item that this thread took last, and that item's sender.
-_last_taken: ContextVar[tuple[int, int, Place | None]] = ContextVar("eventbus.last_taken", default=(0, 0, None))
+_last_taken: ContextVar[tuple[int, int, Surroundings | None]] = ContextVar("eventbus.last_taken", default=(0, 0, None))
 
 
 def note_put(queue: Any, item: object) -> None:
@@ -153,7 +153,7 @@ def note_put(queue: Any, item: object) -> None:
     queue_id, item_id, sender = _last_taken.get()
     # An item that is put back keeps its sender: it is a job to try again, or something shared, such as a client.
     if (queue_id, item_id) != (id(queue), id(item)):
-        place = Place.on_loan() if has_work_to_hand_over() else NOWHERE
+        place = Surroundings.on_loan() if has_work_to_hand_over() else NOWHERE
         sender = place if _loans else None
     if not (queue.queue or getattr(queue, "putters", None)):  # gevent's hold items that wait for room
         _senders.pop(id(queue), None)  # the program may have emptied the queue by hand
@@ -163,7 +163,7 @@ def note_put(queue: Any, item: object) -> None:
         senders.add(item, sender)
 
 
-def take_sender(queue: object, item: object) -> Place | None:
+def take_sender(queue: object, item: object) -> Surroundings | None:
     if not ((senders := _senders.get(id(queue))) and (places := senders.get(id(item)))):
         return None
     if len(places) == 1:

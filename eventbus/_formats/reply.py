@@ -187,8 +187,7 @@ class Reply(ABC):
 
     def _with_provider_reply(self, reply: LlmCompletion) -> LlmCompletion:
         def keep() -> LlmCompletion:
-            said, spelled = self._said(), self._spell(reply)
-            if not said or said == spelled or _filled_in(said) == _filled_in(spelled):
+            if not (said := self._said()) or said == (spelled := self._spell(reply)) or _is_alike(said, spelled):
                 return reply
             return reply._with(provider_reply=provider_reply(reply, self.format_name, said))
 
@@ -213,11 +212,13 @@ class Reply(ABC):
         return self._with_provider_reply(LlmCompletion(self.draft.message(), usage, **drafted | fields))
 
 
-def _filled_in(said: Any) -> Any:
-    """Without the fields that are null or empty, which some providers send and others leave out."""
-    if isinstance(said, dict):
-        return {name: _filled_in(value) for name, value in said.items() if value not in (None, [])}
-    return list(map(_filled_in, said)) if isinstance(said, list) else said
+def _is_alike(one: Any, other: Any) -> bool:
+    """But for the fields that are null or empty, which some providers send and others leave out."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return all(_is_alike(one.get(name), other.get(name)) for name in one | other)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_is_alike, one, other))
+    return bool(one == other) or (one in (None, []) and other in (None, []))
 
 
 def read_each(read: Callable[[Any], list[Message]], items: Iterable[object]) -> list[Message]:

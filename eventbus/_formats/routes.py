@@ -400,11 +400,16 @@ def may_be_a_call(host: str, path: str) -> bool:
     return path.removesuffix("/").endswith(_LAST_WORDS) or provider_at(host, path) is not None
 
 
+@functools.lru_cache(maxsize=256)
+def _known_at(host: str, path: str) -> tuple[str | None, str | None, list[tuple[re.Match[str], _Api]]]:
+    """The provider, the operation if that is paid, and the formats that the path may have."""
+    found = [(match, api) for pattern, api in _PATHS if (match := pattern.search(path))]
+    return (provider := provider_at(host, path)), provider and paid_operation(provider, host, path), found
+
+
 def route_of(host: str, path: str, read_body: Callable[[], Json | None], query: str | None = None) -> Route | None:
     """The call that a POST makes, if any. `read_body` gives None for a body that is no JSON object or cannot be had."""
-    provider = provider_at(host, path)
-    operation = provider and paid_operation(provider, host, path)
-    found = [(match, api) for pattern, api in _PATHS if (match := pattern.search(path))]
+    provider, operation, found = _known_at(host, path)
     body = read_body() if found or operation else None
     for match, api in found:
         named = match.groupdict()

@@ -52,7 +52,7 @@ def field_at(data: Any, *path: str) -> Any:
     for name in path:
         if data is None:
             break
-        data = data.get(name) if isinstance(data, (dict, Mapping)) else getattr(data, name, None)
+        data = data.get(name) if type(data) is dict or isinstance(data, Mapping) else getattr(data, name, None)
     return data
 
 
@@ -158,7 +158,10 @@ def tool_request(name: object, arguments: object, request_id: object) -> ToolReq
 
 
 def _first(data: object, *names: str) -> Any:
-    return next((value for name in names if (value := field_at(data, name)) is not None), None)
+    for name in names:
+        if (value := field_at(data, name)) is not None:
+            break
+    return value
 
 
 def _is_amount(value: Any) -> bool:
@@ -216,7 +219,7 @@ def _input_parts(usage: object) -> dict[str, Any]:
         "cached": cached,
         "written": field_at(details, "cache_write_tokens"),
         "cache_write_12h_tokens": field_at(details, "cache_write_tokens_details", "ttl_12h_tokens"),
-        **{f"input_{medium}_tokens": field_at(details, f"{medium}_tokens") for medium in _MEDIA},
+        **{f"input_{medium}_tokens": field_at(details, f"{medium}_tokens") for medium in (_MEDIA if details else ())},
     }
 
 
@@ -225,7 +228,7 @@ def _output_parts(usage: object) -> dict[str, Any]:
     return {
         "reasoning": field_at(usage if details is None else details, "reasoning_tokens"),
         "web_searches": field_at(_first(usage, "server_tool_use_details", "server_tool_use"), "web_search_requests"),
-        **{f"output_{medium}_tokens": field_at(details, f"{medium}_tokens") for medium in _MEDIA},
+        **{f"output_{medium}_tokens": field_at(details, f"{medium}_tokens") for medium in (_MEDIA if details else ())},
     }
 
 

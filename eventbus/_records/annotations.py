@@ -170,5 +170,5 @@ def copy_mapping(value: object) -> object:
 
 def copy_sequence(value: object, convert_item: Converter | None) -> object:
     if isinstance(value, list | tuple):
-        return tuple(map(convert_item, value) if convert_item else value)
+        return tuple(map(convert_item, value) if convert_item and value else value)
     return _instance_of(Withheld, value, "a list")

@@ -325,4 +325,6 @@ class Payload(Record):
         return cls(**fields)
 
     def _with(self, **changes: Any) -> Self:
-        return type(self)(**self._values() | changes)
+        # A bundled class holds its own constant defaults, which then need no check.
+        own = vars(self) if type(self).__module__.startswith("eventbus.") else self._values()
+        return type(self)(**{name: value for name, value in own.items() if name[0] != "_"} | changes)

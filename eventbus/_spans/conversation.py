@@ -156,8 +156,8 @@ def _is_same(one: Message, other: Message) -> bool:
     )
 
 
-def _leading(flags: Iterator[Any]) -> int:
-    return sum(takewhile(bool, flags))
+def common_length(one: Iterable[object], other: Iterable[object]) -> int:
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def offered_tool(name: str, tools: Sequence[Tool]) -> Tool:
@@ -250,7 +250,7 @@ class Turn:
             kept = self._kept_from(earlier)
             fields.update(continues=earlier.span.span_id, differs_in=self._difference(earlier, kept, reply_at))
             if reply_at is None:  # the provider keeps the history, so only the instructions come again
-                kept = min(kept, _leading(each.part == "system" for each in facts))
+                kept = common_length(map(_PART, facts), ["system"] * kept)
                 asked = [each.request for each in earlier.asked]
             else:
                 fields["kept_messages"] = kept
@@ -325,7 +325,7 @@ class Turn:
         return facts + list(map(_facts, messages[len(facts) :]))
 
     def _kept_from(self, earlier: "Turn") -> int:
-        return _leading(map(operator.eq, map(_DIGEST, self._facts), map(_DIGEST, earlier._facts)))
+        return common_length(map(_DIGEST, self._facts), map(_DIGEST, earlier._facts))
 
     def _difference(self, earlier: "Turn", kept: int, reply_at: int | None) -> str | None:
         """Where this prompt first differs from the earlier one, in the order in which a provider's cache reads it."""

@@ -27,7 +27,7 @@ _DETAILS = "finish_reason response_id reasoning hosted_tool_calls alternative_fi
 _lock = new_lock()
 
 
-class State(enum.Enum):
+class State(enum.StrEnum):
     #: No request has the seat.
     VACANT = enum.auto()
     #: The same, after a request that failed in a way that the provider may have billed.
@@ -43,7 +43,7 @@ class State(enum.Enum):
     ENDED = enum.auto()
 
 
-class Move(enum.Enum):
+class Move(enum.StrEnum):
     JOIN = enum.auto()
     REPLACE = enum.auto()
     #: The three ways in which a request that has joined can end.
@@ -68,7 +68,7 @@ _MOVES: dict[tuple[State, Move], State] = {
 }
 
 
-class Report(NamedTuple):
+class CallReport(NamedTuple):
     """How a call went, as one layer saw it."""
 
     reply: LlmCompletion
@@ -80,7 +80,7 @@ class Report(NamedTuple):
     was_replayed: bool = False
 
 
-class Batch:
+class SeatBatch:
     """The seats of spans that one call started together, before it sent any of their requests."""
 
     def __init__(self) -> None:
@@ -102,7 +102,7 @@ class Seat:
     is_adapters = False
     #: Whether a child call has reported usage inside this span.
     has_inner_usage = False
-    batch: Batch | None = None
+    batch: SeatBatch | None = None
     #: The span that was current outside this seat's.
     outside: Span | None = None
     #: How much text has been recorded as chunks, by whichever layer had it first.
@@ -113,7 +113,7 @@ class Seat:
     turn: Any = None
     #: Set if the start was recorded by hand. No event then tells of this seat's span.
     by_hand: HandRecorded | None = None
-    report: Report | None = None
+    report: CallReport | None = None
 
     def __init__(
         self, operation: str, span: Span, scope: Scope, enclosing: "Seat | None", taken: "Seat | None"
@@ -145,8 +145,8 @@ class Seat:
                 self.is_expecting, self.outside = True, outside
             seat_var.set(self)
 
-    def as_batch(self) -> Batch:
-        self.batch = self.batch or Batch()
+    def as_batch(self) -> SeatBatch:
+        self.batch = self.batch or SeatBatch()
         self.batch.last_messages.setdefault(self, None)
         return self.batch
 
@@ -178,14 +178,14 @@ class Seat:
                 member.has_inner_usage = member.has_inner_usage or member.operation == self.operation
             seat = seat.enclosing
 
-    def hear(self, report: Report, move: Move) -> bool:
+    def hear(self, report: CallReport, move: Move) -> bool:
         """Take the report of the request that joined. Returns whether its usage is owed as late spend."""
         with _lock:
             if (before := self.move(move)) is State.JOINED:
                 self.report = report
             return before is State.OWED
 
-    def close(self, own: Report, *, has_outcome: bool) -> Report:
+    def close(self, own: CallReport, *, has_outcome: bool) -> CallReport:
         """Return what the span reports: its own reply, with the bill of the layer nearest the wire."""
         is_cut_short = own.error is not None
         with _lock:
@@ -214,7 +214,7 @@ class Seat:
         inner = inner or own
         output = inner.output if own.output is None else own.output
         provider = inner.provider or own.provider
-        return Report(reply, provider, output, error, own.was_refused or was_refused, inner.was_replayed)
+        return CallReport(reply, provider, output, error, own.was_refused or was_refused, inner.was_replayed)
 
     def billed(self, own: LlmCompletion, wire: LlmCompletion) -> LlmCompletion:
         said = own if own.message.content or own.message.tool_requests else wire
@@ -299,6 +299,12 @@ class PaidBlock(SpanBlock):
         """Whether an observed request was made for this open span. Its layer then knows best how the call went."""
         seat = self._seat
         return seat is not None and (seat.state is not State.VACANT or seat.has_inner_usage or seat.report is not None)
+
+    @property
+    def _is_answered(self) -> bool:
+        """Whether the span's one request has given its reply, so that an adapter need not read that again."""
+        report = self._seat and not self._seat.has_inner_usage and self._seat.report
+        return bool(report and report.error is None and is_whole(report.reply.token_usage))
 
     def make_current(self) -> None:
         """Make a started span the current one in this context, until it ends. `with` does this itself."""
@@ -431,7 +437,7 @@ class PaidBlock(SpanBlock):
         self._read_so_far, reply = None, reply or self._own_reply()
         if not (self._is_request or self._replaces) and (bill := bill_if_repeated(self._name, reply)):
             reply = reply if self.saw_request else reply._with(**bill)
-        report = Report(reply, self._model.provider, self._output(), error, refused, self._is_replayed)
+        report = CallReport(reply, self._model.provider, self._output(), error, refused, self._is_replayed)
         if self._seat:
             report = self._seat.close(report, has_outcome=self._outcome is not None)
         if self._lone:
@@ -448,7 +454,7 @@ class PaidBlock(SpanBlock):
         else:
             super()._record_end(report.error, started_at, report.was_refused)
 
-    def _report_to(self, seat: Seat, report: Report) -> None:
+    def _report_to(self, seat: Seat, report: CallReport) -> None:
         reply, error = report.reply._with(model_id=report.reply.model_id or self._model.model_id), report.error
         has_failed = report.was_refused or (error is not None and not self._streamed and outcome_of(error) == "error")
         if reply.token_usage is not None or not has_failed:

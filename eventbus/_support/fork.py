@@ -1,4 +1,4 @@
-"""What a forked child must do, since the parent's other threads do not exist there."""
+"""What a program may do to its process behind our back: fork it without our threads, or close its descriptors."""
 
 import _thread
 import contextlib
@@ -96,3 +96,11 @@ def start_thread(work: Callable[..., object], *args: object, start: Callable[...
     finally:
         if set_mask:
             set_mask(signal.SIG_SETMASK, mask)
+
+
+def identity_of(file: str | int) -> tuple[int, ...] | None:
+    """The inode and the device of a path or a descriptor, if it exists. A daemon closes ours and reuses the numbers."""
+    try:
+        return os.stat(file)[1:3]
+    except OSError:
+        return None

@@ -1,14 +1,13 @@
 """Our own connections to the server of a user's Redis client, so that our timeouts hold whatever theirs are."""
 
-import contextlib
 import copy
 import functools
 import inspect
-import os
 import sys
 import threading
 from typing import Any
 
+from eventbus._support.fork import identity_of
 from eventbus._support.patches import require
 
 # Beside these, every option that begins with "ssl" may say who connects.
@@ -86,26 +85,20 @@ def _careful(base: Any) -> type:
         """Lets go of a socket that the program has closed, as daemons do. Its number may by now be another file's."""
 
         def connect(self) -> None:  # the pool calls this before each command
-            if self._sock and _inode_of(self._sock) != self._inode:
+            if self._sock and identity_of(self._sock.fileno()) != self._inode:
                 self.disconnect()
             super().connect()
 
         def _connect(self) -> object:
-            self._inode = _inode_of(sock := super()._connect())
+            self._inode = identity_of((sock := super()._connect()).fileno())
             return sock
 
         def disconnect(self, *args: object, **kwargs: object) -> None:
-            if self._sock and _inode_of(self._sock) != self._inode:
+            if self._sock and identity_of(self._sock.fileno()) != self._inode:
                 self._sock.detach()
             super().disconnect(*args, **kwargs)
 
     return Connection
-
-
-def _inode_of(sock: Any) -> object:
-    with contextlib.suppress(OSError):
-        return os.fstat(sock.fileno())[1:3]
-    return None
 
 
 def _server_of(client: Any) -> str:

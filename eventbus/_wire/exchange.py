@@ -144,11 +144,6 @@ class Exchange:
         """Whether this try has a paid reply, so that a further request is a call of its own."""
         return self._may_be_billed and (self.error is None or isinstance(self.error, ReplyFailedError))
 
-    def note_try(self, error: BaseException | None, status: int | None = None) -> None:
-        """A transport below the tap has tried the request, and may try again."""
-        self.error, self._is_retry_told = without_url(error), False
-        self._may_be_billed = status is not None and status < 300
-
     def tell_retry(self, wait_seconds: float | None = None) -> None:
         if not self._is_retry_told and getattr(self.error, "status_code", 0) not in (307, 308):
             self._is_retry_told, self._failed_tries = True, self._failed_tries + 1

@@ -351,8 +351,10 @@ class Sending(_Judging):
         self._has_tried = True
 
     def tried(self, error: BaseException | None = None, status: int | None = None) -> None:
-        if self.exchange:
-            self.exchange.note_try(error, status)
+        """A transport below the tap has tried the request, and may try again."""
+        if exchange := self.exchange:
+            exchange.error, exchange._is_retry_told = without_url(error), False
+            exchange._may_be_billed = status is not None and status < 300
 
     def answered(self, status: int, headers: Mapping[str, str]) -> Exchange | None:
         """Return the exchange that wants the body's bytes, if one does."""

@@ -52,7 +52,7 @@ class ScriptedModel:
         return reply
 
 
-class Settings(NamedTuple):
+class _Setup(NamedTuple):
     model: Model
     tools: dict[str, FunctionTool]
     instructions: str | None
@@ -69,7 +69,7 @@ class _Decision(NamedTuple):
 
 
 class Loop:
-    def __init__(self, settings: Settings, history: list[eventbus.Message]) -> None:
+    def __init__(self, settings: _Setup, history: list[eventbus.Message]) -> None:
         self.added: list[eventbus.Message] = []
         self._settings = settings
         self._tools = [each.tool for each in settings.tools.values()]
@@ -238,7 +238,7 @@ class AgentExecutor:
         self.name = name
         self._memory = memory
         self._token = cancellation_token
-        self._settings = Settings(model, by_name, instructions, max_iterations, break_if_error, output_parser, confirm)
+        self._settings = _Setup(model, by_name, instructions, max_iterations, break_if_error, output_parser, confirm)
 
     async def run(self, question: str, *, conversation_id: str | None = None) -> AgentResult:
         """Answer a question. Raises `RunCancelled` if the token is cancelled, and what a guard raises."""

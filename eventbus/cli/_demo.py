@@ -4,16 +4,16 @@ import argparse
 import asyncio
 import contextlib
 import json
-import operator
 import os
 from collections import Counter
 from collections.abc import Callable
-from itertools import cycle, islice, takewhile
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import eventbus
 from eventbus import LlmCompletion, Message, Prompt, ThreadPoolExecutor, TokenUsage, ToolRequest, traced
+from eventbus._spans.conversation import common_length
 from eventbus._text import escape
 from eventbus.agent import AgentExecutor, Model, ScriptedModel
 from eventbus.cli._options import POLICIES, add_masking_option
@@ -182,7 +182,7 @@ def _review(folder: Path) -> None:
             messages = [Message(f"You have {'little' if step >= 20 else 'much'} time. {rules}", "system"), *history]
             before, sent = sent, "".join(f"{one.role}: {one} {one.tool_requests}" for one in messages)
             # As OpenAI does, it caches the start that a prompt shares with the last, from 1,024 tokens on.
-            shared = sum(takewhile(bool, map(operator.eq, before, sent))) // 4
+            shared = common_length(before, sent) // 4
             request = ToolRequest("read_all" if step == 5 else "read_start", {"name": path.name})
             history.append(Message("", "assistant", [request]) if step < 32 else Message("It reads well.", "assistant"))
             with eventbus.llm_span(eventbus.LlmModel("gpt-4o", "openai"), Prompt(messages, tools)) as call:

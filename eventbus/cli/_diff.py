@@ -16,7 +16,7 @@ from eventbus.cli._options import print_json, print_lines, say, styled
 from eventbus.recording import _summary as summary
 from eventbus.recording._comparing import (
     ARGUMENTS,
-    Change,
+    Difference,
     Pair,
     Partners,
     align,
@@ -112,14 +112,14 @@ def _only(runs: list[Run], prefix: str) -> Run:
     return found[0]
 
 
-class Row(NamedTuple):
+class DiffRow(NamedTuple):
     pair: Pair
     #: "added", "dropped", "changed" or "same".
     kind: str
     #: How its course differs, and how its size does.
     course: list[str]
     size: list[str]
-    content: list[Change]
+    content: list[Difference]
     differs_at_start: bool = True
 
     @property
@@ -138,9 +138,9 @@ class Comparison:
         self.first = _first_difference(self.rows)
 
 
-def _first_difference(rows: list[Row]) -> Row | None:
+def _first_difference(rows: list[DiffRow]) -> DiffRow | None:
     """In the order of the work: a span's result comes after all that is inside it. Tokens are the last resort."""
-    differ_at_end: list[Row] = []
+    differ_at_end: list[DiffRow] = []
     for row in rows:
         if differ_at_end and row.pair.depth <= differ_at_end[-1].pair.depth:
             break
@@ -151,16 +151,16 @@ def _first_difference(rows: list[Row]) -> Row | None:
     return differ_at_end[-1] if differ_at_end else next((row for row in rows if row.size), None)
 
 
-def _compare(pair: Pair, prices: Prices, tools_only: bool) -> Row:
+def _compare(pair: Pair, prices: Prices, tools_only: bool) -> DiffRow:
     old, new = pair.old, pair.new
     if not (old and new):
         node = next(node for node in (old, new) if node)
         facts = [summary.ending_of(node) if node.state != "ok" else "", summary.cost_in(own_spend(node, prices))]
-        return Row(pair, "added" if new else "dropped", [], list(filter(None, facts)), [])
+        return DiffRow(pair, "added" if new else "dropped", [], list(filter(None, facts)), [])
     course = ["moved"] * pair.is_moved + _changed(summary.ending_of(old), summary.ending_of(new))
     content = [change for change in changed_content(old, new) if change.key == ARGUMENTS or not tools_only]
     if tools_only:
-        return Row(pair, "changed" if course or content else "same", course, [], content, bool(course or content))
+        return DiffRow(pair, "changed" if course or content else "same", course, [], content, bool(course or content))
     spends = own_spend(old, prices), own_spend(new, prices)
     size = [
         *(f"{text} in" for text in _changed(*(format_count(spend.input_tokens) for spend in spends))),
@@ -172,7 +172,7 @@ def _compare(pair: Pair, prices: Prices, tools_only: bool) -> Row:
     is_relabelled = is_another or (named[0] != "conversation" and summary.label_of(old) != summary.label_of(new))
     at_start = is_another or pair.is_moved or any(change.is_input for change in content)
     is_changed = course or size or content or is_relabelled
-    return Row(pair, "changed" if is_changed else "same", course, size, content, at_start)
+    return DiffRow(pair, "changed" if is_changed else "same", course, size, content, at_start)
 
 
 def _changed(old: str, new: str) -> list[str]:
@@ -243,7 +243,7 @@ class Report(NamedTuple):
     def _title(self, run: Run) -> str:
         return "  ".join(filter(None, [escape(clip(name_of_run(run), 100)), escape(self._hint(run))]))
 
-    def _content(self, row: Row) -> Iterator[str]:
+    def _content(self, row: DiffRow) -> Iterator[str]:
         for field, old, new in self._shown_content(row):
             if old == new:
                 yield f"{escape(field)}: differs in a part that is hidden"
@@ -274,7 +274,7 @@ class Report(NamedTuple):
         course = {"tags": list(run.tags), "outcome": run.state, "duration_ns": run.duration_ns}
         return about | course | run_spend(run, self.prices).fields()
 
-    def _change_data(self, row: Row, is_first: bool) -> dict[str, Any]:
+    def _change_data(self, row: DiffRow, is_first: bool) -> dict[str, Any]:
         content = []
         for field, old, new in self._shown_content(row):
             sides = () if old == new else (("old", old), ("new", new))
@@ -282,7 +282,7 @@ class Report(NamedTuple):
         spans = {"old": _span_data(row.pair.old), "new": _span_data(row.pair.new)}
         return {"change": row.kind, "is_first": is_first, **spans, "notes": row.course + row.size, "content": content}
 
-    def _shown_content(self, row: Row) -> Iterator[tuple[str, str | None, str | None]]:
+    def _shown_content(self, row: DiffRow) -> Iterator[tuple[str, str | None, str | None]]:
         """Each changed field, with each side's JSON if it has any. They are equal if the policy hides the change."""
         for key, path, _ in row.content:
             old, new = (_text_at(content_of(node, self.masking).get(key), path) for node in row.pair[:2] if node)

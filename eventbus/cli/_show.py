@@ -16,13 +16,14 @@ from typing import NamedTuple
 from eventbus import MASK, MASKED, ChargeEvent, EndSpanEvent, Event, MaskingPolicy, StartSpanEvent, is_masked
 from eventbus._core.event import catalogue_classes
 from eventbus._spend.prices import Prices
+from eventbus._support.fork import identity_of
 from eventbus._text import CHUNKS, Description, clip, counted, escape
 from eventbus.cli import _options as options
 from eventbus.cli._filters import Filters, add_files_argument, add_filters, picked_events
 from eventbus.cli._options import print_lines, progress, say, styled
 from eventbus.listeners import Printer
 from eventbus.recording import _summary as summary
-from eventbus.recording._files import identity_of, in_sets, members_of, split_name
+from eventbus.recording._files import in_sets, members_of, split_name
 from eventbus.recording._outcomes import NEVER_ENDED, UNKNOWN, RunFacts
 from eventbus.recording._reading import CHUNK_BYTES, NoEventsError, distinct_paths, name_of, parse_events
 from eventbus.recording._recorder import Gate, Judge
@@ -261,18 +262,18 @@ def _follow(path: str, oldest: str) -> Iterator[Event]:
 
 def _open_newer(descriptor: int, path: str) -> io.FileIO:
     """The set may have rotated several times since the open file was its newest."""
-    ours = os.fstat(descriptor)
+    ours = identity_of(descriptor)
     while True:
         members = members_of(path)
         names, identities = list(members), list(members.values())
         with suppress(FileNotFoundError):
-            if identity_of(ours) in identities:
-                newer = names[identities.index(identity_of(ours)) + 1 :]
+            if ours in identities:
+                newer = names[identities.index(ours) + 1 :]
             else:
-                newer = [name for name in names if os.stat(name).st_mtime_ns >= ours.st_mtime_ns]
+                newer = [name for name in names if os.stat(name).st_mtime_ns >= os.fstat(descriptor).st_mtime_ns]
             file = io.FileIO(newer[0] if newer else path)
             if members_of(path) == members:
-                if len(newer) > 1 and identity_of(ours) not in identities:
+                if len(newer) > 1 and ours not in identities:
                     say(f"warning: {path} rotates faster than it is read, so events may be missing here")
                 return file
             file.close()
@@ -285,7 +286,8 @@ def _growing(descriptor: int, path: str | None) -> Iterator[bytes]:
     while True:
         if path and os.fstat(descriptor).st_size < os.lseek(descriptor, 0, os.SEEK_CUR):
             return
-        is_last_pass = path is None or _is_replaced(descriptor, path)
+        # Between a rotation's two steps there is no file at the path.
+        is_last_pass = path is None or identity_of(path) not in (None, identity_of(descriptor))
         if path and is_last_pass:
             age = time.time() - os.fstat(descriptor).st_mtime
             time.sleep(min(max(_LATE_WRITE_SECONDS - age, 0), _LATE_WRITE_SECONDS))
@@ -294,9 +296,3 @@ def _growing(descriptor: int, path: str | None) -> Iterator[bytes]:
         if is_last_pass:
             return
         time.sleep(_POLL_SECONDS)
-
-
-def _is_replaced(descriptor: int, path: str) -> bool:
-    with suppress(FileNotFoundError):  # the new file is yet to come
-        return not os.path.samestat(os.stat(path), os.fstat(descriptor))
-    return False

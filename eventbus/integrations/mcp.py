@@ -5,8 +5,7 @@ import functools
 import importlib.metadata
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import eventbus
@@ -49,23 +48,21 @@ def _keep_instrumented() -> Undo:
 def _apply(settings: "_Settings") -> Undo:
     with lock:
         _patch()
-        _in_force.append(settings)
-
-    def undo() -> None:
-        with lock:
-            with contextlib.suppress(ValueError):  # `uninstrument` came first
-                _in_force.remove(settings)
-            if not _in_force:
-                _patches.undo()
-
-    return Undo(undo)
+        _in_force[key := object()] = settings
+    return Undo(lambda: _withdraw(key))
 
 
 def uninstrument() -> None:
     """Undo every `instrument` call."""
+    _withdraw(*_in_force)
+
+
+def _withdraw(*keys: object) -> None:
     with lock:
-        _in_force.clear()
-        _patches.undo()
+        for key in keys:
+            _in_force.pop(key, None)
+        if not _in_force:
+            _patches.undo()
 
 
 def _patch() -> None:
@@ -96,8 +93,7 @@ _UNHEARD = "eventbus/unheard"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
-@dataclass(eq=False)
-class _Settings:
+class _Settings(NamedTuple):
     transport: RedisTransport | None
     trusted: list[tuple[object, ...]]
 
@@ -115,11 +111,11 @@ def _place_of(url: str) -> tuple[object, ...]:
 
 
 #: One for each `instrument` call that has not been undone. The last applies, and with none every wrapper lies idle.
-_in_force: list[_Settings] = []
+_in_force: dict[object, _Settings] = {}
 
 
 def _current_settings() -> _Settings | None:
-    return next(iter(_in_force[-1:]), None)
+    return next(reversed(_in_force.copy().values()), None)
 
 
 # The client: one tool span for each call, with a `traceparent` and tickets in the call's `_meta`

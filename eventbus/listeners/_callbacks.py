@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import eventbus
 from eventbus import EndSpanEvent, Event, EventListener, StartSpanEvent, events
+from eventbus._core.flat import catalogued_base
 
 _Method = TypeVar("_Method")
 # What LangChain calls the first parameter of its hooks.
@@ -149,7 +149,7 @@ class CallbackHandler(EventListener):
     def _methods_for(self, event: Event) -> list[Callable[[Event], object]]:
         hooks = self._hooks_by_class.get(type(event))
         if hooks is None:
-            known_as = next(base for base in type(event).__mro__ if getattr(eventbus, base.__name__, None) is base)
+            known_as = catalogued_base(type(event))
             hooks = self._hooks_by_class[type(event)] = tuple(each for each in self._hooks if known_as in each.classes)
         return [
             getattr(self, found.name)

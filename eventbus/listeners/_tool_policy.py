@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -194,9 +195,27 @@ def _as_rule(argument: str, rule: _Rule) -> tuple[Callable[[str], object], list[
         raise TypeError(f"{argument} takes names or a function of the ToolRequest, not {type(rule).__name__}")
     parts = [rule] if isinstance(rule, str) or callable(rule) else list(rule)
     functions = [part for part in parts if callable(part)]
-    if any(map(inspect.iscoroutinefunction, functions)):
-        raise TypeError(_NOT_ASYNC)
+    for function in functions:
+        if _is_a_tool(function):  # calling it as a test would run it
+            raise TypeError(f"{argument} takes a tool's name, such as 'refund', and not the tool itself")
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(_NOT_ASYNC)
     return name_test(argument, [part for part in parts if not callable(part)]), functions
+
+
+def _is_a_tool(function: Any) -> bool:
+    """As far as its marks and its parameters tell it from a function of one `ToolRequest`."""
+    if any(hasattr(function, mark) for mark in ("_takes", "_confirmation_key", "description")):
+        return True
+    try:
+        signature = inspect.signature(function)
+        [name] = signature.bind("request").arguments
+    except ValueError:  # some builtins have no signature
+        return False
+    except TypeError:
+        return True
+    hint = signature.parameters[name].annotation
+    return re.match(r"(str|int|float|bool|list|dict)\b", getattr(hint, "__name__", str(hint))) is not None
 
 
 def _holds(function: _Test, request: bus.ToolRequest) -> object:

@@ -14,10 +14,11 @@ from weakref import WeakKeyDictionary
 import eventbus
 from eventbus import MASK, REDACTED, UNMASKED, Event, FeedbackEvent, MaskingPolicy, StartSpanEvent
 from eventbus._records.masking.values import TRUNCATED
+from eventbus._spans.conversation import common_length
 from eventbus._spend.stats import kind_of
 from eventbus.recording._lines import Tracer, with_lists
 from eventbus.recording._page_data import question_in
-from eventbus.recording._summary import common_length, ending_of, kind_and_name
+from eventbus.recording._summary import ending_of, kind_and_name
 from eventbus.recording._tree import Node, Run
 
 # How many siblings ahead a match is looked for. One further on shows as a move.
@@ -47,7 +48,7 @@ class Pair(NamedTuple):
     is_moved: bool = False
 
 
-class Change(NamedTuple):
+class Difference(NamedTuple):
     """The first place where one field's two values differ."""
 
     key: str
@@ -201,12 +202,12 @@ def _without_stamps(value: Any) -> Any:
     return {key: _without_stamps(item) for key, item in value.items() if key not in ignored}
 
 
-def changed_content(old: Node, new: Node) -> Iterator[Change]:
+def changed_content(old: Node, new: Node) -> Iterator[Difference]:
     """What either file masked is no difference."""
     ours, theirs = content_of(old), content_of(new)
     for key in ours:
         if key in theirs and (path := first_difference(ours[key], theirs[key])) is not None:
-            yield Change(key, path, key in _start_of(old)[0])
+            yield Difference(key, path, key in _start_of(old)[0])
 
 
 def first_difference(one: Any, other: Any) -> tuple[str | int, ...] | None:

@@ -33,7 +33,7 @@ _RATE_STEP = 10**15
 _ByPart = dict[str, int]
 
 
-class Share(NamedTuple):
+class PartTotal(NamedTuple):
     part: str
     tokens: int
     #: In the units of `money`, and None if no call with this part had rates.
@@ -201,14 +201,14 @@ class Explanation:
         return loss
 
     @property
-    def parts(self) -> list[Share]:
+    def parts(self) -> list[PartTotal]:
         """The dearest first. `other` has whatever of the totals no part has, so the rows add up to them."""
         names = [part for part in self._tokens if part != OTHER]
-        rows = [Share(part, self._tokens[part], self._costs.get(part)) for part in names]
+        rows = [PartTotal(part, self._tokens[part], self._costs.get(part)) for part in names]
         usage, total = self.stats.usage, self.stats.cost
         tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0) - sum(row.tokens for row in rows)
         cost = None if total is None else to_units(total) - sum(row.cost or 0 for row in rows)
-        rows += [Share(OTHER, tokens, cost or self._costs.get(OTHER))] if tokens or cost else []
+        rows += [PartTotal(OTHER, tokens, cost or self._costs.get(OTHER))] if tokens or cost else []
         return sorted(rows, key=lambda row: (-(row.cost or 0), -row.tokens, row.part))
 
     @property

@@ -12,16 +12,10 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from eventbus._support.fork import lazy_import
+from eventbus._support.fork import identity_of, lazy_import
 from eventbus.recording._lines import Joiner, Line
 
 _BACKUP = re.compile(r"(.+)\.([1-9]\d{0,5})(?:\.gz)?", re.DOTALL)
-
-Identity = tuple[int, int]
-
-
-def identity_of(status: os.stat_result) -> Identity:
-    return status.st_dev, status.st_ino
 
 
 def split_name(path: str) -> tuple[str, int]:
@@ -43,7 +37,7 @@ def in_sets(paths: Iterable[str]) -> dict[str, list[str]]:
     return {base: sorted(members, key=lambda path: -split_name(path)[1]) for base, members in sets.items()}
 
 
-def members_of(base: str) -> dict[str, Identity]:
+def members_of(base: str) -> dict[str, object]:
     """The files of a set, oldest first, as they were at one moment."""
     members = _list(base := behind_link(base))
     while members != (members := _list(base)):
@@ -51,13 +45,10 @@ def members_of(base: str) -> dict[str, Identity]:
     return members
 
 
-def _list(base: str) -> dict[str, Identity]:
+def _list(base: str) -> dict[str, object]:
     backups = [path for path in glob.glob(glob.escape(base) + ".[1-9]*") if split_name(path)[0] == base]
-    members = {}
-    for path in [*sorted(backups, key=lambda path: -split_name(path)[1]), base]:
-        with suppress(OSError):
-            members[path] = identity_of(os.stat(path))
-    return members
+    paths = [*sorted(backups, key=lambda path: -split_name(path)[1]), base]
+    return {path: identity for path in paths if (identity := identity_of(path))}
 
 
 def shift(base: str, backups: int) -> None:

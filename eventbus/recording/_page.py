@@ -15,7 +15,7 @@ from eventbus._spend.stats import RunStats
 from eventbus._text import CHUNKS, counted, format_cost, format_duration
 from eventbus.recording._explain import CallParts, Explanation
 from eventbus.recording._outcomes import RunFacts
-from eventbus.recording._page_data import Place, Pool, RunWriter, to_json
+from eventbus.recording._page_data import Place, RunWriter, ValueTable, to_json
 from eventbus.recording._summary import Outlay, format_spend, format_time, is_notable, is_spending
 from eventbus.recording._tree import Run, build_runs, in_order_heard
 
@@ -50,7 +50,7 @@ class Page:
         self._ranked: dict[_TraceId, RunFacts] = {}
         self._wanted: set[_TraceId] = set()
         self._open: defaultdict[_TraceId, tuple[list[Event], dict[str, CallParts]]] = defaultdict(lambda: ([], {}))
-        self._pool, self._size = Pool(), 0
+        self._pool, self._size = ValueTable(), 0
         self.written: dict[_TraceId, tuple[str, Place]] = {}
 
     def survey(self, event: Event) -> None:
@@ -110,7 +110,7 @@ class Page:
 
     def _keep_what_fits(self) -> None:
         """Copy the written runs to a new pool by rank. Once that is full, no run of a lower rank is wanted."""
-        keys, written, pool = list(self._pool.places), self.written, Pool()
+        keys, written, pool = list(self._pool.places), self.written, ValueTable()
         self._pool, self._size, self.written = pool, 0, {}
         copied: dict[int, Place] = {}
         misses = 0

@@ -26,7 +26,7 @@ class Place(int):
     """Stands for a value that is in the pool already."""
 
 
-class Pool:
+class ValueTable:
     """The values of a page, each written once however often it recurs, and known by its place in `entries`.
 
     A list is `[-1, *places]`, and a dict is `[place of its keys, *places]`. A long list is joined from stretches, so a
@@ -198,7 +198,7 @@ _SAID_BY_THE_TREE = frozenset({"trace_id", "span_id", "parent_span_id", "timesta
 
 
 class RunWriter:
-    def __init__(self, run: Run, pool: Pool, masking: bus.MaskingPolicy, prices: Prices) -> None:
+    def __init__(self, run: Run, pool: ValueTable, masking: bus.MaskingPolicy, prices: Prices) -> None:
         self._run, self._pool, self._masking, self._prices = run, pool, masking, prices
         # It remembers each message's place, so that a history is masked and stored once.
         self._tracer = Tracer(masking, lambda message: b"%d" % pool.add(message))

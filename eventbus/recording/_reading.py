@@ -18,7 +18,8 @@ from contextlib import ExitStack, closing, suppress
 from typing import IO, Any, TypeAlias, cast
 
 from eventbus import Event, record_event
-from eventbus.recording._files import behind_link, identity_of, in_sets, members_of, split_name
+from eventbus._support.fork import identity_of
+from eventbus.recording._files import behind_link, in_sets, members_of, split_name
 from eventbus.recording._lines import Damaged, Decoder, RecordingError
 
 Source: TypeAlias = str | os.PathLike[str] | IO[bytes] | IO[str]
@@ -220,15 +221,14 @@ class _File:
         self.name = path
         with open(path, "rb") as file:
             self._head = file.read(_HEAD_BYTES)
-            status = os.fstat(file.fileno())
-        # Only what is there now, or a replay that is recorded to the same file would never end.
-        self.size, self.identity = status.st_size, identity_of(status)
+            # Only what is there now, or a replay that is recorded to the same file would never end.
+            self.size, self.identity = os.fstat(file.fileno()).st_size, identity_of(file.fileno())
 
     def chunks(self) -> Iterator[bytes]:
         for path in self._names():
             with suppress(FileNotFoundError), open(path, "rb") as file:
                 # A new file may be given the number of one that was deleted.
-                if identity_of(os.fstat(file.fileno())) == self.identity and file.read(len(self._head)) == self._head:
+                if identity_of(file.fileno()) == self.identity and file.read(len(self._head)) == self._head:
                     file.seek(0)
                     yield from chunks_of(file, self.size)
                     return

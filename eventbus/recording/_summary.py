@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from decimal import Decimal
-from itertools import takewhile
-from operator import eq
 from typing import Any, NamedTuple
 
 import eventbus
 from eventbus import MASKED, ChargeEvent, EndSpanEvent, Event, JobLostEvent, StartSpanEvent, paid_call
 from eventbus._core.event import catalogue_classes
 from eventbus._formats.values import sum_known
+from eventbus._spans.conversation import common_length
 from eventbus._spend.prices import Prices, to_decimal, to_units
 from eventbus._spend.stats import RunStats
 from eventbus._spend.totals import Totals
@@ -226,10 +225,6 @@ def format_time(nanoseconds: int) -> str:
         return f"{datetime.fromtimestamp(nanoseconds // 10**9, UTC):%Y-%m-%d %H:%M:%S} UTC"
     except (OverflowError, OSError, ValueError):
         return "unknown time"
-
-
-def common_length(one: Iterable[object], other: Iterable[object]) -> int:
-    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def excerpts(old: str, new: str, lead_in: int, length: int) -> list[str]:

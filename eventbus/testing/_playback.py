@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections import Counter
@@ -31,6 +32,7 @@ from eventbus._formats.routes import Route
 from eventbus._formats.writing import ScriptItem
 from eventbus._records.masking.shapes import PERSONAL_KINDS
 from eventbus._records.masking.values import TRUNCATED
+from eventbus._spans.conversation import common_length
 from eventbus._spend.calls import CallReader, CallState
 from eventbus._support.patches import observe
 from eventbus._text import counted
@@ -47,7 +49,7 @@ from eventbus.recording._matching import (
     wording_of,
 )
 from eventbus.recording._reading import Inputs
-from eventbus.recording._summary import common_length, excerpts
+from eventbus.recording._summary import excerpts
 from eventbus.recording._tree import Run, build_runs, in_order_heard
 from eventbus.testing._scripts import HttpError, Script, answer_with, unbilled_answer
 
@@ -212,11 +214,8 @@ def _pieces(recorded: str) -> list[re.Pattern[str]]:
 
 def _agreeing(recorded: Lines, live: Lines) -> int:
     """How many lines agree, from the first."""
-    pairs = zip(recorded, live, strict=False)
-    return next(
-        (at for at, (one, other) in enumerate(pairs) if one[0] != other[0] or not _fits(one[1], other[1])),
-        min(len(recorded), len(live)),
-    )
+    fitting = (one[0] == other[0] and _fits(one[1], other[1]) for one, other in zip(recorded, live, strict=False))
+    return sum(itertools.takewhile(bool, fitting))
 
 
 def _take_like(pool: Pool[Recorded], subjects: list[Any], traits: Traits = ()) -> Recorded | None:

@@ -7,7 +7,6 @@ import re
 import select
 import shutil
 import socket
-import stat
 import tempfile
 import time
 import weakref
@@ -18,7 +17,7 @@ from typing import Any, cast
 
 from eventbus import UNMASKED
 from eventbus._support.encoding import to_json
-from eventbus._support.fork import after_fork, new_lock, start_thread
+from eventbus._support.fork import after_fork, identity_of, new_lock, start_thread
 from eventbus.workers import _messages as messages
 from eventbus.workers._home import Home, Line, Transport
 from eventbus.workers._messages import Batch, Destination, News
@@ -28,7 +27,7 @@ _READ_BYTES = 1 << 16
 _MAX_FOLDER_BYTES = 78
 _HOME_PATH = re.compile(r"/eventbus-\w+/home\Z")
 # Each with its inode, by which we know whether its descriptor is still ours.
-_sockets: "weakref.WeakKeyDictionary[socket.socket, int]" = weakref.WeakKeyDictionary()
+_sockets: "weakref.WeakKeyDictionary[socket.socket, object]" = weakref.WeakKeyDictionary()
 _lock = new_lock()
 
 
@@ -55,15 +54,14 @@ def _new_socket(kind: type[socket.socket] | None = None, descriptor: int | None 
     if not hasattr(socket, "AF_UNIX"):
         raise OSError("this system has no Unix sockets")
     made = (kind or socket.socket)(socket.AF_UNIX, fileno=descriptor)
-    _sockets[made] = os.fstat(made.fileno()).st_ino
+    _sockets[made] = identity_of(made.fileno())
     return made
 
 
 def _checked(ours: socket.socket) -> socket.socket:
     """A daemon closes all descriptors, and may have given this number to a file of its own. Then let go of it."""
-    with contextlib.suppress(OSError):
-        if stat.S_ISSOCK((found := os.fstat(ours.fileno())).st_mode) and found.st_ino == _sockets.get(ours):
-            return ours
+    if (found := identity_of(ours.fileno())) and found == _sockets.get(ours):
+        return ours
     ours.detach()
     raise ConnectionAbortedError
 

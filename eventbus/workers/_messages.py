@@ -9,11 +9,10 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias, TypedDict
 
-from eventbus import EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, Span, from_tracing_info
+from eventbus import MASK, EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, Span, from_tracing_info
 from eventbus._core.errors import LoopDetected, SecretFound, ToolDenied
 from eventbus._core.event import SAMPLED
 from eventbus._records.masking.exceptions import is_rejection
-from eventbus._records.masking.values import MASK
 from eventbus._spend.limits import BudgetExceeded, QuotaExceeded
 from eventbus._support.encoding import to_json, to_json_text
 

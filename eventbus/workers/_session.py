@@ -13,9 +13,8 @@ from eventbus import EndSpanEvent, Event, MaskingPolicy, RunStopped, Span, Start
 from eventbus._core.binding import Lease, longest_lived
 from eventbus._core.delivery import deliver_to_blocks
 from eventbus._core.errors import Waits, await_all, collecting, note_reported
-from eventbus._core.event import catalogue_classes
-from eventbus._core.flat import is_catalogued
-from eventbus._core.listener import Subscription, declared, wanting_later_chunks
+from eventbus._core.flat import catalogued_base
+from eventbus._core.listener import Subscription, any_declares, wanting_later_chunks
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import Block, Scope, scope_var
 from eventbus._core.signals import report_failure
@@ -29,13 +28,11 @@ from eventbus.workers import _roster as roster
 from eventbus.workers._messages import Batch, Item, News
 from eventbus.workers._roster import WORKER
 
+# "in_progress" lets the usage follow, should the worker turn out to be alive.
+_UNFINISHED = {"message": "", "finish_reason": "in_progress"}
 # By a start's class, subclasses before their bases: the class of its end, and the fields that stand for no result.
 _ENDS: dict[type[bus.Event], tuple[type[bus.EndSpanEvent], dict[str, Any]]] = {
-    # "in_progress" lets the usage follow, should the worker turn out to be alive.
-    bus.LlmGenerationRequestEvent: (
-        bus.LlmGenerationResponseEvent,
-        {"completion": {"message": "", "finish_reason": "in_progress"}},
-    ),
+    bus.LlmGenerationRequestEvent: (bus.LlmGenerationResponseEvent, {"completion": _UNFINISHED}),
     bus.ModelCallStartEvent: (bus.ModelCallEndEvent, {}),
     bus.ToolExecutionStartEvent: (bus.ToolExecutionResultEvent, {}),
     bus.ToolConfirmationRequestStartEvent: (bus.ToolConfirmationRequestEndEvent, {}),
@@ -141,18 +138,12 @@ class Invitation(Scope):
 
 
 def _refuses_starts(subscription: Subscription) -> bool:
-    return any(declared(each, "refuses_starts") is True for each in (subscription.listener, subscription.call))
+    return any_declares("refuses_starts", subscription.listener)
 
 
 def _class_names(classes: Iterable[type[Event]]) -> dict[str, str]:
     """Map each wanted class's name to that of its nearest bundled base, since a job may lack a user's own class."""
-    return {
-        cls.__name__: next(
-            (base.__name__ for base in cls.__mro__ if is_catalogued(base) and base.__name__ in catalogue_classes),
-            "Event",
-        )
-        for cls in classes
-    }
+    return {cls.__name__: catalogued_base(cls).__name__ for cls in classes}
 
 
 def _refusal_of(guard: Any) -> RunStopped:
@@ -396,14 +387,6 @@ class Session:
         return None
 
 
-def _refusal_by(method: str, *args: object) -> RunStopped | None:
-    try:
-        ask_guards(method, *args)
-    except RunStopped as refusal:
-        return refusal
-    return None
-
-
 def _run_on_our_loop(waits: Coroutine[Any, Any, None]) -> Future[None]:
     with lazy_import():
         import asyncio
@@ -418,3 +401,11 @@ def _run_on_our_loop(waits: Coroutine[Any, Any, None]) -> Future[None]:
 _loops: list[Any] = []
 _lock = new_lock()
 after_fork(_loops.clear)
+
+
+def _refusal_by(method: str, *args: object) -> RunStopped | None:
+    try:
+        ask_guards(method, *args)
+    except RunStopped as refusal:
+        return refusal
+    return None

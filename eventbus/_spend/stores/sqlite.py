@@ -14,6 +14,7 @@ from eventbus._spend.estimates import NOTHING, Tally
 from eventbus._spend.stores import base
 from eventbus._spend.stores.base import Account, Ask, Change, Decision, Row, StoreBusyError, StoreFormatError
 from eventbus._support.encoding import to_json_text
+from eventbus._support.fork import identity_of
 
 _APPLICATION_ID = int.from_bytes(b"evbq")
 # Free-threaded Python frees another thread's cached statements late, which would keep a closed file open over a fork.
@@ -245,9 +246,9 @@ class _Files:
 
     def note_opened(self, others: set[int]) -> None:
         """`others` are the descriptors that were open before SQLite opened its own."""
-        self._database = _identity(self._path)
-        self._log = {path: identity for path in self._log_paths() if (identity := _identity(path))}
-        new = {number: _identity(number) for number in _open_descriptors() - others}
+        self._database = identity_of(self._path)
+        self._log = {path: identity for path in self._log_paths() if (identity := identity_of(path))}
+        new = {number: identity_of(number) for number in _open_descriptors() - others}
         self._descriptors = {number: was for number, was in new.items() if was in (self._database, *self._log.values())}
 
     def are_in_place(self) -> bool:
@@ -257,24 +258,24 @@ class _Files:
                     return False
         except OSError:
             return False
-        return _identity(self._path) == self._database
+        return identity_of(self._path) == self._database
 
     def have_lost_descriptors(self) -> bool:
         """Whether the program has closed one of SQLite's descriptors, and opened something else under its number."""
-        return any(_identity(number) not in (None, was) for number, was in self._descriptors.items())
+        return any(identity_of(number) not in (None, was) for number, was in self._descriptors.items())
 
     def let_go(self) -> None:
         """Call this before closing the connection, while no other file can have the identity of one of its own."""
-        is_replaced = _identity(self._path) != self._database
-        self._was_moved = is_replaced or any(_identity(path) != was for path, was in self._log.items())
+        is_replaced = identity_of(self._path) != self._database
+        self._was_moved = is_replaced or any(identity_of(path) != was for path, was in self._log.items())
         if is_replaced:
             with contextlib.suppress(OSError, StoreBusyError), self._folder_locked():
-                for path in [path for path, was in self._log.items() if _identity(path) == was]:
+                for path in [path for path, was in self._log.items() if identity_of(path) == was]:
                     os.remove(path)
 
     def make_way(self) -> bool:
         """Remove a log that has no database, and make the file. Returns whether an earlier store has been lost."""
-        is_lost = self._was_moved or self._database not in (None, _identity(self._path))
+        is_lost = self._was_moved or self._database not in (None, identity_of(self._path))
         if self._has_no_database():
             with self._folder_locked():
                 # The log is looked for first: one that a rival has just made comes with a database.
@@ -314,14 +315,6 @@ class _Files:
             os.close(folder)
 
 
-def _identity(file: str | int) -> object:
-    """The inode and the device of a path or a descriptor, or None if there is no such file."""
-    try:
-        return os.stat(file)[1:3]
-    except OSError:
-        return None
-
-
 def _open_descriptors() -> set[int]:
     """Those that the system lists, less the listing's own."""
-    return set(filter(_identity, map(int, os.listdir("/dev/fd")))) if os.path.isdir("/dev/fd") else set()
+    return set(filter(identity_of, map(int, os.listdir("/dev/fd")))) if os.path.isdir("/dev/fd") else set()

@@ -180,6 +180,8 @@ def message_of(message: BaseMessage) -> bus.Message:
     # On a Pydantic model, both `isinstance` and a missing attribute are slow.
     fields, role = vars(message), _role_of(type(message))
     calls = [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
+    if type(fields["content"]) is str and role not in (None, "tool") and not calls:  # as most are
+        return bus.Message._coerce({"role": role, "content": fields["content"]})
     requests = tuple([adapters.tool_request(call.get("name"), call.get("args"), call.get("id")) for call in calls])
     result = bus.ToolResult(message.content, fields["tool_call_id"]) if role == "tool" else None
     return bus.Message(message.content, role or fields.get("role", message.type), requests, result)

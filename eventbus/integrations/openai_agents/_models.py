@@ -17,7 +17,7 @@ _NO_ID = "__fake_id__"
 
 def responding(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     with adapters.deferrable(_span(model, args, kwargs)) as block, adapters.refusals_unwrapped():
-        yield lambda response: _set_reply(block, response)
+        yield lambda response: _set_reply(block, model, response)
 
 
 async def streamed(stream: Function, model: Any, /, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
@@ -26,7 +26,7 @@ async def streamed(stream: Function, model: Any, /, *args: Any, **kwargs: Any) -
     with ending(block), adapters.refusals_unwrapped():
         try:
             async for event in events:
-                _read(block, event)
+                _read(block, model, event)
                 yield event
         finally:
             if aclose := getattr(events, "aclose", None):
@@ -40,7 +40,7 @@ def deciding_on_retry(*, error: Exception, **details: Any) -> Iterator[None]:
     yield None
 
 
-def _read(block: LlmSpanBlock, event: Any) -> None:
+def _read(block: LlmSpanBlock, model: object, event: Any) -> None:
     kind = adapters.field_at(event, "type")
     if kind == "response.output_text.delta":
         block.expect_no_request()
@@ -48,14 +48,19 @@ def _read(block: LlmSpanBlock, event: Any) -> None:
     elif kind in LAST_EVENTS or kind in ("error", "response.error"):
         # The runner raises on any of these events but `response.completed`, and then closes the stream.
         if reply := adapters.field_at(event, "response"):
-            _set_reply(block, reply)
+            _set_reply(block, model, reply)
         if kind != "response.completed":
             block.set_outcome("error")
         block.end()
 
 
-def _set_reply(block: LlmSpanBlock, response: object) -> None:
-    block.set_result(adapters.read_or(None, "an Agents SDK model's reply", _completion, response))
+def _set_reply(block: LlmSpanBlock, model: object, response: object) -> None:
+    is_read = block._is_answered and _is_openais(model)  # another model may have changed the reply
+    block.set_result("" if is_read else adapters.read_or(None, "an Agents SDK model's reply", _completion, response))
+
+
+def _is_openais(model: object) -> bool:
+    return type(model).__module__.startswith("agents.models.openai")
 
 
 def _completion(response: object) -> LlmCompletion:
@@ -75,9 +80,8 @@ def _model_of(model: Any) -> LlmModel:
     name = text_or_none(adapters.field_at(model, "model")) or type(model).__name__
     if any(kind.__name__ in ("LitellmModel", "AnyLLMModel") for kind in type(model).__mro__):
         return adapters.prefixed_model(name, adapters.field_at(model, "base_url"))
-    is_openais = type(model).__module__.startswith("agents.models.openai")
     loss = "its starts name no provider"
-    client = private_field(model, "_client", loss) if is_openais else adapters.field_at(model, "_client")
+    client = private_field(model, "_client", loss) if _is_openais(model) else adapters.field_at(model, "_client")
     if client is None:
         return LlmModel(name)
     by_class = "azure.ai.openai" if "Azure" in type(client).__name__ else "openai"

@@ -111,7 +111,7 @@ _FINISH_WORDS = {
 _FINISH_REASONS = {word: reason for reason, words in _FINISH_WORDS.items() for word in words.split()}
 
 
-class Description(NamedTuple):
+class SpanData(NamedTuple):
     name: str
     kind: SpanKind
     attributes: Attributes
@@ -164,7 +164,7 @@ def _info(event: Event, masking: MaskingPolicy, clear_columns: tuple[Column, ...
     return event.to_tracing_info(masking=masking)
 
 
-def describe_span(event: Event, masking: MaskingPolicy) -> Description:
+def describe_span(event: Event, masking: MaskingPolicy) -> SpanData:
     """What a start or an end event says about its span."""
     event_class: type = type(event)
     operation, kind, subject, skipped, renamed, clear_columns = _plan_for(event_class)
@@ -178,7 +178,7 @@ def describe_span(event: Event, masking: MaskingPolicy) -> Description:
     if operation is None:
         own_name = info.get("span.name") if info.get("owns_span") else None
         name = own_name or next((info[key] for key in _SUBJECT_KEYS if info.get(key)), "span")
-        return Description(str(name), kind, attributes)
+        return SpanData(str(name), kind, attributes)
     name = attributes.setdefault(OPERATION, operation)
     if operation == "chat":
         _add_bill(attributes, info)
@@ -186,7 +186,7 @@ def describe_span(event: Event, masking: MaskingPolicy) -> Description:
     elif operation == "model_call":
         _add_bill(attributes, info)
         _add_output_shape(attributes, event)
-    return Description(f"{name} {attributes.get(subject, '')}".strip(), kind, attributes)
+    return SpanData(f"{name} {attributes.get(subject, '')}".strip(), kind, attributes)
 
 
 def _add_bill(attributes: Attributes, info: dict[str, Any]) -> None:
@@ -221,13 +221,13 @@ def _add_chat(attributes: Attributes, event: Event, info: dict[str, Any]) -> Non
         attributes |= _encode(_completion_attributes(completion, info.get("outcome")), prefix="")
 
 
-def describe_charge(info: dict[str, Any]) -> Description:
+def describe_charge(info: dict[str, Any]) -> SpanData:
     attributes = _encode(info)
     _as_number(attributes, "eventbus.cost")
-    return Description(f"charge {unless_masked(info.get('name')) or ''}".strip(), SpanKind.INTERNAL, attributes)
+    return SpanData(f"charge {unless_masked(info.get('name')) or ''}".strip(), SpanKind.INTERNAL, attributes)
 
 
-def describe_event(event: Event, info: dict[str, Any], *, inside_its_span: bool) -> Description:
+def describe_event(event: Event, info: dict[str, Any], *, inside_its_span: bool) -> SpanData:
     """Any other event. Inside its span, it need not repeat the span's tags and metadata."""
     name = str(info.get("name"))
     rest = {key: value for key, value in info.items() if not (inside_its_span and key.startswith(_SPAN_KEYS))}
@@ -239,7 +239,7 @@ def describe_event(event: Event, info: dict[str, Any], *, inside_its_span: bool)
     elif isinstance(event, eventbus.FeedbackEvent):
         attributes = {theirs: info.get(ours) for ours, theirs in _EVALUATION_KEYS.items()}
         name, attributes["gen_ai.evaluation.name"] = "gen_ai.evaluation.result", name if event.name else "feedback"
-    return Description(name, SpanKind.INTERNAL, _encode(attributes, prefix="") | _encode(rest))
+    return SpanData(name, SpanKind.INTERNAL, _encode(attributes, prefix="") | _encode(rest))
 
 
 def _stack(frames: object) -> str | None:

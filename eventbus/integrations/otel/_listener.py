@@ -26,7 +26,7 @@ from eventbus.integrations.otel._conventions import (
     TOOL,
     USAGE,
     Attributes,
-    Description,
+    SpanData,
 )
 from eventbus.integrations.otel._spans import OpenSpan, Spans
 
@@ -241,7 +241,7 @@ class OpenTelemetryListener(EventListener):
             opened.exported.set_status(trace.StatusCode.ERROR, None if message in (None, MASK) else str(message))
         opened.exported.end(max(opened.started_at, event.timestamp))
 
-    def _settle(self, end: EndSpanEvent, ending: Description, opened: OpenSpan | None) -> Description:
+    def _settle(self, end: EndSpanEvent, ending: SpanData, opened: OpenSpan | None) -> SpanData:
         """Record a paid call's metrics, and return what its span should say, so that its spend is exported once."""
         attributes, (call, bill) = ending.attributes, self._biller.close(end)
         if call.state is CallState.REFUSED:
@@ -304,21 +304,21 @@ class OpenTelemetryListener(EventListener):
         else:
             self._export(description, _span_for(event), event.timestamp).exported.end(event.timestamp)
 
-    def _export(self, description: Description, span: Span, started_at: int) -> OpenSpan:
+    def _export(self, description: SpanData, span: Span, started_at: int) -> OpenSpan:
         opened = self._spans.start(description, span, started_at)
         if self._spans.tracer is None:
             eventbus.report_dropped(self, 1, "it was given no tracer provider, and no global one is set")
         return opened
 
 
-def _named(call: BilledCall, description: Description) -> Description:
+def _named(call: BilledCall, description: SpanData) -> SpanData:
     """Back ends count calls by the operation, which cannot be taken off a span once it has started."""
     role = "wrapper" if call.is_withdrawn else "late_usage" if call.completes else None
     if role is None:
         return description
     attributes = description.attributes
     changes = {OPERATION: role, "eventbus.operation": attributes[OPERATION]}
-    return Description(f"{role} {attributes.get(MODEL, '')}".strip(), description.kind, attributes | changes)
+    return SpanData(f"{role} {attributes.get(MODEL, '')}".strip(), description.kind, attributes | changes)
 
 
 def _span_for(event: Event) -> Span:

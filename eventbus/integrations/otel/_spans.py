@@ -17,7 +17,7 @@ from eventbus import Span
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.log import Once, warn
-from eventbus.integrations.otel._conventions import Attributes, Description
+from eventbus.integrations.otel._conventions import Attributes, SpanData
 
 # Work that outlives its parent span finds the parent's trace and sampling decision among this many.
 _REMEMBERED = 1024
@@ -76,7 +76,7 @@ class Spans:
         self.ended: Bounded[_EndedSpan] = Bounded(limit=_REMEMBERED)
         _all_spans.add(self)
 
-    def start(self, description: Description, span: Span, started_at: int) -> OpenSpan:
+    def start(self, description: SpanData, span: Span, started_at: int) -> OpenSpan:
         """Until there is a provider, and so a `tracer`, what is exported is `INVALID_SPAN`."""
         name, kind, attributes = description
         opened = OpenSpan(trace.INVALID_SPAN, (span.trace_id, span.span_id), started_at, started_at, attributes)
