@@ -30,7 +30,8 @@ from eventbus._core.signals import (
     report_dropped as report_dropped,
     signal_for as signal_for,
 )
-from eventbus._core.event import Span as Span, get_current_span as get_current_span
+from eventbus._core.span import Span as Span
+from eventbus._core.span import get_current_span as get_current_span
 from eventbus._records.annotations import Public as Public
 from eventbus._records.record import is_masked as is_masked
 from eventbus._records.masking.exceptions import RecordedError as RecordedError

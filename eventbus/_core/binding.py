@@ -7,9 +7,9 @@ from contextvars import copy_context
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar, cast
 
-from eventbus._core.event import NO_FRAME, Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._core.listener import Route
 from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
+from eventbus._core.span import NO_FRAME, Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._core.stepping import Private, Unstarted, await_in, private_async_generator, private_generator
 from eventbus._support.fork import after_fork
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from eventbus._core.event import live_frame
 from eventbus._core.scope import scope_var
+from eventbus._core.span import live_frame
 
 
 class HandRecorded:

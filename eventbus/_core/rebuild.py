@@ -10,8 +10,9 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from eventbus._core import flat
-from eventbus._core.event import Event, Span, catalogue_classes, user_classes
+from eventbus._core.event import Event, catalogue_classes, user_classes
 from eventbus._core.flat import own_fields
+from eventbus._core.span import Span
 from eventbus._records.flatten import Step, assemble, steps_for, take_fields
 from eventbus._records.masking.values import MASK, WITHHELD
 from eventbus._records.record import Field, FrozenDict, fields_of

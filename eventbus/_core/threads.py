@@ -13,9 +13,9 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from eventbus._core.binding import Binding, detach, enter, longest_lived
-from eventbus._core.event import NO_FRAME, Frame, live_frame, seat_var
 from eventbus._core.local import current_delivery
 from eventbus._core.scope import NO_SCOPE, Block, Scope, scope_var
+from eventbus._core.span import NO_FRAME, Frame, live_frame, seat_var
 from eventbus._support.fork import after_fork
 
 _Params = ParamSpec("_Params")

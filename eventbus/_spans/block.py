@@ -9,19 +9,10 @@ from typing import Any, Self, TypedDict, TypeVar
 from eventbus._core import signals, sources
 from eventbus._core.delivery import record_event, record_quietly, run_in
 from eventbus._core.errors import Outcome, RunInterrupted, RunStopped, Waits, await_all, collecting, unreported
-from eventbus._core.event import (
-    Event,
-    Frame,
-    Lifetime,
-    Span,
-    as_metadata,
-    frame_var,
-    live_frame,
-    remote_parent,
-    trusted_event,
-)
+from eventbus._core.event import Event, trusted_event
 from eventbus._core.registration import check_guards
 from eventbus._core.scope import Scope, scope_var
+from eventbus._core.span import Frame, Lifetime, Span, as_metadata, frame_var, live_frame, remote_parent
 from eventbus._records.annotations import wrong_type
 from eventbus._records.bundled import trusted
 from eventbus._records.record import EMPTY, FrozenDict

@@ -16,8 +16,8 @@ from weakref import WeakValueDictionary
 
 from eventbus._core import sources
 from eventbus._core.binding import longest_lived
-from eventbus._core.event import Span
 from eventbus._core.scope import NO_SCOPE, Scope
+from eventbus._core.span import Span
 from eventbus._records.bundled import trusted
 from eventbus._spans import sizes
 from eventbus._spans.block import Actor

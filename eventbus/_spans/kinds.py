@@ -8,7 +8,8 @@ from typing import Any, TypeAlias, Unpack
 from eventbus import events
 from eventbus._core import sources
 from eventbus._core.errors import ToolAnswer
-from eventbus._core.event import Span, live_frame, trusted_event
+from eventbus._core.event import trusted_event
+from eventbus._core.span import Span, live_frame
 from eventbus._records.annotations import wrong_type
 from eventbus._spans.block import Actor, SpanBlock, SpanOptions, own_stop, watch_stops
 

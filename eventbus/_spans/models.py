@@ -9,9 +9,10 @@ from eventbus import events
 from eventbus._core import sources
 from eventbus._core.delivery import record_event, record_later_chunk, record_quietly, run_in
 from eventbus._core.errors import RunStopped, Waits, await_all, collecting
-from eventbus._core.event import Span, trusted_event
+from eventbus._core.event import trusted_event
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import NO_SCOPE, Scope, scope_var
+from eventbus._core.span import Span
 from eventbus._records.annotations import wrong_type
 from eventbus._spans import sizes
 from eventbus._spans.block import SpanOptions, make_span, note_stop

@@ -13,9 +13,10 @@ from eventbus._core import signals, sources
 from eventbus._core.by_hand import HandRecorded, LoneRequest, bill_if_repeated, recorded_by_hand, set_bill
 from eventbus._core.delivery import run_in
 from eventbus._core.errors import RunStopped, collecting
-from eventbus._core.event import Event, Frame, Span, frame_var, live_frame, seat_var
+from eventbus._core.event import Event
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import Block, Scope, scope_var
+from eventbus._core.span import Frame, Span, frame_var, live_frame, seat_var
 from eventbus._records.masking.exceptions import was_abandoned
 from eventbus._spans.block import SpanBlock, SpanOptions, lasting_stop, make_span, outcome_of
 from eventbus._support.fork import new_lock

@@ -57,7 +57,10 @@ def _is_installed(package: str) -> bool:
 def version_of(distribution: str) -> str | None:
     from importlib import metadata
 
-    return next((found.version for found in metadata.distributions(name=distribution)), None)
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def check_release(library: str, version: str, floor: str) -> None:

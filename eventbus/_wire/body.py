@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from eventbus import RunStopped
 from eventbus._formats.values import json_object
-from eventbus._wire.exchange import Exchange
+from eventbus._wire.exchange import Closer, Exchange
 
 _EVENT = re.compile(rb".*?(?:\r\n\r\n|\n\n|\r\r)", re.DOTALL)
 _LONGEST_EXTRA = 2**14
@@ -29,7 +29,7 @@ class Watched:
     def __init__(self, pieces: Any, exchange: Exchange, decode: Callable[[bytes | None], bytes] | None = None) -> None:
         """`decode` decompresses a piece, and is given None at the end."""
         self._pieces, self._exchange, self._decode = pieces, exchange, decode
-        self._hider = UsageHider() if exchange.hides_usage else None
+        self._closer, self._hider = Closer(exchange), UsageHider() if exchange.hides_usage else None
         self._is_plain = not (decode or exchange.changes_body)
         self._held: list[bytes] = []
 
@@ -48,7 +48,7 @@ class Watched:
                     yield passed
             self._raise_failure()
         finally:
-            exchange.close()
+            self._closer.close()
 
     def __aiter__(self) -> Self:
         return self
@@ -69,12 +69,12 @@ class Watched:
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
-        self._exchange.close()
+        self._closer.close()
         if aclose := getattr(self._iterator, "aclose", None):
             await aclose()
 
     def __del__(self) -> None:
-        self._exchange.close()
+        self._closer.close()
 
     def _take(self, piece: bytes | None) -> bytes:
         """Return what may be passed on now. None is the body's end."""

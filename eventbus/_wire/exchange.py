@@ -307,11 +307,6 @@ class Exchange:
         if self._reply.failure is None:
             warn_unreadable("a model's reply", error)
 
-    def close(self) -> None:
-        """The application has closed or dropped the body."""
-        if self.is_reading:
-            self.end(GeneratorExit())
-
     def end(self, error: BaseException | None = None) -> None:
         """This try is over, and so is the call, unless it is kept open."""
         if not self.is_reading:
@@ -357,7 +352,7 @@ class Exchange:
         completion = read_or(bus.LlmCompletion(""), "a model's reply", self._completion, GeneratorExit())
         is_billed = self._reply.is_complete() and completion.token_usage is not None
         is_finished = (is_billed or self._reply.failure is not None) and not self.is_kept_open
-        self.close() if is_finished else self._reply.report(self.block, completion)
+        self.end(GeneratorExit()) if is_finished else self._reply.report(self.block, completion)
         return is_finished
 
     def _completion(self, error: BaseException | None) -> bus.LlmCompletion:
@@ -376,3 +371,14 @@ class Exchange:
         if self._headers_cost is not None and completion.reported_cost is None:
             return completion._with(reported_cost=self._headers_cost)
         return completion
+
+
+class Closer:
+    """Ends a try when its body is closed or dropped. A failed try's body may be collected during the next try."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange, self._reply = exchange, exchange._reply
+
+    def close(self) -> None:
+        if self._exchange._reply is self._reply:
+            self._exchange.end(GeneratorExit())

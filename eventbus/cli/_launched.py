@@ -25,9 +25,9 @@ import attrs
 import eventbus as bus
 from eventbus import EndSpanEvent, Event, EventListener, Listener, StartSpanEvent
 from eventbus._core.errors import unreported
-from eventbus._core.event import OWN_RUN, live_frame
 from eventbus._core.listener import Subscription, announce_change
 from eventbus._core.scope import NO_SCOPE, Block
+from eventbus._core.span import OWN_RUN, live_frame
 from eventbus._support.fork import after_fork, new_lock
 from eventbus._support.patches import Function, Patches, observe, through
 from eventbus.cli._options import POLICIES, say

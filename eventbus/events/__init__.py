@@ -2,7 +2,7 @@
 
 # ruff: noqa: I001
 from eventbus.events._base import EndSpanEvent as EndSpanEvent, StartSpanEvent as StartSpanEvent
-from eventbus.events._runs import (
+from eventbus.events._conversations import (
     AgentExecutionFinishedEvent as AgentExecutionFinishedEvent,
     AgentExecutionStartedEvent as AgentExecutionStartedEvent,
     Conversation as Conversation,
@@ -15,7 +15,7 @@ from eventbus.events._runs import (
     FlowExecutionFinishedEvent as FlowExecutionFinishedEvent,
     FlowExecutionStartedEvent as FlowExecutionStartedEvent,
 )
-from eventbus.events._calls import (
+from eventbus.events._llm import (
     LlmCompletion as LlmCompletion,
     LlmGenerationRequestEvent as LlmGenerationRequestEvent,
     LlmGenerationResponseEvent as LlmGenerationResponseEvent,
@@ -31,13 +31,13 @@ from eventbus.events._messages import (
     ConversationMessageStreamStartedEvent as ConversationMessageStreamStartedEvent,
     Message as Message,
 )
-from eventbus.events._calls import (
+from eventbus.events._model_calls import (
     ModelCallEndEvent as ModelCallEndEvent,
     ModelCallStartEvent as ModelCallStartEvent,
     PaidCall as PaidCall,
     paid_call as paid_call,
 )
-from eventbus.events._base import (
+from eventbus.events._notices import (
     CustomEvent as CustomEvent,
     ExceptionRaisedEvent as ExceptionRaisedEvent,
     FeedbackEvent as FeedbackEvent,
@@ -48,7 +48,7 @@ from eventbus.events._base import (
     RunFinishedEvent as RunFinishedEvent,
     TextEvent as TextEvent,
 )
-from eventbus.events._runs import (
+from eventbus.events._steps import (
     AgentDecidedNextActionEvent as AgentDecidedNextActionEvent,
     AgentExecutionIterationFinishedEvent as AgentExecutionIterationFinishedEvent,
     AgentExecutionIterationStartedEvent as AgentExecutionIterationStartedEvent,
@@ -68,7 +68,7 @@ from eventbus.events._runs import (
     StepInvocationStartEvent as StepInvocationStartEvent,
     StepResult as StepResult,
 )
-from eventbus.events._messages import (
+from eventbus.events._tools import (
     Tool as Tool,
     ToolConfirmationRequestEndEvent as ToolConfirmationRequestEndEvent,
     ToolConfirmationRequestStartEvent as ToolConfirmationRequestStartEvent,
@@ -79,4 +79,4 @@ from eventbus.events._messages import (
     ToolRequest as ToolRequest,
     ToolResult as ToolResult,
 )
-from eventbus.events._calls import ChargeEvent as ChargeEvent, TokenUsage as TokenUsage
+from eventbus.events._usage import ChargeEvent as ChargeEvent, TokenUsage as TokenUsage

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapp
 from typing import Any
 
 import eventbus
-from eventbus._core.event import OWN_RUN, frame_var
+from eventbus._core.span import OWN_RUN, frame_var
 from eventbus._support.log import log_failure, private_field
 from eventbus.integrations._web import REFUSAL, UNKNOWN_PREFIX, HttpResponseEvent, Middleware, RequestWatch
 

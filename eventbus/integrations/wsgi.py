@@ -12,9 +12,9 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from eventbus import Listener
 from eventbus._core.binding import enter
-from eventbus._core.event import OWN_RUN, frame_var, seat_var
 from eventbus._core.listener import as_listeners, is_async, listener_name
 from eventbus._core.scope import NO_SCOPE, scope_var
+from eventbus._core.span import OWN_RUN, frame_var, seat_var
 from eventbus.integrations._web import REFUSAL, UNKNOWN_PREFIX, HttpResponseEvent, Middleware, RequestWatch
 
 __all__ = ["EventBusMiddleware", "HttpResponseEvent"]

@@ -16,8 +16,8 @@ from eventbus import get_current_span, register_event_listeners, report_dropped
 from eventbus._core import sources
 from eventbus._core.binding import Binding, Lease, call_under, longest_lived
 from eventbus._core.errors import mark_reported, unreported
-from eventbus._core.event import Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._core.scope import Block, Scope, scope_var
+from eventbus._core.span import Frame, Lifetime, frame_var, live_frame, seat_var
 from eventbus._spend.stores.ledger import flush_all
 from eventbus._support.fork import after_fork, start_thread
 from eventbus._support.log import Once, warn

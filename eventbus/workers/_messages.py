@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from eventbus import MASK, EndSpanEvent, Event, MaskingPolicy, RunCancelled, RunStopped, Span, from_tracing_info
 from eventbus._core.errors import LoopDetected, SecretFound, ToolDenied
-from eventbus._core.event import SAMPLED
+from eventbus._core.span import SAMPLED
 from eventbus._records.masking.exceptions import is_rejection
 from eventbus._spend.limits import BudgetExceeded, QuotaExceeded
 from eventbus._support.encoding import to_json, to_json_text

@@ -81,6 +81,19 @@ def test_an_async_listener_that_refuses_is_told_that_it_stopped_nothing(caplog, 
         type("Late", (Guard,), {"__call__": too_late})
 
 
+def by_its_annotation(order: str): ...
+def by_its_parameters(order, amount): ...
+@bus.traced(kind="tool")
+def by_its_mark(order): ...
+
+
+@pytest.mark.parametrize("argument", ["allow", "deny"])
+@pytest.mark.parametrize("tool", [by_its_annotation, by_its_parameters, by_its_mark])
+def test_a_tool_in_place_of_its_name_is_refused_and_not_run_as_a_test(argument, tool):
+    with pytest.raises(TypeError, match=f"{argument} takes a tool's name"):
+        ToolPolicy(**{argument: [tool]})
+
+
 @pytest.mark.parametrize("rule", ["refund", lambda request: request.name == "refund"])
 def test_a_models_own_spelling_of_a_name_gets_past_nothing(rule):
     def refund():

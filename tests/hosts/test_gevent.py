@@ -71,4 +71,5 @@ def test_a_quota_in_redis_holds_across_greenlets_and_loses_no_spend(set_up, redi
         results = [job.get() for job in [gevent.spawn(request, number) for number in range(200)]]
         print(results.count(True), quota().spent.tokens, quota().reserved.tokens)
     """
-    assert run_program(program) == "50 150 0"
+    # The price list loads pydantic, whose logfire plugin waits for a thread pool that gevent has half patched.
+    assert run_program(program, PYDANTIC_DISABLE_PLUGINS="1") == "50 150 0"

@@ -15,7 +15,7 @@ import wrapt
 from eventbus._support.patches import Function, Patches, through
 from eventbus._wire.answers import Answer, is_answering
 from eventbus._wire.body import Watched, read_whole
-from eventbus._wire.exchange import Exchange
+from eventbus._wire.exchange import Closer, Exchange
 from eventbus._wire.sending import OneCall, Sending, headers_for, intercept_url, one_call_var
 
 
@@ -116,7 +116,7 @@ class _WatchedStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def __init__(self, stream: Any, exchange: Exchange, *, is_compressed: bool) -> None:
         super().__init__(stream)
-        self._self_exchange, self._self_unread = exchange, 0
+        self._self_exchange, self._self_closer, self._self_unread = exchange, Closer(exchange), 0
         self._self_take = exchange.feed_compressed if is_compressed else exchange.feed
 
     def __getattr__(self, name: str) -> Any:
@@ -157,10 +157,10 @@ class _WatchedStream(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def set_exception(self, *args: Any, **kwargs: Any) -> None:
         """The response calls this when it is closed or released."""
         self.__wrapped__.set_exception(*args, **kwargs)
-        self._self_exchange.close()
+        self._self_closer.close()
 
     def __del__(self) -> None:
-        self._self_exchange.close()
+        self._self_closer.close()
 
 
 def watch_response(response: Any, exchange: Exchange, *, is_decoded: bool) -> None:
@@ -170,7 +170,7 @@ def watch_response(response: Any, exchange: Exchange, *, is_decoded: bool) -> No
     elif exchange.changes_body:
         decode = exchange.inflate if is_compressed else None
         pieces = Watched(response.content.iter_any(), exchange, decode)
-        response.content = _pulled_stream_class()(lambda: anext(pieces, b""), response.content, exchange)
+        response.content = _pulled_stream_class()(lambda: anext(pieces, b""), response.content, Closer(exchange))
     else:
         response.content = _WatchedStream(response.content, exchange, is_compressed=is_compressed)
 
@@ -180,12 +180,12 @@ def _pulled_stream_class() -> Any:
     class PulledStream(sys.modules["aiohttp"].StreamReader):  # type: ignore[misc]
         """Asks `pull` for bytes whenever its reader would wait for the network. Empty bytes are the end."""
 
-        def __init__(self, pull: Callable[[], Awaitable[bytes]], source: Any = None, exchange: Any = None) -> None:
+        def __init__(self, pull: Callable[[], Awaitable[bytes]], source: Any = None, closer: Any = None) -> None:
             # The protocol is only told when to pause, and nothing here comes unasked.
             idle = SimpleNamespace(_reading_paused=False, connected=True)
             idle.pause_reading = idle.resume_reading = lambda *args, **kwargs: None
             super().__init__(idle, 2**30, loop=asyncio.get_running_loop())
-            self._pull, self._source, self._exchange = pull, source, exchange
+            self._pull, self._source, self._closer = pull, source, closer
 
         async def _wait(self, func_name: str) -> None:
             self.feed_data(content) if (content := await self._pull()) else self.feed_eof()
@@ -194,7 +194,7 @@ def _pulled_stream_class() -> Any:
             super().set_exception(*args, **kwargs)
             if self._source is not None:
                 self._source.set_exception(*args, **kwargs)
-                self._exchange.close()
+                self._closer.close()
 
     return PulledStream
 

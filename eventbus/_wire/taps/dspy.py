@@ -8,7 +8,7 @@ from typing import Any
 from eventbus._support.patches import Function, Patches
 from eventbus._wire.answers import Answer
 from eventbus._wire.body import Pieces, Watched
-from eventbus._wire.exchange import Exchange
+from eventbus._wire.exchange import Closer
 from eventbus._wire.sending import Sending, intercept_url, tap_on
 
 
@@ -32,11 +32,11 @@ def _played(kind: Any, release: Function, answer: Answer) -> Any:
 def _watched(sending: Sending, response: Any) -> Any:
     if exchange := sending.answered(response.status, {name.lower(): value for name, value in response.headers}):
         response._chunks = Watched(response._chunks, exchange)
-        response._release = functools.partial(_releasing, response._release, exchange)
+        response._release = functools.partial(_releasing, response._release, Closer(exchange))
     return response
 
 
-def _releasing(release: Function, exchange: Exchange, was_read: bool) -> Any:
+def _releasing(release: Function, closer: Closer, was_read: bool) -> Any:
     """Returns what an async response awaits."""
-    with contextlib.closing(exchange):
+    with contextlib.closing(closer):
         return release(was_read)

@@ -9,7 +9,7 @@ from eventbus._formats.routes import may_be_a_call
 from eventbus._support.patches import Function, Patches, through
 from eventbus._wire import switches
 from eventbus._wire.body import Pieces, Watched, read_whole
-from eventbus._wire.exchange import Exchange
+from eventbus._wire.exchange import Closer, Exchange
 from eventbus._wire.sending import OneCall, Sending, headers_for, intercept, one_call_var, sending_here
 
 
@@ -99,6 +99,7 @@ class _WatchedBody:
 
     def __init__(self, response: Any, exchange: Exchange) -> None:
         self._body, self._exchange, self._decode = response.stream, exchange, None
+        self._closer = Closer(exchange)
         if encoding := response.headers.get("content-encoding"):
             # A response of the same kind lends its decoder, so whatever the client can decompress, this can.
             twin = type(response)(200, headers={"content-encoding": encoding}, stream=self._body)
@@ -118,15 +119,15 @@ class _WatchedBody:
         return aiter(self._body) if was_started else Watched(self._body, self._exchange, self._decode)
 
     def close(self) -> None:
-        with contextlib.closing(self._exchange):
+        with contextlib.closing(self._closer):
             self._body.close()
 
     async def aclose(self) -> None:
-        with contextlib.closing(self._exchange):
+        with contextlib.closing(self._closer):
             await self._body.aclose()
 
     def __del__(self) -> None:
-        self._exchange.close()
+        self._closer.close()
 
 
 def _decoded(decoder: Any, content: bytes | None) -> bytes:

@@ -12,7 +12,7 @@ import wrapt
 from eventbus._support.patches import Function, Patches, through
 from eventbus._wire.answers import Answer
 from eventbus._wire.body import Watched, read_whole
-from eventbus._wire.exchange import Exchange
+from eventbus._wire.exchange import Closer, Exchange
 from eventbus._wire.sending import Sending, headers_for, intercept_url, sending_here
 
 
@@ -70,7 +70,7 @@ def watched_raw(raw: Any, exchange: Exchange, status: int, headers: Any) -> Any:
     is_urllib3s = hasattr(raw, "stream")
     pieces = raw.stream(2**16, decode_content=True) if is_urllib3s else iter(functools.partial(raw.read, 2**16), b"")
     as_read = {name: value for name, value in headers.items() if name.lower() != "content-encoding"}
-    changed = _response(_Pieces(iter(Watched(pieces, exchange)), raw, exchange), status, as_read)
+    changed = _response(_Pieces(iter(Watched(pieces, exchange)), raw, Closer(exchange)), status, as_read)
     changed._original_response = getattr(raw, "_original_response", None)  # requests finds the cookies there
     return changed
 
@@ -80,7 +80,8 @@ class _WatchedRaw(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def __init__(self, raw: Any, exchange: Exchange, encoding: str | None) -> None:
         super().__init__(raw)
-        self._self_exchange, self._self_is_encoded = exchange, encoding not in (None, "", "identity")
+        self._self_exchange, self._self_closer = exchange, Closer(exchange)
+        self._self_is_encoded = encoding not in (None, "", "identity")
 
     def __getattr__(self, name: str) -> Any:
         if name in ("data", "json") and (own := getattr(type(self.__wrapped__), name, None)):
@@ -104,7 +105,7 @@ class _WatchedRaw(wrapt.ObjectProxy):  # type: ignore[type-arg]
             yield
         except GeneratorExit:
             if getattr(self.__wrapped__, "closed", True):  # otherwise the application may go on with another iterator
-                self._self_exchange.close()
+                self._self_closer.close()
             raise
         except BaseException as error:
             self._self_exchange.end(error)
@@ -151,18 +152,18 @@ class _WatchedRaw(wrapt.ObjectProxy):  # type: ignore[type-arg]
         self.close()
 
     def close(self) -> None:
-        with contextlib.closing(self._self_exchange):
+        with contextlib.closing(self._self_closer):
             self.__wrapped__.close()
 
     def __del__(self) -> None:
-        self._self_exchange.close()
+        self._self_closer.close()
 
 
 class _Pieces(io.RawIOBase):
     """A file whose every read gives at most one piece, as a socket's would."""
 
-    def __init__(self, pieces: Iterator[bytes], source: Any = None, exchange: Exchange | None = None) -> None:
-        self._pieces, self._rest, self._source, self._exchange = filter(None, pieces), b"", source, exchange
+    def __init__(self, pieces: Iterator[bytes], source: Any = None, closer: Closer | None = None) -> None:
+        self._pieces, self._rest, self._source, self._closer = filter(None, pieces), b"", source, closer
 
     def readable(self) -> bool:
         return True
@@ -177,9 +178,9 @@ class _Pieces(io.RawIOBase):
 
     def close(self) -> None:
         super().close()
-        if self._exchange:
+        if self._closer:
             self._source.close()
-            self._exchange.close()
+            self._closer.close()
 
 
 def _response(body: _Pieces, status: int, headers: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Conversations, the runs of agents and flows, and their steps, retrievals and iterations."""
+"""Steps, retrievals, and the iterations of an agent or a flow."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
@@ -6,108 +6,11 @@ from typing import Annotated, Any, ClassVar
 import attrs
 
 from eventbus._core.event import Event
-from eventbus._records.annotations import SPARSE, Accepts, Copied, Key, Public
+from eventbus._records.annotations import Accepts, Copied, Key, Public
 from eventbus._records.bundled import bundled
 from eventbus._records.record import Payload
 from eventbus.events._base import EndSpanEvent, StartSpanEvent
-from eventbus.events._messages import MessagesField, Tool, ToolRequest
-
-
-@bundled
-class ConversationalComponent(Payload):
-    """An agent or a flow. Agent and flow events fill in `type` if it is left out."""
-
-    name: Public[str]
-    id: Public[str | None] = None
-    type: Public[str | None] = None
-
-
-@bundled
-class Conversation(Payload):
-    """One exchange with a user, which may span several runs."""
-
-    conversation_id: Annotated[Public[str], Key("id")]
-    name: Public[str | None] = None
-
-
-def _typed_as(kind: str) -> Any:
-    def complete(event: Any) -> None:
-        if (component := event.conversational_component).type is None:
-            object.__setattr__(event, "conversational_component", attrs.evolve(component, type=kind))
-
-    return complete
-
-
-@bundled
-class ConversationalComponentExecutionStartedEvent(StartSpanEvent):
-    """An agent or a flow began to run."""
-
-    conversational_component: Accepts[ConversationalComponent]
-    inputs: Annotated[Copied, SPARSE] = None
-
-
-@bundled
-class ConversationalComponentExecutionFinishedEvent(EndSpanEvent):
-    """An agent or a flow returned. `execution_status` says why: "finished", or what it now waits for."""
-
-    conversational_component: Accepts[ConversationalComponent]
-    execution_status: Public[str] = "finished"
-    output: Annotated[Copied, SPARSE] = None
-    messages: MessagesField = attrs.field(default=())
-
-
-@bundled
-class AgentExecutionStartedEvent(ConversationalComponentExecutionStartedEvent):
-    """An agent began to run."""
-
-    _complete = _typed_as("agent")
-
-
-@bundled
-class AgentExecutionFinishedEvent(ConversationalComponentExecutionFinishedEvent):
-    """An agent returned."""
-
-    _complete = _typed_as("agent")
-
-
-@bundled
-class FlowExecutionStartedEvent(ConversationalComponentExecutionStartedEvent):
-    """A flow began to run."""
-
-    _complete = _typed_as("flow")
-
-
-@bundled
-class FlowExecutionFinishedEvent(ConversationalComponentExecutionFinishedEvent):
-    """A flow returned."""
-
-    _complete = _typed_as("flow")
-
-
-@bundled
-class ConversationCreatedEvent(Event):
-    """A conversation with an agent or a flow was set up."""
-
-    conversational_component: Accepts[ConversationalComponent]
-    inputs: Copied = None
-    messages: MessagesField = attrs.field(default=())
-    conversation_id: Public[str | None] = None
-    nesting_level: Public[int] = 0
-
-
-@bundled
-class ConversationExecutionStartedEvent(StartSpanEvent):
-    """A conversation began, or resumed."""
-
-    conversation: Accepts[Conversation]
-
-
-@bundled
-class ConversationExecutionFinishedEvent(EndSpanEvent):
-    """A conversation returned to its caller."""
-
-    conversation: Accepts[Conversation]
-    execution_status: Public[str] = "finished"
+from eventbus.events._tools import Tool, ToolRequest
 
 
 @bundled
