@@ -93,7 +93,7 @@ class Reply(ABC):
     #: How a stream of this format divides into events.
     framing: type[Framing] = ServerSentEvents
     #: Bytes that the event which ends a stream has, and its pieces of text have not.
-    in_last_event: bytes | None = None
+    in_last_event = b""
     #: Whether a body that is not a stream of events is wanted only for its size.
     is_opaque = False
     _usage: TokenUsage | None = None

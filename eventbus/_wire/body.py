@@ -38,7 +38,8 @@ class Watched:
         try:
             while not self._is_over:
                 try:
-                    passed = self._take(next(pieces, None))
+                    piece = next(pieces, None)
+                    passed = exchange.feed(piece) if piece and self._is_plain else self._take(piece)
                 except BaseException as error:
                     passed = self._fail(error)
                 if self._held and not exchange.is_reading:
@@ -57,7 +58,8 @@ class Watched:
         iterator = self._iterator = self._iterator or aiter(self._pieces)
         while not self._is_over:
             try:
-                passed = self._take(await anext(iterator, None))
+                piece = await anext(iterator, None)
+                passed = self._exchange.feed(piece) if piece and self._is_plain else self._take(piece)
             except BaseException as error:
                 passed = self._fail(error)
             if self._held and not self._exchange.is_reading:
@@ -79,9 +81,6 @@ class Watched:
     def _take(self, piece: bytes | None) -> bytes:
         """Return what may be passed on now. None is the body's end."""
         exchange = self._exchange
-        if self._is_plain and piece is not None:
-            exchange.feed(piece)
-            return piece
         if decoded := exchange.attempt(self._decode, piece) if self._decode else piece:
             exchange.feed(decoded)
         if piece is None:

@@ -129,8 +129,7 @@ class Exchange:
         #: Whole events that nobody waits for, which cost far less when they are read together.
         self._unread: list[bytes] = []
         #: What marks the one event that cannot wait, and the same only while the bytes so far are whole events.
-        self._last_event: bytes | None = None
-        self._waits_for: bytes | None = None
+        self._last_event = self._waits_for = b""
         self._headers_cost: Any = None
         self._inflater: Any = None
         #: How this try has ended, and whether the provider may have billed it.
@@ -175,7 +174,7 @@ class Exchange:
             self._whole_size = int(size)
         self._guards_tools = type(block) is bus.LlmSpanBlock and may_be_refused(block._turn, block._scope)
         if type(framing) is ServerSentEvents and not (self._guards_tools or self.holds_last_piece or self._whole_size):
-            self._last_event = reply.in_last_event if type(block) is bus.LlmSpanBlock else None
+            self._last_event = reply.in_last_event if type(block) is bus.LlmSpanBlock else b""
         # Where tool calls show only at the end, or in a further choice, all of the reply is held.
         self._holds_all = type(framing) is Framing or self._route.body.get("n") not in (None, 1)
 
@@ -202,17 +201,16 @@ class Exchange:
         if self._guards_tools and not self._is_open:
             await self.block._judge_tools_async()
 
-    def feed(self, content: bytes) -> None:
-        """Take the body's next bytes, decompressed. Raises only what a guard raises."""
-        self._size = size = self._size + len(content)
-        block, mark, is_whole = self.block, self._waits_for, content[-2:] == b"\n\n"
-        if mark and is_whole and mark not in content and block._unwanted_in is block._scope.later_chunks:
-            self._unread.append(content)
-            if len(self._unread) < _BATCH:
-                return
-            content = b""
+    def feed(self, content: bytes) -> bytes:
+        """Take the body's next bytes, decompressed, and return them. Raises only what a guard raises."""
+        block, mark, unread, is_whole = self.block, self._waits_for, self._unread, content[-2:] == b"\n\n"
+        is_unwanted = mark and is_whole and block._unwanted_in is block._scope.later_chunks
+        # `in` takes three times as long as `partition`, as it first tries the mark as a number.
+        if is_unwanted and len(unread) < _BATCH and not content.partition(mark)[1]:
+            unread.append(content)
+            return content
         self._catch_up()
-        self._waits_for = self._last_event if is_whole and self._framing else None
+        self._size = size = self._size + len(content)
         if framing := self._framing:
             try:
                 if size > SIZE_LIMIT:
@@ -223,8 +221,10 @@ class Exchange:
                 self.give_up(error)
             for document in documents:
                 self._read_document(document)
+        self._waits_for = self._last_event if is_whole and self._framing else b""
         if size == self._whole_size:  # a reader that knows the size need not ask for more
             self.end_of_body()
+        return content
 
     def feed_compressed(self, content: bytes) -> None:
         """Take the next bytes of a body that the application reads undecoded. Only gzip and zlib can be read."""
@@ -260,8 +260,9 @@ class Exchange:
         """Read the events that were left unread. Nobody wanted their chunks, so the span only keeps the text."""
         if not self._unread:
             return
-        pieces, self._unread = self._unread, []
-        documents = ServerSentEvents().feed(b"".join(pieces))
+        content, self._unread = b"".join(self._unread), []
+        self._size += len(content)
+        documents = ServerSentEvents().feed(content)
         try:
             events = parse_json(b"[%b]" % b",".join(documents))
         except (ValueError, RecursionError):
@@ -312,7 +313,7 @@ class Exchange:
         if not self.is_reading:
             return
         self._catch_up()
-        self.is_reading, self._framing, reply = False, None, self._reply
+        self.is_reading, self._framing, self._waits_for, reply = False, None, b"", self._reply
         if isinstance(error, GeneratorExit) and (reply.failure or reply.is_complete()):
             error = None
         self.error = without_url(error) or reply.failure
