@@ -8,14 +8,16 @@ from benchmarks.harness import Contender, Row, compare, cost_over
 from eventbus import ConversationMessageStreamChunkEvent, Event, register_event_listeners
 from eventbus.integrations import instrument, uninstrument
 from eventbus.listeners import Budget, Price, RunStats
-from tests.adapters.sdk_samples import APIS, Api, Server
+from tests.adapters.sdk_samples import APIS, CHAT, Api, Server
 
 CHUNKS = 1000
 
 
 def reader(api: Api, *, is_async: bool) -> tuple[object, Contender]:
     """The body comes one event at a time, and no socket adds to the SDK's share."""
-    client = api.client(Server(api.stream([f"word{number} " for number in range(CHUNKS)])), is_async)
+    server = Server(api.stream([f"word{number} " for number in range(CHUNKS)]))
+    # At OpenAI's address a chat stream is asked for its usage, which must then be hidden. The transport is a mock.
+    client = api.client(server, is_async, **({"base_url": "https://api.openai.com/v1"} if api is CHAT else {}))
 
     def read(count: int) -> None:
         for _ in range(count):

@@ -17,19 +17,16 @@ _PLAIN_EVENT = re.compile(rb"(?:event:.*+\n)?data: (\{.*+)\n\n")
 _BRACE = ord("{")
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 _PING = re.compile(rb"(event:)?\s*(ping|keep[-_ ]?alive|heartbeat)\s*", re.IGNORECASE)
-_decode_first = json.JSONDecoder().raw_decode
 
 
 def parse_json(document: bytes) -> Any:
-    """As `json.loads`, which spends as long on a small document's encoding and spaces as on its content."""
-    text = document.decode("utf-8", "replace")  # one bad byte must not cost the usage that follows
+    """Pydantic's parser is twice as quick as Python's, but refuses a bad byte, which must not cost a call its usage."""
+    import pydantic_core
+
     try:
-        value, end = _decode_first(text)
-        if end == len(text):
-            return value
+        return pydantic_core.from_json(document, cache_strings="keys")
     except ValueError:
-        pass
-    return json.loads(text.removeprefix("\ufeff"))
+        return json.loads(document.decode("utf-8-sig", "replace"))
 
 
 def form_fields(content: bytes, content_type: str) -> dict[str, Any] | None:

@@ -30,16 +30,21 @@ class Watched:
         """`decode` decompresses a piece, and is given None at the end."""
         self._pieces, self._exchange, self._decode = pieces, exchange, decode
         self._closer, self._hider = Closer(exchange), UsageHider() if exchange.hides_usage else None
-        self._is_plain = not (decode or exchange.changes_body)
+        #: Whether each piece can go on as soon as it is fed. Nearly all do, so they have a shorter way.
+        self._is_plain = not (decode or exchange.may_hold)
         self._held: list[bytes] = []
 
     def __iter__(self) -> Iterator[bytes]:
-        pieces, exchange = iter(self._pieces), self._exchange
+        pieces, exchange = iter(() if self._is_plain else self._pieces), self._exchange
         try:
             while not self._is_over:
                 try:
-                    piece = next(pieces, None)
-                    passed = exchange.feed(piece) if piece and self._is_plain else self._take(piece)
+                    if self._is_plain:
+                        fed = map(exchange.feed, self._pieces)
+                        yield from filter(None, map(self._hider.feed, fed)) if self._hider else fed
+                    passed = self._take(next(pieces, None))
+                except GeneratorExit:
+                    raise
                 except BaseException as error:
                     passed = self._fail(error)
                 if self._held and not exchange.is_reading:
@@ -58,8 +63,15 @@ class Watched:
         iterator = self._iterator = self._iterator or aiter(self._pieces)
         while not self._is_over:
             try:
-                piece = await anext(iterator, None)
-                passed = self._exchange.feed(piece) if piece and self._is_plain else self._take(piece)
+                try:
+                    piece = await iterator.__anext__()  # `anext` with a default is slow enough to show
+                except StopAsyncIteration:
+                    piece = None
+                if piece and self._is_plain:
+                    passed = self._exchange.feed(piece)
+                    passed = self._hider.feed(passed) if self._hider else passed
+                else:
+                    passed = self._take(piece)
             except BaseException as error:
                 passed = self._fail(error)
             if self._held and not self._exchange.is_reading:
@@ -145,7 +157,7 @@ class UsageHider:
         if content is None:
             rest, self._rest = self._rest, b""
             return rest
-        if not self._rest and content.endswith(b"\n\n") and b'_tokens"' not in content:  # by far the most pieces
+        if not self._rest and content[-2:] == b"\n\n" and not content.partition(b'_tokens"')[1]:  # most pieces
             return content
         pending, events, position = self._rest + content, [], 0
         while event := _EVENT.match(pending, position):

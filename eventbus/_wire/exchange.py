@@ -173,7 +173,7 @@ class Exchange:
         elif (size := headers.get("content-length", "")).isdecimal():
             self._whole_size = int(size)
         self._guards_tools = type(block) is bus.LlmSpanBlock and may_be_refused(block._turn, block._scope)
-        if type(framing) is ServerSentEvents and not (self._guards_tools or self.holds_last_piece or self._whole_size):
+        if type(framing) is ServerSentEvents and not (self.may_hold or self._whole_size):
             self._last_event = reply.in_last_event if type(block) is bus.LlmSpanBlock else b""
         # Where tool calls show only at the end, or in a further choice, all of the reply is held.
         self._holds_all = type(framing) is Framing or self._route.body.get("n") not in (None, 1)
@@ -181,7 +181,11 @@ class Exchange:
     @property
     def changes_body(self) -> bool:
         """Whether the application may get other pieces than the server sent, or get them later."""
-        return self.hides_usage or self._guards_tools or self.holds_last_piece
+        return self.hides_usage or self.may_hold
+
+    @property
+    def may_hold(self) -> bool:
+        return self._guards_tools or self.holds_last_piece
 
     def must_hold(self) -> bool:
         """Whether the application must not see the latest bytes until the reply has ended and been judged."""
@@ -246,7 +250,7 @@ class Exchange:
             reply.is_over, [content] = True, framing.finish()
             is_read = not content.lstrip().startswith(b"{") and reply.read_plain(content)
             if not is_read and (body := self._parse(content)) is not None:
-                self._read_data(body, is_body=True)
+                self._read_data([body], is_body=True)
         elif framing:
             for document in framing.finish():
                 self._read_document(document)
@@ -267,7 +271,7 @@ class Exchange:
             events = parse_json(b"[%b]" % b",".join(documents))
         except (ValueError, RecursionError):
             events = [event for event in map(self._parse, documents) if event is not None]
-        self.block._chunks += filter(None, map(self._read_data, events))
+        self.block._chunks += self._read_data(events)
 
     def _read_document(self, document: bytes) -> None:
         if document.startswith(b"[DONE]"):
@@ -278,20 +282,23 @@ class Exchange:
 
     def read_event(self, event: Any) -> None:
         """Take a stream's next event. Raises only what a guard raises."""
-        if (text := self._read_data(event)) and self.is_reading:
-            self.block.add_chunk(text)
+        if (texts := self._read_data([event])) and self.is_reading:
+            self.block.add_chunk(texts[0])
         if self._reply.is_over:
             self.end()
 
-    def _read_data(self, event: Any, *, is_body: bool = False) -> str | None:
-        """Returns the text that it adds."""
-        try:
-            if type(event) is dict and event.get("error"):
-                self._reply.fail(event["error"])
-            return (self._reply.read_body if is_body else self._reply.read_event)(event)
-        except Exception as error:
-            self.give_up(error)
-            return None
+    def _read_data(self, events: list[Any], *, is_body: bool = False) -> list[str]:
+        """Returns the texts that they add."""
+        read, texts = self._reply.read_body if is_body else self._reply.read_event, []
+        for event in events:
+            try:
+                if type(event) is dict and event.get("error"):
+                    self._reply.fail(event["error"])
+                if text := read(event):
+                    texts.append(text)
+            except Exception as error:
+                self.give_up(error)
+        return texts
 
     def _parse(self, content: bytes) -> Any:
         return self.attempt(parse_json, content)
