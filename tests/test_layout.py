@@ -46,7 +46,7 @@ def test_library_adapters_reach_the_bus_only_through_public_names(imports):
     """Beside those, they share only code for formats and the wire, and helpers that know nothing of events."""
     shared = ("eventbus._formats", "eventbus._wire", "eventbus._support.", "eventbus._records.masking.exceptions")
     adapters = {library.replace("-", "_") for library in _BUNDLED if library != "threads"}
-    adapters |= {"sdk", "beneath", "frameworks"}
+    adapters |= {"sdk", "frameworks"}
     modules = [
         module
         for module in imports

@@ -36,7 +36,7 @@ _ByPart = dict[str, int]
 class PartTotal(NamedTuple):
     part: str
     tokens: int
-    #: In the units of `money`, and None if no call with this part had rates.
+    #: As `to_units` gives it, and None if no call with this part had rates.
     cost: int | None
 
 
