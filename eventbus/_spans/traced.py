@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
-from eventbus._core import scope, signals
+from eventbus._core import scope, signals, span
 from eventbus._core.errors import ToolAnswer
-from eventbus._core.span import frame_var
 from eventbus._core.stepping import Surround, Unstarted, private_async_generator, private_generator
 from eventbus._spans import conversation, kinds, models
 from eventbus._spans.block import SpanBlock, SpanOptions, check_options
@@ -219,7 +218,7 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
     def plain(*args: Any, **kwargs: Any) -> Any:
         if (scope.scope_var.get().is_silent and not signals.connected) or not _is_heard():
             return function(*args, **kwargs)
-        outer = frame_var.get()
+        outer = span.frame_var.get()
         try:
             block = open_span(args, kwargs).__enter__()
         except ToolAnswer as answer:
@@ -232,10 +231,10 @@ def _wrap(function: Any, open_span: _OpenSpan) -> Callable[..., Any]:
             block.end(error)
             raise
         if type(result) is CoroutineType:  # an async function under a plain decorator: the work is yet to come
-            frame_var.set(outer)
+            span.frame_var.set(outer)
             return _await_within(block, Unstarted(result, lambda: block.end(GeneratorExit())))
         if hides_lazy_work and (rest := rest_of(block, result, function, around_generator)):
-            frame_var.set(outer)
+            span.frame_var.set(outer)
             return rest(*args, **kwargs)
         block._keep_result(result)
         block.end()

@@ -129,8 +129,7 @@ class Home(ABC):
         finally:
             with self._lock:
                 self._sessions.discard(session)
-            if session.lease:
-                session.lease.release()
+            session.release_blocks()
 
     def refuse(self, error: Exception, session: Session | None = None) -> None:
         """Report a message that could not be heard. Only our own errors are known not to quote it."""

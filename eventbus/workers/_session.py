@@ -218,10 +218,17 @@ class Session:
         if self.invitation.has_lapsed:
             self.is_over = True
             news = (news or News()) | self.lapse()
+        if self.is_over:  # before the answer, after which the job's caller may close the blocks and count on their end
+            self.release_blocks()
         is_far = self._heard - self._answered >= _ITEMS_BETWEEN_ANSWERS
         if news is not None or is_far or self._unanswered_bytes >= _BYTES_BETWEEN_ANSWERS:
             self._answer(news or {})
         self.is_hearing = False
+
+    def release_blocks(self) -> None:
+        lease, self.lease = self.lease, None
+        if lease:
+            lease.release()
 
     def lapse(self) -> News:
         return News(lapsed=True) | self.invitation.stop()

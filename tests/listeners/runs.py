@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from itertools import pairwise
 from unittest import mock
 
 from eventbus import (
@@ -53,18 +54,21 @@ def one_turn(number):
 
 
 def bytes_kept(listener, work, *, warm_up=100, times=1000):
-    """How much more memory is in use after `work` has run that many more times."""
+    """How much more memory is in use after `work` has run that many more times.
+
+    It goes by the half that grew less. A leak shows in both, and a table of the interpreter's that doubles in only one.
+    """
     # The block's table of conversations must be full before the warm-up ends.
     with mock.patch("eventbus._spans.conversation._OPEN_TURNS", 5), hearing(listener):
         tracemalloc.start()
         try:
             sizes = []
-            for numbers in (range(warm_up), range(warm_up, warm_up + times)):
-                for number in numbers:
+            for start, stop in pairwise([0, warm_up, warm_up + times // 2, warm_up + times]):
+                for number in range(start, stop):
                     work(number)
                 is_plain.cache_clear()  # of the latest names, which takes long to fill
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         finally:
             tracemalloc.stop()
-    return sizes[1] - sizes[0]
+    return 2 * min(after - before for before, after in pairwise(sizes))
