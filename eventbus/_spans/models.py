@@ -232,7 +232,7 @@ class LlmSpanBlock(_ModelBlock):
         if self._turn is None:  # it has joined a start that was recorded by hand, and its tools need judging too
             span = make_span(self._name, self._parent, {}, self._scope)
             self._turn = Turn(span, self._name, self._prompt, None, None)
-        if self._spanned:
+        if self._spanned and not self._turn.spanned:  # a framework around an SDK's request is what runs the tools
             self.expect_tool_spans(self._spanned)
 
     def _start_event(self, span: Span) -> events.StartSpanEvent:

@@ -87,3 +87,16 @@ def test_a_recorded_tool_does_not_run(driver, ledger, recording, path):
             assert driver.tell(ledger.url, lookup=counted) == ANSWER
         assert [end.tool_result.content for end in run.lookups(bus.ToolExecutionResultEvent)] == [WEATHER]
         assert (len(ran), ledger.requests) == (1, []) and run.stats.llm_calls.total >= calls
+
+
+@pytest.mark.parametrize("driver", [all_drivers()["pydantic_ai.StreamedOverGoogle"]], indirect=True)
+def test_an_sdks_earlier_loop_does_not_hide_which_tools_a_framework_gives_spans(driver, ledger, recording, path):
+    from google.genai import _extra_utils, types
+
+    ledger.script = driver.story
+    with recording():
+        driver.tell(ledger.url)
+    with bus.instrument(libraries=["google-genai"]), playback(path, tools="recorded"):
+        # The functions of an automatic calling loop that has ended, which a traceback or a cycle may keep alive.
+        uncollected = _extra_utils.get_function_map(types.GenerateContentConfig(tools=[lookup]))
+        assert (driver.tell(ledger.url), list(uncollected)) == (ANSWER, ["lookup"])
