@@ -1,7 +1,8 @@
 """The `google-genai` SDK: a hint to the wire around each request, and a span for each tool that it runs."""
 
 import functools
-import weakref
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from eventbus import ToolNotFoundEvent, ToolRequest, adapters, record_event, tool_span
-from eventbus._support.patches import Function, require, through, when_imported
+from eventbus._support.patches import Function, require, when_imported
 from eventbus._wire import switches
 from eventbus._wire.sending import SdkCall, one_call_var
 from eventbus.integrations._sdk import as_one_call
@@ -17,18 +18,18 @@ from eventbus.integrations._sdk import as_one_call
 __all__ = ["instrument", "uninstrument"]
 
 _genai = require("google.genai", "google-genai", __name__)
-# The functions of the automatic calling loop in this context. Its map lives only as long as that loop.
-_functions: ContextVar["weakref.ref[_FunctionMap] | None"] = ContextVar("eventbus.google_functions", default=None)
 
 
-class _FunctionMap(dict[str, Any]):
-    """A plain dict takes no weak reference."""
-
-
-def _mapping_functions(get_map: Function, /, *args: Any, **kwargs: Any) -> Any:
-    functions = _FunctionMap(get_map(*args, **kwargs))
-    _functions.set(weakref.ref(functions))
-    return functions
+def _functions_to_run() -> frozenset[str]:
+    """Those of the automatic calling loop that is making this request. It leaves its last reply's calls to the user."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if module == "google.genai._extra_utils":  # one of a loop's functions has made this request
+            break
+        if module in ("google.genai.models", "google.genai.chats") and "function_map" in (loop := frame.f_locals):
+            is_last = loop.get("is_last_remote_call_afc", loop.get("remaining_remote_calls_afc") == 1)
+            return frozenset(() if is_last else loop["function_map"])
+    return frozenset()
 
 
 def _call_of(owner: Any, *args: Any, **kwargs: Any) -> SdkCall | None:
@@ -36,10 +37,9 @@ def _call_of(owner: Any, *args: Any, **kwargs: Any) -> SdkCall | None:
     if not _adapter.is_on:
         return None
     is_vertex = adapters.field_at(owner, "vertexai") or adapters.field_at(owner, "_api_client", "vertexai")
-    url, reference = str(adapters.field_at(args[0], "url") or "") if args else "", _functions.get()
-    path, spanned = urlsplit(url).path or "/interactions", frozenset((reference and reference()) or ())
+    path = urlsplit(str(adapters.field_at(args[0], "url") or "") if args else "").path or "/interactions"
     provider, home = "gcp.vertex_ai" if is_vertex else "gcp.gemini", "generativelanguage.googleapis.com"
-    return SdkCall("google", provider, home, path, {}, spanned_tools=spanned, holds_last_piece=True)
+    return SdkCall("google", provider, home, path, {}, spanned_tools=_functions_to_run(), holds_last_piece=True)
 
 
 def _trying(*args: Any, **kwargs: Any) -> Iterator[None]:
@@ -168,7 +168,6 @@ def _install(patches: adapters.Patches) -> None:
     for name in ("_request", "_async_request"):
         patches.wrap(client, name, functools.partial(as_one_call, _call_of))
         _adapter._hook(client, f"{name}_once", _trying)
-    patches.wrap(functions, "get_function_map", through(_mapping_functions))
     _adapter._reroute(functions, "get_function_response_parts", _run_tools)
     _adapter._reroute(functions, "get_function_response_parts_async", _run_tools_async)
     for name in ("invoke_function_from_dict_args", "invoke_function_from_dict_args_async"):

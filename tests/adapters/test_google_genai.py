@@ -4,7 +4,7 @@ import gc
 import pytest
 
 import eventbus as bus
-from eventbus.listeners import Budget, BudgetExceeded, Price, RunStats
+from eventbus.listeners import Budget, BudgetExceeded, Price, RunStats, ToolDenied, ToolPolicy
 from tests.adapters.driver import WEATHER, lookup
 from tests.adapters.drivers import google_genai as driver
 from tests.adapters.run import Run
@@ -191,6 +191,67 @@ def test_a_refusal_inside_a_function_is_not_shown_to_the_model(client, ledger, r
     with pytest.raises(BudgetExceeded):
         client.models.generate_content(**ASK, config={"tools": [research]})
     assert (ledger.calls, run.outcomes(bus.ToolExecutionResultEvent)) == (1, ["cancelled"])
+
+
+def ask_in_style(client, style, **config):
+    """One question, by `models` or a chat, whole or streamed, plain or async."""
+    config["tools"] = [lookup]
+
+    def send(api):
+        if "chat" in style:
+            chat = api.chats.create(model=driver.MODEL, config=config)
+            return (chat.send_message_stream if "stream" in style else chat.send_message)("Weather?")
+        generate = api.models.generate_content_stream if "stream" in style else api.models.generate_content
+        return generate(**ASK, config=config)
+
+    async def send_async(aio):
+        reply = await send(aio)
+        return [piece async for piece in reply] if "stream" in style else reply
+
+    return in_loop(client, send_async) if "async" in style else list(send(client))
+
+
+STYLES = [f"{a} {b} {c}" for a in ("models", "chat") for b in ("whole", "stream") for c in ("plain", "async")]
+BY_HAND = {"tools": [lookup], "automatic_function_calling": {"disable": True}}
+
+
+def ask_for_lookup(request):
+    return "done" if request.tool_results else Reply(tool_calls=[("lookup", {"city": "Lima"})])
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_the_model_is_told_of_a_denial_only_where_the_library_runs_the_function(client, ledger, run, style):
+    ledger.script = ask_for_lookup
+    with bus.register_event_listeners([ToolPolicy(deny="lookup")]):
+        ask_in_style(client, style, automatic_function_calling={"maximum_remote_calls": 2})
+    assert "denied" in str(ledger.requests[-1].tool_results)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("automatic", [{"disable": True}, {"maximum_remote_calls": 1}], ids=["off", "last"])
+def test_a_function_that_is_left_to_the_application_is_judged_in_the_reply(client, ledger, run, style, automatic):
+    ledger.script = ask_for_lookup
+    with bus.register_event_listeners([ToolPolicy(deny="lookup")]), pytest.raises(ToolDenied):
+        ask_in_style(client, style, automatic_function_calling=automatic)
+
+
+def test_an_automatic_loop_that_is_still_alive_does_not_speak_for_a_later_call(client, ledger, run):
+    ledger.script = ask_for_lookup
+    unfinished = client.models.generate_content_stream(**ASK, config={"tools": [lookup]})
+    next(unfinished)
+    with bus.register_event_listeners([ToolPolicy(deny="lookup")]), pytest.raises(ToolDenied):
+        client.models.generate_content(**ASK, config=BY_HAND)
+    unfinished.close()
+
+
+def test_an_automatic_loop_does_not_speak_for_a_call_inside_its_function(client, ledger, run):
+    def research(topic: str) -> str:
+        ledger.script = ask_for_lookup
+        return client.models.generate_content(**ASK, config=BY_HAND).text
+
+    ledger.script = lambda request: Reply(tool_calls=[("research", {"topic": "rain"})])
+    with bus.register_event_listeners([ToolPolicy(deny="lookup")]), pytest.raises(ToolDenied):
+        client.models.generate_content(**ASK, config={"tools": [research, lookup]})
 
 
 def test_an_unknown_function_is_reported(client, ledger, run):
