@@ -41,7 +41,7 @@ from eventbus._records.masking.policy import (
     UNMASKED as UNMASKED,
     MaskingPolicy as MaskingPolicy,
 )
-from eventbus._records.masking.values import MASK as MASK
+from eventbus._records.masking.policy import MASK as MASK
 from eventbus._spans.block import SpanBlock as SpanBlock
 from eventbus._spans.kinds import (
     RunSpanBlock as RunSpanBlock,

@@ -66,7 +66,7 @@ def gravity(error: BaseException) -> int:
 
 def stands_in(error: BaseException) -> bool:
     """Whether this is a result for a tool, which any guard's refusal of that tool overrules."""
-    return getattr(error, "_stands_in", False) is True
+    return getattr(error, "stands_in", False) is True
 
 
 def mark_reported(error: BaseException, now_ns: int) -> None:
@@ -94,15 +94,10 @@ class ToolAnswer(RunStopped):
     """
 
     _ends_the_run = False
-    #: Whether the tool counts as having run. Its span then ends with `_result` and `_error`, and is not refused.
-    _stands_in = False
+    #: Whether `give()` returns or raises what the tool itself would have, so that it counts as run and not as denied.
+    stands_in = False
     _result: Any = None
     _error: BaseException | None = None
-
-    @property
-    def stands_in(self) -> bool:
-        """Whether `give()` returns or raises what the tool itself would have. If not, this is a denial."""
-        return self._stands_in
 
     @property
     def stops_run(self) -> bool:
@@ -111,7 +106,7 @@ class ToolAnswer(RunStopped):
 
     def give(self) -> Any:
         """Return what the tool's caller gets, or raise it. A denial raises itself."""
-        if not self._stands_in:
+        if not self.stands_in:
             raise self
         if self._error is not None:
             raise self._error

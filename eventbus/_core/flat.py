@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from eventbus._records.flatten import Column, Writer, columns_of, fill, masked_keys
-from eventbus._records.masking.policy import MASKED, UNMASKED, MaskingPolicy, check_masking
-from eventbus._records.masking.values import MASK, SHORT, is_plain
+from eventbus._records.masking.policy import MASK, MASKED, SHORT, UNMASKED, MaskingPolicy, check_masking, is_plain
 from eventbus._records.record import Field, fields_of
 
 BASE_FIELDS = ("name", "event_id", "timestamp", "span")

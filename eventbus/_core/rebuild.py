@@ -14,7 +14,7 @@ from eventbus._core.event import Event, catalogue_classes, user_classes
 from eventbus._core.flat import own_fields
 from eventbus._core.span import Span
 from eventbus._records.flatten import Step, assemble, steps_for, take_fields
-from eventbus._records.masking.values import MASK, WITHHELD
+from eventbus._records.masking.policy import MASK, WITHHELD
 from eventbus._records.record import Field, FrozenDict, fields_of
 
 _MAX_COUNT = 10**12

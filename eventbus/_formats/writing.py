@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from eventbus import LlmCompletion, Message, Prompt, TokenUsage, ToolRequest
-from eventbus._records.masking.values import MASK, TRUNCATED
+from eventbus._records.masking.policy import MASK, TRUNCATED
 
 _Said: TypeAlias = str | ToolRequest | list[ToolRequest] | LlmCompletion
 ScriptItem: TypeAlias = _Said | Exception | Callable[[Prompt], _Said | Exception]

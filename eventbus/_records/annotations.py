@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
-from eventbus._records.masking.values import Withheld
+from eventbus._records.masking.policy import Withheld
 
 _Held = TypeVar("_Held")
 

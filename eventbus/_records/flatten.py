@@ -9,8 +9,7 @@ from typing import Any
 from eventbus._records.annotations import TOOL_NAME, Hint, read_hint
 from eventbus._records.masking import exceptions
 from eventbus._records.masking.exceptions import RecordedError
-from eventbus._records.masking.policy import MaskingPolicy
-from eventbus._records.masking.values import MASK, SHORT, WITHHELD, Walker, exception_text, is_plain
+from eventbus._records.masking.policy import MASK, SHORT, WITHHELD, MaskingPolicy, Walker, exception_text, is_plain
 from eventbus._records.record import EMPTY, Field, fields_of, new_object, set_dict
 
 AS_PUBLIC, AS_CONTENT, AS_FRAGMENT, AS_GROUP, AS_TOOL_NAME = range(5)

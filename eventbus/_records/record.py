@@ -8,8 +8,7 @@ import attrs
 
 from eventbus._records.annotations import FRAGMENT, PUBLIC, SPARSE, TOOL_NAME, Hint, Key, own_annotations, read_hint
 from eventbus._records.masking.exceptions import type_name
-from eventbus._records.masking.policy import MASKED
-from eventbus._records.masking.values import MASK, SelfDescribing, Treatment, Walker, Withheld, is_plain
+from eventbus._records.masking.policy import MASK, MASKED, SelfDescribing, Treatment, Walker, Withheld, is_plain
 from eventbus._support.fork import lazy_import
 
 

@@ -41,7 +41,7 @@ class ToolSpanBlock(SpanBlock):
         self.record(chunk_class, tool=self._tool, tool_request=self._request, content=content)
 
     def _record_end(self, error: BaseException | None, started_at: int, refused: bool) -> None:
-        if refused and isinstance(error, ToolAnswer) and error._stands_in:
+        if refused and isinstance(error, ToolAnswer) and error.stands_in:
             self._result, error, refused = error._result, error._error, False
         SpanBlock._record_end(self, error, started_at, refused)
 

@@ -9,7 +9,7 @@ from eventbus._core.by_hand import note_end, note_start
 from eventbus._core.event import Event
 from eventbus._records.annotations import SPARSE, Accepts, Convert, Copied, Public, copy_sequence
 from eventbus._records.bundled import bundled, trusted
-from eventbus._records.masking.values import Withheld
+from eventbus._records.masking.policy import Withheld
 from eventbus._records.record import Payload
 from eventbus.events._base import EndSpanEvent, Flag, StartSpanEvent
 from eventbus.events._messages import Message, MessagesField, text_of

@@ -8,7 +8,7 @@ import attrs
 from eventbus._core.event import Event
 from eventbus._records.annotations import FRAGMENT, SPARSE, Accepts, Convert, Public, wrong_type
 from eventbus._records.bundled import bundled, trusted
-from eventbus._records.masking.values import MASK
+from eventbus._records.masking.policy import MASK
 from eventbus._records.record import Payload
 from eventbus.events._tools import ToolRequest, ToolResult
 

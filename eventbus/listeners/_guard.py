@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import eventbus as bus
 from eventbus._core.errors import SecretFound, is_interruption
 from eventbus._core.signals import report_failure
-from eventbus._records.masking.values import MASK, MAY_BE_MASKED, Withheld
+from eventbus._records.masking.policy import MASK, MAY_BE_MASKED, Withheld
 from eventbus._spans.conversation import PASSED_SEARCHES
 from eventbus._support.fork import lazy_import
 

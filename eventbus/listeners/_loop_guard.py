@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import eventbus as bus
 from eventbus._core.errors import LoopDetected
-from eventbus._records.masking.values import MAY_BE_MASKED, Withheld
+from eventbus._records.masking.policy import MAY_BE_MASKED, Withheld
 from eventbus._support.bounded import Bounded
 from eventbus._support.fork import new_lock
 from eventbus.listeners._guard import Guard, is_hidden, name_test

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import eventbus
 from eventbus import MASK, REDACTED, UNMASKED, Event, FeedbackEvent, MaskingPolicy, StartSpanEvent
-from eventbus._records.masking.values import TRUNCATED
+from eventbus._records.masking.policy import TRUNCATED
 from eventbus._spans.conversation import common_length
 from eventbus._spend.stats import kind_of
 from eventbus.recording._lines import Tracer, with_lists

@@ -18,7 +18,7 @@ import eventbus as bus
 from eventbus._core.rebuild import KnownSpans, rebuild
 from eventbus._records.bundled import trusted
 from eventbus._records.flatten import Writer
-from eventbus._records.masking.values import TRUNCATED
+from eventbus._records.masking.policy import TRUNCATED
 from eventbus._spend.prices import Cost, keys_for, recorded_cost
 from eventbus._support.encoding import to_json
 

@@ -140,7 +140,7 @@ class Pool(Generic[_Item]):
 class RecordedTool(ToolAnswer):
     """A tool's recorded outcome. Where no producer takes it, a subclass is the error that says so."""
 
-    _stands_in = True
+    stands_in = True
     was_given = False
 
     def __init__(self, message: str, result: object = None, error: BaseException | None = None) -> None:

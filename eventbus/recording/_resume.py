@@ -27,7 +27,7 @@ from eventbus._formats.reply import Reply
 from eventbus._formats.routes import Route
 from eventbus._records.flatten import from_nested
 from eventbus._records.masking.exceptions import traceback_text, type_name
-from eventbus._records.masking.values import MASK, exception_text
+from eventbus._records.masking.policy import MASK, exception_text
 from eventbus._support.fork import WeakBag, after_fork
 from eventbus._support.log import Once, warn
 from eventbus._support.patches import observe

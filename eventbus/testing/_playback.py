@@ -30,8 +30,8 @@ from eventbus._core.errors import defer
 from eventbus._core.event import span_id_of
 from eventbus._formats.routes import Route
 from eventbus._formats.writing import ScriptItem
+from eventbus._records.masking.policy import TRUNCATED
 from eventbus._records.masking.shapes import PERSONAL_KINDS
-from eventbus._records.masking.values import TRUNCATED
 from eventbus._spans.conversation import common_length
 from eventbus._spend.calls import CallReader, CallState
 from eventbus._support.patches import observe

@@ -18,7 +18,7 @@ from eventbus._core.listener import Subscription, any_declares, wanting_later_ch
 from eventbus._core.registration import ask_guards
 from eventbus._core.scope import Block, Scope, scope_var
 from eventbus._core.signals import report_failure
-from eventbus._records.masking.values import MAY_BE_MASKED
+from eventbus._records.masking.policy import MAY_BE_MASKED
 from eventbus._records.record import fields_of
 from eventbus._spans.paid import Seat, seat_here
 from eventbus._support.bounded import Bounded

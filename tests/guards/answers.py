@@ -3,7 +3,7 @@ from eventbus.adapters import ToolAnswer
 
 
 class Recorded(ToolAnswer):
-    _stands_in = True
+    stands_in = True
 
 
 def standing_in(result=None, error=None):

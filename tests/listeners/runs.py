@@ -18,7 +18,7 @@ from eventbus import (
     register_event_listeners,
     tool_span,
 )
-from eventbus._records.masking.values import is_plain
+from eventbus._records.masking.policy import is_plain
 
 KEY = "sk-" + "a" * 48
 USAGE = TokenUsage(100, 10)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from eventbus._records.masking.values import exception_text
+from eventbus._records.masking.policy import exception_text
 
 _MAX_FRAMES = 64
 _MAX_RELATED = 64

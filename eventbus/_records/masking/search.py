@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from eventbus._records.masking import redactor
-from eventbus._records.masking.policy import UNMASKED, MaskingPolicy
+from eventbus._records.masking.policy import MASK, UNMASKED, MaskingPolicy, Withheld
 from eventbus._records.masking.redactor import Redactor
 from eventbus._records.masking.shapes import FINDERS, PERSONAL_KINDS
-from eventbus._records.masking.values import MASK, Withheld
 
 _MAX_REMEMBERED = 100_000
 # A provider's encrypted reasoning is random enough to look like a key now and then.
