@@ -53,8 +53,8 @@ def run() -> Iterator[Row]:
                 "totals": observed(client, read, [RunStats(), Budget(cost=10**9, prices={"model": Price(1, 1)})]),
                 "all": observed(client, read, [lambda event: None]),
             }
-            # Several streams to a round, so that turning the adapter on is not counted against each.
-            times = compare(contenders, rounds=15, round_seconds=0.1, clock=time.process_time)
+            # Many streams to a round: turning the adapter on and off costs a tenth of one, and a program does it once.
+            times = compare(contenders, rounds=15, round_seconds=0.4, clock=time.process_time)
             work = f"A {CHUNKS:,}-chunk {api.name} stream, {mode}"
             yield cost_over(
                 f"{work}, with `RunStats` and a `Budget`", times["totals"], "the SDK alone", times["plain"], 1.25
