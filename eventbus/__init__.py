@@ -36,12 +36,12 @@ from eventbus._records.annotations import Public as Public
 from eventbus._records.record import is_masked as is_masked
 from eventbus._records.masking.exceptions import RecordedError as RecordedError
 from eventbus._records.masking.policy import (
+    MASK as MASK,
     MASKED as MASKED,
     REDACTED as REDACTED,
     UNMASKED as UNMASKED,
     MaskingPolicy as MaskingPolicy,
 )
-from eventbus._records.masking.policy import MASK as MASK
 from eventbus._spans.block import SpanBlock as SpanBlock
 from eventbus._spans.kinds import (
     RunSpanBlock as RunSpanBlock,

@@ -66,7 +66,7 @@ def gravity(error: BaseException) -> int:
 
 def stands_in(error: BaseException) -> bool:
     """Whether this is a result for a tool, which any guard's refusal of that tool overrules."""
-    return getattr(error, "stands_in", False) is True
+    return isinstance(error, ToolAnswer) and error.stands_in
 
 
 def mark_reported(error: BaseException, now_ns: int) -> None:

@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 
 Treatment = Literal["mask", "redact", "keep"]
 _Patterns = Mapping[str, str | re.Pattern[str]]
+MASK: Final = "** MASKED **"
+#: A key in the `__dict__` of an event that a worker has sent through a policy, which may have changed its content.
+MAY_BE_MASKED: Final = "_may_be_masked"
+# Python refuses to print integers of more than 640 digits under its strictest setting.
+_MAX_INTEGER_BITS = 2048
+TRUNCATED = "[TRUNCATED: "
+_SCALARS = (str, int, float, bytes, bytearray, memoryview)
+_CONTAINERS = (dict, list, tuple)
 #: Clear text up to this length skips the limits, which keeps the usual name or id cheap.
 SHORT = 1024
 # Too short for a credential, or a provider's id. Each id is new, so no cache would spare it the search.
@@ -42,7 +50,7 @@ class MaskingPolicy:
         self._redactors: dict[Treatment | None, Redactor | None] = {}
 
     @property
-    def content(self) -> Literal["mask", "redact", "keep"]:
+    def content(self) -> Treatment:
         """What happens to content that no rule names."""
         return self._content
 
@@ -189,16 +197,6 @@ def is_plain(text: str) -> bool:
         return not any(MASKED._redactor(None).secrets(text))  # type: ignore[union-attr]
     except Exception:  # at the recursion limit, or as the interpreter exits
         return False
-
-
-MASK: Final = "** MASKED **"
-#: A key in the `__dict__` of an event that a worker has sent through a policy, which may have changed its content.
-MAY_BE_MASKED: Final = "_may_be_masked"
-# Python refuses to print integers of more than 640 digits under its strictest setting.
-_MAX_INTEGER_BITS = 2048
-TRUNCATED = "[TRUNCATED: "
-_SCALARS = (str, int, float, bytes, bytearray, memoryview)
-_CONTAINERS = (dict, list, tuple)
 
 
 class Withheld(str):
