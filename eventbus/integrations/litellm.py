@@ -4,9 +4,10 @@ import contextlib
 import functools
 import importlib
 import re
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from types import CellType
 from typing import Any
 
@@ -41,6 +42,7 @@ _OTHER_APIS = {
 _Proxy = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
 _END = object()
 _refusals = adapters.Refusals()
+_lasting = adapters.Patches()  # never undone, as a stream may be collected after the adapter has gone off
 _entered: ContextVar["_Attempt | None"] = ContextVar("eventbus.litellm_call", default=None)
 
 
@@ -354,8 +356,20 @@ def _is_model_stream(result: object) -> bool:
     return isinstance(result, _litellm.CustomStreamWrapper | responses.BaseResponsesAPIStreamingIterator)
 
 
+def _apart_from_the_context(finalize: Function) -> Function:
+    """A stream's finalizer sets the ids of LiteLLM's logs, which change only under `request_correlation_in_logs`.
+
+    Python 3.11 may collect in the middle of setting a context variable. Setting another one then corrupts the context,
+    so that the process crashes or a block goes deaf.
+    """
+    settings, copy = _litellm, copy_context  # this module's names may be gone when Python exits
+    return lambda stream: finalize(stream) if settings.request_correlation_in_logs else copy().run(finalize, stream)
+
+
 def _install(patches: adapters.Patches) -> None:
     hear_requests_beneath(patches)
+    if sys.version_info < (3, 12) and hasattr(_litellm.CustomStreamWrapper, "__del__"):
+        _lasting.wrap(_litellm.CustomStreamWrapper, "__del__", _apart_from_the_context)
     for api in _APIS:
         for name in (api, f"a{api}"):
             attempt = functools.partial(_attempt, api, name != api)

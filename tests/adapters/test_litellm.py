@@ -14,6 +14,7 @@ from tests.adapters.drivers.litellm import CLAUDE, GEMINI, GPT, ask, route, rout
 from tests.adapters.run import Run
 from tests.ledger import Reply, Request
 from tests.ledger_formats import FORMATS
+from tests.support import run_program
 
 pytestmark = [pytest.mark.timeout(300), pytest.mark.filterwarnings("ignore::UserWarning:pydantic")]
 EMBEDDER = "openai/text-embedding-3-small"
@@ -336,3 +337,41 @@ def test_ocr_is_guarded(litellm, ledger, name):
     with Run().listening(Budget(tokens=0)) as run, pytest.raises(BudgetExceeded):
         finish(getattr(litellm, name)(document=document, **route(ledger.url, "mistral/mistral-ocr-latest")))
     assert run.stats.model_calls.refused == 1
+
+
+COLLECTING_AS_A_BLOCK_OPENS = """
+    import contextvars, gc, sys
+    from tests.offline import go_offline
+    go_offline()
+    import litellm, eventbus as bus
+    from tests.adapters.drivers.litellm import GPT, ask, route
+
+    def is_heard(allocations):
+        for number in range(8):
+            contextvars.ContextVar("other").set(number)
+        block = bus.register_event_listeners([[].append])
+        gc.set_threshold(gc.get_count()[0] + allocations)
+        gc.enable()
+        with block:
+            gc.disable()
+            return contextvars.copy_context().run(bus.has_listeners)
+
+    def stream():
+        return litellm.completion(messages=ask("hi"), stream=True, **route(sys.argv[1], GPT))
+
+    bus.instrument(libraries=["litellm"]).undo()
+    gc.disable()
+    heard = 0
+    for allocations in range(40):
+        gc.collect(0)
+        cycle = [stream()]
+        cycle.append(cycle)
+        del cycle
+        heard += contextvars.Context().run(is_heard, allocations)
+    litellm.kept_until_exit = stream()
+    print(heard)
+"""
+
+
+def test_a_stream_that_is_collected_as_a_block_opens_leaves_the_context_whole(ledger):
+    assert run_program(COLLECTING_AS_A_BLOCK_OPENS, ledger.url, timeout=240) == "40"
